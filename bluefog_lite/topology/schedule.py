@@ -1,0 +1,196 @@
+"""What every topology becomes: a `Schedule`, which is a cycle of sparse mixing `Round`s.
+
+A round is the matrix W of X ← WX, so W[i, j] is the weight that rank i gives rank j. A graph's
+edge u→v means that u sends to v: its weight is W[v, u].
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
+
+import networkx as nx
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    Graph: TypeAlias = nx.Graph[Any]
+    DiGraph: TypeAlias = nx.DiGraph[Any]
+else:
+    Graph, DiGraph = nx.Graph, nx.DiGraph
+
+Edge = tuple[int, int, float]  # sender, receiver, weight
+
+
+class Round:
+    """One mixing matrix, stored by its edges. Repeated edges add up."""
+
+    def __init__(self, size: int, edges: Iterable[Edge]) -> None:
+        table = np.fromiter(edges, dtype=[("from", np.int64), ("to", np.int64), ("w", np.float64)])
+        for end in (table["from"], table["to"]):
+            if ((end < 0) | (end >= size)).any():
+                raise ValueError(f"an edge has an end outside the ranks 0 to {size - 1}")
+        for sender, receiver, weight in table[~np.isfinite(table["w"])][:1]:
+            raise ValueError(f"the edge {sender}→{receiver} has weight {weight}; it must be finite")
+        cells, cell_of_edge = np.unique(table["to"] * size + table["from"], return_inverse=True)
+        self.size = size
+        self._receivers, self._senders = np.divmod(cells, size)
+        self._weights = np.bincount(cell_of_edge, table["w"], len(cells))
+
+    @classmethod
+    def from_graph(cls, graph: Graph, weighted: bool = True) -> Round:
+        """The graph's own weights (1 where it has none), or else the plain mean at each rank."""
+        rank = _number_nodes(graph)
+        edges = graph.to_directed(as_view=True).edges(data="weight", default=1.0)
+        if weighted:
+            return cls(len(rank), ((rank[u], rank[v], _weight(u, v, w)) for u, v, w in edges))
+        sources = [{v} for v in range(len(rank))]
+        for u, v, _ in edges:
+            sources[rank[v]].add(rank[u])
+        return cls(len(rank), ((u, v, 1 / len(us)) for v, us in enumerate(sources) for u in us))
+
+    @classmethod
+    def from_matrix(cls, matrix: ArrayLike) -> Round:
+        """From W itself: row i holds the weights that rank i gives."""
+        dense = np.asarray(matrix, dtype=np.float64)
+        if dense.ndim != 2 or dense.shape[0] != dense.shape[1]:
+            raise ValueError(f"a mixing matrix must be square, but its shape is {dense.shape}")
+        rows, columns = np.nonzero(dense)
+        return cls(len(dense), zip(columns, rows, dense[rows, columns], strict=True))
+
+    def edges(self) -> Iterator[Edge]:
+        """Each (sender, receiver, weight), self loops included."""
+        columns = self._senders.tolist(), self._receivers.tolist(), self._weights.tolist()
+        return zip(*columns, strict=True)
+
+    def weights(self, rank: int) -> tuple[float, dict[int, float]]:
+        """The weight that `rank` gives itself, and those that it gives its sources."""
+        row = slice(*np.searchsorted(self._receivers, [rank, rank + 1]))
+        sources = dict(zip(self._senders[row].tolist(), self._weights[row].tolist(), strict=True))
+        return sources.pop(rank, 0.0), sources
+
+    def destinations(self, rank: int) -> list[int]:
+        """The other ranks that `rank` sends to, ascending."""
+        senders, receivers = self._by_sender
+        column = slice(*np.searchsorted(senders, [rank, rank + 1]))
+        return [peer for peer in receivers[column].tolist() if peer != rank]
+
+    def matrix(self) -> NDArray[np.float64]:
+        """W as a dense array."""
+        dense = np.zeros((self.size, self.size))
+        dense[self._receivers, self._senders] = self._weights
+        return dense
+
+    def graph(self) -> DiGraph:
+        """The round as a new weighted graph."""
+        return weighted_graph(self.size, self.edges())
+
+    def keeps_mean(self) -> bool:
+        """Whether every column of W sums to 1."""
+        sums = np.bincount(self._senders, self._weights, self.size)
+        return bool(np.allclose(sums, 1.0, rtol=0.0, atol=1e-6))
+
+    @cached_property
+    def _by_sender(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        order = np.argsort(self._senders, kind="stable")
+        return self._senders[order], self._receivers[order]
+
+
+class Schedule(Sequence[Round]):
+    """Mixing rounds that repeat for ever. `len` is the period; a fixed graph has period 1.
+
+    Each round is given as a weighted networkx graph, a matrix W or a `Round`.
+    """
+
+    def __init__(self, rounds: Iterable[Round | Graph | ArrayLike], name: str = "") -> None:
+        if isinstance(rounds, nx.Graph):
+            raise TypeError("a Schedule takes a list of rounds: write Schedule([graph])")
+        self._rounds = tuple(_as_round(each) for each in rounds)
+        sizes = sorted({each.size for each in self._rounds})
+        if not sizes:
+            raise ValueError("a Schedule needs at least one round")
+        if len(sizes) > 1:
+            raise ValueError(f"the rounds of a Schedule must have one size, but have {sizes}")
+        self.size = sizes[0]
+        self.name = name
+
+    def __len__(self) -> int:
+        return len(self._rounds)
+
+    @overload
+    def __getitem__(self, index: int) -> Round: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Round]: ...
+    def __getitem__(self, index: int | slice) -> Round | Sequence[Round]:
+        return self._rounds[index]
+
+    def __repr__(self) -> str:
+        return f"Schedule(name={self.name!r}, size={self.size}, period={len(self)})"
+
+    def matrix(self, t: int = 0) -> NDArray[np.float64]:
+        """W of round t, for any t: row i holds the weights that rank i gives."""
+        return self[operator.index(t) % len(self)].matrix()
+
+    def graph(self, t: int | None = None) -> DiGraph:
+        """Round t as a graph; without t, every edge of the period with its mean weight."""
+        if t is not None:
+            return self[operator.index(t) % len(self)].graph()
+        edges = ((u, v, w / len(self)) for each in self for u, v, w in each.edges())
+        return Round(self.size, edges).graph()
+
+    def keeps_mean(self) -> bool:
+        """Whether every round leaves the mean over the ranks as it was."""
+        return all(each.keeps_mean() for each in self)
+
+    def is_connected(self) -> bool:
+        """Whether every rank's value reaches every other, in however many periods."""
+        links = (edge for each in self for edge in each.edges() if edge[2] != 0)
+        return nx.is_strongly_connected(weighted_graph(self.size, links))
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        # Single precision, as ranks that compute weights themselves may differ in the last bit.
+        digest = hashlib.blake2b(digest_size=6)
+        for each in self:
+            for part in (each._receivers, each._senders, each._weights.astype(np.float32)):
+                digest.update(part.tobytes() + b"|")
+        return digest.hexdigest()
+
+
+def fingerprint(schedule: Schedule) -> str:
+    """A short text that is the same for schedules with the same edges and weights."""
+    return schedule._fingerprint
+
+
+def weighted_graph(size: int, edges: Iterable[Edge]) -> DiGraph:
+    graph: DiGraph = nx.DiGraph()
+    graph.add_nodes_from(range(size))
+    graph.add_weighted_edges_from(edges)
+    return graph
+
+
+def _as_round(source: Round | Graph | ArrayLike) -> Round:
+    if isinstance(source, Round):
+        return source
+    return Round.from_graph(source) if isinstance(source, nx.Graph) else Round.from_matrix(source)
+
+
+def _number_nodes(graph: Graph) -> dict[Any, int]:
+    """Nodes become ranks in sorted order, or in the graph's order if they do not sort."""
+    try:
+        nodes = sorted(graph)
+    except TypeError:
+        nodes = list(graph)
+    return {node: rank for rank, node in enumerate(nodes)}
+
+
+def _weight(sender: object, receiver: object, weight: Any) -> float:
+    try:
+        return float(weight)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"the edge {sender}→{receiver} has weight {weight!r}; it must be a number"
+        ) from None
