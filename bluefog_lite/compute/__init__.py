@@ -1,0 +1,1 @@
+"""The mixing kernels and the memory that they work on."""

@@ -1,0 +1,13 @@
+def mix(
+    out: memoryview,
+    inputs: list[memoryview],
+    weights: tuple[float, ...],
+    divisor: float,
+    dtype: int,
+    threads: int,
+    bypass_cache: bool,
+    /,
+) -> None: ...
+def view(address: int, nbytes: int, /) -> memoryview: ...
+def instruction_sets() -> list[str]: ...
+def use(instruction_set: str, /) -> None: ...

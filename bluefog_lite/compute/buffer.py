@@ -1,0 +1,67 @@
+"""Plain bytes, wherever they lie: in a tensor, in the pool or in a peer's memory."""
+
+import ctypes
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+EMPTY = memoryview(bytearray())
+
+# Writable bytes at an address. The caller keeps their owner alive.
+view_at: Callable[[int, int], memoryview]
+try:
+    from bluefog_lite.compute import _kernel
+
+    view_at = _kernel.view
+except ImportError:
+    _from_memory = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+    )(("PyMemoryView_FromMemory", ctypes.pythonapi))
+    _PYBUF_WRITE = 0x200
+
+    def view_at(address: int, nbytes: int, /) -> memoryview:
+        view: memoryview = _from_memory(address, nbytes, _PYBUF_WRITE)
+        return view
+
+
+class Buffer:
+    """A view of bytes, with the object that keeps them alive.
+
+    `extent` is set for bytes in the rank's shared file: the offset and the size of their block,
+    and their start within it.
+    """
+
+    __slots__ = ("__weakref__", "extent", "owner", "view")
+
+    def __init__(
+        self, view: memoryview, owner: object = None, extent: tuple[int, int, int] | None = None
+    ) -> None:
+        self.view = view
+        self.owner = owner
+        self.extent = extent
+
+    def part(self, start: int, stop: int) -> "Buffer":
+        extent = self.extent
+        if extent is not None:
+            extent = (extent[0], extent[1], extent[2] + start)
+        return Buffer(self.view[start:stop], self.owner, extent)
+
+    def holder(self) -> object:
+        """For a whole buffer from the pool: its bytes, as an object that keeps them alive."""
+        return self.owner.numpy() if isinstance(self.owner, torch.Tensor) else self.owner
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, valid while the tensor lives."""
+    nbytes = tensor.nbytes
+    return view_at(tensor.data_ptr(), nbytes) if nbytes else EMPTY
+
+
+def as_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor on these bytes, valid while their owner lives."""
+    if not len(view):
+        return torch.empty(0, dtype=dtype, device="cpu")
+    if view.readonly:  # torch warns of read-only memory, even if it is only read
+        view = view_at(np.frombuffer(view, np.uint8).ctypes.data, len(view))
+    return torch.frombuffer(view, dtype=dtype)

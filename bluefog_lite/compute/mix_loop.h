@@ -1,0 +1,138 @@
+/* The mixing loop on vectors of WIDTH bytes. mix.h includes this once for each instruction set. */
+
+#define NAME(name) JOIN(name, ISA)
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define floats NAME(floats)
+#define doubles NAME(doubles)
+#define words NAME(words)
+#define halves NAME(halves)
+#define UNROLL 4
+
+typedef float floats __attribute__((vector_size(WIDTH)));
+typedef double doubles __attribute__((vector_size(WIDTH)));
+typedef uint32_t words __attribute__((vector_size(WIDTH)));
+typedef uint16_t halves __attribute__((vector_size(WIDTH / 2)));
+
+#define SELECT(test, yes, no) (((words)(test) & (yes)) | (~(words)(test) & (no)))
+
+INLINE floats NAME(widen)(enum dtype dtype, halves v) {
+    words bits = __builtin_convertvector(v, words);
+    if (dtype == BFLOAT16) return (floats)(bits << 16);
+#ifdef WIDEN_FLOAT16
+    return (floats)WIDEN_FLOAT16(v);
+#else
+    /* Moved into place, the bits are the value times 2^-112, also when it is subnormal. */
+    words magnitude = bits & 0x7fff, scaled = (words)((floats)(magnitude << 13) * 0x1p112f);
+    return (floats)(SELECT(magnitude >= 0x7c00, scaled | 0x7f800000, scaled) | bits >> 15 << 31);
+#endif
+}
+
+/* Rounds to the nearest, ties to even. */
+INLINE halves NAME(narrow)(enum dtype dtype, floats v) {
+    words bits = (words)v, magnitude = bits & 0x7fffffff;
+    if (dtype == BFLOAT16) {
+        words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        return __builtin_convertvector(SELECT(v != v, 0x7fc0, rounded), halves);
+    }
+#ifdef NARROW_FLOAT16
+    (void)magnitude;
+    return (halves)NARROW_FLOAT16(v);
+#else
+    words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    words tiny = (words)((floats)magnitude + 0.5f) - 0x3f000000; /* 0.5 has steps of 2^-24 */
+    words rounded = SELECT(magnitude < 113u << 23, tiny, normal);
+    rounded = SELECT(v != v, 0x7e00, SELECT(magnitude >= 143u << 23, 0x7c00, rounded));
+    return __builtin_convertvector(rounded | bits >> 31 << 15, halves);
+#endif
+}
+
+INLINE size_t NAME(vector_bytes)(enum dtype dtype) {
+    return dtype == FLOAT32 || dtype == FLOAT64 ? WIDTH : WIDTH / 2;
+}
+
+/* One vector of an input, times its weight. Doubles travel under the type `floats` too. */
+INLINE floats NAME(term)(enum dtype dtype, const char *from, size_t bytes, double weight) {
+    floats wide = {0};
+    halves narrow = {0};
+    if (dtype == FLOAT32 || dtype == FLOAT64) {
+        memcpy(&wide, from, bytes);
+    } else {
+        memcpy(&narrow, from, bytes);
+        wide = NAME(widen)(dtype, narrow);
+    }
+    return dtype == FLOAT64 ? (floats)((doubles)wide * weight) : wide * (float)weight;
+}
+
+INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int stream) {
+    int wide = dtype == FLOAT32 || dtype == FLOAT64;
+    halves narrow = wide ? (halves){0} : NAME(narrow)(dtype, v);
+#ifdef STREAM
+    if (stream) {
+        if (wide) STREAM(to, v);
+        else STREAM_HALF(to, narrow);
+        return;
+    }
+#endif
+    (void)stream;
+    if (wide) memcpy(to, &v, bytes);
+    else memcpy(to, &narrow, bytes);
+}
+
+/* Mixes `vectors` vectors of `bytes` bytes each, keeping the sums in registers. */
+INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int vectors,
+                        size_t bytes, int stream) {
+    floats sums[UNROLL];
+    for (int v = 0; v < vectors; v++)
+        sums[v] = NAME(term)(dtype, mix->inputs[0] + at + v * bytes, bytes, mix->weights[0]);
+    for (size_t i = 1; i < mix->count; i++) {
+        for (int v = 0; v < vectors; v++) {
+            floats term = NAME(term)(dtype, mix->inputs[i] + at + v * bytes, bytes, mix->weights[i]);
+            sums[v] = dtype == FLOAT64 ? (floats)((doubles)sums[v] + (doubles)term) : sums[v] + term;
+        }
+    }
+    for (int v = 0; v < vectors; v++) {
+        if (mix->divisor != 1)
+            sums[v] = dtype == FLOAT64 ? (floats)((doubles)sums[v] / mix->divisor)
+                                       : sums[v] / (float)mix->divisor;
+        NAME(store)(dtype, mix->out + at + v * bytes, bytes, sums[v], stream);
+    }
+}
+
+INLINE void NAME(edge)(const struct mix *mix, enum dtype dtype, size_t at, size_t stop) {
+    const size_t bytes = NAME(vector_bytes)(dtype);
+    for (; at < stop; at += bytes)
+        NAME(block)(mix, dtype, at, 1, stop - at < bytes ? stop - at : bytes, 0);
+}
+
+INLINE void NAME(loop)(const struct mix *shared, enum dtype dtype, size_t at, size_t stop) {
+    const struct mix mix = *shared; /* a copy, which stores to `out` cannot alias */
+    const size_t bytes = NAME(vector_bytes)(dtype), step = UNROLL * bytes;
+#ifdef STREAM
+    size_t to_line = -(uintptr_t)(mix.out + at) % 64;
+    if (mix.bypass_cache && to_line % ITEM_SIZE[dtype] == 0 && at + to_line <= stop) {
+        NAME(edge)(&mix, dtype, at, at + to_line);
+        for (at += to_line; at + step <= stop; at += step)
+            NAME(block)(&mix, dtype, at, UNROLL, bytes, 1);
+        _mm_sfence();
+    }
+#endif
+    for (; at + step <= stop; at += step) NAME(block)(&mix, dtype, at, UNROLL, bytes, 0);
+    NAME(edge)(&mix, dtype, at, stop);
+}
+
+static TARGET void NAME(mix)(const struct mix *mix, size_t start, size_t stop) {
+    switch (mix->dtype) {
+    case FLOAT32: NAME(loop)(mix, FLOAT32, start, stop); break;
+    case FLOAT64: NAME(loop)(mix, FLOAT64, start, stop); break;
+    case BFLOAT16: NAME(loop)(mix, BFLOAT16, start, stop); break;
+    default: NAME(loop)(mix, FLOAT16, start, stop);
+    }
+}
+
+#undef ISA
+#undef WIDTH
+#undef TARGET
+#undef WIDEN_FLOAT16
+#undef NARROW_FLOAT16
+#undef STREAM
+#undef STREAM_HALF

@@ -1,0 +1,117 @@
+"""Recycles large buffers, because the page faults of a new one cost more than filling it.
+
+A block is lent through a lease, which the tensors and buffers on it keep alive. It comes back
+when the last of them dies, so a result is the user's for as long as any view of it exists.
+"""
+
+import mmap
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+
+from bluefog_lite.compute.buffer import Buffer, bytes_of
+from bluefog_lite.compute.memory import Block, SharedFile
+
+POOLED_ABOVE = 64 << 10
+IDLE_SECONDS = 10.0
+_SPARE_BYTES = 16 << 20
+_MOST_BLOCKS = 16384  # each is a mapping, and Linux allows a process 65,530
+_PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _size_class(nbytes: int) -> int:
+    """Sixteen sizes to each doubling, so that like tensors share blocks."""
+    step = max(mmap.PAGESIZE, 1 << nbytes.bit_length() - 5)
+    return -(-nbytes // step) * step
+
+
+class Pool:
+    """One rank's buffers. With a `file`, the large ones can be read by same-host peers."""
+
+    def __init__(self, file: SharedFile | None = None) -> None:
+        self.file = file
+        self._lock = threading.RLock()
+        self._lent: dict[int, Block] = {}  # by address
+        self._returned: deque[Block] = deque()  # filled by the garbage collector, without a lock
+        self._idle: dict[int, list[Block]] = {}  # by size, the latest last
+        self._seen_by_children: list[Block] = []
+        self._closed = False
+
+    def take(self, nbytes: int) -> Buffer:
+        """Uninitialised bytes, aligned as torch's own."""
+        if nbytes <= POOLED_ABOVE or nbytes > _PHYSICAL_BYTES or len(self._lent) >= _MOST_BLOCKS:
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+            return Buffer(bytes_of(tensor), tensor)
+        size = _size_class(nbytes)
+        with self._lock:
+            self._collect()
+            if idle := self._idle.get(size):
+                block = idle.pop()
+            else:
+                self._make_room(size)
+                block = Block(size, nbytes, self.file)
+        lease = block.view[:nbytes]
+        weakref.finalize(lease, self._give_back, block).atexit = False
+        self._lent[block.address] = block
+        block.in_use = True
+        return Buffer(lease, lease, block.extent())
+
+    def tensor(self, shape: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
+        """An uninitialised contiguous tensor, with a storage of exactly its size."""
+        if nbytes <= POOLED_ABOVE:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        # Unlike `view`, `resize_` leaves it a tensor of its own.
+        return torch.frombuffer(self.take(nbytes).holder(), dtype=dtype).resize_(shape)
+
+    def buffer_of(self, tensor: torch.Tensor) -> Buffer:
+        """A contiguous CPU tensor's own bytes, with their extent if they begin a shared block."""
+        block = self._lent.get(tensor.data_ptr())
+        return Buffer(bytes_of(tensor), tensor, None if block is None else block.extent())
+
+    def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
+        """Gives back to the system what has been idle for so long."""
+        with self._lock:
+            self._returned.extend(self._seen_by_children)
+            self._seen_by_children.clear()
+            self._collect()
+            limit = time.monotonic() - idle_seconds
+            for size, blocks in list(self._idle.items()):
+                blocks[:] = [block for block in blocks if block.idle_since > limit]
+                if not blocks:
+                    del self._idle[size]
+
+    def close(self) -> None:
+        """Frees the idle blocks. Those in use stay valid, and are freed when they are dropped."""
+        self._closed = True
+        self.trim(0)
+
+    def _give_back(self, block: Block) -> None:
+        block.in_use = False
+        del self._lent[block.address]
+        if not self._closed:
+            self._returned.append(block)
+
+    def _collect(self) -> None:
+        while self._returned:
+            block = self._returned.popleft()
+            if block.is_seen_by_a_child():
+                self._seen_by_children.append(block)
+            else:
+                block.idle_since = time.monotonic()
+                self._idle.setdefault(block.size, []).append(block)
+
+    def _make_room(self, size: int) -> None:
+        """Drops the oldest idle blocks, until they and a new one come to two tensors."""
+        idle = [block for blocks in self._idle.values() for block in blocks]
+        largest = max([size, *(block.size for block in idle)])
+        excess = sum(block.size for block in idle) + size - 2 * largest - _SPARE_BYTES
+        for block in sorted(idle, key=lambda block: block.idle_since):
+            if excess <= 0:
+                break
+            self._idle[block.size].remove(block)
+            excess -= block.size

@@ -1,0 +1,123 @@
+"""Finds cycles of ranks that wait for each other, and ends them with an error on each.
+
+A probe follows the waits. Each rank that gets it works out what must happen here before the
+sender can have what it needs, and passes the probe to the peers that this is waiting for. If it
+comes back to the wait that it started from, that wait can never end.
+
+The operations on the cycle are then void on all ranks. Each rank has called one of them in place
+of the others, so it uses up the counts of all, and the calls that follow match again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from bluefog_lite.engine.frames import Identity
+from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Failure, Operation
+
+if TYPE_CHECKING:
+    from bluefog_lite.engine.engine import Engine
+
+_WAITS_TOLD = 6
+_PROBES_REMEMBERED = 4096
+
+Wait = tuple[Operation, int, str]  # an operation, the peer that it waits for, and for what
+
+
+class DeadlockDetector:
+    def __init__(self, engine: "Engine") -> None:
+        # The operation that must end before this rank can start another, if there is one.
+        self.blocking: Callable[[], Operation | None] = lambda: None
+        self._engine = engine
+        self._probes_sent = 0
+        self._seen: OrderedDict[tuple[Any, ...], None] = OrderedDict()
+        self._not_yet_reached: list[tuple[dict[str, int], Failure]] = []
+
+    def probe(self, operation: Operation) -> None:
+        for wait in self._waits(operation):
+            self._probes_sent += 1
+            origin = [self._engine.rank, *self._describe(wait)]
+            self._forward({"id": self._probes_sent, "origin": origin, "on": {}, "story": []}, wait)
+
+    def handle(self, notice: dict[str, Any]) -> None:
+        if notice["type"] == "deadlock":
+            self._void(notice["on"], Failure.mismatch(notice["text"]))
+            return
+        for wait in self._prerequisites(tuple(notice["of"]), notice["step"], notice["need"]):
+            if notice["origin"] == [self._engine.rank, *self._describe(wait)]:
+                self._announce(notice)
+                return
+            visit = (notice["origin"][0], notice["id"], *self._describe(wait))
+            if visit not in self._seen:
+                self._seen[visit] = None
+                if len(self._seen) > _PROBES_REMEMBERED:
+                    self._seen.popitem(last=False)
+                self._forward(notice, wait)
+
+    def admit(self, operation: Operation) -> None:
+        """Fails a new operation that was voided before this rank came to it."""
+        key, count = operation.identity
+        for group, failure in [each for each in self._not_yet_reached if each[0].get(key) == count]:
+            self._not_yet_reached.remove((group, failure))
+            self._void(group, failure)
+
+    def _prerequisites(self, identity: Identity, step: int, need: str) -> list[Wait]:
+        """The waits that must end before this rank sends, or reads, at that step."""
+        if not self._engine.has_begun(identity):
+            blocking = self.blocking()
+            return [] if blocking is None else self._waits(blocking)
+        operation = self._engine.active.get(identity)
+        if operation is None or operation.step > step:
+            return []
+        if operation.step < step:
+            return self._waits(operation)
+        return [wait for wait in self._waits(operation) if need == RELEASE and wait[2] == DATA]
+
+    def _waits(self, operation: Operation) -> list[Wait]:
+        if operation.done or operation.failure is not None:
+            return []
+        return [(operation, peer, need) for peer, need in operation.waits() if need != TRANSFER]
+
+    def _describe(self, wait: Wait) -> list[Any]:
+        operation, peer, need = wait
+        return [*operation.identity, operation.step, peer, need]
+
+    def _forward(self, probe: dict[str, Any], wait: Wait) -> None:
+        operation, peer, need = wait
+        key, count = operation.identity
+        line = f"rank {self._engine.rank} waits in {operation.title()} for rank {peer}"
+        self._engine.link(peer).notify(
+            {
+                **probe,
+                "type": "probe",
+                "of": operation.identity,
+                "step": operation.step,
+                "need": need,
+                # Later calls under a key only queue behind the first, and may yet succeed.
+                "on": {**probe["on"], key: min(count, probe["on"].get(key, count))},
+                "story": [*probe["story"], line][: _WAITS_TOLD + 1],
+            }
+        )
+
+    def _announce(self, probe: dict[str, Any]) -> None:
+        story = probe["story"][:_WAITS_TOLD] + ["and so on"] * (len(probe["story"]) > _WAITS_TOLD)
+        text = (
+            f"the ranks wait for each other: {'; '.join(story)}. Blocking calls must come in one "
+            "order, and under the same names, on all ranks."
+        )
+        notice = {"type": "deadlock", "on": probe["on"], "text": text}
+        for peer in range(self._engine.size):
+            if peer != self._engine.rank:
+                self._engine.link(peer).notify(notice)
+        self.handle(notice)
+
+    def _void(self, group: dict[str, int], failure: Failure) -> None:
+        engine = self._engine
+        if not any(engine.has_begun(identity) for identity in group.items()):
+            self._not_yet_reached.append((group, failure))
+            engine.stalls.is_alert = True
+            return
+        for key, count in group.items():
+            engine.forfeit(key, count, failure)
+            if operation := engine.active.get((key, count)):
+                operation.fail(failure)

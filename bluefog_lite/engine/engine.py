@@ -1,0 +1,182 @@
+"""Matches arriving messages with this rank's operations.
+
+There is no coordinator. An operation is known by its key and its count under that key, which are
+the same on every rank that makes the same calls. A message waits if its operation has not begun
+here, and is dropped if that is over.
+"""
+
+import json
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+
+from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine import frames
+from bluefog_lite.engine.frames import Identity
+from bluefog_lite.engine.link import Link
+from bluefog_lite.engine.operation import Failure, Operation, Refusal
+from bluefog_lite.engine.parcels import PARCEL_TYPES, Parcel
+from bluefog_lite.engine.stalls import StallMonitor
+from bluefog_lite.engine.task import Task
+from bluefog_lite.transport.base import LONGEST_BODY
+from bluefog_lite.transport.router import Router
+
+logger = logging.getLogger(__name__)
+
+# What became of an operation: its identity, its description, and its destinations or its failure.
+Record = tuple[Identity, str, Sequence[int] | Failure]
+
+
+class Engine:
+    """Hold `lock` for every call. `progress.py` has the threads that drive it."""
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        router: Router,
+        pool: Pool,
+        mixer: Mixer,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self.router = router
+        self.pool = pool
+        self.mixer = mixer
+        self.clock = clock
+        self.lock = threading.RLock()
+        self.counts: dict[str, int] = {}
+        self.active: dict[Identity, Operation] = {}
+        self.early: dict[Identity, list[Parcel | Refusal]] = {}
+        self.touched: dict[Operation, None] = {}  # those that may be able to advance
+        self.urgent: set[Operation] = set()  # those that peers need this rank to keep driving
+        self.history: deque[Record] = deque(maxlen=1024)
+        self.has_left = False
+        self.stalls = StallMonitor(self)
+        self._links: dict[int, Link] = {}
+        self._warned_of_discard = False
+
+    def link(self, peer: int) -> Link:
+        link = self._links.get(peer)
+        if link is None:
+            link = self._links[peer] = Link(peer, self.router.transport(peer))
+        return link
+
+    def can_lend(self, buffer: Buffer, peers: Sequence[int]) -> bool:
+        """Whether these peers can get at the buffer as fast as at a copy in the pool."""
+        if buffer.extent is not None or len(buffer.view) <= LONGEST_BODY:
+            return True
+        return not any(map(self.router.is_local, peers))
+
+    def start(self, key: str, task: Task, already_sent: bool = False) -> Operation:
+        self.counts[key] = count = self.counts.get(key, 0) + 1
+        operation = self.active[key, count] = Operation(self, (key, count), task)
+        if len(task.exchanges) > 1:
+            self.urgent.add(operation)
+        try:
+            if not already_sent:
+                operation.send()
+        except BaseException as error:
+            operation.abandon(Failure.raised(self.rank, error), error)
+            raise
+        finally:
+            for mail in self.early.pop(operation.identity, ()):
+                operation.receive(mail)
+        self.touched[operation] = None
+        if self.stalls.is_alert:
+            self.stalls.admit(operation)
+        return operation
+
+    def forfeit(self, key: str, count: int, failure: Failure) -> None:
+        """Uses up the counts as far as `count`, for calls that will send nothing."""
+        for skipped in range(self.counts.get(key, 0) + 1, count + 1):
+            self.counts[key] = skipped
+            self.history.append(((key, skipped), "", failure))
+            for mail in self.early.pop((key, skipped), ()):
+                mail.close()
+
+    def step(self) -> bool:
+        """Handles what has arrived, without blocking. Returns whether anything moved."""
+        arrivals = self.router.poll()
+        for peer, frame in arrivals:
+            if frame is None:
+                self.stalls.peer_lost(peer)
+            elif frame[0] in PARCEL_TYPES:
+                parcel = PARCEL_TYPES[frame[0]](self.link(peer), frame)
+                self.deliver(parcel.identity, parcel)
+            elif frame[0] == frames.NOTICE:
+                self.stalls.handle(peer, json.loads(frame[1:]))
+            else:
+                self.link(peer).handle(frame)
+        if self.touched:
+            self.advance()
+            return True
+        return bool(arrivals)
+
+    def advance(self) -> None:
+        touched, self.touched = self.touched, {}
+        try:
+            for operation in touched:
+                operation.advance()
+        except BaseException:  # an interrupt must not strand the others
+            self.touched.update(touched)
+            raise
+
+    def deliver(self, identity: Identity, mail: Parcel | Refusal) -> None:
+        operation = self.active.get(identity)
+        if operation is not None:
+            operation.receive(mail)
+        elif self.has_left:
+            mail.close()
+        elif self.has_begun(identity):
+            self.discard(mail)
+        else:
+            self.early.setdefault(identity, []).append(mail)
+
+    def has_begun(self, identity: Identity) -> bool:
+        return identity[1] <= self.counts.get(identity[0], 0)
+
+    def record_of(self, identity: Identity) -> Record | None:
+        return next((record for record in reversed(self.history) if record[0] == identity), None)
+
+    def discard(self, mail: Parcel | Refusal) -> None:
+        """Frees the sender of a message that nothing here wants."""
+        mail.close()
+        if isinstance(mail, Parcel) and mail.addressed and not self._warned_of_discard:
+            record = self.record_of(mail.identity)
+            if record is None or not isinstance(record[2], Failure):
+                self._warned_of_discard = True
+                logger.warning(
+                    "rank %d dropped the data of %s from rank %d, which it had not listed as a "
+                    "source. Sources here should mirror destinations there.",
+                    *(self.rank, mail.description, mail.peer),
+                )
+
+    def refuse(
+        self, peer: int, identity: Identity, failure: Failure, revoked: bool = False
+    ) -> None:
+        self.link(peer).notify(
+            {"type": "refusal", "of": identity, "failure": asdict(failure), "revoked": revoked}
+        )
+
+    def retire(self, operation: Operation) -> None:
+        del self.active[operation.identity]
+        self.urgent.discard(operation)
+        task = operation.task
+        outcome = operation.failure or [s[0] for each in task.exchanges for s in each.sends]
+        self.history.append((operation.identity, task.description, outcome))
+
+    def leave(self) -> None:
+        """This rank will start nothing more. It still serves what it has started."""
+        self.has_left = True
+        while self.early:
+            for mail in self.early.popitem()[1]:
+                mail.close()
+        for link in self._links.values():
+            link.notify({"type": "left"})

@@ -1,0 +1,48 @@
+"""The formats of the frames that ranks send each other. The first byte says which it is."""
+
+import hashlib
+import struct
+from functools import lru_cache
+
+PROTOCOL_VERSION = 1
+
+# A message: this header, its label, and a body.
+INLINE = 1  # the body is the payload
+SHARED = 2  # the body is a ticket for reading the payload in place
+OFFERED = 3  # no body: the receiver pulls the payload when it has room
+# kind, addressed, length of the label, step, count, bytes of payload, rows, loan, weight
+HEADER = struct.Struct("<B?HIQQQQd")
+
+PULL = 4  # loan, start, stop, bytes a piece
+PULL_FRAME = struct.Struct("<BQQQQ")
+RELEASE = 5  # loan
+CREDIT = 6  # bytes
+NUMBER_FRAME = struct.Struct("<BQ")
+PIECE = 7  # pulled bytes, on a transport without a bulk channel
+NOTICE = 8  # JSON, for the diagnosis of stalls
+
+_LONGEST_TEXT = 600
+
+# An operation's key (its name, or its pair) and its count under that key, from 1.
+Identity = tuple[str, int]
+
+
+def shorten(text: str) -> str:
+    """Bounds a text, and keeps different texts different."""
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return f"{text[: _LONGEST_TEXT - 40]}... (digest {digest})"
+
+
+@lru_cache(maxsize=4096)
+def make_label(key: str, description: str) -> bytes:
+    """What both ends of a message must agree on, padded so that the body is aligned."""
+    label = f"{key}\n{description}".encode()
+    return label + b"\n" * (-len(label) % 16)
+
+
+@lru_cache(maxsize=4096)
+def read_label(label: bytes) -> tuple[str, str]:
+    key, description = label.decode().split("\n")[:2]
+    return key, description

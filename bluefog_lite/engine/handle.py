@@ -1,0 +1,45 @@
+"""What a nonblocking call returns."""
+
+from typing import Any, Generic, TypeVar
+
+from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.progress import Progress
+
+Result = TypeVar("Result")
+
+
+class Handle(Generic[Result]):
+    """An operation that has been started. Give it to `poll`, `wait` or `synchronize`."""
+
+    __slots__ = ("_error", "_operation", "_progress", "_result")
+
+    def __init__(self, progress: Progress, operation: Operation) -> None:
+        self._progress = progress
+        self._operation: Operation | None = operation
+        self._result: Any = None
+        self._error: Exception | None = None
+
+    def poll(self) -> bool:
+        operation = self._operation
+        if operation is not None and self._progress.poll(operation):
+            self._conclude()
+        return self._operation is None
+
+    def wait(self) -> Result:
+        operation = self._operation
+        if operation is not None:
+            self._progress.wait(operation)
+            self._conclude()
+        if self._error is not None:
+            raise self._error
+        result: Result = self._result
+        return result
+
+    def _conclude(self) -> None:
+        with self._progress.engine.lock:  # several threads may hold one handle
+            if self._operation is not None:
+                try:
+                    self._result = self._operation.conclude()
+                except Exception as error:
+                    self._error = error
+                self._operation = None

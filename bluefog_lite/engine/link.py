@@ -1,0 +1,140 @@
+"""The protocol with one peer: how a payload travels, and how a sender is held back.
+
+A small payload goes inline, while the sender has credit. Any other is *lent*: only its header
+goes, and the peer reads it in place or pulls it when it is ready. So a rank that runs ahead
+waits for its loans, and puts no more than `CREDIT` bytes of payload into its peer's memory.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.engine import frames
+from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, Transport
+
+CREDIT = 2 << 20
+MESSAGE_COST = 512  # what keeping a message takes, beside its payload
+
+
+class Loan:
+    """A payload that must stay as it is, until the peer has no more use for it."""
+
+    __slots__ = ("on_return", "payload", "peer", "pieces_under_way", "wanted")
+
+    def __init__(self, peer: int, payload: Buffer, on_return: Callable[["Loan"], None]) -> None:
+        self.peer = peer
+        self.payload = payload
+        self.on_return = on_return
+        self.wanted = True
+        self.pieces_under_way = 0
+
+    def piece_sent(self) -> None:
+        self.pieces_under_way -= 1
+        self.settle()
+
+    def settle(self) -> None:
+        if not self.wanted and not self.pieces_under_way:
+            self.on_return(self)
+
+
+class Link:
+    def __init__(self, peer: int, transport: Transport) -> None:
+        self.peer = peer
+        self.transport = transport
+        self.credit = CREDIT
+        self._owed = 0
+        self._loans: dict[int, Loan] = {}
+        self._loans_made = 0
+        self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
+
+    def send(
+        self,
+        envelope: tuple[bytes, bool, int, int, int],
+        payload: Buffer,
+        weight: float,
+        on_return: Callable[[Loan], None],
+    ) -> Loan | None:
+        """Sends a message under (label, addressed, step, count, rows). Returns its loan, if any.
+
+        A payload of up to `LONGEST_BODY` bytes may be overwritten at once in either case.
+        """
+        label, addressed, step, count, rows = envelope
+        body = payload.view
+        nbytes = len(body)
+        kind, loan = frames.INLINE, None
+        if nbytes <= LONGEST_BODY and self.credit >= nbytes + MESSAGE_COST:
+            self.credit -= nbytes + MESSAGE_COST
+        else:
+            if nbytes <= LONGEST_BODY:
+                payload = Buffer(memoryview(bytearray(body)))
+            ticket = self.transport.share(payload)
+            kind, body = (frames.SHARED, memoryview(ticket)) if ticket else (frames.OFFERED, EMPTY)
+            self._loans_made += 1
+            loan = self._loans[self._loans_made] = Loan(self.peer, payload, on_return)
+        number = 0 if loan is None else self._loans_made
+        header = frames.HEADER.pack(
+            kind, addressed, len(label), step, count, nbytes, rows, number, weight
+        )
+        self.transport.send(self.peer, header + label, body)
+        return loan
+
+    def notify(self, notice: dict[str, Any]) -> None:
+        text = json.dumps(notice).encode()
+        self.transport.send(self.peer, bytes([frames.NOTICE]), memoryview(text))
+
+    def repay(self, nbytes: int) -> None:
+        """Gives back the credit of an inline message, in batches."""
+        self._owed += nbytes + MESSAGE_COST
+        if self._owed >= CREDIT // 2:
+            self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.CREDIT, self._owed))
+            self._owed = 0
+
+    def release(self, loan: int) -> None:
+        self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.RELEASE, loan))
+
+    def receive_piece(self, piece: Buffer, done: Callback) -> None:
+        """Readies a buffer for the next piece that is pulled."""
+        if isinstance(self.transport, BulkTransport):
+            self.transport.receive_bulk(self.peer, piece, done)
+        else:
+            self._awaited_pieces.append((piece, done))
+
+    def pull(self, loan: int, start: int, stop: int, piece: int) -> None:
+        self.transport.send(
+            self.peer, frames.PULL_FRAME.pack(frames.PULL, loan, start, stop, piece)
+        )
+
+    def handle(self, frame: bytes | bytearray) -> None:
+        """Acts on a frame that is neither a message nor a notice."""
+        kind = frame[0]
+        if kind == frames.RELEASE:
+            self._end_loan(frames.NUMBER_FRAME.unpack(frame)[1])
+        elif kind == frames.CREDIT:
+            self.credit += frames.NUMBER_FRAME.unpack(frame)[1]
+        elif kind == frames.PULL:
+            self._serve(*frames.PULL_FRAME.unpack(frame)[1:])
+        elif kind == frames.PIECE:
+            piece, done = self._awaited_pieces.popleft()
+            piece.view[:] = memoryview(frame)[1:]
+            done()
+        else:
+            raise ValueError(f"rank {self.peer} sent a frame of the unknown kind {kind}")
+
+    def _serve(self, number: int, start: int, stop: int, piece_bytes: int) -> None:
+        loan = self._loans[number]
+        for at in range(start, stop, piece_bytes):
+            piece = loan.payload.part(at, min(at + piece_bytes, stop))
+            if isinstance(self.transport, BulkTransport):
+                loan.pieces_under_way += 1
+                self.transport.send_bulk(self.peer, piece, loan.piece_sent)
+            else:
+                self.transport.send(self.peer, bytes([frames.PIECE]), piece.view)
+        if stop == len(loan.payload.view):
+            self._end_loan(number)
+
+    def _end_loan(self, number: int) -> None:
+        loan = self._loans.pop(number)
+        loan.wanted = False
+        loan.settle()

@@ -1,0 +1,232 @@
+"""One operation on one rank, from its first send to its result or its error."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from bluefog_lite.engine import frames
+from bluefog_lite.engine.link import Loan
+from bluefog_lite.engine.parcels import Parcel
+from bluefog_lite.engine.task import Task
+from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
+
+if TYPE_CHECKING:
+    from bluefog_lite.engine.engine import Engine
+
+# What a rank can be waiting for from a peer: its header, its payload, or the end of a loan.
+DATA, TRANSFER, RELEASE = "data", "transfer", "release"
+
+_ERRORS = {error.__name__: error for error in (PeerLostError, StallError)}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an operation failed, in words that are true on every rank."""
+
+    error: str  # the name of the exception
+    text: str
+    ranks: tuple[int, ...] = ()
+
+    @classmethod
+    def mismatch(cls, text: str) -> "Failure":
+        return cls(MismatchError.__name__, text)
+
+    @classmethod
+    def raised(cls, rank: int, error: BaseException) -> "Failure":
+        cause = frames.shorten(f"{type(error).__name__}: {error}".removesuffix(": "))
+        return cls.mismatch(f"the call failed on rank {rank} ({cause})")
+
+    @classmethod
+    def unlike(cls, rank: int, description: str, peer: int, theirs: str) -> "Failure":
+        return cls.mismatch(
+            f"rank {rank} called {description}, but rank {peer} called {theirs}. "
+            "All ranks must make the same calls, with the same shapes and types."
+        )
+
+    def exception(self, title: str) -> BluefogError:
+        message = f"{title}: {self.text}"
+        error = _ERRORS.get(self.error)
+        return MismatchError(message) if error is None else error(message, self.ranks)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A peer's word that it will send no more for an operation."""
+
+    peer: int
+    failure: Failure
+    revoked: bool  # what it has lent is void too
+
+    def close(self) -> None:
+        pass
+
+
+class Operation:
+    """A task under way. The engine's lock guards it."""
+
+    step = 0
+    done = False
+    failure: Failure | None = None
+    cause: BaseException | None = None  # an error of this rank's own, raised as it is
+    is_wanted = False  # someone waits or polls for it
+    stalled_since: float | None = None  # set by the stall monitor, and reset by any progress
+    _opened = _drained = False
+
+    def __init__(self, engine: "Engine", identity: frames.Identity, task: Task) -> None:
+        self.identity = identity
+        self.task = task
+        self.loans: set[Loan] = set()
+        self._engine = engine
+        self._parcels: dict[tuple[int, int], Parcel] = {}  # by step and peer
+
+    def title(self) -> str:
+        key, count = self.identity
+        return " ".join(filter(None, [self.task.description.partition(" ")[0], key, f"#{count}"]))
+
+    def send(self) -> None:
+        """Sends the messages of the current step."""
+        key, count = self.identity
+        exchange = self.task.exchanges[self.step]
+        label = frames.make_label(key, self.task.description)
+        envelope = (label, self.task.addressed, self.step, count, exchange.rows)
+        for peer, payload, weight in exchange.sends:
+            loan = self._engine.link(peer).send(envelope, payload, weight, self._loan_returned)
+            if loan is not None:
+                self.loans.add(loan)
+                self._engine.urgent.add(self)
+
+    def receive(self, mail: Parcel | Refusal) -> None:
+        if self.failure is not None:
+            mail.close()
+        elif isinstance(mail, Refusal):
+            self._refused(mail)
+        elif not self._expects(mail.step, mail.peer):
+            self._engine.discard(mail)
+        elif mail.description != self.task.description:
+            mail.close()
+            rank = self._engine.rank
+            self.fail(Failure.unlike(rank, self.task.description, mail.peer, mail.description))
+        else:
+            self._parcels[mail.step, mail.peer] = mail
+            if not mail.is_inline:
+                mail.on_arrival = self._touch
+                self._engine.urgent.add(self)
+            self._touch()
+
+    def advance(self) -> None:
+        """Goes as far as what has arrived allows."""
+        try:
+            while not self.done:
+                if self.failure is not None:
+                    if not (self.loans and self.task.lends_user_memory):
+                        self._end()
+                    return
+                if not (self._drained or self._read()) or self.loans:
+                    return
+                self._next_step()
+        except BaseException as error:
+            self.abandon(Failure.raised(self._engine.rank, error), error)
+            if not isinstance(error, Exception):
+                raise
+
+    def waits(self) -> list[tuple[int, str]]:
+        """The peers that hold up this step, and what it needs of each."""
+        waits = [(loan.peer, RELEASE) for loan in self.loans]
+        if self.failure is None and not self._drained:
+            for peer in self.task.exchanges[self.step].sources:
+                parcel = self._parcels.get((self.step, peer))
+                if parcel is None or parcel.is_in_transit():
+                    waits.append((peer, DATA if parcel is None else TRANSFER))
+        return waits
+
+    def fail(self, failure: Failure) -> None:
+        """Stops, and passes the failure to the peers of later steps, and so to every rank.
+
+        If peers are still reading the user's tensor, the operation ends when they have done.
+        """
+        if self.failure is not None or self.done:
+            return
+        self.failure = failure
+        for parcel in self._parcels.values():
+            parcel.close()
+        later = self.task.exchanges[self.step + 1 :]
+        for peer in {peer for exchange in later for peer, _, _ in exchange.sends}:
+            self._engine.refuse(peer, self.identity, failure)
+        self._touch()
+
+    def abandon(self, failure: Failure, cause: BaseException | None = None) -> None:
+        """Fails and ends at once. Peers that have yet to read the user's tensor fail too."""
+        if self.done:
+            return
+        if self.failure is None:
+            self.cause = cause
+            self.fail(failure)
+        if self.task.lends_user_memory:
+            for loan in self.loans:
+                self._engine.refuse(loan.peer, self.identity, self.failure or failure, revoked=True)
+        self._end()
+
+    def conclude(self) -> Any:
+        """The result of an operation that is done. Call it once."""
+        task, self.task = self.task, Task(self.task.description, ())
+        if self.failure is None:
+            return task.finish() if task.finish else None
+        if task.undo:
+            task.undo()
+        raise self.cause or self.failure.exception(self.title())
+
+    def _expects(self, step: int, peer: int) -> bool:
+        exchanges = self.task.exchanges
+        return self.step <= step < len(exchanges) and peer in exchanges[step].sources
+
+    def _refused(self, refusal: Refusal) -> None:
+        for step in range(self.step, len(self.task.exchanges)):
+            if self._expects(step, refusal.peer) and (
+                refusal.revoked or (step, refusal.peer) not in self._parcels
+            ):
+                self.fail(refusal.failure)
+                return
+
+    def _read(self) -> bool:
+        exchange = self.task.exchanges[self.step]
+        parcels = []
+        for peer in exchange.sources:
+            parcel = self._parcels.get((self.step, peer))
+            if parcel is None:
+                return False
+            parcels.append(parcel)
+        if exchange.sink is not None:
+            if not self._opened:
+                self._opened = True
+                exchange.sink.open(parcels, self._engine.pool)
+            if not exchange.sink.drain(self._engine.mixer):
+                return False
+        self._drained = inline = True
+        for parcel in parcels:
+            parcel.close()
+            inline = inline and parcel.is_inline
+        if not inline:
+            self._touch()  # one more poll shows if a loan was revoked while it was being read
+        return inline
+
+    def _next_step(self) -> None:
+        if self.step + 1 == len(self.task.exchanges):
+            self._end()
+        else:
+            self.step += 1
+            self._opened = self._drained = False
+            self.stalled_since = None
+            self.send()
+
+    def _end(self) -> None:
+        self.done = True
+        self._parcels.clear()
+        self._engine.retire(self)
+        self.task.exchanges = ()  # frees the staged buffers, though the handle may live on
+
+    def _loan_returned(self, loan: Loan) -> None:
+        self.loans.discard(loan)
+        self._touch()
+
+    def _touch(self) -> None:
+        self.stalled_since = None
+        self._engine.touched[self] = None

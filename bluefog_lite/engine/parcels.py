@@ -1,0 +1,141 @@
+"""An arriving message, and the three ways in which its payload can be read."""
+
+from typing import TYPE_CHECKING
+
+from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.engine import frames
+from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback
+
+if TYPE_CHECKING:
+    from bluefog_lite.engine.link import Link
+
+
+def _nothing() -> None:
+    pass
+
+
+class Parcel:
+    """A message whose payload came with it. It is read from the front by `peek` and `advance`."""
+
+    is_inline = True
+    needs_window = False
+    on_arrival: Callback = staticmethod(_nothing)
+    _data = EMPTY
+    _consumed = 0
+    _open = True
+
+    def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
+        _, addressed, length, step, count, nbytes, rows, loan, weight = frames.HEADER.unpack_from(
+            frame
+        )
+        end = frames.HEADER.size + length
+        key, self.description = frames.read_label(bytes(frame[frames.HEADER.size : end]))
+        self.identity: frames.Identity = (key, count)
+        self.peer = link.peer
+        self.addressed: bool = addressed  # the sender named this rank, rather than its graph
+        self.step: int = step
+        self.nbytes: int = nbytes
+        self.rows: int = rows
+        self.weight: float = weight
+        self._link = link
+        self._loan: int = loan
+        self._data = memoryview(frame)[end:]
+
+    def fetch(self, window: Buffer, piece: int) -> None:
+        """Only if `needs_window`: starts the payload on its way through `window`."""
+
+    def peek(self) -> memoryview:
+        """The next bytes, as many as are here."""
+        return self._data[self._consumed :] if self._consumed else self._data
+
+    def advance(self, nbytes: int) -> None:
+        self._consumed += nbytes
+
+    def is_in_transit(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        """Frees the sender, whether or not the payload was read."""
+        if self._open:
+            self._open = False
+            self._data = EMPTY
+            self.on_arrival = _nothing
+            self._free_sender()
+
+    def _free_sender(self) -> None:
+        self._link.repay(self.nbytes)
+
+
+class SharedParcel(Parcel):
+    """The payload lies in the sender's memory."""
+
+    is_inline = False
+
+    def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
+        super().__init__(link, frame)
+        self._ticket = bytes(self._data)
+        self._borrowed: Buffer | None = None
+
+    def peek(self) -> memoryview:
+        if self._borrowed is None:
+            self._borrowed = self._link.transport.borrow(self.peer, self._ticket, self.nbytes)
+            self._data = self._borrowed.view
+        return super().peek()
+
+    def _free_sender(self) -> None:
+        self._borrowed = None
+        self._link.release(self._loan)
+
+
+class OfferedParcel(Parcel):
+    """The payload is pulled in pieces, as room for them comes free in a window."""
+
+    is_inline = False
+    needs_window = True
+    _window = Buffer(EMPTY)
+    _piece = _requested = _arrived = 0
+
+    def fetch(self, window: Buffer, piece: int) -> None:
+        """`piece` is a power of two. The window holds the payload, or a whole number of pieces."""
+        bulk = isinstance(self._link.transport, BulkTransport)
+        self._window = window
+        self._piece = piece if bulk else min(piece, LONGEST_BODY)
+        self._request()
+
+    def peek(self) -> memoryview:
+        if self._arrived == self._consumed:
+            return EMPTY
+        start = self._consumed % len(self._window.view)
+        return self._window.view[start : start + self._arrived - self._consumed]
+
+    def advance(self, nbytes: int) -> None:
+        self._consumed += nbytes
+        self._request()
+
+    def is_in_transit(self) -> bool:
+        return self._arrived < self._requested
+
+    def _request(self) -> None:
+        first, room = self._requested, len(self._window.view)
+        while self._requested < self.nbytes:
+            stop = min(self._requested + self._piece, self.nbytes)
+            if stop > self._consumed + room:
+                break
+            start = self._requested % room
+            piece = self._window.part(start, start + stop - self._requested)
+            self._link.receive_piece(piece, self._piece_arrived)
+            self._requested = stop
+        if self._requested > first:
+            self._link.pull(self._loan, first, self._requested, self._piece)
+
+    def _piece_arrived(self) -> None:
+        self._arrived = min(self._arrived + self._piece, self.nbytes)
+        self.on_arrival()
+
+    def _free_sender(self) -> None:
+        self._window = Buffer(EMPTY)
+        if self._requested < self.nbytes or not self.nbytes:  # or else the last pull told it
+            self._link.release(self._loan)
+
+
+PARCEL_TYPES = {frames.INLINE: Parcel, frames.SHARED: SharedParcel, frames.OFFERED: OfferedParcel}

@@ -1,0 +1,192 @@
+"""The threads that drive the engine.
+
+A blocking call drives the engine on the caller's thread. One background thread drives it when
+peers need that and no caller does, and otherwise looks in now and then to answer questions. Of
+the threads that wait, one sleeps in the transports, and the others sleep until it wakes them.
+"""
+
+import logging
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.operation import Failure, Operation
+from bluefog_lite.engine.stalls import CHECK_EVERY
+from bluefog_lite.errors import BluefogError
+
+logger = logging.getLogger(__name__)
+
+_LOOK_IN_EVERY = 0.025
+_LIBRARY_PATHS = ("<frozen", *{sysconfig.get_path(name) for name in ("stdlib", "purelib")})
+
+
+class Progress:
+    """With `threaded=False` there is one caller and no background thread, as in a simulation."""
+
+    def __init__(self, engine: Engine, threaded: bool = True) -> None:
+        self.engine = engine
+        self._turn = threading.Condition(engine.lock)
+        self._followers = 0
+        self._is_watched = False  # a thread sleeps in the transports
+        self._blocked: dict[int, Operation | None] = {}  # by thread
+        self._needed = threading.Event()
+        self._stopped = False
+        self._thread: threading.Thread | None = None
+        engine.stalls.deadlocks.blocking = self._blocking
+        if threaded:
+            self._thread = threading.Thread(target=self._run, name="bluefog-progress", daemon=True)
+            self._thread.start()
+
+    def wait(self, operation: Operation) -> None:
+        """Returns when the operation is done. An interrupt abandons it."""
+        operation.is_wanted = True
+        try:
+            self.wait_until(lambda: operation.done, operation)
+        except BaseException as error:
+            with self.engine.lock:
+                operation.abandon(Failure.raised(self.engine.rank, error))
+            raise
+
+    def wait_until(
+        self,
+        finished: Callable[[], bool],
+        operation: Operation | None = None,
+        polled: bool = False,
+    ) -> None:
+        """`polled` is for a condition that can come true without any frame arriving."""
+        thread = threading.get_ident()
+        self._blocked[thread] = operation
+        try:
+            if self._is_watched:
+                self.engine.router.wake()  # the background thread hands over
+            self._drive(finished, polled)
+        finally:
+            del self._blocked[thread]
+        self.hand_over()
+
+    def poll(self, operation: Operation) -> bool:
+        operation.is_wanted = True
+        if not operation.done:
+            if self._thread is None:
+                self.engine.router.sleep(0.0, 0.0)  # gives the other simulated ranks a turn
+            with self.engine.lock:
+                self._step()
+            self.hand_over()
+        return operation.done
+
+    def hand_over(self) -> None:
+        """Has the background thread go on with whatever cannot wait for its next look."""
+        if self._is_watched:
+            self.engine.router.wake()
+        elif self.engine.urgent or self.engine.router.is_busy():
+            self._needed.set()
+
+    def stop(self) -> None:
+        """Ends the background thread, and with it what is still unfinished."""
+        self._stopped = True
+        if self._thread is not None:
+            self._needed.set()
+            self.engine.router.wake()
+            self._thread.join()
+        for operation in list(self.engine.active.values()):
+            error = BluefogError(f"{operation.title()} had not finished at shutdown")
+            operation.abandon(Failure.raised(self.engine.rank, error), error)
+
+    def _step(self) -> bool:
+        engine = self.engine
+        engine.stalls.check(engine.clock())
+        moved = engine.step()
+        if self._followers:
+            self._turn.notify_all()
+        if moved and self._is_watched:
+            engine.router.wake()
+        return moved
+
+    def _drive(self, finished: Callable[[], bool], polled: bool = False, rested: float = 0) -> None:
+        """Transports spin early in a wait. `rested` seconds count as waited, and skip that."""
+        engine = self.engine
+        idle_since = None
+        while True:
+            with engine.lock:
+                if finished():
+                    return
+                if self._is_watched and not engine.touched:
+                    self._follow()
+                    continue
+                if self._step() or finished():
+                    idle_since = None
+                    continue
+                if self._is_watched:
+                    continue
+                self._is_watched = True
+            try:
+                now = engine.clock()
+                idle_since = now if idle_since is None else idle_since
+                idle = now - idle_since + rested
+                engine.router.sleep(min(idle / 4, _LOOK_IN_EVERY) if polled else CHECK_EVERY, idle)
+            finally:
+                self._is_watched = False
+                if self._followers:
+                    with engine.lock:
+                        self._turn.notify_all()
+
+    def _follow(self) -> None:
+        self._followers += 1
+        try:
+            if self._is_watched:  # read again: the watcher clears it before it counts followers
+                self._turn.wait(CHECK_EVERY)
+        finally:
+            self._followers -= 1
+
+    def _run(self) -> None:
+        engine = self.engine
+
+        def at_rest() -> bool:
+            return (
+                self._stopped
+                or bool(self._blocked)
+                or not (engine.urgent or engine.router.is_busy())
+            )
+
+        looks = 0
+        while not self._stopped:
+            self._needed.wait(_LOOK_IN_EVERY)
+            self._needed.clear()
+            try:
+                if not self._blocked:
+                    with engine.lock:
+                        self._step()
+                    self._drive(at_rest, rested=2e-3)  # the user needs the core
+                looks += 1
+                if looks % 32 == 0:
+                    engine.pool.trim()
+            except Exception:
+                logger.exception("rank %d: error on the progress thread", engine.rank)
+
+    def _blocking(self) -> Operation | None:
+        blocked = list(self._blocked.items())
+        if len(blocked) != 1:
+            return None
+        thread, operation = blocked[0]
+        if self._thread is not None and _another_thread_may_call({thread, self._thread.ident}):
+            return None
+        return operation
+
+
+def _another_thread_may_call(ours: set[int | None]) -> bool:
+    """Any other thread may, but for a daemon that runs only library code, as tqdm's does."""
+    stacks = sys._current_frames()
+    for thread in threading.enumerate():
+        if thread.ident in ours or thread.ident not in stacks:
+            continue
+        if not thread.daemon:
+            return True
+        frame: Any = stacks[thread.ident]
+        while frame is not None:
+            if not frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
+                return True
+            frame = frame.f_back
+    return False

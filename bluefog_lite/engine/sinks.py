@@ -1,0 +1,100 @@
+"""What an exchange does with the payloads that it receives."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, Factors, Mixer, factors
+from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.parcels import Parcel
+
+Segment = tuple[torch.dtype, int]  # a run of one type, and the byte at which it stops
+
+PIECE_BYTES = 1 << 20
+_PIECES_IN_WINDOW = 8
+_ALL_WINDOWS_BYTES = 32 << 20
+
+
+class Sink(Protocol):
+    def open(self, parcels: list[Parcel], pool: Pool) -> None:
+        """Called once, when every source's header is here, in the order of the sources."""
+
+    def drain(self, mixer: Mixer) -> bool:
+        """Takes what has arrived. True when that was all."""
+
+
+class Mix:
+    """out = Σ weight · input / divisor, piece by piece as the inputs arrive.
+
+    The inputs are the parcels, with the rank's own bytes inserted at `position`.
+    """
+
+    def __init__(
+        self, out: Buffer, own: Buffer, position: int, factors: Factors, segments: Sequence[Segment]
+    ) -> None:
+        self.mixed = 0
+        self._out = out
+        self._own = own
+        self._position = position
+        self._factors = factors
+        self._segments = segments
+        self._parcels: list[Parcel] = []
+
+    def open(self, parcels: list[Parcel], pool: Pool) -> None:
+        self._parcels = parcels
+        weighted = False
+        for parcel in parcels:
+            weighted = weighted or parcel.weight != 1
+            if parcel.needs_window:
+                share = _ALL_WINDOWS_BYTES // (_PIECES_IN_WINDOW * len(parcels))
+                piece = min(PIECE_BYTES, 1 << max(share.bit_length() - 1, 12))
+                parcel.fetch(pool.take(min(parcel.nbytes, piece * _PIECES_IN_WINDOW)), piece)
+        if weighted:
+            theirs = [parcel.weight for parcel in parcels]
+            theirs.insert(self._position, 1.0)
+            mine, divisor = self._factors
+            self._factors = factors([a * b / divisor for a, b in zip(mine, theirs, strict=True)])
+
+    def drain(self, mixer: Mixer) -> bool:
+        out = self._out.view
+        for dtype, stop in self._segments:
+            while self.mixed < stop:
+                inputs = [parcel.peek() for parcel in self._parcels]
+                inputs.insert(self._position, self._own.view[self.mixed : stop])
+                length = min(map(len, inputs))
+                if not length:
+                    return False
+                mixer.mix(
+                    out[self.mixed : self.mixed + length],
+                    [view[:length] for view in inputs],
+                    self._factors,
+                    dtype,
+                    len(out) >= BYPASS_CACHE_FROM and self._out is not self._own,
+                )
+                self.mixed += length
+                for parcel in self._parcels:
+                    parcel.advance(length)
+        return True
+
+
+class Place:
+    """Copies each payload to the buffer that `places` chooses for it, once sizes are known."""
+
+    def __init__(self, places: Callable[[list[Parcel]], Sequence[Buffer]]) -> None:
+        self._places = places
+        self._pending: list[tuple[Parcel, Buffer]] = []
+
+    def open(self, parcels: list[Parcel], pool: Pool) -> None:
+        self._pending = list(zip(parcels, self._places(parcels), strict=True))
+        for parcel, place in self._pending:
+            if parcel.needs_window:
+                parcel.fetch(place, PIECE_BYTES)
+
+    def drain(self, mixer: Mixer) -> bool:
+        for parcel, place in self._pending:
+            if not parcel.needs_window:
+                mixer.copy(place.view, parcel.peek())
+        self._pending = [each for each in self._pending if each[0].is_in_transit()]
+        return not self._pending

@@ -1,0 +1,173 @@
+"""Makes stalls explain themselves, at no cost to operations that finish soon.
+
+A rank that has waited for half a second asks the peer about that operation. If the peer will
+never send, it refuses, with the reason. A refusal travels behind all that the peer has sent, so
+it cannot overtake the data that it denies. If the peer is not there yet it says nothing, and the
+question may go on as a probe for a cycle (`deadlocks.py`).
+"""
+
+import logging
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from bluefog_lite.engine.deadlocks import DeadlockDetector
+from bluefog_lite.engine.operation import DATA, TRANSFER, Failure, Operation, Refusal
+from bluefog_lite.errors import PeerLostError, StallError
+
+if TYPE_CHECKING:
+    from bluefog_lite.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_TIMEOUT = 1800.0
+CHECK_EVERY = 0.25
+WARN_AFTER = 60.0
+_ASK_AFTER = 0.5
+_ASK_EVERY = 1.0
+_REVOKE_AFTER = 2.0  # how long a failed call waits for peers that have yet to read its tensor
+
+
+@dataclass
+class _Inquiry:
+    asked_at: float = 0.0  # in seconds of waiting, like the next
+    probe_at: float = 0.0
+    warned: bool = False
+
+
+class StallMonitor:
+    def __init__(self, engine: "Engine") -> None:
+        self.timeout = DEFAULT_TIMEOUT
+        self.is_alert = False  # whether a new operation may be doomed from the start
+        self.lost: set[int] = set()
+        self.deadlocks = DeadlockDetector(engine)
+        self._engine = engine
+        self._departed: set[int] = set()
+        self._inquiries: weakref.WeakKeyDictionary[Operation, _Inquiry] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._next_check = 0.0
+
+    def check(self, now: float) -> None:
+        """Call it often: it looks at the operations only every `CHECK_EVERY` seconds."""
+        if now >= self._next_check:
+            self._next_check = now + CHECK_EVERY
+            for operation in list(self._engine.active.values()):
+                if operation.stalled_since is None:
+                    operation.stalled_since = now
+                    self._inquiries.pop(operation, None)
+                elif now - operation.stalled_since >= min(_ASK_AFTER, self.timeout):
+                    self._look_into(operation, now - operation.stalled_since)
+
+    def admit(self, operation: Operation) -> None:
+        self.deadlocks.admit(operation)
+        self._mind_absent_peers(operation)
+
+    def peer_lost(self, peer: int) -> None:
+        self.lost.add(peer)
+        self._peer_absent()
+
+    def handle(self, peer: int, notice: dict[str, Any]) -> None:
+        if notice["type"] == "question":
+            self._answer(peer, notice)
+        elif notice["type"] == "refusal":
+            refusal = Refusal(peer, Failure(**notice["failure"]), notice["revoked"])
+            self._engine.deliver(tuple(notice["of"]), refusal)
+        elif notice["type"] == "left":
+            self._departed.add(peer)
+            self._peer_absent()
+        else:
+            self.deadlocks.handle(notice)
+
+    def _peer_absent(self) -> None:
+        self.is_alert = True
+        for operation in list(self._engine.active.values()):
+            self._mind_absent_peers(operation)
+
+    def _mind_absent_peers(self, operation: Operation) -> None:
+        for peer, need in [] if operation.done else operation.waits():
+            if peer in self.lost:
+                text = f"rank {self._engine.rank} needs rank {peer}, which has died."
+                operation.abandon(Failure(PeerLostError.__name__, text, (peer,)))
+            elif peer in self._departed and need == DATA:
+                self._ask(operation, peer)
+
+    def _look_into(self, operation: Operation, waited: float) -> None:
+        if operation.failure is not None:
+            if waited >= _REVOKE_AFTER:
+                operation.abandon(operation.failure)
+            return
+        waits = operation.waits()
+        # A peer that only has yet to read may itself be waiting for the one that is late.
+        late = sorted({p for p, need in waits if need in (DATA, TRANSFER)} or {p for p, _ in waits})
+        story = f"rank {self._engine.rank} has waited {waited:.0f} s for {_ranks(late)}"
+        if waited >= self.timeout:
+            text = f"{story}. If that is only slow, raise bf.init(timeout={self.timeout:g})."
+            operation.abandon(Failure(StallError.__name__, text, tuple(late)))
+            return
+        inquiry = self._inquiries.setdefault(operation, _Inquiry())
+        if waited >= WARN_AFTER and operation.is_wanted and not inquiry.warned:
+            inquiry.warned = True
+            logger.warning("%s: %s, and gives up at %g s", operation.title(), story, self.timeout)
+        pause = _ASK_EVERY if operation.is_wanted else inquiry.asked_at
+        if not inquiry.asked_at or waited >= inquiry.asked_at + pause:
+            inquiry.asked_at = waited
+            for peer, need in waits:
+                if need == DATA:
+                    self._ask(operation, peer)
+            if operation.is_wanted and waited >= inquiry.probe_at:
+                inquiry.probe_at = waited + min(waited, 30.0)  # a probe may visit every rank
+                self.deadlocks.probe(operation)
+            if self.lost:
+                self._mind_absent_peers(operation)
+
+    def _ask(self, operation: Operation, peer: int) -> None:
+        self._engine.link(peer).notify(
+            {
+                "type": "question",
+                "of": operation.identity,
+                "step": operation.step,
+                "description": operation.task.description,
+                "advice": operation.task.advice,
+            }
+        )
+
+    def _answer(self, asker: int, question: dict[str, Any]) -> None:
+        failure = self._why_not(asker, question)
+        if failure is not None:
+            self._engine.refuse(asker, tuple(question["of"]), failure)
+
+    def _why_not(self, asker: int, question: dict[str, Any]) -> Failure | None:
+        """Why this rank will send the asker no more for an operation; None if it still may."""
+        engine, identity = self._engine, tuple(question["of"])
+        if not engine.has_begun(identity):
+            if not engine.has_left:
+                return None
+            text = (
+                f"rank {asker} needs rank {engine.rank}, which has left after "
+                f"{engine.counts.get(identity[0], 0)} such calls. Does rank {asker} make more "
+                "calls than its peers, as with an extra batch?"
+            )
+            return Failure(PeerLostError.__name__, text, (engine.rank,))
+        operation = engine.active.get(identity)
+        if operation is None:
+            _, description, outcome = engine.record_of(identity) or (identity, "", None)
+        else:
+            description = operation.task.description
+            step = operation.task.exchanges[question["step"] :][:1]
+            outcome = operation.failure or [send[0] for each in step for send in each.sends]
+        if isinstance(outcome, Failure):
+            return outcome
+        if description and description != question["description"]:
+            return Failure.unlike(asker, question["description"], engine.rank, description)
+        if operation is not None and outcome and asker in outcome:
+            return None
+        deed = "did not send to it" if outcome is None else f"sent only to {sorted(set(outcome))}"
+        return Failure.mismatch(
+            f"rank {asker} expects data from rank {engine.rank}, but rank {engine.rank} {deed}. "
+            f"{question['advice']}".rstrip()
+        )
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks}"

@@ -1,0 +1,71 @@
+"""Gathering from neighbors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.ops.gathering import gather_task
+from bluefog_lite.ops.operand import Tensors
+from bluefog_lite.ops.peers import checked_ranks
+from bluefog_lite.ops.weights import mixing_for
+from bluefog_lite.runtime.context import Call
+
+
+def neighbor_allgather(
+    tensor: Tensors,
+    *,
+    src_ranks: Iterable[int] | None = None,
+    dst_ranks: Iterable[int] | None = None,
+    enable_topo_check: bool = True,
+    name: str | None = None,
+    round: int | None = None,
+) -> Tensors:
+    """The in-neighbors' tensors, without this rank's, joined along dimension 0.
+
+    Args:
+        tensor: A tensor of any type, or a list of them. Its length may differ between ranks.
+        src_ranks: The sources, in the order of the result. By default the in-neighbors, ascending.
+        dst_ranks: The ranks to send to. It comes together with `src_ranks`.
+        enable_topo_check: Has no effect: peers are always checked, at no cost.
+        name: Operations with different names may start in different orders on different ranks.
+        round: Which round of the topology this is. Needed only if the topology changes.
+    """
+    handle: Handle[Tensors] = _start(tensor, src_ranks, dst_ranks, name, round, blocking=True)
+    return handle.wait()
+
+
+def neighbor_allgather_nonblocking(
+    tensor: Tensors,
+    *,
+    src_ranks: Iterable[int] | None = None,
+    dst_ranks: Iterable[int] | None = None,
+    enable_topo_check: bool = True,
+    name: str | None = None,
+    round: int | None = None,
+) -> Handle[Tensors]:
+    """Starts `neighbor_allgather`. The tensor may be overwritten at once."""
+    return _start(tensor, src_ranks, dst_ranks, name, round, blocking=False)
+
+
+def _start(
+    tensor: Any, src_ranks: Any, dst_ranks: Any, name: str | None, round: int | None, blocking: bool
+) -> Handle[Any]:
+    with Call(name) as call:
+        context = call.context
+        if (src_ranks is None) != (dst_ranks is None):
+            raise ValueError("src_ranks and dst_ranks must be given together")
+        if src_ranks is None:
+            mixing = mixing_for(context.topology, context.rank, round, None, None, None)
+            sources, destinations = mixing.sources, list(mixing.destinations)
+        else:
+            sources = checked_ranks("src_ranks", src_ranks, context.size)
+            destinations = checked_ranks("dst_ranks", dst_ranks, context.size)
+            if (context.rank in sources) != (context.rank in destinations):
+                raise ValueError(
+                    "a rank may name itself in both src_ranks and dst_ranks, or neither"
+                )
+        task = gather_task(
+            context.engine, "neighbor_allgather", tensor, sources, destinations, blocking
+        )
+        task.advice = "src_ranks here must mirror dst_ranks there."
+        return call.start(task, blocking)

@@ -1,0 +1,99 @@
+"""The weighted average with neighbors."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict, Unpack
+
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.ops.averaging import average, start_average
+from bluefog_lite.ops.operand import Tensors
+from bluefog_lite.ops.peers import one_spelling
+from bluefog_lite.ops.weights import Mixing, mixing_for
+from bluefog_lite.runtime.context import Call
+
+_KIND = "neighbor_allreduce"
+
+Weights = Mapping[int, float]
+
+
+class Options(TypedDict, total=False):
+    self_weight: float | None
+    src_weights: Weights | None
+    dst_weights: Weights | Iterable[int] | None
+    enable_topo_check: bool
+    round: int | None
+    neighbor_weights: Weights | None
+    send_neighbors: Weights | Iterable[int] | None
+
+
+def neighbor_allreduce(
+    tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
+) -> Tensors:
+    """The weighted average of this rank's tensor and its in-neighbors'.
+
+    The result is `self_weight·x + Σ src_weights[j]·(j's dst weight for this rank)·x_j`. Weights
+    are never renormalised. With none given, they are the topology's.
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of them, which travels as one.
+        name: Operations with different names may start in different orders on different ranks.
+        self_weight: This rank's own weight. It comes together with `src_weights`.
+        src_weights: `{rank: weight}`. Without `dst_weights`, any of the in-neighbors.
+        dst_weights: `{rank: weight}`, or a list of ranks, to send to in place of the out-neighbors.
+            With it, sources and destinations may be any ranks.
+        round: Which round of the topology this is. Needed only if the topology changes.
+        enable_topo_check: Has no effect: peers are always checked, at no cost.
+        neighbor_weights: The older name of `src_weights`.
+        send_neighbors: The older name of `dst_weights`.
+
+    Raises:
+        MismatchError: A source sent something else, or nothing.
+    """
+    with Call(name) as call:
+        result: Tensors = average(call, _KIND, tensor, _mixing(call, **options))
+        return result
+
+
+def neighbor_allreduce_nonblocking(
+    tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
+) -> Handle[Tensors]:
+    """Starts `neighbor_allreduce`. The tensor may be overwritten at once."""
+    with Call(name) as call:
+        return start_average(call, _KIND, tensor, _mixing(call, **options), blocking=False)
+
+
+def neighbor_allreduce_(
+    tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
+) -> Tensors:
+    """`neighbor_allreduce` in place. If it raises, the tensor is as it was."""
+    with Call(name) as call:
+        mixing = _mixing(call, **options)
+        handle: Handle[Tensors] = start_average(call, _KIND, tensor, mixing, True, in_place=True)
+        return handle.wait()
+
+
+def neighbor_allreduce_nonblocking_(
+    tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
+) -> Handle[Tensors]:
+    """Starts `neighbor_allreduce_`. Leave the tensor alone until the handle is done."""
+    with Call(name) as call:
+        return start_average(call, _KIND, tensor, _mixing(call, **options), False, in_place=True)
+
+
+def _mixing(
+    call: Call,
+    self_weight: Any = None,
+    src_weights: Any = None,
+    dst_weights: Any = None,
+    enable_topo_check: bool = True,
+    round: int | None = None,
+    neighbor_weights: Any = None,
+    send_neighbors: Any = None,
+    **unknown: Any,
+) -> Mixing:
+    if unknown:
+        raise TypeError(f"{_KIND} got an unexpected keyword argument {next(iter(unknown))!r}")
+    if neighbor_weights is not None or send_neighbors is not None:
+        src_weights = one_spelling("src_weights", src_weights, "neighbor_weights", neighbor_weights)
+        dst_weights = one_spelling("dst_weights", dst_weights, "send_neighbors", send_neighbors)
+    context = call.context
+    return mixing_for(context.topology, context.rank, round, self_weight, src_weights, dst_weights)

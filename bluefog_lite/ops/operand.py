@@ -1,0 +1,88 @@
+"""The user's tensor, or list of tensors, on its way to bytes and back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from bluefog_lite.compute.buffer import Buffer, bytes_of
+from bluefog_lite.compute.mixing import KERNEL_TYPES
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.fusion import Layout, is_plain, layout_for, type_name
+
+# A tensor gives a tensor, and a list gives a list.
+Tensors = TypeVar("Tensors", torch.Tensor, Sequence[torch.Tensor])
+
+
+class Operand:
+    def __init__(self, engine: Engine, given: Any, in_place: bool = False) -> None:
+        self.given = given
+        self.is_list = not isinstance(given, torch.Tensor)
+        if self.is_list and not isinstance(given, list | tuple):
+            raise TypeError(
+                f"tensor must be a tensor or a list of them, not {type(given).__name__}"
+            )
+        self.tensors: list[torch.Tensor] = list(given) if self.is_list else [given]
+        for tensor in self.tensors:
+            _check(tensor, in_place)
+        self.layout = layout_for(tuple([(tensor.dtype, tensor.shape) for tensor in self.tensors]))
+        self.is_plain = not self.is_list and is_plain(given)
+        self._engine = engine
+
+    def require_averageable(self) -> None:
+        for dtype, _ in self.layout.segments:
+            if dtype not in KERNEL_TYPES:
+                raise TypeError(
+                    f"cannot average a tensor of {type_name(dtype)}; convert it with .float()"
+                )
+
+    def own_bytes(self) -> Buffer:
+        """The tensor's own memory. Only if `is_plain`."""
+        return self._engine.pool.buffer_of(self.given)
+
+    def staged(self, layout: Layout | None = None) -> Buffer:
+        """A copy that only this library writes, and that same-host peers can read."""
+        layout = layout or self.layout
+        buffer = self._engine.pool.take(layout.nbytes)
+        layout.pack(self.tensors, buffer, self._engine.mixer)
+        return buffer
+
+    def for_sending(self, destinations: Sequence[int], blocking: bool) -> tuple[Buffer, bool]:
+        """The payload, and whether it is the user's own memory, as it is wherever possible."""
+        if blocking and self.is_plain:
+            buffer = self.own_bytes()
+            if self._engine.can_lend(buffer, destinations):
+                return buffer, True
+        return self.staged(), False
+
+    def new_result(self) -> tuple[Buffer, Callable[[], Any]]:
+        """Room for a result like the input, and a function that returns it once it is filled."""
+        pool, layout = self._engine.pool, self.layout
+        devices = [tensor.device for tensor in self.tensors]
+        if self.is_list:
+            buffer = pool.take(layout.nbytes)
+            return buffer, lambda: list(map(on_device, layout.tensors_on(buffer), devices))
+        result = pool.tensor(self.given.shape, self.given.dtype, layout.nbytes)
+        return Buffer(bytes_of(result), result), lambda: on_device(result, devices[0])
+
+    def write_back(self, source: Buffer, layout: Layout | None = None) -> Any:
+        """Overwrites the user's tensors, and returns them as they were given."""
+        (layout or self.layout).unpack(source, self.tensors, self._engine.mixer)
+        return self.given
+
+
+def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def _check(tensor: Any, in_place: bool) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"the list must hold only tensors, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("tensor must be dense: convert a sparse, nested or quantized one first")
+    if tensor.is_meta or (not tensor.data_ptr() and tensor.numel()):
+        raise TypeError(f"this {type(tensor).__name__} has no memory of its own to send")
+    if in_place and not tensor.is_contiguous():
+        for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
+            if length > 1 and stride == 0:
+                raise ValueError("cannot write in place to an expanded tensor; clone it first")

@@ -1,0 +1,95 @@
+"""All the state of one rank. A process has one context, and each simulated rank has its own."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any
+
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.frames import shorten
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.operation import Failure
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.task import Task
+from bluefog_lite.errors import BluefogError
+from bluefog_lite.runtime.job import Job
+from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.topologies import Topology
+
+
+class NotInitializedError(BluefogError, ValueError):
+    """Also a ValueError, as Bluefog raised."""
+
+
+class Context:
+    topology: Topology
+
+    def __init__(self, job: Job, engine: Engine, progress: Progress, machines: Machines) -> None:
+        self.rank = job.rank
+        self.size = job.size
+        self.job = job
+        self.engine = engine
+        self.progress = progress
+        self.machines = machines
+        self.machine_topology: Topology | None = None
+        self.topologies_seen: set[str] = set()
+        self.skips_negotiation = False
+
+
+class Slot:
+    """Holds a rank's context between `init` and `shutdown`."""
+
+    def __init__(self, join: Callable[[], Context] | None = None) -> None:
+        self.context: Context | None = None
+        self.join = join  # in place of joining the process's real job
+        self.why_empty = "call bf.init() first"
+
+
+process_slot = Slot()
+slot: ContextVar[Slot] = ContextVar("bluefog_slot", default=process_slot)
+
+
+def current() -> Context:
+    context = slot.get().context
+    if context is None:
+        raise NotInitializedError(f"bluefog_lite is not initialized: {slot.get().why_empty}")
+    return context
+
+
+class Call:
+    """One call of an operation, as a `with` block. It uses up its count even if it raises."""
+
+    __slots__ = ("context", "key", "started")
+
+    def __init__(self, name: str | None = None, among: str = "") -> None:
+        """Calls are counted by their name, and by `among` if not all ranks make them."""
+        self.context = current()
+        self.started = False
+        self.key = among
+        if isinstance(name, str):
+            self.key = f"{shorten(repr(str(name)))} {among}".rstrip()
+        elif name is not None:
+            with self:
+                raise TypeError(f"name must be a string or None, not {type(name).__name__}")
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is not None and not self.started:
+            engine = self.context.engine
+            with engine.lock:
+                count = engine.counts.get(self.key, 0) + 1
+                engine.forfeit(self.key, count, Failure.raised(engine.rank, error))
+
+    def start(self, task: Task, blocking: bool, already_sent: bool = False) -> Handle[Any]:
+        """`blocking` promises that the caller waits for the handle next."""
+        engine, progress = self.context.engine, self.context.progress
+        with engine.lock:
+            self.started = True
+            operation = engine.start(self.key, task, already_sent)
+        if not blocking:
+            progress.hand_over()
+        return Handle(progress, operation)

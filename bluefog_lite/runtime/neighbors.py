@@ -1,0 +1,111 @@
+"""Setting the topology, and asking about it."""
+
+import operator
+
+from bluefog_lite.runtime.barrier import meet
+from bluefog_lite.runtime.context import Call, Context, current
+from bluefog_lite.runtime.topologies import Topology, TopologyLike
+from bluefog_lite.topology import Schedule
+from bluefog_lite.topology.schedule import DiGraph
+
+
+def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
+    """Sets who averages with whom. All ranks call it, with the same topology.
+
+    Args:
+        topology: A name (see `topology.names()`), a `Schedule`, or a networkx graph whose edge
+            u→v means that u sends to v. By default the exponential graph.
+        is_weighted: Whether to use a graph's weights. If not, each rank takes the plain mean of
+            itself and its in-neighbors. A name or a schedule always brings its weights.
+
+    Raises:
+        MismatchError: The ranks gave different topologies. The old one stays in force.
+    """
+    with Call() as call:
+        context = call.context
+        new = Topology(topology, is_weighted, context.size, "ranks")
+        _agree(call, "set_topology", new)
+    context.topology = new
+    return True
+
+
+def load_topology() -> DiGraph:
+    """The graph that was set. For a changing schedule, all its edges with their mean weights."""
+    return current().topology.graph()
+
+
+def load_schedule() -> Schedule:
+    """The rounds and weights in force."""
+    return current().topology.schedule
+
+
+def is_topo_weighted() -> bool:
+    """Whether the topology's own weights are in force."""
+    return current().topology.is_weighted
+
+
+def in_neighbor_ranks(round: int | None = None) -> list[int]:
+    """The ranks that send to this one, ascending: in the given round, or else in any."""
+    context = current()
+    return context.topology.sources(context.rank, checked_round(round))
+
+
+def out_neighbor_ranks(round: int | None = None) -> list[int]:
+    """The ranks that this one sends to, ascending: in the given round, or else in any."""
+    context = current()
+    return context.topology.destinations(context.rank, checked_round(round))
+
+
+def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
+    """As `set_topology`, for the graph between machines."""
+    with Call() as call:
+        context = call.context
+        new = Topology(topology, is_weighted, len(context.machines.members), "machines")
+        _agree(call, "set_machine_topology", new)
+    context.machine_topology = new
+    return True
+
+
+def load_machine_topology() -> DiGraph:
+    """As `load_topology`. It is the exponential graph until one is set."""
+    return machine_topology(current()).graph()
+
+
+def is_machine_topo_weighted() -> bool:
+    """Whether the machine topology's own weights are in force."""
+    return machine_topology(current()).is_weighted
+
+
+def in_neighbor_machine_ranks(round: int | None = None) -> list[int]:
+    """The machines that send to this one, ascending."""
+    context = current()
+    machine = context.machines.of_rank[context.rank]
+    return machine_topology(context).sources(machine, checked_round(round))
+
+
+def out_neighbor_machine_ranks(round: int | None = None) -> list[int]:
+    """The machines that this one sends to, ascending."""
+    context = current()
+    machine = context.machines.of_rank[context.rank]
+    return machine_topology(context).destinations(machine, checked_round(round))
+
+
+def machine_topology(context: Context) -> Topology:
+    if context.machine_topology is None:
+        context.machine_topology = Topology(None, False, len(context.machines.members), "machines")
+    return context.machine_topology
+
+
+def checked_round(round: int | None) -> int | None:
+    try:
+        return None if round is None else operator.index(round)
+    except TypeError:
+        raise TypeError(f"round must be an integer, not {round!r}") from None
+
+
+def _agree(call: Call, function: str, topology: Topology) -> None:
+    context, summary = call.context, topology.summary()
+    meet(call, f"{function} with {summary}")
+    if context.rank == 0 and summary not in context.topologies_seen:
+        context.topologies_seen.add(summary)
+        topology.warn_of_flaws()

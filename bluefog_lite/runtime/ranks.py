@@ -1,0 +1,74 @@
+"""Where this rank is in its job, and the switches that Bluefog's scripts expect to find."""
+
+from bluefog_lite.runtime.context import current
+
+
+def size() -> int:
+    """The number of ranks."""
+    return current().size
+
+
+def rank() -> int:
+    """This rank, from 0."""
+    return current().rank
+
+
+def local_size() -> int:
+    """The number of ranks on this machine."""
+    context = current()
+    return len(context.machines.ranks_beside(context.rank))
+
+
+def local_rank() -> int:
+    """This rank's number among those on its machine."""
+    context = current()
+    return context.machines.ranks_beside(context.rank).index(context.rank)
+
+
+def machine_size() -> int:
+    """The number of machines."""
+    return len(current().machines.members)
+
+
+def machine_rank() -> int:
+    """This machine's number, from 0."""
+    context = current()
+    return context.machines.of_rank[context.rank]
+
+
+def is_homogeneous() -> bool:
+    """Whether all machines have the same number of ranks."""
+    return current().machines.is_homogeneous()
+
+
+def nccl_built() -> bool:
+    """Whether CUDA tensors travel by NCCL. They do not: they go through host memory."""
+    return False
+
+
+def mpi_threads_supported() -> bool:
+    """True: operations may be called from any thread."""
+    return True
+
+
+def unified_mpi_window_model_supported() -> bool:
+    """True. Kept for Bluefog's scripts; nothing here uses MPI's windows."""
+    return True
+
+
+def suspend() -> None:
+    """Does nothing. Kept for Bluefog's scripts; an idle rank sleeps by itself."""
+
+
+def resume() -> None:
+    """Does nothing, like `suspend`."""
+
+
+def set_skip_negotiate_stage(value: bool) -> None:
+    """Only remembers the value. Kept for Bluefog's scripts; there is no such stage."""
+    current().skips_negotiation = bool(value)
+
+
+def get_skip_negotiate_stage() -> bool:
+    """What `set_skip_negotiate_stage` was given."""
+    return current().skips_negotiation

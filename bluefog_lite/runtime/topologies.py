@@ -1,0 +1,78 @@
+"""What the user gave as a topology, turned into a schedule that all ranks have agreed on."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import networkx as nx
+
+from bluefog_lite.topology import Round, Schedule, build
+from bluefog_lite.topology.schedule import DiGraph, Graph, fingerprint
+
+if TYPE_CHECKING:
+    TopologyLike = str | Schedule | Graph | None
+else:
+    TopologyLike = Any
+
+
+class WrongSizeError(TypeError, ValueError):
+    """A TypeError, as Bluefog raised; and a ValueError, as anyone else would expect."""
+
+
+class Topology:
+    """A schedule in force, over ranks or over machines."""
+
+    def __init__(self, given: TopologyLike, is_weighted: bool, size: int, nodes: str) -> None:
+        self._graph: DiGraph | None = None
+        self.is_weighted = bool(is_weighted) or isinstance(given, str | Schedule)
+        if given is None or isinstance(given, str):
+            self.schedule = build("exponential" if given is None else given, size)
+        elif isinstance(given, Schedule):
+            self.schedule = given
+        elif isinstance(given, nx.Graph):
+            self.schedule = Schedule([Round.from_graph(given, self.is_weighted)])
+            if type(given) is nx.DiGraph and set(given) == set(range(size)):
+                self._graph = given
+        else:
+            raise TypeError(
+                "topology must be a name, a Schedule or a networkx graph, "
+                f"not {type(given).__name__}"
+            )
+        if self.schedule.size != size:
+            raise WrongSizeError(
+                f"the topology has {self.schedule.size} nodes, but the job has {size} {nodes}"
+            )
+        self.mixings: dict[int, Any] = {}  # what `ops` has prepared, by round
+
+    def graph(self) -> DiGraph:
+        if self._graph is None:
+            self._graph = self.schedule.graph()
+        return self._graph
+
+    def summary(self) -> str:
+        """The same text on ranks that have the same edges and weights."""
+        return f"the topology {fingerprint(self.schedule)} of period {len(self.schedule)}"
+
+    def sources(self, node: int, round: int | None) -> list[int]:
+        return sorted({peer for each in self._rounds(round) for peer in each.weights(node)[1]})
+
+    def destinations(self, node: int, round: int | None) -> list[int]:
+        return sorted({peer for each in self._rounds(round) for peer in each.destinations(node)})
+
+    def warn_of_flaws(self) -> None:
+        if not self.schedule.keeps_mean():
+            cure = (
+                "Make the weights that leave each rank sum to 1."
+                if self.is_weighted
+                else "Without is_weighted=True each rank takes the plain mean of its neighbors: "
+                "pass that with suitable weights, or use a topology's name."
+            )
+            message = f"the weights in force do not keep the mean over the ranks. {cure}"
+            warnings.warn(message, stacklevel=4)
+        if not self.schedule.is_connected():
+            warnings.warn(
+                "the topology is not connected: some ranks' values never reach others.",
+                stacklevel=4,
+            )
+
+    def _rounds(self, round: int | None) -> list[Round]:
+        return list(self.schedule) if round is None else [self.schedule[round % len(self.schedule)]]

@@ -1,0 +1,94 @@
+"""The network transport on MPI, through mpi4py.
+
+Every MPI call here is nonblocking: a blocking one would spin at a whole core, and could not
+notice a peer that has left.
+"""
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.transport.base import Arrival, BulkTransport, Callback
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm, Request
+
+_FRAME_TAG, _BULK_TAG = 1, 2
+_SPIN_SECONDS = 1e-3
+_LONGEST_NAP = 10e-3
+_LONGEST_BUSY_NAP = 0.5e-3  # MPI moves no bytes between polls
+
+
+class _Requests:
+    """Unfinished requests, a queue for each peer. Testing only the oldest keeps the order."""
+
+    def __init__(self) -> None:
+        self.queues: dict[int, deque[tuple[Request, Any]]] = {}
+
+    def add(self, peer: int, request: "Request", attachment: Any) -> None:
+        self.queues.setdefault(peer, deque()).append((request, attachment))
+
+    def finished(self) -> list[tuple[int, Any]]:
+        finished = []
+        for peer, queue in list(self.queues.items()):
+            while queue and queue[0][0].Test():
+                finished.append((peer, queue.popleft()[1]))
+            if not queue:
+                del self.queues[peer]
+        return finished
+
+
+class MpiTransport(BulkTransport):
+    """Takes over `comm`, which nothing else may send on."""
+
+    def __init__(self, comm: "Comm") -> None:
+        from mpi4py import MPI
+
+        super().__init__()
+        self._comm = comm
+        self._status = MPI.Status()
+        self._any_source = MPI.ANY_SOURCE
+        self._frames_out, self._frames_in = _Requests(), _Requests()
+        self._bulk_out, self._bulk_in = _Requests(), _Requests()
+        self.sent = self.received = 0  # frames; the job may end once their totals agree
+
+    def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
+        frame = head + body
+        self._frames_out.add(peer, self._comm.Isend(frame, peer, _FRAME_TAG), frame)
+        self.sent += 1
+
+    def send_bulk(self, peer: int, piece: Buffer, done: Callback) -> None:
+        self._bulk_out.add(peer, self._comm.Isend(piece.view, peer, _BULK_TAG), (piece, done))
+
+    def receive_bulk(self, peer: int, piece: Buffer, done: Callback) -> None:
+        self._bulk_in.add(peer, self._comm.Irecv(piece.view, peer, _BULK_TAG), (piece, done))
+
+    def poll(self) -> list[Arrival]:
+        status = self._status
+        while message := self._comm.Improbe(self._any_source, _FRAME_TAG, status):
+            frame = bytearray(status.Get_count())
+            self._frames_in.add(status.Get_source(), message.Irecv(frame), frame)
+            self.received += 1
+        if self._frames_out.queues:
+            self._frames_out.finished()
+        for requests in (self._bulk_in, self._bulk_out):
+            if requests.queues:
+                for _, (_, done) in requests.finished():
+                    done()
+        return self._frames_in.finished() if self._frames_in.queues else []
+
+    def is_busy(self) -> bool:
+        return bool(
+            self._frames_out.queues
+            or self._frames_in.queues
+            or self._bulk_out.queues
+            or self._bulk_in.queues
+        )
+
+    def patience(self, idle: float) -> float:
+        if idle < _SPIN_SECONDS:
+            return 0.0
+        return min(idle / 16, _LONGEST_BUSY_NAP if self.is_busy() else _LONGEST_NAP)
+
+    def close(self) -> None:
+        self._comm.Free()

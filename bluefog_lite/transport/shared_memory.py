@@ -1,0 +1,205 @@
+"""The transport within a host: frames by rings, and large payloads read where they lie.
+
+Each rank listens on a Unix socket in the abstract namespace, so nothing is left in the file
+system. A pair connects on first use.
+"""
+
+import contextlib
+import math
+import mmap
+import os
+import secrets
+import select
+import socket
+import struct
+
+from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.memory import Mapping, SharedFile, map_read_only
+from bluefog_lite.transport.base import Arrival, Transport
+from bluefog_lite.transport.channels import HAS_RINGS, Reader, Writer, is_same_user, new_socket
+
+if HAS_RINGS:
+    from bluefog_lite.transport import _ring
+
+_TICKET = struct.Struct("<QQQ")  # a Buffer's extent
+_MOST_MAPPINGS = 8192
+_PEEK_SECONDS = 100e-6
+
+
+def reach() -> str:
+    """The same text in processes that can connect: one kernel, network namespace and user."""
+    with open("/proc/sys/kernel/random/boot_id") as boot_id:
+        return f"{boot_id.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+
+
+class SharedMemoryTransport(Transport):
+    """Listens at once. Give it the peers' `address`es by `introduce` before the first send."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self.file = SharedFile()
+        self.address = f"\0bluefog-{secrets.token_hex(12)}"
+        self._rank = rank
+        self._addresses: dict[int, str] = {}
+        self._spin_seconds = 0.0
+        self._writers: dict[int, Writer] = {}
+        self._backlogged: set[int] = set()
+        self._readers: dict[int, Reader] = {}  # by descriptor
+        self._rings: dict[int, mmap.mmap] = {}  # by peer
+        self._pools: dict[int, int] = {}  # descriptors by peer
+        self._mappings: dict[tuple[int, int], Mapping] = {}  # the least recently used first
+        self._lost: set[int] = set()
+        self._arrivals: list[Arrival] = []
+        self._listener = new_socket()
+        self._listener.bind(self.address)
+        self._listener.listen(socket.SOMAXCONN)
+        self._sockets = select.epoll()
+        self._sockets.register(self._listener, select.EPOLLIN)
+        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._sleeper = select.poll()
+        self._sleeper.register(self._sockets, select.POLLIN)
+        self._sleeper.register(self._alarm, select.POLLIN)
+
+    def introduce(self, addresses: dict[int, str], use_rings: bool, spin_seconds: float) -> None:
+        self._addresses = addresses
+        self.can_peek = use_rings
+        self._spin_seconds = spin_seconds
+
+    def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
+        try:
+            writer = self._writers.get(peer)
+            if writer is None:
+                if peer in self._lost:
+                    return
+                writer = Writer(self._rank, self._addresses[peer], self.file.fd, self.can_peek)
+                self._writers[peer] = writer
+            writer.send(head, body)
+            if writer.backlog:
+                self._backlogged.add(peer)
+        except ConnectionError:
+            self._lose(peer)
+
+    def poll(self) -> list[Arrival]:
+        for peer in list(self._backlogged):
+            self._flush(peer)
+        if not self._read_rings():
+            self._read_sockets()
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+    def peek(self, peer: int, head: bytes) -> memoryview | None:
+        ring = self._rings.get(peer)
+        if ring is None or self._arrivals:
+            return None
+        return _ring.peek(ring, head, _PEEK_SECONDS)
+
+    def skip(self, peer: int) -> None:
+        _ring.skip(self._rings[peer])
+
+    def share(self, buffer: Buffer) -> bytes | None:
+        return None if buffer.extent is None else _TICKET.pack(*buffer.extent)
+
+    def borrow(self, peer: int, ticket: bytes, nbytes: int) -> Buffer:
+        offset, size, start = _TICKET.unpack(ticket)
+        mapping = self._mappings.pop((peer, offset), None)
+        if mapping is None:
+            mapping = map_read_only(self._pools[peer], offset, size)
+            if len(self._mappings) >= _MOST_MAPPINGS:
+                del self._mappings[next(iter(self._mappings))]
+        self._mappings[peer, offset] = mapping
+        return Buffer(mapping.view[start : start + nbytes], mapping)
+
+    def is_busy(self) -> bool:
+        return bool(self._backlogged)
+
+    def patience(self, idle: float) -> float:
+        # Nothing tells a writer that a full ring has room again.
+        return min(idle / 4, 10e-3) if self._backlogged else math.inf
+
+    def sleep(self, seconds: float, idle: float) -> None:
+        if self._arrivals:
+            return
+        rings = tuple(self._rings.values())
+        if rings and idle < self._spin_seconds:
+            _ring.spin(rings, min(seconds, _PEEK_SECONDS))
+            return
+        if not any([_ring.arm(ring, True) for ring in rings]):  # noqa: C419 (arms them all)
+            if seconds >= 1e-3 or self._alarm >= 1024:
+                self._sleeper.poll(seconds * 1e3)
+            else:  # only select has a finer clock than milliseconds
+                select.select([self._sockets.fileno(), self._alarm], [], [], seconds)
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self._alarm)
+        for ring in rings:
+            _ring.arm(ring, False)
+
+    def wake(self) -> None:
+        os.eventfd_write(self._alarm, 1)
+
+    def close(self) -> None:
+        """Also right in a forked child: it closes descriptors, and tells nobody."""
+        for writer in self._writers.values():
+            writer.socket.close()
+        for reader in self._readers.values():
+            reader.close()
+        for table in (self._writers, self._readers, self._rings, self._mappings):
+            table.clear()
+        self._listener.close()
+        self._sockets.close()
+        os.close(self._alarm)
+
+    def _flush(self, peer: int) -> None:
+        try:
+            self._writers[peer].flush()
+            if not self._writers[peer].backlog:
+                self._backlogged.discard(peer)
+        except ConnectionError:
+            self._lose(peer)
+
+    def _read_rings(self) -> bool:
+        before = len(self._arrivals)
+        for peer, ring in self._rings.items():
+            while (frame := _ring.pop(ring)) is not None:
+                self._arrivals.append((peer, frame))
+        return len(self._arrivals) > before
+
+    def _read_sockets(self) -> None:
+        for fd, _ in self._sockets.poll(0):
+            if fd == self._listener.fileno():
+                self._accept()
+            else:
+                self._read(self._readers[fd])
+
+    def _accept(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                link, _ = self._listener.accept()
+                if is_same_user(link):
+                    self._readers[link.fileno()] = reader = Reader(link)
+                    self._sockets.register(link, select.EPOLLIN)
+                    self._read(reader)
+                else:
+                    link.close()
+
+    def _read(self, reader: Reader) -> None:
+        frames = reader.read()
+        if reader.peer in self._addresses:
+            self._arrivals += [(reader.peer, frame) for frame in frames]
+            self._pools[reader.peer] = reader.pool_fd
+            if reader.ring is not None:
+                self._rings[reader.peer] = reader.ring
+                self._read_rings()
+        if reader.ended:
+            # The reader stays, as its last frames may still refer to the peer's memory.
+            self._sockets.unregister(reader.socket)
+            if reader.peer in self._addresses:
+                self._lose(reader.peer)
+
+    def _lose(self, peer: int) -> None:
+        self._backlogged.discard(peer)
+        if writer := self._writers.pop(peer, None):
+            writer.socket.close()
+        if peer not in self._lost:
+            self._lost.add(peer)
+            self._read_rings()  # what it sent before it went
+            self._arrivals.append((peer, None))
