@@ -1,4 +1,4 @@
-"""Times one neighbor average against its hand-written peers: python benchmarks/neighbor_average.py"""
+"""Times one neighbor average against what one would write by hand."""
 
 import argparse
 import tempfile
@@ -16,7 +16,8 @@ from harness import (
 )
 
 CHAINED, OWN = "`x = bf.neighbor_allreduce(x)`", "`bf.neighbor_allreduce(own_tensor)`"
-MPI4PY, COPY = "mpi4py, preallocated", "one `Tensor.copy_`"
+MPI_CHAINED, MPI_OWN = "mpi4py, chained", "mpi4py, own tensor"
+COPY = "one `Tensor.copy_`"
 
 
 def time_size(nbytes: int, repeats: int) -> dict[str, float]:
@@ -36,13 +37,14 @@ def time_size(nbytes: int, repeats: int) -> dict[str, float]:
     contenders = {
         CHAINED: chained,
         OWN: lambda: bf.neighbor_allreduce(own),
-        MPI4PY: peers.mpi4py_average(own, sources, targets),
-        "gloo, preallocated": peers.gloo_average(own, sources, targets),
+        MPI_CHAINED: peers.mpi4py_chained(own, sources, targets),
+        MPI_OWN: peers.mpi4py_average(own, sources, targets),
+        "gloo, own tensor": peers.gloo_average(own, sources, targets),
         "MPI allreduce": peers.mpi_allreduce(own),
         "gloo allreduce": peers.gloo_allreduce(own),
         COPY: lambda: copy.copy_(own),
     }
-    torch.testing.assert_close(contenders[OWN](), contenders[MPI4PY]())
+    torch.testing.assert_close(contenders[OWN](), contenders[MPI_OWN]())
     return time_interleaved(contenders, repeats)
 
 
@@ -75,16 +77,16 @@ def main(repeats: int) -> None:
     for size in ("19 MB", "100 MiB"):
         times = pair[size]
         targets += [
-            faster(f"chained, {size}", times[CHAINED], times[MPI4PY], "mpi4py", 2.3),
+            faster(f"chained, {size}", times[CHAINED], times[MPI_CHAINED], "mpi4py", 2.3),
             within(f"chained, {size}", times[CHAINED], times[COPY], "the copy", 1.3),
-            faster(f"own tensor, {size}", times[OWN], times[MPI4PY], "mpi4py", 1.25),
+            faster(f"own tensor, {size}", times[OWN], times[MPI_OWN], "mpi4py", 1.25),
         ]
     medium, small = pair["1 MiB"], pair["4 KiB"]
     targets += [
-        faster("chained, 1 MiB", medium[CHAINED], medium[MPI4PY], "mpi4py", 1.8),
-        within("chained, 4 KiB", small[CHAINED], small[MPI4PY], "mpi4py", 1.5),
-        faster("chained, 4 ranks, 19 MB", four[CHAINED], four[MPI4PY], "mpi4py", 2),
-        within("chained, shared memory off", network[CHAINED], network[MPI4PY], "mpi4py", 1.1),
+        faster("chained, 1 MiB", medium[CHAINED], medium[MPI_CHAINED], "mpi4py", 1.8),
+        within("chained, 4 KiB", small[CHAINED], small[MPI_CHAINED], "mpi4py", 1.5),
+        faster("chained, 4 ranks, 19 MB", four[CHAINED], four[MPI_CHAINED], "mpi4py", 2),
+        within("chained, shared memory off", network[CHAINED], network[MPI_CHAINED], "mpi4py", 1.1),
     ]
     print_table(["Case", "Target", "Measured", ""], targets)
 

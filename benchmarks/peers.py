@@ -3,6 +3,7 @@
 Every buffer and view is made beforehand, and the mean takes one pass for each neighbor.
 """
 
+import itertools
 import os
 from collections.abc import Callable
 
@@ -16,10 +17,30 @@ def mean_into(out: torch.Tensor, own: torch.Tensor, others: list[torch.Tensor]) 
 
 
 def mpi4py_average(x: torch.Tensor, sources: list[int], targets: list[int]) -> Callable[[], object]:
+    inboxes = [torch.empty_like(x) for _ in sources]
+    return _mpi4py_round(x, torch.empty_like(x), inboxes, sources, targets)
+
+
+def mpi4py_chained(x: torch.Tensor, sources: list[int], targets: list[int]) -> Callable[[], object]:
+    """Each call averages the last one's result, so what it sends is in no cache of the receiver."""
+    buffers, inboxes = [x.clone(), x.clone()], [torch.empty_like(x) for _ in sources]
+    turns = itertools.cycle(
+        [_mpi4py_round(a, b, inboxes, sources, targets) for a, b in (buffers, buffers[::-1])]
+    )
+    return lambda: next(turns)()
+
+
+def _mpi4py_round(
+    x: torch.Tensor,
+    out: torch.Tensor,
+    inboxes: list[torch.Tensor],
+    sources: list[int],
+    targets: list[int],
+) -> Callable[[], object]:
     from mpi4py import MPI
 
-    comm, out, inboxes = MPI.COMM_WORLD, torch.empty_like(x), [torch.empty_like(x) for _ in sources]
-    sent, slots = x.numpy(), [(inbox.numpy(), r) for inbox, r in zip(inboxes, sources, strict=True)]
+    comm, sent = MPI.COMM_WORLD, x.numpy()
+    slots = [(inbox.numpy(), rank) for inbox, rank in zip(inboxes, sources, strict=True)]
 
     def average() -> torch.Tensor:
         requests = [comm.Irecv(slot, rank) for slot, rank in slots]

@@ -44,6 +44,16 @@ static void run_on_threads(const struct mix *mix, size_t bytes, size_t threads) 
     }
 }
 
+static void run(const struct mix *mix, size_t bytes, int threads) {
+    if (bytes * mix->count < KEEP_GIL_BELOW) {
+        chosen(mix, 0, bytes);
+        return;
+    }
+    Py_BEGIN_ALLOW_THREADS
+    run_on_threads(mix, bytes, threads > 0 ? threads : 1);
+    Py_END_ALLOW_THREADS
+}
+
 /* The caller's memoryviews keep their memory in place for the length of the call. */
 static char *address_of(PyObject *object, int flags, Py_ssize_t *bytes) {
     Py_buffer buffer;
@@ -80,13 +90,7 @@ static PyObject *mix(PyObject *module, PyObject *args) {
     }
     if (!PyErr_Occurred()) {
         struct mix job = {dtype, target, addresses, factors, count, divisor, bypass_cache};
-        if (bytes * count < KEEP_GIL_BELOW) {
-            chosen(&job, 0, bytes);
-        } else {
-            Py_BEGIN_ALLOW_THREADS
-            run_on_threads(&job, bytes, threads > 0 ? threads : 1);
-            Py_END_ALLOW_THREADS
-        }
+        run(&job, bytes, threads);
     }
     PyMem_Free(factors);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -128,5 +132,9 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 
 PyMODINIT_FUNC PyInit__kernel(void) {
     instruction_set_count = find_instruction_sets(instruction_sets);
     chosen = instruction_sets[instruction_set_count - 1].mix;
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *capsule = module ? PyCapsule_New((void *)run, KERNEL_CAPSULE, NULL) : NULL;
+    if (!capsule || PyModule_AddObjectRef(module, KERNEL_CAPSULE, capsule) < 0) Py_CLEAR(module);
+    Py_XDECREF(capsule);
+    return module;
 }

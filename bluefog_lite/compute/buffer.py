@@ -49,13 +49,18 @@ class Buffer:
 
     def holder(self) -> object:
         """For a whole buffer from the pool: its bytes, as an object that keeps them alive."""
-        return self.owner.numpy() if isinstance(self.owner, torch.Tensor) else self.owner
+        return self.owner.numpy() if type(self.owner) is torch.Tensor else self.owner
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, valid while the tensor lives."""
     nbytes = tensor.nbytes
     return view_at(tensor.data_ptr(), nbytes) if nbytes else EMPTY
+
+
+def address_of(view: memoryview) -> int:
+    """Of writable bytes that are not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def as_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:

@@ -108,6 +108,7 @@ class Block(Mapping):
         self.offset = 0
         self.children: list[ForkWatch] = []  # forked while this block was in use
         self.in_use = False
+        self.extent: tuple[int, int, int] | None = None  # as a Buffer's
         self.idle_since = 0.0
         if file is not None:
             with contextlib.suppress(OSError):
@@ -116,15 +117,13 @@ class Block(Mapping):
             super().__init__(size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
         else:
             super().__init__(size, _READ_WRITE, mmap.MAP_SHARED, self.file.fd, self.offset)
+            self.extent = (self.offset, size, 0)
             _forks.blocks[self.address] = self
         # One call for all the page faults, and an error in place of a later SIGBUS.
         if sys.platform == "linux":
             failed = _libc.madvise(self.address, used, _MADV_POPULATE_WRITE)
             if failed and ctypes.get_errno() == errno.ENOMEM:
                 raise MemoryError(f"cannot allocate {used} bytes")
-
-    def extent(self) -> tuple[int, int, int] | None:
-        return None if self.file is None else (self.offset, self.size, 0)
 
     def is_seen_by_a_child(self) -> bool:
         if self.children:
@@ -136,7 +135,7 @@ class Block(Mapping):
         if self.file is not None:
             flags = mmap.MAP_PRIVATE | _MAP_FIXED
             _map(self.size, _READ_WRITE, flags, self.file.fd, self.offset, at=self.address)
-            self.file = None
+            self.file = self.extent = None
 
     def _free(self) -> None:
         if self.file and self.file.creator == os.getpid() and not self.is_seen_by_a_child():

@@ -3,25 +3,16 @@
  * Plain C with no Python in it. The loop is written once, in mix_loop.h, and compiled here for
  * each instruction set. All of them add in the order of the inputs and give the same bits. */
 
-#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
-enum dtype { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, DTYPES };
-static const size_t ITEM_SIZE[DTYPES] = {4, 8, 2, 2};
-
-struct mix {
-    enum dtype dtype;
-    char *out; /* may be one of the inputs, but must not otherwise overlap them */
-    const char **inputs;
-    const double *weights;
-    size_t count;
-    double divisor;
-    int bypass_cache;
-};
+#include "kernel.h"
 
 /* Mixes the bytes from start to stop. */
 typedef void mix_function(const struct mix *, size_t start, size_t stop);
+
+/* The processor's own prefetcher stops at the end of each page. */
+#define PREFETCH_AHEAD 4096
 
 #define JOIN_(a, b) a##_##b
 #define JOIN(a, b) JOIN_(a, b)

@@ -47,24 +47,25 @@ INLINE halves NAME(narrow)(enum dtype dtype, floats v) {
 }
 
 INLINE size_t NAME(vector_bytes)(enum dtype dtype) {
-    return dtype == FLOAT32 || dtype == FLOAT64 ? WIDTH : WIDTH / 2;
+    return dtype == BFLOAT16 || dtype == FLOAT16 ? WIDTH / 2 : WIDTH;
 }
 
-/* One vector of an input, times its weight. Doubles travel under the type `floats` too. */
+/* One vector of an input, times its weight. Doubles and bytes travel under the type `floats` too. */
 INLINE floats NAME(term)(enum dtype dtype, const char *from, size_t bytes, double weight) {
     floats wide = {0};
     halves narrow = {0};
-    if (dtype == FLOAT32 || dtype == FLOAT64) {
+    if (NAME(vector_bytes)(dtype) == WIDTH) {
         memcpy(&wide, from, bytes);
     } else {
         memcpy(&narrow, from, bytes);
         wide = NAME(widen)(dtype, narrow);
     }
+    if (dtype == BYTES) return wide;
     return dtype == FLOAT64 ? (floats)((doubles)wide * weight) : wide * (float)weight;
 }
 
 INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int stream) {
-    int wide = dtype == FLOAT32 || dtype == FLOAT64;
+    int wide = NAME(vector_bytes)(dtype) == WIDTH;
     halves narrow = wide ? (halves){0} : NAME(narrow)(dtype, v);
 #ifdef STREAM
     if (stream) {
@@ -82,6 +83,9 @@ INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int 
 INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int vectors,
                         size_t bytes, int stream) {
     floats sums[UNROLL];
+    for (size_t i = 0; i < mix->count; i++)
+        for (size_t line = 0; line < vectors * bytes; line += 64)
+            __builtin_prefetch((void *)((uintptr_t)mix->inputs[i] + at + line + PREFETCH_AHEAD));
     for (int v = 0; v < vectors; v++)
         sums[v] = NAME(term)(dtype, mix->inputs[0] + at + v * bytes, bytes, mix->weights[0]);
     for (size_t i = 1; i < mix->count; i++) {
@@ -125,7 +129,8 @@ static TARGET void NAME(mix)(const struct mix *mix, size_t start, size_t stop) {
     case FLOAT32: NAME(loop)(mix, FLOAT32, start, stop); break;
     case FLOAT64: NAME(loop)(mix, FLOAT64, start, stop); break;
     case BFLOAT16: NAME(loop)(mix, BFLOAT16, start, stop); break;
-    default: NAME(loop)(mix, FLOAT16, start, stop);
+    case FLOAT16: NAME(loop)(mix, FLOAT16, start, stop); break;
+    default: NAME(loop)(mix, BYTES, start, stop);
     }
 }
 

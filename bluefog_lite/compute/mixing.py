@@ -27,6 +27,7 @@ KERNEL_TYPES = {
     torch.complex128: 1,
     torch.complex32: 3,
 }
+_KERNEL_BYTES = 4
 BYPASS_CACHE_FROM = 8 << 20  # a result this large would only push its own inputs out of the cache
 _SMALL_COPY = 256 << 10
 _TORCH_PIECE = 16 << 20  # bounds the temporaries of the torch path
@@ -64,7 +65,7 @@ class Mixer:
         """out = Σ weight · input / divisor. `out` may be an input. Integers are only summed."""
         kernel_type = KERNEL_TYPES.get(dtype)
         if NATIVE and kernel_type is not None:
-            threads = min(self._cores, torch.get_num_threads()) if self._cores > 1 else 1
+            threads = self.threads()
             _kernel.mix(out, inputs, factors[0], factors[1], kernel_type, threads, bypass_cache)
             return
         for start in range(0, len(out), _TORCH_PIECE):
@@ -74,8 +75,14 @@ class Mixer:
     def copy(self, out: memoryview, source: memoryview) -> None:
         if len(out) < _SMALL_COPY:
             out[:] = source
+        elif NATIVE:
+            bypass_cache = len(out) >= BYPASS_CACHE_FROM
+            _kernel.mix(out, [source], (1.0,), 1.0, _KERNEL_BYTES, self.threads(), bypass_cache)
         else:
             as_tensor(out, torch.uint8).copy_(as_tensor(source, torch.uint8))
+
+    def threads(self) -> int:
+        return 1 if self._cores == 1 else min(self._cores, torch.get_num_threads())
 
 
 def mix_with_torch(

@@ -8,10 +8,12 @@ import mmap
 import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
+import numpy as np
 import torch
 
 from bluefog_lite.compute.buffer import Buffer, bytes_of
@@ -24,10 +26,22 @@ _MOST_BLOCKS = 16384  # each is a mapping, and Linux allows a process 65,530
 _PHYSICAL_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+@lru_cache(maxsize=1024)
 def _size_class(nbytes: int) -> int:
     """Sixteen sizes to each doubling, so that like tensors share blocks."""
     step = max(mmap.PAGESIZE, 1 << nbytes.bit_length() - 5)
     return -(-nbytes // step) * step
+
+
+class _Lease(np.ndarray[Any, Any]):
+    """A block's bytes. An array, since that is a Python object on which torch can make tensors."""
+
+    __slots__ = ("block", "pool")
+    block: Block
+    pool: "Pool"
+
+    def __del__(self) -> None:
+        self.pool._give_back(self.block)
 
 
 class Pool:
@@ -49,29 +63,30 @@ class Pool:
             return Buffer(bytes_of(tensor), tensor)
         size = _size_class(nbytes)
         with self._lock:
-            self._collect()
-            if idle := self._idle.get(size):
-                block = idle.pop()
-            else:
-                self._make_room(size)
-                block = Block(size, nbytes, self.file)
-        lease = block.view[:nbytes]
-        weakref.finalize(lease, self._give_back, block).atexit = False
+            block = self._returned.pop() if self._returned else None
+            if block is None or block.size != size or block.children:
+                block = self._find_block(size, nbytes, block)
+        view = block.view[:nbytes]
+        lease = _Lease(nbytes, np.uint8, view)
+        lease.block, lease.pool = block, self
         self._lent[block.address] = block
         block.in_use = True
-        return Buffer(lease, lease, block.extent())
+        return Buffer(view, lease, block.extent)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         """An uninitialised contiguous tensor, with a storage of exactly its size."""
         if nbytes <= POOLED_ABOVE:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        # Unlike `view`, `resize_` leaves it a tensor of its own.
-        return torch.frombuffer(self.take(nbytes).holder(), dtype=dtype).resize_(shape)
+        flat = torch.frombuffer(self.take(nbytes).holder(), dtype=dtype)
+        return flat if len(shape) == 1 else flat.resize_(shape)  # which, unlike `view`, has no base
 
     def buffer_of(self, tensor: torch.Tensor) -> Buffer:
         """A contiguous CPU tensor's own bytes, with their extent if they begin a shared block."""
-        block = self._lent.get(tensor.data_ptr())
-        return Buffer(bytes_of(tensor), tensor, None if block is None else block.extent())
+        return Buffer(bytes_of(tensor), tensor, self.extent_at(tensor.data_ptr()))
+
+    def extent_at(self, address: int) -> tuple[int, int, int] | None:
+        block = self._lent.get(address)
+        return None if block is None else block.extent
 
     def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
         """Gives back to the system what has been idle for so long."""
@@ -96,10 +111,19 @@ class Pool:
         if not self._closed:
             self._returned.append(block)
 
+    def _find_block(self, size: int, nbytes: int, unsuited: Block | None) -> Block:
+        if unsuited is not None:
+            self._returned.append(unsuited)
+        self._collect()
+        if idle := self._idle.get(size):
+            return idle.pop()
+        self._make_room(size)
+        return Block(size, nbytes, self.file)
+
     def _collect(self) -> None:
         while self._returned:
             block = self._returned.popleft()
-            if block.is_seen_by_a_child():
+            if block.children and block.is_seen_by_a_child():
                 self._seen_by_children.append(block)
             else:
                 block.idle_since = time.monotonic()

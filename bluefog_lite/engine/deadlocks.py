@@ -31,7 +31,7 @@ class DeadlockDetector:
         self._engine = engine
         self._probes_sent = 0
         self._seen: OrderedDict[tuple[Any, ...], None] = OrderedDict()
-        self._not_yet_reached: list[tuple[dict[str, int], Failure]] = []
+        self.not_yet_reached: list[tuple[dict[str, int], Failure]] = []
 
     def probe(self, operation: Operation) -> None:
         for wait in self._waits(operation):
@@ -57,8 +57,8 @@ class DeadlockDetector:
     def admit(self, operation: Operation) -> None:
         """Fails a new operation that was voided before this rank came to it."""
         key, count = operation.identity
-        for group, failure in [each for each in self._not_yet_reached if each[0].get(key) == count]:
-            self._not_yet_reached.remove((group, failure))
+        for group, failure in [each for each in self.not_yet_reached if each[0].get(key) == count]:
+            self.not_yet_reached.remove((group, failure))
             self._void(group, failure)
 
     def _prerequisites(self, identity: Identity, step: int, need: str) -> list[Wait]:
@@ -114,7 +114,7 @@ class DeadlockDetector:
     def _void(self, group: dict[str, int], failure: Failure) -> None:
         engine = self._engine
         if not any(engine.has_begun(identity) for identity in group.items()):
-            self._not_yet_reached.append((group, failure))
+            self.not_yet_reached.append((group, failure))
             engine.stalls.is_alert = True
             return
         for key, count in group.items():

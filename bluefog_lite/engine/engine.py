@@ -5,6 +5,7 @@ the same on every rank that makes the same calls. A message waits if its operati
 here, and is dropped if that is over.
 """
 
+import itertools
 import json
 import logging
 import threading
@@ -18,7 +19,7 @@ from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.frames import Identity
-from bluefog_lite.engine.link import Link
+from bluefog_lite.engine.link import Link, Loan
 from bluefog_lite.engine.operation import Failure, Operation, Refusal
 from bluefog_lite.engine.parcels import PARCEL_TYPES, Parcel
 from bluefog_lite.engine.stalls import StallMonitor
@@ -57,6 +58,7 @@ class Engine:
         self.touched: dict[Operation, None] = {}  # those that may be able to advance
         self.urgent: set[Operation] = set()  # those that peers need this rank to keep driving
         self.history: deque[Record] = deque(maxlen=1024)
+        self.loan_numbers = itertools.count(1)
         self.has_left = False
         self.stalls = StallMonitor(self)
         self._links: dict[int, Link] = {}
@@ -65,7 +67,7 @@ class Engine:
     def link(self, peer: int) -> Link:
         link = self._links.get(peer)
         if link is None:
-            link = self._links[peer] = Link(peer, self.router.transport(peer))
+            link = self._links[peer] = Link(peer, self.router.transport(peer), self.loan_numbers)
         return link
 
     def can_lend(self, buffer: Buffer, peers: Sequence[int]) -> bool:
@@ -74,14 +76,17 @@ class Engine:
             return True
         return not any(map(self.router.is_local, peers))
 
-    def start(self, key: str, task: Task, already_sent: bool = False) -> Operation:
+    def start(self, key: str, task: Task, lent: Sequence[Loan] | None = None) -> Operation:
+        """`lent` says that the first messages have been sent already, with these loans."""
         self.counts[key] = count = self.counts.get(key, 0) + 1
         operation = self.active[key, count] = Operation(self, (key, count), task)
         if len(task.exchanges) > 1:
             self.urgent.add(operation)
         try:
-            if not already_sent:
+            if lent is None:
                 operation.send()
+            for loan in lent or ():
+                operation.adopt(loan)
         except BaseException as error:
             operation.abandon(Failure.raised(self.rank, error), error)
             raise

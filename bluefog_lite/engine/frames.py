@@ -1,4 +1,7 @@
-"""The formats of the frames that ranks send each other. The first byte says which it is."""
+"""The formats of the frames that ranks send each other. The first byte says which it is.
+
+`_shortcut.c` knows the numbers of RELEASE and NOTICE, and that a shared body begins with its loan.
+"""
 
 import hashlib
 import struct
@@ -8,10 +11,11 @@ PROTOCOL_VERSION = 1
 
 # A message: this header, its label, and a body.
 INLINE = 1  # the body is the payload
-SHARED = 2  # the body is a ticket for reading the payload in place
-OFFERED = 3  # no body: the receiver pulls the payload when it has room
-# kind, addressed, length of the label, step, count, bytes of payload, rows, loan, weight
-HEADER = struct.Struct("<B?HIQQQQd")
+SHARED = 2  # the body is the number of a loan, and a ticket for reading the payload in place
+OFFERED = 3  # the body is the number of a loan: the receiver pulls the payload when it has room
+# kind, addressed, length of the label, step, count, bytes of payload, rows, weight
+HEADER = struct.Struct("<B?HIQQQd8x")
+LOAN = struct.Struct("<Q")
 
 PULL = 4  # loan, start, stop, bytes a piece
 PULL_FRAME = struct.Struct("<BQQQQ")

@@ -7,10 +7,10 @@ waits for its loans, and puts no more than `CREDIT` bytes of payload into its pe
 
 import json
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine import frames
 from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, Transport
 
@@ -21,12 +21,13 @@ MESSAGE_COST = 512  # what keeping a message takes, beside its payload
 class Loan:
     """A payload that must stay as it is, until the peer has no more use for it."""
 
-    __slots__ = ("on_return", "payload", "peer", "pieces_under_way", "wanted")
+    __slots__ = ("number", "on_return", "payload", "peer", "pieces_under_way", "wanted")
 
-    def __init__(self, peer: int, payload: Buffer, on_return: Callable[["Loan"], None]) -> None:
+    def __init__(self, peer: int, number: int, payload: Buffer) -> None:
+        self.number = number
         self.peer = peer
         self.payload = payload
-        self.on_return = on_return
+        self.on_return: Callable[[Loan], None] | None = None
         self.wanted = True
         self.pieces_under_way = 0
 
@@ -35,18 +36,18 @@ class Loan:
         self.settle()
 
     def settle(self) -> None:
-        if not self.wanted and not self.pieces_under_way:
+        if self.on_return and not self.wanted and not self.pieces_under_way:
             self.on_return(self)
 
 
 class Link:
-    def __init__(self, peer: int, transport: Transport) -> None:
+    def __init__(self, peer: int, transport: Transport, loan_numbers: Iterator[int]) -> None:
         self.peer = peer
         self.transport = transport
         self.credit = CREDIT
         self._owed = 0
         self._loans: dict[int, Loan] = {}
-        self._loans_made = 0
+        self._loan_numbers = loan_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
 
     def send(
@@ -54,7 +55,6 @@ class Link:
         envelope: tuple[bytes, bool, int, int, int],
         payload: Buffer,
         weight: float,
-        on_return: Callable[[Loan], None],
     ) -> Loan | None:
         """Sends a message under (label, addressed, step, count, rows). Returns its loan, if any.
 
@@ -70,14 +70,15 @@ class Link:
             if nbytes <= LONGEST_BODY:
                 payload = Buffer(memoryview(bytearray(body)))
             ticket = self.transport.share(payload)
-            kind, body = (frames.SHARED, memoryview(ticket)) if ticket else (frames.OFFERED, EMPTY)
-            self._loans_made += 1
-            loan = self._loans[self._loans_made] = Loan(self.peer, payload, on_return)
-        number = 0 if loan is None else self._loans_made
-        header = frames.HEADER.pack(
-            kind, addressed, len(label), step, count, nbytes, rows, number, weight
-        )
+            kind = frames.OFFERED if ticket is None else frames.SHARED
+            loan = self.lend(payload, next(self._loan_numbers))
+            body = memoryview(frames.LOAN.pack(loan.number) + (ticket or b""))
+        header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
         self.transport.send(self.peer, header + label, body)
+        return loan
+
+    def lend(self, payload: Buffer, number: int) -> Loan:
+        loan = self._loans[number] = Loan(self.peer, number, payload)
         return loan
 
     def notify(self, notice: dict[str, Any]) -> None:
@@ -94,10 +95,10 @@ class Link:
     def release(self, loan: int) -> None:
         self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.RELEASE, loan))
 
-    def receive_piece(self, piece: Buffer, done: Callback) -> None:
+    def receive_piece(self, loan: int, piece: Buffer, done: Callback) -> None:
         """Readies a buffer for the next piece that is pulled."""
         if isinstance(self.transport, BulkTransport):
-            self.transport.receive_bulk(self.peer, piece, done)
+            self.transport.receive_bulk(self.peer, loan, piece, done)
         else:
             self._awaited_pieces.append((piece, done))
 
@@ -128,13 +129,14 @@ class Link:
             piece = loan.payload.part(at, min(at + piece_bytes, stop))
             if isinstance(self.transport, BulkTransport):
                 loan.pieces_under_way += 1
-                self.transport.send_bulk(self.peer, piece, loan.piece_sent)
+                self.transport.send_bulk(self.peer, number, piece, loan.piece_sent)
             else:
                 self.transport.send(self.peer, bytes([frames.PIECE]), piece.view)
         if stop == len(loan.payload.view):
             self._end_loan(number)
 
     def _end_loan(self, number: int) -> None:
-        loan = self._loans.pop(number)
-        loan.wanted = False
-        loan.settle()
+        loan = self._loans.pop(number, None)  # an interrupted shortcut has recorded none
+        if loan is not None:
+            loan.wanted = False
+            loan.settle()

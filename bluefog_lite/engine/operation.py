@@ -89,10 +89,14 @@ class Operation:
         label = frames.make_label(key, self.task.description)
         envelope = (label, self.task.addressed, self.step, count, exchange.rows)
         for peer, payload, weight in exchange.sends:
-            loan = self._engine.link(peer).send(envelope, payload, weight, self._loan_returned)
+            loan = self._engine.link(peer).send(envelope, payload, weight)
             if loan is not None:
-                self.loans.add(loan)
-                self._engine.urgent.add(self)
+                self.adopt(loan)
+
+    def adopt(self, loan: Loan) -> None:
+        loan.on_return = self._loan_returned
+        self.loans.add(loan)
+        self._engine.urgent.add(self)
 
     def receive(self, mail: Parcel | Refusal) -> None:
         if self.failure is not None:

@@ -25,9 +25,7 @@ class Parcel:
     _open = True
 
     def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
-        _, addressed, length, step, count, nbytes, rows, loan, weight = frames.HEADER.unpack_from(
-            frame
-        )
+        _, addressed, length, step, count, nbytes, rows, weight = frames.HEADER.unpack_from(frame)
         end = frames.HEADER.size + length
         key, self.description = frames.read_label(bytes(frame[frames.HEADER.size : end]))
         self.identity: frames.Identity = (key, count)
@@ -38,8 +36,9 @@ class Parcel:
         self.rows: int = rows
         self.weight: float = weight
         self._link = link
-        self._loan: int = loan
         self._data = memoryview(frame)[end:]
+        if not self.is_inline:
+            (self._loan,) = frames.LOAN.unpack_from(frame, end)
 
     def fetch(self, window: Buffer, piece: int) -> None:
         """Only if `needs_window`: starts the payload on its way through `window`."""
@@ -73,7 +72,7 @@ class SharedParcel(Parcel):
 
     def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
         super().__init__(link, frame)
-        self._ticket = bytes(self._data)
+        self._ticket = self._data[frames.LOAN.size :]
         self._borrowed: Buffer | None = None
 
     def peek(self) -> memoryview:
@@ -88,18 +87,23 @@ class SharedParcel(Parcel):
 
 
 class OfferedParcel(Parcel):
-    """The payload is pulled in pieces, as room for them comes free in a window."""
+    """The payload comes in pieces, as room for them comes free in a window.
+
+    A bulk channel holds pieces back by itself, so there one pull asks for all. Pieces that travel
+    as frames are pulled only when they have room.
+    """
 
     is_inline = False
     needs_window = True
     _window = Buffer(EMPTY)
-    _piece = _requested = _arrived = 0
+    _piece = _pulled = _requested = _arrived = 0
+    _is_bulk = False
 
     def fetch(self, window: Buffer, piece: int) -> None:
         """`piece` is a power of two. The window holds the payload, or a whole number of pieces."""
-        bulk = isinstance(self._link.transport, BulkTransport)
+        self._is_bulk = isinstance(self._link.transport, BulkTransport)
         self._window = window
-        self._piece = piece if bulk else min(piece, LONGEST_BODY)
+        self._piece = piece if self._is_bulk else min(piece, LONGEST_BODY)
         self._request()
 
     def peek(self) -> memoryview:
@@ -116,26 +120,37 @@ class OfferedParcel(Parcel):
         return self._arrived < self._requested
 
     def _request(self) -> None:
-        first, room = self._requested, len(self._window.view)
+        room = len(self._window.view)
         while self._requested < self.nbytes:
             stop = min(self._requested + self._piece, self.nbytes)
             if stop > self._consumed + room:
                 break
             start = self._requested % room
             piece = self._window.part(start, start + stop - self._requested)
-            self._link.receive_piece(piece, self._piece_arrived)
+            self._link.receive_piece(self._loan, piece, self._piece_arrived)
             self._requested = stop
-        if self._requested > first:
-            self._link.pull(self._loan, first, self._requested, self._piece)
+        wanted = self.nbytes if self._is_bulk else self._requested
+        if wanted > self._pulled:
+            self._link.pull(self._loan, self._pulled, wanted, self._piece)
+            self._pulled = wanted
 
     def _piece_arrived(self) -> None:
         self._arrived = min(self._arrived + self._piece, self.nbytes)
         self.on_arrival()
+        if not self._open:
+            self._drop_the_rest()
 
     def _free_sender(self) -> None:
-        self._window = Buffer(EMPTY)
-        if self._requested < self.nbytes or not self.nbytes:  # or else the last pull told it
+        if self._pulled < self.nbytes or not self.nbytes:  # or else the last pull told it
             self._link.release(self._loan)
+        self._drop_the_rest()
+
+    def _drop_the_rest(self) -> None:
+        """What has been pulled cannot be called back, and must be received."""
+        if self._requested < self._pulled:
+            self.advance(self._arrived - self._consumed)
+        else:
+            self._window = Buffer(EMPTY)
 
 
 PARCEL_TYPES = {frames.INLINE: Parcel, frames.SHARED: SharedParcel, frames.OFFERED: OfferedParcel}

@@ -151,16 +151,18 @@ class Progress:
                 or not (engine.urgent or engine.router.is_busy())
             )
 
-        looks = 0
+        looks, latest = 0, None
         while not self._stopped:
             self._needed.wait(_LOOK_IN_EVERY)
             self._needed.clear()
             try:
-                if not self._blocked:
+                looks += 1
+                # Among calls in quick succession, a look would mostly take frames from under them.
+                before, latest = latest, engine.history[-1] if engine.history else None
+                if not self._blocked and (before is latest or looks % 8 == 0):
                     with engine.lock:
                         self._step()
-                    self._drive(at_rest, rested=2e-3)  # the user needs the core
-                looks += 1
+                self._drive(at_rest, rested=2e-3)  # the user needs the core
                 if looks % 32 == 0:
                     engine.pool.trim()
             except Exception:

@@ -1,23 +1,56 @@
-"""A small blocking average, with no operation to set up and no copy of what arrives.
+"""A blocking average between ranks of one host, in one native call.
 
-It sends the very messages that the engine would, so a peer need not take it too. If each source's
-message is the next in its ring, with the expected header, it is mixed where it lies. Whatever
-else happens is left to the engine, which takes the call over.
+It sends the very messages that the engine would, so a peer need not take it too. Then it expects
+the usual: that the next frame in each ring is the one it needs, and comes soon. Such a frame is
+checked by one comparison, and read where it lies. Whatever else happens, the engine takes the call
+over from the point that it has reached.
 """
 
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from bluefog_lite.compute.buffer import view_at
+from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
 from bluefog_lite.compute.mixing import Factors
+from bluefog_lite.compute.stores import StoreChoice
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.link import MESSAGE_COST
+from bluefog_lite.engine.link import MESSAGE_COST, Loan
+from bluefog_lite.transport.base import LONGEST_BODY, TICKET
+
+try:
+    from bluefog_lite.engine import _shortcut
+
+    MOST_PEERS = _shortcut.MOST_PEERS
+except ImportError:
+    MOST_PEERS = -1
+
+_NOT_SENT, _SENT, _MIXED, _DONE = range(4)
+
+
+class Facts(NamedTuple):
+    """What stays the same for calls under one key, with one shape and type."""
+
+    description: str
+    label: bytes
+    nbytes: int
+    kernel_type: int
+
+
+@dataclass(slots=True)
+class Unfinished:
+    """A call whose messages have been sent. Its count is for the engine to take."""
+
+    payload: Buffer
+    loans: list[Loan]
+    result: torch.Tensor | None = None  # set if only the loans are left to wait for
 
 
 class Shortcut:
-    """For one set of peers and weights. The inputs are the sources, with ours at `position`."""
+    """For one set of peers, all of them `can_serve`, and weights. Hold the engine's lock."""
 
     def __init__(
         self,
@@ -35,43 +68,102 @@ class Shortcut:
         self._position = position
         self._factors = factors
         self._addressed = addressed
+        self._route: _shortcut.Route | None = None
+        self._stores = StoreChoice()
 
-    def average(self, key: str, description: str, tensor: torch.Tensor) -> torch.Tensor | bool:
-        """The result, or else whether the messages were sent. Hold the engine's lock."""
-        engine, nbytes = self._engine, tensor.nbytes
+    @staticmethod
+    def can_serve(engine: Engine, peers: Sequence[int]) -> bool:
+        lanes = (engine.router.transport(peer).lane(peer) for peer in peers)
+        return len(peers) <= MOST_PEERS and all(lanes)
+
+    def average(
+        self, key: str, facts: Facts, tensor: torch.Tensor
+    ) -> torch.Tensor | Unfinished | None:
+        """Of a contiguous CPU tensor that is not empty. None if nothing was sent."""
+        engine = self._engine
+        description, label, nbytes, kernel_type = facts
         count = engine.counts.get(key, 0) + 1
-        identity, cost = (key, count), nbytes + MESSAGE_COST
-        if identity in engine.early or engine.stalls.is_alert:
-            return False
-        for link in self._out:
-            if link.credit < cost:
-                return False
-
-        label = frames.make_label(key, description)
-        head = (
-            frames.HEADER.pack(
-                frames.INLINE, self._addressed, len(label), 0, count, nbytes, 0, 0, 1.0
+        route = self._route or self._find_route()
+        if (
+            route is None
+            or (key, count) in engine.early
+            or engine.stalls.deadlocks.not_yet_reached
+            or engine.router.is_busy_locally()
+        ):
+            return None
+        kind = frames.INLINE if nbytes <= LONGEST_BODY else frames.SHARED
+        head = frames.HEADER.pack(kind, self._addressed, len(label), 0, count, nbytes, 0, 1.0)
+        outcome: torch.Tensor | Unfinished | None
+        if kind == frames.SHARED:
+            outcome = self._shared(route, head + label, facts, tensor)
+            if type(outcome) is not torch.Tensor:
+                self._route = None  # a ring may have been missing
+                return outcome
+        else:
+            cost = nbytes + MESSAGE_COST
+            for link in self._out:
+                if link.credit < cost:
+                    return None
+            outcome = torch.empty_like(tensor)
+            own, out = tensor.data_ptr(), outcome.data_ptr()
+            stage = _shortcut.average(
+                route, head + label, b"", own, out, nbytes, kernel_type, 1, False
             )
-            + label
-        )
-        own = view_at(tensor.data_ptr(), nbytes)
-        engine.counts[key] = count  # an interrupt from here on uses it up
-        for link in self._out:
-            link.credit -= cost
-            link.transport.send(link.peer, head, own)
-        result = torch.empty_like(tensor)
+            if stage == _NOT_SENT:
+                return None
+            for link in self._out:
+                link.credit -= cost
+            if stage == _SENT:
+                return Unfinished(Buffer(bytes_of(tensor), tensor), [])
+            for link in self._in:
+                link.repay(nbytes)
+        engine.counts[key] = count
+        engine.history.append(((key, count), description, self._destinations))
+        return outcome
 
-        inputs = []
-        for link in self._in:
-            body = link.transport.peek(link.peer, head)
-            if body is None:
-                engine.counts[key] = count - 1
-                return True
-            inputs.append(body)
-        inputs.insert(self._position, own)
-        engine.mixer.mix(view_at(result.data_ptr(), nbytes), inputs, self._factors, tensor.dtype)
-        for link in self._in:
-            link.transport.skip(link.peer)
-            link.repay(nbytes)
-        engine.history.append((identity, description, self._destinations))
-        return result
+    def _shared(
+        self, route: "_shortcut.Route", head: bytes, facts: Facts, tensor: torch.Tensor
+    ) -> torch.Tensor | Unfinished | None:
+        engine, nbytes = self._engine, facts.nbytes
+        own, payload = tensor.data_ptr(), None
+        extent = engine.pool.extent_at(own)
+        if extent is None:
+            payload = engine.pool.take(nbytes)
+            if (extent := payload.extent) is None:
+                return None
+            engine.mixer.copy(payload.view, bytes_of(tensor))
+            own = address_of(payload.view)
+        result = engine.pool.tensor(tensor.shape, tensor.dtype, nbytes)
+        number = next(engine.loan_numbers)
+        start = time.perf_counter()
+        released, stage = divmod(
+            _shortcut.average(
+                route,
+                head,
+                frames.LOAN.pack(number) + TICKET.pack(*extent),
+                own,
+                result.data_ptr(),
+                nbytes,
+                facts.kernel_type,
+                engine.mixer.threads(),
+                self._stores.bypass_cache(nbytes),
+            ),
+            4,
+        )
+        self._stores.record(nbytes, time.perf_counter() - start)
+        if stage in (_DONE, _NOT_SENT):
+            return result if stage == _DONE else None
+        payload = payload or Buffer(bytes_of(tensor), tensor, extent)
+        loans = [link.lend(payload, number) for link in self._out[released:]]
+        return Unfinished(payload, loans, result if stage == _MIXED else None)
+
+    def _find_route(self) -> "_shortcut.Route | None":
+        """None until the engine has connected the rings."""
+        out = [link.transport.lane(link.peer) for link in self._out]
+        into = [link.transport.lane(link.peer) for link in self._in]
+        destinations = tuple(lane[:4] for lane in out if lane and lane.outgoing)
+        sources = tuple(lane[:4] for lane in into if lane and lane.incoming)
+        if len(destinations) == len(out) and len(sources) == len(into):
+            seconds = max((lane.spin_seconds for lane in out + into if lane), default=0.0)
+            self._route = (destinations, sources, self._position, *self._factors, seconds)
+        return self._route

@@ -13,7 +13,7 @@ from bluefog_lite.engine.parcels import Parcel
 Segment = tuple[torch.dtype, int]  # a run of one type, and the byte at which it stops
 
 PIECE_BYTES = 1 << 20
-_PIECES_IN_WINDOW = 8
+_PIECES_IN_WINDOW = 4
 _ALL_WINDOWS_BYTES = 32 << 20
 
 

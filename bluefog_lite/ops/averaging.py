@@ -1,19 +1,20 @@
 """Runs one weighted average with peers, by the cheapest way that is safe for its input."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
 
 import torch
 
 from bluefog_lite.compute.mixing import KERNEL_TYPES
-from bluefog_lite.engine.fusion import is_plain, layout_for, mark_changed
+from bluefog_lite.engine.frames import make_label
+from bluefog_lite.engine.fusion import layout_for, mark_changed
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.shortcut import Shortcut
+from bluefog_lite.engine.shortcut import Facts, Shortcut, Unfinished
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.weights import Mixing
 from bluefog_lite.runtime.context import Call
-from bluefog_lite.transport.base import LONGEST_BODY
 
 _ADVICE = "src_weights here must mirror dst_weights there."
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
@@ -25,23 +26,22 @@ def average(call: Call, kind: str, tensor: Any, mixing: Mixing) -> Any:
     if shortcut is None:
         shortcut = mixing.shortcut = _shortcut_for(call, mixing)
     if (
-        isinstance(shortcut, Shortcut)
+        shortcut is not False
         and type(tensor) in _ORDINARY
+        and tensor.is_cpu
         and tensor.layout is torch.strided
-        and 0 < tensor.nbytes <= LONGEST_BODY
-        and tensor.dtype in KERNEL_TYPES
-        and is_plain(tensor)
         and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
         and tensor.data_ptr()
+        and (facts := _facts(call.key, kind, tensor.dtype, tensor.shape))
     ):
-        description = f"{kind} {layout_for(((tensor.dtype, tensor.shape),)).text}"
         with call.context.engine.lock:
-            call.started = True
-            outcome = shortcut.average(call.key, description, tensor)
-            if isinstance(outcome, torch.Tensor):
+            outcome = shortcut.average(call.key, facts, tensor)
+            if type(outcome) is torch.Tensor:
                 return outcome
-            call.started = False
-            handle = start_average(call, kind, tensor, mixing, blocking=True, already_sent=outcome)
+            assert not isinstance(outcome, torch.Tensor)
+            handle = start_average(call, kind, tensor, mixing, blocking=True, sent=outcome)
         return handle.wait()
     return start_average(call, kind, tensor, mixing, blocking=True).wait()
 
@@ -53,19 +53,27 @@ def start_average(
     mixing: Mixing,
     blocking: bool,
     in_place: bool = False,
-    already_sent: bool = False,
+    sent: Unfinished | None = None,
 ) -> Handle[Any]:
     engine = call.context.engine
     operand = Operand(engine, tensor, in_place)
     operand.require_averageable()
-    payload, is_users = operand.for_sending(list(mixing.destinations), blocking and not in_place)
+    if sent is None:
+        payload = operand.for_sending(list(mixing.destinations), blocking and not in_place)
+    else:
+        payload = sent.payload
+    exchange = Exchange([(peer, payload, weight) for peer, weight in mixing.destinations.items()])
     task = Task(
         f"{kind} {operand.layout.text}",
-        (),
-        lends_user_memory=is_users,
+        [exchange],
+        lends_user_memory=payload.owner is tensor,
         addressed=mixing.addressed,
         advice=_ADVICE,
     )
+    if sent is not None and sent.result is not None:
+        task.finish = lambda: sent.result
+        return call.start(task, blocking, sent.loans)
+
     mix: Mix
     if not in_place:
         out, task.finish = operand.new_result()
@@ -76,18 +84,30 @@ def start_average(
     else:
         out = engine.pool.take(operand.layout.nbytes)
         task.finish = lambda: operand.write_back(out)
-    mix = Mix(out, payload, mixing.position, mixing.factors, operand.layout.segments)
-    sends = [(peer, payload, weight) for peer, weight in mixing.destinations.items()]
-    task.exchanges = [Exchange(sends, mixing.sources, mix)]
-    return call.start(task, blocking, already_sent)
+    exchange.sources = mixing.sources
+    exchange.sink = mix = Mix(
+        out, payload, mixing.position, mixing.factors, operand.layout.segments
+    )
+    return call.start(task, blocking, None if sent is None else sent.loans)
 
 
-def _shortcut_for(call: Call, mixing: Mixing) -> Shortcut | bool:
+@lru_cache(maxsize=4096)
+def _facts(key: str, kind: str, dtype: torch.dtype, shape: torch.Size) -> Facts | None:
+    """None for a tensor that the shortcut does not take."""
+    layout = layout_for(((dtype, shape),))
+    if dtype not in KERNEL_TYPES or dtype.is_complex or not layout.nbytes:
+        return None
+    description = f"{kind} {layout.text}"
+    return Facts(description, make_label(key, description), layout.nbytes, KERNEL_TYPES[dtype])
+
+
+def _shortcut_for(call: Call, mixing: Mixing) -> Shortcut | Literal[False]:
     engine, destinations = call.context.engine, list(mixing.destinations)
-    for peer in [*destinations, *mixing.sources]:
-        if not engine.router.transport(peer).can_peek or mixing.destinations.get(peer, 1) != 1:
-            return False
+    if any(weight != 1 for weight in mixing.destinations.values()):
+        return False
     with engine.lock:
+        if not Shortcut.can_serve(engine, list({*destinations, *mixing.sources})):
+            return False
         return Shortcut(
             engine, destinations, mixing.sources, mixing.position, mixing.factors, mixing.addressed
         )

@@ -59,10 +59,10 @@ class _Gathering:
         if operand.is_list:
             table = torch.tensor(self._rows, dtype=torch.int64, device="cpu")
             layout = self._list_layout(self._rows)
-            self._own, is_users = engine.pool.take(layout.nbytes), False
+            self._own = engine.pool.take(layout.nbytes)
             layout.pack([table, *operand.tensors], self._own, engine.mixer)
         else:
-            self._own, is_users = operand.for_sending(peers, blocking)
+            self._own = operand.for_sending(peers, blocking)
         text = ", ".join(
             f"{type_name(dtype)}[{', '.join(['any', *map(str, row)])}]"
             for dtype, row in self._row_specs
@@ -74,6 +74,7 @@ class _Gathering:
             rows=sum(self._rows),
         )
         description = f"{kind} {'a list of ' * operand.is_list}{shorten(text)}"
+        is_users = self._own.owner is operand.given
         return Task(description, [exchange], self._finish, lends_user_memory=is_users)
 
     def _list_layout(self, rows: Sequence[int]) -> Layout:

@@ -49,7 +49,9 @@ def neighbor_allreduce(
         MismatchError: A source sent something else, or nothing.
     """
     with Call(name) as call:
-        result: Tensors = average(call, _KIND, tensor, _mixing(call, **options))
+        # The common call skips straight to what the first one has prepared.
+        mixing = (not options and call.context.topology.fixed_mixing) or _mixing(call, **options)
+        result: Tensors = average(call, _KIND, tensor, mixing)
         return result
 
 

@@ -47,13 +47,13 @@ class Operand:
         layout.pack(self.tensors, buffer, self._engine.mixer)
         return buffer
 
-    def for_sending(self, destinations: Sequence[int], blocking: bool) -> tuple[Buffer, bool]:
-        """The payload, and whether it is the user's own memory, as it is wherever possible."""
+    def for_sending(self, destinations: Sequence[int], blocking: bool) -> Buffer:
+        """The payload: the tensor's own bytes wherever that is safe and as fast, or else a copy."""
         if blocking and self.is_plain:
             buffer = self.own_bytes()
             if self._engine.can_lend(buffer, destinations):
-                return buffer, True
-        return self.staged(), False
+                return buffer
+        return self.staged()
 
     def new_result(self) -> tuple[Buffer, Callable[[], Any]]:
         """Room for a result like the input, and a function that returns it once it is filled."""

@@ -1,7 +1,7 @@
 """From a call's weights, or the topology's, to this rank's part in one round of mixing."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from bluefog_lite.compute.mixing import factors
 from bluefog_lite.engine.shortcut import Shortcut
@@ -30,7 +30,7 @@ class Mixing:
         self.factors = factors([weights[peer] for peer in order])
         self.destinations = dict(destinations)
         self.addressed = addressed
-        self.shortcut: Shortcut | bool | None = None  # False if there can be none
+        self.shortcut: Shortcut | Literal[False] | None = None  # False if there can be none
 
 
 def mixing_for(
@@ -79,4 +79,6 @@ def _static(topology: Topology, node: int, index: int) -> Mixing:
         destinations = dict.fromkeys(round.destinations(node), 1.0)
         mixing = Mixing(node, *round.weights(node), destinations, addressed=False)
         topology.mixings[index] = mixing
+        if len(topology.schedule) == 1:
+            topology.fixed_mixing = mixing
     return mixing

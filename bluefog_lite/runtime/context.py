@@ -1,6 +1,6 @@
 """All the state of one rank. A process has one context, and each simulated rank has its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.link import Loan
 from bluefog_lite.engine.operation import Failure
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
@@ -84,12 +85,12 @@ class Call:
                 count = engine.counts.get(self.key, 0) + 1
                 engine.forfeit(self.key, count, Failure.raised(engine.rank, error))
 
-    def start(self, task: Task, blocking: bool, already_sent: bool = False) -> Handle[Any]:
+    def start(self, task: Task, blocking: bool, lent: Sequence[Loan] | None = None) -> Handle[Any]:
         """`blocking` promises that the caller waits for the handle next."""
         engine, progress = self.context.engine, self.context.progress
         with engine.lock:
             self.started = True
-            operation = engine.start(self.key, task, already_sent)
+            operation = engine.start(self.key, task, lent)
         if not blocking:
             progress.hand_over()
         return Handle(progress, operation)

@@ -42,6 +42,7 @@ class Topology:
                 f"the topology has {self.schedule.size} nodes, but the job has {size} {nodes}"
             )
         self.mixings: dict[int, Any] = {}  # what `ops` has prepared, by round
+        self.fixed_mixing: Any = None  # the same, if there is only one round
 
     def graph(self) -> DiGraph:
         if self._graph is None:

@@ -8,12 +8,6 @@ def push(ring: mmap, head: bytes, body: memoryview, /) -> int:
 def pop(ring: mmap, /) -> bytes | None:
     """Takes the first frame."""
 
-def peek(ring: mmap, head: bytes, seconds: float, /) -> memoryview | None:
-    """Spins for a first frame. If it begins with `head`, returns the rest of it, in place."""
-
-def skip(ring: mmap, /) -> None:
-    """Drops the first frame."""
-
 def spin(rings: tuple[mmap, ...], seconds: float, /) -> bool:
     """Whether any of the rings came to have a frame in this time."""
 

@@ -7,22 +7,35 @@ time, except that `sleep`, `patience` and `wake` may run beside the others.
 """
 
 import math
+import struct
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from mmap import mmap
+from typing import NamedTuple
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 
 LONGEST_HEAD = 4 << 10
 LONGEST_BODY = 64 << 10
 
+TICKET = struct.Struct("<QQQ")  # on a lane: the extent of a Buffer
+
 Arrival = tuple[int, bytes | bytearray | None]  # a peer and its frame, or None if it has gone
 Callback = Callable[[], None]
 
 
-class Transport(ABC):
-    can_peek = False  # whether it has `peek` and `skip`
+class Lane(NamedTuple):
+    """The shared memory between two ranks, for native code that goes past the transport."""
 
+    outgoing: mmap | None
+    doorbell: int  # the socket that wakes the reader of `outgoing`
+    incoming: mmap | None
+    addresses: dict[bytes, int]  # of the tickets that have been borrowed, kept up to date
+    spin_seconds: float
+
+
+class Transport(ABC):
     def __init__(self) -> None:
         self._woken = threading.Event()
 
@@ -59,28 +72,25 @@ class Transport(ABC):
         """A ticket with which a peer can `borrow` these bytes, if it can."""
         return None
 
-    def borrow(self, peer: int, ticket: bytes, nbytes: int) -> Buffer:
+    def borrow(self, peer: int, ticket: memoryview, nbytes: int) -> Buffer:
         """The bytes that the peer shared, for reading."""
         raise TypeError(f"{type(self).__name__} shares no memory")
 
-    def peek(self, peer: int, head: bytes) -> memoryview | None:
-        """The body of the peer's next frame, in place, if it soon comes with this `head`."""
+    def lane(self, peer: int) -> Lane | None:
+        """The rings to and from a peer, as far as they exist yet; None if it has no rings."""
         return None
-
-    def skip(self, peer: int) -> None:
-        """Drops the frame that `peek` showed."""
-        raise TypeError(f"{type(self).__name__} shows no frames in place")
 
 
 class BulkTransport(Transport):
     """A transport with a channel for large pieces, which are never copied or buffered.
 
-    For each pair, the n-th piece sent lands in the n-th buffer given for receiving, which has the
-    same length. `poll` calls back in that order. The transport keeps each buffer alive till then.
+    The n-th piece that a peer sends in a stream lands in the n-th buffer given for that stream,
+    which has the same length, and stays with the sender until there is one. `poll` calls back in
+    that order. The transport keeps each buffer alive till then.
     """
 
     @abstractmethod
-    def send_bulk(self, peer: int, piece: Buffer, done: Callback) -> None: ...
+    def send_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None: ...
 
     @abstractmethod
-    def receive_bulk(self, peer: int, piece: Buffer, done: Callback) -> None: ...
+    def receive_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None: ...

@@ -42,12 +42,12 @@ class Writer:
     def __init__(self, rank: int, address: str, pool_fd: int, use_ring: bool) -> None:
         self.backlog: deque[bytes] = deque()
         self.socket = new_socket()
-        self._ring: mmap.mmap | None = None
+        self.ring: mmap.mmap | None = None
         fds = [pool_fd, os.memfd_create("bluefog-ring")] if use_ring else [pool_fd]
         try:
             if use_ring:
                 os.ftruncate(fds[1], _ring.SIZE)
-                self._ring = mmap.mmap(fds[1], _ring.SIZE)
+                self.ring = mmap.mmap(fds[1], _ring.SIZE)
             self.socket.connect(address)
             if not is_same_user(self.socket):
                 raise ConnectionRefusedError("another user listens at the peer's address")
@@ -59,25 +59,22 @@ class Writer:
             if use_ring:
                 os.close(fds[1])
 
-    def send(self, head: bytes, body: memoryview) -> None:
-        if self.backlog or not self._push(head, body):
-            self.backlog.append(head + body)
-
     def flush(self) -> None:
-        while self.backlog and self._push(self.backlog[0], EMPTY):
+        while self.backlog and self.push(self.backlog[0], EMPTY):
             self.backlog.popleft()
 
-    def _push(self, head: bytes, body: memoryview) -> bool:
+    def push(self, head: bytes, body: memoryview) -> bool:
+        """False if there is no room now."""
         try:
-            if self._ring is None:
+            if self.ring is None:
                 self.socket.sendmsg([head, body], [], socket.MSG_NOSIGNAL)
                 return True
-            outcome = _ring.push(self._ring, head, body)
+            outcome = _ring.push(self.ring, head, body)
             if outcome == _WAKE_READER:
                 self.socket.send(b"!", socket.MSG_NOSIGNAL)
             return outcome != _FULL
         except BlockingIOError:
-            return self._ring is not None  # a socket full of wake-up calls needs no more
+            return self.ring is not None  # a socket full of wake-up calls needs no more
 
 
 class Reader:

@@ -95,8 +95,8 @@ class InProcessTransport(Transport):
         self._hub.shared[ticket] = buffer
         return ticket
 
-    def borrow(self, peer: int, ticket: bytes, nbytes: int) -> Buffer:
-        return self._hub.shared[ticket]
+    def borrow(self, peer: int, ticket: memoryview, nbytes: int) -> Buffer:
+        return self._hub.shared[bytes(ticket)]
 
     def sleep(self, seconds: float, idle: float) -> None:
         if not self._hub.inboxes[self._rank]:

@@ -13,28 +13,28 @@ from bluefog_lite.transport.base import Arrival, BulkTransport, Callback
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Request
 
-_FRAME_TAG, _BULK_TAG = 1, 2
+_FRAME_TAG = 0
 _SPIN_SECONDS = 1e-3
 _LONGEST_NAP = 10e-3
 _LONGEST_BUSY_NAP = 0.5e-3  # MPI moves no bytes between polls
 
 
 class _Requests:
-    """Unfinished requests, a queue for each peer. Testing only the oldest keeps the order."""
+    """Unfinished requests, in queues. Testing only the oldest keeps the order."""
 
     def __init__(self) -> None:
-        self.queues: dict[int, deque[tuple[Request, Any]]] = {}
+        self.queues: dict[Any, deque[tuple[Request, Any]]] = {}
 
-    def add(self, peer: int, request: "Request", attachment: Any) -> None:
-        self.queues.setdefault(peer, deque()).append((request, attachment))
+    def add(self, key: Any, request: "Request", attachment: Any) -> None:
+        self.queues.setdefault(key, deque()).append((request, attachment))
 
-    def finished(self) -> list[tuple[int, Any]]:
+    def finished(self) -> list[tuple[Any, Any]]:
         finished = []
-        for peer, queue in list(self.queues.items()):
+        for key, queue in list(self.queues.items()):
             while queue and queue[0][0].Test():
-                finished.append((peer, queue.popleft()[1]))
+                finished.append((key, queue.popleft()[1]))
             if not queue:
-                del self.queues[peer]
+                del self.queues[key]
         return finished
 
 
@@ -47,6 +47,7 @@ class MpiTransport(BulkTransport):
         super().__init__()
         self._comm = comm
         self._status = MPI.Status()
+        self._highest_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._any_source = MPI.ANY_SOURCE
         self._frames_out, self._frames_in = _Requests(), _Requests()
         self._bulk_out, self._bulk_in = _Requests(), _Requests()
@@ -57,11 +58,14 @@ class MpiTransport(BulkTransport):
         self._frames_out.add(peer, self._comm.Isend(frame, peer, _FRAME_TAG), frame)
         self.sent += 1
 
-    def send_bulk(self, peer: int, piece: Buffer, done: Callback) -> None:
-        self._bulk_out.add(peer, self._comm.Isend(piece.view, peer, _BULK_TAG), (piece, done))
+    def send_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
+        tag = 1 + stream % self._highest_tag
+        # Synchronous mode, or MPI might buffer small pieces at the receiver.
+        self._bulk_out.add((peer, tag), self._comm.Issend(piece.view, peer, tag), (piece, done))
 
-    def receive_bulk(self, peer: int, piece: Buffer, done: Callback) -> None:
-        self._bulk_in.add(peer, self._comm.Irecv(piece.view, peer, _BULK_TAG), (piece, done))
+    def receive_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
+        tag = 1 + stream % self._highest_tag
+        self._bulk_in.add((peer, tag), self._comm.Irecv(piece.view, peer, tag), (piece, done))
 
     def poll(self) -> list[Arrival]:
         status = self._status

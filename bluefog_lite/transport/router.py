@@ -40,6 +40,9 @@ class Router:
                 return True
         return False
 
+    def is_busy_locally(self) -> bool:
+        return self._local is not None and self._local.is_busy()
+
     def sleep(self, seconds: float, idle: float) -> None:
         """Sleeps in the first transport, but no longer than any of them can go unpolled."""
         for transport in self._transports:

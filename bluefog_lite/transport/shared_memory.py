@@ -11,19 +11,18 @@ import os
 import secrets
 import select
 import socket
-import struct
+from collections import defaultdict
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.compute.memory import Mapping, SharedFile, map_read_only
-from bluefog_lite.transport.base import Arrival, Transport
+from bluefog_lite.transport.base import TICKET, Arrival, Lane, Transport
 from bluefog_lite.transport.channels import HAS_RINGS, Reader, Writer, is_same_user, new_socket
 
 if HAS_RINGS:
     from bluefog_lite.transport import _ring
 
-_TICKET = struct.Struct("<QQQ")  # a Buffer's extent
 _MOST_MAPPINGS = 8192
-_PEEK_SECONDS = 100e-6
+_SPIN_SLICE = 100e-6  # a spin does not notice `wake`, or a new connection
 
 
 def reach() -> str:
@@ -41,13 +40,15 @@ class SharedMemoryTransport(Transport):
         self.address = f"\0bluefog-{secrets.token_hex(12)}"
         self._rank = rank
         self._addresses: dict[int, str] = {}
+        self._use_rings = False
         self._spin_seconds = 0.0
         self._writers: dict[int, Writer] = {}
         self._backlogged: set[int] = set()
         self._readers: dict[int, Reader] = {}  # by descriptor
         self._rings: dict[int, mmap.mmap] = {}  # by peer
         self._pools: dict[int, int] = {}  # descriptors by peer
-        self._mappings: dict[tuple[int, int], Mapping] = {}  # the least recently used first
+        self._mappings: dict[tuple[int, int], Mapping] = {}  # by peer and offset
+        self._known: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # for the lanes
         self._lost: set[int] = set()
         self._arrivals: list[Arrival] = []
         self._listener = new_socket()
@@ -62,19 +63,19 @@ class SharedMemoryTransport(Transport):
 
     def introduce(self, addresses: dict[int, str], use_rings: bool, spin_seconds: float) -> None:
         self._addresses = addresses
-        self.can_peek = use_rings
+        self._use_rings = use_rings
         self._spin_seconds = spin_seconds
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         try:
+            if peer in self._lost:
+                return
             writer = self._writers.get(peer)
             if writer is None:
-                if peer in self._lost:
-                    return
-                writer = Writer(self._rank, self._addresses[peer], self.file.fd, self.can_peek)
+                writer = Writer(self._rank, self._addresses[peer], self.file.fd, self._use_rings)
                 self._writers[peer] = writer
-            writer.send(head, body)
-            if writer.backlog:
+            if writer.backlog or not writer.push(head, body):
+                writer.backlog.append(head + body)
                 self._backlogged.add(peer)
         except ConnectionError:
             self._lose(peer)
@@ -87,26 +88,27 @@ class SharedMemoryTransport(Transport):
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
-    def peek(self, peer: int, head: bytes) -> memoryview | None:
-        ring = self._rings.get(peer)
-        if ring is None or self._arrivals:
+    def lane(self, peer: int) -> Lane | None:
+        if not self._use_rings:
             return None
-        return _ring.peek(ring, head, _PEEK_SECONDS)
-
-    def skip(self, peer: int) -> None:
-        _ring.skip(self._rings[peer])
+        writer = self._writers.get(peer)
+        outgoing = (None, -1) if writer is None else (writer.ring, writer.socket.fileno())
+        return Lane(*outgoing, self._rings.get(peer), self._known[peer], self._spin_seconds)
 
     def share(self, buffer: Buffer) -> bytes | None:
-        return None if buffer.extent is None else _TICKET.pack(*buffer.extent)
+        return None if buffer.extent is None else TICKET.pack(*buffer.extent)
 
-    def borrow(self, peer: int, ticket: bytes, nbytes: int) -> Buffer:
-        offset, size, start = _TICKET.unpack(ticket)
-        mapping = self._mappings.pop((peer, offset), None)
+    def borrow(self, peer: int, ticket: memoryview, nbytes: int) -> Buffer:
+        offset, size, start = TICKET.unpack(ticket)
+        mapping = self._mappings.get((peer, offset))
         if mapping is None:
-            mapping = map_read_only(self._pools[peer], offset, size)
             if len(self._mappings) >= _MOST_MAPPINGS:
-                del self._mappings[next(iter(self._mappings))]
-        self._mappings[peer, offset] = mapping
+                self._mappings.clear()  # most are of blocks that the peers have freed
+                for addresses in self._known.values():
+                    addresses.clear()
+            mapping = self._mappings[peer, offset] = map_read_only(self._pools[peer], offset, size)
+        if start == 0:
+            self._known[peer][bytes(ticket)] = mapping.address
         return Buffer(mapping.view[start : start + nbytes], mapping)
 
     def is_busy(self) -> bool:
@@ -121,7 +123,7 @@ class SharedMemoryTransport(Transport):
             return
         rings = tuple(self._rings.values())
         if rings and idle < self._spin_seconds:
-            _ring.spin(rings, min(seconds, _PEEK_SECONDS))
+            _ring.spin(rings, min(seconds, _SPIN_SLICE))
             return
         if not any([_ring.arm(ring, True) for ring in rings]):  # noqa: C419 (arms them all)
             if seconds >= 1e-3 or self._alarm >= 1024:
@@ -197,8 +199,6 @@ class SharedMemoryTransport(Transport):
 
     def _lose(self, peer: int) -> None:
         self._backlogged.discard(peer)
-        if writer := self._writers.pop(peer, None):
-            writer.socket.close()
         if peer not in self._lost:
             self._lost.add(peer)
             self._read_rings()  # what it sent before it went

@@ -1,0 +1,117 @@
+/* A queue of frames in shared memory, from one writing process to one reading process.
+ *
+ * It is in C for the atomics, which Python lacks. A new ring is all zeros. Calls for one end of a
+ * ring must not overlap, except those that only wait for a frame. */
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+
+#define CAPACITY (1 << 19)
+#define LINE 64
+#define PREFIX 16         /* a frame's length, padded */
+#define WRAP UINT64_MAX   /* in place of a length: the next frame is at the start */
+#define PAUSE_SECONDS 5e-6 /* after this, a spinning reader offers its core to others */
+
+struct ring {
+    _Alignas(128) _Atomic uint64_t written;
+    _Alignas(128) _Atomic uint64_t read;
+    _Alignas(128) _Atomic uint64_t reader_asleep;
+    _Alignas(128) uint64_t read_as_last_seen; /* spares the writer the reader's cache line */
+    _Alignas(128) char data[CAPACITY];
+};
+_Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "a lock would not be shared between processes");
+
+static inline int as_ring(PyObject *object, struct ring **ring) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(object, &buffer, PyBUF_WRITABLE) < 0) return 0;
+    int fits = buffer.len >= (Py_ssize_t)sizeof(struct ring);
+    *ring = buffer.buf;
+    PyBuffer_Release(&buffer);
+    if (!fits) PyErr_SetString(PyExc_ValueError, "too little memory for a ring");
+    return fits;
+}
+
+static inline uint64_t footprint(uint64_t length) { return (PREFIX + length + LINE - 1) / LINE * LINE; }
+
+static inline int has_frame(struct ring *ring) { return ring->written != ring->read; }
+
+static inline double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static inline int spin_until(struct ring **rings, Py_ssize_t count, double deadline, int yield) {
+    do {
+        for (Py_ssize_t i = 0; i < count; i++)
+            if (has_frame(rings[i])) return 1;
+        if (yield) sched_yield();
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#endif
+    } while (now() < deadline);
+    return 0;
+}
+
+static inline int wait_for_frame(struct ring **rings, Py_ssize_t count, double seconds) {
+    double start = now();
+    if (spin_until(rings, count, start + (seconds > 0 ? PAUSE_SECONDS : 0), 0)) return 1;
+    if (seconds <= PAUSE_SECONDS) return 0;
+    int found;
+    Py_BEGIN_ALLOW_THREADS
+    found = spin_until(rings, count, start + seconds, 1);
+    Py_END_ALLOW_THREADS
+    return found;
+}
+
+/* The frame at a position that has one, and the position after it. */
+static inline char *frame_at(struct ring *ring, uint64_t position, uint64_t *length, uint64_t *next) {
+    position -= position % LINE;
+    memcpy(length, ring->data + position % CAPACITY, sizeof *length);
+    if (*length == WRAP) {
+        position += CAPACITY - position % CAPACITY;
+        memcpy(length, ring->data, sizeof *length);
+    }
+    if (*length > CAPACITY - position % CAPACITY - PREFIX) {
+        PyErr_SetString(PyExc_OSError, "a shared-memory ring is corrupt");
+        return NULL;
+    }
+    *next = position + footprint(*length);
+    return ring->data + position % CAPACITY + PREFIX;
+}
+
+static inline void pass_frame(struct ring *ring, uint64_t next) {
+    atomic_store_explicit(&ring->read, next, memory_order_release);
+}
+
+/* The bytes to leave out at the end, if a frame of this length does not fit there. */
+static inline uint64_t skipped_for(struct ring *ring, uint64_t length) {
+    uint64_t to_end = CAPACITY - ring->written / LINE * LINE % CAPACITY;
+    return footprint(length) > to_end ? to_end : 0;
+}
+
+static inline int has_room(struct ring *ring, uint64_t length) {
+    uint64_t end = ring->written + skipped_for(ring, length) + footprint(length);
+    if (end - ring->read_as_last_seen > CAPACITY) ring->read_as_last_seen = ring->read;
+    return length < CAPACITY / 2 && end - ring->read_as_last_seen <= CAPACITY;
+}
+
+/* Appends a frame, for which there is room. Returns whether the reader must be woken. */
+static inline int push_frame(struct ring *ring, const char *head, size_t head_length,
+                             const char *body, size_t body_length) {
+    uint64_t length = head_length + body_length, wrap = WRAP;
+    uint64_t position = ring->written / LINE * LINE, skipped = skipped_for(ring, length);
+    if (skipped) memcpy(ring->data + position % CAPACITY, &wrap, sizeof wrap);
+    char *at = ring->data + (position + skipped) % CAPACITY;
+    memcpy(at, &length, sizeof length);
+    memcpy(at + PREFIX, head, head_length);
+    if (body_length) memcpy(at + PREFIX + head_length, body, body_length);
+    /* Sequentially consistent, as is the reader's flag: one side at least sees the other's store. */
+    ring->written = position + skipped + footprint(length);
+    return ring->reader_asleep && atomic_exchange(&ring->reader_asleep, 0);
+}
