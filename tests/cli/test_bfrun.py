@@ -1,0 +1,55 @@
+import json
+import os
+import sys
+
+import pytest
+
+import bluefog_lite
+from bluefog_lite.cli.shim import usable_cores
+from bluefog_lite.cli.supervisor import EventFilter
+from bluefog_lite.cli.verdict import Verdict
+from tests.support import jobs
+
+
+def test_ranks_get_their_numbers_their_arguments_and_a_share_of_the_cores(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    arguments = ["two words", "", ":", "-np", 'it\'s "quoted"', "$HOME"]
+    script = jobs.python("""
+        import json, os, sys
+        print(json.dumps([os.environ[v] for v in ("PMI_RANK", "OMP_NUM_THREADS")] + sys.argv[1:]))
+    """)
+    for ranks in (1, os.cpu_count() + 3):
+        lines = jobs.succeed([*jobs.bfrun(ranks), *script, *arguments]).splitlines()
+        threads = str(max(1, usable_cores() // ranks))
+        expected = [[str(rank), threads, *arguments] for rank in range(ranks)]
+        assert sorted(map(json.loads, lines)) == sorted(expected)
+
+
+def test_the_exit_code_is_passed_on():
+    script = 'if [ "$PMI_RANK" = 1 ]; then printf unfinished; exit 7; fi; sleep 600'
+    job = jobs.run([*jobs.bfrun(3), "sh", "-c", script], timeout=20)
+    assert job.returncode == 7 and "unfinished" in job.stdout
+    assert "bfrun: rank 1 exited with code 7" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "text"),
+    [
+        (["-v"], 0, bluefog_lite.__version__),
+        (["-np", "0", sys.executable], 2, "positive"),
+        (["-np", "2"], 2, "no command"),
+        (["-np", "2", "no-such-program"], 127, "no-such-program: command not found"),
+    ],
+)
+def test_usage(arguments, code, text):
+    job = jobs.run([jobs.BIN / "bfrun", *arguments])
+    assert job.returncode == code and text in job.stdout + job.stderr
+
+
+def test_events_are_filtered_out_wherever_the_stream_is_cut():
+    stream = b"a\x1eb\n50%\x1ebfrun T 1 exited -11\nend\n"
+    for cut in range(len(stream)):
+        verdict = Verdict()
+        events = EventFilter("T", verdict)
+        assert events.feed(stream[:cut]) + events.feed(stream[cut:]) == b"a\x1eb\n50%end\n"
+        assert verdict.culprit() == (139, "rank 1 was killed by SIGSEGV")

@@ -1,0 +1,109 @@
+"""Who drives the engine, and who holds a sender back."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import bluefog_lite as bf
+from bluefog_lite.engine.link import CREDIT
+from bluefog_lite.runtime.context import current
+from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same
+from tests.support.everywhere import on_real_ranks
+
+
+@on_real_ranks
+def test_operations_finish_while_the_caller_makes_no_call():
+    x = mine(LARGE)
+    handles = [bf.neighbor_allreduce_nonblocking_(x), bf.allreduce_nonblocking(mine(LARGE))]
+    deadline = time.monotonic() + 30
+    while current().engine.active:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    close(x, mixed(LARGE))
+    close(bf.wait(handles[1]), of_all(LARGE).mean(0))
+
+
+@on_real_ranks
+def test_several_threads_call_at_once():
+    def work(seed):
+        length = LENGTHS[seed % 2]
+        x, expected = mine(length, seed=seed), mixed(length, seed=seed)
+        for _ in range(20):
+            result = bf.neighbor_allreduce(x, name=f"thread {seed}")
+            assert torch.allclose(result, expected)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+
+
+@on_real_ranks
+def test_a_forked_child_neither_changes_nor_loses_a_result():
+    kept, dropped = (bf.neighbor_allreduce(mine(LARGE, seed=seed)) for seed in (0, 1))
+    expected = dropped.numpy().copy()
+    go, tell = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            kept.numpy()[:] = 0
+            os.read(go, 1)
+            with pytest.raises(bf.BluefogError, match="forked"):
+                bf.barrier()
+            os._exit(0 if (dropped.numpy() == expected).all() else 1)
+        finally:
+            os._exit(2)
+    del dropped
+    for seed in range(2, 6):
+        bf.neighbor_allreduce(mine(LARGE, seed=seed))
+    current().engine.pool.trim(0)
+    os.write(tell, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    close(kept, mixed(LARGE))
+    os.close(go)
+    os.close(tell)
+
+
+@pytest.mark.parametrize("length", [0, 1000, LARGE])
+def test_a_rank_that_runs_ahead_waits(length):
+    sent, x = [], torch.ones(length)
+    most = max(1, CREDIT // max(x.nbytes, 512))
+
+    def main():
+        if bf.rank() == 0:
+            for _ in range(most + 20):
+                sent.append(
+                    bf.neighbor_allreduce(x, self_weight=1, src_weights={}, dst_weights=[1])
+                )
+            return None
+        never = bf.neighbor_allreduce_nonblocking(torch.ones(1), name="passes the time")
+        for _ in range(100):
+            bf.poll(never)
+        ahead = len(sent)
+        for _ in range(most + 20):
+            same(bf.neighbor_allreduce(x, self_weight=1, src_weights={0: 1}, dst_weights=[]), 2 * x)
+        return ahead
+
+    assert bf.simulate(main, 2)[1] <= most
+
+
+def test_a_failure_in_mid_stream_restores_a_tensor_averaged_in_place(monkeypatch):
+    monkeypatch.setenv("BLUEFOG_SHARED_MEMORY", "0")
+
+    def main():
+        x, mixer = mine(3_000_000), current().engine.mixer
+        if bf.rank() == 1:
+            bf.neighbor_allreduce_(x)
+            return
+        mix = mixer.mix
+
+        def fail_on_the_second_piece(*arguments):
+            mix(*arguments)
+            mixer.mix = lambda *_: 1 / 0
+
+        mixer.mix = fail_on_the_second_piece
+        with pytest.raises(ZeroDivisionError):
+            bf.neighbor_allreduce_(x)
+        same(x, mine(3_000_000))
+
+    bf.simulate(main, 2)

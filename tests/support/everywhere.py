@@ -1,0 +1,86 @@
+"""Checks that run on 4 ranks, both simulated and real.
+
+`@everywhere` makes a test of a function that every rank runs. Real ranks take seconds to start, so
+each kind of real job is started once and runs all the checks, and a test looks up its result.
+"""
+
+import functools
+import importlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.support import jobs
+
+RANKS = 4
+SIMULATED = {"simulated": "1", "simulated-streaming": "0"}  # BLUEFOG_SHARED_MEMORY
+REAL = {
+    "shared-memory": {},
+    "mpi": {"BLUEFOG_SHARED_MEMORY": "0"},
+    "no-compiler": {"WITHOUT_NATIVE": "1"},
+}
+CHECKS = {}
+
+
+def everywhere(check, places=(*SIMULATED, *REAL)):
+    name = f"{check.__module__}.{check.__name__}"
+    CHECKS[name] = check, places
+
+    @pytest.mark.timeout(400)
+    @pytest.mark.parametrize("place", places)
+    def test(place):
+        import bluefog_lite as bf
+
+        if place in SIMULATED:
+            with mock.patch.dict(os.environ, BLUEFOG_SHARED_MEMORY=SIMULATED[place]):
+                bf.simulate(check, RANKS)
+        else:
+            passed, job = _run_all(place)
+            assert name in passed, f"the job stopped before this check passed:\n{job.stderr}"
+            assert job.returncode == 0, job.stderr
+
+    return test
+
+
+def on_real_ranks(check):
+    return everywhere(check, tuple(REAL))
+
+
+@functools.cache
+def _run_all(place):
+    names = [name for name, (_, places) in CHECKS.items() if place in places]
+    with tempfile.NamedTemporaryFile("r") as results:
+        command = [sys.executable, "-m", "tests.support.everywhere", results.name, *names]
+        job = jobs.run([*jobs.bfrun(RANKS), *command], timeout=360, **REAL[place])
+        return json.loads(results.read() or "[]"), job
+
+
+def _be_a_rank(results, names):
+    if "WITHOUT_NATIVE" in os.environ:
+        exec(jobs.WITHOUT_NATIVE)
+    import bluefog_lite as bf
+
+    passed = []
+    for name in names:
+        importlib.import_module(name.rpartition(".")[0])
+        bf.init(timeout=60)
+        try:
+            CHECKS[name][0]()
+        except BaseException:
+            print(f"{name} failed on rank {bf.rank()}", file=sys.stderr)
+            raise
+        bf.barrier()
+        passed.append(name)
+        if bf.rank() == 0:
+            Path(results).write_text(json.dumps(passed))
+
+
+if __name__ == "__main__":
+    from tests.support import everywhere as imported  # the copy that the checks register with
+
+    imported._be_a_rank(sys.argv[1], sys.argv[2:])

@@ -1,0 +1,49 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bluefog_lite.transport.in_process import Hub, InProcessTransport, Scheduler
+from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+from tests.support import jobs
+from tests.transport.contract import CHECKS, End
+
+
+@pytest.fixture(scope="module")
+def real_job():
+    return jobs.run([*jobs.bfrun(2), sys.executable, "-m", "tests.transport.contract"])
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("transport", ["mpi", "rings", "sockets"])
+def test_between_processes(real_job, transport, check):
+    assert real_job.stdout.count(f"{transport} {check.__name__}\n") == 2, real_job.stderr
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_in_process(check):
+    scheduler = Scheduler(2)
+    hub = Hub(scheduler, 2)
+
+    def run(rank):
+        scheduler.begin(rank)
+        try:
+            check(End(InProcessTransport(hub, rank), rank))
+        finally:
+            scheduler.pass_turn()
+
+    scheduler.pass_turn()
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(run, range(2)))
+
+
+def test_shared_memory_reports_a_closed_peer_after_its_last_frame():
+    ends = [SharedMemoryTransport(rank) for rank in range(2)]
+    for end in ends:
+        end.introduce({rank: ends[rank].address for rank in range(2)}, False, 0)
+    ends[1].send(0, b"last words")
+    ends[1].close()
+    assert ends[0].poll() == [(1, b"last words"), (1, None)]
+    ends[0].send(1, b"too late")
+    assert ends[0].poll() == []
+    ends[0].close()
