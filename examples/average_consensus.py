@@ -13,7 +13,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite import topology
 
-ROUNDING = 1e-15  # relative error at which float64 has nothing more to give
+ROUNDING = 3e-15  # relative error at which float64 has nothing more to give
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -114,7 +114,7 @@ def plot(curves: dict[str, tuple[list[float], list[float]]], file: str, show: bo
 
     figure, axes = pyplot.subplots(figsize=(7, 4.5), layout="constrained")
     for name, (errors, predicted) in curves.items():
-        floor = ROUNDING / 20  # an exact zero has no place on a logarithmic axis
+        floor = ROUNDING / 50  # an exact zero has no place on a logarithmic axis
         (line,) = axes.semilogy(np.maximum(errors, floor), ".-", label=f"{name}, measured")
         theory = {"color": line.get_color(), "linewidth": 4, "alpha": 0.3, "linestyle": "--"}
         axes.semilogy(np.maximum(predicted, floor), label=f"{name}, theory", **theory)

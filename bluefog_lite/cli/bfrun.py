@@ -10,7 +10,7 @@ import sys
 import sysconfig
 
 from bluefog_lite import __version__
-from bluefog_lite.cli import shim
+from bluefog_lite.cli.shim import shim_command
 from bluefog_lite.cli.supervisor import supervise
 
 
@@ -58,7 +58,7 @@ def main() -> int:
         return 127
     token = secrets.token_hex(8)
     launch = [*_mpiexec(path), "-n", str(arguments.num_proc)]
-    launch += [sys.executable, "-I", "-S", shim.__file__, token, *shim.protect(command)]
+    launch += shim_command(token, command)
     if arguments.verbose:
         print(f"bfrun: {shlex.join(launch)}", file=sys.stderr)
     return supervise(launch, {**os.environ, "PATH": path}, token)

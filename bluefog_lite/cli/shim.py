@@ -1,14 +1,11 @@
-"""Stands between the launcher and one rank: `python shim.py TOKEN +COMMAND +ARGUMENT…`.
+"""Stands between the launcher and one rank, as the rank's parent.
 
-MPI launchers do not say which rank died, and report success when one calls `os._exit(0)`. So this
-parent of the rank sends its events and its exit code to `bfrun`, as marked lines on stderr. It also
-passes output on in whole lines, so that ranks do not write into each other's.
-
-It runs as a script and imports only the standard library, to start in milliseconds.
+MPI launchers do not say which rank died, and report success when one calls `os._exit(0)`. So the
+shim sends the rank's events and its exit code to `bfrun`, as marked lines on stderr, and leaves it
+to `bfrun` to end the job. It also passes output on in whole lines, so that ranks do not write into
+each other's.
 """
 
-import contextlib
-import ctypes
 import math
 import os
 import select
@@ -18,37 +15,18 @@ import sys
 import time
 from collections.abc import Callable
 
+from bluefog_lite.cli.processes import STOP_SIGNALS, die_with_parent, usable_cores, write_all
+from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
+
 MARK = b"\x1ebfrun "
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 KILL_AFTER_SECONDS = 3.0
 _PARTIAL_LINE_SECONDS = 0.1
-_PR_SET_PDEATHSIG = 1
+_LONGEST_LINGER_SECONDS = 8.0
 
 
-def protect(command: list[str]) -> list[str]:
-    """Arguments that mpiexec leaves alone: it would split its command at ":", and drop ""."""
-    return ["+" + argument for argument in command]
-
-
-def die_with_parent(signal_number: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
-        quota, period = map(int, limit.read().split())  # a container's share
-        cores = min(cores, math.ceil(quota / period))
-    return cores
-
-
-def write_all(fd: int, data: bytes) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        while data:
-            select.select([], [fd], [])
-            with contextlib.suppress(BlockingIOError):
-                data = data[os.write(fd, data) :]
+def shim_command(token: str, command: list[str]) -> list[str]:
+    # The "+" keeps mpiexec from splitting the command at ":", and from dropping "".
+    return [sys.executable, "-P", "-m", __name__, token, *("+" + word for word in command)]
 
 
 class _Relay:
@@ -56,55 +34,79 @@ class _Relay:
 
     def __init__(self, emit: Callable[[bytes], None]) -> None:
         self._emit = emit
-        self.held = b""
+        self._held = b""
         self._held_since = 0.0
 
     def feed(self, data: bytes) -> None:
-        lines, newline, rest = (self.held + data).rpartition(b"\n")
+        lines, newline, rest = (self._held + data).rpartition(b"\n")
         if newline:
             self._emit(lines + newline)
-        if newline or not self.held:
+        if newline or not self._held:
             self._held_since = time.monotonic()
-        self.held = rest
+        self._held = rest
 
-    def flush(self, patience: float = 0.0) -> None:
-        if self.held and time.monotonic() >= self._held_since + patience:
-            self._emit(self.held)
-            self.held = b""
+    def flush(self, patience: float) -> None:
+        if self._held and time.monotonic() >= self._held_since + patience:
+            self._emit(self._held)
+            self._held = b""
 
 
 def _variable(*names: str) -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
-def main(token: str, command: list[str]) -> int:
-    rank = _variable("PMI_RANK", "OMPI_COMM_WORLD_RANK")
-    local_size = _variable("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+class _Shim:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._rank = _variable("PMI_RANK", "OMPI_COMM_WORLD_RANK")
+        self._stage = b""
+        self._kill_at = math.inf
+        self._segments: set[str] = set()
+        self._relays: dict[int, _Relay] = {}
 
-    def report(events: bytes) -> None:
+    def run(self, command: list[str]) -> int:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._on_stop_signal)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda *_: None)
+        try:
+            code = self._follow(self._start(command))
+        except OSError as error:
+            write_all(2, f"bfrun: cannot run {command[0]}: {error.strerror}\n".encode())
+            code = 127
+        stage = self._stage
+        self._report(b"exited %d" % code)
+        remove_files(self._segments if stage == b"joining" else ())
+        if stage != b"left" and (code or stage):
+            # Were this process to end, the launcher would kill the other ranks in mid-word.
+            deadline = time.monotonic() + _LONGEST_LINGER_SECONDS
+            while self._kill_at == math.inf and time.monotonic() < deadline:
+                time.sleep(0.02)
+        if self._kill_at < math.inf and os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)  # whatever the rank has left running, and this process
+        return 0
+
+    def _on_stop_signal(self, *_: object) -> None:
+        """The launcher signals the whole process group, and so the rank too."""
+        self._kill_at = min(self._kill_at, time.monotonic() + KILL_AFTER_SECONDS)
+
+    def _report(self, events: bytes) -> None:
         for event in events.splitlines():
-            write_all(2, b"%s%s %d %s\n" % (MARK, token.encode(), rank, event))
+            write_all(2, b"%s%s %d %s\n" % (MARK, self._token.encode(), self._rank, event))
+            self._stage = event if event.isalpha() else self._stage
 
-    pipes = [os.pipe() for _ in range(3)]
-    (out, child_out), (err, child_err), (events, child_events) = pipes
-    os.set_inheritable(child_events, True)
-    os.environ["BLUEFOG_EVENT_PIPE"] = f"{child_events}:{os.fstat(child_events).st_ino}"
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_size)))
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")
-
-    kill_at = math.inf
-
-    def on_stop_signal(
-        *_: object,
-    ) -> None:  # the launcher signals the rank too: it shares our group
-        nonlocal kill_at
-        kill_at = min(kill_at, time.monotonic() + KILL_AFTER_SECONDS)
-
-    for number in STOP_SIGNALS:
-        signal.signal(number, on_stop_signal)
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
-    try:
+    def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
+        (out, child_out), (err, child_err), (events, child_events) = (os.pipe() for _ in range(3))
+        self._relays = {
+            out: _Relay(lambda data: write_all(1, data)),
+            err: _Relay(lambda data: write_all(2, data)),
+            events: _Relay(self._report),
+        }
+        local_size = _variable("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+        os.set_inheritable(child_events, True)
+        os.environ["BLUEFOG_EVENT_PIPE"] = f"{child_events}:{os.fstat(child_events).st_ino}"
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_size)))
+        os.environ.setdefault("PYTHONUNBUFFERED", "1")
         child = subprocess.Popen(
             command,
             stdout=child_out,
@@ -112,42 +114,30 @@ def main(token: str, command: list[str]) -> int:
             close_fds=False,  # MPI reaches its launcher by an inherited descriptor
             preexec_fn=lambda: die_with_parent(signal.SIGKILL),
         )
-    except OSError as error:
-        write_all(2, f"bfrun: cannot run {command[0]}: {error.strerror}\n".encode())
-        report(b"exited 127")
-        return 127
-    for _, child_end in pipes:
-        os.close(child_end)
+        for fd in (child_out, child_err, child_events):
+            os.close(fd)
+        return child
 
-    relays = {
-        out: _Relay(lambda data: write_all(1, data)),
-        err: _Relay(lambda data: write_all(2, data)),
-        events: _Relay(report),
-    }
-    open_pipes, drain_until = set(relays), math.inf
-    while time.monotonic() < drain_until:
-        has_exited = child.poll() is not None
-        readable, _, _ = select.select(
-            open_pipes, [], [], 0 if has_exited else _PARTIAL_LINE_SECONDS
-        )
-        if has_exited:  # its own children may hold the pipes open, and go on writing
-            drain_until = min(drain_until, time.monotonic() + 1) if readable else 0
-        for fd in readable:
-            if data := os.read(fd, 1 << 16):
-                relays[fd].feed(data)
-            else:
-                open_pipes.discard(fd)
-        for relay in relays.values():
-            relay.flush(0.0 if has_exited and not readable else _PARTIAL_LINE_SECONDS)
-        if time.monotonic() > kill_at:
-            child.kill()
-
-    code = child.returncode
-    report(b"exited %d" % code)
-    if kill_at < math.inf and os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)  # whatever the rank has left running, and this process
-    return code if code >= 0 else 128 - code
+    def _follow(self, child: subprocess.Popen[bytes]) -> int:
+        pipes, drain_until = set(self._relays), math.inf
+        while time.monotonic() < drain_until:
+            has_exited = child.poll() is not None
+            readable = select.select(pipes, [], [], 0 if has_exited else _PARTIAL_LINE_SECONDS)[0]
+            if has_exited:  # its own children may hold the pipes open, and go on writing
+                drain_until = min(drain_until, time.monotonic() + 1) if readable else 0
+            for fd in readable:
+                if data := os.read(fd, 1 << 16):
+                    self._relays[fd].feed(data)
+                else:
+                    pipes.discard(fd)
+            for relay in self._relays.values():
+                relay.flush(_PARTIAL_LINE_SECONDS if drain_until else 0.0)
+            if self._stage == b"joining":  # the rank removes them itself, if it gets that far
+                self._segments |= mpi_segments(child.pid)
+            if time.monotonic() > self._kill_at:
+                child.kill()
+        return child.returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], [argument[1:] for argument in sys.argv[2:]]))
+    sys.exit(_Shim(sys.argv[1]).run([word[1:] for word in sys.argv[2:]]))

@@ -1,21 +1,25 @@
 """Runs the launcher, follows the ranks' events on its stderr, and ends the job when one fails."""
 
-import ctypes
 import math
 import os
 import re
 import select
 import signal
 import subprocess
-import sys
 import time
 
-from bluefog_lite.cli.shim import KILL_AFTER_SECONDS, MARK, STOP_SIGNALS, die_with_parent, write_all
+from bluefog_lite.cli.processes import (
+    STOP_SIGNALS,
+    adopt_orphans,
+    die_with_parent,
+    end_children,
+    write_all,
+)
+from bluefog_lite.cli.shim import KILL_AFTER_SECONDS, MARK
 from bluefog_lite.cli.verdict import Verdict
 
 _GRACE_SECONDS = 1.0  # for the ranks that are failing to finish their tracebacks
 _PARTING_GRACE_SECONDS = 4.5
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class EventFilter:
@@ -42,8 +46,7 @@ class EventFilter:
 
 def supervise(command: list[str], environment: dict[str, str], token: str) -> int:
     """Runs the job, and returns its exit code when none of its processes is left."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans are ours to wait for
+    adopt_orphans()
     interrupts: list[int] = []
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup
@@ -70,8 +73,8 @@ def supervise(command: list[str], environment: dict[str, str], token: str) -> in
         elif launcher.poll() is not None:
             break
         if stopped_at == math.inf:  # what happens to the ranks after that is our own doing
-            if (culprit := verdict.culprit()) and not verdict.have_all_left():
-                failed_at = min(failed_at, now)
+            culprit = verdict.culprit()
+            failed_at = min(failed_at, now) if culprit and not verdict.have_all_left() else math.inf
             grace = _PARTING_GRACE_SECONDS if verdict.is_someone_parting() else _GRACE_SECONDS
             if interrupts or now > failed_at + grace:
                 launcher.send_signal(
@@ -82,27 +85,10 @@ def supervise(command: list[str], environment: dict[str, str], token: str) -> in
             launcher.kill()
     code = launcher.wait()
     if interrupts or culprit or code:
-        _end_orphans()
+        end_children()
     if interrupts:
         return 128 + interrupts[0]
     if culprit:
         code, story = culprit
         write_all(2, f"bfrun: {story}\n".encode())
     return code if code >= 0 else 128 - code
-
-
-def _end_orphans() -> None:
-    """Processes that outlived the launcher have become our children. Ends them."""
-    deadline = time.monotonic() + 2
-    while time.monotonic() < deadline:
-        try:
-            with open(f"/proc/self/task/{os.getpid()}/children") as listing:
-                for pid in listing.read().split():
-                    os.kill(int(pid), signal.SIGKILL)
-        except OSError:
-            pass
-        try:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                time.sleep(0.01)
-        except ChildProcessError:
-            return

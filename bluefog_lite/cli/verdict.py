@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass
 class _Rank:
-    stage: str = "running"  # then joining, leaving, left
+    stage: str = "running"  # then joining, joined, leaving, left
     exception: str = ""
     code: int | None = None
 
@@ -19,9 +19,9 @@ class Verdict:
     def record(self, rank: int, event: str) -> None:
         word, _, detail = event.partition(" ")
         state = self._ranks.setdefault(rank, _Rank())
-        if word == "joining":
+        if word in ("joining", "joined"):
             self._anyone_joined = True
-        elif state.stage in ("running", "joining") and not state.exception:
+        elif state.stage in ("running", "joining", "joined") and not state.exception:
             self._ranks[rank] = self._ranks.pop(rank)
         if word == "raised":
             state.exception = detail
@@ -32,7 +32,10 @@ class Verdict:
 
     def culprit(self) -> tuple[int, str] | None:
         """The exit code and the story of the first rank to go wrong, if one has."""
-        for rank, state in self._ranks.items():
+        # A rank that has lost a peer only reports another's fault.
+        for rank, state in sorted(
+            self._ranks.items(), key=lambda item: item[1].exception.startswith("PeerLostError")
+        ):
             if state.exception:
                 return max(state.code or 1, 1), f"rank {rank} raised {state.exception}"
             if state.code is None:
@@ -41,7 +44,7 @@ class Verdict:
                 return 128 - state.code, f"rank {rank} was killed by {_signal_name(-state.code)}"
             if state.code > 0:
                 return state.code, f"rank {rank} exited with code {state.code}"
-            if state.stage in ("joining", "leaving"):
+            if state.stage in ("joining", "joined", "leaving"):
                 return 1, f"rank {rank} ended without shutting down, as by os._exit()"
             if state.stage == "running" and self._anyone_joined:
                 return 1, f"rank {rank} ended without calling bf.init(), which the others did"
@@ -50,7 +53,7 @@ class Verdict:
     def have_all_left(self) -> bool:
         """Whether the ranks have parted in order, so that none can be waiting for another."""
         return any(state.stage == "left" for state in self._ranks.values()) and not any(
-            state.stage == "joining" for state in self._ranks.values()
+            state.stage in ("joining", "joined") for state in self._ranks.values()
         )
 
     def is_someone_parting(self) -> bool:

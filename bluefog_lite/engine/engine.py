@@ -29,8 +29,8 @@ from bluefog_lite.transport.router import Router
 
 logger = logging.getLogger(__name__)
 
-# What became of an operation: its identity, its description, and its destinations or its failure.
-Record = tuple[Identity, str, Sequence[int] | Failure]
+# What became of an operation: its identity, description, destinations and failure.
+Record = tuple[Identity, str, Sequence[int], Failure | None]
 
 
 class Engine:
@@ -102,7 +102,7 @@ class Engine:
         """Uses up the counts as far as `count`, for calls that will send nothing."""
         for skipped in range(self.counts.get(key, 0) + 1, count + 1):
             self.counts[key] = skipped
-            self.history.append(((key, skipped), "", failure))
+            self.history.append(((key, skipped), "", (), failure))
             for mail in self.early.pop((key, skipped), ()):
                 mail.close()
 
@@ -155,7 +155,7 @@ class Engine:
         mail.close()
         if isinstance(mail, Parcel) and mail.addressed and not self._warned_of_discard:
             record = self.record_of(mail.identity)
-            if record is None or not isinstance(record[2], Failure):
+            if record is None or record[3] is None:
                 self._warned_of_discard = True
                 logger.warning(
                     "rank %d dropped the data of %s from rank %d, which it had not listed as a "
@@ -174,8 +174,8 @@ class Engine:
         del self.active[operation.identity]
         self.urgent.discard(operation)
         task = operation.task
-        outcome = operation.failure or [s[0] for each in task.exchanges for s in each.sends]
-        self.history.append((operation.identity, task.description, outcome))
+        destinations = [send[0] for exchange in task.exchanges for send in exchange.sends]
+        self.history.append((operation.identity, task.description, destinations, operation.failure))
 
     def leave(self) -> None:
         """This rank will start nothing more. It still serves what it has started."""

@@ -153,7 +153,7 @@ class Progress:
 
         looks, latest = 0, None
         while not self._stopped:
-            self._needed.wait(_LOOK_IN_EVERY)
+            self._needed.wait(_LOOK_IN_EVERY * (4 if self._blocked else 1))
             self._needed.clear()
             try:
                 looks += 1

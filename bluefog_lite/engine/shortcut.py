@@ -118,7 +118,7 @@ class Shortcut:
             for link in self._in:
                 link.repay(nbytes)
         engine.counts[key] = count
-        engine.history.append(((key, count), description, self._destinations))
+        engine.history.append(((key, count), description, self._destinations, None))
         return outcome
 
     def _shared(

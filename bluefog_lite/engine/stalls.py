@@ -8,6 +8,7 @@ question may go on as a probe for a cycle (`deadlocks.py`).
 
 import logging
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -149,20 +150,25 @@ class StallMonitor:
                 "calls than its peers, as with an extra batch?"
             )
             return Failure(PeerLostError.__name__, text, (engine.rank,))
-        operation = engine.active.get(identity)
-        if operation is None:
-            _, description, outcome = engine.record_of(identity) or (identity, "", None)
-        else:
-            description = operation.task.description
-            step = operation.task.exchanges[question["step"] :][:1]
-            outcome = operation.failure or [send[0] for each in step for send in each.sends]
-        if isinstance(outcome, Failure):
-            return outcome
-        if description and description != question["description"]:
+        destinations: Sequence[int] | None = None
+        description, failure = question["description"], None
+        if operation := engine.active.get(identity):
+            description, failure = operation.task.description, operation.failure
+            exchanges = operation.task.exchanges[question["step"] :][:1]
+            destinations = [send[0] for exchange in exchanges for send in exchange.sends]
+        elif record := engine.record_of(identity):
+            _, description, destinations, failure = record
+        if not description:  # the call failed before it came to be described
+            return failure
+        if description != question["description"]:
             return Failure.unlike(asker, question["description"], engine.rank, description)
-        if operation is not None and outcome and asker in outcome:
-            return None
-        deed = "did not send to it" if outcome is None else f"sent only to {sorted(set(outcome))}"
+        if destinations and asker in destinations:
+            return failure  # or else the message is on its way
+        deed = (
+            "did not send to it"
+            if destinations is None
+            else f"sent only to {sorted(set(destinations))}"
+        )
         return Failure.mismatch(
             f"rank {asker} expects data from rank {engine.rank}, but rank {engine.rank} {deed}. "
             f"{question['advice']}".rstrip()

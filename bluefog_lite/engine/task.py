@@ -29,5 +29,5 @@ class Task:
     finish: Callable[[], Any] | None = None  # makes the result, on the thread that asks for it
     undo: Callable[[], None] | None = None  # runs in its place after a failure
     lends_user_memory: bool = False  # a payload is not ours to keep once the call has returned
-    addressed: bool = True  # every message should be wanted by its receiver
+    addressed: bool = False  # the user named the destinations, so each should want its message
     advice: str = ""  # what to do when a source does not send

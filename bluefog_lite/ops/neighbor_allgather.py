@@ -67,5 +67,6 @@ def _start(
         task = gather_task(
             context.engine, "neighbor_allgather", tensor, sources, destinations, blocking
         )
+        task.addressed = src_ranks is not None
         task.advice = "src_ranks here must mirror dst_ranks there."
         return call.start(task, blocking)

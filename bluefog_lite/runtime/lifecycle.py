@@ -42,6 +42,8 @@ def init(
         context = mine.join() if mine.join else join_process(timeout or DEFAULT_TIMEOUT)
         context.topology = Topology(None, False, context.size, "ranks")
         mine.context, is_first = context, True
+        if mine is process_slot:
+            launchers.report("joined")
     else:
         context, is_first = mine.context, False
     if timeout is not None:

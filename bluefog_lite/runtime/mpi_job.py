@@ -10,6 +10,7 @@ import numpy as np
 
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.runtime.job import Card, WaitUntil
+from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
 from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.mpi import MpiTransport
 
@@ -55,6 +56,7 @@ class MpiJob:
         self.rank: int = mpi.COMM_WORLD.Get_rank()
         self.size: int = mpi.COMM_WORLD.Get_size()
         if self.size != expected_size:
+            remove_files(mpi_segments("self"))
             raise BluefogError(
                 f"the launcher started {expected_size} ranks, but MPI sees {self.size}: the "
                 f"launcher does not belong to the library in use ({mpi.get_vendor()[0]}). Use "
@@ -62,6 +64,7 @@ class MpiJob:
             )
         self._comm, request = mpi.COMM_WORLD.Idup()
         self._finish(request, timeout)
+        remove_files(mpi_segments("self"))  # all ranks have mapped them by now
         self._mpi_transport = MpiTransport(self._comm)
         self.transport: Transport = self._mpi_transport
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _FRAME_TAG = 0
 _SPIN_SECONDS = 1e-3
-_LONGEST_NAP = 10e-3
+_LONGEST_NAP = 25e-3
 _LONGEST_BUSY_NAP = 0.5e-3  # MPI moves no bytes between polls
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import bluefog_lite
-from bluefog_lite.cli.shim import usable_cores
+from bluefog_lite.cli.processes import usable_cores
 from bluefog_lite.cli.supervisor import EventFilter
 from bluefog_lite.cli.verdict import Verdict
 from tests.support import jobs
