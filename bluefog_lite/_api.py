@@ -3,8 +3,24 @@
 from bluefog_lite import topology
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
-from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking, barrier
+from bluefog_lite.ops.allgather import allgather, allgather_nonblocking
+from bluefog_lite.ops.allreduce import (
+    allreduce,
+    allreduce_,
+    allreduce_nonblocking,
+    allreduce_nonblocking_,
+)
+from bluefog_lite.ops.broadcast import (
+    broadcast,
+    broadcast_,
+    broadcast_nonblocking,
+    broadcast_nonblocking_,
+)
 from bluefog_lite.ops.handles import poll, synchronize, wait
+from bluefog_lite.ops.hierarchical import (
+    hierarchical_neighbor_allreduce,
+    hierarchical_neighbor_allreduce_nonblocking,
+)
 from bluefog_lite.ops.infer import InferDestinationFromSourceRanks, InferSourceFromDestinationRanks
 from bluefog_lite.ops.neighbor_allgather import neighbor_allgather, neighbor_allgather_nonblocking
 from bluefog_lite.ops.neighbor_allreduce import (
@@ -14,6 +30,13 @@ from bluefog_lite.ops.neighbor_allreduce import (
     neighbor_allreduce_nonblocking_,
 )
 from bluefog_lite.ops.pair_gossip import pair_gossip, pair_gossip_nonblocking
+from bluefog_lite.ops.parameters import (
+    allreduce_parameters,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+from bluefog_lite.ops.reduce_scatter import reduce_scatter, reduce_scatter_nonblocking
+from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
 from bluefog_lite.runtime.neighbors import (
     in_neighbor_machine_ranks,
@@ -39,6 +62,7 @@ from bluefog_lite.runtime.ranks import (
     nccl_built,
     rank,
     resume,
+    seed,
     set_skip_negotiate_stage,
     size,
     suspend,
@@ -88,10 +112,23 @@ __all__ = [
     "StallError",
     "StarGraph",
     "SymmetricExponentialGraph",
+    "allgather",
+    "allgather_nonblocking",
     "allreduce",
+    "allreduce_",
     "allreduce_nonblocking",
+    "allreduce_nonblocking_",
+    "allreduce_parameters",
     "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_nonblocking",
+    "broadcast_nonblocking_",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
     "get_skip_negotiate_stage",
+    "hierarchical_neighbor_allreduce",
+    "hierarchical_neighbor_allreduce_nonblocking",
     "in_neighbor_machine_ranks",
     "in_neighbor_ranks",
     "init",
@@ -120,7 +157,10 @@ __all__ = [
     "pair_gossip_nonblocking",
     "poll",
     "rank",
+    "reduce_scatter",
+    "reduce_scatter_nonblocking",
     "resume",
+    "seed",
     "set_machine_topology",
     "set_skip_negotiate_stage",
     "set_topology",

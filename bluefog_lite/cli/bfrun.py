@@ -5,60 +5,123 @@ import os
 import secrets
 import shlex
 import shutil
-import subprocess
+import socket
 import sys
 import sysconfig
+import tempfile
+from urllib.parse import quote
 
 from bluefog_lite import __version__
+from bluefog_lite.cli.arguments import positive
+from bluefog_lite.cli.hosts import Hosts, deal_ranks, parse_host_list, read_host_file
+from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, mpiexec_command
 from bluefog_lite.cli.shim import shim_command
-from bluefog_lite.cli.supervisor import supervise
+from bluefog_lite.cli.supervisor import Process, supervise
 
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
-    return int(text)
+_GET_MPI = "Install one, for example with: pip install mpich"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bfrun", description="Runs a command as the ranks of one job.", allow_abbrev=False
     )
-    parser.add_argument("-v", "--version", action="version", version=__version__)
-    parser.add_argument(
-        "-np", "--num-proc", type=_positive, required=True, metavar="N", help="the number of ranks"
-    )
-    parser.add_argument("--verbose", action="store_true", help="show the launcher's command")
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="what each rank runs")
+    add, hosts = parser.add_argument, parser.add_mutually_exclusive_group()
+    add("-v", "--version", action="version", version=__version__)
+    add("-np", "--num-proc", type=positive, required=True, metavar="N", help="the number of ranks")
+    hosts.add_argument("-H", "--hosts", metavar="HOST:SLOTS,…", help="the hosts, filled in order")
+    hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines of `host slots=N`")
+    add("-p", "--ssh-port", type=positive, metavar="PORT", help="the ssh port of all hosts")
+    add("--backend", choices=["auto", "mpi", "gloo"], help="by default MPI, if one is installed")
+    add("--network-interface", metavar="NIC", help="as bf.init(interface=)")
+    add("--use-infiniband", action="store_true", help='as bf.init(transport="ibverbs")')
+    add("--extra-mpi-flags", metavar="FLAGS", help="more flags for mpiexec, as one argument")
+    add("--prefix", metavar="DIR", help="where MPI is installed")
+    add("--timeline-filename", metavar="FILE", help="sets BLUEFOG_TIMELINE for the ranks")
+    add("--tag-output", action="store_true", help="begin each line of output with its rank")
+    add("--verbose", action="store_true", help="show the commands, and what each rank chooses")
+    add("--dry-run", action="store_true", help="show the commands, and run nothing")
+    add("command", nargs=argparse.REMAINDER, help="what each rank runs")
     return parser
 
 
-def _mpiexec(path: str) -> list[str]:
-    program = shutil.which("mpiexec", path=sysconfig.get_path("scripts") + os.pathsep + path)
-    if program is None:
-        sys.exit("bfrun: mpiexec was not found. Install an MPI, for example: pip install mpich")
-    version = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
-    if "Open MPI" in version or "OpenRTE" in version:
-        return [program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    return [program]
+def _hosts(arguments: argparse.Namespace) -> Hosts | None:
+    """None if all ranks run here."""
+    if arguments.hostfile is None and arguments.hosts is None:
+        return None
+    if arguments.hostfile is not None:
+        hosts = deal_ranks(read_host_file(arguments.hostfile), arguments.num_proc)
+    else:
+        hosts = deal_ranks(parse_host_list(arguments.hosts), arguments.num_proc)
+    return None if set(hosts) <= {"localhost", "127.0.0.1", socket.gethostname()} else hosts
+
+
+def _environment(arguments: argparse.Namespace) -> dict[str, str]:
+    # So that `python` is the one that has this package, even if its environment is not activated.
+    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
+    chosen = {
+        "PATH": path if scripts in path.split(os.pathsep) else scripts + os.pathsep + path,
+        "BLUEFOG_BACKEND": arguments.backend,
+        "BLUEFOG_INTERFACE": arguments.network_interface,
+        "BLUEFOG_TRANSPORT": arguments.use_infiniband and "ibverbs",
+        "BLUEFOG_TIMELINE": arguments.timeline_filename,
+        "BLUEFOG_LOG_LEVEL": arguments.verbose and os.environ.get("BLUEFOG_LOG_LEVEL", "info"),
+    }
+    return {**os.environ, **{name: value for name, value in chosen.items() if value}}
+
+
+def _plan(arguments: argparse.Namespace, shim: list[str], folder: str) -> list[Process]:
+    hosts, environment = _hosts(arguments), _environment(arguments)
+    backend = environment.get("BLUEFOG_BACKEND", "auto")
+    if hosts or backend != "gloo":
+        program = find_mpiexec(arguments.prefix)
+        if program and (hosts or backend == "mpi" or has_mpi_library()):
+            command = mpiexec_command(program, arguments, hosts, environment)
+            return [Process([*command, *shim], environment)]
+        if arguments.prefix:
+            raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
+        if hosts or backend == "mpi":
+            raise ValueError(
+                f"{'other hosts need' if hosts else '--backend mpi needs'} an MPI. {_GET_MPI}"
+            )
+    size = str(arguments.num_proc)
+    environment |= {"PMI_SIZE": size, "MPI_LOCALNRANKS": size}
+    environment["BLUEFOG_MEETING"] = f"file://{quote(folder)}"
+    return [Process(shim, environment | {"PMI_RANK": str(rank)}) for rank in range(int(size))]
+
+
+def _show(process: Process) -> str:
+    changed = [f"{k}={shlex.quote(v)}" for k, v in process.environment.items() if os.getenv(k) != v]
+    return " ".join([*changed, shlex.join(process.command)])
+
+
+def _joined_flags(words: list[str]) -> list[str]:
+    """argparse would take the value of --extra-mpi-flags for a flag, if it is a single one."""
+    if "--extra-mpi-flags" in words[:-1]:
+        at = words.index("--extra-mpi-flags")
+        if words[at + 1].startswith("-") and " " not in words[at + 1]:
+            return [*words[:at], "=".join(words[at : at + 2]), *words[at + 2 :]]
+    return words
 
 
 def main() -> int:
     parser = _parser()
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(_joined_flags(sys.argv[1:]))
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         parser.error("no command was given, as in: bfrun -np 4 python train.py")
-    # So that `python` is the one that has this package, even if its environment is not activated.
-    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
-    if scripts not in path.split(os.pathsep):
-        path = scripts + os.pathsep + path
-    if shutil.which(command[0], path=path) is None:
-        print(f"bfrun: {command[0]}: command not found", file=sys.stderr)
-        return 127
     token = secrets.token_hex(8)
-    launch = [*_mpiexec(path), "-n", str(arguments.num_proc)]
-    launch += shim_command(token, command)
-    if arguments.verbose:
-        print(f"bfrun: {shlex.join(launch)}", file=sys.stderr)
-    return supervise(launch, {**os.environ, "PATH": path}, token)
+    with tempfile.TemporaryDirectory(prefix="bfrun-") as folder:
+        try:
+            processes = _plan(arguments, shim_command(token, arguments.tag_output, command), folder)
+        except ValueError as error:
+            parser.exit(2, f"bfrun: {error}\n")
+        if arguments.dry_run or arguments.verbose:
+            stream = sys.stdout if arguments.dry_run else sys.stderr
+            print(*map(_show, processes), sep="\n", file=stream, flush=True)
+        if arguments.dry_run:
+            return 0
+        if not _hosts(arguments) and not shutil.which(
+            command[0], path=processes[0].environment["PATH"]
+        ):
+            parser.exit(127, f"bfrun: {command[0]}: command not found\n")
+        return supervise(processes, token)

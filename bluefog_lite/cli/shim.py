@@ -24,16 +24,26 @@ _PARTIAL_LINE_SECONDS = 0.1
 _LONGEST_LINGER_SECONDS = 8.0
 
 
-def shim_command(token: str, command: list[str]) -> list[str]:
+def shim_command(token: str, tags_output: bool, command: list[str]) -> list[str]:
     # The "+" keeps mpiexec from splitting the command at ":", and from dropping "".
-    return [sys.executable, "-P", "-m", __name__, token, *("+" + word for word in command)]
+    return [
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+        token,
+        "tagged" if tags_output else "plain",
+        *("+" + word for word in command),
+    ]
 
 
 class _Relay:
     """Holds back the start of a line for a moment, in case the rest follows."""
 
-    def __init__(self, emit: Callable[[bytes], None]) -> None:
-        self._emit = emit
+    def __init__(self, write: Callable[[bytes], None], tag: bytes = b"") -> None:
+        self._write = write
+        self._tag = tag
+        self._is_mid_line = False
         self._held = b""
         self._held_since = 0.0
 
@@ -50,15 +60,21 @@ class _Relay:
             self._emit(self._held)
             self._held = b""
 
+    def _emit(self, data: bytes) -> None:
+        tagged = data[:-1].replace(b"\n", b"\n" + self._tag) + data[-1:]
+        self._write(tagged if self._is_mid_line else self._tag + tagged)
+        self._is_mid_line = not data.endswith(b"\n")
+
 
 def _variable(*names: str) -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
 class _Shim:
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, tags_output: bool) -> None:
         self._token = token
         self._rank = _variable("PMI_RANK", "OMPI_COMM_WORLD_RANK")
+        self._tag = b"[%d] " % self._rank if tags_output else b""
         self._stage = b""
         self._kill_at = math.inf
         self._segments: set[str] = set()
@@ -93,13 +109,14 @@ class _Shim:
     def _report(self, events: bytes) -> None:
         for event in events.splitlines():
             write_all(2, b"%s%s %d %s\n" % (MARK, self._token.encode(), self._rank, event))
-            self._stage = event if event.isalpha() else self._stage
+            word = event.partition(b" ")[0]
+            self._stage = self._stage if word in (b"raised", b"exited") else word
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
         (out, child_out), (err, child_err), (events, child_events) = (os.pipe() for _ in range(3))
         self._relays = {
-            out: _Relay(lambda data: write_all(1, data)),
-            err: _Relay(lambda data: write_all(2, data)),
+            out: _Relay(lambda data: write_all(1, data), self._tag),
+            err: _Relay(lambda data: write_all(2, data), self._tag),
             events: _Relay(self._report),
         }
         local_size = _variable("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
@@ -140,4 +157,4 @@ class _Shim:
 
 
 if __name__ == "__main__":
-    sys.exit(_Shim(sys.argv[1]).run([word[1:] for word in sys.argv[2:]]))
+    sys.exit(_Shim(sys.argv[1], sys.argv[2] == "tagged").run([word[1:] for word in sys.argv[3:]]))

@@ -1,12 +1,13 @@
-"""Runs the launcher, follows the ranks' events on its stderr, and ends the job when one fails."""
+"""Runs a job's processes, follows the ranks' events on stderr, and ends the job when one fails."""
 
 import math
 import os
 import re
-import select
+import selectors
 import signal
 import subprocess
 import time
+from typing import NamedTuple
 
 from bluefog_lite.cli.processes import (
     STOP_SIGNALS,
@@ -44,46 +45,47 @@ class EventFilter:
         return b""
 
 
-def supervise(command: list[str], environment: dict[str, str], token: str) -> int:
+class Process(NamedTuple):
+    """MPI's launcher, or the shim of one rank."""
+
+    command: list[str]
+    environment: dict[str, str]
+
+
+def supervise(processes: list[Process], token: str) -> int:
     """Runs the job, and returns its exit code when none of its processes is left."""
     adopt_orphans()
     interrupts: list[int] = []
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup
             signal.signal(number, lambda number, _: interrupts.append(number))
-    # In a session of its own, so that Ctrl-C reaches it once, from here.
-    launcher = subprocess.Popen(
-        command,
-        env=environment,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=lambda: die_with_parent(signal.SIGTERM),
-    )
-    assert launcher.stderr is not None
-    verdict = Verdict()
-    events = EventFilter(token, verdict)
+    children = [_start(process, has_stdin=process is processes[0]) for process in processes]
+    verdict, pipes = Verdict(), selectors.DefaultSelector()
+    for child in children:
+        assert child.stderr is not None
+        pipes.register(child.stderr, selectors.EVENT_READ, EventFilter(token, verdict))
     failed_at = stopped_at = math.inf
     culprit = None
-    while True:
-        now = time.monotonic()
-        if select.select([launcher.stderr], [], [], 0.1)[0]:
-            if not (data := os.read(launcher.stderr.fileno(), 1 << 16)):
-                break
-            write_all(2, events.feed(data))
-        elif launcher.poll() is not None:
+    while pipes.get_map():
+        for pipe, _ in (readable := pipes.select(0.1)):
+            if data := os.read(pipe.fd, 1 << 16):
+                write_all(2, pipe.data.feed(data))
+            else:
+                pipes.unregister(pipe.fileobj)
+        now, codes = time.monotonic(), [child.poll() for child in children]
+        if not readable and None not in codes:
             break
         if stopped_at == math.inf:  # what happens to the ranks after that is our own doing
             culprit = verdict.culprit()
-            failed_at = min(failed_at, now) if culprit and not verdict.have_all_left() else math.inf
+            is_failing = any(codes) or (culprit and not verdict.have_all_left())
+            failed_at = min(failed_at, now) if is_failing else math.inf
             grace = _PARTING_GRACE_SECONDS if verdict.is_someone_parting() else _GRACE_SECONDS
             if interrupts or now > failed_at + grace:
-                launcher.send_signal(
-                    signal.SIGINT if signal.SIGINT in interrupts else signal.SIGTERM
-                )
+                _signal(children, signal.SIGINT if signal.SIGINT in interrupts else signal.SIGTERM)
                 stopped_at = now
         elif now > stopped_at + KILL_AFTER_SECONDS + 1:
-            launcher.kill()
-    code = launcher.wait()
+            _signal(children, signal.SIGKILL)
+    code = next(filter(None, [child.wait() for child in children]), 0)
     if interrupts or culprit or code:
         end_children()
     if interrupts:
@@ -92,3 +94,20 @@ def supervise(command: list[str], environment: dict[str, str], token: str) -> in
         code, story = culprit
         write_all(2, f"bfrun: {story}\n".encode())
     return code if code >= 0 else 128 - code
+
+
+def _start(process: Process, has_stdin: bool) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        process.command,
+        env=process.environment,
+        stdin=None if has_stdin else subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # so that Ctrl-C reaches it once, from here
+        preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+    )
+
+
+def _signal(children: list[subprocess.Popen[bytes]], number: int) -> None:
+    for child in children:
+        if child.poll() is None:
+            os.killpg(child.pid, number)

@@ -14,13 +14,13 @@ class _Rank:
 class Verdict:
     def __init__(self) -> None:
         self._ranks: dict[int, _Rank] = {}  # in the order in which they began to end
-        self._anyone_joined = False
+        self._all_must_join = False
 
     def record(self, rank: int, event: str) -> None:
         word, _, detail = event.partition(" ")
         state = self._ranks.setdefault(rank, _Rank())
         if word in ("joining", "joined"):
-            self._anyone_joined = True
+            self._all_must_join |= detail == "all"
         elif state.stage in ("running", "joining", "joined") and not state.exception:
             self._ranks[rank] = self._ranks.pop(rank)
         if word == "raised":
@@ -46,7 +46,7 @@ class Verdict:
                 return state.code, f"rank {rank} exited with code {state.code}"
             if state.stage in ("joining", "joined", "leaving"):
                 return 1, f"rank {rank} ended without shutting down, as by os._exit()"
-            if state.stage == "running" and self._anyone_joined:
+            if state.stage == "running" and self._all_must_join:
                 return 1, f"rank {rank} ended without calling bf.init(), which the others did"
         return None
 

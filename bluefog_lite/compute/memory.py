@@ -60,6 +60,14 @@ def map_read_only(fd: int, offset: int, size: int) -> Mapping:
     return Mapping(size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset)
 
 
+def is_freed(fd: int, offset: int) -> bool:
+    """Whether the block at this offset of a peer's file has been punched out."""
+    try:
+        return os.lseek(fd, offset, os.SEEK_DATA) != offset
+    except OSError:  # there is no data from there on
+        return True
+
+
 class SharedFile:
     """The memfd that holds a rank's shared blocks."""
 

@@ -54,6 +54,7 @@ class Pool:
         self._returned: deque[Block] = deque()  # filled by the garbage collector, without a lock
         self._idle: dict[int, list[Block]] = {}  # by size, the latest last
         self._seen_by_children: list[Block] = []
+        self._oversized: set[int] = set()  # addresses of blocks that are lent for less
         self._closed = False
 
     def take(self, nbytes: int) -> Buffer:
@@ -108,6 +109,7 @@ class Pool:
     def _give_back(self, block: Block) -> None:
         block.in_use = False
         del self._lent[block.address]
+        self._oversized.discard(block.address)
         if not self._closed:
             self._returned.append(block)
 
@@ -117,7 +119,21 @@ class Pool:
         self._collect()
         if idle := self._idle.get(size):
             return idle.pop()
-        self._make_room(size)
+        idle = [block for blocks in self._idle.values() for block in blocks]
+        largest = max([size, *(block.size for block in idle)])
+        excess = sum(block.size for block in idle) + size - 2 * largest - _SPARE_BYTES
+        # Two large blocks can serve a loop over tensors of many sizes. But if the user keeps such
+        # results, their blocks' spare bytes are wasted: so no more than two at a time.
+        if excess > 0 and largest > size and len(self._oversized) < 2:
+            fit = min(block.size for block in idle if block.size > size)
+            block = self._idle[fit].pop()
+            self._oversized.add(block.address)
+            return block
+        for block in sorted(idle, key=lambda block: block.idle_since):
+            if excess > 0:  # the idle blocks and the new one come to two tensors at most
+                self._idle[block.size].remove(block)
+                excess -= block.size
+        idle.clear()
         return Block(size, nbytes, self.file)
 
     def _collect(self) -> None:
@@ -128,14 +144,3 @@ class Pool:
             else:
                 block.idle_since = time.monotonic()
                 self._idle.setdefault(block.size, []).append(block)
-
-    def _make_room(self, size: int) -> None:
-        """Drops the oldest idle blocks, until they and a new one come to two tensors."""
-        idle = [block for blocks in self._idle.values() for block in blocks]
-        largest = max([size, *(block.size for block in idle)])
-        excess = sum(block.size for block in idle) + size - 2 * largest - _SPARE_BYTES
-        for block in sorted(idle, key=lambda block: block.idle_since):
-            if excess <= 0:
-                break
-            self._idle[block.size].remove(block)
-            excess -= block.size

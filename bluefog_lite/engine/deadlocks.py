@@ -4,8 +4,8 @@ A probe follows the waits. Each rank that gets it works out what must happen her
 sender can have what it needs, and passes the probe to the peers that this is waiting for. If it
 comes back to the wait that it started from, that wait can never end.
 
-The operations on the cycle are then void on all ranks. Each rank has called one of them in place
-of the others, so it uses up the counts of all, and the calls that follow match again.
+The operations on the cycle are then void on all ranks. One that a rank has yet to call fails when
+it does, rather than mix what its peers sent before the error.
 """
 
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine.frames import Identity
-from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Failure, Operation
+from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Failure, Operation, Refusal
 
 if TYPE_CHECKING:
     from bluefog_lite.engine.engine import Engine
@@ -31,7 +31,6 @@ class DeadlockDetector:
         self._engine = engine
         self._probes_sent = 0
         self._seen: OrderedDict[tuple[Any, ...], None] = OrderedDict()
-        self.not_yet_reached: list[tuple[dict[str, int], Failure]] = []
 
     def probe(self, operation: Operation) -> None:
         for wait in self._waits(operation):
@@ -41,7 +40,8 @@ class DeadlockDetector:
 
     def handle(self, notice: dict[str, Any]) -> None:
         if notice["type"] == "deadlock":
-            self._void(notice["on"], Failure.mismatch(notice["text"]))
+            for identity in notice["on"].items():
+                self._engine.deliver(identity, Refusal(None, Failure.mismatch(notice["text"])))
             return
         for wait in self._prerequisites(tuple(notice["of"]), notice["step"], notice["need"]):
             if notice["origin"] == [self._engine.rank, *self._describe(wait)]:
@@ -53,13 +53,6 @@ class DeadlockDetector:
                 if len(self._seen) > _PROBES_REMEMBERED:
                     self._seen.popitem(last=False)
                 self._forward(notice, wait)
-
-    def admit(self, operation: Operation) -> None:
-        """Fails a new operation that was voided before this rank came to it."""
-        key, count = operation.identity
-        for group, failure in [each for each in self.not_yet_reached if each[0].get(key) == count]:
-            self.not_yet_reached.remove((group, failure))
-            self._void(group, failure)
 
     def _prerequisites(self, identity: Identity, step: int, need: str) -> list[Wait]:
         """The waits that must end before this rank sends, or reads, at that step."""
@@ -110,14 +103,3 @@ class DeadlockDetector:
             if peer != self._engine.rank:
                 self._engine.link(peer).notify(notice)
         self.handle(notice)
-
-    def _void(self, group: dict[str, int], failure: Failure) -> None:
-        engine = self._engine
-        if not any(engine.has_begun(identity) for identity in group.items()):
-            self.not_yet_reached.append((group, failure))
-            engine.stalls.is_alert = True
-            return
-        for key, count in group.items():
-            engine.forfeit(key, count, failure)
-            if operation := engine.active.get((key, count)):
-                operation.fail(failure)

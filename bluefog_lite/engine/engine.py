@@ -95,20 +95,19 @@ class Engine:
                 operation.receive(mail)
         self.touched[operation] = None
         if self.stalls.is_alert:
-            self.stalls.admit(operation)
+            self.stalls.mind_absent_peers(operation)
         return operation
 
-    def forfeit(self, key: str, count: int, failure: Failure) -> None:
-        """Uses up the counts as far as `count`, for calls that will send nothing."""
-        for skipped in range(self.counts.get(key, 0) + 1, count + 1):
-            self.counts[key] = skipped
-            self.history.append(((key, skipped), "", (), failure))
-            for mail in self.early.pop((key, skipped), ()):
-                mail.close()
+    def forfeit(self, key: str, failure: Failure) -> None:
+        """Uses up a count, for a call that will send nothing."""
+        self.counts[key] = count = self.counts.get(key, 0) + 1
+        self.history.append(((key, count), "", (), failure))
+        for mail in self.early.pop((key, count), ()):
+            mail.close()
 
     def step(self) -> bool:
         """Handles what has arrived, without blocking. Returns whether anything moved."""
-        arrivals = self.router.poll()
+        arrivals, pulls = self.router.poll(), []
         for peer, frame in arrivals:
             if frame is None:
                 self.stalls.peer_lost(peer)
@@ -117,12 +116,18 @@ class Engine:
                 self.deliver(parcel.identity, parcel)
             elif frame[0] == frames.NOTICE:
                 self.stalls.handle(peer, json.loads(frame[1:]))
+            elif frame[0] == frames.PULL:
+                pulls.append((peer, frame))
             else:
                 self.link(peer).handle(frame)
-        if self.touched:
-            self.advance()
-            return True
-        return bool(arrivals)
+        moved = bool(arrivals or self.touched)
+        try:
+            if self.touched:
+                self.advance()
+        finally:
+            for peer, frame in pulls:  # last, or our own pulls would queue behind all this data
+                self.link(peer).handle(frame)
+        return moved
 
     def advance(self) -> None:
         touched, self.touched = self.touched, {}
@@ -137,7 +142,7 @@ class Engine:
         operation = self.active.get(identity)
         if operation is not None:
             operation.receive(mail)
-        elif self.has_left:
+        elif self.has_left and identity[0] != frames.FAREWELL:
             mail.close()
         elif self.has_begun(identity):
             self.discard(mail)
@@ -180,8 +185,8 @@ class Engine:
     def leave(self) -> None:
         """This rank will start nothing more. It still serves what it has started."""
         self.has_left = True
-        while self.early:
-            for mail in self.early.popitem()[1]:
+        for identity in [each for each in self.early if each[0] != frames.FAREWELL]:
+            for mail in self.early.pop(identity):
                 mail.close()
         for link in self._links.values():
             link.notify({"type": "left"})

@@ -29,6 +29,8 @@ _LONGEST_TEXT = 600
 
 # An operation's key (its name, or its pair) and its count under that key, from 1.
 Identity = tuple[str, int]
+# The key of the barriers at which ranks part: the only thing that one starts after leaving.
+FAREWELL = "at the end"
 
 
 def shorten(text: str) -> str:

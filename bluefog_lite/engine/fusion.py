@@ -37,10 +37,6 @@ class Layout:
                     self.nbytes = stop + (-stop % ALIGNMENT if len(specs) > 1 else 0)
             self.segments.append((dtype, self.nbytes))
 
-    def segments_within(self, start: int, stop: int) -> list[Segment]:
-        """The segments of these bytes, counted from `start`."""
-        return [(dtype, min(end, stop) - start) for dtype, end in self.segments if end > start]
-
     def pack(self, tensors: Sequence[torch.Tensor], into: Buffer, mixer: Mixer) -> None:
         """Copies the values in, whatever the tensors' strides, types and devices."""
         for tensor, (dtype, shape), (start, stop) in self._each(tensors):
@@ -71,6 +67,13 @@ class Layout:
             for (dtype, shape), (start, stop) in zip(self.specs, self.spans, strict=True)
         ]
 
+    def views_of(self, view: memoryview) -> list[torch.Tensor]:
+        """The same, valid only while the bytes' owner lives."""
+        return [
+            as_tensor(view[start:stop], dtype).view(shape)
+            for (dtype, shape), (start, stop) in zip(self.specs, self.spans, strict=True)
+        ]
+
     def _each(
         self, tensors: Sequence[torch.Tensor]
     ) -> "zip[tuple[torch.Tensor, Spec, tuple[int, int]]]":
@@ -78,6 +81,11 @@ class Layout:
 
 
 layout_for = lru_cache(maxsize=1024)(Layout)
+
+
+def segments_within(segments: Sequence[Segment], start: int, stop: int) -> list[Segment]:
+    """The segments of these bytes, counted from `start`."""
+    return [(dtype, min(end, stop) - start) for dtype, end in segments if end > start]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What a nonblocking call returns."""
 
+import threading
 from typing import Any, Generic, TypeVar
 
 from bluefog_lite.engine.operation import Operation
@@ -11,13 +12,14 @@ Result = TypeVar("Result")
 class Handle(Generic[Result]):
     """An operation that has been started. Give it to `poll`, `wait` or `synchronize`."""
 
-    __slots__ = ("_error", "_operation", "_progress", "_result")
+    __slots__ = ("_error", "_lock", "_operation", "_progress", "_result")
 
     def __init__(self, progress: Progress, operation: Operation) -> None:
         self._progress = progress
         self._operation: Operation | None = operation
+        self._lock = threading.Lock()
         self._result: Any = None
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def poll(self) -> bool:
         operation = self._operation
@@ -25,21 +27,28 @@ class Handle(Generic[Result]):
             self._conclude()
         return self._operation is None
 
-    def wait(self) -> Result:
+    def finish(self) -> None:
+        """Waits, and keeps the result or the error for `wait`."""
         operation = self._operation
         if operation is not None:
-            self._progress.wait(operation)
-            self._conclude()
+            try:
+                self._progress.wait(operation)
+            finally:  # an interrupt ends the operation too, and may leave something to undo
+                if operation.done:
+                    self._conclude()
+
+    def wait(self) -> Result:
+        self.finish()
         if self._error is not None:
             raise self._error
         result: Result = self._result
         return result
 
     def _conclude(self) -> None:
-        with self._progress.engine.lock:  # several threads may hold one handle
+        with self._lock:  # several threads may hold one handle
             if self._operation is not None:
                 try:
                     self._result = self._operation.conclude()
-                except Exception as error:
+                except BaseException as error:
                     self._error = error
                 self._operation = None

@@ -52,9 +52,9 @@ class Failure:
 class Refusal:
     """A peer's word that it will send no more for an operation."""
 
-    peer: int
+    peer: int | None  # None speaks for all
     failure: Failure
-    revoked: bool  # what it has lent is void too
+    revoked: bool = False  # what it has lent is void too
 
     def close(self) -> None:
         pass
@@ -86,6 +86,9 @@ class Operation:
         """Sends the messages of the current step."""
         key, count = self.identity
         exchange = self.task.exchanges[self.step]
+        prepare, exchange.prepare = exchange.prepare, None
+        if prepare is not None:
+            prepare()
         label = frames.make_label(key, self.task.description)
         envelope = (label, self.task.addressed, self.step, count, exchange.rows)
         for peer, payload, weight in exchange.sends:
@@ -183,6 +186,9 @@ class Operation:
         return self.step <= step < len(exchanges) and peer in exchanges[step].sources
 
     def _refused(self, refusal: Refusal) -> None:
+        if refusal.peer is None:
+            self.fail(refusal.failure)
+            return
         for step in range(self.step, len(self.task.exchanges)):
             if self._expects(step, refusal.peer) and (
                 refusal.revoked or (step, refusal.peer) not in self._parcels

@@ -7,10 +7,9 @@ the threads that wait, one sleeps in the transports, and the others sleep until 
 
 import logging
 import sys
-import sysconfig
 import threading
 from collections.abc import Callable
-from typing import Any
+from traceback import walk_stack
 
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.operation import Failure, Operation
@@ -20,7 +19,11 @@ from bluefog_lite.errors import BluefogError
 logger = logging.getLogger(__name__)
 
 _LOOK_IN_EVERY = 0.025
-_LIBRARY_PATHS = ("<frozen", *{sysconfig.get_path(name) for name in ("stdlib", "purelib")})
+# Where the threads come from that many processes have, and that run nothing of the user's.
+_NEVER_CALL = (
+    "bluefog_lite.engine", "bluefog_lite.transport", "tqdm.", "torch.utils.data.",
+    "multiprocessing.queues", "multiprocessing.resource_sharer", "tensorboard", "wandb.",
+)  # fmt: skip
 
 
 class Progress:
@@ -91,9 +94,10 @@ class Progress:
             self._needed.set()
             self.engine.router.wake()
             self._thread.join()
-        for operation in list(self.engine.active.values()):
-            error = BluefogError(f"{operation.title()} had not finished at shutdown")
-            operation.abandon(Failure.raised(self.engine.rank, error), error)
+        with self.engine.lock:
+            for operation in list(self.engine.active.values()):
+                error = BluefogError(f"{operation.title()} had not finished at shutdown")
+                operation.abandon(Failure.raised(self.engine.rank, error), error)
 
     def _step(self) -> bool:
         engine = self.engine
@@ -173,22 +177,19 @@ class Progress:
         if len(blocked) != 1:
             return None
         thread, operation = blocked[0]
-        if self._thread is not None and _another_thread_may_call({thread, self._thread.ident}):
+        if self._thread is not None and _another_thread_may_call(thread):
             return None
         return operation
 
 
-def _another_thread_may_call(ours: set[int | None]) -> bool:
-    """Any other thread may, but for a daemon that runs only library code, as tqdm's does."""
+def _another_thread_may_call(caller: int) -> bool:
     stacks = sys._current_frames()
     for thread in threading.enumerate():
-        if thread.ident in ours or thread.ident not in stacks:
-            continue
-        if not thread.daemon:
-            return True
-        frame: Any = stacks[thread.ident]
-        while frame is not None:
-            if not frame.f_code.co_filename.startswith(_LIBRARY_PATHS):
+        if thread.ident != caller and thread.ident in stacks:
+            modules = [
+                frame.f_globals.get("__name__", "") for frame, _ in walk_stack(stacks[thread.ident])
+            ]
+            target = next((module for module in reversed(modules) if module != "threading"), "")
+            if not target.startswith(_NEVER_CALL):
                 return True
-            frame = frame.f_back
     return False

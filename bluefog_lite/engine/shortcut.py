@@ -19,6 +19,7 @@ from bluefog_lite.compute.stores import StoreChoice
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.link import MESSAGE_COST, Loan
+from bluefog_lite.engine.operation import Failure
 from bluefog_lite.transport.base import LONGEST_BODY, TICKET
 
 try:
@@ -84,12 +85,7 @@ class Shortcut:
         description, label, nbytes, kernel_type = facts
         count = engine.counts.get(key, 0) + 1
         route = self._route or self._find_route()
-        if (
-            route is None
-            or (key, count) in engine.early
-            or engine.stalls.deadlocks.not_yet_reached
-            or engine.router.is_busy_locally()
-        ):
+        if route is None or (key, count) in engine.early or engine.router.is_busy_locally():
             return None
         kind = frames.INLINE if nbytes <= LONGEST_BODY else frames.SHARED
         head = frames.HEADER.pack(kind, self._addressed, len(label), 0, count, nbytes, 0, 1.0)
@@ -120,6 +116,13 @@ class Shortcut:
         engine.counts[key] = count
         engine.history.append(((key, count), description, self._destinations, None))
         return outcome
+
+    def revoke(self, key: str, error: BaseException) -> None:
+        """For a call that an interrupt has kept from reaching the engine. It may have lent."""
+        engine = self._engine
+        identity, failure = (key, engine.counts.get(key, 0) + 1), Failure.raised(engine.rank, error)
+        for peer in self._destinations:
+            engine.refuse(peer, identity, failure, revoked=True)
 
     def _shared(
         self, route: "_shortcut.Route", head: bytes, facts: Facts, tensor: torch.Tensor

@@ -34,7 +34,7 @@ class Mix:
     def __init__(
         self, out: Buffer, own: Buffer, position: int, factors: Factors, segments: Sequence[Segment]
     ) -> None:
-        self.mixed = 0
+        self.written = self._mixed = 0  # an interrupt can come between the two
         self._out = out
         self._own = own
         self._position = position
@@ -60,20 +60,21 @@ class Mix:
     def drain(self, mixer: Mixer) -> bool:
         out = self._out.view
         for dtype, stop in self._segments:
-            while self.mixed < stop:
+            while self._mixed < stop:
                 inputs = [parcel.peek() for parcel in self._parcels]
-                inputs.insert(self._position, self._own.view[self.mixed : stop])
+                inputs.insert(self._position, self._own.view[self._mixed : stop])
                 length = min(map(len, inputs))
                 if not length:
                     return False
+                self.written = self._mixed + length
                 mixer.mix(
-                    out[self.mixed : self.mixed + length],
+                    out[self._mixed : self._mixed + length],
                     [view[:length] for view in inputs],
                     self._factors,
                     dtype,
                     len(out) >= BYPASS_CACHE_FROM and self._out is not self._own,
                 )
-                self.mixed += length
+                self._mixed += length
                 for parcel in self._parcels:
                     parcel.advance(length)
         return True

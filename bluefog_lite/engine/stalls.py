@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine.deadlocks import DeadlockDetector
+from bluefog_lite.engine.frames import FAREWELL
 from bluefog_lite.engine.operation import DATA, TRANSFER, Failure, Operation, Refusal
 from bluefog_lite.errors import PeerLostError, StallError
 
@@ -39,7 +40,7 @@ class _Inquiry:
 class StallMonitor:
     def __init__(self, engine: "Engine") -> None:
         self.timeout = DEFAULT_TIMEOUT
-        self.is_alert = False  # whether a new operation may be doomed from the start
+        self.is_alert = False  # whether a peer has left or died
         self.lost: set[int] = set()
         self.deadlocks = DeadlockDetector(engine)
         self._engine = engine
@@ -60,10 +61,6 @@ class StallMonitor:
                 elif now - operation.stalled_since >= min(_ASK_AFTER, self.timeout):
                     self._look_into(operation, now - operation.stalled_since)
 
-    def admit(self, operation: Operation) -> None:
-        self.deadlocks.admit(operation)
-        self._mind_absent_peers(operation)
-
     def peer_lost(self, peer: int) -> None:
         self.lost.add(peer)
         self._peer_absent()
@@ -83,9 +80,9 @@ class StallMonitor:
     def _peer_absent(self) -> None:
         self.is_alert = True
         for operation in list(self._engine.active.values()):
-            self._mind_absent_peers(operation)
+            self.mind_absent_peers(operation)
 
-    def _mind_absent_peers(self, operation: Operation) -> None:
+    def mind_absent_peers(self, operation: Operation) -> None:
         for peer, need in [] if operation.done else operation.waits():
             if peer in self.lost:
                 text = f"rank {self._engine.rank} needs rank {peer}, which has died."
@@ -102,7 +99,7 @@ class StallMonitor:
         # A peer that only has yet to read may itself be waiting for the one that is late.
         late = sorted({p for p, need in waits if need in (DATA, TRANSFER)} or {p for p, _ in waits})
         story = f"rank {self._engine.rank} has waited {waited:.0f} s for {_ranks(late)}"
-        if waited >= self.timeout:
+        if waited >= self.timeout and operation.identity[0] != FAREWELL:
             text = f"{story}. If that is only slow, raise bf.init(timeout={self.timeout:g})."
             operation.abandon(Failure(StallError.__name__, text, tuple(late)))
             return
@@ -110,7 +107,7 @@ class StallMonitor:
         if waited >= WARN_AFTER and operation.is_wanted and not inquiry.warned:
             inquiry.warned = True
             logger.warning("%s: %s, and gives up at %g s", operation.title(), story, self.timeout)
-        pause = _ASK_EVERY if operation.is_wanted else inquiry.asked_at
+        pause = _ASK_EVERY if operation.is_wanted else min(inquiry.asked_at, _ASK_EVERY * 5)
         if not inquiry.asked_at or waited >= inquiry.asked_at + pause:
             inquiry.asked_at = waited
             for peer, need in waits:
@@ -120,7 +117,7 @@ class StallMonitor:
                 inquiry.probe_at = waited + min(waited, 30.0)  # a probe may visit every rank
                 self.deadlocks.probe(operation)
             if self.lost:
-                self._mind_absent_peers(operation)
+                self.mind_absent_peers(operation)
 
     def _ask(self, operation: Operation, peer: int) -> None:
         self._engine.link(peer).notify(
@@ -142,7 +139,7 @@ class StallMonitor:
         """Why this rank will send the asker no more for an operation; None if it still may."""
         engine, identity = self._engine, tuple(question["of"])
         if not engine.has_begun(identity):
-            if not engine.has_left:
+            if not engine.has_left or identity[0] == FAREWELL:
                 return None
             text = (
                 f"rank {asker} needs rank {engine.rank}, which has left after "

@@ -18,6 +18,7 @@ class Exchange:
     sources: Sequence[int] = ()
     sink: Sink | None = None
     rows: int = 0  # for the receiver, if the length may differ between ranks
+    prepare: Callable[[], None] | None = None  # fills in what only earlier steps could tell
 
 
 @dataclass(slots=True)

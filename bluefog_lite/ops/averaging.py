@@ -37,11 +37,16 @@ def average(call: Call, kind: str, tensor: Any, mixing: Mixing) -> Any:
         and (facts := _facts(call.key, kind, tensor.dtype, tensor.shape))
     ):
         with call.context.engine.lock:
-            outcome = shortcut.average(call.key, facts, tensor)
-            if type(outcome) is torch.Tensor:
-                return outcome
-            assert not isinstance(outcome, torch.Tensor)
-            handle = start_average(call, kind, tensor, mixing, blocking=True, sent=outcome)
+            try:
+                outcome = shortcut.average(call.key, facts, tensor)
+                if type(outcome) is torch.Tensor:
+                    return outcome
+                assert not isinstance(outcome, torch.Tensor)
+                handle = start_average(call, kind, tensor, mixing, blocking=True, sent=outcome)
+            except BaseException as error:
+                if not call.started:
+                    shortcut.revoke(call.key, error)
+                raise
         return handle.wait()
     return start_average(call, kind, tensor, mixing, blocking=True).wait()
 
@@ -80,10 +85,10 @@ def start_average(
     elif operand.is_plain:
         out = operand.own_bytes()
         task.finish = lambda: mark_changed(tensor)
-        task.undo = lambda: engine.mixer.copy(out.view[: mix.mixed], payload.view[: mix.mixed])
+        task.undo = lambda: engine.mixer.copy(out.view[: mix.written], payload.view[: mix.written])
     else:
         out = engine.pool.take(operand.layout.nbytes)
-        task.finish = lambda: operand.write_back(out)
+        task.finish = lambda: operand.deliver(out, in_place=True)
     exchange.sources = mixing.sources
     exchange.sink = mix = Mix(
         out, payload, mixing.position, mixing.factors, operand.layout.segments

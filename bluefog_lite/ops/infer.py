@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bluefog_lite.ops.gathering import gather_task
+from bluefog_lite.ops.allgather import start_allgather
 from bluefog_lite.ops.peers import checked_ranks
 from bluefog_lite.runtime.context import Call
 
@@ -38,9 +38,7 @@ def _infer(argument: str, given: Iterable[int], with_matrix: bool) -> Inferred:
         if (rank, rank) in pairs:
             raise ValueError(f"{argument} must not name the rank itself")
         mine = torch.tensor(pairs, dtype=torch.int64, device="cpu").reshape(-1, 2)
-        everyone = range(size)
-        task = gather_task(call.context.engine, f"infer {argument}", mine, everyone, everyone, True)
-        naming, named = call.start(task, blocking=True).wait().numpy().T
+        naming, named = start_allgather(call, f"infer {argument}", mine, True).wait().numpy().T
     opposite: list[int] = naming[named == rank].tolist()
     if not with_matrix:
         return opposite

@@ -3,9 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.ops.gathering import gather_task
-from bluefog_lite.ops.operand import Tensors
+from bluefog_lite.engine.parcels import Parcel
+from bluefog_lite.engine.sinks import Place
+from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.ops.gathering import Gathering
+from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.peers import checked_ranks
 from bluefog_lite.ops.weights import mixing_for
 from bluefog_lite.runtime.context import Call
@@ -64,9 +69,37 @@ def _start(
                 raise ValueError(
                     "a rank may name itself in both src_ranks and dst_ranks, or neither"
                 )
-        task = gather_task(
-            context.engine, "neighbor_allgather", tensor, sources, destinations, blocking
-        )
+        task = _task(context.engine, tensor, sources, destinations, blocking)
         task.addressed = src_ranks is not None
-        task.advice = "src_ranks here must mirror dst_ranks there."
         return call.start(task, blocking)
+
+
+def _task(
+    engine: Engine, tensor: Any, sources: list[int], destinations: list[int], blocking: bool
+) -> Task:
+    operand = Operand(engine, tensor)
+    gathering = Gathering(engine, operand)
+    peers = [peer for peer in destinations if peer != engine.rank]
+    own = gathering.payload(operand, peers, blocking)
+
+    def places(parcels: list[Parcel]) -> list[Buffer]:
+        sizes = {parcel.peer: (parcel.rows, parcel.nbytes) for parcel in parcels}
+        sizes[engine.rank] = (gathering.rows, len(own.view))
+        room = dict(zip(sources, gathering.make_room([sizes[s] for s in sources]), strict=True))
+        if engine.rank in room:
+            engine.mixer.copy(room[engine.rank].view, own.view)
+        return [room[parcel.peer] for parcel in parcels]
+
+    exchange = Exchange(
+        [(peer, own, 1.0) for peer in peers],
+        [peer for peer in sources if peer != engine.rank],
+        Place(places),
+        gathering.rows,
+    )
+    return Task(
+        f"neighbor_allgather {gathering.text}",
+        [exchange],
+        gathering.finish,
+        lends_user_memory=own.owner is tensor,
+        advice="src_ranks here must mirror dst_ranks there.",
+    )

@@ -7,6 +7,7 @@ import torch
 
 from bluefog_lite.compute.buffer import Buffer, bytes_of
 from bluefog_lite.compute.mixing import KERNEL_TYPES
+from bluefog_lite.compute.pool import POOLED_ABOVE
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.fusion import Layout, is_plain, layout_for, type_name
 
@@ -65,10 +66,19 @@ class Operand:
         result = pool.tensor(self.given.shape, self.given.dtype, layout.nbytes)
         return Buffer(bytes_of(result), result), lambda: on_device(result, devices[0])
 
-    def write_back(self, source: Buffer, layout: Layout | None = None) -> Any:
-        """Overwrites the user's tensors, and returns them as they were given."""
-        (layout or self.layout).unpack(source, self.tensors, self._engine.mixer)
-        return self.given
+    def deliver(self, source: Buffer, in_place: bool, layout: Layout | None = None) -> Any:
+        """The values in a buffer from the pool: written over the user's tensors, or as new ones."""
+        layout = layout or self.layout
+        if in_place:
+            layout.unpack(source, self.tensors, self._engine.mixer)
+            return self.given
+        if not self.is_list and layout.nbytes <= POOLED_ABOVE:  # in torch's own, resizable memory
+            return layout.views_of(source.view)[0].to(
+                self.given.device, self.given.dtype, copy=True
+            )
+        pairs = zip(layout.tensors_on(source), self.tensors, strict=True)
+        results = [result.to(like.device, like.dtype) for result, like in pairs]
+        return results if self.is_list else results[0]
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """All the state of one rank. A process has one context, and each simulated rank has its own."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import TracebackType
@@ -13,7 +14,7 @@ from bluefog_lite.engine.operation import Failure
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.runtime.job import Job
+from bluefog_lite.runtime.job import Job, Meeting
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.topologies import Topology
 
@@ -26,14 +27,18 @@ class Context:
     topology: Topology
 
     def __init__(self, job: Job, engine: Engine, progress: Progress, machines: Machines) -> None:
-        self.rank = job.rank
-        self.size = job.size
+        self.rank = engine.rank
+        self.size = engine.size
         self.job = job
         self.engine = engine
         self.progress = progress
         self.machines = machines
         self.machine_topology: Topology | None = None
         self.topologies_seen: set[str] = set()
+        self.meeting: Meeting | None = None
+        self.seed = 0
+        self.seeds_asked: list[int | None] = []  # by the last `init` that agreed on one, if any
+        self.native_turn = threading.Lock()  # the library's own collectives have no names
         self.skips_negotiation = False
 
 
@@ -45,6 +50,8 @@ class Slot:
         self.join = join  # in place of joining the process's real job
         self.why_empty = "call bf.init() first"
 
+
+SETTING_UP = "of the set-up"  # such calls are counted apart, so that a stray one shifts no data
 
 process_slot = Slot()
 slot: ContextVar[Slot] = ContextVar("bluefog_slot", default=process_slot)
@@ -63,15 +70,14 @@ class Call:
     __slots__ = ("context", "key", "started")
 
     def __init__(self, name: str | None = None, among: str = "") -> None:
-        """Calls are counted by their name, and by `among` if not all ranks make them."""
+        """Calls are counted by their name, and apart from all others if `among` is given."""
         self.context = current()
         self.started = False
         self.key = among
         if isinstance(name, str):
             self.key = f"{shorten(repr(str(name)))} {among}".rstrip()
         elif name is not None:
-            with self:
-                raise TypeError(f"name must be a string or None, not {type(name).__name__}")
+            raise TypeError(f"name must be a string or None, not {type(name).__name__}")
 
     def __enter__(self) -> "Call":
         return self
@@ -82,8 +88,7 @@ class Call:
         if error is not None and not self.started:
             engine = self.context.engine
             with engine.lock:
-                count = engine.counts.get(self.key, 0) + 1
-                engine.forfeit(self.key, count, Failure.raised(engine.rank, error))
+                engine.forfeit(self.key, Failure.raised(engine.rank, error))
 
     def start(self, task: Task, blocking: bool, lent: Sequence[Loan] | None = None) -> Handle[Any]:
         """`blocking` promises that the caller waits for the handle next."""

@@ -1,44 +1,41 @@
-"""What a rank needs from whatever started its job: a way to meet the others, and to part."""
+"""What a rank needs from the library that connects it to other hosts."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from bluefog_lite.transport.base import Transport
+import torch
+
+from bluefog_lite.engine.progress import Progress
 
 Card = dict[str, Any]  # what a rank tells all others when it joins; JSON
 
-# Runs the engine until the condition holds.
-WaitUntil = Callable[[Callable[[], bool]], None]
 
-
-class Job(Protocol):
-    rank: int
-    size: int
-
-    def wait_for_all_to_leave(self, wait_until: WaitUntil) -> None:
-        """Returns when every rank has called it."""
-
-    def close(self, wait_until: WaitUntil) -> None:
-        """Lets the messages in flight land, and frees the transports."""
-
-
-class ProcessJob(Job, Protocol):
-    """A job of real processes."""
-
-    transport: Transport
+class Meeting(Protocol):
+    """The way in which the ranks are introduced."""
 
     def exchange_cards(self, card: Card, timeout: float) -> list[Card]:
         """Every rank's card, in rank order."""
 
+    def close(self) -> None: ...
 
-class LoneJob:
-    """A process that no launcher started: rank 0 of 1."""
 
-    rank = 0
-    size = 1
+class Helpers(NamedTuple):
+    progress: Progress
+    allgather: Callable[[bytes], list[bytes]]
 
-    def wait_for_all_to_leave(self, wait_until: WaitUntil) -> None:
-        pass
 
-    def close(self, wait_until: WaitUntil) -> None:
-        pass
+class Job:
+    """This one connects to nothing: it is a lone process's, or a simulated rank's."""
+
+    backend = "none"
+    has_allreduce = False
+
+    def allreduce(self, flat: torch.Tensor, helpers: Helpers) -> None:
+        """The library's own sum, in place. All ranks are known to be making this call."""
+        raise TypeError("this job has no library with an allreduce")
+
+    def close(self, progress: Progress) -> None:
+        """Lets the messages in flight land, and frees the transport. All ranks have left."""
+
+    def abort(self) -> None:
+        """Frees what would keep a failed process from exiting, and waits for nobody."""

@@ -1,28 +1,33 @@
 """Makes the context of a real process: meets the other ranks, and chooses the transports."""
 
+import contextlib
 import logging
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import PROTOCOL_VERSION
 from bluefog_lite.engine.progress import Progress
-from bluefog_lite.errors import MismatchError
-from bluefog_lite.runtime import launchers, settings
+from bluefog_lite.engine.stalls import DEFAULT_TIMEOUT
+from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.job import Card, LoneJob, ProcessJob
+from bluefog_lite.runtime.gloo_job import GlooJob
+from bluefog_lite.runtime.job import Card, Job, Meeting
+from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
 from bluefog_lite.runtime.machines import Machines
-from bluefog_lite.runtime.mpi_job import MpiJob
-from bluefog_lite.transport import shared_memory
+from bluefog_lite.runtime.mpi_job import MpiJob, MpiMeeting, MpiUnusableError
+from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
+from bluefog_lite.runtime.reporting import report
+from bluefog_lite.runtime.wiring import Wiring, choose_wiring, gloo_address
+from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.channels import HAS_RINGS
 from bluefog_lite.transport.router import Router
-
-if TYPE_CHECKING:
-    from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 
 logger = logging.getLogger(__name__)
 
@@ -30,56 +35,119 @@ _SPIN_SECONDS = 1e-3
 _CROWDED_SPIN_SECONDS = 100e-6  # when ranks share cores, the peer may be waiting for this one
 
 
-def join_process(timeout: float) -> Context:
+def join_process(options: Options) -> Context:
     ranks_per_machine = settings.integer("BLUEFOG_NODES_PER_MACHINE", least=1)
     share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
-    size = launchers.launched_size()
-    launchers.report("joining")
-    if size is None or size == 1:
+    launch = find_launch(options)
+    rank, size, timeout = launch.rank, launch.size, options.timeout or DEFAULT_TIMEOUT
+    report("joining all" if size == launched_size() else "joining some")
+    if size == 1:
+        choose_wiring(options.interface, options.transport, "mpi")  # only to check the arguments
+        logger.info("rank 0 of 1, as %s", launch.why)
         engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_my_cores())))
-        return Context(LoneJob(), engine, Progress(engine), Machines([0]))
+        return Context(Job(), engine, Progress(engine), Machines([0]))
 
-    job: ProcessJob = MpiJob(size, timeout)
-    local = _listen_locally(job.rank) if share_memory else None
-    card = {
-        "protocol": PROTOCOL_VERSION,
-        "host": socket.gethostname(),
-        "ranks_per_machine": ranks_per_machine,
-        "cores": _my_cores(),
-        "reach": local and shared_memory.reach(),
-        "address": local and local.address,
-        "rings": HAS_RINGS,
-    }
-    cards = job.exchange_cards(card, timeout)
-    _require_same(cards, "protocol", "protocol version", "Install one version on all machines.")
-    _require_same(cards, "ranks_per_machine", "BLUEFOG_NODES_PER_MACHINE", "Set it alike on all.")
+    meeting, backend, wiring = _open_meeting(launch, options, timeout)
+    with contextlib.ExitStack() as undo:
+        local = _listen_locally(rank) if share_memory else None
+        if local is not None:
+            undo.callback(local.close)
+        card: Card = {
+            "protocol": PROTOCOL_VERSION,
+            "host": socket.gethostname(),
+            "backend": backend,
+            "ranks_per_machine": ranks_per_machine,
+            "cores": _my_cores(),
+            "network": _network(),
+            "user": os.geteuid(),
+            "address": local and local.address,
+            "rings": HAS_RINGS,
+        }
+        cards = meeting.exchange_cards(card, timeout)
+        _require_same(cards, "protocol", "protocol version", "Install one version everywhere.")
+        _require_same(cards, "backend", "backend", "Choose one with backend=.")
+        _require_same(cards, "ranks_per_machine", "BLUEFOG_NODES_PER_MACHINE", "Set it alike.")
+        hosts = [(other["host"], other["network"]) for other in cards]
+        near = {
+            peer: cards[peer]["address"] for peer in range(size) if _can_share(card, cards[peer])
+        }
+        needs_network = len(near) < size
+
+        job: Job
+        remote: Transport | None
+        if backend == "mpi":
+            assert isinstance(meeting, MpiMeeting)
+            job = MpiJob(meeting)
+            remote = job.transport if needs_network else None
+        else:
+            is_one_host = len({other["network"] for other in cards}) == 1
+            job = GlooJob(rank, size, gloo_address(wiring, is_one_host, launch.board_host))
+            undo.callback(job.abort)
+            remote = job.connect(meeting, timeout) if needs_network else None
+        undo.pop_all()
 
     cores = _share_of_cores(card, cards)
-    near = {
-        peer: other["address"]
-        for peer, other in enumerate(cards)
-        if local and peer != job.rank and other["reach"] == card["reach"]
-    }
+    near.pop(rank, None)
     if local and near:
-        use_rings = all(cards[peer]["rings"] for peer in [job.rank, *near])
+        use_rings = all(cards[peer]["rings"] for peer in [rank, *near])
         local.introduce(near, use_rings, _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS)
     elif local:
         local.close()
         local = None
-    router = Router(job.transport if len(near) < job.size - 1 else None, local, near)
-    pool = Pool(local.file if local else None)
-    engine = Engine(job.rank, job.size, router, pool, Mixer(max(1, int(cores))))
-    logger.info("rank %d of %d: %d peers by shared memory", job.rank, job.size, len(near))
-    machines = Machines([other["host"] for other in cards], ranks_per_machine)
-    return Context(job, engine, Progress(engine), machines)
+    logger.info(
+        "rank %d of %d, as %s: %d peers by shared memory, and %d by %s over %s",
+        *(rank, size, launch.why, len(near), size - 1 - len(near), backend, wiring.why),
+    )
+    pool, mixer = Pool(local.file if local else None), Mixer(max(1, int(cores)))
+    engine = Engine(rank, size, Router(remote, local, near), pool, mixer)
+    context = Context(job, engine, Progress(engine), Machines(hosts, ranks_per_machine))
+    context.meeting = meeting
+    return context
 
 
-def _listen_locally(rank: int) -> "SharedMemoryTransport | None":
+def _open_meeting(launch: Launch, options: Options, timeout: float) -> tuple[Meeting, str, Wiring]:
+    """MPI where it can introduce the ranks, as only it has RDMA in common builds; else gloo."""
+
+    def wired_for(backend: str) -> Wiring:
+        wiring = choose_wiring(options.interface, options.transport, backend)
+        wiring.export()
+        return wiring
+
+    if launch.has_mpi and not (launch.board and options.backend == "gloo"):
+        backend = "gloo" if options.backend == "gloo" else "mpi"
+        wiring = wired_for(backend)
+        try:
+            return MpiMeeting(options.comm, launch.size, timeout), backend, wiring
+        except MpiUnusableError as error:
+            if launch.board is None or options.backend == "mpi":
+                raise
+            logger.info("gloo takes the place of MPI: %s", error)
+    if launch.board is None or options.backend == "mpi":
+        raise BluefogError(
+            f'bf.init: backend="mpi" needs ranks that MPI has started, but {launch.why}. '
+            "Use bfrun --backend mpi, or mpiexec."
+        )
+    wiring, run_id = wired_for("gloo"), options.run_id or launch.run_id
+    return BoardMeeting(launch.board(), run_id, launch.rank, launch.size), "gloo", wiring
+
+
+def _network() -> str:
+    """The same text in processes that have one kernel and one network namespace."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
+        return f"{boot_id.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+    return socket.gethostname()
+
+
+def _can_share(card: Card, other: Card) -> bool:
+    same = all(card[field] == other[field] for field in ("network", "user"))
+    return same and bool(card["address"] and other["address"])
+
+
+def _listen_locally(rank: int) -> SharedMemoryTransport | None:
     if sys.platform != "linux":
         return None
     try:
-        shared_memory.reach()
-        return shared_memory.SharedMemoryTransport(rank)
+        return SharedMemoryTransport(rank)
     except (OSError, AttributeError) as error:
         logger.warning("rank %d cannot share memory (%s), and uses the network", rank, error)
         return None
@@ -93,14 +161,15 @@ def _my_cores() -> list[int]:
 
 def _share_of_cores(card: Card, cards: list[Card]) -> float:
     mine = set(card["cores"])
-    users = sum(other["host"] == card["host"] and bool(mine & {*other["cores"]}) for other in cards)
+    kernel = card["network"].partition("/")[0]
+    users = sum(c["network"].startswith(kernel) and not mine.isdisjoint(c["cores"]) for c in cards)
     return len(mine) / users
 
 
 def _require_same(cards: list[Card], field: str, title: str, cure: str) -> None:
     for rank, card in enumerate(cards):
-        if card[field] != cards[0][field]:
+        if card.get(field) != cards[0].get(field):
             raise MismatchError(
-                f"bf.init: the {title} is {cards[0][field]} on rank 0, "
-                f"but {card[field]} on rank {rank}. {cure}"
+                f"bf.init: the {title} is {cards[0].get(field)} on rank 0, "
+                f"but {card.get(field)} on rank {rank}. {cure}"
             )

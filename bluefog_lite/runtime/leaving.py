@@ -5,18 +5,23 @@ that asks for more that it has left. So a peer that needs it raises, and others 
 """
 
 import atexit
+import contextlib
+import ctypes
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from types import TracebackType
 
-from bluefog_lite.errors import BluefogError, PeerLostError
-from bluefog_lite.runtime import launchers
+from bluefog_lite.engine.frames import FAREWELL
+from bluefog_lite.engine.task import Task
+from bluefog_lite.errors import BluefogError, PeerLostError, StallError
+from bluefog_lite.runtime.barrier import barrier_exchanges
 from bluefog_lite.runtime.context import Context, process_slot
+from bluefog_lite.runtime.launchers import launched_size
 from bluefog_lite.runtime.mpi_job import end_mpi
+from bluefog_lite.runtime.reporting import report
 
 _GRACE_SECONDS = 3.0
 
@@ -25,26 +30,31 @@ def leave(context: Context, patience: float = math.inf) -> None:
     engine, progress = context.engine, context.progress
     deadline = time.monotonic() + patience
 
-    def wait_until(finished: Callable[[], bool]) -> None:
-        def finished_in_time() -> bool:
-            nonlocal deadline
-            now = time.monotonic()
-            if engine.stalls.lost:  # usually that peer has only seen the end a moment sooner
-                deadline = min(deadline, now + 2 * _GRACE_SECONDS)
-            if now > deadline:
-                message = f"rank {context.rank} cannot part from the others"
-                raise PeerLostError(message, engine.stalls.lost)
-            return finished()
+    def meet_the_others() -> None:
+        with engine.lock:
+            farewell = engine.start(FAREWELL, Task("shutdown", barrier_exchanges(context)))
+        progress.wait_until(lambda: farewell.done or time.monotonic() > deadline)
+        if not farewell.done:
+            raise StallError(f"rank {context.rank} has waited in vain for the others to leave")
+        farewell.conclude()
 
-        progress.wait_until(finished_in_time, polled=True)
-
-    with engine.lock:
-        engine.leave()
-    context.job.wait_for_all_to_leave(wait_until)
-    progress.stop()
-    context.job.close(wait_until)
+    try:
+        with engine.lock:
+            engine.leave()
+        meet_the_others()
+        progress.stop()
+        meet_the_others()  # nobody reads anybody's memory any more
+        context.job.close(progress)
+    except BaseException:
+        abort(context)
+        raise
     engine.router.close_local()
     engine.pool.close()
+
+
+def abort(context: Context) -> None:
+    context.progress.stop()
+    context.job.abort()
 
 
 class _ProcessHooks:
@@ -52,28 +62,54 @@ class _ProcessHooks:
 
     def __init__(self) -> None:
         self._pid: int | None = None
-        self._error: BaseException | None = None
+        self._has_failed = self._has_lost_a_peer = False
         self._next_hook = sys.excepthook
+        self._leaving: Context | None = None
         # Now, not in `init`: handlers run in reverse, and the user's may still communicate.
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._in_forked_child)
 
     def watch(self) -> None:
+        """Call it before joining."""
+        if context := self._take_context():
+            self.leave(context)
         if self._pid is None:
             self._pid = os.getpid()
             self._next_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+
+    def leave(self, context: Context, patience: float = math.inf) -> None:
+        self._has_failed = True  # unless it gets to the end
+        report("leaving")
+        leave(context, patience)
+        report("left")
+        self._has_failed = False
+
+    def leave_later(self, context: Context) -> None:
+        self._leaving = context
+        with context.engine.lock:
+            context.engine.leave()
+
+    def _take_context(self) -> Context | None:
+        context, process_slot.context, self._leaving = (
+            process_slot.context or self._leaving,
+            None,
+            None,
+        )
+        return context
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         self._next_hook(kind, error, traceback)
+        context = process_slot.context or self._leaving
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
-        if os.getpid() != self._pid or interactive or (launchers.launched_size() or 1) == 1:
+        is_alone = launched_size() == 1 and (context is None or context.size == 1)
+        if os.getpid() != self._pid or interactive or is_alone:
             return
-        self._error = error
-        launchers.report(f"raised {kind.__name__}: {error}")
-        if process_slot.context is not None:
-            print(f"bluefog: rank {process_slot.context.rank} failed", file=sys.stderr, flush=True)
+        self._has_failed, self._has_lost_a_peer = True, isinstance(error, PeerLostError)
+        report(f"raised {kind.__name__}: {error}")
+        if context is not None:
+            print(f"bluefog: rank {context.rank} failed", file=sys.stderr, flush=True)
         # The user's other threads could keep the process from ever getting to its exit.
         last_resort = threading.Timer(2 * _GRACE_SECONDS, os._exit, [1])
         last_resort.daemon = True
@@ -82,27 +118,23 @@ class _ProcessHooks:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        context, process_slot.context = process_slot.context, None
-        failed = self._error is not None
-        if context is not None and (not failed or isinstance(self._error, PeerLostError)):
-            # The peer that left may have an exit code to give, and can only if all part in order.
-            try:
-                launchers.report("leaving")
-                leave(context, _GRACE_SECONDS if failed else math.inf)
-                launchers.report("left")
-                failed = False
-            except (BluefogError, KeyboardInterrupt):
-                failed = True
-        if failed and context is not None:
-            context.progress.stop()
-        end_mpi(failed)
+        context = self._take_context()
+        if context is not None and self._has_failed and not self._has_lost_a_peer:
+            abort(context)
+        elif context is not None:
+            # A peer that has left may have an exit code to give, and can only if all part in order.
+            with contextlib.suppress(BluefogError, KeyboardInterrupt):
+                self.leave(context, _GRACE_SECONDS if self._has_lost_a_peer else math.inf)
+        end_mpi(self._has_failed)
 
     def _in_forked_child(self) -> None:
-        context, process_slot.context = process_slot.context, None
+        context = self._take_context()
         if context is not None:
             process_slot.why_empty = "a forked child is no rank, and cannot communicate"
             process_slot.join = _refuse_to_join
             context.engine.router.close_local()  # or peers would not notice the parent's death
+            # Never to be freed: gloo's objects would wait for threads that a child does not have.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
 
 
 def _refuse_to_join() -> Context:

@@ -1,15 +1,19 @@
 """`init` and `shutdown`."""
 
-import math
-import numbers
+import secrets
+import sys
+import warnings
 from collections.abc import Callable
+from typing import Any, Literal
 
-from bluefog_lite.engine.stalls import DEFAULT_TIMEOUT
-from bluefog_lite.runtime import launchers, settings
-from bluefog_lite.runtime.context import process_slot, slot
+from bluefog_lite.runtime import settings
+from bluefog_lite.runtime.barrier import meet
+from bluefog_lite.runtime.context import SETTING_UP, Call, Context, Slot, process_slot, slot
 from bluefog_lite.runtime.joining import join_process
 from bluefog_lite.runtime.leaving import leave, process_hooks
 from bluefog_lite.runtime.neighbors import set_topology
+from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.reporting import report
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
 
 
@@ -17,57 +21,102 @@ def init(
     topology_fn: Callable[[int], TopologyLike] | TopologyLike = None,
     is_weighted: bool = False,
     *,
+    backend: Literal["auto", "mpi", "gloo"] = "auto",
+    comm: Any = None,
+    rendezvous: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    run_id: str | None = None,
+    interface: str | None = None,
+    transport: Literal["auto", "tcp", "ibverbs"] = "auto",
+    seed: int | None = None,
     timeout: float | None = None,
 ) -> None:
-    """Joins the job. Without a launcher, this process is rank 0 of 1.
+    """Joins the job, whatever has started it. Without a launcher, this process is rank 0 of 1.
 
-    Calling it again is cheap, and sets the topology again.
+    Calling it again is cheap. It sets the topology again, and the seed and the timeout if they are
+    given. Each keyword but `comm` has a variable too: BLUEFOG_BACKEND, and so on.
 
     Args:
         topology_fn: A function from the number of ranks to a topology, or anything that
             `set_topology` takes. By default the exponential graph.
         is_weighted: As for `set_topology`.
-        timeout: Seconds that an operation may wait for a slow rank; 1800 at first.
+        backend: What connects the hosts. By default MPI if it has started the ranks, else gloo.
+        comm: An mpi4py communicator, whose processes become the ranks.
+        rendezvous: Where ranks without a launcher meet: file:///shared/dir, redis://host:port or
+            tcp://host:port, which rank 0 serves.
+        rank: This process's rank, for a rendezvous.
+        world_size: The number of ranks, for a rendezvous.
+        run_id: Keeps apart the jobs that use one rendezvous at the same time.
+        interface: A network interface or an RDMA device; of a comma list, the first that is up.
+        transport: By default InfiniBand or RoCE where a port is active and the backend can use it.
+        seed: The job's seed. Rank 0's counts, and if it has none it draws one.
+        timeout: Seconds that joining, or an operation, may wait for a slow rank; 1800 at first.
     """
-    if timeout is not None:
-        if not isinstance(timeout, numbers.Real):
-            raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
-        if timeout <= 0 or math.isnan(timeout):
-            raise ValueError(f"timeout must be positive, not {timeout}")
-    mine = slot.get()
-    if mine.context is None:
-        settings.apply_log_level()
-        if mine.join is None:
-            process_hooks.watch()
-        context = mine.join() if mine.join else join_process(timeout or DEFAULT_TIMEOUT)
-        context.topology = Topology(None, False, context.size, "ranks")
-        mine.context, is_first = context, True
-        if mine is process_slot:
-            launchers.report("joined")
-    else:
-        context, is_first = mine.context, False
-    if timeout is not None:
-        context.engine.stalls.timeout = float(timeout)
+    options = Options(
+        backend, comm, rendezvous, rank, world_size, run_id, interface, transport, seed, timeout
+    )
+    context = slot.get().context or join(slot.get(), options)
+    if options.timeout is not None:
+        context.engine.stalls.timeout = float(options.timeout)
+    is_first = not context.seeds_asked
+    if is_first or options.seed not in (None, context.seeds_asked[-1]):
+        context.seeds_asked = [options.seed]
+        _agree_on_seed(context, options.seed)
     given = topology_fn(context.size) if callable(topology_fn) else topology_fn
-    if not is_first:
-        wanted = Topology(given, is_weighted, context.size, "ranks")
+    if not is_first and given is None:
+        wanted = Topology(None, is_weighted, context.size, "ranks")
         if wanted.summary() == context.topology.summary():
             context.topology = wanted  # nothing changes, so the other ranks need not be calling
             return
     set_topology(given, is_weighted)
 
 
+def join(mine: Slot, options: Options) -> Context:
+    settings.apply_log_level()
+    if mine.join is None:
+        process_hooks.watch()
+    mine.context = context = mine.join() if mine.join else join_process(options)
+    context.engine.stalls.timeout = options.timeout or context.engine.stalls.timeout
+    context.topology = Topology(None, False, context.size, "ranks")
+    context.seed = secrets.randbits(32)
+    _agree_on_seed(context, None)
+    if context.meeting is not None:  # all have their cards now
+        context.meeting.close()
+    if mine is process_slot:
+        report("joined")
+    return context
+
+
 def shutdown() -> None:
-    """Leaves the job, and returns when all ranks have. It also runs at exit."""
+    """Leaves the job, and returns when all ranks have. It also runs at exit.
+
+    While an exception is under way it does not wait, as that may have to end the job.
+    """
     mine = slot.get()
     context, mine.context = mine.context, None
-    if context is not None:
-        report = launchers.report if mine is process_slot else lambda event: None
-        report("leaving")
+    if context is None:
+        return
+    if mine is process_slot and sys.exception() is not None:
+        process_hooks.leave_later(context)
+    elif mine is process_slot:
+        process_hooks.leave(context)
+    else:
         leave(context)
-        report("left")
 
 
 def is_initialized() -> bool:
     """Whether this rank is between `init` and `shutdown`."""
     return slot.get().context is not None
+
+
+def _agree_on_seed(context: Context, asked: int | None) -> None:
+    with Call(among=SETTING_UP) as call:
+        offer = (context.seed if asked is None else asked).to_bytes(8)
+        context.seed = int.from_bytes(meet(call, "init", offer))
+    if asked not in (None, context.seed):
+        warnings.warn(
+            f"rank {context.rank} asked for the seed {asked}, but the job's is rank 0's: "
+            f"{context.seed}",
+            stacklevel=3,
+        )

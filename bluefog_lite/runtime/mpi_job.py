@@ -1,21 +1,27 @@
-"""A job that an MPI launcher started."""
+"""A job whose ranks are introduced, and usually connected, by MPI."""
 
 import json
 import sys
 import time
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
+from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, StallError
-from bluefog_lite.runtime.job import Card, WaitUntil
+from bluefog_lite.runtime.job import Card, Helpers, Job
 from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
-from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.mpi import MpiTransport
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Request
+    from mpi4py.MPI import Comm, Request
+
+
+class MpiUnusableError(BluefogError):
+    """There is no MPI library, or it is not the launcher's."""
 
 
 def _load_mpi() -> ModuleType:
@@ -26,7 +32,7 @@ def _load_mpi() -> ModuleType:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        raise BluefogError(
+        raise MpiUnusableError(
             "an MPI launcher started this process, but no MPI library can be loaded. "
             "Install one, for example with: pip install mpich"
         ) from error
@@ -46,52 +52,41 @@ def end_mpi(failed: bool) -> None:
         mpi.Finalize()
 
 
-class MpiJob:
-    def __init__(self, expected_size: int, timeout: float) -> None:
+class MpiMeeting:
+    """On a copy of `comm`, or of the world, so that the user's own messages are not disturbed."""
+
+    def __init__(self, comm: "Comm | None", expected_size: int, timeout: float) -> None:
         mpi = _load_mpi()
         if not mpi.Is_initialized():
             mpi.Init_thread()
-        if mpi.Query_thread() < mpi.THREAD_SERIALIZED:
-            raise BluefogError("MPI was started without thread support, which bluefog_lite needs")
-        self.rank: int = mpi.COMM_WORLD.Get_rank()
-        self.size: int = mpi.COMM_WORLD.Get_size()
-        if self.size != expected_size:
+        given = mpi.COMM_WORLD if comm is None else comm
+        self._rank, self._size = given.Get_rank(), given.Get_size()
+        if self._size != expected_size:
             remove_files(mpi_segments("self"))
-            raise BluefogError(
-                f"the launcher started {expected_size} ranks, but MPI sees {self.size}: the "
+            raise MpiUnusableError(
+                f"the launcher started {expected_size} ranks, but MPI sees {self._size}: the "
                 f"launcher does not belong to the library in use ({mpi.get_vendor()[0]}). Use "
                 "that library's mpiexec, or point MPI4PY_LIBMPI at the launcher's libmpi."
             )
-        self._comm, request = mpi.COMM_WORLD.Idup()
+        if mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+            raise BluefogError("MPI was started without thread support, which bluefog_lite needs")
+        self.comm: Comm
+        self.comm, request = given.Idup()
+        self.is_comm_taken = False
         self._finish(request, timeout)
         remove_files(mpi_segments("self"))  # all ranks have mapped them by now
-        self._mpi_transport = MpiTransport(self._comm)
-        self.transport: Transport = self._mpi_transport
 
     def exchange_cards(self, card: Card, timeout: float) -> list[Card]:
         text = json.dumps(card).encode()
-        length, lengths = np.array([len(text)]), np.empty(self.size, np.int64)
-        self._finish(self._comm.Iallgather(length, lengths), timeout)
-        mine, texts = text.ljust(lengths.max()), np.empty((self.size, lengths.max()), np.uint8)
-        self._finish(self._comm.Iallgather(mine, texts), timeout)
+        length, lengths = np.array([len(text)]), np.empty(self._size, np.int64)
+        self._finish(self.comm.Iallgather(length, lengths), timeout)
+        mine, texts = text.ljust(lengths.max()), np.empty((self._size, lengths.max()), np.uint8)
+        self._finish(self.comm.Iallgather(mine, texts), timeout)
         return [json.loads(row.tobytes()) for row in texts]
 
-    def wait_for_all_to_leave(self, wait_until: WaitUntil) -> None:
-        wait_until(self._comm.Ibarrier().Test)
-
-    def close(self, wait_until: WaitUntil) -> None:
-        # MPI must end with nothing in flight. That holds when two censuses in a row are the same,
-        # with every frame received and no rank busy.
-        transport, last = self._mpi_transport, None
-        while True:
-            mine = np.array([transport.sent, transport.received, transport.is_busy()], np.int64)
-            totals = np.empty_like(mine)
-            wait_until(self._comm.Iallreduce(mine, totals).Test)
-            sent, received, busy = census = totals.tolist()
-            if census == last and sent == received and not busy:
-                break
-            last = census
-        transport.close()
+    def close(self) -> None:
+        if not self.is_comm_taken:
+            self.comm.Free()
 
     def _finish(self, request: "Request", timeout: float) -> None:
         start = time.monotonic()
@@ -99,6 +94,37 @@ class MpiJob:
             waited = time.monotonic() - start
             if waited > timeout:
                 raise StallError(
-                    f"rank {self.rank} has waited {waited:.0f} s for the others to call bf.init()"
+                    f"rank {self._rank} has waited {waited:.0f} s for the others to call bf.init()"
                 )
             time.sleep(min(waited / 16, 0.01))
+
+
+class MpiJob(Job):
+    backend = "mpi"
+    has_allreduce = True
+
+    def __init__(self, meeting: MpiMeeting) -> None:
+        self._comm, meeting.is_comm_taken = meeting.comm, True
+        self.transport = MpiTransport(self._comm)
+
+    def allreduce(self, flat: torch.Tensor, helpers: Helpers) -> None:
+        for start in range(0, len(flat), 2**30):  # Open MPI counts in 31 bits
+            self._sum(flat[start : start + 2**30].numpy(), helpers.progress)
+
+    def close(self, progress: Progress) -> None:
+        # MPI must end with nothing in flight. That holds when two censuses in a row are the same,
+        # with every frame received and no rank busy.
+        transport, last = self.transport, None
+        while True:
+            totals = np.array([transport.sent, transport.received, transport.is_busy()], np.int64)
+            self._sum(totals, progress)
+            sent, received, busy = census = totals.tolist()
+            if census == last and sent == received and not busy:
+                break
+            last = census
+        transport.close()
+
+    def _sum(self, array: NDArray[Any], progress: Progress) -> None:
+        with progress.engine.lock:
+            request = self._comm.Iallreduce(_load_mpi().IN_PLACE, array)
+        progress.wait_until(request.Test, polled=True)

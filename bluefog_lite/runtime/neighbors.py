@@ -3,7 +3,7 @@
 import operator
 
 from bluefog_lite.runtime.barrier import meet
-from bluefog_lite.runtime.context import Call, Context, current
+from bluefog_lite.runtime.context import SETTING_UP, Call, Context, current
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
 from bluefog_lite.topology import Schedule
 from bluefog_lite.topology.schedule import DiGraph
@@ -21,7 +21,7 @@ def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bo
     Raises:
         MismatchError: The ranks gave different topologies. The old one stays in force.
     """
-    with Call() as call:
+    with Call(among=SETTING_UP) as call:
         context = call.context
         new = Topology(topology, is_weighted, context.size, "ranks")
         _agree(call, "set_topology", new)
@@ -58,7 +58,7 @@ def out_neighbor_ranks(round: int | None = None) -> list[int]:
 
 def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
     """As `set_topology`, for the graph between machines."""
-    with Call() as call:
+    with Call(among=SETTING_UP) as call:
         context = call.context
         new = Topology(topology, is_weighted, len(context.machines.members), "machines")
         _agree(call, "set_machine_topology", new)

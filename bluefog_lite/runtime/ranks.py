@@ -41,6 +41,11 @@ def is_homogeneous() -> bool:
     return current().machines.is_homogeneous()
 
 
+def seed() -> int:
+    """The job's seed, which is the same on all ranks."""
+    return current().seed
+
+
 def nccl_built() -> bool:
     """Whether CUDA tensors travel by NCCL. They do not: they go through host memory."""
     return False

@@ -15,32 +15,34 @@ _LOG_LEVELS = {
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
-def _text(variable: str) -> str:
+def text(variable: str) -> str:
     return os.environ.get(variable, "").strip()
 
 
 def switch(variable: str, default: bool) -> bool:
-    text = _text(variable).lower()
-    if text and text not in _SWITCH:
-        raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
-    return _SWITCH.get(text, default)
+    value = text(variable).lower()
+    if value and value not in _SWITCH:
+        raise ValueError(f"{variable} must be 0 or 1, not {value!r}")
+    return _SWITCH.get(value, default)
 
 
 def integer(variable: str, least: int) -> int | None:
-    text = _text(variable)
-    if text and not (text.isdecimal() and int(text) >= least):
-        raise ValueError(f"{variable} must be a whole number of at least {least}, not {text!r}")
-    return int(text) if text else None
+    value = text(variable)
+    if value and not (value.isdecimal() and int(value) >= least):
+        raise ValueError(f"{variable} must be a whole number of at least {least}, not {value!r}")
+    return int(value) if value else None
 
 
 def apply_log_level() -> None:
-    text = _text("BLUEFOG_LOG_LEVEL").lower()
-    if not text:
+    value = text("BLUEFOG_LOG_LEVEL").lower()
+    if not value:
         return
-    if text not in _LOG_LEVELS:
-        raise ValueError(f"BLUEFOG_LOG_LEVEL must be one of {', '.join(_LOG_LEVELS)}, not {text!r}")
+    if value not in _LOG_LEVELS:
+        raise ValueError(
+            f"BLUEFOG_LOG_LEVEL must be one of {', '.join(_LOG_LEVELS)}, not {value!r}"
+        )
     logger = logging.getLogger("bluefog_lite")
-    logger.setLevel(_LOG_LEVELS[text])
+    logger.setLevel(_LOG_LEVELS[value])
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("bluefog %(levelname)s: %(message)s"))

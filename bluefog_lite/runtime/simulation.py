@@ -10,9 +10,10 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.context import Context, Slot, slot
-from bluefog_lite.runtime.job import WaitUntil
-from bluefog_lite.runtime.lifecycle import init, shutdown
+from bluefog_lite.runtime.job import Job
+from bluefog_lite.runtime.lifecycle import join, shutdown
 from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.options import Options
 from bluefog_lite.topology.families import whole_number
 from bluefog_lite.transport.in_process import Cancelled, Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.router import Router
@@ -32,20 +33,6 @@ def simulate(fn: Callable[[], Result], n: int) -> list[Result]:
     return _Simulation(fn, whole_number("n", n, 1)).run()
 
 
-class _SimulatedJob:
-    def __init__(self, rank: int, size: int, have_left: set[int]) -> None:
-        self.rank = rank
-        self.size = size
-        self._have_left = have_left
-
-    def wait_for_all_to_leave(self, wait_until: WaitUntil) -> None:
-        self._have_left.add(self.rank)
-        wait_until(lambda: len(self._have_left) == self.size)
-
-    def close(self, wait_until: WaitUntil) -> None:
-        pass
-
-
 class _Simulation(Generic[Result]):
     def __init__(self, fn: Callable[[], Result], size: int) -> None:
         self._fn = fn
@@ -53,7 +40,7 @@ class _Simulation(Generic[Result]):
         self._scheduler = Scheduler(size)
         self._machines = Machines([0] * size, settings.integer("BLUEFOG_NODES_PER_MACHINE", 1))
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
-        self._jobs: list[tuple[Hub, set[int]]] = []  # ranks may shut down and join again
+        self._hubs: list[Hub] = []  # ranks may shut down and join again
         self._joins = [0] * size
         self._results: dict[int, Result] = {}
         self._error: BaseException | None = None
@@ -83,7 +70,7 @@ class _Simulation(Generic[Result]):
         slot.set(Slot(lambda: self._join(rank)))
         try:
             self._scheduler.begin(rank)
-            init()
+            join(slot.get(), Options())
             self._results[rank] = self._fn()
             shutdown()
         except Cancelled:
@@ -97,11 +84,10 @@ class _Simulation(Generic[Result]):
             self._scheduler.pass_turn()
 
     def _join(self, rank: int) -> Context:
-        if self._joins[rank] == len(self._jobs):
-            self._jobs.append((Hub(self._scheduler, self._size), set()))
-        hub, have_left = self._jobs[self._joins[rank]]
+        if self._joins[rank] == len(self._hubs):
+            self._hubs.append(Hub(self._scheduler, self._size))
+        hub = self._hubs[self._joins[rank]]
         self._joins[rank] += 1
         router = Router(InProcessTransport(hub, rank, self._share_memory))
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
-        job = _SimulatedJob(rank, self._size, have_left)
-        return Context(job, engine, Progress(engine, threaded=False), self._machines)
+        return Context(Job(), engine, Progress(engine, threaded=False), self._machines)

@@ -6,9 +6,10 @@ a bulk channel (`send_bulk`). No method blocks but `sleep`. The engine makes its
 time, except that `sleep`, `patience` and `wake` may run beside the others.
 """
 
+import contextlib
 import math
+import queue
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from mmap import mmap
@@ -37,7 +38,8 @@ class Lane(NamedTuple):
 
 class Transport(ABC):
     def __init__(self) -> None:
-        self._woken = threading.Event()
+        self.alarm: Callback = self.wake  # for threads of its own: wakes whoever waits for it
+        self._woken: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     @abstractmethod
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -61,12 +63,13 @@ class Transport(ABC):
 
     def sleep(self, seconds: float, idle: float) -> None:
         """Waits until `wake`, for so long at most. May return early, as when a frame arrives."""
-        self._woken.wait(seconds)
-        self._woken.clear()
+        with contextlib.suppress(queue.Empty):
+            self._woken.get(timeout=seconds)
 
     def wake(self) -> None:
         """Ends another thread's `sleep`, or its next one."""
-        self._woken.set()
+        if self._woken.empty():
+            self._woken.put(None)
 
     def share(self, buffer: Buffer) -> bytes | None:
         """A ticket with which a peer can `borrow` these bytes, if it can."""

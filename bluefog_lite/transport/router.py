@@ -19,6 +19,8 @@ class Router:
         self._local = local
         self._local_peers = local_peers
         self._transports = [transport for transport in (local, remote) if transport is not None]
+        if remote is not None:
+            remote.alarm = self._transports[0].wake
 
     def transport(self, peer: int) -> Transport:
         transport = self._local if peer in self._local_peers else self._remote

@@ -14,21 +14,16 @@ import socket
 from collections import defaultdict
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.compute.memory import Mapping, SharedFile, map_read_only
+from bluefog_lite.compute.memory import Mapping, SharedFile, is_freed, map_read_only
 from bluefog_lite.transport.base import TICKET, Arrival, Lane, Transport
 from bluefog_lite.transport.channels import HAS_RINGS, Reader, Writer, is_same_user, new_socket
 
 if HAS_RINGS:
     from bluefog_lite.transport import _ring
 
+_PRUNE_BYTES = 512 << 20
 _MOST_MAPPINGS = 8192
 _SPIN_SLICE = 100e-6  # a spin does not notice `wake`, or a new connection
-
-
-def reach() -> str:
-    """The same text in processes that can connect: one kernel, network namespace and user."""
-    with open("/proc/sys/kernel/random/boot_id") as boot_id:
-        return f"{boot_id.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
 
 
 class SharedMemoryTransport(Transport):
@@ -48,6 +43,7 @@ class SharedMemoryTransport(Transport):
         self._rings: dict[int, mmap.mmap] = {}  # by peer
         self._pools: dict[int, int] = {}  # descriptors by peer
         self._mappings: dict[tuple[int, int], Mapping] = {}  # by peer and offset
+        self._bytes_until_pruning = _PRUNE_BYTES
         self._known: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # for the lanes
         self._lost: set[int] = set()
         self._arrivals: list[Arrival] = []
@@ -102,10 +98,9 @@ class SharedMemoryTransport(Transport):
         offset, size, start = TICKET.unpack(ticket)
         mapping = self._mappings.get((peer, offset))
         if mapping is None:
-            if len(self._mappings) >= _MOST_MAPPINGS:
-                self._mappings.clear()  # most are of blocks that the peers have freed
-                for addresses in self._known.values():
-                    addresses.clear()
+            self._bytes_until_pruning -= size
+            if self._bytes_until_pruning < 0 or len(self._mappings) >= _MOST_MAPPINGS:
+                self._prune()
             mapping = self._mappings[peer, offset] = map_read_only(self._pools[peer], offset, size)
         if start == 0:
             self._known[peer][bytes(ticket)] = mapping.address
@@ -149,6 +144,18 @@ class SharedMemoryTransport(Transport):
         self._listener.close()
         self._sockets.close()
         os.close(self._alarm)
+
+    def _prune(self) -> None:
+        """Unmaps the blocks that peers have freed, whose page tables would otherwise pile up."""
+        kept = {
+            (peer, offset): mapping
+            for (peer, offset), mapping in self._mappings.items()
+            if not is_freed(self._pools[peer], offset)
+        }
+        self._mappings = kept if len(kept) < _MOST_MAPPINGS // 2 else {}
+        self._bytes_until_pruning = _PRUNE_BYTES + sum(mapping.size for mapping in kept.values())
+        for addresses in self._known.values():
+            addresses.clear()
 
     def _flush(self, peer: int) -> None:
         try:

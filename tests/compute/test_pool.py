@@ -42,6 +42,18 @@ def test_ever_new_sizes_keep_only_two_tensors_idle(pool):
     assert resident(pool) == 0
 
 
+def test_a_loop_over_several_sizes_settles_on_its_blocks(pool):
+    def one_pass():
+        for size in (40, 19, 33, 12, 1):
+            staged, result = tensor(pool, size * MIB), tensor(pool, size * MIB)
+            assert staged.data_ptr() != result.data_ptr()
+            del staged, result
+        return os.fstat(pool.file.fd).st_size  # it grows with every new block
+
+    one_pass()
+    assert one_pass() == one_pass() and resident(pool) <= (2 * 42 + 16) * MIB
+
+
 def test_many_results_cost_no_descriptors(pool):
     before = len(os.listdir("/proc/self/fd"))
     kept = [tensor(pool, 128 << 10) for _ in range(300)]

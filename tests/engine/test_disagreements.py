@@ -1,5 +1,7 @@
 """Ranks that disagree get an error that explains it, and the next operation works."""
 
+import contextlib
+import signal
 import threading
 import time
 
@@ -107,20 +109,64 @@ def test_an_error_in_a_collective_reaches_any_number_of_ranks(size):
 
 
 @everywhere
-def test_unlike_names_are_a_cycle_and_leave_the_counts_aligned():
+def test_unlike_names_are_a_cycle():
     bf.set_topology("full")
     for length in LENGTHS:
-        with raises_soon(bf.MismatchError, "wait for each other.*'odd one'"):
-            bf.neighbor_allreduce(mine(length), name=None if bf.rank() else "odd one")
-        close(bf.neighbor_allreduce(mine(length, seed=1), name="odd one"), mixed(length, seed=1))
+        with raises_soon(bf.MismatchError, "wait for each other.*'odd one"):
+            bf.neighbor_allreduce(
+                mine(length), name=f"{'usual' if bf.rank() else 'odd one'} {length}"
+            )
+    next_operation_works()
+
+
+@pytest.mark.parametrize("size", [2, 4, 6])
+@pytest.mark.parametrize("slip", [["b", "a"], ["extra", "a", "b"]])
+def test_after_one_slip_later_steps_never_mix_with_each_other(size, slip):
+    def main():
+        bf.set_topology("ring")
+        failed = set()
+        for step in range(6):
+            for name in slip if step == 1 and bf.rank() == 0 else ["a", "b"]:
+                x = torch.tensor(float(step))
+                try:
+                    same(bf.neighbor_allreduce(x, name=name), x)
+                except bf.MismatchError:
+                    failed.add(step)
+        return failed
+
+    assert set.union(*bf.simulate(main, size)) == {1}
+
+
+@on_real_ranks
+def test_an_interrupted_call_does_not_mislead_its_peer():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    bf.set_topology("full")
+    for delay in (50e-6, 300e-6, 0.02):
+        x = torch.ones(LARGE)
+        for _ in range(4):
+            x = bf.neighbor_allreduce(x)
+        bf.barrier()
+        with contextlib.suppress(KeyboardInterrupt, bf.MismatchError):
+            if bf.rank() == 0:
+                signal.setitimer(signal.ITIMER_REAL, 0.002 + delay)
+                busy_until = time.perf_counter() + 0.0018
+                while time.perf_counter() < busy_until:
+                    pass
+            else:
+                time.sleep(0.1)
+            same(bf.neighbor_allreduce(x, name=f"interrupted after {delay}"), torch.ones(LARGE))
+        x.fill_(999)
     next_operation_works()
 
 
 @everywhere
 def test_a_cycle_through_all_ranks():
     with raises_soon(bf.MismatchError, "wait for each other(.*pair_gossip){4}"):
-        bf.pair_gossip(mine(3), (bf.rank() + 1) % 4)
-    close(bf.pair_gossip(mine(3), bf.rank() ^ 1), (mine(3) + of_rank(bf.rank() ^ 1, 3)) / 2)
+        bf.pair_gossip(mine(3), (bf.rank() + 1) % 4, name="round the ring")
+    close(bf.pair_gossip(mine(3), bf.rank() ^ 2), (mine(3) + of_rank(bf.rank() ^ 2, 3)) / 2)
 
 
 @on_real_ranks

@@ -87,7 +87,8 @@ def test_a_rank_that_runs_ahead_waits(length):
     assert bf.simulate(main, 2)[1] <= most
 
 
-def test_a_failure_in_mid_stream_restores_a_tensor_averaged_in_place(monkeypatch):
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_failure_in_mid_stream_restores_a_tensor_averaged_in_place(monkeypatch, error):
     monkeypatch.setenv("BLUEFOG_SHARED_MEMORY", "0")
 
     def main():
@@ -97,12 +98,12 @@ def test_a_failure_in_mid_stream_restores_a_tensor_averaged_in_place(monkeypatch
             return
         mix = mixer.mix
 
-        def fail_on_the_second_piece(*arguments):
+        def fail_after_the_first_piece(*arguments):
             mix(*arguments)
-            mixer.mix = lambda *_: 1 / 0
+            raise error
 
-        mixer.mix = fail_on_the_second_piece
-        with pytest.raises(ZeroDivisionError):
+        mixer.mix = fail_after_the_first_piece
+        with pytest.raises(error):
             bf.neighbor_allreduce_(x)
         same(x, mine(3_000_000))
 

@@ -55,6 +55,17 @@ def test_a_fault_ends_the_job_and_names_the_rank(fault, launcher, variables, cod
     assert job.returncode == code and story in job.stderr, job.stderr
 
 
+def test_an_exception_on_its_way_through_shutdown_ends_the_job():
+    script = rank_script("""
+        try:
+            time.sleep(600) if bf.rank() == 0 else 1 / 0
+        finally:
+            bf.shutdown()
+    """)
+    job = jobs.run([*jobs.bfrun(2), *script], timeout=40)
+    assert job.returncode == 1 and "rank 1 raised ZeroDivisionError" in job.stderr
+
+
 def test_a_rank_that_never_joins_ends_the_job():
     script = (
         "import os\nif os.environ['PMI_RANK'] == '0':\n    import bluefog_lite as bf; bf.init()"

@@ -22,6 +22,7 @@ SIMULATED = {"simulated": "1", "simulated-streaming": "0"}  # BLUEFOG_SHARED_MEM
 REAL = {
     "shared-memory": {},
     "mpi": {"BLUEFOG_SHARED_MEMORY": "0"},
+    "gloo": {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_BACKEND": "gloo"},
     "no-compiler": {"WITHOUT_NATIVE": "1"},
 }
 CHECKS = {}

@@ -21,7 +21,7 @@ class End:
             assert idle < 20, "the transport has stalled"
             arrivals = self.transport.poll()
             assert all(peer == self.peer for peer, _ in arrivals)
-            self.frames += [frame for _, frame in arrivals]
+            self.frames += [frame for _, frame in arrivals if frame is not None]
             if not arrivals and not condition():
                 self.transport.sleep(min(20, self.transport.patience(idle)), idle)
 
@@ -79,6 +79,7 @@ def large_payloads_have_a_way(end):
         assert theirs.view.tobytes() == content(end.peer)[5:]
         end.meet()
         return
+    end.meet()  # a stream always follows a frame, which has connected the pair
     cuts, done = [(0, 7), (7, 1 << 20), (1 << 20, 3 << 20)], []
     inboxes = {stream: end.pool.take(3 << 20) for stream in (1, 2**40)}
     for stream in inboxes:
@@ -106,11 +107,18 @@ def real_ends():
     from mpi4py import MPI
 
     from bluefog_lite.transport.channels import HAS_RINGS
+    from bluefog_lite.transport.gloo import GlooTransport
+    from bluefog_lite.transport.gloo_groups import new_device
     from bluefog_lite.transport.mpi import MpiTransport
     from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 
     rank = MPI.COMM_WORLD.rank
     yield "mpi", End(MpiTransport(MPI.COMM_WORLD.Dup()), rank)
+    gloo = GlooTransport(rank, "127.0.0.1", new_device("127.0.0.1"))
+    gloo.addresses = MPI.COMM_WORLD.allgather(gloo.address)
+    yield "gloo", End(gloo, rank)
+    MPI.COMM_WORLD.Barrier()
+    gloo.close()
     for name, use_rings in (("rings", HAS_RINGS), ("sockets", False)):
         transport = SharedMemoryTransport(rank)
         addresses = dict(enumerate(MPI.COMM_WORLD.allgather(transport.address)))

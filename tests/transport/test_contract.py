@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bluefog_lite.compute.pool import Pool
 from bluefog_lite.transport.in_process import Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import jobs
@@ -15,7 +16,7 @@ def real_job():
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("transport", ["mpi", "rings", "sockets"])
+@pytest.mark.parametrize("transport", ["mpi", "gloo", "rings", "sockets"])
 def test_between_processes(real_job, transport, check):
     assert real_job.stdout.count(f"{transport} {check.__name__}\n") == 2, real_job.stderr
 
@@ -35,6 +36,21 @@ def test_in_process(check):
     scheduler.pass_turn()
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(run, range(2)))
+
+
+def test_blocks_that_a_peer_has_freed_are_unmapped():
+    reader, writer = ends = [SharedMemoryTransport(rank) for rank in range(2)]
+    for end in ends:
+        end.introduce({rank: ends[rank].address for rank in range(2)}, False, 0)
+    pool = Pool(writer.file)
+    for _ in range(100):
+        writer.send(0, writer.share(lent := pool.take(16 << 20)))
+        reader.borrow(1, memoryview(reader.poll()[0][1]), len(lent.view))
+        del lent
+        pool.trim(0)
+    assert len(reader._mappings) < 40
+    for end in ends:
+        end.close()
 
 
 def test_shared_memory_reports_a_closed_peer_after_its_last_frame():

@@ -1,46 +1,44 @@
-"""Allreduce by recursive halving (a reduce-scatter) and doubling (an allgather).
+"""Recursive halving (a reduce-scatter) and doubling (an allgather), for any number of members.
 
-For p members, a power of two, it takes 2·log₂ p steps and each sends 2(p − 1)/p of the buffer.
-The members beyond the largest power of two hand their data to a partner first, and get the result
-from it last.
+Each step splits a group in two, and each member hands the other half's blocks to a partner there.
+If the group is odd, one member of the smaller half has two partners. For n members each takes
+⌈log₂ n⌉ steps, in which a member sends (n − 1)/n of the buffer.
 """
 
-from bluefog_lite.ops.algorithms import Step
-from bluefog_lite.topology.families import powers_below
+from bluefog_lite.ops.algorithms import Step, reversed_as_gather
 
 
-def halving_doubling(member: int, members: int, length: int) -> list[Step]:
-    halving, doubling, kept = [], [], range(length)
-    for distance in powers_below(_core(members), 2):
-        partner = member ^ distance
-        lower, upper = kept[: len(kept) // 2], kept[len(kept) // 2 :]
-        kept, given = (lower, upper) if member < partner else (upper, lower)
-        halving.append(Step([(partner, given)], [partner], kept, adds=True))
-        doubling.append(Step([(partner, kept)], [partner], given))
-    halving[-1].completes = True
-    return _with_the_rest(member, members, length, halving + doubling[::-1])
+def halving(member: int, members: int) -> list[Step]:
+    steps, group = [], range(members)
+    for _ in range((members - 1).bit_length()):
+        if len(group) == 1:
+            steps.append(Step())
+            continue
+        lower, upper = group[: len(group) // 2], group[len(group) // 2 :]
+        group, other = (lower, upper) if member in lower else (upper, lower)
+        place = group.index(member)
+        receives = [(partner, group) for partner in other[place :: len(group)]]
+        sends = [(other[place % len(other)], other)]
+        steps.append(Step(sends, receives, adds=True, completes=len(group) == 1))
+    return steps
 
 
-def recursive_doubling(member: int, members: int, length: int) -> list[Step]:
-    """Half the steps, each with the whole buffer. Only for one so small that sending copies it."""
-    whole = range(length)
-    partners = [member ^ distance for distance in powers_below(_core(members), 2)]
-    steps = [Step([(partner, whole)], [partner], whole, adds=True) for partner in partners]
-    steps[-1].completes = True
-    return _with_the_rest(member, members, length, steps)
+def doubling(member: int, members: int) -> list[Step]:
+    return reversed_as_gather(halving(member, members))
 
 
-def _core(members: int) -> int:
-    return 1 << members.bit_length() - 1
+def doubling_sums(member: int, members: int) -> list[Step]:
+    """An allreduce in half the steps: the halves of ever larger groups swap their whole sums.
 
-
-def _with_the_rest(member: int, members: int, length: int, steps: list[Step]) -> list[Step]:
-    core, whole = _core(members), range(length)
-    if core == members:
-        return steps
-    partner = member ^ core
-    if member >= core:
-        return [Step([(partner, whole)]), *(Step() for _ in steps), Step([], [partner], whole)]
-    if partner < members:
-        return [Step([], [partner], whole, adds=True), *steps, Step([(partner, whole)])]
-    return [Step(), *steps, Step()]
+    It overwrites what it sends, so it is only for a buffer so small that sending copies it.
+    """
+    whole, steps = range(members), doubling(member, members)
+    return [
+        Step(
+            [(peer, whole) for peer, _ in step.sends],
+            [(peer, whole) for peer, _ in step.receives],
+            adds=True,
+            completes=step is steps[-1],
+        )
+        for step in steps
+    ]

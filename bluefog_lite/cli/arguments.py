@@ -1,0 +1,26 @@
+"""Kinds of argument that several commands take."""
+
+import argparse
+from typing import Any
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
+
+
+def add_joining_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("joining", "as the arguments of bf.init")
+    group.add_argument("--backend", choices=["auto", "mpi", "gloo"], default="auto")
+    group.add_argument("--transport", choices=["auto", "tcp", "ibverbs"], default="auto")
+    group.add_argument("--interface", metavar="NIC")
+    group.add_argument("--rendezvous", metavar="URL")
+    group.add_argument("--rank", type=int)
+    group.add_argument("--world-size", type=positive)
+    group.add_argument("--run-id")
+
+
+def joining_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("backend", "transport", "interface", "rendezvous", "rank", "world_size", "run_id")
+    return {name: getattr(arguments, name) for name in names}

@@ -1,0 +1,24 @@
+"""`bluefog COMMAND`: the tools."""
+
+import argparse
+
+from bluefog_lite import __version__
+from bluefog_lite.cli import bench, doctor
+from bluefog_lite.errors import BluefogError
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="bluefog", description="Tools for bluefog_lite.")
+    parser.add_argument("-v", "--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("doctor", doctor), ("bench", bench)):
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args()
+    try:
+        code: int = arguments.run(arguments)
+    except (BluefogError, ValueError) as error:
+        parser.exit(1, f"bluefog: {error}\n")
+    return code

@@ -1,0 +1,63 @@
+"""Reads the hosts of a job, from `-H` or from a host file."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+_NAME = r"(?:[\w.-]+@)?\w[\w.-]*"
+_ENTRY = re.compile(
+    rf"(?P<host>{_NAME})"
+    r"(?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{1,9}))?"
+    r"(?:\s+max[-_]slots\s*=\s*\d+)?",  # Open MPI's limit, which `slots` is within
+    re.ASCII | re.IGNORECASE,
+)
+
+Hosts = dict[str, int]  # slots by host, in the order given
+
+
+def parse_host_list(text: str) -> Hosts:
+    return _parse(("-H", entry) for entry in text.split(","))
+
+
+def read_host_file(path: str) -> Hosts:
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read the host file {path}: {error.strerror}") from None
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace").splitlines()
+    return _parse(
+        (f"{path}, line {number}", line.replace("\ufeff", "").rstrip("\x1a").partition("#")[0])
+        for number, line in enumerate(lines, start=1)
+    )
+
+
+def _parse(entries: Iterable[tuple[str, str]]) -> Hosts:
+    """A host that is named again gains slots, as in the lists that schedulers write."""
+    hosts: Hosts = {}
+    for where, entry in entries:
+        if not (entry := " ".join(entry.split())):
+            continue
+        match = _ENTRY.fullmatch(entry)
+        if match is None or not (slots := int(match["slots"] or 1)):
+            raise ValueError(
+                f"{where}: cannot read {entry[:80]!r}. "
+                "Write `host`, `host:N` or `host slots=N`, with N at least 1."
+            )
+        hosts[match["host"]] = hosts.get(match["host"], 0) + slots
+    if not hosts:
+        raise ValueError("no host is listed")
+    return hosts
+
+
+def deal_ranks(hosts: Hosts, ranks: int) -> Hosts:
+    """Fills the hosts in order, and leaves out those that are not needed."""
+    if ranks > sum(hosts.values()):
+        raise ValueError(f"-np is {ranks}, but the hosts have only {sum(hosts.values())} slots")
+    dealt = {}
+    for host, slots in hosts.items():
+        if ranks > 0:
+            dealt[host] = min(slots, ranks)
+        ranks -= slots
+    return dealt

@@ -1,0 +1,152 @@
+"""Makes a model's parameters, or an optimizer's state, the same on all ranks."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from bluefog_lite.engine.frames import shorten
+from bluefog_lite.engine.fusion import type_name
+from bluefog_lite.ops.allreduce import allreduce, allreduce_
+from bluefog_lite.ops.broadcast import broadcast, broadcast_
+from bluefog_lite.ops.operand import Operand
+from bluefog_lite.ops.peers import checked_rank
+from bluefog_lite.runtime.barrier import meet
+from bluefog_lite.runtime.context import Call
+
+Parameters = Mapping[str, Any] | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+_BUCKET_BYTES = 64 << 20  # bounds the memory that a large model needs
+
+
+def broadcast_parameters(params: Parameters, root_rank: int) -> None:
+    """Overwrites a state dict, or an iterable of tensors or of (name, tensor), with the root's."""
+    with Call() as call:
+        root = checked_rank("root_rank", root_rank, call.context.size)
+        tensors = _agreed(call, f"broadcast_parameters from rank {root}", params)
+    for bucket in _buckets(tensors):
+        broadcast_(bucket, root)
+
+
+def allreduce_parameters(params: Parameters) -> None:
+    """Overwrites the same with the mean over all ranks. That of integers is rounded down."""
+    with Call() as call:
+        size, tensors = call.context.size, _agreed(call, "allreduce_parameters", params)
+    floats = [t for t in tensors if t.is_floating_point() or t.is_complex()]
+    integers = [t for t in tensors if not (t.is_floating_point() or t.is_complex())]
+    for bucket in _buckets(floats):
+        allreduce_(bucket)
+    for bucket in _buckets(integers):
+        for tensor, total in zip(bucket, allreduce([t.long() for t in bucket], False), strict=True):
+            tensor.copy_(total // size)
+
+
+def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
+    """Gives the optimizer the root's state and hyperparameters. It takes no step.
+
+    An option that is not plain data, such as a function, stays each rank's own.
+    """
+    with Call() as call:
+        root = checked_rank("root_rank", root_rank, call.context.size)
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
+        is_root, state = call.context.rank == root, optimizer.state_dict()
+        groups = [group["params"] for group in optimizer.param_groups]
+        tensors: list[torch.Tensor] = []
+        text = b""
+        if is_root:
+            state["param_groups"] = [
+                {key: value for key, value in group.items() if _is_data(value)}
+                for group in state["param_groups"]
+            ]
+            text = json.dumps(_encode(state, tensors)).encode()
+            Operand(call.context.engine, tensors, in_place=True)  # fails now, or not at all
+        shapes = shorten(str([[list(each.shape) for each in group] for group in groups]))
+        meet(call, f"broadcast_optimizer_state from rank {root} for the parameters {shapes}")
+    length = int(broadcast(torch.tensor(len(text), device="cpu"), root))
+    encoded = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+    broadcast_(encoded, root)
+    theirs = None if is_root else _decode(json.loads(encoded.numpy().tobytes()), tensors)
+    for bucket in _buckets(tensors):
+        broadcast_(bucket, root)
+    if theirs is not None:
+        for group, own in zip(theirs["param_groups"], state["param_groups"], strict=True):
+            group.update({key: value for key, value in own.items() if key not in group})
+        optimizer.load_state_dict(theirs)
+
+
+def _agreed(call: Call, function: str, params: Any) -> list[torch.Tensor]:
+    """The tensors, once all ranks are known to have the same, so that none is half overwritten."""
+    if isinstance(params, Mapping):  # a module's extra state need not be a tensor
+        named = sorted(
+            ((key, value) for key, value in params.items() if isinstance(value, torch.Tensor)),
+            key=lambda item: str(item[0]),
+        )
+    elif isinstance(params, Iterable) and not isinstance(params, torch.Tensor | torch.nn.Module):
+        named = [item if isinstance(item, tuple) else ("", item) for item in params]
+    else:
+        raise TypeError(
+            "params must be a state dict, or an iterable of tensors or of (name, tensor), "
+            f"not {type(params).__name__}"
+        )
+    tensors = Operand(call.context.engine, [tensor for _, tensor in named], in_place=True).tensors
+    text = ", ".join(f"{name!r}: {type_name(t.dtype)}{list(t.shape)}" for name, t in named)
+    meet(call, f"{function} of {shorten(text)}")
+    return tensors
+
+
+def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket, nbytes = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        nbytes += tensor.nbytes
+        if nbytes >= _BUCKET_BYTES:
+            yield bucket
+            bucket, nbytes = [], 0
+    if bucket:
+        yield bucket
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        _encode(value, [])
+    except TypeError:
+        return False
+    return True
+
+
+def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
+    """As JSON in which each list is [kind, content], with the tensors set aside."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return ["tensor", [type_name(value.dtype), list(value.shape)]]
+    if isinstance(value, torch.dtype):
+        return ["dtype", type_name(value)]
+    if isinstance(value, Mapping):
+        return ["dict", [_encode(item, tensors) for item in value.items()]]
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return [kind, [_encode(item, tensors) for item in value]]
+    raise TypeError(
+        f"the optimizer's state holds a {type(value).__name__}; only tensors, numbers, strings "
+        "and containers of them can be broadcast"
+    )
+
+
+def _decode(value: Any, tensors: list[torch.Tensor]) -> Any:
+    if not isinstance(value, list):
+        return value
+    kind, content = value
+    if kind == "tensor":
+        tensors.append(torch.empty(content[1], dtype=getattr(torch, content[0]), device="cpu"))
+        return tensors[-1]
+    if kind == "dtype":
+        return getattr(torch, content)
+    containers: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
+    return containers[kind]([_decode(item, tensors) for item in content])

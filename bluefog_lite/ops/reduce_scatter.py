@@ -1,0 +1,58 @@
+"""The mean or the sum over all ranks, of which each rank keeps one part."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from bluefog_lite.engine.fusion import ALIGNMENT, layout_for
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.ops.algorithms.halving_doubling import halving
+from bluefog_lite.ops.blocks import Blocks
+from bluefog_lite.ops.operand import Operand, Tensors
+from bluefog_lite.ops.summing import describe_sum, scale_for_mean, widened
+from bluefog_lite.runtime.context import Call
+
+
+def reduce_scatter(tensor: Tensors, average: bool = True, name: str | None = None) -> Tensors:
+    """`allreduce(tensor, average).tensor_split(size())[rank()]`, for half the traffic."""
+    handle: Handle[Tensors] = _start(tensor, average, name, blocking=True)
+    return handle.wait()
+
+
+def reduce_scatter_nonblocking(
+    tensor: Tensors, average: bool = True, name: str | None = None
+) -> Handle[Tensors]:
+    """Starts `reduce_scatter`. The tensor may be overwritten at once."""
+    return _start(tensor, average, name, blocking=False)
+
+
+def _start(tensor: Any, average: bool, name: str | None, blocking: bool) -> Handle[Any]:
+    with Call(name) as call:
+        engine, rank, size = call.context.engine, call.context.rank, call.context.size
+        operand = Operand(engine, tensor)
+        description = f"reduce_scatter {describe_sum(operand, average)}"
+        if any(each.dim() == 0 for each in operand.tensors):
+            raise ValueError("reduce_scatter splits dimension 0, which a 0-d tensor does not have")
+        splits = [each.detach().tensor_split(size) for each in operand.tensors]
+        parts = [[split[owner] for split in splits] for owner in range(size)]
+        layouts = [layout_for(widened([(t.dtype, t.shape) for t in part])) for part in parts]
+        cuts = list(
+            accumulate((-(-each.nbytes // ALIGNMENT) * ALIGNMENT for each in layouts), initial=0)
+        )
+        work, segments = engine.pool.take(cuts[-1]), []
+        for owner, layout in enumerate(layouts):
+            layout.pack(parts[owner], work.part(cuts[owner], cuts[owner + 1]), engine.mixer)
+            stops = [cuts[owner] + stop for _, stop in layout.segments[:-1]] + [cuts[owner + 1]]
+            segments += [(t, stop) for (t, _), stop in zip(layout.segments, stops, strict=False)]
+        divisor = scale_for_mean(work, segments, size, engine.mixer) if average else 1
+        blocks = Blocks(work, cuts, range(size), rank, segments)
+        results = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in parts[rank]]
+
+        def finish() -> Any:
+            layouts[rank].unpack(work.part(cuts[rank], cuts[rank + 1]), results, engine.mixer)
+            return results if operand.is_list else results[0]
+
+        exchanges = blocks.exchanges(halving(rank, size), divisor) or [Exchange()]
+        return call.start(Task(description, exchanges, finish), blocking)

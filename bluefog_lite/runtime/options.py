@@ -1,0 +1,65 @@
+"""The arguments of `init` that say how to join, with their environment variables filled in."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from bluefog_lite.runtime import settings
+from bluefog_lite.topology.families import whole_number
+
+BACKENDS = ("auto", "mpi", "gloo")
+TRANSPORTS = ("auto", "tcp", "ibverbs")
+
+
+@dataclass(repr=False)  # the rendezvous may hold a password
+class Options:
+    backend: Any = None
+    comm: Any = None
+    rendezvous: Any = None
+    rank: Any = None
+    world_size: Any = None
+    run_id: Any = None
+    interface: Any = None
+    transport: Any = None
+    seed: Any = None
+    timeout: Any = None
+
+    def __post_init__(self) -> None:
+        self.backend = _choice("backend", self.backend, BACKENDS)
+        self.transport = _choice("transport", self.transport, TRANSPORTS)
+        self.rendezvous = _text("rendezvous", self.rendezvous)
+        self.interface = _text("interface", self.interface)
+        self.run_id = _text("run_id", str(self.run_id) if type(self.run_id) is int else self.run_id)
+        self.rank = _number("rank", self.rank, 0)
+        self.world_size = _number("world_size", self.world_size, 1)
+        self.seed = _number("seed", self.seed, 0, 2**64 - 1)
+        if self.timeout is None:
+            self.timeout = settings.integer("BLUEFOG_TIMEOUT", least=1)
+        elif not isinstance(self.timeout, numbers.Real):
+            raise TypeError(f"timeout must be in seconds, not a {type(self.timeout).__name__}")
+        elif self.timeout <= 0 or math.isnan(self.timeout):
+            raise ValueError(f"timeout must be positive, not {self.timeout}")
+        if self.comm is not None and not hasattr(self.comm, "Idup"):
+            raise TypeError(f"comm must be an mpi4py communicator, not {type(self.comm).__name__}")
+        if self.run_id is not None and len(self.run_id.encode()) > 64:
+            raise ValueError("run_id must be at most 64 bytes long")
+
+
+def _text(argument: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{argument} must be a string, not {type(value).__name__}")
+    return value or settings.text(f"BLUEFOG_{argument.upper()}") or None
+
+
+def _choice(argument: str, value: Any, choices: tuple[str, ...]) -> str:
+    choice = _text(argument, None if value == "auto" else value) or "auto"
+    if choice not in choices:
+        raise ValueError(f"{argument} must be one of {', '.join(choices)}, not {choice!r}")
+    return choice
+
+
+def _number(argument: str, value: Any, least: int, most: int | None = None) -> int | None:
+    if value is None:
+        value = settings.integer(f"BLUEFOG_{argument.upper()}", least)
+    return None if value is None else whole_number(argument, value, least, most)

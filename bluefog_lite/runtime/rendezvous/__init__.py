@@ -1,0 +1,1 @@
+"""How processes that no MPI launcher has introduced find each other."""

@@ -1,0 +1,229 @@
+"""Places where processes that do not know each other yet can leave notes.
+
+A board has topics, and under each topic some notes by key. It may also hold notes of earlier runs.
+A board that cannot be reached for now raises ConnectionError.
+"""
+
+import contextlib
+import errno
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import quote, unquote, urlsplit
+
+from torch._C._distributed_c10d import TCPStore
+
+from bluefog_lite.errors import BluefogError
+
+_NETWORK_SECONDS = 10.0
+_REDIS_KEEPS_SECONDS = 3600
+
+
+class Board(Protocol):
+    place: str  # for messages: it has no password
+
+    def put(self, topic: str, key: str, note: bytes) -> None: ...
+    def get(self, topic: str, key: str) -> bytes | None: ...
+    def read_all(self, topic: str) -> dict[str, bytes]: ...
+    def delete(self, topic: str, key: str) -> None: ...
+    def close(self) -> None: ...
+
+
+def open_board(url: str, rank: int) -> Board:
+    scheme, separator, rest = url.partition("://")
+    if separator and scheme == "file" and rest.startswith("/"):
+        return FileBoard(Path(unquote(rest)))
+    if separator and scheme in ("redis", "rediss"):
+        return RedisBoard(url)
+    if separator and scheme == "tcp":
+        return TcpBoard(*host_and_port(url), is_host=rank == 0)
+    raise ValueError(
+        "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port, "
+        f"but it begins with {scheme[:8] + separator!r}"
+    )
+
+
+def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):  # whose message would quote a part of the password
+        parts = urlsplit(url)
+        if parts.hostname and (port := parts.port or default_port):
+            return parts.hostname, port
+    raise ValueError(
+        "rendezvous needs a host and a port, as in tcp://node1:29500. "
+        "Special characters in a password must be %-encoded."
+    )
+
+
+class FileBoard:
+    """A folder that all ranks can write to. Notes are files that only their user can read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.place = f"file://{folder}"
+        self._folder = folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise BluefogError(
+                f"cannot use {folder} for the rendezvous: {error.strerror}"
+            ) from None
+
+    def put(self, topic: str, key: str, note: bytes) -> None:
+        fd, draft = tempfile.mkstemp(dir=self._folder, prefix=".bluefog-")
+        with open(fd, "wb") as file:
+            file.write(note)
+        os.replace(draft, self._path(topic, key))
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return self._path(topic, key).read_bytes()
+        return None
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        prefix = self._path(topic, "").name
+        names = [name for name in os.listdir(self._folder) if name.startswith(prefix)]
+        keys = [name.removeprefix(prefix) for name in names]
+        return {key: note for key in keys if (note := self.get(topic, key))}
+
+    def delete(self, topic: str, key: str) -> None:
+        with contextlib.suppress(OSError):
+            self._path(topic, key).unlink()
+
+    def close(self) -> None:
+        pass
+
+    def _path(self, topic: str, key: str) -> Path:
+        return self._folder / f"{quote(topic, safe='')}+{key}"
+
+
+class RedisBoard:
+    """A hash for each topic, which expires by itself."""
+
+    def __init__(self, url: str) -> None:
+        self.place = "redis://{}:{}".format(*host_and_port(url, 6379))
+        try:
+            import redis
+            from redis.backoff import NoBackoff
+            from redis.retry import Retry
+        except ImportError:
+            raise BluefogError(
+                "a redis:// rendezvous needs its client: pip install redis"
+            ) from None
+        self._errors = redis.exceptions
+        self._client: Any = redis.Redis.from_url(
+            url, socket_timeout=_NETWORK_SECONDS, retry=Retry(NoBackoff(), 0)
+        )
+
+    def put(self, topic: str, key: str, note: bytes) -> None:
+        with self._translated():
+            self._client.pipeline().hset(topic, key, note).expire(
+                topic, _REDIS_KEEPS_SECONDS
+            ).execute()
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        with self._translated():
+            note: bytes | None = self._client.hget(topic, key)
+            return note
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        with self._translated():
+            return {key.decode(): note for key, note in self._client.hgetall(topic).items()}
+
+    def delete(self, topic: str, key: str) -> None:
+        with self._translated():
+            self._client.hdel(topic, key)
+
+    def close(self) -> None:
+        self._client.close()
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except self._errors.AuthenticationError:
+            raise BluefogError(
+                f"{self.place} wants another password: give it as redis://:PASSWORD@host:port"
+            ) from None
+        except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
+            raise ConnectionError(str(error)) from None
+
+
+class StoreBoard:
+    """One of torch's stores. As those cannot list their keys, a topic has an index."""
+
+    def __init__(self, store: Any, place: str) -> None:
+        self.place = place
+        self._store = store
+        self._indexed: set[tuple[str, str]] = set()
+
+    def put(self, topic: str, key: str, note: bytes) -> None:
+        with self._connected() as store:
+            store.set(f"{topic}/{key}", note)
+            if (topic, key) not in self._indexed:
+                store.append(topic, f"{key} ")
+                self._indexed.add((topic, key))
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        with self._connected() as store:
+            return (store.check([f"{topic}/{key}"]) and store.get(f"{topic}/{key}")) or None
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        with self._connected() as store:
+            keys = store.get(topic).decode().split() if store.check([topic]) else []
+            notes = store.multi_get([f"{topic}/{key}" for key in keys]) if keys else []
+            return {key: note for key, note in zip(keys, notes, strict=True) if note}
+
+    def delete(self, topic: str, key: str) -> None:
+        with self._connected() as store:
+            store.set(f"{topic}/{key}", b"")  # a `get` of a deleted key would block
+
+    def close(self) -> None:
+        self._store = None
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        yield self._store
+
+
+class TcpBoard(StoreBoard):
+    """torch's TCPStore, served by rank 0 until the ranks have met, unless a launcher serves it."""
+
+    def __init__(self, host: str, port: int, is_host: bool) -> None:
+        super().__init__(None, f"tcp://{host}:{port}")
+        self._address = host, port
+        self._is_host = is_host
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        try:
+            if self._store is None:
+                self._indexed.clear()
+                self._store = self._connect()
+            yield self._store
+        except (RuntimeError, OSError) as error:
+            self._store = None
+            raise ConnectionError(str(error).partition("\n")[0]) from None
+
+    def _connect(self) -> Any:
+        options: dict[str, Any] = {"timeout": timedelta(seconds=_NETWORK_SECONDS)}
+        if self._is_host and (listener := self._listen()):
+            # Left to itself, it would listen on every interface.
+            options |= {"is_master": True, "master_listen_fd": listener.detach()}
+        else:  # it would log each failed attempt, at length
+            socket.create_connection(self._address, _NETWORK_SECONDS).close()
+        return TCPStore(*self._address, wait_for_workers=False, **options)
+
+    def _listen(self) -> socket.socket | None:
+        """None if the port is served already: perhaps by another rank 0, which will then show."""
+        host, port = self._address
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        try:
+            return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return None
+            raise BluefogError(f"rank 0 must serve {self.place}, and cannot: {error}") from None

@@ -1,0 +1,118 @@
+"""The network transport on gloo, torch's own library for CPUs.
+
+Each direction of each pair is a gloo group of its own, connected on first use. So starting costs
+nothing for ranks that never talk, and a lost peer touches no other connection. A rank that wants to
+send calls the peer's listener, and the two swap gloo's addresses over that socket.
+"""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import struct
+import threading
+from collections import deque
+from typing import Any
+
+from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.transport.base import Arrival, BulkTransport, Callback
+from bluefog_lite.transport.gloo_channels import READER, WRITER, Inlet, Outlet
+from bluefog_lite.transport.gloo_groups import receive_exactly
+
+_HELLO = struct.Struct("<I32s")  # the caller's rank, and the listener's secret
+_HELLO_SECONDS = 60.0
+
+Address = tuple[str, int, str]  # host, port, secret
+
+
+class GlooTransport(BulkTransport):
+    """Listens on `host` at once. Set `addresses` to the ranks' before the first send."""
+
+    def __init__(self, rank: int, host: str, device: Any) -> None:
+        super().__init__()
+        self.addresses: list[Address] = []
+        self._rank = rank
+        self._device = device
+        self._outlets: dict[int, Outlet] = {}
+        self._inlets: dict[int, Inlet] = {}
+        self._events: deque[Arrival | Callback] = deque()
+        self._lost: set[int] = set()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self.address: Address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
+        self._acceptor = threading.Thread(target=self._accept, name="bluefog-gloo", daemon=True)
+        self._acceptor.start()
+
+    def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
+        if peer in self._lost:
+            return
+        outlet = self._outlets.get(peer)
+        if outlet is None:
+            host, port, secret = self.addresses[peer]
+            hello = _HELLO.pack(self._rank, secret.encode())
+            outlet = self._outlets[peer] = Outlet(peer, self, self._device, (host, port), hello)
+        outlet.send(head, body)
+
+    def send_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
+        self._outlets[peer].transfer("send", READER, stream, piece, done)
+
+    def receive_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
+        self._inlets[peer].transfer("recv", WRITER, stream, piece, done)
+
+    def poll(self) -> list[Arrival]:
+        arrivals = []
+        while self._events:
+            event = self._events.popleft()
+            if not isinstance(event, tuple):
+                event()
+            elif event[1] is not None:
+                arrivals.append(event)
+            elif event[0] not in self._lost:
+                self._lost.add(event[0])
+                arrivals.append(event)
+        return arrivals
+
+    def arrived(self, peer: int, frame: bytes | None) -> None:
+        self._events.append((peer, frame))
+        self.alarm()
+
+    def cannot_send(self, peer: int) -> None:
+        # A peer that has only finished may have frames on the way still. Its inlet then tells.
+        if peer not in self._inlets:
+            self.arrived(peer, None)
+
+    def finished(self, callback: Callback) -> None:
+        self._events.append(callback)
+        self.alarm()
+
+    def close(self, in_order: bool = True) -> None:
+        for outlet in self._outlets.values() if in_order else ():
+            outlet.say_goodbye()
+        for outlet in self._outlets.values():
+            outlet.close(in_order)
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        for inlet in list(self._inlets.values()):
+            inlet.close()
+        self._outlets.clear()
+        self._inlets.clear()
+        self._events.clear()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                link, _ = self._listener.accept()
+                threading.Thread(target=self._admit, args=[link], daemon=True).start()
+
+    def _admit(self, link: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            link.settimeout(_HELLO_SECONDS)
+            peer, secret = _HELLO.unpack(receive_exactly(link, _HELLO.size))
+            if hmac.compare_digest(secret, self.address[2].encode()):
+                link.settimeout(None)
+                self._inlets[peer] = inlet = Inlet(peer, self, self._device, link)
+                inlet.start()
+                return
+        link.close()
