@@ -57,10 +57,19 @@ def report(result: dict) -> None:
         print(RESULT_MARK + json.dumps(result), flush=True)
 
 
-def run_job(ranks: int, script: str, *arguments: str, **variables: str) -> dict:
-    """Runs `script --worker` under bfrun, with one thread a rank, and returns what it reports."""
-    bfrun = str(Path(sys.executable).with_name("bfrun"))
-    command = [bfrun, "-np", str(ranks), sys.executable, script, "--worker", *arguments]
+def run_job(ranks: int | list, script: str, *arguments: str, **variables: str) -> dict:
+    """Runs `script --worker` under bfrun, with one thread a rank, and returns what it reports.
+
+    `ranks` is their number, or the start of a command that launches them.
+    """
+    bfrun = [Path(sys.executable).with_name("bfrun"), "-np", str(ranks)]
+    command = [
+        *(ranks if isinstance(ranks, list) else bfrun),
+        sys.executable,
+        script,
+        "--worker",
+        *arguments,
+    ]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return parse_report(output.stdout)

@@ -54,7 +54,7 @@ class Pool:
         self._returned: deque[Block] = deque()  # filled by the garbage collector, without a lock
         self._idle: dict[int, list[Block]] = {}  # by size, the latest last
         self._seen_by_children: list[Block] = []
-        self._oversized: set[int] = set()  # addresses of blocks that are lent for less
+        self._oversized: dict[int, int] = {}  # by address, the sizes of blocks lent for less
         self._closed = False
 
     def take(self, nbytes: int) -> Buffer:
@@ -109,7 +109,7 @@ class Pool:
     def _give_back(self, block: Block) -> None:
         block.in_use = False
         del self._lent[block.address]
-        self._oversized.discard(block.address)
+        self._oversized.pop(block.address, None)
         if not self._closed:
             self._returned.append(block)
 
@@ -120,14 +120,14 @@ class Pool:
         if idle := self._idle.get(size):
             return idle.pop()
         idle = [block for blocks in self._idle.values() for block in blocks]
-        largest = max([size, *(block.size for block in idle)])
-        excess = sum(block.size for block in idle) + size - 2 * largest - _SPARE_BYTES
+        sizes = [*(block.size for block in idle), *list(self._oversized.values()), size]
+        excess = sum(sizes) - 2 * max(sizes) - _SPARE_BYTES
         # Two large blocks can serve a loop over tensors of many sizes. But if the user keeps such
         # results, their blocks' spare bytes are wasted: so no more than two at a time.
-        if excess > 0 and largest > size and len(self._oversized) < 2:
-            fit = min(block.size for block in idle if block.size > size)
+        fit = min((block.size for block in idle if block.size > size), default=0)
+        if excess > 0 and fit and len(self._oversized) < 2:
             block = self._idle[fit].pop()
-            self._oversized.add(block.address)
+            self._oversized[block.address] = fit
             return block
         for block in sorted(idle, key=lambda block: block.idle_since):
             if excess > 0:  # the idle blocks and the new one come to two tensors at most

@@ -35,7 +35,7 @@ class Parcel:
         self.nbytes: int = nbytes
         self.rows: int = rows
         self.weight: float = weight
-        self._link = link
+        self.link = link
         self._data = memoryview(frame)[end:]
         if not self.is_inline:
             (self._loan,) = frames.LOAN.unpack_from(frame, end)
@@ -62,7 +62,7 @@ class Parcel:
             self._free_sender()
 
     def _free_sender(self) -> None:
-        self._link.repay(self.nbytes)
+        self.link.repay(self.nbytes)
 
 
 class SharedParcel(Parcel):
@@ -77,13 +77,13 @@ class SharedParcel(Parcel):
 
     def peek(self) -> memoryview:
         if self._borrowed is None:
-            self._borrowed = self._link.transport.borrow(self.peer, self._ticket, self.nbytes)
+            self._borrowed = self.link.transport.borrow(self.peer, self._ticket, self.nbytes)
             self._data = self._borrowed.view
         return super().peek()
 
     def _free_sender(self) -> None:
         self._borrowed = None
-        self._link.release(self._loan)
+        self.link.release(self._loan)
 
 
 class OfferedParcel(Parcel):
@@ -101,7 +101,7 @@ class OfferedParcel(Parcel):
 
     def fetch(self, window: Buffer, piece: int) -> None:
         """`piece` is a power of two. The window holds the payload, or a whole number of pieces."""
-        self._is_bulk = isinstance(self._link.transport, BulkTransport)
+        self._is_bulk = isinstance(self.link.transport, BulkTransport)
         self._window = window
         self._piece = piece if self._is_bulk else min(piece, LONGEST_BODY)
         self._request()
@@ -127,11 +127,11 @@ class OfferedParcel(Parcel):
                 break
             start = self._requested % room
             piece = self._window.part(start, start + stop - self._requested)
-            self._link.receive_piece(self._loan, piece, self._piece_arrived)
+            self.link.receive_piece(self._loan, piece, self._piece_arrived)
             self._requested = stop
         wanted = self.nbytes if self._is_bulk else self._requested
         if wanted > self._pulled:
-            self._link.pull(self._loan, self._pulled, wanted, self._piece)
+            self.link.pull(self._loan, self._pulled, wanted, self._piece)
             self._pulled = wanted
 
     def _piece_arrived(self) -> None:
@@ -142,7 +142,7 @@ class OfferedParcel(Parcel):
 
     def _free_sender(self) -> None:
         if self._pulled < self.nbytes or not self.nbytes:  # or else the last pull told it
-            self._link.release(self._loan)
+            self.link.release(self._loan)
         self._drop_the_rest()
 
     def _drop_the_rest(self) -> None:

@@ -13,7 +13,6 @@ from bluefog_lite.engine.parcels import Parcel
 Segment = tuple[torch.dtype, int]  # a run of one type, and the byte at which it stops
 
 PIECE_BYTES = 1 << 20
-_PIECES_IN_WINDOW = 4
 _ALL_WINDOWS_BYTES = 32 << 20
 
 
@@ -48,9 +47,10 @@ class Mix:
         for parcel in parcels:
             weighted = weighted or parcel.weight != 1
             if parcel.needs_window:
-                share = _ALL_WINDOWS_BYTES // (_PIECES_IN_WINDOW * len(parcels))
+                pieces = parcel.link.transport.pieces_under_way
+                share = _ALL_WINDOWS_BYTES // (pieces * len(parcels))
                 piece = min(PIECE_BYTES, 1 << max(share.bit_length() - 1, 12))
-                parcel.fetch(pool.take(min(parcel.nbytes, piece * _PIECES_IN_WINDOW)), piece)
+                parcel.fetch(pool.take(min(parcel.nbytes, piece * pieces)), piece)
         if weighted:
             theirs = [parcel.weight for parcel in parcels]
             theirs.insert(self._position, 1.0)

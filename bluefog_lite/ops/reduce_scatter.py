@@ -32,7 +32,7 @@ def _start(tensor: Any, average: bool, name: str | None, blocking: bool) -> Hand
     with Call(name) as call:
         engine, rank, size = call.context.engine, call.context.rank, call.context.size
         operand = Operand(engine, tensor)
-        description = f"reduce_scatter {describe_sum(operand, average)}"
+        description = f"reduce_scatter {describe_sum(operand, average)} {operand.layout.text}"
         if any(each.dim() == 0 for each in operand.tensors):
             raise ValueError("reduce_scatter splits dimension 0, which a 0-d tensor does not have")
         splits = [each.detach().tensor_split(size) for each in operand.tensors]

@@ -25,7 +25,7 @@ def describe_sum(operand: Operand, average: bool) -> str:
     for dtype, _ in operand.layout.segments:
         if dtype not in KERNEL_TYPES and dtype not in _INTEGERS:
             raise TypeError(f"cannot sum a tensor of {type_name(dtype)}; convert it first")
-    return f"for the {'mean' if average else 'sum'} of {operand.layout.text}"
+    return f"for the {'mean' if average else 'sum'} of"
 
 
 def widened(specs: Sequence[Spec]) -> tuple[Spec, ...]:

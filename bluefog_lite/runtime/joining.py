@@ -71,6 +71,7 @@ def join_process(options: Options) -> Context:
         near = {
             peer: cards[peer]["address"] for peer in range(size) if _can_share(card, cards[peer])
         }
+        is_one_host = len({other["network"] for other in cards}) == 1
         needs_network = len(near) < size
 
         job: Job
@@ -80,11 +81,12 @@ def join_process(options: Options) -> Context:
             job = MpiJob(meeting)
             remote = job.transport if needs_network else None
         else:
-            is_one_host = len({other["network"] for other in cards}) == 1
             job = GlooJob(rank, size, gloo_address(wiring, is_one_host, launch.board_host))
             undo.callback(job.abort)
             remote = job.connect(meeting, timeout) if needs_network else None
         undo.pop_all()
+    if remote is not None and not is_one_host:
+        remote.pieces_under_way *= 4
 
     cores = _share_of_cores(card, cards)
     near.pop(rank, None)

@@ -37,6 +37,10 @@ class Lane(NamedTuple):
 
 
 class Transport(ABC):
+    # How many pieces of a payload to keep on their way. Within a host, few stay in the cache.
+    # Between hosts, they must outlast the time that a request spends in the link's queue.
+    pieces_under_way = 4
+
     def __init__(self) -> None:
         self.alarm: Callback = self.wake  # for threads of its own: wakes whoever waits for it
         self._woken: queue.SimpleQueue[None] = queue.SimpleQueue()

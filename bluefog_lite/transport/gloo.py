@@ -112,6 +112,7 @@ class GlooTransport(BulkTransport):
             peer, secret = _HELLO.unpack(receive_exactly(link, _HELLO.size))
             if hmac.compare_digest(secret, self.address[2].encode()):
                 link.settimeout(None)
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._inlets[peer] = inlet = Inlet(peer, self, self._device, link)
                 inlet.start()
                 return

@@ -16,7 +16,13 @@ import torch
 
 from bluefog_lite.compute.buffer import Buffer, as_tensor
 from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Callback
-from bluefog_lite.transport.gloo_groups import Group, break_off, new_group, swap_over
+from bluefog_lite.transport.gloo_groups import (
+    Group,
+    break_off,
+    new_group,
+    receive_exactly,
+    swap_over,
+)
 
 WRITER, READER = 0, 1
 CONNECT_SECONDS = 120.0
@@ -58,6 +64,27 @@ class _End:
         self._works.put(None)
         for thread in self._threads:
             thread.join(1.0 if self.group is None else None)  # it may still be connecting
+
+    def _connect(self, device: Any, role: int, link: socket.socket) -> Group:
+        """gloo would wait for ever for a peer that dies just now, so the socket is watched."""
+
+        def watch() -> None:
+            try:
+                receive_exactly(link, 1)
+            except OSError:
+                self._listener.arrived(self._peer, None)
+
+        watcher = threading.Thread(target=watch, name="bluefog-gloo", daemon=True)
+
+        def swap(mine: bytes) -> list[bytes]:
+            theirs = swap_over(link, mine)
+            watcher.start()
+            return [theirs]
+
+        group = new_group(device, role, 2, swap)
+        link.sendall(b"!")
+        watcher.join()
+        return group
 
     def _spawn(self, target: Callable[[], None]) -> None:
         self._threads.append(threading.Thread(target=target, name="bluefog-gloo", daemon=True))
@@ -121,7 +148,7 @@ class Outlet(_End):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 link.sendall(hello)
                 link.settimeout(None)  # a peer may be slow to answer, as when it is stopped
-                group = new_group(device, WRITER, 2, swap_over(link))
+                group = self._connect(device, WRITER, link)
             with self._lock:
                 self.group = group
                 for message in self._waiting:
@@ -161,7 +188,7 @@ class Inlet(_End):
     def _run(self) -> None:
         try:
             with self._link:
-                self.group = new_group(self._device, READER, 2, swap_over(self._link))
+                self.group = self._connect(self._device, READER, self._link)
             self._read_frames()
             break_off(self.group, WRITER)
         except (OSError, RuntimeError):

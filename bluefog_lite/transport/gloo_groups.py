@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 Group = Any  # torch's stubs lack most of ProcessGroupGloo
-Entries = dict[str, bytes]
 
 # A wait that times out closes the whole group, so the engine keeps the time instead.
 _NEVER = timedelta(days=3650)
@@ -26,7 +25,7 @@ class _SwappingStore(Store):
     def __init__(self, swap: Callable[[bytes], list[bytes]]) -> None:
         super().__init__()
         self._swap = swap
-        self._entries: Entries = {}
+        self._entries: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
         name = key.encode()
@@ -60,13 +59,10 @@ def new_group(device: Any, rank: int, size: int, swap: Callable[[bytes], list[by
     return gloo(store, rank, size, options)
 
 
-def swap_over(link: socket.socket) -> Callable[[bytes], list[bytes]]:
-    def swap(mine: bytes) -> list[bytes]:
-        link.sendall(mine)
-        head = receive_exactly(link, _ENTRY.size)
-        return [head + receive_exactly(link, sum(_ENTRY.unpack(head)))]
-
-    return swap
+def swap_over(link: socket.socket, mine: bytes) -> bytes:
+    link.sendall(mine)
+    head = receive_exactly(link, _ENTRY.size)
+    return head + receive_exactly(link, sum(_ENTRY.unpack(head)))
 
 
 def receive_exactly(link: socket.socket, nbytes: int) -> bytes:

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.support.data import LENGTHS, close, mine, of_all, of_rank, same
+from tests.support.data import LENGTHS, close, mine, of_rank, same
 from tests.support.everywhere import everywhere
 
 
@@ -50,36 +50,6 @@ def test_pair_gossip_concerns_only_the_pair():
     close(bf.pair_gossip(mine(3), rank), mine(3))
     with pytest.raises(ValueError, match="target_rank"):
         bf.pair_gossip(mine(3), 4)
-
-
-def check_allreduce(lengths):
-    for length in lengths:
-        mean = bf.allreduce(mine(length))
-        close(mean, of_all(length).mean(0))
-        everyone = range(bf.size())
-        copies = bf.neighbor_allgather(mean[None], src_ranks=everyone, dst_ranks=everyone)
-        same(copies, mean.expand_as(copies))
-        integers = bf.allreduce_nonblocking(mine(length, dtype=torch.int32), average=False)
-        same(bf.wait(integers), of_all(length, dtype=torch.int32).sum(0, dtype=torch.int32))
-    types = [torch.bfloat16, torch.complex64, torch.float16, torch.float32]
-    results = bf.allreduce([mine(lengths[-1], dtype=dtype) for dtype in types])
-    for result, dtype in zip(results, types, strict=True):
-        everyones = of_all(lengths[-1], dtype=dtype)
-        close(result, everyones.to(torch.promote_types(dtype, torch.float64)).mean(0).to(dtype))
-
-
-@everywhere
-def test_allreduce():
-    check_allreduce([0, 1, *LENGTHS])
-    with pytest.raises(TypeError, match="int64"):
-        bf.allreduce(torch.tensor(1))
-    with pytest.raises(TypeError, match="bool"):
-        bf.allreduce(torch.tensor(True), average=False)
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 6, 7, 8, 13])
-def test_allreduce_on_any_number_of_ranks(size):
-    bf.simulate(lambda: check_allreduce([0, 2, 20_001]), size)
 
 
 def test_allreduce_within_each_machine(monkeypatch):

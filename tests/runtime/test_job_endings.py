@@ -13,6 +13,7 @@ from tests.support import jobs
 
 NETWORK = {"BLUEFOG_SHARED_MEMORY": "0"}
 MPIEXEC = [jobs.BIN / "mpiexec", "-n", "2"]
+GLOO = jobs.bfrun(2, "--backend", "gloo")
 PRELUDE = """
 import os, signal, sys, time, torch, bluefog_lite as bf
 bf.init()
@@ -38,6 +39,7 @@ def nothing_is_left_in_dev_shm():
         ("1 / 0", MPIEXEC, NETWORK, 1, "rank 1 failed"),
         ("os.kill(os.getpid(), 9)", jobs.bfrun(2), {}, 137, "rank 1 was killed by SIGKILL"),
         ("os._exit(0)", jobs.bfrun(2), NETWORK, 1, "rank 1 ended without shutting down"),
+        ("os.kill(os.getpid(), 9)", GLOO, NETWORK, 137, "rank 1 was killed by SIGKILL"),
         ("sys.exit(3)", jobs.bfrun(3), {}, 3, "rank 1 exited with code 3"),
         ("sys.exit(0)", MPIEXEC, NETWORK, 1, "needs rank 1, which has left"),
     ],
@@ -74,7 +76,9 @@ def test_a_rank_that_never_joins_ends_the_job():
     assert job.returncode == 1 and "rank 1 ended without calling bf.init()" in job.stderr
 
 
-@pytest.mark.parametrize(("launcher", "variables"), [(jobs.bfrun(2), {}), (MPIEXEC, NETWORK)])
+@pytest.mark.parametrize(
+    ("launcher", "variables"), [(jobs.bfrun(2), {}), (MPIEXEC, NETWORK), (GLOO, NETWORK)]
+)
 def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variables):
     script = rank_script("""
         bf.shutdown()
@@ -94,8 +98,11 @@ def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variable
     assert (job.returncode, job.stdout, job.stderr) == (0, "", "")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_bfrun_leaves_no_process(number):
+@pytest.mark.parametrize(
+    ("number", "launcher"),
+    [(signal.SIGINT, jobs.bfrun(2)), (signal.SIGKILL, jobs.bfrun(2)), (signal.SIGKILL, GLOO)],
+)
+def test_stopping_bfrun_leaves_no_process(number, launcher):
     script = rank_script("""
         import subprocess
         subprocess.Popen(["sleep", "600"])
@@ -106,7 +113,7 @@ def test_stopping_bfrun_leaves_no_process(number):
         print("ready")
         time.sleep(600) if bf.rank() == 0 else bf.barrier()
     """)
-    job = jobs.start([*jobs.bfrun(2), *script])
+    job = jobs.start([*launcher, *script])
     assert job.stdout.readline() == "ready\n"
     family = job.children(recursive=True)
     job.send_signal(number)

@@ -54,6 +54,7 @@ class _RollCall:
         self._mine: dict[str, Any] = {"rank": rank, "size": size, "card": card, "beat": 0}
         self._notes: dict[str, bytes] = {}
         self._changed_at: dict[str, float] = {}
+        self._ranks_seen = {rank}
         self._clash_since: float | None = None
         self._unreachable = ""
 
@@ -105,6 +106,7 @@ class _RollCall:
         for key, note in notes.items():
             if self._notes.get(key, note) != note:
                 self._changed_at[key] = time.monotonic()
+                self._ranks_seen.add(json.loads(note)["rank"])
         self._notes = notes
 
     def _present(self, since: float | None = None) -> dict[str, dict[str, Any]]:
@@ -133,8 +135,9 @@ class _RollCall:
         return {"error": f"at {self._board.place}, {error}"} if error else None
 
     def _missing(self, waited: float) -> dict[str, Any]:
-        here = {entry["rank"] for entry in self._present().values()}
-        missing = [rank for rank in range(self._mine["size"]) if rank not in here]
+        # Ranks that have given up a moment ago are not to blame, unless there are no others.
+        ranks, here = set(range(self._mine["size"])), {e["rank"] for e in self._present().values()}
+        missing = sorted(ranks - self._ranks_seen or ranks - here)
         if error := _clash(self._present()):
             return {"error": f"at {self._board.place}, {error}"}
         return {

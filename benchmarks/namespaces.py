@@ -1,0 +1,85 @@
+"""Several hosts on one machine: network namespaces on a bridge. It needs root and iproute2."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+INTERFACE = "eth0"
+
+# Takes the place of ssh. Each host gets a name of its own, or MPI would take them for one.
+_SSH = """#!/bin/sh
+while [ "${{1#-}}" != "$1" ]; do [ "$1" = -p ] && shift; shift; done
+host=$1
+shift
+exec ip netns exec {prefix}-$host unshare -u sh -c "hostname $host; $*"
+"""
+
+
+def why_unavailable() -> str | None:
+    if os.geteuid() != 0:
+        return "network namespaces need root"
+    missing = [program for program in ("ip", "tc", "unshare") if not shutil.which(program)]
+    return f"network namespaces need {', '.join(missing)}" if missing else None
+
+
+def _ip(*words: str) -> str:
+    return subprocess.run(["ip", *words], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+class Cluster:
+    """Hosts are known by their addresses, which reach nothing but each other."""
+
+    def __init__(self, prefix: str, hosts: list[str], ssh: Path) -> None:
+        self._prefix = prefix
+        self.hosts = hosts
+        self.ssh = ssh
+
+    def on(self, host: str, command: list) -> list:
+        shell = ["sh", "-c", f'hostname {host}; exec "$@"', "-"]
+        return ["ip", "netns", "exec", f"{self._prefix}-{host}", "unshare", "-u", *shell, *command]
+
+    def bfrun(self, bfrun: Path, slots: list[int], *flags: str, open_mpi: bool = False) -> list:
+        """The start of a command for a job with so many ranks on each host."""
+        hosts = ",".join(f"{host}:{count}" for host, count in zip(self.hosts, slots, strict=False))
+        agent = "--prtemca plm_ssh_agent" if open_mpi else "-launcher ssh -launcher-exec"
+        command = [bfrun, "-np", str(sum(slots)), "-H", hosts, "--network-interface", INTERFACE]
+        command += ["--extra-mpi-flags", f"{agent} {self.ssh}", *flags]
+        # Or MPI would go round the link, through the memory that these hosts really share.
+        return self.on(self.hosts[0], ["env", "BLUEFOG_TRANSPORT=tcp", *command])
+
+    def bytes_sent(self, host: str) -> int:
+        (link,) = json.loads(
+            _ip("-n", f"{self._prefix}-{host}", "-j", "-s", "link", "show", INTERFACE)
+        )
+        return link["stats64"]["tx"]["bytes"]
+
+
+@contextlib.contextmanager
+def cluster(count: int, megabits: int | None = None) -> Iterator[Cluster]:
+    prefix, hosts = f"bf{secrets.token_hex(3)}", [f"10.77.0.{i + 1}" for i in range(count)]
+    switch = f"{prefix}-switch"
+    with contextlib.ExitStack() as undo:
+        for name in [switch, *(f"{prefix}-{host}" for host in hosts)]:
+            _ip("netns", "add", name)
+            undo.callback(_ip, "netns", "delete", name)
+        _ip("-n", switch, "link", "add", "name", "br0", "up", "type", "bridge")
+        for index, host in enumerate(hosts):
+            name, port = f"{prefix}-{host}", f"port{index}"
+            _ip("-n", name, "link", "add", INTERFACE, "type", "veth", "peer", port, "netns", switch)
+            _ip("-n", switch, "link", "set", port, "master", "br0", "up")
+            _ip("-n", name, "address", "add", f"{host}/24", "dev", INTERFACE)
+            for interface in ("lo", INTERFACE):
+                _ip("-n", name, "link", "set", interface, "up")
+            if megabits:
+                limit = f"root tbf rate {megabits}mbit burst 256kb latency 50ms".split()
+                _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", INTERFACE, *limit)
+        ssh = Path(undo.enter_context(tempfile.TemporaryDirectory())) / "ssh"
+        ssh.write_text(_SSH.format(prefix=prefix))
+        ssh.chmod(0o700)
+        yield Cluster(prefix, hosts, ssh)

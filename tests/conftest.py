@@ -1,0 +1,18 @@
+import shutil
+
+import pytest
+
+from tests.support import jobs, parts
+
+OPEN_MPI = jobs.ROOT / ".venv" / "openmpi"
+
+
+@pytest.fixture(scope="session")
+def open_mpi(tmp_path_factory):
+    """The bin folder of an environment whose MPI is Open MPI."""
+    parts.require(not OPEN_MPI.exists() and "Open MPI is not installed: run `make open-mpi`")
+    folder = tmp_path_factory.mktemp("open-mpi")
+    scripts = parts.environment_without_mpi(folder)
+    ignored = shutil.ignore_patterns("python*")
+    shutil.copytree(OPEN_MPI, folder, symlinks=True, dirs_exist_ok=True, ignore=ignored)
+    return scripts

@@ -1,0 +1,163 @@
+"""One script under every launcher."""
+
+import json
+import re
+
+import pytest
+
+from bluefog_lite.runtime.launchers import find_launch, first_host
+from bluefog_lite.runtime.options import Options
+from tests.support import jobs, parts
+
+NETWORK = {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_LOG_LEVEL": "info"}
+CHECK = """
+import json, psutil, torch, bluefog_lite as bf
+
+def check():
+    x = torch.full((200_000,), float(bf.rank()), dtype=torch.bfloat16)
+    mean = (bf.size() - 1) / 2
+    assert bf.neighbor_allreduce(x).eq(mean).all()
+    assert bf.allreduce(x, algorithm="native").eq(mean).all()
+    listeners = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    report = json.dumps({"rank": bf.rank(), "seed": bf.seed(), "listeners": listeners})
+    print(report + "\\n", end="")
+"""
+PLAIN = CHECK + "bf.init()\ncheck()\n"
+
+
+def reports(output):
+    found = sorted(map(json.loads, re.findall(r"{.*}", output)), key=lambda each: each["rank"])
+    assert [each["rank"] for each in found] == [0, 1] and found[0]["seed"] == found[1]["seed"]
+    return found
+
+
+def test_bfrun_without_any_mpi_uses_gloo_on_loopback(tmp_path):
+    scripts = parts.environment_without_mpi(tmp_path / "environment")
+    command = [*parts.bfrun_in(scripts), "-np", "2", "python", "-c", PLAIN]
+    job = jobs.run(command, PATH="/nowhere", TMPDIR=str(tmp_path), **NETWORK)
+    assert (
+        job.returncode == 0 and "without MPI: 0 peers by shared memory, and 1 by gloo" in job.stderr
+    )
+    assert {ip for each in reports(job.stdout) for ip in each["listeners"]} == {"127.0.0.1"}
+    assert not list(tmp_path.glob("bfrun-*"))
+
+
+def test_torchrun_and_then_its_process_group(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        PLAIN
+        + """
+import torch.distributed as dist
+dist.init_process_group("gloo")
+bf.shutdown()
+bf.init(seed=5 + dist.get_rank())
+total = torch.ones(1)
+work = dist.all_reduce(total, async_op=True)
+assert bf.allreduce(total.new_ones(1), False) == 2 and bf.seed() == 5
+work.wait()
+dist.destroy_process_group()
+assert total == 2 and bf.allgather(torch.tensor(bf.rank())).tolist() == [0, 1]
+"""
+    )
+    port = ["--master-addr", "127.0.0.1", "--master-port", str(parts.free_port())]
+    command = [jobs.BIN / "torchrun", "--nproc-per-node", "2", *port, script]
+    job = jobs.run(command, GLOO_SOCKET_IFNAME="lo", **NETWORK)
+    assert job.returncode == 0 and reports(job.stdout), job.stderr
+    assert "torchrun's variables" in job.stderr and "torch.distributed is initialized" in job.stderr
+    assert job.stderr.count("rank 1 asked for the seed 6, but the job's is rank 0's: 5") == 1
+
+
+def test_sruns_variables():
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_ID": "0"}
+    step |= {"SLURM_JOB_ID": "1234", "MASTER_PORT": str(parts.free_port()), **NETWORK}
+    tasks = [jobs.start(jobs.python(PLAIN), SLURM_PROCID=str(rank), **step) for rank in (0, 1)]
+    ended = [jobs.finish(task) for task in tasks]
+    assert [each.returncode for each in ended] == [0, 0], ended
+    assert reports("".join(each.stdout for each in ended)) and "srun's" in ended[0].stderr
+
+
+def test_sub_communicators_and_gloo_under_mpiexec():
+    script = """
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+pair = world.Split(world.rank < 2, -world.rank)
+bf.init(comm=pair, backend="gloo" if world.rank < 2 else "mpi")
+assert (bf.rank(), bf.size()) == (1 - world.rank % 2, 2)
+assert bf.allreduce(torch.tensor(world.rank), False) == (1 if world.rank < 2 else 5)
+if world.rank < 2:
+    check()
+assert pair.allreduce(1) == 2
+"""
+    job = jobs.run([*jobs.bfrun(4), *jobs.python(CHECK + script)], **NETWORK)
+    assert job.returncode == 0 and reports(job.stdout), job.stderr
+    assert job.stderr.count("1 by gloo") == job.stderr.count("1 by mpi") == 2
+
+
+def test_open_mpi(open_mpi):
+    script = PLAIN + "from mpi4py import MPI\nassert MPI.get_vendor()[0] == 'Open MPI'"
+    job = jobs.run([*parts.bfrun_in(open_mpi), "-np", "2", "python", "-c", script], **NETWORK)
+    assert job.returncode == 0 and reports(job.stdout), job.stderr
+    assert "1 by mpi" in job.stderr
+
+
+def test_the_other_mpis_launcher_is_refused(open_mpi):
+    job = jobs.run([jobs.BIN / "mpiexec", "-n", "2", open_mpi / "python", "-c", PLAIN])
+    assert job.returncode != 0 and "started 2 ranks, but MPI sees 1" in job.stderr
+
+
+def test_unlike_protocol_versions_refuse_each_other():
+    script = """
+        import os, bluefog_lite as bf
+        from bluefog_lite.runtime import joining
+        joining.PROTOCOL_VERSION = 7 + int(os.environ["PMI_RANK"])
+        bf.init()
+    """
+    job = jobs.run([*jobs.bfrun(2, "--backend", "gloo"), *jobs.python(script)])
+    assert job.returncode == 1 and "version is 7 on rank 0, but 8 on rank 1" in job.stderr
+
+
+SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "n[07-08]"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "place", "has_mpi", "host"),
+    [
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, 1), False, None),  # the batch script
+        (SLURM_STEP, (3, 8), False, "n07"),
+        (SLURM_STEP | {"PMIX_RANK": "3"}, (3, 8), True, "n07"),
+        (SLURM_STEP | {"PMI_RANK": "5", "PMI_SIZE": "16"}, (5, 16), True, None),
+        (SLURM_STEP | {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "m"}, (1, 2), False, "m"),
+        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, (1, 2), True, None),
+    ],
+)
+def test_the_innermost_launcher_counts(monkeypatch, variables, place, has_mpi, host):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    launch = find_launch(Options())
+    assert ((launch.rank, launch.size), launch.has_mpi, launch.board_host) == (place, has_mpi, host)
+
+
+def test_the_first_host_of_a_node_list():
+    lists = {"a": "a", "a,b": "a", "gpu[03-05,9],cpu1": "gpu03", "r[1-2]n[4,6]": "r1n4"}
+    assert {text: first_host(text) for text in lists} == lists
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"backend": "nccl"}, ValueError, "auto, mpi, gloo"),
+        ({"transport": "ib"}, ValueError, "auto, tcp, ibverbs"),
+        ({"comm": 3}, TypeError, "communicator"),
+        ({"seed": -1}, ValueError, "seed"),
+        ({"rank": 0, "world_size": 2}, ValueError, "need a rendezvous"),
+        ({"rendezvous": "tcp://localhost:1"}, ValueError, "rank= and world_size="),
+        ({"rendezvous": "tcp://localhost:1", "rank": 2, "world_size": 2}, ValueError, "0 to 1"),
+        ({"rendezvous": "/tmp", "rank": 0, "world_size": 2}, ValueError, "file:///shared/dir"),
+        ({"rendezvous": "tcp://localhost", "rank": 0, "world_size": 2}, ValueError, "a port"),
+        ({"rendezvous": "redis://:se/cret@localhost", "rank": 0, "world_size": 2}, ValueError, "%"),
+    ],
+)
+def test_bad_options(options, error, text):
+    with pytest.raises(error, match=text) as caught:
+        find_launch(Options(**options))
+    assert "cret" not in str(caught.value)

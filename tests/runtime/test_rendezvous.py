@@ -1,0 +1,123 @@
+"""The roll call on real boards. Threads stand in for processes, but where one must crash."""
+
+import json
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import bluefog_lite as bf
+from bluefog_lite.runtime.rendezvous.boards import open_board
+from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
+from tests.support import jobs, parts
+
+PASSWORD = "s3cr@t"
+
+
+@pytest.fixture(scope="module")
+def redis_port(tmp_path_factory):
+    parts.require(not shutil.which("redis-server") and "redis-server is not installed")
+    port = parts.free_port()
+    flags = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", PASSWORD]
+    server = jobs.start(["redis-server", *flags], cwd=tmp_path_factory.mktemp("redis"))
+    while "Ready to accept" not in (line := server.stdout.readline()):
+        assert line, "redis-server has ended"
+    yield port
+    server.terminate()
+    jobs.finish(server)
+
+
+@pytest.fixture(params=["file", "redis", "tcp"])
+def url(request, tmp_path):
+    if request.param == "redis":
+        return f"redis://:s3cr%40t@127.0.0.1:{request.getfixturevalue('redis_port')}"
+    if request.param == "tcp":
+        return f"tcp://127.0.0.1:{parts.free_port()}"
+    return f"file://{tmp_path}/a%20new/folder"
+
+
+def meet(url, places, timeout=20):
+    """What each (rank, size, run_id) gets: its cards, or its error."""
+    meetings = [BoardMeeting(open_board(url, r), run, r, size) for r, size, run in places]
+
+    def attend(index):
+        time.sleep(0.05 * (len(places) - index))  # rank 0 need not be the first
+        try:
+            return meetings[index].exchange_cards({"host": f"host{index}"}, timeout)
+        except bf.BluefogError as error:
+            return error
+
+    with ThreadPoolExecutor(len(places)) as threads:
+        results = list(threads.map(attend, range(len(places))))
+    for meeting in meetings:
+        meeting.close()
+    return results
+
+
+def test_run_ids_keep_jobs_apart(url):
+    results = meet(url, [(0, 2, "a"), (0, 3, "b/"), (2, 3, "b/"), (1, 2, "a"), (1, 3, "b/")])
+    hosts = [[card["host"][-1] for card in cards] for cards in results]
+    assert list(map("".join, hosts)) == ["03", "142", "142", "03", "142"]
+
+
+@pytest.mark.parametrize(
+    ("places", "text"),
+    [
+        ([(0, 3), (1, 3), (1, 3)], "rank 1 is taken twice"),
+        ([(0, 2), (0, 2)], "rank 0 is taken twice"),
+        ([(0, 3), (1, 2), (2, 3)], "world_size is 3 on the ranks [0, 2], but 2 on the ranks [1]"),
+    ],
+)
+def test_clashes_are_named_to_all(url, places, text):
+    for error in meet(url, [(*place, "clash") for place in places]):
+        assert isinstance(error, bf.MismatchError) and text in str(error)
+
+
+def test_missing_ranks_are_named(url):
+    for error in meet(url, [(0, 4, "missing"), (2, 4, "missing")], timeout=1):
+        assert isinstance(error, bf.StallError) and error.ranks == [1, 3]
+        assert "s3cr" not in str(error)
+    (error,) = meet(url, [(1, 2, "missing")], timeout=0.5)
+    assert error.ranks == [0]
+
+
+def test_a_wrong_password_is_told_at_once_and_not_shown(redis_port):
+    (error,) = meet(f"redis://:guessed@127.0.0.1:{redis_port}", [(1, 2, "")])
+    assert "password" in str(error) and "guessed" not in str(error)
+
+
+def test_the_tcp_store_listens_only_where_it_is_told():
+    port = parts.free_port()
+    board = open_board(f"tcp://127.0.0.1:{port}", rank=0)
+    board.put("topic", "key", b"note")
+    listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    board.close()
+    assert [address.ip for address in listening if address.port == port] == ["127.0.0.1"]
+
+
+def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
+    script = jobs.python("""
+        import os, torch, bluefog_lite as bf
+        from bluefog_lite.runtime.rendezvous import roll_call
+        if "CRASH" in os.environ:  # with the answer still on the board
+            roll_call.BoardMeeting.close = lambda self: os.kill(os.getpid(), 9)
+        bf.init(timeout=60)
+        print(bf.allgather(torch.tensor(bf.rank())).tolist())
+    """)
+    common = {"BLUEFOG_RENDEZVOUS": url, "BLUEFOG_RUN_ID": "again", "BLUEFOG_WORLD_SIZE": "2"}
+    common |= {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_LOG_LEVEL": "trace"}
+    if not url.startswith("tcp"):  # whose store dies with its run
+        crashed = [jobs.start(script, BLUEFOG_RANK=rank, CRASH="1", **common) for rank in "01"]
+        assert -signal.SIGKILL in [jobs.finish(each).returncode for each in crashed]
+        board = open_board(url, 1)
+        assert board.get("bluefog:again:0", "answer")
+        stale = {"rank": 1, "size": 5, "card": {}, "beat": 3}  # of one that died while it waited
+        board.put("bluefog:again:0", "dead", json.dumps(stale).encode())
+    for job in map(jobs.finish, [jobs.start(script, BLUEFOG_RANK=rank, **common) for rank in "10"]):
+        assert (job.returncode, job.stdout) == (0, "[0, 1]\n"), job.stderr
+        assert "rendezvous" in job.stderr and "s3cr" not in job.stderr
+    if not url.startswith("tcp"):
+        assert board.read_all("bluefog:again:0") == board.read_all("bluefog:again:1") == {}

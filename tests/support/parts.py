@@ -1,0 +1,34 @@
+"""Real parts that a machine may lack. Their tests skip, with the reason; in CI they fail."""
+
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import jobs
+
+
+def require(missing):
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def environment_without_mpi(folder):
+    """A new environment with all of this one's Python packages, but no MPI. Returns its bin."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True, timeout=60)
+    (site,) = Path(folder).glob("lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(f"{jobs.ROOT}\n{sysconfig.get_path('purelib')}\n")
+    return Path(folder) / "bin"
+
+
+def bfrun_in(scripts):
+    return [scripts / "python", "-c", "from bluefog_lite.cli.bfrun import main; exit(main())"]

@@ -1,0 +1,92 @@
+"""Two hosts of two ranks each, in network namespaces. The link's own counter is the witness."""
+
+import sys
+
+import pytest
+
+from benchmarks import namespaces
+from tests.support import jobs, parts
+
+NBYTES = 8_000_000
+ARGUMENTS = ["two words", 'it\'s "quoted"', "$HOME;*"]
+SCRIPT = f"""
+import sys, torch, bluefog_lite as bf
+from pathlib import Path
+assert sys.argv[1:] == {ARGUMENTS}
+bf.init(timeout=60)
+assert (bf.size(), bf.local_size(), bf.machine_size()) == (4, 2, 2)
+
+def crossings(call, expected):
+    def sent():
+        bf.barrier()
+        return int(Path("/sys/class/net/eth0/statistics/tx_bytes").read_text())
+    before = sent()
+    assert call(torch.full(({NBYTES // 4},), float(bf.rank()))).eq(expected).all()
+    return (sent() - before) / {NBYTES}
+
+machines = bf.allgather(torch.tensor(bf.machine_rank()))
+beside = [r for r, m in enumerate(machines) if m == bf.machine_rank()]
+partner = sum(beside) - bf.rank()
+counts = [
+    crossings(bf.hierarchical_neighbor_allreduce, 1.5),
+    crossings(bf.allreduce, 1.5),
+    crossings(lambda x: bf.broadcast(x, 0), 0),
+    crossings(lambda x: bf.pair_gossip(x, partner), sum(beside) / 2),
+]
+assert bf.allreduce(torch.ones(5), False, algorithm="native").eq(4).all()
+expected = [1, 1, bf.machine_rank() == 0, 0]
+assert all(0 <= count - due < 0.1 for count, due in zip(counts, expected)), counts
+print("checked")
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    parts.require(namespaces.why_unavailable())
+    with namespaces.cluster(2) as made:
+        yield made
+
+
+@pytest.mark.parametrize("backend", ["mpi", "gloo"])
+def test_bfrun_across_hosts(cluster, backend):
+    before = cluster.bytes_sent(cluster.hosts[1])
+    bfrun = cluster.bfrun(jobs.BIN / "bfrun", [2, 2], "--backend", backend, "--tag-output")
+    output = jobs.succeed([*bfrun, sys.executable, "-c", SCRIPT, *ARGUMENTS])
+    assert sorted(output.splitlines()) == [f"[{rank}] checked" for rank in range(4)]
+    assert 2 < (cluster.bytes_sent(cluster.hosts[1]) - before) / NBYTES < 2.3
+
+
+def test_open_mpi_across_hosts(cluster, open_mpi):
+    command = cluster.bfrun("BFRUN", [2, 2], "--prefix", open_mpi.parent, open_mpi=True)
+    at = command.index("BFRUN")
+    command[at : at + 1] = parts.bfrun_in(open_mpi)
+    output = jobs.succeed([*command, "python", "-c", SCRIPT, *ARGUMENTS])
+    assert output.count("checked") == 4
+
+
+def test_a_rendezvous_with_ranks_dealt_round_robin_and_then_a_death(cluster):
+    script = (
+        SCRIPT
+        + """
+import os, time
+bf.barrier()
+if bf.rank() == 3:
+    time.sleep(0.5)
+    os._exit(9)
+try:
+    bf.allreduce(torch.ones(1))
+except bf.PeerLostError as error:
+    print("lost", error.ranks)
+    time.sleep(1)
+    raise
+"""
+    )
+    place = {"BLUEFOG_RENDEZVOUS": f"tcp://{cluster.hosts[0]}:29500", "BLUEFOG_WORLD_SIZE": "4"}
+    command = [sys.executable, "-c", script, *ARGUMENTS]
+    ranks = [
+        jobs.start(cluster.on(cluster.hosts[rank % 2], command), BLUEFOG_RANK=str(rank), **place)
+        for rank in range(4)
+    ]
+    ended = [jobs.finish(rank) for rank in ranks]
+    assert [job.stdout for job in ended] == [*["checked\nlost [3]\n"] * 3, "checked\n"], ended
+    assert [job.returncode for job in ended] == [1, 1, 1, 9]
