@@ -47,7 +47,7 @@ class Reduction:
         self._description = f"{self._kind} {self._operand.layout.text}"
 
     def by_the_fastest(self, call: Call, blocking: bool) -> Handle[Any]:
-        """docs/clusters.md has these cases, and docs/performance.md the measurements."""
+        """docs/operations.md has these cases, and docs/performance.md the measurements."""
         machines, layout = self._context.machines, self._operand.layout
         member, members = self._ranks.index(self._context.rank), len(self._ranks)
         near = machines.ranks_beside(self._context.rank)
