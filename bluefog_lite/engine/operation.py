@@ -8,6 +8,7 @@ from bluefog_lite.engine.link import Loan
 from bluefog_lite.engine.parcels import Parcel
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
+from bluefog_lite.transport.base import LONGEST_BODY
 
 if TYPE_CHECKING:
     from bluefog_lite.engine.engine import Engine
@@ -168,8 +169,10 @@ class Operation:
             self.cause = cause
             self.fail(failure)
         if self.task.lends_user_memory:
-            for loan in self.loans:
-                self._engine.refuse(loan.peer, self.identity, self.failure or failure, revoked=True)
+            # Not by `loans`: an interrupt can come between making one and recording it.
+            sends = self.task.exchanges[self.step].sends
+            for peer in [peer for peer, payload, _ in sends if len(payload.view) > LONGEST_BODY]:
+                self._engine.refuse(peer, self.identity, self.failure or failure, revoked=True)
         self._end()
 
     def conclude(self) -> Any:

@@ -71,7 +71,10 @@ def _start(
                 )
         task = _task(context.engine, tensor, sources, destinations, blocking)
         task.addressed = src_ranks is not None
-        return call.start(task, blocking)
+        handle = call.start(task, blocking)
+        if blocking:  # within the call, which takes the tensor back after an interrupt
+            handle.finish()
+        return handle
 
 
 def _task(

@@ -85,10 +85,14 @@ class Call:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        if error is not None and not self.started:
+        if error is not None:
             engine = self.context.engine
+            failure = Failure.raised(engine.rank, error)
             with engine.lock:
-                engine.forfeit(self.key, Failure.raised(engine.rank, error))
+                if not self.started:
+                    engine.forfeit(self.key, failure)
+                elif operation := engine.active.get((self.key, engine.counts.get(self.key, 0))):
+                    operation.abandon(failure)  # an interrupt came before the wait could see it
 
     def start(self, task: Task, blocking: bool, lent: Sequence[Loan] | None = None) -> Handle[Any]:
         """`blocking` promises that the caller waits for the handle next."""

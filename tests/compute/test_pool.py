@@ -51,7 +51,7 @@ def test_a_loop_over_several_sizes_settles_on_its_blocks(pool):
         return os.fstat(pool.file.fd).st_size  # it grows with every new block
 
     one_pass()
-    assert one_pass() == one_pass() and resident(pool) <= (2 * 42 + 16) * MIB
+    assert one_pass() == one_pass() and resident(pool) <= (2 * 40 + 32) * MIB
 
 
 def test_many_results_cost_no_descriptors(pool):

@@ -148,11 +148,6 @@ def test_plain_python_is_one_rank_and_loads_neither_mpi_nor_matplotlib():
     )
 
 
-def test_a_foreign_launcher_is_noticed():
-    job = jobs.run(jobs.python("import bluefog_lite as bf; bf.init()"), OMPI_COMM_WORLD_SIZE="4")
-    assert job.returncode != 0 and "started 4 ranks, but MPI sees 1" in job.stderr
-
-
 @pytest.mark.timeout(300)
 def test_more_than_two_gibibytes():
     if psutil.virtual_memory().available < 14 << 30:

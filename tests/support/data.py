@@ -1,6 +1,7 @@
 """Inputs that every rank can work out for every other, so that each can compute the truth."""
 
 import contextlib
+import functools
 import time
 
 import pytest
@@ -13,6 +14,11 @@ LENGTHS = (SMALL, LARGE)
 
 
 def of_rank(rank, *shape, dtype=torch.float64, seed=0):
+    return _drawn(rank, shape, dtype, seed).clone()
+
+
+@functools.lru_cache(maxsize=64)
+def _drawn(rank, shape, dtype, seed):
     generator = torch.Generator().manual_seed(1000 * seed + rank)
     wide = torch.complex128 if dtype.is_complex else torch.float64
     return (10 * torch.randn(shape, generator=generator, dtype=wide)).to(dtype)
