@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard bluefog_lite/*/*.[ch])
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[mpich,dev]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[mpich,examples,dev]"
 	touch $@
 
 # For the tests only, and kept apart: an environment can hold just one MPI.
@@ -30,9 +30,11 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 bench: install
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	$(BIN)/python benchmarks/neighbor_average.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/clusters.py
+	$(BIN)/python benchmarks/training.py
 
 clean:
 	rm -rf .venv build dist *.egg-info bluefog_lite/*/*.so

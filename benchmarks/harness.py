@@ -16,7 +16,10 @@ SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20, "19 MB": 32 * 3 * 224 * 224 * 4, "1
 
 
 def time_interleaved(
-    contenders: dict[str, Callable[[], object]], repeats: int, batch_seconds: float = 0.1
+    contenders: dict[str, Callable[[], object]],
+    repeats: int,
+    batch_seconds: float = 0.1,
+    after_batch: Callable[[], object] = bool,
 ) -> dict[str, float]:
     """Median seconds a call. Each repeat times a batch of every contender, in a new order.
 
@@ -34,6 +37,7 @@ def time_interleaved(
             call()
         mine = torch.zeros(bf.size(), dtype=torch.float64)
         mine[bf.rank()] = (time.perf_counter() - start) / calls
+        after_batch()
         return float(bf.allreduce(mine, average=False).max())
 
     calls = {}

@@ -1,4 +1,4 @@
-"""Decentralized (gossip) averaging for PyTorch.
+"""Decentralized (gossip) training for PyTorch.
 
 The public names are listed in `_api`. They load on first use, so that `bfrun` and
 `bluefog_lite.topology` start without torch.

@@ -36,6 +36,19 @@ from bluefog_lite.ops.parameters import (
     broadcast_parameters,
 )
 from bluefog_lite.ops.reduce_scatter import reduce_scatter, reduce_scatter_nonblocking
+from bluefog_lite.optim.bluefog import (
+    CommunicationType,
+    DistributedAdaptThenCombineOptimizer,
+    DistributedAdaptWithCombineOptimizer,
+    DistributedAllreduceOptimizer,
+    DistributedGradientAllreduceOptimizer,
+    DistributedHierarchicalNeighborAllreduceOptimizer,
+    DistributedNeighborAllreduceOptimizer,
+)
+from bluefog_lite.optim.checkpoints import load_checkpoint, save_checkpoint
+from bluefog_lite.optim.distributed import DistributedOptimizer
+from bluefog_lite.optim.models import averaged, consensus_distance
+from bluefog_lite.optim.rules.base import Step, UpdateRule
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
 from bluefog_lite.runtime.neighbors import (
@@ -69,6 +82,7 @@ from bluefog_lite.runtime.ranks import (
     unified_mpi_window_model_supported,
 )
 from bluefog_lite.runtime.simulation import simulate
+from bluefog_lite.runtime.stats import stats
 from bluefog_lite.topology import (
     ExponentialGraph,
     ExponentialTwoGraph,
@@ -90,6 +104,14 @@ from bluefog_lite.topology import (
 
 __all__ = [
     "BluefogError",
+    "CommunicationType",
+    "DistributedAdaptThenCombineOptimizer",
+    "DistributedAdaptWithCombineOptimizer",
+    "DistributedAllreduceOptimizer",
+    "DistributedGradientAllreduceOptimizer",
+    "DistributedHierarchicalNeighborAllreduceOptimizer",
+    "DistributedNeighborAllreduceOptimizer",
+    "DistributedOptimizer",
     "ExponentialGraph",
     "ExponentialTwoGraph",
     "FullyConnectedGraph",
@@ -111,7 +133,9 @@ __all__ = [
     "Schedule",
     "StallError",
     "StarGraph",
+    "Step",
     "SymmetricExponentialGraph",
+    "UpdateRule",
     "allgather",
     "allgather_nonblocking",
     "allreduce",
@@ -119,6 +143,7 @@ __all__ = [
     "allreduce_nonblocking",
     "allreduce_nonblocking_",
     "allreduce_parameters",
+    "averaged",
     "barrier",
     "broadcast",
     "broadcast_",
@@ -126,6 +151,7 @@ __all__ = [
     "broadcast_nonblocking_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "consensus_distance",
     "get_skip_negotiate_stage",
     "hierarchical_neighbor_allreduce",
     "hierarchical_neighbor_allreduce_nonblocking",
@@ -136,6 +162,7 @@ __all__ = [
     "is_initialized",
     "is_machine_topo_weighted",
     "is_topo_weighted",
+    "load_checkpoint",
     "load_machine_topology",
     "load_schedule",
     "load_topology",
@@ -160,6 +187,7 @@ __all__ = [
     "reduce_scatter",
     "reduce_scatter_nonblocking",
     "resume",
+    "save_checkpoint",
     "seed",
     "set_machine_topology",
     "set_skip_negotiate_stage",
@@ -167,6 +195,7 @@ __all__ = [
     "shutdown",
     "simulate",
     "size",
+    "stats",
     "suspend",
     "synchronize",
     "topology",

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from bluefog_lite import topology
 from tests.support import jobs
@@ -30,3 +31,25 @@ def test_the_demos_dynamic_topologies_have_one_peer_and_keep_the_mean(name):
         assert schedule.keeps_mean() and schedule.is_connected()
         most = 2 if name == "base3" else 1
         assert all(len(each.destinations(r)) <= most for each in schedule for r in range(size))
+
+
+def test_the_classifier_learns_on_unlike_shards_and_resumes(tmp_path):
+    command = [*jobs.bfrun(2), sys.executable, jobs.ROOT / "examples" / "train_classifier.py"]
+    command += ["--label-skew", "0.9", "--output", tmp_path]
+    jobs.succeed([*command, "--epochs", "2"])
+    first = (tmp_path / "log.csv").read_text()
+    jobs.succeed([*command, "--epochs", "4", "--resume"])
+    log = (tmp_path / "log.csv").read_text()
+    assert log.startswith(first) and len(log.splitlines()) == 5
+    assert float(log.splitlines()[-1].split(",")[2]) > 0.85
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["mlp", "lenet", "vgg11"])
+def test_the_classifiers_models_take_every_data_sets_images(name):
+    make_model = runpy.run_path(str(jobs.ROOT / "examples" / "train_classifier.py"))["make_model"]
+    for channels, side in ((1, 8), (1, 28), (3, 32)):
+        assert make_model(name, channels, side)(torch.rand(2, channels, side, side)).shape == (
+            2,
+            10,
+        )

@@ -71,11 +71,17 @@ def test_a_rendezvous_with_ranks_dealt_round_robin_and_then_a_death(cluster):
 import os, time
 bf.barrier()
 if bf.rank() == 3:
+    if os.fork() == 0:  # like a DataLoader's worker, it must not hide its parent's death
+        os.closerange(1, 3)
+        time.sleep(10)
+        os._exit(0)
     time.sleep(0.5)
     os._exit(9)
+start = time.monotonic()
 try:
     bf.allreduce(torch.ones(1))
 except bf.PeerLostError as error:
+    assert time.monotonic() - start < 8
     print("lost", error.ranks)
     time.sleep(1)
     raise

@@ -18,6 +18,8 @@ from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, mpiexec_comm
 from bluefog_lite.cli.shim import shim_command
 from bluefog_lite.cli.supervisor import Process, supervise
 
+# An outer launcher's word on this process, which is not true of the ranks.
+_OUTER_PLACES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
 _GET_MPI = "Install one, for example with: pip install mpich"
 
 
@@ -66,7 +68,8 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
         "BLUEFOG_TIMELINE": arguments.timeline_filename,
         "BLUEFOG_LOG_LEVEL": arguments.verbose and os.environ.get("BLUEFOG_LOG_LEVEL", "info"),
     }
-    return {**os.environ, **{name: value for name, value in chosen.items() if value}}
+    inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_PLACES}
+    return {**inherited, **{name: value for name, value in chosen.items() if value}}
 
 
 def _plan(arguments: argparse.Namespace, shim: list[str], folder: str) -> list[Process]:
@@ -94,18 +97,21 @@ def _show(process: Process) -> str:
     return " ".join([*changed, shlex.join(process.command)])
 
 
-def _joined_flags(words: list[str]) -> list[str]:
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """argparse would take the value of --extra-mpi-flags for a flag, if it is a single one."""
+    joined = list(words)
     if "--extra-mpi-flags" in words[:-1]:
         at = words.index("--extra-mpi-flags")
-        if words[at + 1].startswith("-") and " " not in words[at + 1]:
-            return [*words[:at], "=".join(words[at : at + 2]), *words[at + 2 :]]
-    return words
+        joined[at : at + 2] = ["=".join(words[at : at + 2])]
+        arguments = parser.parse_args(joined)
+        if arguments.extra_mpi_flags is not None:  # or else it was in the ranks' own command
+            return arguments
+    return parser.parse_args(words)
 
 
 def main() -> int:
     parser = _parser()
-    arguments = parser.parse_args(_joined_flags(sys.argv[1:]))
+    arguments = _parse(parser, sys.argv[1:])
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         parser.error("no command was given, as in: bfrun -np 4 python train.py")

@@ -64,36 +64,101 @@ static char *address_of(PyObject *object, int flags, Py_ssize_t *bytes) {
     return address;
 }
 
+/* Fills in a job's inputs and weights, and leaves room for `scatter_add`. `finish` frees it. */
+static int read_inputs(struct mix *job, PyObject *inputs, PyObject *weights, Py_ssize_t *bytes) {
+    Py_ssize_t count = job->count = PyList_Size(inputs);
+    double *factors = PyMem_Malloc((count + 1) * (sizeof(double) + 2 * sizeof(char *)));
+    if (!(job->weights = factors)) return PyErr_NoMemory(), 0;
+    job->inputs = (const char **)(factors + count + 1);
+    if (count < 1 || count != PyTuple_Size(weights))
+        PyErr_Format(PyExc_ValueError, "mix needs one weight for each input");
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        Py_ssize_t length = *bytes;
+        factors[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
+        job->inputs[i] = address_of(PyList_GetItem(inputs, i), PyBUF_SIMPLE, &length);
+        if (*bytes < 0) *bytes = length;
+        if (length != *bytes) PyErr_Format(PyExc_ValueError, "mix needs buffers of one length");
+    }
+    if (!PyErr_Occurred() && (job->dtype >= DTYPES || *bytes % ITEM_SIZE[job->dtype]))
+        PyErr_Format(PyExc_ValueError, "mix needs whole elements of a known type");
+    return !PyErr_Occurred();
+}
+
+static PyObject *finish(struct mix *job) {
+    PyMem_Free((void *)job->weights);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *mix(PyObject *module, PyObject *args) {
     PyObject *out, *inputs, *weights;
-    int dtype, threads, bypass_cache;
-    double divisor;
-    if (!PyArg_ParseTuple(args, "OO!O!diip", &out, &PyList_Type, &inputs, &PyTuple_Type, &weights,
-                          &divisor, &dtype, &threads, &bypass_cache))
+    struct mix job = {0};
+    int threads;
+    Py_ssize_t bytes = 0;
+    if (!PyArg_ParseTuple(args, "OO!O!dIip", &out, &PyList_Type, &inputs, &PyTuple_Type, &weights,
+                          &job.divisor, &job.dtype, &threads, &job.bypass_cache))
         return NULL;
-    Py_ssize_t count = PyList_Size(inputs), bytes = 0;
-    char *target = address_of(out, PyBUF_WRITABLE, &bytes);
-    if (PyErr_Occurred()) return NULL;
-    if (count < 1 || count != PyTuple_Size(weights))
-        return PyErr_Format(PyExc_ValueError, "mix needs one weight for each input");
-    if (dtype < 0 || dtype >= DTYPES || bytes % ITEM_SIZE[dtype])
-        return PyErr_Format(PyExc_ValueError, "mix needs whole elements of a known type");
+    job.out = address_of(out, PyBUF_WRITABLE, &bytes);
+    if (!PyErr_Occurred() && read_inputs(&job, inputs, weights, &bytes)) run(&job, bytes, threads);
+    return finish(&job);
+}
 
-    double *factors = PyMem_Malloc(count * (sizeof(double) + sizeof(char *)));
-    if (!factors) return PyErr_NoMemory();
-    const char **addresses = (const char **)(factors + count);
-    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
-        Py_ssize_t length = bytes;
-        factors[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
-        addresses[i] = address_of(PyList_GetItem(inputs, i), PyBUF_SIMPLE, &length);
-        if (length != bytes) PyErr_Format(PyExc_ValueError, "mix needs buffers of one length");
+/* One of many tensors, and its place in a flat buffer. */
+struct part {
+    uint64_t address, start, bytes;
+};
+
+static const struct part *read_parts(PyObject *table, Py_ssize_t flat_bytes, size_t *count) {
+    Py_ssize_t bytes = 0;
+    const struct part *parts = (const struct part *)address_of(table, PyBUF_SIMPLE, &bytes);
+    *count = bytes / sizeof *parts;
+    for (size_t i = 0; i < *count && !PyErr_Occurred(); i++)
+        if (parts[i].start + parts[i].bytes > (uint64_t)flat_bytes)
+            PyErr_Format(PyExc_ValueError, "a part lies outside the flat buffer");
+    return PyErr_Occurred() ? NULL : parts;
+}
+
+static PyObject *gather(PyObject *module, PyObject *args) {
+    PyObject *table, *out;
+    int threads, bypass_cache;
+    Py_ssize_t bytes = 0;
+    size_t count;
+    if (!PyArg_ParseTuple(args, "OOip", &table, &out, &threads, &bypass_cache)) return NULL;
+    char *flat = address_of(out, PyBUF_WRITABLE, &bytes);
+    const struct part *parts = PyErr_Occurred() ? NULL : read_parts(table, bytes, &count);
+    if (!parts) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < count; i++) {
+        const char *from = (const char *)(uintptr_t)parts[i].address;
+        struct mix job = {BYTES, flat + parts[i].start, &from, &(double){1}, 1, 1, bypass_cache};
+        run_on_threads(&job, parts[i].bytes, threads);
     }
-    if (!PyErr_Occurred()) {
-        struct mix job = {dtype, target, addresses, factors, count, divisor, bypass_cache};
-        run(&job, bytes, threads);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *scatter_add(PyObject *module, PyObject *args) {
+    PyObject *table, *inputs, *weights;
+    struct mix flat = {.divisor = 1};
+    int threads;
+    Py_ssize_t bytes = -1;
+    size_t count;
+    if (!PyArg_ParseTuple(args, "OO!O!Ii", &table, &PyList_Type, &inputs, &PyTuple_Type, &weights,
+                          &flat.dtype, &threads))
+        return NULL;
+    const struct part *parts =
+        read_inputs(&flat, inputs, weights, &bytes) ? read_parts(table, bytes, &count) : NULL;
+    if (!parts) return finish(&flat);
+    struct mix job = flat; /* with the tensor itself as the last input */
+    job.inputs += ++job.count;
+    ((double *)job.weights)[flat.count] = 1;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < count; i++) {
+        for (size_t j = 0; j < flat.count; j++) job.inputs[j] = flat.inputs[j] + parts[i].start;
+        job.inputs[flat.count] = job.out = (char *)(uintptr_t)parts[i].address;
+        run_on_threads(&job, parts[i].bytes, threads);
     }
-    PyMem_Free(factors);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    Py_END_ALLOW_THREADS
+    return finish(&flat);
 }
 
 static PyObject *view(PyObject *module, PyObject *args) {
@@ -121,6 +186,8 @@ static PyObject *use(PyObject *module, PyObject *name) {
 
 static PyMethodDef methods[] = {
     {"mix", mix, METH_VARARGS, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
+    {"scatter_add", scatter_add, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},

@@ -1,3 +1,5 @@
+from array import array
+
 def mix(
     out: memoryview,
     inputs: list[memoryview],
@@ -6,6 +8,15 @@ def mix(
     dtype: int,
     threads: int,
     bypass_cache: bool,
+    /,
+) -> None: ...
+def gather(parts: array[int], out: memoryview, threads: int, bypass_cache: bool, /) -> None: ...
+def scatter_add(
+    parts: array[int],
+    inputs: list[memoryview],
+    weights: tuple[float, ...],
+    dtype: int,
+    threads: int,
     /,
 ) -> None: ...
 def view(address: int, nbytes: int, /) -> memoryview: ...

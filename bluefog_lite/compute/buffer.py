@@ -70,3 +70,15 @@ def as_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:
     if view.readonly:  # torch warns of read-only memory, even if it is only read
         view = view_at(np.frombuffer(view, np.uint8).ctypes.data, len(view))
     return torch.frombuffer(view, dtype=dtype)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are exactly the bytes at its address."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+
+
+def mark_changed(tensor: torch.Tensor) -> torch.Tensor:
+    """Tells autograd of a write that went past torch."""
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    return tensor

@@ -56,10 +56,11 @@ class DeadlockDetector:
 
     def _prerequisites(self, identity: Identity, step: int, need: str) -> list[Wait]:
         """The waits that must end before this rank sends, or reads, at that step."""
-        if not self._engine.has_begun(identity):
+        operation = self._engine.active.get(identity)
+        is_held = operation is not None and operation.task.is_held and need == RELEASE
+        if is_held or not self._engine.has_begun(identity):
             blocking = self.blocking()
             return [] if blocking is None else self._waits(blocking)
-        operation = self._engine.active.get(identity)
         if operation is None or operation.step > step:
             return []
         if operation.step < step:

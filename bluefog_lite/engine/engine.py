@@ -61,13 +61,13 @@ class Engine:
         self.loan_numbers = itertools.count(1)
         self.has_left = False
         self.stalls = StallMonitor(self)
-        self._links: dict[int, Link] = {}
+        self.links: dict[int, Link] = {}
         self._warned_of_discard = False
 
     def link(self, peer: int) -> Link:
-        link = self._links.get(peer)
+        link = self.links.get(peer)
         if link is None:
-            link = self._links[peer] = Link(peer, self.router.transport(peer), self.loan_numbers)
+            link = self.links[peer] = Link(peer, self.router.transport(peer), self.loan_numbers)
         return link
 
     def can_lend(self, buffer: Buffer, peers: Sequence[int]) -> bool:
@@ -188,5 +188,5 @@ class Engine:
         for identity in [each for each in self.early if each[0] != frames.FAREWELL]:
             for mail in self.early.pop(identity):
                 mail.close()
-        for link in self._links.values():
+        for link in self.links.values():
             link.notify({"type": "left"})

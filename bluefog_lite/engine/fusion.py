@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import torch
 
-from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of
+from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of, is_plain, mark_changed
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.sinks import Segment
@@ -86,15 +86,3 @@ layout_for = lru_cache(maxsize=1024)(Layout)
 def segments_within(segments: Sequence[Segment], start: int, stop: int) -> list[Segment]:
     """The segments of these bytes, counted from `start`."""
     return [(dtype, min(end, stop) - start) for dtype, end in segments if end > start]
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are exactly the bytes at its address."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
-
-
-def mark_changed(tensor: torch.Tensor) -> torch.Tensor:
-    """Tells autograd of a write that went past torch."""
-    if not tensor.is_inference():
-        torch.autograd.graph.increment_version(tensor)
-    return tensor

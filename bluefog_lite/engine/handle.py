@@ -1,6 +1,7 @@
 """What a nonblocking call returns."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from bluefog_lite.engine.operation import Operation
@@ -36,6 +37,17 @@ class Handle(Generic[Result]):
             finally:  # an interrupt ends the operation too, and may leave something to undo
                 if operation.done:
                     self._conclude()
+
+    def resume_until(self, enough: Callable[[], bool]) -> None:
+        """For a held task whose sink may now go on. Raises if it fails before `enough` holds."""
+        operation = self._operation
+        if operation is not None:
+            with self._progress.engine.lock:
+                operation.task.is_held = False
+                operation.touch()
+            self._progress.wait(operation, enough)
+        if not enough():
+            self.wait()
 
     def wait(self) -> Result:
         self.finish()

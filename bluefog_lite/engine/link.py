@@ -45,6 +45,8 @@ class Link:
         self.peer = peer
         self.transport = transport
         self.credit = CREDIT
+        self.bytes_sent = 0  # of payloads
+        self.seconds_waited = 0.0
         self._owed = 0
         self._loans: dict[int, Loan] = {}
         self._loan_numbers = loan_numbers
@@ -63,6 +65,7 @@ class Link:
         label, addressed, step, count, rows = envelope
         body = payload.view
         nbytes = len(body)
+        self.bytes_sent += nbytes
         kind, loan = frames.INLINE, None
         if nbytes <= LONGEST_BODY and self.credit >= nbytes + MESSAGE_COST:
             self.credit -= nbytes + MESSAGE_COST

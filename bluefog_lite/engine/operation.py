@@ -100,7 +100,7 @@ class Operation:
     def adopt(self, loan: Loan) -> None:
         loan.on_return = self._loan_returned
         self.loans.add(loan)
-        self._engine.urgent.add(self)
+        self._hurry()
 
     def receive(self, mail: Parcel | Refusal) -> None:
         if self.failure is not None:
@@ -116,9 +116,9 @@ class Operation:
         else:
             self._parcels[mail.step, mail.peer] = mail
             if not mail.is_inline:
-                mail.on_arrival = self._touch
-                self._engine.urgent.add(self)
-            self._touch()
+                mail.on_arrival = self.touch
+                self._hurry()
+            self.touch()
 
     def advance(self) -> None:
         """Goes as far as what has arrived allows."""
@@ -146,6 +146,11 @@ class Operation:
                     waits.append((peer, DATA if parcel is None else TRANSFER))
         return waits
 
+    def late_peers(self) -> list[int]:
+        """A peer that only has yet to read may itself be waiting for the one that is late."""
+        waits = self.waits()
+        return sorted({peer for peer, need in waits if need != RELEASE} or {p for p, _ in waits})
+
     def fail(self, failure: Failure) -> None:
         """Stops, and passes the failure to the peers of later steps, and so to every rank.
 
@@ -159,7 +164,7 @@ class Operation:
         later = self.task.exchanges[self.step + 1 :]
         for peer in {peer for exchange in later for peer, _, _ in exchange.sends}:
             self._engine.refuse(peer, self.identity, failure)
-        self._touch()
+        self.touch()
 
     def abandon(self, failure: Failure, cause: BaseException | None = None) -> None:
         """Fails and ends at once. Peers that have yet to read the user's tensor fail too."""
@@ -218,7 +223,7 @@ class Operation:
             parcel.close()
             inline = inline and parcel.is_inline
         if not inline:
-            self._touch()  # one more poll shows if a loan was revoked while it was being read
+            self.touch()  # one more poll shows if a loan was revoked while it was being read
         return inline
 
     def _next_step(self) -> None:
@@ -238,8 +243,12 @@ class Operation:
 
     def _loan_returned(self, loan: Loan) -> None:
         self.loans.discard(loan)
-        self._touch()
+        self.touch()
 
-    def _touch(self) -> None:
+    def _hurry(self) -> None:
+        if not self.task.is_passive:
+            self._engine.urgent.add(self)
+
+    def touch(self) -> None:
         self.stalled_since = None
         self._engine.touched[self] = None

@@ -43,11 +43,11 @@ class Progress:
             self._thread = threading.Thread(target=self._run, name="bluefog-progress", daemon=True)
             self._thread.start()
 
-    def wait(self, operation: Operation) -> None:
-        """Returns when the operation is done. An interrupt abandons it."""
+    def wait(self, operation: Operation, enough: Callable[[], bool] = bool) -> None:
+        """Returns when the operation is done, or `enough` holds. An interrupt abandons it."""
         operation.is_wanted = True
         try:
-            self.wait_until(lambda: operation.done, operation)
+            self.wait_until(lambda: operation.done or enough(), operation)
         except BaseException as error:
             with self.engine.lock:
                 operation.abandon(Failure.raised(self.engine.rank, error))
@@ -65,7 +65,7 @@ class Progress:
         try:
             if self._is_watched:
                 self.engine.router.wake()  # the background thread hands over
-            self._drive(finished, polled)
+            self._drive(finished, polled, operation=operation)
         finally:
             del self._blocked[thread]
         self.hand_over()
@@ -109,7 +109,13 @@ class Progress:
             engine.router.wake()
         return moved
 
-    def _drive(self, finished: Callable[[], bool], polled: bool = False, rested: float = 0) -> None:
+    def _drive(
+        self,
+        finished: Callable[[], bool],
+        polled: bool = False,
+        rested: float = 0,
+        operation: Operation | None = None,
+    ) -> None:
         """Transports spin early in a wait. `rested` seconds count as waited, and skip that."""
         engine = self.engine
         idle_since = None
@@ -125,12 +131,15 @@ class Progress:
                     continue
                 if self._is_watched:
                     continue
+                late = [engine.link(peer) for peer in operation.late_peers()] if operation else []
                 self._is_watched = True
             try:
                 now = engine.clock()
                 idle_since = now if idle_since is None else idle_since
                 idle = now - idle_since + rested
                 engine.router.sleep(min(idle / 4, _LOOK_IN_EVERY) if polled else CHECK_EVERY, idle)
+                for link in late:
+                    link.seconds_waited += engine.clock() - now
             finally:
                 self._is_watched = False
                 if self._followers:

@@ -109,6 +109,7 @@ class Shortcut:
                 return None
             for link in self._out:
                 link.credit -= cost
+                link.bytes_sent += nbytes
             if stage == _SENT:
                 return Unfinished(Buffer(bytes_of(tensor), tensor), [])
             for link in self._in:
@@ -154,8 +155,12 @@ class Shortcut:
             4,
         )
         self._stores.record(nbytes, time.perf_counter() - start)
-        if stage in (_DONE, _NOT_SENT):
-            return result if stage == _DONE else None
+        if stage == _NOT_SENT:
+            return None
+        for link in self._out:
+            link.bytes_sent += nbytes
+        if stage == _DONE:
+            return result
         payload = payload or Buffer(bytes_of(tensor), tensor, extent)
         loans = [link.lend(payload, number) for link in self._out[released:]]
         return Unfinished(payload, loans, result if stage == _MIXED else None)

@@ -13,7 +13,7 @@ from bluefog_lite.engine.parcels import Parcel
 Segment = tuple[torch.dtype, int]  # a run of one type, and the byte at which it stops
 
 PIECE_BYTES = 1 << 20
-_ALL_WINDOWS_BYTES = 32 << 20
+ALL_WINDOWS_BYTES = 32 << 20
 
 
 class Sink(Protocol):
@@ -48,7 +48,7 @@ class Mix:
             weighted = weighted or parcel.weight != 1
             if parcel.needs_window:
                 pieces = parcel.link.transport.pieces_under_way
-                share = _ALL_WINDOWS_BYTES // (pieces * len(parcels))
+                share = ALL_WINDOWS_BYTES // (pieces * len(parcels))
                 piece = min(PIECE_BYTES, 1 << max(share.bit_length() - 1, 12))
                 parcel.fetch(pool.take(min(parcel.nbytes, piece * pieces)), piece)
         if weighted:

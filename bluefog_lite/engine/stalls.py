@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine.deadlocks import DeadlockDetector
 from bluefog_lite.engine.frames import FAREWELL
-from bluefog_lite.engine.operation import DATA, TRANSFER, Failure, Operation, Refusal
+from bluefog_lite.engine.operation import DATA, Failure, Operation, Refusal
 from bluefog_lite.errors import PeerLostError, StallError
 
 if TYPE_CHECKING:
@@ -96,10 +96,9 @@ class StallMonitor:
                 operation.abandon(operation.failure)
             return
         waits = operation.waits()
-        # A peer that only has yet to read may itself be waiting for the one that is late.
-        late = sorted({p for p, need in waits if need in (DATA, TRANSFER)} or {p for p, _ in waits})
+        late = operation.late_peers()
         story = f"rank {self._engine.rank} has waited {waited:.0f} s for {_ranks(late)}"
-        if waited >= self.timeout and operation.identity[0] != FAREWELL:
+        if waited >= self.timeout and operation.is_wanted:
             text = f"{story}. If that is only slow, raise bf.init(timeout={self.timeout:g})."
             operation.abandon(Failure(StallError.__name__, text, tuple(late)))
             return

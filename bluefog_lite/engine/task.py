@@ -31,4 +31,6 @@ class Task:
     undo: Callable[[], None] | None = None  # runs in its place after a failure
     lends_user_memory: bool = False  # a payload is not ours to keep once the call has returned
     addressed: bool = False  # the user named the destinations, so each should want its message
+    is_held: bool = False  # its sink waits for the user, until `Handle.resume_until`
+    is_passive: bool = False  # peers need no background work of this rank for it
     advice: str = ""  # what to do when a source does not send

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 import torch
 
+from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.engine.frames import make_label
-from bluefog_lite.engine.fusion import layout_for, mark_changed
+from bluefog_lite.engine.fusion import layout_for
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.shortcut import Facts, Shortcut, Unfinished
 from bluefog_lite.engine.sinks import Mix

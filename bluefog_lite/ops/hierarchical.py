@@ -14,6 +14,7 @@ from bluefog_lite.ops.sliced import Sliced
 from bluefog_lite.ops.weights import Mixing, mixing_for
 from bluefog_lite.runtime.context import Call, Context
 from bluefog_lite.runtime.neighbors import machine_topology
+from bluefog_lite.runtime.topologies import Topology
 
 _KIND = "hierarchical_neighbor_allreduce"
 _ARGUMENTS = ("src_machine_weights", "dst_machine_weights")
@@ -47,7 +48,7 @@ def hierarchical_neighbor_allreduce(
         round: Which round of the machine topology this is. Needed only if that changes.
         enable_topo_check: Has no effect: peers are always checked.
     """
-    handle: Handle[Tensors] = _start(tensor, name, options, blocking=True)
+    handle: Handle[Tensors] = start_hierarchical(tensor, name, options, blocking=True)
     return handle.wait()
 
 
@@ -55,13 +56,19 @@ def hierarchical_neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
     """Starts `hierarchical_neighbor_allreduce`. The tensor may be overwritten at once."""
-    return _start(tensor, name, options, blocking=False)
+    return start_hierarchical(tensor, name, options, blocking=False)
 
 
-def _start(tensor: Any, name: str | None, options: Options, blocking: bool) -> Handle[Any]:
+def start_hierarchical(
+    tensor: Any,
+    name: str | None,
+    options: Options,
+    blocking: bool,
+    topology: Topology | None = None,
+) -> Handle[Any]:
     with Call(name) as call:
         context, engine = call.context, call.context.engine
-        mixing = _mixing(context, **options)
+        mixing = _mixing(context, topology or machine_topology(context), **options)
         operand = Operand(engine, tensor)
         operand.require_averageable()
         machines, near = context.machines.members, context.machines.ranks_beside(context.rank)
@@ -81,6 +88,8 @@ def _start(tensor: Any, name: str | None, options: Options, blocking: bool) -> H
 
 def _mixing(
     context: Context,
+    topology: Topology,
+    /,
     self_weight: Any = None,
     src_machine_weights: Any = None,
     dst_machine_weights: Any = None,
@@ -98,7 +107,7 @@ def _mixing(
     destinations = one_spelling(
         _ARGUMENTS[1], dst_machine_weights, "send_neighbor_machines", send_neighbor_machines
     )
-    machines, topology = context.machines, machine_topology(context)
+    machines = context.machines
     machine = machines.of_rank[context.rank]
     if self_weight is None and sources is None and destinations is None:
         # A machine of n ranks counts n times in the mean, so it moves 1/n as far: W becomes

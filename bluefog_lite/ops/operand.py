@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from bluefog_lite.compute.buffer import Buffer, bytes_of
+from bluefog_lite.compute.buffer import Buffer, bytes_of, is_plain
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.compute.pool import POOLED_ABOVE
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.fusion import Layout, is_plain, layout_for, type_name
+from bluefog_lite.engine.fusion import Layout, layout_for, type_name
 
 # A tensor gives a tensor, and a list gives a list.
 Tensors = TypeVar("Tensors", torch.Tensor, Sequence[torch.Tensor])

@@ -26,7 +26,7 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     with Call() as call:
         root = checked_rank("root_rank", root_rank, call.context.size)
         tensors = _agreed(call, f"broadcast_parameters from rank {root}", params)
-    for bucket in _buckets(tensors):
+    for bucket in in_buckets(tensors):
         broadcast_(bucket, root)
 
 
@@ -36,11 +36,13 @@ def allreduce_parameters(params: Parameters) -> None:
         size, tensors = call.context.size, _agreed(call, "allreduce_parameters", params)
     floats = [t for t in tensors if t.is_floating_point() or t.is_complex()]
     integers = [t for t in tensors if not (t.is_floating_point() or t.is_complex())]
-    for bucket in _buckets(floats):
+    for bucket in in_buckets(floats):
         allreduce_(bucket)
-    for bucket in _buckets(integers):
-        for tensor, total in zip(bucket, allreduce([t.long() for t in bucket], False), strict=True):
-            tensor.copy_(total // size)
+    for bucket in in_buckets(integers):
+        # Quotients and remainders apart, so that no sum overflows.
+        parts = [torch.stack([t.long() // size, t.long() % size]) for t in bucket]
+        for tensor, (whole, rest) in zip(bucket, allreduce(parts, False), strict=True):
+            tensor.copy_(whole + rest // size)
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
@@ -57,10 +59,8 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
         tensors: list[torch.Tensor] = []
         text = b""
         if is_root:
-            state["param_groups"] = [
-                {key: value for key, value in group.items() if _is_data(value)}
-                for group in state["param_groups"]
-            ]
+            state["param_groups"] = list(map(_plain_options, state["param_groups"]))
+            state["defaults"] = _plain_options(optimizer.defaults)
             text = json.dumps(_encode(state, tensors)).encode()
             Operand(call.context.engine, tensors, in_place=True)  # fails now, or not at all
         shapes = shorten(str([[list(each.shape) for each in group] for group in groups]))
@@ -69,11 +69,12 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
     encoded = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
     broadcast_(encoded, root)
     theirs = None if is_root else _decode(json.loads(encoded.numpy().tobytes()), tensors)
-    for bucket in _buckets(tensors):
+    for bucket in in_buckets(tensors):
         broadcast_(bucket, root)
     if theirs is not None:
         for group, own in zip(theirs["param_groups"], state["param_groups"], strict=True):
             group.update({key: value for key, value in own.items() if key not in group})
+        optimizer.defaults.update(theirs.pop("defaults"))
         optimizer.load_state_dict(theirs)
 
 
@@ -84,6 +85,8 @@ def _agreed(call: Call, function: str, params: Any) -> list[torch.Tensor]:
             ((key, value) for key, value in params.items() if isinstance(value, torch.Tensor)),
             key=lambda item: str(item[0]),
         )
+        if params and not named:
+            raise TypeError("params holds no tensors: give one state dict, not a dict of them")
     elif isinstance(params, Iterable) and not isinstance(params, torch.Tensor | torch.nn.Module):
         named = [item if isinstance(item, tuple) else ("", item) for item in params]
     else:
@@ -97,7 +100,7 @@ def _agreed(call: Call, function: str, params: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def in_buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     bucket, nbytes = [], 0
     for tensor in tensors:
         bucket.append(tensor)
@@ -107,6 +110,10 @@ def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
             bucket, nbytes = [], 0
     if bucket:
         yield bucket
+
+
+def _plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if _is_data(value)}
 
 
 def _is_data(value: Any) -> bool:

@@ -61,7 +61,7 @@ class Reduction:
             task = self.by(doubling_sums(member, members))
         elif is_one_machine:
             task = self._sliced([near], blocking)
-        elif len(machines.members) < members and self._wide is layout:
+        elif len(machines.members) < members and self._wide.specs == layout.specs:
             task = self._sliced(machines.members, blocking)
         else:
             task = self.by(halving(member, members) + doubling(member, members))

@@ -8,9 +8,10 @@ between, an owner may do more with its lane, such as exchange it with other mach
 from collections.abc import Sequence
 from typing import Any
 
+from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import Factors
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.fusion import mark_changed, segments_within
+from bluefog_lite.engine.fusion import segments_within
 from bluefog_lite.engine.sinks import Mix, Place
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.blocks import even_cuts

@@ -1,6 +1,7 @@
 """All the state of one rank. A process has one context, and each simulated rank has its own."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import TracebackType
@@ -37,8 +38,10 @@ class Context:
         self.topologies_seen: set[str] = set()
         self.meeting: Meeting | None = None
         self.seed = 0
-        self.seeds_asked: list[int | None] = []  # by the last `init` that agreed on one, if any
+        self.has_called_init = False
         self.native_turn = threading.Lock()  # the library's own collectives have no names
+        self.optimizers_made = 0
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.skips_negotiation = False
 
 

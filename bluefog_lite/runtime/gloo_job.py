@@ -56,3 +56,7 @@ class GlooJob(Job):
     def abort(self) -> None:
         if self._transport is not None:
             self._transport.close(in_order=False)
+
+    def drop_in_child(self) -> None:
+        if self._transport is not None:
+            self._transport.drop_in_child()

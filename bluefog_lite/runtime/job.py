@@ -39,3 +39,6 @@ class Job:
 
     def abort(self) -> None:
         """Frees what would keep a failed process from exiting, and waits for nobody."""
+
+    def drop_in_child(self) -> None:
+        """Keeps a forked child from hiding its parent's death."""

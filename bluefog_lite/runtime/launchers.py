@@ -62,7 +62,8 @@ def launched_size() -> int:
 
 def _place(variables: tuple[str, str]) -> tuple[int, int] | None:
     rank, size = (settings.text(variable) for variable in variables)
-    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
+    is_job = rank.isdecimal() and size.isdecimal() and int(size) > 1  # as a shell may be one of 1
+    return (int(rank), int(size)) if is_job else None
 
 
 def _at_rendezvous(options: Options) -> Launch:
@@ -104,9 +105,9 @@ def _from_variables() -> Launch:
         return launch
     if mpi:
         return Launch(*mpi, "an MPI launcher's variables are set", has_mpi=True)
-    if torchrun and torchrun[1] > 1:
+    if torchrun:
         raise BluefogError("RANK and WORLD_SIZE are set, but not MASTER_ADDR: where do ranks meet?")
-    return Launch(0, 1, "no launcher was found")
+    return Launch(0, 1, "no launcher has started others")
 
 
 def _meet_at_master(launch: Launch, host: str, port: int, is_host: bool) -> None:

@@ -20,7 +20,7 @@ from bluefog_lite.errors import BluefogError, PeerLostError, StallError
 from bluefog_lite.runtime.barrier import barrier_exchanges
 from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.launchers import launched_size
-from bluefog_lite.runtime.mpi_job import end_mpi
+from bluefog_lite.runtime.mpi_job import call_before_finalize, end_mpi
 from bluefog_lite.runtime.reporting import report
 
 _GRACE_SECONDS = 3.0
@@ -84,6 +84,15 @@ class _ProcessHooks:
         report("left")
         self._has_failed = False
 
+    def leave_before_mpi_ends(self) -> None:
+        """For a script that calls MPI.Finalize() itself."""
+
+        def leave_now() -> None:
+            if context := self._take_context():
+                self.leave(context)
+
+        call_before_finalize(leave_now)
+
     def leave_later(self, context: Context) -> None:
         self._leaving = context
         with context.engine.lock:
@@ -133,6 +142,7 @@ class _ProcessHooks:
             process_slot.why_empty = "a forked child is no rank, and cannot communicate"
             process_slot.join = _refuse_to_join
             context.engine.router.close_local()  # or peers would not notice the parent's death
+            context.job.drop_in_child()
             # Never to be freed: gloo's objects would wait for threads that a child does not have.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
 

@@ -34,8 +34,8 @@ def init(
 ) -> None:
     """Joins the job, whatever has started it. Without a launcher, this process is rank 0 of 1.
 
-    Calling it again is cheap. It sets the topology again, and the seed and the timeout if they are
-    given. Each keyword but `comm` has a variable too: BLUEFOG_BACKEND, and so on.
+    Calling it again is cheap. It sets the topology again, and the timeout if that is given.
+    Each keyword but `comm` has a variable too: BLUEFOG_BACKEND, and so on.
 
     Args:
         topology_fn: A function from the number of ranks to a topology, or anything that
@@ -50,7 +50,7 @@ def init(
         run_id: Keeps apart the jobs that use one rendezvous at the same time.
         interface: A network interface or an RDMA device; of a comma list, the first that is up.
         transport: By default InfiniBand or RoCE where a port is active and the backend can use it.
-        seed: The job's seed. Rank 0's counts, and if it has none it draws one.
+        seed: The job's seed. Rank 0's first call counts, and if it gives none it draws one.
         timeout: Seconds that joining, or an operation, may wait for a slow rank; 1800 at first.
     """
     options = Options(
@@ -59,10 +59,13 @@ def init(
     context = slot.get().context or join(slot.get(), options)
     if options.timeout is not None:
         context.engine.stalls.timeout = float(options.timeout)
-    is_first = not context.seeds_asked
-    if is_first or options.seed not in (None, context.seeds_asked[-1]):
-        context.seeds_asked = [options.seed]
+    is_first, context.has_called_init = not context.has_called_init, True
+    if is_first:
         _agree_on_seed(context, options.seed)
+    if options.seed not in (None, context.seed):
+        asked = f"rank {context.rank} asked for the seed {options.seed}"
+        when = "" if is_first else ", from the first bf.init"
+        warnings.warn(f"{asked}, but the job's is rank 0's: {context.seed}{when}", stacklevel=2)
     given = topology_fn(context.size) if callable(topology_fn) else topology_fn
     if not is_first and given is None:
         wanted = Topology(None, is_weighted, context.size, "ranks")
@@ -85,6 +88,8 @@ def join(mine: Slot, options: Options) -> Context:
         context.meeting.close()
     if mine is process_slot:
         report("joined")
+        if context.job.backend == "mpi":
+            process_hooks.leave_before_mpi_ends()
     return context
 
 
@@ -114,9 +119,3 @@ def _agree_on_seed(context: Context, asked: int | None) -> None:
     with Call(among=SETTING_UP) as call:
         offer = (context.seed if asked is None else asked).to_bytes(8)
         context.seed = int.from_bytes(meet(call, "init", offer))
-    if asked not in (None, context.seed):
-        warnings.warn(
-            f"rank {context.rank} asked for the seed {asked}, but the job's is rank 0's: "
-            f"{context.seed}",
-            stacklevel=3,
-        )

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,12 @@ def end_mpi(failed: bool) -> None:
         mpi4py.run.set_abort_status(1)  # takes effect once Python has cleaned up and flushed
     elif mpi4py.rc.finalize is False:
         mpi.Finalize()
+
+
+def call_before_finalize(callback: Callable[[], None]) -> None:
+    """MPI deletes the attributes of COMM_SELF first, while all else still works."""
+    mpi = _load_mpi()
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
 
 
 class MpiMeeting:

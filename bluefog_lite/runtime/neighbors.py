@@ -108,4 +108,4 @@ def _agree(call: Call, function: str, topology: Topology) -> None:
     meet(call, f"{function} with {summary}")
     if context.rank == 0 and summary not in context.topologies_seen:
         context.topologies_seen.add(summary)
-        topology.warn_of_flaws()
+        topology.warn_of_flaws(stacklevel=4)

@@ -23,6 +23,7 @@ class Topology:
 
     def __init__(self, given: TopologyLike, is_weighted: bool, size: int, nodes: str) -> None:
         self._graph: DiGraph | None = None
+        self.is_chosen = given is not None
         self.is_weighted = bool(is_weighted) or isinstance(given, str | Schedule)
         if given is None or isinstance(given, str):
             self.schedule = build("exponential" if given is None else given, size)
@@ -59,7 +60,7 @@ class Topology:
     def destinations(self, node: int, round: int | None) -> list[int]:
         return sorted({peer for each in self._rounds(round) for peer in each.destinations(node)})
 
-    def warn_of_flaws(self) -> None:
+    def warn_of_flaws(self, stacklevel: int) -> None:
         if not self.schedule.keeps_mean():
             cure = (
                 "Make the weights that leave each rank sum to 1."
@@ -68,11 +69,11 @@ class Topology:
                 "pass that with suitable weights, or use a topology's name."
             )
             message = f"the weights in force do not keep the mean over the ranks. {cure}"
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=stacklevel)
         if not self.schedule.is_connected():
             warnings.warn(
                 "the topology is not connected: some ranks' values never reach others.",
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
 
     def _rounds(self, round: int | None) -> list[Round]:

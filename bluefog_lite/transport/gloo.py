@@ -100,6 +100,12 @@ class GlooTransport(BulkTransport):
         self._inlets.clear()
         self._events.clear()
 
+    def drop_in_child(self) -> None:
+        """After a fork: closes the child's copies of our sockets, and tells nobody."""
+        self._listener.close()
+        for end in [*self._outlets.values(), *self._inlets.values()]:
+            end.drop_link()
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:

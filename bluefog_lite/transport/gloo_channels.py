@@ -4,6 +4,7 @@ gloo moves the bytes on its own thread, but tells of a finished transfer only to
 for it. So each end has threads that do nothing else.
 """
 
+import contextlib
 import socket
 import struct
 import threading
@@ -20,7 +21,6 @@ from bluefog_lite.transport.gloo_groups import (
     Group,
     break_off,
     new_group,
-    receive_exactly,
     swap_over,
 )
 
@@ -32,6 +32,7 @@ _LENGTH = struct.Struct("<I")  # gloo does not tell how long a message was; 0 sa
 _POSTED_FRAMES = 16  # a send waits for its receive, so this many frames can be on the wire
 _FRAMES_A_BATCH = 32
 _GOODBYE_SECONDS = 10.0
+_LAST_FRAMES_SECONDS = 1.0
 
 
 class Listener(Protocol):
@@ -45,12 +46,14 @@ class Listener(Protocol):
 class _End:
     def __init__(self, peer: int, listener: Listener) -> None:
         self.group: Group = None
+        self.link: socket.socket | None = None
         self._peer = peer
         self._listener = listener
         self._works: SimpleQueue[tuple[list[Any], Buffer | None, Callback | None] | None] = (
             SimpleQueue()
         )
         self._threads: list[threading.Thread] = []
+        self._is_closing = threading.Event()
 
     def transfer(self, post: str, other: int, stream: int, piece: Buffer, done: Callback) -> None:
         try:
@@ -62,33 +65,43 @@ class _End:
 
     def join(self) -> None:
         self._works.put(None)
+        self._is_closing.set()
+        if self.link is not None:
+            with contextlib.suppress(OSError):
+                self.link.shutdown(socket.SHUT_RDWR)
         for thread in self._threads:
             thread.join(1.0 if self.group is None else None)  # it may still be connecting
+        self.drop_link()
+
+    def drop_link(self) -> None:
+        if self.link is not None:
+            self.link.close()
 
     def _connect(self, device: Any, role: int, link: socket.socket) -> Group:
-        """gloo would wait for ever for a peer that dies just now, so the socket is watched."""
+        """The socket stays, to tell of the peer's death when gloo cannot.
+
+        gloo waits for ever for a peer that dies while connecting, and a forked child of a dead
+        peer would keep gloo's own sockets open.
+        """
 
         def watch() -> None:
-            try:
-                receive_exactly(link, 1)
-            except OSError:
+            with contextlib.suppress(OSError):
+                link.recv(1)
+            # gloo usually tells first, and then behind the peer's last frames.
+            if not self._is_closing.wait(_LAST_FRAMES_SECONDS):
                 self._listener.arrived(self._peer, None)
-
-        watcher = threading.Thread(target=watch, name="bluefog-gloo", daemon=True)
 
         def swap(mine: bytes) -> list[bytes]:
             theirs = swap_over(link, mine)
-            watcher.start()
+            self._spawn(watch)
             return [theirs]
 
-        group = new_group(device, role, 2, swap)
-        link.sendall(b"!")
-        watcher.join()
-        return group
+        return new_group(device, role, 2, swap)
 
     def _spawn(self, target: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=target, name="bluefog-gloo", daemon=True))
-        self._threads[-1].start()
+        thread = threading.Thread(target=target, name="bluefog-gloo", daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _wait_for_works(self) -> None:
         while self._wait_for(self._works.get()):
@@ -144,11 +157,11 @@ class Outlet(_End):
 
     def _run(self, device: Any, address: tuple[str, int], hello: bytes) -> None:
         try:
-            with socket.create_connection(address, CONNECT_SECONDS) as link:
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                link.sendall(hello)
-                link.settimeout(None)  # a peer may be slow to answer, as when it is stopped
-                group = self._connect(device, WRITER, link)
+            self.link = link = socket.create_connection(address, CONNECT_SECONDS)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            link.sendall(hello)
+            link.settimeout(None)  # a peer may be slow to answer, as when it is stopped
+            group = self._connect(device, WRITER, link)
             with self._lock:
                 self.group = group
                 for message in self._waiting:
@@ -173,7 +186,7 @@ class Outlet(_End):
 class Inlet(_End):
     def __init__(self, peer: int, listener: Listener, device: Any, link: socket.socket) -> None:
         super().__init__(peer, listener)
-        self._link = link
+        self.link = link
         self._device = device
 
     def start(self) -> None:
@@ -187,8 +200,8 @@ class Inlet(_End):
 
     def _run(self) -> None:
         try:
-            with self._link:
-                self.group = self._connect(self._device, READER, self._link)
+            assert self.link is not None
+            self.group = self._connect(self._device, READER, self.link)
             self._read_frames()
             break_off(self.group, WRITER)
         except (OSError, RuntimeError):

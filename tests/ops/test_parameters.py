@@ -44,6 +44,15 @@ def test_parameters_in_every_form():
         torch.testing.assert_close(tensor, mean.to(tensor.dtype))
 
 
+def test_the_mean_of_integers_does_not_overflow():
+    def main():
+        counters = torch.tensor([2**62 + bf.rank(), -bf.rank()])
+        bf.allreduce_parameters([counters])
+        return counters.tolist()
+
+    assert bf.simulate(main, 4) == [[2**62 + 1, -2]] * 4
+
+
 def test_unlike_models_are_refused_before_anything_changes():
     def main():
         model = model_of(bf.rank(), outputs=3 + (bf.rank() == 2))
@@ -55,6 +64,8 @@ def test_unlike_models_are_refused_before_anything_changes():
         same(model.state_dict(), before)
         with pytest.raises(TypeError, match="Sequential"):
             bf.broadcast_parameters(model, 0)
+        with pytest.raises(TypeError, match="no tensors"):
+            bf.broadcast_parameters({"model": model.state_dict()}, 0)
 
     bf.simulate(main, 3)
 
@@ -74,7 +85,7 @@ def test_optimizer_state_and_options_are_the_roots(kind, root_steps):
         before = copy.deepcopy(model.state_dict())
         bf.broadcast_optimizer_state(optimizer, root_rank=1)
         same(model.state_dict(), before)
-        assert optimizer.param_groups[0].pop("callback") is own
+        assert optimizer.param_groups[0].pop("callback") is own and optimizer.defaults["lr"] == 1e-4
 
         roots_model, roots_optimizer = prepared(1)
         assert (

@@ -34,7 +34,8 @@ def reports(output):
 def test_bfrun_without_any_mpi_uses_gloo_on_loopback(tmp_path):
     scripts = parts.environment_without_mpi(tmp_path / "environment")
     command = [*parts.bfrun_in(scripts), "-np", "2", "python", "-c", PLAIN]
-    job = jobs.run(command, PATH="/nowhere", TMPDIR=str(tmp_path), **NETWORK)
+    inherited = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}  # as in a pod
+    job = jobs.run(command, PATH="/nowhere", TMPDIR=str(tmp_path), **inherited, **NETWORK)
     assert (
         job.returncode == 0 and "without MPI: 0 peers by shared memory, and 1 by gloo" in job.stderr
     )
@@ -87,6 +88,7 @@ assert bf.allreduce(torch.tensor(world.rank), False) == (1 if world.rank < 2 els
 if world.rank < 2:
     check()
 assert pair.allreduce(1) == 2
+MPI.Finalize()
 """
     job = jobs.run([*jobs.bfrun(4), *jobs.python(CHECK + script)], **NETWORK)
     assert job.returncode == 0 and reports(job.stdout), job.stderr
@@ -116,6 +118,7 @@ def test_unlike_protocol_versions_refuse_each_other():
     assert job.returncode == 1 and "version is 7 on rank 0, but 8 on rank 1" in job.stderr
 
 
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
 SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "n[07-08]"}
 
 
@@ -127,7 +130,8 @@ SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODE
         (SLURM_STEP | {"PMIX_RANK": "3"}, (3, 8), True, "n07"),
         (SLURM_STEP | {"PMI_RANK": "5", "PMI_SIZE": "16"}, (5, 16), True, None),
         (SLURM_STEP | {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "m"}, (1, 2), False, "m"),
-        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}, (1, 2), True, None),
+        (OPEN_MPI, (1, 2), True, None),
+        (OPEN_MPI | {"PMI_RANK": "0", "PMI_SIZE": "1"}, (1, 2), True, None),
     ],
 )
 def test_the_innermost_launcher_counts(monkeypatch, variables, place, has_mpi, host):

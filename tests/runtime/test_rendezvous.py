@@ -76,6 +76,11 @@ def test_clashes_are_named_to_all(url, places, text):
         assert isinstance(error, bf.MismatchError) and text in str(error)
 
 
+def test_a_clash_is_named_without_rank_0(tmp_path):
+    for error in meet(f"file://{tmp_path}", [(1, 2, ""), (1, 2, "")], timeout=3):
+        assert isinstance(error, bf.MismatchError) and "rank 1 is taken twice" in str(error)
+
+
 def test_missing_ranks_are_named(url):
     for error in meet(url, [(0, 4, "missing"), (2, 4, "missing")], timeout=1):
         assert isinstance(error, bf.StallError) and error.ranks == [1, 3]

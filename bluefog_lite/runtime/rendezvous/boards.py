@@ -6,6 +6,7 @@ A board that cannot be reached for now raises ConnectionError.
 
 import contextlib
 import errno
+import ipaddress
 import os
 import socket
 import tempfile
@@ -42,8 +43,8 @@ def open_board(url: str, rank: int) -> Board:
     if separator and scheme == "tcp":
         return TcpBoard(*host_and_port(url), is_host=rank == 0)
     raise ValueError(
-        "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port, "
-        f"but it begins with {scheme[:8] + separator!r}"
+        "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port"
+        + (f", not {scheme}://…" if separator and scheme.isalnum() else "")
     )
 
 
@@ -221,6 +222,9 @@ class TcpBoard(StoreBoard):
         """None if the port is served already: perhaps by another rank 0, which will then show."""
         host, port = self._address
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if host not in ("localhost", address[0]) and ipaddress.ip_address(address[0]).is_loopback:
+            # Debian gives a host's own name as 127.0.1.1. Other hosts know it by another address.
+            family, address = socket.AF_INET, ("", port)
         try:
             return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
         except OSError as error:

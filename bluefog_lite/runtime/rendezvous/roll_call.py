@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _ANSWER = "answer"
 _LONGEST_PAUSE = 0.2
 _FRESH_SECONDS = 3.0  # a process whose note has not changed for so long is taken to be gone
-_LINGER_SECONDS = 3.0  # for telling latecomers of an error
+_LINGER_SECONDS = 3.0
 
 
 class BoardMeeting:
@@ -56,6 +56,7 @@ class _RollCall:
         self._changed_at: dict[str, float] = {}
         self._ranks_seen = {rank}
         self._clash_since: float | None = None
+        self._complete_since: float | None = None
         self._unreachable = ""
 
     def run(self, timeout: float) -> list[Card]:
@@ -66,20 +67,22 @@ class _RollCall:
                 waited = time.monotonic() - start
                 try:
                     self._beat()
-                    if leads or waited > timeout - _FRESH_SECONDS:
+                    # The others look too, in time, as rank 0 may be the one that is missing.
+                    looks = leads or waited > min(_FRESH_SECONDS, timeout - _FRESH_SECONDS)
+                    if looks:
                         self._look()
-                    answer = self._read_answer() or (self._decide() if leads else None)
+                    answer = self._read_answer() or (self._decide(leads) if looks else None)
                     self._unreachable = ""
                 except ConnectionError as error:
                     self._unreachable = f" It cannot be reached: {error}."
                 if answer is None and waited > timeout:
                     answer = self._missing(waited)
-                if answer is None and waited > WARN_AFTER and leads and not warned:
+                if answer is None and waited > WARN_AFTER and not warned:
                     warned = True
                     logger.warning("bf.init: %s", self._missing(waited)["error"])
                 if answer is None:
                     time.sleep(min(0.005 + waited / 16, _LONGEST_PAUSE))
-            if leads:
+            if leads or ("error" in answer and "for" not in answer):
                 self._announce(answer)
         finally:
             with contextlib.suppress(ConnectionError, BluefogError):
@@ -121,11 +124,16 @@ class _RollCall:
                 return answer
         return None
 
-    def _decide(self) -> dict[str, Any] | None:
+    def _decide(self, leads: bool) -> dict[str, Any] | None:
         present = self._present()
         if _clash(present) is None:
             self._clash_since = None
-            if len(present) < self._mine["size"]:
+            if len(present) < self._mine["size"] or not leads:
+                self._complete_since = None
+                return None
+            # One that came early may have died since: each must beat once more.
+            self._complete_since = self._complete_since or time.monotonic()
+            if self._present(since=self._complete_since).keys() != present.keys():
                 return None
             ordered = sorted(present.values(), key=lambda entry: entry["rank"])
             return {"for": list(present), "cards": [entry["card"] for entry in ordered]}
@@ -148,21 +156,20 @@ class _RollCall:
         }
 
     def _announce(self, answer: dict[str, Any]) -> None:
-        if "cards" in answer:
-            self._board.put(self._topic, _ANSWER, json.dumps(answer).encode())
-            return
-        told, deadline = {self._key}, time.monotonic() + _LINGER_SECONDS
+        """Stays until the others have read it: if this process ends, so may the board."""
+        told, deadline = {self._key, *answer.get("for", ())}, time.monotonic() + _LINGER_SECONDS
+        expected = self._mine["size"] - len(answer.get("missing", ()))
         with contextlib.suppress(ConnectionError):
             while time.monotonic() < deadline:
-                self._look()
-                waiting = set(self._present()) - {self._key}
-                told |= waiting
+                if "error" in answer:  # it is for latecomers too
+                    told |= set(self._present())
                 self._board.put(
                     self._topic, _ANSWER, json.dumps(answer | {"for": [*told]}).encode()
                 )
-                if not waiting and len(told) + len(answer.get("missing", ())) >= self._mine["size"]:
+                self._look()
+                if len(told) >= expected and told.isdisjoint(set(self._notes) - {self._key}):
                     return
-                time.sleep(_LONGEST_PAUSE / 4)
+                time.sleep(_LONGEST_PAUSE / 10)
 
 
 def _clash(present: dict[str, dict[str, Any]]) -> str | None:

@@ -1,0 +1,89 @@
+"""Many tensors of one type, treated as one flat array without being moved.
+
+One native call covers them all, so a model of hundreds of small tensors costs no Python loop.
+"""
+
+import operator
+from array import array
+from itertools import accumulate
+
+import torch
+
+from bluefog_lite.compute.buffer import as_tensor, is_plain, mark_changed
+from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
+
+if NATIVE:
+    from bluefog_lite.compute import _kernel
+
+_NBYTES = operator.attrgetter("nbytes")
+
+
+class Scattered:
+    def __init__(self, tensors: list[torch.Tensor], mixer: Mixer) -> None:
+        self.tensors = tensors
+        self.dtype = tensors[0].dtype
+        self._mixer = mixer
+        self._sizes = list(map(_NBYTES, tensors))
+        *self._starts, self.nbytes = accumulate(self._sizes, initial=0)
+        self._locate()
+
+    def has_moved(self) -> bool:
+        """Whether a tensor has been given other memory, as by `p.data = …` or `model.to(…)`."""
+        return self._places != self._find_places()
+
+    def gather(self, out: memoryview) -> None:
+        if self._table:
+            bypass_cache = self.nbytes >= BYPASS_CACHE_FROM
+            _kernel.gather(self._table, out, self._mixer.threads(), bypass_cache)
+        for tensor, start, stop in self._others:
+            as_tensor(out[start:stop], self.dtype).view(tensor.shape).copy_(tensor.detach())
+
+    def add(self, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
+        """tensors += Σ weight · input. The sum is formed first, in float32 or wider."""
+        if self.has_moved():
+            if (
+                list(map(_NBYTES, self.tensors)) != self._sizes
+                or self.tensors[0].dtype != self.dtype
+            ):
+                raise RuntimeError(
+                    "a parameter has changed its size or type in the middle of a step"
+                )
+            self._locate()
+        if self._table:
+            kernel_type = KERNEL_TYPES[self.dtype]
+            _kernel.scatter_add(self._table, inputs, weights, kernel_type, self._mixer.threads())
+            _mark_all_changed(self._native)
+        wide = torch.promote_types(self.dtype, torch.float32)
+        for tensor, start, stop in self._others:
+            parts = (as_tensor(view[start:stop], self.dtype).to(wide) for view in inputs)
+            terms = [part * weight for part, weight in zip(parts, weights, strict=True)]
+            tensor.detach().add_(sum(terms[1:], terms[0]).view(tensor.shape).to(tensor.device))
+
+    def _find_places(self) -> tuple[list[int], list[int], list[bool]]:
+        tensors = self.tensors
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        return (
+            addresses,
+            list(map(_NBYTES, tensors)),
+            list(map(torch.Tensor.is_contiguous, tensors)),
+        )
+
+    def _locate(self) -> None:
+        self._places = self._find_places()
+        self._table = array("Q")  # address, start in the flat array, bytes
+        self._native: list[torch.Tensor] = []
+        self._others: list[tuple[torch.Tensor, int, int]] = []
+        for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
+            if NATIVE and is_plain(tensor):
+                self._table.extend((tensor.data_ptr(), start, nbytes))
+                self._native.append(tensor)
+            else:
+                self._others.append((tensor, start, start + nbytes))
+
+
+def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
+    try:
+        torch.autograd.graph.increment_version(tensors)
+    except (TypeError, RuntimeError):  # before torch 2.5 it takes one at a time
+        for tensor in tensors:
+            mark_changed(tensor)

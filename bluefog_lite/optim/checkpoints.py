@@ -1,0 +1,192 @@
+"""Saves and restores every rank's own training state.
+
+A folder holds `checkpoint.json`, which names a subfolder with a file for each rank. A save fills a
+new subfolder, and only then replaces that small file. So a save that is cut short harms nothing.
+"""
+
+import json
+import os
+import pickle
+import random
+import re
+import secrets
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from bluefog_lite.optim.models import Models, modules_of
+from bluefog_lite.optim.wrapper import STATE_KEY
+from bluefog_lite.runtime.barrier import meet
+from bluefog_lite.runtime.context import Call
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+_SUBFOLDER = re.compile(r"ranks-[0-9a-f]{16}")
+_LONGEST_MANIFEST = 512
+
+Directory = str | os.PathLike[str]
+
+
+def save_checkpoint(
+    directory: Directory, model: Models, optimizer: torch.optim.Optimizer, **extra: Any
+) -> None:
+    """Saves each rank's model, optimizer, random generators and `extra`. All ranks call it.
+
+    The extras must be what `torch.load(weights_only=True)` reads: tensors, numbers, strings and
+    containers of them, such as a scheduler's `state_dict()`.
+    """
+    with Call() as call:
+        context, folder = call.context, Path(directory)
+        subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
+    with Call() as call:  # if a rank fails in one of these blocks, all do
+        state = {
+            "format": FORMAT_VERSION,
+            "models": [module.state_dict() for module in modules_of(model)],
+            "optimizer": optimizer.state_dict(),
+            "random": _random_state(),
+            "extra": extra,
+        }
+        file = folder / subfolder / f"rank{context.rank}.pt"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _write(file, lambda stream: torch.save(state, stream))
+        try:
+            _read(file)
+        except pickle.UnpicklingError as error:
+            raise TypeError(
+                "a checkpoint can hold only tensors, numbers, strings and containers of them. "
+                "Save an object's state_dict() in its place."
+            ) from error
+        meet(call, "save_checkpoint, written")
+    with Call() as call:
+        if context.rank == 0:
+            manifest = {"format": FORMAT_VERSION, "ranks": context.size, "folder": subfolder}
+            _write(folder / _MANIFEST, lambda stream: stream.write(json.dumps(manifest).encode()))
+        meet(call, "save_checkpoint, committed")
+    with Call() as call:
+        if (
+            context.machines.ranks_beside(context.rank)[0] == context.rank
+        ):  # its disk may be its own
+            for old in folder.iterdir():
+                if _SUBFOLDER.fullmatch(old.name) and old.name != subfolder:
+                    shutil.rmtree(old, ignore_errors=True)
+        meet(call, "save_checkpoint, tidied")
+
+
+def load_checkpoint(
+    directory: Directory, model: Models, optimizer: torch.optim.Optimizer | None = None
+) -> dict[str, Any]:
+    """Restores what `save_checkpoint` saved, and returns the extras. All ranks call it.
+
+    On another number of ranks, all start from the mean of the saved models and optimizer states,
+    with rank 0's extras, and a warning says so.
+    """
+    with Call() as call:
+        context, folder, modules = call.context, Path(directory), modules_of(model)
+        file = folder / _MANIFEST
+        text = file.read_bytes() if context.rank == 0 and file.is_file() else b""
+        text = meet(call, "load_checkpoint", text[:_LONGEST_MANIFEST].ljust(_LONGEST_MANIFEST))
+    manifest = _parse_manifest(text.strip(), folder)
+    files = [folder / manifest["folder"] / f"rank{rank}.pt" for rank in range(manifest["ranks"])]
+    with Call() as call:
+        is_same_size = len(files) == context.size
+        state = _read(files[context.rank]) if is_same_size else _mean_state(files)
+        if len(state["models"]) != len(modules):
+            raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
+        meet(call, "load_checkpoint, read")
+    for module, saved in zip(modules, state["models"], strict=True):
+        module.load_state_dict(saved)
+    if optimizer is not None:
+        optimizer.load_state_dict(state["optimizer"])
+    if is_same_size:
+        _restore_random_state(state["random"])
+    elif context.rank == 0:
+        message = (
+            f"{folder} is from {len(files)} ranks, not {context.size}: all start from their mean"
+        )
+        warnings.warn(message, stacklevel=2)
+    extra: dict[str, Any] = state["extra"]
+    return extra
+
+
+def _parse_manifest(text: bytes, folder: Path) -> dict[str, Any]:
+    if not text:
+        raise FileNotFoundError(f"there is no checkpoint in {folder}")
+    try:
+        manifest: dict[str, Any] = json.loads(text)
+        is_newer = manifest["format"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{folder / _MANIFEST} is damaged") from None
+    if is_newer:
+        raise ValueError(
+            f"{folder} has the format {manifest['format']}: upgrade bluefog_lite to load it"
+        )
+    return manifest
+
+
+def _write(file: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Whole or not at all, also through a loss of power."""
+    draft = file.with_suffix(".draft")
+    with draft.open("wb") as stream:
+        write(stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
+    folder = os.open(file.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _read(file: Path) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _mean_state(files: list[Path]) -> dict[str, Any]:
+    states = [_read(file) for file in files]
+    first = states[0]
+    optimizer = {key: value for key, value in first["optimizer"].items() if key != STATE_KEY}
+    optimizer["state"] = _mean([state["optimizer"]["state"] for state in states])
+    models = [
+        _mean(list(each)) for each in zip(*(state["models"] for state in states), strict=True)
+    ]
+    return {"models": models, "optimizer": optimizer, "extra": first["extra"]}
+
+
+def _mean(values: list[Any]) -> Any:
+    """Of the floating-point tensors in like dicts. Anything else is the first one's."""
+    first = values[0]
+    if isinstance(first, dict):
+        mean = first.copy()
+        for key in dict.fromkeys(key for each in values for key in each):
+            mean[key] = _mean([each[key] for each in values if key in each])
+        return mean
+    if not isinstance(first, torch.Tensor) or not (first.is_floating_point() or first.is_complex()):
+        return first
+    wide = torch.promote_types(first.dtype, torch.float64)
+    return (sum((each.to(wide) for each in values[1:]), first.to(wide)) / len(values)).to(
+        first.dtype
+    )
+
+
+def _random_state() -> dict[str, Any]:
+    numpy: Any = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,  # type: ignore[no-untyped-call]
+        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
+        "python": random.getstate(),
+    }
+
+
+def _restore_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])

@@ -1,0 +1,85 @@
+"""Looks at the user's models across the ranks: their mean, and their distance from it."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from bluefog_lite.ops.allreduce import allreduce
+from bluefog_lite.ops.parameters import allreduce_parameters, in_buckets
+from bluefog_lite.runtime.context import Context, current
+
+Models = torch.nn.Module | Iterable[torch.nn.Module]
+
+
+def modules_of(model: Models) -> list[torch.nn.Module]:
+    modules = list(model) if isinstance(model, list | tuple) else [model]
+    for module in modules:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(
+                f"model must be a module or a list of them, not {type(module).__name__}"
+            )
+    return modules  # type: ignore[return-value]
+
+
+def shared_tensors(
+    modules: list[torch.nn.Module], context: Context, extra: Iterable[torch.Tensor] = ()
+) -> dict[str, torch.Tensor]:
+    """Parameters and buffers by name, each once, but for those that an optimizer keeps local."""
+    seen = {
+        id(parameter)
+        for optimizer in list(context.optimizers.values())
+        for group in optimizer.param_groups
+        if not group.get("gossip", True)
+        for parameter in group["params"]
+    }
+    named: list[tuple[str, torch.Tensor]] = []
+    for index, module in enumerate(modules):
+        prefix = f"model {index}" if len(modules) > 1 else ""
+        named += [*module.named_parameters(prefix), *module.named_buffers(prefix)]
+    named += [(f"the optimizer's parameter {index}", each) for index, each in enumerate(extra)]
+    tensors = {}
+    for name, tensor in named:
+        if id(tensor) not in seen and _can_be_overwritten(tensor):
+            seen.add(id(tensor))
+            tensors[name] = tensor
+    return tensors
+
+
+def _can_be_overwritten(tensor: torch.Tensor) -> bool:
+    """A sparse or an expanded buffer is a constant of the model's making."""
+    if tensor.layout is not torch.strided:
+        return False
+    return all(
+        step or length <= 1 for step, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+
+
+@contextlib.contextmanager
+def averaged(model: Models) -> Iterator[None]:
+    """In this block the model is the mean over all ranks, buffers included. All ranks enter it.
+
+    Afterwards each rank has exactly its own values again.
+    """
+    tensors = shared_tensors(modules_of(model), current())
+    own = [tensor.detach().clone() for tensor in tensors.values()]
+    try:
+        allreduce_parameters(tensors)
+        yield
+    finally:
+        for tensor, values in zip(tensors.values(), own, strict=True):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(values)
+
+
+def consensus_distance(model: Models) -> float:
+    """The root mean square, over the ranks, of the distance of their parameters from the mean."""
+    tensors = shared_tensors(modules_of(model), current()).values()
+    parameters = [each.detach() for each in tensors if isinstance(each, torch.nn.Parameter)]
+    total = 0.0
+    for bucket in in_buckets([p for p in parameters if p.is_floating_point() or p.is_complex()]):
+        wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in bucket]
+        for mine, mean in zip(wide, allreduce(wide), strict=True):
+            total += float(torch.linalg.vector_norm(mean.sub_(mine))) ** 2
+    return math.sqrt(allreduce(torch.tensor(total, dtype=torch.float64, device="cpu")))

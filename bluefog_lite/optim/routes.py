@@ -1,0 +1,44 @@
+"""Which W a round uses. A route starts the exchange of a snapshot S, for X += WS − S."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from bluefog_lite.ops.allreduce import allreduce_nonblocking
+from bluefog_lite.ops.hierarchical import start_hierarchical
+from bluefog_lite.ops.snapshots import Bucket, Correction, start_correction, start_correction_by
+from bluefog_lite.ops.weights import mixing_for
+from bluefog_lite.runtime.context import Call
+from bluefog_lite.runtime.topologies import Topology
+
+Route = Callable[[str, Bucket], Correction]  # from the operation's name
+
+
+def everyone(name: str, bucket: Bucket) -> Correction:
+    return start_correction_by(bucket, lambda snapshot: allreduce_nonblocking(snapshot, name=name))
+
+
+@dataclass
+class Neighbors:
+    """Between ranks, or between machines. `weights` are as a neighbor average's keywords."""
+
+    topology: Topology
+    round: int
+    hierarchical: bool = False
+    weights: tuple[Any, Any, Any] = field(default=(None, None, None))
+
+    def __call__(self, name: str, bucket: Bucket) -> Correction:
+        if self.hierarchical:
+            own, sources, destinations = self.weights
+            options: Any = {
+                "self_weight": own,
+                "src_machine_weights": sources,
+                "dst_machine_weights": destinations,
+                "round": self.round,
+            }
+            return start_correction_by(
+                bucket, lambda s: start_hierarchical(s, name, options, False, self.topology)
+            )
+        with Call(name) as call:
+            mixing = mixing_for(self.topology, call.context.rank, self.round, *self.weights)
+            return start_correction(call, bucket, mixing)

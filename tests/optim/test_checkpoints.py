@@ -1,0 +1,108 @@
+import json
+import sys
+
+import pytest
+import torch
+
+import bluefog_lite as bf
+from tests.optim.test_wrapper import flat, network, train
+from tests.support import jobs
+from tests.support.data import close, same
+
+RESUMABLE = """
+import os, random, sys, numpy, torch, bluefog_lite as bf
+folder, mode = sys.argv[1:]
+bf.init()
+
+def begin():
+    for seed in (torch.manual_seed, numpy.random.seed, random.seed):
+        seed(bf.rank())
+    model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.BatchNorm1d(9), torch.nn.Dropout())
+    optimizer = bf.DistributedOptimizer(torch.optim.AdamW(model.parameters()), model, local_steps=2)
+    return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+
+def train(model, optimizer, scheduler, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(4, 9) * numpy.random.randn() + random.random()).sin().sum().backward()
+        optimizer.step()
+        scheduler.step()
+    return model.state_dict()
+
+model, optimizer, scheduler = parts = begin()
+if mode == "save":
+    train(*parts, 5)
+    bf.save_checkpoint(folder, model, optimizer, scheduler=scheduler.state_dict())
+    train(*parts, 1)
+    if bf.rank() == 1:
+        torch.save = lambda state, stream: (stream.write(b"half"), stream.flush(), os.abort())
+    bf.save_checkpoint(folder, model, optimizer)
+else:
+    scheduler.load_state_dict(bf.load_checkpoint(folder, model, optimizer)["scheduler"])
+    torch.testing.assert_close(train(*parts, 5), train(*begin(), 10), rtol=0, atol=0)
+"""
+
+
+def test_a_restart_after_a_kill_in_mid_save_continues_bit_for_bit(tmp_path):
+    command = [*jobs.bfrun(3), sys.executable, "-c", RESUMABLE, tmp_path]
+    assert "rank 1 was killed" in jobs.run([*command, "save"]).stderr
+    jobs.succeed([*command, "load"])
+
+
+def trained():
+    model = network()
+    optimizer = bf.DistributedOptimizer(torch.optim.Adam(model.parameters()), model)
+    train(model, optimizer, range(2), bf.rank())
+    return model, optimizer
+
+
+def test_another_number_of_ranks_starts_from_the_mean(tmp_path):
+    def save():
+        model, optimizer = trained()
+        for epoch in range(2):
+            bf.save_checkpoint(tmp_path, model, optimizer, epoch=epoch, rank=bf.rank())
+        return flat(model), optimizer.state[model[0].bias]["exp_avg"]
+
+    def load():
+        model, optimizer = trained()
+        assert bf.load_checkpoint(tmp_path, model, optimizer) == {"epoch": 1, "rank": 0}
+        close((flat(model)), means[0])
+        close(optimizer.state[model[0].bias]["exp_avg"], means[1])
+        train(model, optimizer, [0])
+
+    means = [torch.stack(each).mean(0) for each in zip(*bf.simulate(save, 3), strict=True)]
+    files = list(tmp_path.glob("*/*"))
+    assert [torch.load(file, weights_only=True)["format"] for file in files] == [1] * 3
+    with pytest.warns(UserWarning, match="from 3 ranks, not 2"):
+        bf.simulate(load, 2)
+
+
+def test_faults_reach_every_rank_and_spare_the_last_checkpoint(tmp_path):
+    def main():
+        model, optimizer = trained()
+        with pytest.raises(FileNotFoundError, match="no checkpoint"):
+            bf.load_checkpoint(tmp_path, model, optimizer)
+        bf.save_checkpoint(tmp_path, model, optimizer, good=True)
+        with pytest.raises((TypeError, bf.MismatchError), match="only tensors"):
+            bf.save_checkpoint(tmp_path, model, optimizer, bad=model if bf.rank() else None)
+        assert bf.load_checkpoint(tmp_path, model, optimizer) == {"good": True}
+
+    bf.simulate(main, 2)
+    manifest = tmp_path / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(ValueError, match="upgrade"):
+        bf.simulate(lambda: bf.load_checkpoint(tmp_path, *trained()), 2)
+
+
+def test_plain_and_wrapped_states_load_into_each_other():
+    def main():
+        model, wrapped = trained()
+        plain = torch.optim.Adam(model.parameters(), lr=7)
+        plain.load_state_dict(wrapped.state_dict())
+        plain.param_groups[0]["lr"] = 3 + bf.rank()
+        wrapped.load_state_dict(plain.state_dict())
+        same(wrapped.state_dict()["state"], plain.state_dict()["state"])
+        bf.broadcast_optimizer_state(wrapped, 1)
+        assert wrapped.optimizer.param_groups[0]["lr"] == 4
+
+    bf.simulate(main, 2)
