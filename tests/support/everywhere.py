@@ -4,6 +4,7 @@
 each kind of real job is started once and runs all the checks, and a test looks up its result.
 """
 
+import faulthandler
 import functools
 import importlib
 import json
@@ -69,6 +70,7 @@ def _be_a_rank(results, names):
     passed = []
     for name in names:
         importlib.import_module(name.rpartition(".")[0])
+        faulthandler.dump_traceback_later(80, exit=True)  # also for the end of the job
         bf.init(timeout=60)
         try:
             CHECKS[name][0]()
