@@ -36,6 +36,7 @@ from bluefog_lite.ops.parameters import (
     broadcast_parameters,
 )
 from bluefog_lite.ops.reduce_scatter import reduce_scatter, reduce_scatter_nonblocking
+from bluefog_lite.ops.replicas import allreduce_replicas_
 from bluefog_lite.optim.bluefog import (
     CommunicationType,
     DistributedAdaptThenCombineOptimizer,
@@ -65,6 +66,7 @@ from bluefog_lite.runtime.neighbors import (
     set_topology,
 )
 from bluefog_lite.runtime.ranks import (
+    device,
     get_skip_negotiate_stage,
     is_homogeneous,
     local_rank,
@@ -143,6 +145,7 @@ __all__ = [
     "allreduce_nonblocking",
     "allreduce_nonblocking_",
     "allreduce_parameters",
+    "allreduce_replicas_",
     "averaged",
     "barrier",
     "broadcast",
@@ -152,6 +155,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "consensus_distance",
+    "device",
     "get_skip_negotiate_stage",
     "hierarchical_neighbor_allreduce",
     "hierarchical_neighbor_allreduce_nonblocking",

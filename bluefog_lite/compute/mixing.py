@@ -48,6 +48,14 @@ def factors(weights: Sequence[float]) -> Factors:
     return tuple(weights), 1.0
 
 
+def with_senders_weights(mine: Factors, position: int, theirs: Sequence[float]) -> Factors:
+    """Each input's weight times its sender's. The rank's own input is at `position`."""
+    if all(weight == 1 for weight in theirs):
+        return mine
+    sent = [*theirs[:position], 1.0, *theirs[position:]]
+    return factors([a * b / mine[1] for a, b in zip(mine[0], sent, strict=True)])
+
+
 class Mixer:
     """Mixes and copies, on as many threads as torch uses, but on `cores` at most."""
 

@@ -10,6 +10,7 @@ from itertools import accumulate
 import torch
 
 from bluefog_lite.compute.buffer import as_tensor, is_plain, mark_changed
+from bluefog_lite.compute.devices import copy_values, on_device
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
 
 if NATIVE:
@@ -36,7 +37,7 @@ class Scattered:
             bypass_cache = self.nbytes >= BYPASS_CACHE_FROM
             _kernel.gather(self._table, out, self._mixer.threads(), bypass_cache)
         for tensor, start, stop in self._others:
-            as_tensor(out[start:stop], self.dtype).view(tensor.shape).copy_(tensor.detach())
+            copy_values(as_tensor(out[start:stop], self.dtype).view(tensor.shape), tensor.detach())
 
     def add(self, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
         """tensors += Σ weight · input. The sum is formed first, in float32 or wider."""
@@ -57,7 +58,19 @@ class Scattered:
         for tensor, start, stop in self._others:
             parts = (as_tensor(view[start:stop], self.dtype).to(wide) for view in inputs)
             terms = [part * weight for part, weight in zip(parts, weights, strict=True)]
-            tensor.detach().add_(sum(terms[1:], terms[0]).view(tensor.shape).to(tensor.device))
+            change = sum(terms[1:], terms[0]).view(tensor.shape)
+            tensor.detach().add_(on_device(change, tensor.device))
+
+    @torch.no_grad()
+    def flat_on(self, device: torch.device) -> torch.Tensor:
+        """`gather` by torch, for tensors that are not on the host."""
+        return torch.cat([each.reshape(-1).to(device) for each in self.tensors])
+
+    @torch.no_grad()
+    def add_flat(self, flat: torch.Tensor) -> None:
+        parts = torch.split(flat, [nbytes // flat.itemsize for nbytes in self._sizes])
+        pairs = zip(parts, self.tensors, strict=True)
+        torch._foreach_add_(self.tensors, [part.view(t.shape).to(t.device) for part, t in pairs])
 
     def _find_places(self) -> tuple[list[int], list[int], list[bool]]:
         tensors = self.tensors

@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 
 from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of, is_plain, mark_changed
+from bluefog_lite.compute.devices import copy_values
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.sinks import Segment
@@ -43,7 +44,7 @@ class Layout:
             if tensor.dtype == dtype and is_plain(tensor):
                 mixer.copy(into.view[start:stop], bytes_of(tensor))
             else:
-                as_tensor(into.view[start:stop], dtype).view(shape).copy_(tensor.detach())
+                copy_values(as_tensor(into.view[start:stop], dtype).view(shape), tensor.detach())
 
     def unpack(self, source: Buffer, tensors: Sequence[torch.Tensor], mixer: Mixer) -> None:
         """Copies the values out, into existing tensors."""
@@ -53,7 +54,8 @@ class Layout:
                 mark_changed(tensor)
             else:
                 with torch.inference_mode(tensor.is_inference()):
-                    tensor.detach().copy_(as_tensor(source.view[start:stop], dtype).view(shape))
+                    values = as_tensor(source.view[start:stop], dtype).view(shape)
+                    copy_values(tensor.detach(), values)
 
     def tensors_on(self, buffer: Buffer) -> list[torch.Tensor]:
         """The tensors that lie in a buffer. Each keeps it alive, but has a storage of its own."""

@@ -8,6 +8,7 @@ waits for its loans, and puts no more than `CREDIT` bytes of payload into its pe
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from bluefog_lite.compute.buffer import Buffer
@@ -21,7 +22,7 @@ MESSAGE_COST = 512  # what keeping a message takes, beside its payload
 class Loan:
     """A payload that must stay as it is, until the peer has no more use for it."""
 
-    __slots__ = ("number", "on_return", "payload", "peer", "pieces_under_way", "wanted")
+    __slots__ = ("number", "on_return", "payload", "peer", "pieces_under_way", "then", "wanted")
 
     def __init__(self, peer: int, number: int, payload: Buffer) -> None:
         self.number = number
@@ -29,6 +30,7 @@ class Loan:
         self.payload = payload
         self.on_return: Callable[[Loan], None] | None = None
         self.wanted = True
+        self.then: list[Callback] = []  # once the peer has pulled or released it
         self.pieces_under_way = 0
 
     def piece_sent(self) -> None:
@@ -98,12 +100,18 @@ class Link:
     def release(self, loan: int) -> None:
         self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.RELEASE, loan))
 
-    def receive_piece(self, loan: int, piece: Buffer, done: Callback) -> None:
-        """Readies a buffer for the next piece that is pulled."""
-        if isinstance(self.transport, BulkTransport):
-            self.transport.receive_bulk(self.peer, loan, piece, done)
-        else:
+    def receive_piece(self, loan: int, piece: Buffer, done: Callback, ours: Loan | None) -> None:
+        """Readies a buffer for the next piece that is pulled. `ours` goes the other way.
+
+        Its sends are posted first. Or else MPI's go-ahead for them would queue behind all the
+        peer's data, and the two would take turns on a link that can carry both.
+        """
+        if not isinstance(self.transport, BulkTransport):
             self._awaited_pieces.append((piece, done))
+        elif ours is not None and ours.wanted:
+            ours.then.append(partial(self.transport.receive_bulk, self.peer, loan, piece, done))
+        else:
+            self.transport.receive_bulk(self.peer, loan, piece, done)
 
     def pull(self, loan: int, start: int, stop: int, piece: int) -> None:
         self.transport.send(
@@ -142,4 +150,6 @@ class Link:
         loan = self._loans.pop(number, None)  # an interrupted shortcut has recorded none
         if loan is not None:
             loan.wanted = False
+            while loan.then:
+                loan.then.pop(0)()
             loan.settle()

@@ -195,14 +195,24 @@ class Operation:
 
     def _refused(self, refusal: Refusal) -> None:
         if refusal.peer is None:
-            self.fail(refusal.failure)
+            if not self._is_committed(self.step):
+                self.fail(refusal.failure)
             return
         for step in range(self.step, len(self.task.exchanges)):
             if self._expects(step, refusal.peer) and (
                 refusal.revoked or (step, refusal.peer) not in self._parcels
             ):
-                self.fail(refusal.failure)
-                return
+                if not self._is_committed(step):
+                    self.fail(refusal.failure)
+                    return
+                assert self.task.left_out is not None
+                self.task.left_out[refusal.peer] = refusal.failure
+                exchange = self.task.exchanges[step]
+                exchange.sources = [peer for peer in exchange.sources if peer != refusal.peer]
+                self.touch()
+
+    def _is_committed(self, step: int) -> bool:
+        return self.task.commits_at is not None and step >= self.task.commits_at
 
     def _read(self) -> bool:
         exchange = self.task.exchanges[self.step]
@@ -215,6 +225,9 @@ class Operation:
         if exchange.sink is not None:
             if not self._opened:
                 self._opened = True
+                for loan in self.loans:
+                    if parcel := self._parcels.get((self.step, loan.peer)):
+                        parcel.counterpart = loan
                 exchange.sink.open(parcels, self._engine.pool)
             if not exchange.sink.drain(self._engine.mixer):
                 return False
@@ -240,6 +253,8 @@ class Operation:
         self._parcels.clear()
         self._engine.retire(self)
         self.task.exchanges = ()  # frees the staged buffers, though the handle may live on
+        if self.task.on_end is not None:
+            self.task.on_end()
 
     def _loan_returned(self, loan: Loan) -> None:
         self.loans.discard(loan)

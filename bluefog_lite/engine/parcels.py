@@ -7,7 +7,7 @@ from bluefog_lite.engine import frames
 from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback
 
 if TYPE_CHECKING:
-    from bluefog_lite.engine.link import Link
+    from bluefog_lite.engine.link import Link, Loan
 
 
 def _nothing() -> None:
@@ -19,6 +19,7 @@ class Parcel:
 
     is_inline = True
     needs_window = False
+    counterpart: "Loan | None" = None  # what this rank has lent the sender in the same step
     on_arrival: Callback = staticmethod(_nothing)
     _data = EMPTY
     _consumed = 0
@@ -127,7 +128,7 @@ class OfferedParcel(Parcel):
                 break
             start = self._requested % room
             piece = self._window.part(start, start + stop - self._requested)
-            self.link.receive_piece(self._loan, piece, self._piece_arrived)
+            self.link.receive_piece(self._loan, piece, self._piece_arrived, self.counterpart)
             self._requested = stop
         wanted = self.nbytes if self._is_bulk else self._requested
         if wanted > self._pulled:
@@ -150,7 +151,7 @@ class OfferedParcel(Parcel):
         if self._requested < self._pulled:
             self.advance(self._arrived - self._consumed)
         else:
-            self._window = Buffer(EMPTY)
+            self._window, self.counterpart = Buffer(EMPTY), None
 
 
 PARCEL_TYPES = {frames.INLINE: Parcel, frames.SHARED: SharedParcel, frames.OFFERED: OfferedParcel}

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, Factors, Mixer, factors
+from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, Factors, Mixer, with_senders_weights
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.parcels import Parcel
 
@@ -53,9 +53,7 @@ class Mix:
                 parcel.fetch(pool.take(min(parcel.nbytes, piece * pieces)), piece)
         if weighted:
             theirs = [parcel.weight for parcel in parcels]
-            theirs.insert(self._position, 1.0)
-            mine, divisor = self._factors
-            self._factors = factors([a * b / divisor for a, b in zip(mine, theirs, strict=True)])
+            self._factors = with_senders_weights(self._factors, self._position, theirs)
 
     def drain(self, mixer: Mixer) -> bool:
         out = self._out.view

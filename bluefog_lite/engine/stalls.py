@@ -8,7 +8,7 @@ question may go on as a probe for a cycle (`deadlocks.py`).
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,8 @@ class StallMonitor:
         self.is_alert = False  # whether a peer has left or died
         self.lost: set[int] = set()
         self.deadlocks = DeadlockDetector(engine)
+        self.on_loss: list[Callable[[int], None]] = []
+        self.listeners: dict[str, Callable[[int, dict[str, Any]], None]] = {}  # for other notices
         self._engine = engine
         self._departed: set[int] = set()
         self._inquiries: weakref.WeakKeyDictionary[Operation, _Inquiry] = (
@@ -64,6 +66,8 @@ class StallMonitor:
     def peer_lost(self, peer: int) -> None:
         self.lost.add(peer)
         self._peer_absent()
+        for callback in self.on_loss:
+            callback(peer)
 
     def handle(self, peer: int, notice: dict[str, Any]) -> None:
         if notice["type"] == "question":
@@ -74,8 +78,10 @@ class StallMonitor:
         elif notice["type"] == "left":
             self._departed.add(peer)
             self._peer_absent()
-        else:
+        elif notice["type"] in ("probe", "deadlock"):
             self.deadlocks.handle(notice)
+        elif listener := self.listeners.get(notice["type"]):
+            listener(peer, notice)
 
     def _peer_absent(self) -> None:
         self.is_alert = True

@@ -34,3 +34,7 @@ class Task:
     is_held: bool = False  # its sink waits for the user, until `Handle.resume_until`
     is_passive: bool = False  # peers need no background work of this rank for it
     advice: str = ""  # what to do when a source does not send
+    on_end: Callable[[], None] | None = None  # runs under the engine's lock, whatever the outcome
+    # From this step on, a peer that has failed is only left out, and noted with its Failure.
+    commits_at: int | None = None
+    left_out: dict[int, Any] | None = None

@@ -5,9 +5,10 @@ from typing import Any, Literal, get_args
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.ops.algorithms.halving_doubling import doubling, halving
 from bluefog_lite.ops.algorithms.ring import ring_allgather, ring_reduce_scatter
-from bluefog_lite.ops.operand import Tensors
+from bluefog_lite.ops.gpu import collectives
+from bluefog_lite.ops.gpu.calls import GpuCall, call_for
+from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.reduction import Reduction
-from bluefog_lite.runtime.context import Call
 
 Algorithm = Literal["auto", "halving_doubling", "ring", "native"]
 
@@ -28,7 +29,7 @@ def allreduce(
         is_hierarchical_local: Over the ranks of this machine only.
         name: Operations with different names may start in different orders on different ranks.
         algorithm: "native" is MPI's or gloo's own. Such calls must come in one order on all ranks,
-            and block even in the nonblocking twins.
+            and block even in the nonblocking twins. On GPUs it is always NCCL's own.
     """
     handle: Handle[Tensors] = _start(tensor, average, is_hierarchical_local, name, algorithm, True)
     return handle.wait()
@@ -81,12 +82,17 @@ def _start(
     blocking: bool,
     in_place: bool = False,
 ) -> Handle[Any]:
-    with Call(name) as call:
+    with call_for(tensor, name, blocking) as call:
         context = call.context
         if algorithm not in get_args(Algorithm):
             raise ValueError(f"algorithm must be one of {get_args(Algorithm)}, not {algorithm!r}")
         if algorithm == "native" and local:
             raise ValueError('algorithm="native" is over all ranks: use "auto" within a machine')
+        if isinstance(call, GpuCall):
+            operand, may_lend = Operand(context.engine, tensor, in_place), blocking or in_place
+            return collectives.start_allreduce(
+                call, operand, average, bool(local), may_lend, in_place
+            )
         ranks = context.machines.ranks_beside(context.rank) if local else range(context.size)
         how = " within the machine" * local + f" by {algorithm}" * (algorithm != "auto")
         reduction = Reduction(context, tensor, average, ranks, in_place, how)

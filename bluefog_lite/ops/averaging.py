@@ -13,6 +13,8 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.shortcut import Facts, Shortcut, Unfinished
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.ops.gpu import neighbors
+from bluefog_lite.ops.gpu.calls import GpuCall
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.weights import Mixing
 from bluefog_lite.runtime.context import Call
@@ -29,6 +31,7 @@ def average(call: Call, kind: str, tensor: Any, mixing: Mixing) -> Any:
     if (
         shortcut is not False
         and type(tensor) in _ORDINARY
+        and type(call) is Call
         and tensor.is_cpu
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -64,6 +67,8 @@ def start_average(
     engine = call.context.engine
     operand = Operand(engine, tensor, in_place)
     operand.require_averageable()
+    if isinstance(call, GpuCall):
+        return neighbors.start_average(call, kind, operand, mixing, blocking or in_place, in_place)
     if sent is None:
         payload = operand.for_sending(list(mixing.destinations), blocking and not in_place)
     else:

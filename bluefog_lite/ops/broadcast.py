@@ -6,10 +6,11 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.algorithms.tree import tree_broadcast
 from bluefog_lite.ops.blocks import Blocks, even_cuts
+from bluefog_lite.ops.gpu import collectives
+from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.peers import checked_rank
 from bluefog_lite.runtime.barrier import barrier_exchanges
-from bluefog_lite.runtime.context import Call
 from bluefog_lite.topology.families import powers_below
 
 
@@ -42,10 +43,14 @@ def broadcast_nonblocking_(
 def _start(
     tensor: Any, root_rank: int, name: str | None, blocking: bool, in_place: bool
 ) -> Handle[Any]:
-    with Call(name) as call:
+    with call_for(tensor, name, blocking) as call:
         context, engine = call.context, call.context.engine
         root = checked_rank("root_rank", root_rank, context.size)
         operand = Operand(engine, tensor, in_place)
+        description = f"broadcast from rank {root} of {operand.layout.text}"
+        if isinstance(call, GpuCall):
+            may_lend = blocking or in_place
+            return collectives.start_broadcast(call, description, operand, root, may_lend, in_place)
         nbytes, is_root = operand.layout.nbytes, context.rank == root
         work = operand.staged() if is_root else engine.pool.take(nbytes)
 
@@ -66,5 +71,4 @@ def _start(
         def finish() -> Any:
             return tensor if is_root and in_place else operand.deliver(work, in_place)
 
-        task = Task(f"broadcast from rank {root} of {operand.layout.text}", exchanges, finish)
-        return call.start(task, blocking)
+        return call.start(Task(description, exchanges, finish), blocking)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor
+from bluefog_lite.compute.devices import on_device
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.fusion import Layout, type_name
-from bluefog_lite.ops.operand import Operand, on_device
+from bluefog_lite.ops.operand import Operand
 
 
 class Gathering:
@@ -26,26 +27,26 @@ class Gathering:
         self._engine = engine
         self._is_list = operand.is_list
         self._devices = [each.device for each in operand.tensors]
-        self._lengths = [shape[0] for shape in shapes]
-        self._row_specs = [
+        self.lengths = [shape[0] for shape in shapes]
+        self.row_specs = [
             (each.dtype, tuple(shape[1:]))
             for each, shape in zip(operand.tensors, shapes, strict=True)
         ]
         self._joined = torch.empty(0, device="cpu")
         self.whole = Buffer(EMPTY)
         self.cuts = [0]
-        self.rows = sum(self._lengths)
+        self.rows = sum(self.lengths)
         text = ", ".join(
             f"{type_name(dtype)}[{', '.join(['any', *map(str, row)])}]"
-            for dtype, row in self._row_specs
+            for dtype, row in self.row_specs
         )
         self.text = "a list of " * operand.is_list + shorten(text)
 
     def payload(self, operand: Operand, peers: Sequence[int], blocking: bool) -> Buffer:
         if not self._is_list:
             return operand.for_sending(peers, blocking)
-        table = torch.tensor(self._lengths, dtype=torch.int64, device="cpu")
-        layout = self._list_layout(self._lengths)
+        table = torch.tensor(self.lengths, dtype=torch.int64, device="cpu")
+        layout = self._list_layout(self.lengths)
         buffer = self._engine.pool.take(layout.nbytes)
         layout.pack([table, *operand.tensors], buffer, self._engine.mixer)
         return buffer
@@ -57,7 +58,7 @@ class Gathering:
         if self._is_list:
             self.whole = pool.take(self.cuts[-1])
         else:
-            dtype, row = self._row_specs[0]
+            dtype, row = self.row_specs[0]
             shape = (sum(rows for rows, _ in sizes), *row)
             self._joined = pool.tensor(shape, dtype, math.prod(shape) * dtype.itemsize)
             self.whole = pool.buffer_of(self._joined)
@@ -66,15 +67,15 @@ class Gathering:
     def finish(self) -> Any:
         if not self._is_list:
             return on_device(self._joined, self._devices[0])
-        lists = [[torch.empty((0, *row), dtype=t, device="cpu") for t, row in self._row_specs]]
+        lists = [[torch.empty((0, *row), dtype=t, device="cpu") for t, row in self.row_specs]]
         for start in self.cuts[:-1]:
             payload = self.whole.view[start:]
             layout = self._list_layout(
-                as_tensor(payload[: 8 * len(self._lengths)], torch.int64).tolist()
+                as_tensor(payload[: 8 * len(self.lengths)], torch.int64).tolist()
             )
             lists.append(layout.views_of(payload)[1:])
         return list(map(on_device, map(torch.cat, zip(*lists, strict=True)), self._devices))
 
     def _list_layout(self, lengths: Sequence[int]) -> Layout:
-        specs = [(t, (n, *row)) for n, (t, row) in zip(lengths, self._row_specs, strict=True)]
+        specs = [(t, (n, *row)) for n, (t, row) in zip(lengths, self.row_specs, strict=True)]
         return Layout(((torch.int64, (len(lengths),)), *specs))

@@ -7,12 +7,14 @@ from bluefog_lite.compute.mixing import factors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange
+from bluefog_lite.ops.gpu import neighbors
+from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.neighbor_allreduce import Weights
 from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.peers import one_spelling, round_of
 from bluefog_lite.ops.sliced import Sliced
 from bluefog_lite.ops.weights import Mixing, mixing_for
-from bluefog_lite.runtime.context import Call, Context
+from bluefog_lite.runtime.context import Context
 from bluefog_lite.runtime.neighbors import machine_topology
 from bluefog_lite.runtime.topologies import Topology
 
@@ -66,11 +68,13 @@ def start_hierarchical(
     blocking: bool,
     topology: Topology | None = None,
 ) -> Handle[Any]:
-    with Call(name) as call:
+    with call_for(tensor, name, blocking) as call:
         context, engine = call.context, call.context.engine
         mixing = _mixing(context, topology or machine_topology(context), **options)
         operand = Operand(engine, tensor)
         operand.require_averageable()
+        if isinstance(call, GpuCall):
+            return neighbors.start_hierarchical(call, _KIND, operand, mixing)
         machines, near = context.machines.members, context.machines.ranks_beside(context.rank)
         sliced = Sliced(engine, operand, near, min(map(len, machines)), blocking, in_place=False)
         between = Exchange()

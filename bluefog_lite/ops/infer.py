@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bluefog_lite.ops.allgather import start_allgather
+from bluefog_lite.ops.host_gather import start_allgather
 from bluefog_lite.ops.peers import checked_ranks
 from bluefog_lite.runtime.context import Call
 

@@ -10,10 +10,11 @@ from bluefog_lite.engine.parcels import Parcel
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.gathering import Gathering
+from bluefog_lite.ops.gpu import neighbors
+from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.peers import checked_ranks
 from bluefog_lite.ops.weights import mixing_for
-from bluefog_lite.runtime.context import Call
 
 
 def neighbor_allgather(
@@ -55,7 +56,7 @@ def neighbor_allgather_nonblocking(
 def _start(
     tensor: Any, src_ranks: Any, dst_ranks: Any, name: str | None, round: int | None, blocking: bool
 ) -> Handle[Any]:
-    with Call(name) as call:
+    with call_for(tensor, name, blocking) as call:
         context = call.context
         if (src_ranks is None) != (dst_ranks is None):
             raise ValueError("src_ranks and dst_ranks must be given together")
@@ -69,6 +70,9 @@ def _start(
                 raise ValueError(
                     "a rank may name itself in both src_ranks and dst_ranks, or neither"
                 )
+        if isinstance(call, GpuCall):
+            operand = Operand(context.engine, tensor)
+            return neighbors.start_gather(call, operand, sources, destinations, blocking)
         task = _task(context.engine, tensor, sources, destinations, blocking)
         task.addressed = src_ranks is not None
         handle = call.start(task, blocking)

@@ -5,6 +5,7 @@ from typing import Any, TypedDict, Unpack
 
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.ops.averaging import average, start_average
+from bluefog_lite.ops.gpu.calls import call_for
 from bluefog_lite.ops.operand import Tensors
 from bluefog_lite.ops.peers import one_spelling
 from bluefog_lite.ops.weights import Mixing, mixing_for
@@ -48,7 +49,7 @@ def neighbor_allreduce(
     Raises:
         MismatchError: A source sent something else, or nothing.
     """
-    with Call(name) as call:
+    with call_for(tensor, name, True) as call:
         # The common call skips straight to what the first one has prepared.
         mixing = (not options and call.context.topology.fixed_mixing) or _mixing(call, **options)
         result: Tensors = average(call, _KIND, tensor, mixing)
@@ -59,7 +60,7 @@ def neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
     """Starts `neighbor_allreduce`. The tensor may be overwritten at once."""
-    with Call(name) as call:
+    with call_for(tensor, name, False) as call:
         return start_average(call, _KIND, tensor, _mixing(call, **options), blocking=False)
 
 
@@ -67,7 +68,7 @@ def neighbor_allreduce_(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Tensors:
     """`neighbor_allreduce` in place. If it raises, the tensor is as it was."""
-    with Call(name) as call:
+    with call_for(tensor, name, True) as call:
         mixing = _mixing(call, **options)
         handle: Handle[Tensors] = start_average(call, _KIND, tensor, mixing, True, in_place=True)
         return handle.wait()
@@ -77,7 +78,7 @@ def neighbor_allreduce_nonblocking_(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
     """Starts `neighbor_allreduce_`. Leave the tensor alone until the handle is done."""
-    with Call(name) as call:
+    with call_for(tensor, name, False) as call:
         return start_average(call, _KIND, tensor, _mixing(call, **options), False, in_place=True)
 
 

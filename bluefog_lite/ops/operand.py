@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 
 from bluefog_lite.compute.buffer import Buffer, bytes_of, is_plain
+from bluefog_lite.compute.devices import on_device
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.compute.pool import POOLED_ABOVE
 from bluefog_lite.engine.engine import Engine
@@ -66,6 +67,11 @@ class Operand:
         result = pool.tensor(self.given.shape, self.given.dtype, layout.nbytes)
         return Buffer(bytes_of(result), result), lambda: on_device(result, devices[0])
 
+    def overwrite_with(self, values: Sequence[torch.Tensor]) -> None:
+        for tensor, value in zip(self.tensors, values, strict=True):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(value)
+
     def deliver(self, source: Buffer, in_place: bool, layout: Layout | None = None) -> Any:
         """The values in a buffer from the pool: written over the user's tensors, or as new ones."""
         layout = layout or self.layout
@@ -73,16 +79,11 @@ class Operand:
             layout.unpack(source, self.tensors, self._engine.mixer)
             return self.given
         if not self.is_list and layout.nbytes <= POOLED_ABOVE:  # in torch's own, resizable memory
-            return layout.views_of(source.view)[0].to(
-                self.given.device, self.given.dtype, copy=True
-            )
+            result = layout.views_of(source.view)[0].to(self.given.dtype, copy=True)
+            return on_device(result, self.given.device)
         pairs = zip(layout.tensors_on(source), self.tensors, strict=True)
-        results = [result.to(like.device, like.dtype) for result, like in pairs]
+        results = [on_device(result.to(like.dtype), like.device) for result, like in pairs]
         return results if self.is_list else results[0]
-
-
-def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor if device.type == "cpu" else tensor.to(device)
 
 
 def _check(tensor: Any, in_place: bool) -> None:

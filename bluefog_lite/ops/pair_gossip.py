@@ -4,6 +4,7 @@ from typing import Any
 
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.ops.averaging import average, start_average
+from bluefog_lite.ops.gpu.calls import call_for
 from bluefog_lite.ops.operand import Tensors
 from bluefog_lite.ops.peers import checked_rank, checked_weight
 from bluefog_lite.ops.weights import Mixing
@@ -23,7 +24,7 @@ def pair_gossip(
 
     Only the two ranks call it, each naming the other. A rank that names itself is both.
     """
-    call, target = _call_with(target_rank, name)
+    call, target = _call_with(tensor, target_rank, name, blocking=True)
     with call:
         mixing = _mixing(call.context.rank, target, self_weight, pair_weight)
         result: Tensors = average(call, _KIND, tensor, mixing)
@@ -38,16 +39,16 @@ def pair_gossip_nonblocking(
     name: str | None = None,
 ) -> Handle[Tensors]:
     """Starts `pair_gossip`. The tensor may be overwritten at once."""
-    call, target = _call_with(target_rank, name)
+    call, target = _call_with(tensor, target_rank, name, blocking=False)
     with call:
         mixing = _mixing(call.context.rank, target, self_weight, pair_weight)
         return start_average(call, _KIND, tensor, mixing, blocking=False)
 
 
-def _call_with(target_rank: Any, name: str | None) -> tuple[Call, int]:
+def _call_with(tensor: Any, target_rank: Any, name: str | None, blocking: bool) -> tuple[Call, int]:
     context = current()
     target = checked_rank("target_rank", target_rank, context.size)
-    return Call(name, among=f"of ranks {sorted([context.rank, target])}"), target
+    return call_for(tensor, name, blocking, f"of ranks {sorted([context.rank, target])}"), target
 
 
 def _mixing(rank: int, target: int, self_weight: Any, pair_weight: Any) -> Mixing:

@@ -10,9 +10,10 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.algorithms.halving_doubling import halving
 from bluefog_lite.ops.blocks import Blocks
+from bluefog_lite.ops.gpu import collectives
+from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.summing import describe_sum, scale_for_mean, widened
-from bluefog_lite.runtime.context import Call
 
 
 def reduce_scatter(tensor: Tensors, average: bool = True, name: str | None = None) -> Tensors:
@@ -29,12 +30,14 @@ def reduce_scatter_nonblocking(
 
 
 def _start(tensor: Any, average: bool, name: str | None, blocking: bool) -> Handle[Any]:
-    with Call(name) as call:
+    with call_for(tensor, name, blocking) as call:
         engine, rank, size = call.context.engine, call.context.rank, call.context.size
         operand = Operand(engine, tensor)
         description = f"reduce_scatter {describe_sum(operand, average)} {operand.layout.text}"
         if any(each.dim() == 0 for each in operand.tensors):
             raise ValueError("reduce_scatter splits dimension 0, which a 0-d tensor does not have")
+        if isinstance(call, GpuCall):
+            return collectives.start_reduce_scatter(call, description, operand, average)
         splits = [each.detach().tensor_split(size) for each in operand.tensors]
         parts = [[split[owner] for split in splits] for owner in range(size)]
         layouts = [layout_for(widened([(t.dtype, t.shape) for t in part])) for part in parts]

@@ -1,6 +1,7 @@
 """The ways to carry out one allreduce."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.algorithms import Step
 from bluefog_lite.ops.algorithms.halving_doubling import doubling, doubling_sums, halving
-from bluefog_lite.ops.allgather import start_allgather
 from bluefog_lite.ops.averaging import start_average
 from bluefog_lite.ops.blocks import Blocks, even_cuts
+from bluefog_lite.ops.host_gather import allgather_bytes
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.sliced import Sliced
 from bluefog_lite.ops.summing import describe_sum, rescale, scale_for_mean, widened
@@ -84,12 +85,14 @@ class Reduction:
         context, wide, members = self._context, self._wide, len(self._ranks)
         mixer, work = context.engine.mixer, self._operand.staged(wide)
 
+        helpers = Helpers(context.progress, partial(allgather_bytes, purpose="for an allreduce"))
+
         def reduce() -> Any:
             divisor = scale_for_mean(work, wide.segments, members, mixer) if self._average else 1
             start = 0
             for dtype, stop in wide.segments:
                 flat: torch.Tensor = as_tensor(work.view[start:stop], dtype.to_real())
-                context.job.allreduce(flat, Helpers(context.progress, _allgather_bytes))
+                context.job.allreduce(flat, helpers)
                 start = stop
             rescale(work, wide.segments, 1.0, divisor, mixer)
             return self._operand.deliver(work, self._in_place, wide)
@@ -126,10 +129,3 @@ class Reduction:
         cuts = even_cuts(0, len(sliced.lane.view), len(owners))
         blocks = Blocks(sliced.lane, cuts, owners, context.rank, sliced.segments)
         return sliced.task(self._description, factors, blocks.exchanges(steps, divisor))
-
-
-def _allgather_bytes(mine: bytes) -> list[bytes]:
-    with Call(among="for a native allreduce") as call:
-        tensors = [torch.tensor(each, device="cpu") for each in ([len(mine)], list(mine))]
-        lengths, joined = start_allgather(call, "allgather", tensors, blocking=True).wait()
-    return [bytes(part.tolist()) for part in joined.split(lengths.tolist())]

@@ -5,6 +5,7 @@ Nothing touches them before `apply`. Then one pass reads the peers' snapshots, i
 host, and writes X.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -21,6 +22,8 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.parcels import Parcel
 from bluefog_lite.engine.sinks import ALL_WINDOWS_BYTES, PIECE_BYTES, Mix
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.ops.gpu import neighbors
+from bluefog_lite.ops.gpu.calls import GpuCall, cuda_device_of
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.weights import Mixing
 from bluefog_lite.runtime.context import Call
@@ -72,9 +75,15 @@ class Correction(Protocol):
 
 def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
     """With W from a neighbor average."""
-    engine, snapshot = call.context.engine, bucket.snapshot()
+    engine = call.context.engine
     weights = [weight / mixing.factors[1] for weight in mixing.factors[0]]
     weights[mixing.position] -= 1
+    if isinstance(call, GpuCall):
+        operand, mixing = Operand(engine, bucket.flat_on(call.queue.gpu.device)), copy.copy(mixing)
+        mixing.factors = (tuple(weights), 1.0)
+        handle = neighbors.start_average(call, "optimizer.step for", operand, mixing, True, True)
+        return _Finished(handle, bucket.add_flat)
+    snapshot = bucket.snapshot()
     exchange = Exchange(
         [(peer, snapshot, w) for peer, w in mixing.destinations.items()], mixing.sources
     )
@@ -94,6 +103,9 @@ def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
 
 def start_correction_by(bucket: Bucket, average: Callable[[Any], Handle[Any]]) -> Correction:
     """With W from any nonblocking average."""
+    if device := cuda_device_of(bucket.tensors):
+        flat = bucket.flat_on(device)
+        return _Finished(average(flat), lambda mean: bucket.add_flat(mean - flat))
     snapshot = bucket.snapshot()
     handle = average(as_tensor(snapshot.view, bucket.dtype))
     return _Finished(handle, lambda mean: bucket.add([bytes_of(mean), snapshot.view], (1.0, -1.0)))

@@ -28,9 +28,13 @@ def describe_sum(operand: Operand, average: bool) -> str:
     return f"for the {'mean' if average else 'sum'} of"
 
 
-def widened(specs: Sequence[Spec]) -> tuple[Spec, ...]:
+def summed_type(dtype: torch.dtype) -> torch.dtype:
     """Partial sums travel in float32 or wider."""
-    return tuple((_WIDER.get(dtype, dtype), shape) for dtype, shape in specs)
+    return _WIDER.get(dtype, dtype)
+
+
+def widened(specs: Sequence[Spec]) -> tuple[Spec, ...]:
+    return tuple((summed_type(dtype), shape) for dtype, shape in specs)
 
 
 def scale_for_mean(work: Buffer, segments: Sequence[Segment], terms: int, mixer: Mixer) -> float:

@@ -27,6 +27,7 @@ class Mixing:
         order = sorted(weights)
         self.position = order.index(node)
         self.sources = [peer for peer in order if peer != node]
+        self.senders = self.sources  # with those whose tensors are not wanted
         self.factors = factors([weights[peer] for peer in order])
         self.destinations = dict(destinations)
         self.addressed = addressed
@@ -60,7 +61,9 @@ def mixing_for(
                 f"{src_name} names {strangers}, but the in-neighbors of {node} are "
                 f"{static.sources}. To average with others, give {dst_name} too."
             )
-        return Mixing(node, own, sources, static.destinations, addressed=False)
+        mixing = Mixing(node, own, sources, static.destinations, addressed=False)
+        mixing.senders = static.sources
+        return mixing
 
     if isinstance(dst_weights, Mapping):
         destinations = checked_weights(dst_name, dst_weights, size)

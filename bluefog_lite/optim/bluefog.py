@@ -106,6 +106,9 @@ class BluefogOptimizer(Wrapper):
                         self._step_function(self, parameter, parameter.grad, group)
         return loss
 
+    def _is_additive(self) -> bool:
+        return self._step_function is None and super()._is_additive()
+
     def _step(self, closure: Callable[[], Any] | None, has_gradients: bool) -> Any:
         self._counters["passes"] += closure is not None  # its pass is still to come
         self._last_forward = False if closure else self._last_forward

@@ -5,84 +5,78 @@ from collections.abc import Sequence
 import torch
 
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.ops.allreduce import allreduce_nonblocking
+from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
 
 _BUCKET_BYTES = 4 << 20
 
 
-class _Bucket:
-    def __init__(self, name: str, parameters: list[torch.Tensor]) -> None:
-        self.name = name
-        self.parameters = parameters
-        self.waiting_for = {id(parameter) for parameter in parameters}
-        self.handle: Handle[Sequence[torch.Tensor]] | None = None
-
-    def start(self) -> None:
-        """A rank that has not used a parameter gives zeros. Flags tell who has, and how."""
-        gradients = [parameter.grad for parameter in self.parameters]
-        flags = [
-            [each is not None and each.is_sparse == kind for each in gradients] for kind in (0, 1)
-        ]
-        dense = [
-            torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            for parameter, gradient in zip(self.parameters, gradients, strict=True)
-        ]
-        used = torch.tensor(flags, dtype=torch.float32, device="cpu")
-        self.handle = allreduce_nonblocking([*dense, used], name=self.name)
-
-    def finish(self) -> None:
-        assert self.handle is not None
-        *means, used = self.handle.wait()
-        for parameter, mean, dense, sparse in zip(
-            self.parameters, means, *used.tolist(), strict=True
-        ):
-            if dense and parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad.copy_(mean)
-            elif dense:
-                parameter.grad = torch.empty_like(parameter).copy_(mean)
-            elif sparse:
-                parameter.grad = mean.to_sparse(1)
-
-
 class GradientAverager:
-    """Buckets have names, so they may become ready in different orders on different ranks."""
+    """Buckets start in one order on all ranks, as GPUs need, whichever gradients come first."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
-        self._buckets: list[_Bucket] = []
-        self._bucket_of: dict[int, _Bucket] = {}
+        self._name = f"{name}, gradients"
+        self._buckets: list[list[torch.Tensor]] = []
+        self._bucket_of: dict[int, int] = {}
+        self._waiting_for: list[set[int]] = []
+        self._handles: list[Handle[Sequence[torch.Tensor]]] = []
+        self._stale: set[int] = set()  # parameters whose gradients grew after they were sent
         self.is_under_way = False
 
     def begin(self, parameters: list[torch.Tensor]) -> None:
         self.is_under_way = True
-        groups: list[list[torch.Tensor]] = []
+        self._buckets, self._handles, self._stale = [], [], set()
         nbytes = _BUCKET_BYTES
         for parameter in reversed(parameters):  # roughly the order of their gradients
             if nbytes >= _BUCKET_BYTES:
-                groups.append([])
+                self._buckets.append([])
                 nbytes = 0
-            groups[-1].append(parameter)
+            self._buckets[-1].append(parameter)
             nbytes += parameter.nbytes
-        self._buckets = [_Bucket(f"{self._name}, gradients {i}", g) for i, g in enumerate(groups)]
-        self._bucket_of = {id(p): bucket for bucket in self._buckets for p in bucket.parameters}
+        self._bucket_of = {id(p): i for i, bucket in enumerate(self._buckets) for p in bucket}
+        self._waiting_for = [set(map(id, bucket)) for bucket in self._buckets]
 
     @torch.no_grad()
     def gradient_is_ready(self, parameter: torch.Tensor) -> None:
-        bucket = self._bucket_of.get(id(parameter))
-        if bucket is None:
+        index, handles = self._bucket_of.get(id(parameter)), self._handles
+        if index is None:
             return
-        if id(parameter) not in bucket.waiting_for:
-            bucket.handle = None  # it has grown again, as under reentrant checkpointing
-        bucket.waiting_for.discard(id(parameter))
-        if not bucket.waiting_for:
-            bucket.start()
+        if index < len(handles):  # as under reentrant checkpointing
+            self._stale.add(id(parameter))
+        self._waiting_for[index].discard(id(parameter))
+        while len(handles) < len(self._buckets) and not self._waiting_for[len(handles)]:
+            handles.append(self._start(self._buckets[len(handles)]))
 
     @torch.no_grad()
     def finish(self) -> None:
-        buckets, self._buckets, self._bucket_of = self._buckets, [], {}
-        self.is_under_way = False
+        buckets, handles = self._buckets, self._handles
+        self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
+        handles += map(self._start, buckets[len(handles) :])
+        flags = [self._flags(parameter) for bucket in buckets for parameter in bucket]
+        used = torch.tensor(flags, dtype=torch.float32, device="cpu")
+        counts = iter(allreduce(used, average=False, name=f"{self._name} in use").tolist())
         for bucket in buckets:
-            if bucket.handle is None:
-                bucket.start()
-        while buckets:
-            buckets.pop(0).finish()
+            dense, sparse, stale = zip(*(next(counts) for _ in bucket), strict=True)
+            means = handles.pop(0).wait()
+            means = self._start(bucket).wait() if any(stale) else means
+            for entry in zip(bucket, means, dense, sparse, strict=True):
+                _set_gradient(*entry)
+
+    def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:
+        """A rank that has not used a parameter gives zeros."""
+        dense = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
+        return allreduce_nonblocking(dense, name=self._name)
+
+    def _flags(self, parameter: torch.Tensor) -> tuple[bool, bool, bool]:
+        gradient = parameter.grad
+        is_sparse = gradient is not None and gradient.is_sparse
+        return gradient is not None and not is_sparse, is_sparse, id(parameter) in self._stale
+
+
+def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:
+    """`dense` and `sparse` count the ranks that had such a gradient."""
+    if dense and parameter.grad is not None and not parameter.grad.is_sparse:
+        parameter.grad.copy_(mean)
+    elif dense:
+        parameter.grad = torch.empty_like(parameter).copy_(mean)
+    elif sparse:
+        parameter.grad = mean.to_sparse(1)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bluefog_lite.ops.allreduce import allreduce_nonblocking
+from bluefog_lite.ops.gpu.calls import call_for
 from bluefog_lite.ops.hierarchical import start_hierarchical
 from bluefog_lite.ops.snapshots import Bucket, Correction, start_correction, start_correction_by
 from bluefog_lite.ops.weights import mixing_for
-from bluefog_lite.runtime.context import Call
 from bluefog_lite.runtime.topologies import Topology
 
 Route = Callable[[str, Bucket], Correction]  # from the operation's name
@@ -39,6 +39,6 @@ class Neighbors:
             return start_correction_by(
                 bucket, lambda s: start_hierarchical(s, name, options, False, self.topology)
             )
-        with Call(name) as call:
+        with call_for(bucket.tensors, name, blocking=False) as call:
             mixing = mixing_for(self.topology, call.context.rank, self.round, *self.weights)
             return start_correction(call, bucket, mixing)

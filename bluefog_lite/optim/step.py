@@ -17,10 +17,12 @@ class RunningStep:
         started: list[Correction] | None,
         adapt: Callable[[], Any],
         has_closure: bool,
+        is_additive: bool,
     ) -> None:
         """`start` begins this round's exchange. `started` is the one from the forward pass."""
         self.parameters = parameters
         self.state = state
+        self.is_additive = is_additive
         self.loss: Any = None
         self._start = start
         self._started = started

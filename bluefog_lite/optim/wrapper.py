@@ -22,6 +22,7 @@ from bluefog_lite.runtime.context import current, slot
 
 STATE_KEY = "bluefog"
 _STATE_VERSION = 1
+_ADDITIVE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 
 
 class Wrapper(OptimizerFacade):
@@ -109,6 +110,12 @@ class Wrapper(OptimizerFacade):
     def _adapt(self, closure: Callable[[], Any] | None) -> Any:
         return self.optimizer.step() if closure is None else self.optimizer.step(closure)
 
+    def _is_additive(self) -> bool:
+        inner: Any = self.optimizer
+        has_hooks = inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks
+        decays = any(group.get("weight_decay") for group in inner.param_groups)
+        return type(inner) in _ADDITIVE and not (has_hooks or decays)
+
     def _parameters(self) -> list[torch.Tensor]:
         """Those that gossip, and have ever been trainable. One that is frozen for a while stays."""
         groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
@@ -167,15 +174,19 @@ class Wrapper(OptimizerFacade):
         if self._join is not None:
             self._join.announce(STEP)
         started, self._started = self._started, []  # a closure's passes start nothing
-        step = RunningStep(
-            self._parameters(),
-            self._rule_state,
-            self._start if is_due else lambda tensors: [],
-            started,
-            lambda: self._adapt(closure) if has_gradients else None,
-            has_closure=closure is not None,
-        )
         try:
+            parameters = self._parameters()
+            if is_due and self._rule.overlaps and not started:  # no hook has fired
+                started = self._start(parameters)
+            step = RunningStep(
+                parameters,
+                self._rule_state,
+                self._start if is_due else lambda tensors: [],
+                started,
+                lambda: self._adapt(closure) if has_gradients else None,
+                has_closure=closure is not None,
+                is_additive=self._is_additive(),
+            )
             with torch.no_grad():
                 self._rule.step(step)
                 step.finish()

@@ -15,6 +15,7 @@ from bluefog_lite.engine.operation import Failure
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job, Meeting
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.topologies import Topology
@@ -27,13 +28,16 @@ class NotInitializedError(BluefogError, ValueError):
 class Context:
     topology: Topology
 
-    def __init__(self, job: Job, engine: Engine, progress: Progress, machines: Machines) -> None:
+    def __init__(
+        self, job: Job, engine: Engine, progress: Progress, machines: Machines, gpus: Gpus
+    ) -> None:
         self.rank = engine.rank
         self.size = engine.size
         self.job = job
         self.engine = engine
         self.progress = progress
         self.machines = machines
+        self.gpus = gpus
         self.machine_topology: Topology | None = None
         self.topologies_seen: set[str] = set()
         self.meeting: Meeting | None = None

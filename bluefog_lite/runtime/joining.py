@@ -16,6 +16,7 @@ from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.context import Context
 from bluefog_lite.runtime.gloo_job import GlooJob
+from bluefog_lite.runtime.gpus import Gpus, gpu_card
 from bluefog_lite.runtime.job import Card, Job, Meeting
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
 from bluefog_lite.runtime.machines import Machines
@@ -45,7 +46,8 @@ def join_process(options: Options) -> Context:
         choose_wiring(options.interface, options.transport, "mpi")  # only to check the arguments
         logger.info("rank 0 of 1, as %s", launch.why)
         engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_my_cores())))
-        return Context(Job(), engine, Progress(engine), Machines([0]))
+        gpus = Gpus.of(0, [{"host": "", **gpu_card()}])
+        return Context(Job(), engine, Progress(engine), Machines([0]), gpus)
 
     meeting, backend, wiring = _open_meeting(launch, options, timeout)
     with contextlib.ExitStack() as undo:
@@ -62,6 +64,7 @@ def join_process(options: Options) -> Context:
             "user": os.geteuid(),
             "address": local and local.address,
             "rings": HAS_RINGS,
+            **gpu_card(),
         }
         cards = meeting.exchange_cards(card, timeout)
         _require_same(cards, "protocol", "protocol version", "Install one version everywhere.")
@@ -102,7 +105,8 @@ def join_process(options: Options) -> Context:
     )
     pool, mixer = Pool(local.file if local else None), Mixer(max(1, int(cores)))
     engine = Engine(rank, size, Router(remote, local, near), pool, mixer)
-    context = Context(job, engine, Progress(engine), Machines(hosts, ranks_per_machine))
+    machines = Machines(hosts, ranks_per_machine)
+    context = Context(job, engine, Progress(engine), machines, Gpus.of(rank, cards))
     context.meeting = meeting
     return context
 

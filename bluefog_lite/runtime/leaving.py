@@ -42,6 +42,10 @@ def leave(context: Context, patience: float = math.inf) -> None:
         with engine.lock:
             engine.leave()
         meet_the_others()
+        if queue := context.gpus.queue:
+            queue.drain()
+            queue.close(in_order=True)
+            context.gpus.queue = None
         progress.stop()
         meet_the_others()  # nobody reads anybody's memory any more
         context.job.close(progress)
@@ -53,6 +57,8 @@ def leave(context: Context, patience: float = math.inf) -> None:
 
 
 def abort(context: Context) -> None:
+    if queue := context.gpus.queue:
+        queue.close(in_order=False)
     context.progress.stop()
     context.job.abort()
 

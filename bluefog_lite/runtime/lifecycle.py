@@ -9,6 +9,7 @@ from typing import Any, Literal
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import SETTING_UP, Call, Context, Slot, process_slot, slot
+from bluefog_lite.runtime.interrupts import guard_against_interrupts
 from bluefog_lite.runtime.joining import join_process
 from bluefog_lite.runtime.leaving import leave, process_hooks
 from bluefog_lite.runtime.neighbors import set_topology
@@ -57,6 +58,7 @@ def init(
         backend, comm, rendezvous, rank, world_size, run_id, interface, transport, seed, timeout
     )
     context = slot.get().context or join(slot.get(), options)
+    guard_against_interrupts()
     if options.timeout is not None:
         context.engine.stalls.timeout = float(options.timeout)
     is_first, context.has_called_init = not context.has_called_init, True

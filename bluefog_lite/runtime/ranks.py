@@ -1,5 +1,7 @@
 """Where this rank is in its job, and the switches that Bluefog's scripts expect to find."""
 
+import torch
+
 from bluefog_lite.runtime.context import current
 
 
@@ -47,8 +49,13 @@ def seed() -> int:
 
 
 def nccl_built() -> bool:
-    """Whether CUDA tensors travel by NCCL. They do not: they go through host memory."""
-    return False
+    """Whether CUDA tensors travel by NCCL, and not through the host. It is alike on all ranks."""
+    return current().gpus.obstacle is None
+
+
+def device() -> torch.device:
+    """This rank's GPU among the visible ones, by its place on its host; or else the CPU."""
+    return current().gpus.device()
 
 
 def mpi_threads_supported() -> bool:

@@ -10,6 +10,7 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.context import Context, Slot, slot
+from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job
 from bluefog_lite.runtime.lifecycle import join, shutdown
 from bluefog_lite.runtime.machines import Machines
@@ -90,4 +91,5 @@ class _Simulation(Generic[Result]):
         self._joins[rank] += 1
         router = Router(InProcessTransport(hub, rank, self._share_memory))
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
-        return Context(Job(), engine, Progress(engine, threaded=False), self._machines)
+        gpus = Gpus(rank, "the ranks are simulated")
+        return Context(Job(), engine, Progress(engine, threaded=False), self._machines, gpus)

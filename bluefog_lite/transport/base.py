@@ -8,8 +8,8 @@ time, except that `sleep`, `patience` and `wake` may run beside the others.
 
 import contextlib
 import math
-import queue
 import struct
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from mmap import mmap
@@ -43,7 +43,9 @@ class Transport(ABC):
 
     def __init__(self) -> None:
         self.alarm: Callback = self.wake  # for threads of its own: wakes whoever waits for it
-        self._woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # No SimpleQueue: in Python 3.11 its `get` can wait for ever if a short timeout runs out.
+        self._woken = threading.Lock()
+        self._woken.acquire()
 
     @abstractmethod
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -67,13 +69,12 @@ class Transport(ABC):
 
     def sleep(self, seconds: float, idle: float) -> None:
         """Waits until `wake`, for so long at most. May return early, as when a frame arrives."""
-        with contextlib.suppress(queue.Empty):
-            self._woken.get(timeout=seconds)
+        self._woken.acquire(timeout=seconds)
 
     def wake(self) -> None:
         """Ends another thread's `sleep`, or its next one."""
-        if self._woken.empty():
-            self._woken.put(None)
+        with contextlib.suppress(RuntimeError):  # it has been woken already
+            self._woken.release()
 
     def share(self, buffer: Buffer) -> bytes | None:
         """A ticket with which a peer can `borrow` these bytes, if it can."""

@@ -139,11 +139,9 @@ def test_after_one_slip_later_steps_never_mix_with_each_other(size, slip):
 
 @on_real_ranks
 def test_an_interrupted_call_does_not_mislead_its_peer():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGALRM, interrupt)
-    bf.set_topology("full")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    bf.init("full")
     for delay in (50e-6, 300e-6, 0.02):
         x = torch.ones(LARGE)
         for _ in range(4):
@@ -158,6 +156,7 @@ def test_an_interrupted_call_does_not_mislead_its_peer():
             else:
                 time.sleep(0.1)
             same(bf.neighbor_allreduce(x, name=f"interrupted after {delay}"), torch.ones(LARGE))
+            time.sleep(5 * (bf.rank() == 0))  # if the interrupt is late
         x.fill_(999)
     next_operation_works()
 

@@ -82,6 +82,21 @@ def test_settings_on_any_number_of_ranks(size, algorithm):
     bf.simulate(main, size)
 
 
+def test_awc_mixes_before_the_weight_decay():
+    def main():
+        model = Quadratic(5)
+        inner = torch.optim.SGD(model.parameters(), lr=RATE, weight_decay=0.3)
+        optimizer = bf.DistributedOptimizer(inner, model, broadcast=False)
+        model().backward()
+        optimizer.step()
+        close(
+            model.x().detach(),
+            (1 - RATE * 0.3) * of_all(5).mean(0) - RATE * (mine(5) - model.target),
+        )
+
+    bf.simulate(main, 2)
+
+
 def test_many_large_sources_are_mixed_as_they_come():
     bf.simulate(lambda: check("awc", mean, 2_200_000, steps=1, topology="full"), 4)
 

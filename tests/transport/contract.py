@@ -66,6 +66,14 @@ def a_wake_that_comes_first_is_not_lost(end):
     assert time.monotonic() - start < 10
 
 
+def the_shortest_sleep_ends(end):
+    for _ in range(2000):
+        end.transport.wake()
+        for _ in range(2):
+            end.transport.sleep(1e-7, 1)
+    end.meet()
+
+
 def large_payloads_have_a_way(end):
     def content(rank):
         return random.Random(rank).randbytes(3 << 20)
@@ -99,6 +107,7 @@ CHECKS = [
     frames_arrive_whole_and_in_order,
     a_sleeper_notices_a_frame,
     a_wake_that_comes_first_is_not_lost,
+    the_shortest_sleep_ends,
     large_payloads_have_a_way,
 ]
 

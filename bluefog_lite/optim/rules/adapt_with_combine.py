@@ -10,5 +10,9 @@ class AdaptWithCombine(UpdateRule):
     overlaps = True
 
     def step(self, step: Step) -> None:
-        step.combine()
-        step.adapt()
+        if step.is_additive:  # the order is free, so the inner step overlaps the exchange too
+            step.adapt()
+            step.combine()
+        else:
+            step.combine()
+            step.adapt()

@@ -18,6 +18,10 @@ class Step(Protocol):
     def state(self) -> dict[str, Any]:
         """The rule's own tensors, numbers and lists of them. Checkpoints keep it."""
 
+    @property
+    def is_additive(self) -> bool:
+        """Whether `adapt` is known to add a change that does not depend on X: no weight decay."""
+
     def adapt(self) -> None:
         """The step of the user's optimizer, unless this rank has no usable gradient."""
 

@@ -1,0 +1,227 @@
+"""Queues work on the GPU in the order of the calls, each once the ranks have agreed on it.
+
+The agreement is an ordinary operation on the host. Whoever waits for a result launches what is due,
+and otherwise a thread of the queue's own does. Neither holds the engine's lock meanwhile: NCCL
+blocks while it connects two ranks, and peers must still get their answers. That thread also watches
+what has been launched. If it can never finish, the communicators are aborted on all ranks.
+"""
+
+import itertools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+
+from bluefog_lite.compute.gpu import Event, Gpu
+from bluefog_lite.engine.handle import Handle, Result
+from bluefog_lite.engine.operation import Failure, Operation
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.task import Task
+from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
+from bluefog_lite.transport.nccl import NcclTransport
+
+logger = logging.getLogger(__name__)
+
+_WATCH_EVERY = 0.1
+_ABORTED = "gpus aborted"
+
+Launch = Callable[[], Sequence[torch.Tensor]]  # queues the work, and returns what it will fill
+
+
+@dataclass(eq=False)
+class _Work:
+    number: int
+    agreement: Operation
+    commits_at: int | None
+    launch: Launch | None
+    ready: Event
+    done: Event | None = None
+    outputs: Sequence[torch.Tensor] = ()
+
+
+class GpuQueue:
+    def __init__(
+        self, progress: Progress, gpu: Gpu, everyone: NcclTransport, machine: NcclTransport
+    ) -> None:
+        self.gpu = gpu
+        self.everyone = everyone
+        self.machine = machine
+        self.failure: Failure | None = None
+        self._progress = progress
+        self._engine = engine = progress.engine
+        self._numbers = itertools.count()
+        self._waiting: deque[_Work] = deque()
+        self._running: deque[Event] = deque()
+        self._running_since = 0.0  # of the oldest
+        self._nccl_turn = threading.RLock()
+        self._due = threading.Event()
+        self._stopped = False
+        engine.stalls.on_loss.append(self._peer_lost)
+        engine.stalls.listeners[_ABORTED] = lambda _, notice: self._abort(Failure(**notice["why"]))
+        self._thread = threading.Thread(target=self._run, name="bluefog-nccl", daemon=True)
+        self._thread.start()
+
+    def start(
+        self,
+        key: str,
+        agreement: Task,
+        inputs: Sequence[torch.Tensor],
+        launch: Launch,
+        finish: Callable[..., Result],
+        blocking: bool,
+    ) -> Handle[Result]:
+        """`finish` gets the outputs of `launch`, and runs on the stream of whoever waits."""
+        ready = self.gpu.take_over(inputs)
+        agreement.undo = self._launch_due  # or the failed work would hold up the next
+        agreement.on_end = None if blocking else self._due.set
+        with self._engine.lock:
+            operation = self._engine.start(key, agreement)
+            work = _Work(next(self._numbers), operation, agreement.commits_at, launch, ready)
+            self._waiting.append(work)
+        agreement.finish = lambda: finish(*self._collect(work))
+        if not blocking:
+            self._progress.hand_over()
+        return _GpuHandle(self._progress, operation, partial(self._agreements, work.number))
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.failure.exception("NCCL has been aborted")
+
+    def launch_all(self, up_to: float = float("inf")) -> None:
+        for agreement in self._agreements(up_to):
+            self._progress.wait(agreement)
+        self._launch_due()
+
+    def drain(self) -> None:
+        """Returns when all work has run. Call it once no rank will start more."""
+        self.launch_all()
+        self._progress.wait_until(lambda: not self._running or bool(self.failure), polled=True)
+
+    def close(self, in_order: bool) -> None:
+        self._stopped = True
+        if not in_order:
+            self._abort(Failure(BluefogError.__name__, "this rank has failed"), quietly=True)
+        self._due.set()
+        self._thread.join(None if in_order else 1.0)
+        for transport in {self.everyone, self.machine} if self.failure is None else ():
+            transport.close()
+
+    def _agreements(self, up_to: float) -> list[Operation]:
+        return [work.agreement for work in self._waiting.copy() if work.number <= up_to]
+
+    def _collect(self, work: _Work) -> Sequence[torch.Tensor]:
+        self.launch_all(work.number)
+        self.check()
+        outputs, work.outputs = work.outputs, ()
+        self.gpu.hand_back(outputs, work.done)
+        return outputs
+
+    def _launch_due(self) -> None:
+        with self._nccl_turn:
+            while self._waiting and (work := self._waiting[0]).agreement.done:
+                launch, work.launch = work.launch, None
+                failure, step = work.agreement.failure, work.agreement.step
+                try:
+                    if failure is None and self.failure is None and launch is not None:
+                        self._launch(work, launch)
+                    elif failure and _may_have_peers_launched(failure, step, work.commits_at):
+                        self._abort_everywhere(failure)
+                finally:
+                    self._waiting.popleft()
+
+    def _launch(self, work: _Work, launch: Launch) -> None:
+        try:
+            with self.gpu.working(work.ready):
+                work.outputs = launch()
+                work.done = self.gpu.mark()
+        except BaseException as error:
+            self._abort_everywhere(self._broken(error))
+            if not isinstance(error, Exception):
+                raise
+            return
+        if not self._running:
+            self._running_since = time.monotonic()
+        self._running.append(work.done)
+
+    def _run(self) -> None:
+        while not self._stopped:
+            self._due.wait(_WATCH_EVERY)
+            self._due.clear()
+            self._launch_due()
+            with self._nccl_turn:
+                try:
+                    if self._running and self.failure is None:
+                        self._watch()
+                except RuntimeError as error:
+                    self._abort_everywhere(self._broken(error))
+
+    def _watch(self) -> None:
+        with self.gpu.working():  # or this thread would open a context on GPU 0
+            self.everyone.check()
+            self.machine.check()
+            while self._running and self._running[0].query():
+                self._running.popleft()
+                self._running_since = time.monotonic()
+        timeout = self._engine.stalls.timeout
+        if self._running and time.monotonic() - self._running_since > timeout:
+            text = f"a transfer on rank {self._engine.rank}'s GPU has not ended in {timeout:g} s."
+            self._abort_everywhere(Failure(StallError.__name__, text))
+
+    def _broken(self, error: BaseException) -> Failure:
+        rank = self._engine.rank
+        return Failure(PeerLostError.__name__, Failure.raised(rank, error).text, (rank,))
+
+    def _peer_lost(self, peer: int) -> None:
+        if not self._stopped:
+            self._abort_everywhere(Failure(PeerLostError.__name__, f"rank {peer} died.", (peer,)))
+
+    def _abort_everywhere(self, failure: Failure) -> None:
+        engine = self._engine
+        if self.failure is None:
+            with engine.lock:
+                for peer in set(range(engine.size)) - {engine.rank}:
+                    engine.link(peer).notify({"type": _ABORTED, "why": asdict(failure)})
+            self._abort(failure)
+
+    def _abort(self, failure: Failure, quietly: bool = False) -> None:
+        with self._engine.lock:
+            if self.failure is not None:
+                return
+            self.failure = failure
+        if not quietly:
+            logger.error(
+                "rank %d aborts NCCL, and GPU results still under way are void: %s",
+                *(self._engine.rank, failure.text),
+            )
+        has_turn = self._nccl_turn.acquire(timeout=1.0)  # or else a call hangs, and this ends it
+        try:
+            for transport in {self.everyone, self.machine}:
+                transport.abort()
+        finally:
+            if has_turn:
+                self._nccl_turn.release()
+
+
+def _may_have_peers_launched(failure: Failure, step: int, commits_at: int | None) -> bool:
+    """Without a step that commits, a mismatch is the one failure that all ranks are sure to see."""
+    return failure.error != MismatchError.__name__ if commits_at is None else step >= commits_at
+
+
+class _GpuHandle(Handle[Result]):
+    """It is done when its work can be queued, as a wait then blocks only the stream."""
+
+    __slots__ = ("_agreements",)
+
+    def __init__(
+        self, progress: Progress, operation: Operation, agreements: Callable[[], list[Operation]]
+    ) -> None:
+        super().__init__(progress, operation)
+        self._agreements = agreements
+
+    def poll(self) -> bool:
+        return all(map(self._progress.poll, self._agreements())) and super().poll()
