@@ -24,7 +24,7 @@ from harness import (
     within,
 )
 
-MEGABITS, SKEW, SEEDS = 500, 0.99, 3
+MEGABITS, SKEWS, SEEDS = 500, (0.9, 0.99), 3
 OURS, ALONE, DDP, DECENT = (
     "bluefog-lite",
     "no communication",
@@ -33,10 +33,10 @@ OURS, ALONE, DDP, DECENT = (
 )
 
 
-def make_model():
+def make_model(depth: int = 4):
     import torch
 
-    layers = [each for _ in range(4) for each in (torch.nn.Linear(1024, 1024), torch.nn.ReLU())]
+    layers = [each for _ in range(depth) for each in (torch.nn.Linear(1024, 1024), torch.nn.ReLU())]
     return torch.nn.Sequential(*layers, torch.nn.Linear(1024, 10))
 
 
@@ -118,34 +118,34 @@ def many_small_tensors(repeats: int) -> dict:
     return time_interleaved(contenders, repeats)
 
 
-def extra_copies() -> float:
+def extra_memory(depth: int) -> dict:
     from footprint import memory
 
     import bluefog_lite as bf
 
-    model = make_model()
+    model = make_model(depth)
     inner = sgd(model.parameters())
     for _ in range(3):
         stepper(model, inner, 32)()
     before, step = memory(), stepper(model, bf.DistributedOptimizer(inner, model), 32)
     for _ in range(10):
         step()
-    return (memory() - before) / sum(parameter.nbytes for parameter in model.parameters())
+    return {"extra": memory() - before, "model": sum(each.nbytes for each in model.parameters())}
 
 
 def worker(case: str, folder: str, repeats: int) -> None:
     import bluefog_lite as bf
 
     bf.init()
-    if case == "memory":
-        report({"copies": extra_copies()})
+    if case.startswith("memory"):
+        report(extra_memory(depth=int(case.split()[1])))
     else:
         report(
             many_small_tensors(repeats) if case == "small" else steps(int(case), repeats, folder)
         )
 
 
-def accuracy(algorithm: str | None, seed: int) -> float:
+def accuracy(algorithm: str | None, skew: float, seed: int) -> float:
     """Of the averaged model of examples/train_classifier.py, on 8 simulated ranks."""
     import copy
 
@@ -155,13 +155,13 @@ def accuracy(algorithm: str | None, seed: int) -> float:
 
     torch.set_num_threads(1)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_classifier.py"))
-    arguments = example["parse_arguments"]([f"--seed={seed}", f"--label-skew={SKEW}"])
+    arguments = example["parse_arguments"]([f"--seed={seed}", f"--label-skew={skew}"])
     training, test = example["load_data"]("digits", None)
     torch.manual_seed(seed)
     start = example["make_model"]("mlp", 1, 8)
 
     def main() -> float:
-        model, data = copy.deepcopy(start), example["skewed"](training, SKEW, seed)
+        model, data = copy.deepcopy(start), example["skewed"](training, skew, seed)
         optimizer = torch.optim.SGD(model.parameters(), lr=arguments.lr, momentum=0.9)
         if algorithm is not None:
             optimizer = bf.DistributedOptimizer(optimizer, model, algorithm=algorithm)
@@ -202,37 +202,32 @@ def speed_targets(repeats: int) -> list[list[str]]:
     for name, shared in (("shared memory", "1"), ("MPI", "0")):
         # With a fixed threshold the allocator returns freed tensors, and hides nothing of ours.
         variables = {"BLUEFOG_SHARED_MEMORY": shared, "MALLOC_MMAP_THRESHOLD_": "65536"}
-        copies = measure(2, "memory", **variables)["copies"]
-        row = [f"memory, {name}", "at most 2 more copies", f"{copies:.1f}", verdict(copies < 2.05)]
-        targets.append(row)
+        small, large = (measure(2, f"memory {depth}", **variables) for depth in (4, 16))
+        copies = (large["extra"] - small["extra"]) / (large["model"] - small["model"])
+        found = f"{copies:.2f} copies + {(small['extra'] - copies * small['model']) / 1e6:.1f} MB"
+        targets.append([f"memory, {name}", "at most 2 more copies", found, verdict(copies < 2.01)])
     return targets
 
 
 def accuracy_targets() -> list[list[str]]:
-    names = {
-        "awc": "`awc`",
-        "atc": "`atc`",
-        "gradient_allreduce": "`gradient_allreduce`",
-        None: ALONE,
+    algorithms = ["awc", "atc", "gradient_allreduce", None]
+    mean = {
+        (algorithm, skew): statistics.mean(accuracy(algorithm, skew, seed) for seed in range(SEEDS))
+        for algorithm in algorithms
+        for skew in SKEWS
     }
-    runs = {name: [accuracy(name, seed) for seed in range(SEEDS)] for name in names}
-    mean = {name: statistics.mean(values) for name, values in runs.items()}
-    rows = [[names[n], f"{mean[n]:.1f}%", f"{min(v):.1f} to {max(v):.1f}"] for n, v in runs.items()]
-    print_table([f"Digits, label skew {SKEW}, 8 ranks", "Accuracy", "Range"], rows)
-    gap, alone = (mean["gradient_allreduce"] - mean[name] for name in ("awc", None))
+    rows = [[f"`{a}`" if a else ALONE, *(f"{mean[a, s]:.1f}%" for s in SKEWS)] for a in algorithms]
+    print_table(["Accuracy", *(f"label skew {skew}" for skew in SKEWS)], rows)
+    skew = SKEWS[0]
+    gap, alone = (mean["gradient_allreduce", skew] - mean[name, skew] for name in ("awc", None))
     return [
         [
-            "accuracy of `awc`",
-            "at most 1.5 points below allreduce",
+            f"`awc`, skew {skew}",
+            "within 1.5 points of allreduce",
             f"{gap:.1f}",
             verdict(gap <= 1.5),
         ],
-        [
-            f"accuracy with {ALONE}",
-            "at least 10 points below",
-            f"{alone:.1f}",
-            verdict(alone >= 10),
-        ],
+        [f"{ALONE}, skew {skew}", "10 points worse or more", f"{alone:.1f}", verdict(alone >= 10)],
     ]
 
 
