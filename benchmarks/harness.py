@@ -20,10 +20,12 @@ def time_interleaved(
     repeats: int,
     batch_seconds: float = 0.1,
     after_batch: Callable[[], object] = bool,
+    end_batch: Callable[[], object] = bool,
 ) -> dict[str, float]:
     """Median seconds a call. Each repeat times a batch of every contender, in a new order.
 
-    All ranks call this. A batch takes as long as its slowest rank.
+    All ranks call this. A batch takes as long as its slowest rank. `end_batch` is timed with it,
+    and `after_batch` is not.
     """
     import torch
 
@@ -31,10 +33,12 @@ def time_interleaved(
 
     def batch(call: Callable[[], object], calls: int) -> float:
         call()
+        end_batch()
         bf.barrier()
         start = time.perf_counter()
         for _ in range(calls):
             call()
+        end_batch()
         mine = torch.zeros(bf.size(), dtype=torch.float64)
         mine[bf.rank()] = (time.perf_counter() - start) / calls
         after_batch()

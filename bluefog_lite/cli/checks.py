@@ -111,9 +111,11 @@ def _gpus() -> Finding:
 def _nccl() -> Finding:
     cupy = next(filter(None, map(_version, ("cupy-cuda13x", "cupy-cuda12x", "cupy"))), "absent")
     nccl = "in torch" if dist.is_available() and dist.is_nccl_available() else "absent"
-    return Finding(
-        "NCCL, CuPy", "ok", f"NCCL {nccl}, CuPy {cupy}; CUDA tensors go through the host"
-    )
+    text = f"NCCL {nccl}, CuPy {cupy}"
+    if cupy == "absent" and torch.cuda.device_count():
+        cure = f"pip install cupy-cuda{str(torch.version.cuda).partition('.')[0]}x"
+        return Finding("NCCL, CuPy", "note", f"{text}: CUDA tensors go through the host", cure)
+    return Finding("NCCL, CuPy", "ok", text)
 
 
 def _rdma() -> Finding:

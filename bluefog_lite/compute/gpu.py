@@ -15,7 +15,6 @@ import torch
 from bluefog_lite.compute.mixing import Factors
 
 KERNEL_SOURCE = Path(__file__).with_name("mix.cu")
-KERNEL_OPTIONS = ("--fmad=false",)  # so that it rounds as the CPU's kernel does
 KERNEL_NAMES = {
     torch.float32: "mix_float32",
     torch.float64: "mix_float64",
@@ -39,6 +38,19 @@ Event = Any  # torch's stubs leave streams and events untyped
 _cuda: Any = torch.cuda
 
 
+def compile_kernel(architecture: str, output: str = "getCUBIN") -> bytes:
+    """It must round as the CPU's does, and CuPy's RawModule would flush subnormal numbers to 0."""
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(KERNEL_SOURCE.read_text(), KERNEL_SOURCE.name, [], [])
+    try:
+        nvrtc.compileProgram(program, ["--fmad=false", f"-arch={architecture}"])
+        code: bytes = getattr(nvrtc, output)(program)
+        return code
+    finally:
+        nvrtc.destroyProgram(program)
+
+
 class Gpu:
     """Loads CuPy, and compiles the kernel."""
 
@@ -51,7 +63,8 @@ class Gpu:
         self.stream: int = self._stream.cuda_stream
         with cupy.cuda.Device(device.index):
             self._cupy_stream = cupy.cuda.Stream.from_external(self)
-            module = cupy.RawModule(code=KERNEL_SOURCE.read_text(), options=KERNEL_OPTIONS)
+            module = cupy.cuda.Module()
+            module.load(compile_kernel("sm_{}{}".format(*_cuda.get_device_capability(device))))
             self._kernels = {t: module.get_function(name) for t, name in KERNEL_NAMES.items()}
 
     def __cuda_stream__(self) -> tuple[int, int]:

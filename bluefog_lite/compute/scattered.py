@@ -67,10 +67,12 @@ class Scattered:
         return torch.cat([each.reshape(-1).to(device) for each in self.tensors])
 
     @torch.no_grad()
-    def add_flat(self, flat: torch.Tensor) -> None:
+    def add_flat(self, flat: torch.Tensor, factor: float) -> None:
         parts = torch.split(flat, [nbytes // flat.itemsize for nbytes in self._sizes])
-        pairs = zip(parts, self.tensors, strict=True)
-        torch._foreach_add_(self.tensors, [part.view(t.shape).to(t.device) for part, t in pairs])
+        terms = [
+            part.view(t.shape).to(t.device) for part, t in zip(parts, self.tensors, strict=True)
+        ]
+        torch._foreach_add_(self.tensors, terms, alpha=factor)
 
     def _find_places(self) -> tuple[list[int], list[int], list[bool]]:
         tensors = self.tensors

@@ -5,7 +5,6 @@ Nothing touches them before `apply`. Then one pass reads the peers' snapshots, i
 host, and writes X.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -79,10 +78,12 @@ def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
     weights = [weight / mixing.factors[1] for weight in mixing.factors[0]]
     weights[mixing.position] -= 1
     if isinstance(call, GpuCall):
-        operand, mixing = Operand(engine, bucket.flat_on(call.queue.gpu.device)), copy.copy(mixing)
-        mixing.factors = (tuple(weights), 1.0)
-        handle = neighbors.start_average(call, "optimizer.step for", operand, mixing, True, True)
-        return _Finished(handle, bucket.add_flat)
+        return start_correction_by(
+            bucket,
+            lambda flat: neighbors.start_average(
+                call, "optimizer.step for", Operand(engine, flat), mixing, True, in_place=False
+            ),
+        )
     snapshot = bucket.snapshot()
     exchange = Exchange(
         [(peer, snapshot, w) for peer, w in mixing.destinations.items()], mixing.sources
@@ -105,7 +106,12 @@ def start_correction_by(bucket: Bucket, average: Callable[[Any], Handle[Any]]) -
     """With W from any nonblocking average."""
     if device := cuda_device_of(bucket.tensors):
         flat = bucket.flat_on(device)
-        return _Finished(average(flat), lambda mean: bucket.add_flat(mean - flat))
+
+        def replace(mean: torch.Tensor) -> None:
+            bucket.add_flat(flat, -1.0)  # first, so that an unchanged X is rounded only once
+            bucket.add_flat(mean, 1.0)
+
+        return _Finished(average(flat), replace)
     snapshot = bucket.snapshot()
     handle = average(as_tensor(snapshot.view, bucket.dtype))
     return _Finished(handle, lambda mean: bucket.add([bytes_of(mean), snapshot.view], (1.0, -1.0)))

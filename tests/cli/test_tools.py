@@ -1,7 +1,11 @@
+import argparse
+import functools
 import json
 
 import pytest
 
+import bluefog_lite as bf
+from bluefog_lite.cli import bench
 from tests.support import jobs, parts
 
 BLUEFOG = jobs.BIN / "bluefog"
@@ -40,3 +44,26 @@ def test_bench(tmp_path):
     for row in report["results"]:
         assert row["gb_per_second"] * 1e9 * row["seconds"] == pytest.approx(row["bytes"])
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "outcome"),
+    [
+        ("", [["cpu"]] * 3),
+        ("--device cuda", [["cuda:0"], ["cuda:1"], ["cuda:2"]]),
+        ("--gpus 3,1", [["cuda:3"], ["cuda:1"], ["cuda:3"]]),
+        ("--num-gpus 2", [["cuda:0", "cuda:1"], ["cuda:2", "cuda:3"], ["cuda:0", "cuda:1"]]),
+        ("--gpus 4", "this host has 4"),
+        ("--num-gpus 5", "this host has 4"),
+        ("--device cpu --gpu-direct", "need --device cuda"),
+    ],
+)
+def test_the_benchs_choice_of_gpus(monkeypatch, flags, outcome):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    bench.add_arguments(parser := argparse.ArgumentParser())
+    choose = functools.partial(bench.choose_devices, parser.parse_args(flags.split()))
+    if isinstance(outcome, str):
+        with pytest.raises(ValueError, match=outcome):
+            bf.simulate(choose, 3)
+    else:
+        assert bf.simulate(choose, 3) == outcome

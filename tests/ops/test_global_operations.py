@@ -128,6 +128,23 @@ def test_bad_arguments(call, error, text):
         bf.simulate(call, 2)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_replicas_are_reduced_within_the_process_and_across_ranks(size):
+    def replicas(rank, dtype):
+        return [of_rank(rank, 3, 2, dtype=dtype, seed=seed).T for seed in range(3 - rank)]
+
+    def main():
+        for dtype, average in ((torch.float64, True), (torch.float16, True), (torch.int32, False)):
+            everyones = torch.stack([x for rank in range(size) for x in replicas(rank, dtype)])
+            expected = everyones.double().mean(0) if average else everyones.sum(0)
+            for x in bf.allreduce_replicas_(replicas(bf.rank(), dtype), average):
+                close(x, expected.to(dtype))
+        with pytest.raises(ValueError, match="one shape"):
+            bf.allreduce_replicas_([torch.ones(2), torch.ones(3)])
+
+    bf.simulate(main, size)
+
+
 def machine_means(hosts, length):
     members = Machines(hosts).members
     return torch.stack([of_all(length)[ranks].mean(0) for ranks in members])

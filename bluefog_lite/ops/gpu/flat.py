@@ -30,8 +30,8 @@ class Flat:
             self.bytes = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
         else:
             self.bytes = torch.empty(layout.nbytes, dtype=torch.uint8, device=gpu.device)
-            values = [each.detach() for each in operand.tensors]
-            torch._foreach_copy_(self._views(self.bytes), values)
+            for view, each in zip(self._views(self.bytes), operand.tensors, strict=True):
+                view.copy_(each.detach())
 
     def deliver(self, result: torch.Tensor, in_place: bool) -> Any:
         """The values in these bytes: written over the user's tensors, or as new ones."""

@@ -1,0 +1,159 @@
+"""What must hold on GPUs, for any number of ranks. It runs on the stand-in, and on real ones."""
+
+import math
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import bluefog_lite as bf
+from tests.support.data import close, mine, mixed, of_all, of_rank, same
+
+FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+LENGTHS = [0, 1, 7, 4096, 70_001]
+
+
+def averages_in_every_form(device):
+    for dtype in [*FLOATS, torch.complex64]:
+        for length in LENGTHS:
+            x, expected = mine(length, dtype=dtype).to(device), mixed(length, dtype=dtype)
+            result = bf.neighbor_allreduce(x)
+            assert result.device == x.device
+            close(result.cpu(), expected)
+            same(bf.neighbor_allreduce(torch.cat([x[:1], x])[min(1, length) :]), result)
+            same(bf.wait(bf.neighbor_allreduce_nonblocking([x, mine(3)]))[0], result)
+            same(bf.neighbor_allreduce_(x), result)
+
+
+def idle_ranks_and_pairs(device):
+    bf.set_topology("base2")
+    x = mine(9).to(device)
+    for round in range(len(bf.load_schedule())):
+        x = bf.neighbor_allreduce(x, round=round)
+    close(x.cpu(), of_all(9).mean(0))
+    partner = min(bf.rank() ^ 1, bf.size() - 1)
+    close(bf.pair_gossip(mine(9).to(device), partner).cpu(), (mine(9) + of_rank(partner, 9)) / 2)
+
+
+def global_operations(device):
+    rank, size = bf.rank(), bf.size()
+    for length in LENGTHS:
+        x, everyones = mine(length).to(device), of_all(length)
+        close(bf.allreduce(x).cpu(), everyones.mean(0))
+        close(bf.reduce_scatter(x).cpu(), everyones.mean(0).tensor_split(size)[rank])
+        same(bf.broadcast(x, size - 1).cpu(), everyones[-1])
+        same(bf.allgather(x).cpu(), everyones.flatten())
+        same(bf.allgather(x[:rank]).cpu(), torch.cat([everyones[r, :r] for r in range(size)]))
+        sources = bf.in_neighbor_ranks()
+        same(bf.neighbor_allgather(x).cpu(), everyones[sources].flatten())
+        close(bf.allreduce_(x, average=False).cpu(), everyones.sum(0))
+    large = torch.full((9,), 60_000.0, dtype=torch.float16, device=device)
+    same(bf.allreduce(large), large)
+    replicas = [mine(5, seed=seed).to(device) for seed in range(1 + rank % 2)]
+    everyones = [of_rank(r, 5, seed=seed) for r in range(size) for seed in range(1 + r % 2)]
+    for replica in bf.allreduce_replicas_(replicas):
+        close(replica.cpu(), torch.stack(everyones).mean(0))
+
+
+def between_machines(device):
+    machines = bf.allgather(torch.tensor(bf.machine_rank(), device=device)).cpu()
+    bf.set_machine_topology("full")
+    for length in LENGTHS:
+        x, near = mine(length).to(device), of_all(length)[machines == bf.machine_rank()]
+        close(bf.allreduce(x, is_hierarchical_local=True).cpu(), near.mean(0))
+        means = [of_all(length)[machines == m].mean(0) for m in range(bf.machine_size())]
+        pull = torch.stack(means).mean(0) - near.mean(0)
+        expected = near.mean(0) + pull * machines.bincount().min().item() / len(near)
+        close(bf.hierarchical_neighbor_allreduce(x).cpu(), expected)
+
+
+def streams_keep_their_order_under_load(device):
+    """Inputs come late and are spoilt early, and freed memory is filled with rubbish at once."""
+    is_real = device.type == "cuda"
+    length = 2_000_000 if is_real else 2000
+    start, expected = mine(length).to(device), mixed(length).to(device)
+    ballast, handles = torch.ones((4096, 4096) if is_real else (1, 1), device=device), []
+    for turn in range(12):
+        x = start + (ballast @ ballast)[0, 0] * 0 + turn
+        handles.append(bf.neighbor_allreduce_nonblocking(x, name=f"turn {turn}"))
+        blocking = bf.neighbor_allreduce(x)
+        x.fill_(math.nan)
+        del x
+        [torch.full_like(start, math.nan) for _ in range(3)]
+        handles.append(blocking + 0)
+    side = torch.cuda.Stream(device) if is_real else None
+    for turn in reversed(range(12)):
+        close(handles[2 * turn + 1], expected + turn)
+        if is_real:
+            side.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(side):
+                close(bf.wait(handles[2 * turn]), expected + turn)
+        close(bf.wait(handles[2 * turn]), expected + turn)
+
+
+def disagreements_are_errors(device):
+    if bf.size() == 1:
+        return
+    bf.set_topology("full")
+    x, is_odd = mine(8).to(device), bf.rank() == 1
+    for call in (bf.neighbor_allreduce_, bf.allreduce_, lambda x: bf.broadcast_(x, 0)):
+        with pytest.raises(bf.MismatchError, match=r"\[7\]"):
+            call(x[: 8 - is_odd])
+        same(x.cpu(), mine(8))
+    close(bf.neighbor_allreduce(x).cpu(), of_all(8).mean(0))
+
+
+def training(device):
+    matrix = bf.topology.build("base2", bf.size()).matrix
+    for algorithm, period in (
+        ("awc", None),
+        ("awc", 2),
+        ("atc", None),
+        ("gradient_allreduce", None),
+    ):
+        model = torch.nn.Linear(5, 1, bias=False)
+        model.weight = torch.nn.Parameter(mine(1, 5).to(device))
+        optimizer = bf.DistributedOptimizer(
+            torch.optim.SGD(model.parameters(), lr=0.01),
+            model,
+            algorithm=algorithm,
+            global_average_every=period,
+        )
+        x, data = of_rank(0, 1, 5).expand(bf.size(), 5), of_all(5, seed=1) / 10
+        for step in range(4):
+            optimizer.zero_grad()
+            model(data[bf.rank()].to(device)).square().sum().backward()
+            optimizer.step()
+            is_mean = algorithm == "gradient_allreduce" or (period and step % 2)
+            w = torch.tensor(np.full_like(matrix(), 1 / bf.size()) if is_mean else matrix(step))
+            update = 0.02 * (x * data).sum(1, keepdim=True) * data
+            x = w @ x - update if algorithm == "awc" else w @ (x - update)
+            close(model.weight.detach().cpu()[0], x[bf.rank()])
+        with bf.averaged(model):
+            close(model.weight.detach().cpu()[0], x.mean(0))
+
+
+CHECKS = [
+    idle_ranks_and_pairs,  # first, so that NCCL is set up in a round that may leave a rank idle
+    averages_in_every_form,
+    global_operations,
+    between_machines,
+    streams_keep_their_order_under_load,
+    disagreements_are_errors,
+    training,
+]
+
+
+def run_all(device):
+    for check in CHECKS:
+        bf.init()
+        check(device)
+    return bf.nccl_built()
+
+
+if __name__ == "__main__":
+    bf.init(timeout=60)
+    assert bf.device().type == "cuda"
+    torch.cuda.set_device(bf.device())
+    sys.stdout.write(f"passed by {'NCCL' if run_all(bf.device()) else 'the host'}\n")
