@@ -49,6 +49,7 @@ bench: install
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/asynchronous.py
 
 clean:
 	rm -rf .venv build dist *.egg-info bluefog_lite/*/*.so

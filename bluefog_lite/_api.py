@@ -37,6 +37,34 @@ from bluefog_lite.ops.parameters import (
 )
 from bluefog_lite.ops.reduce_scatter import reduce_scatter, reduce_scatter_nonblocking
 from bluefog_lite.ops.replicas import allreduce_replicas_
+from bluefog_lite.ops.windows.named import (
+    get_current_created_window_names,
+    get_win_version,
+    turn_off_win_ops_with_associated_p,
+    turn_on_win_ops_with_associated_p,
+    win_associated_p,
+    win_create,
+    win_free,
+    win_lock,
+    win_mutex,
+)
+from bluefog_lite.ops.windows.transfers import (
+    neighbor_win_accumulate,
+    neighbor_win_accumulate_nonblocking,
+    neighbor_win_get,
+    neighbor_win_get_nonblocking,
+    neighbor_win_put,
+    neighbor_win_put_nonblocking,
+    win_accumulate,
+    win_accumulate_nonblocking,
+    win_get,
+    win_get_nonblocking,
+    win_poll,
+    win_put,
+    win_put_nonblocking,
+    win_wait,
+)
+from bluefog_lite.ops.windows.updates import win_update, win_update_then_collect
 from bluefog_lite.optim.bluefog import (
     CommunicationType,
     DistributedAdaptThenCombineOptimizer,
@@ -45,6 +73,11 @@ from bluefog_lite.optim.bluefog import (
     DistributedGradientAllreduceOptimizer,
     DistributedHierarchicalNeighborAllreduceOptimizer,
     DistributedNeighborAllreduceOptimizer,
+)
+from bluefog_lite.optim.bluefog_windows import (
+    DistributedPullGetOptimizer,
+    DistributedPushSumOptimizer,
+    DistributedWinPutOptimizer,
 )
 from bluefog_lite.optim.checkpoints import load_checkpoint, save_checkpoint
 from bluefog_lite.optim.distributed import DistributedOptimizer
@@ -85,6 +118,11 @@ from bluefog_lite.runtime.ranks import (
 )
 from bluefog_lite.runtime.simulation import simulate
 from bluefog_lite.runtime.stats import stats
+from bluefog_lite.runtime.timeline import (
+    timeline_context,
+    timeline_end_activity,
+    timeline_start_activity,
+)
 from bluefog_lite.topology import (
     ExponentialGraph,
     ExponentialTwoGraph,
@@ -114,6 +152,9 @@ __all__ = [
     "DistributedHierarchicalNeighborAllreduceOptimizer",
     "DistributedNeighborAllreduceOptimizer",
     "DistributedOptimizer",
+    "DistributedPullGetOptimizer",
+    "DistributedPushSumOptimizer",
+    "DistributedWinPutOptimizer",
     "ExponentialGraph",
     "ExponentialTwoGraph",
     "FullyConnectedGraph",
@@ -156,7 +197,9 @@ __all__ = [
     "broadcast_parameters",
     "consensus_distance",
     "device",
+    "get_current_created_window_names",
     "get_skip_negotiate_stage",
+    "get_win_version",
     "hierarchical_neighbor_allreduce",
     "hierarchical_neighbor_allreduce_nonblocking",
     "in_neighbor_machine_ranks",
@@ -182,6 +225,12 @@ __all__ = [
     "neighbor_allreduce_",
     "neighbor_allreduce_nonblocking",
     "neighbor_allreduce_nonblocking_",
+    "neighbor_win_accumulate",
+    "neighbor_win_accumulate_nonblocking",
+    "neighbor_win_get",
+    "neighbor_win_get_nonblocking",
+    "neighbor_win_put",
+    "neighbor_win_put_nonblocking",
     "out_neighbor_machine_ranks",
     "out_neighbor_ranks",
     "pair_gossip",
@@ -202,7 +251,27 @@ __all__ = [
     "stats",
     "suspend",
     "synchronize",
+    "timeline_context",
+    "timeline_end_activity",
+    "timeline_start_activity",
     "topology",
+    "turn_off_win_ops_with_associated_p",
+    "turn_on_win_ops_with_associated_p",
     "unified_mpi_window_model_supported",
     "wait",
+    "win_accumulate",
+    "win_accumulate_nonblocking",
+    "win_associated_p",
+    "win_create",
+    "win_free",
+    "win_get",
+    "win_get_nonblocking",
+    "win_lock",
+    "win_mutex",
+    "win_poll",
+    "win_put",
+    "win_put_nonblocking",
+    "win_update",
+    "win_update_then_collect",
+    "win_wait",
 ]

@@ -5,6 +5,8 @@ bfrun -np 4 python examples/average_consensus.py --virtual-topology ring expo2 b
 
 import argparse
 import itertools
+import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,9 @@ def parse_arguments() -> argparse.Namespace:
         "--enable-dynamic-topology",
         action="store_true",
         help="send to only one out-neighbor a round, each in turn",
+    )
+    parser.add_argument(
+        "--asynchronous-mode", action="store_true", help="push-sum on windows, with random delays"
     )
     parser.add_argument("--data-size", type=int, default=100_000, help="length of the vector")
     parser.add_argument("--max-iters", type=int, default=200, help="rounds at most")
@@ -88,6 +93,26 @@ def run_consensus(start: torch.Tensor, max_iters: int) -> list[float]:
     return errors
 
 
+def run_push_sum(start: torch.Tensor, max_iters: int, one_peer: bool) -> list[float]:
+    """The same, after each rank's own t-th turn. No rank waits for another until the end."""
+    mean, x, peers = bf.allreduce(start), start.clone(), bf.out_neighbor_ranks()
+    bf.turn_on_win_ops_with_associated_p()
+    bf.win_create(x, "x", zero_init=True)
+    squares = [(x - mean).square().sum()]
+    for t in range(max_iters):
+        time.sleep(random.uniform(0, 0.002))
+        targets = [peers[t % len(peers)]] if one_peer and peers else peers
+        share = 1 / (len(targets) + 1)
+        if bf.win_associated_p("x") > 1e-6:  # or it would vanish into ranks that have finished
+            bf.win_accumulate(x, "x", share, dict.fromkeys(targets, share))
+        bf.win_update_then_collect("x")
+        squares.append((x / bf.win_associated_p("x") - mean).square().sum())
+    bf.win_free("x")
+    distances = bf.allreduce(torch.stack(squares)).sqrt()
+    errors = (distances / distances[0]).nan_to_num().tolist()
+    return errors[: 1 + next((t for t, error in enumerate(errors) if error < ROUNDING), max_iters)]
+
+
 def predicted_errors(schedule: topology.Schedule, rounds: int) -> list[float]:
     """Theory's bound after t rounds: the spectral norm of W(t−1)···W(0) − J."""
     centre = np.eye(schedule.size) - 1 / schedule.size
@@ -97,10 +122,13 @@ def predicted_errors(schedule: topology.Schedule, rounds: int) -> list[float]:
 
 
 def print_errors(name: str, errors: list[float], predicted: list[float]) -> None:
-    print(f"{name} on {bf.size()} ranks\n  round  relative error  theory's bound")
+    print(
+        f"{name} on {bf.size()} ranks\n  round  relative error"
+        + "  theory's bound" * bool(predicted)
+    )
     last = len(errors) - 1
     for t in sorted({*range(0, last, max(1, last // 8)), last}):
-        print(f"  {t:5d}  {errors[t]:14.2e}  {predicted[t]:14.2e}")
+        print(f"  {t:5d}  {errors[t]:14.2e}" + (f"  {predicted[t]:14.2e}" if predicted else ""))
     if errors[-1] < ROUNDING:
         print(f"  reached rounding level in round {last}")
 
@@ -117,7 +145,8 @@ def plot(curves: dict[str, tuple[list[float], list[float]]], file: str, show: bo
         floor = ROUNDING / 50  # an exact zero has no place on a logarithmic axis
         (line,) = axes.semilogy(np.maximum(errors, floor), ".-", label=f"{name}, measured")
         theory = {"color": line.get_color(), "linewidth": 4, "alpha": 0.3, "linestyle": "--"}
-        axes.semilogy(np.maximum(predicted, floor), label=f"{name}, theory", **theory)
+        if predicted:
+            axes.semilogy(np.maximum(predicted, floor), label=f"{name}, theory", **theory)
     axes.set_title(f"Average consensus on {bf.size()} ranks")
     axes.set(xlabel="round", ylabel="distance from the mean, relative to the start")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
@@ -137,7 +166,7 @@ def main() -> None:
     generator = torch.Generator().manual_seed(arguments.seed * bf.size() + bf.rank())
     start = torch.randn(arguments.data_size, dtype=torch.float64, generator=generator)
     if torch.cuda.is_available() and not arguments.no_cuda:
-        start = start.cuda(bf.local_rank() % torch.cuda.device_count())
+        start = start.to(bf.device())
 
     curves = {}
     for name in arguments.virtual_topology:
@@ -145,9 +174,15 @@ def main() -> None:
         if arguments.enable_dynamic_topology:
             schedule, name = one_peer_at_a_time(schedule), f"{name} (dynamic)"
         bf.set_topology(schedule)
-        errors = run_consensus(start, arguments.max_iters)
+        if arguments.asynchronous_mode:
+            name = f"{name} (push-sum)"
+            errors = run_push_sum(start, arguments.max_iters, arguments.enable_dynamic_topology)
+        else:
+            errors = run_consensus(start, arguments.max_iters)
         if bf.rank() == 0:
-            curves[name] = errors, predicted_errors(schedule, len(errors) - 1)
+            rounds = len(errors) - 1
+            bound = [] if arguments.asynchronous_mode else predicted_errors(schedule, rounds)
+            curves[name] = errors, bound
             print_errors(name, *curves[name])
     if bf.rank() == 0:
         plot(curves, arguments.save_plot_file, arguments.plot_interactive)

@@ -66,8 +66,7 @@ def main() -> None:
     training, validation = tokens[: count * length].view(count, length).tensor_split([-held_out])
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    if gpus := torch.cuda.device_count():
-        model.cuda(bf.local_rank() % gpus)
+    model.to(bf.device())
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr)
     optimizer = bf.DistributedOptimizer(optimizer, model, algorithm=arguments.algorithm)
 

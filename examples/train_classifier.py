@@ -27,7 +27,9 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--dataset", choices=["digits", "mnist", "cifar10"], default="digits")
     add("--model", choices=["mlp", "lenet", "vgg11"], default="mlp")
-    add("--algorithm", choices=["awc", "atc", "gradient_allreduce"], default="awc")
+    add(
+        "--algorithm", choices=["awc", "atc", "gradient_allreduce", "async_push_sum"], default="awc"
+    )
     add("--topology", choices=bf.topology.names(), help="default: base2")
     add("--batch-size", type=int, default=16, help="on each rank")
     add("--epochs", type=int, default=30)
@@ -158,8 +160,7 @@ def save_log_and_plot(log: list[dict], folder: Path, title: str) -> None:
 def main() -> None:
     arguments = parse_arguments()
     bf.init()
-    gpus = torch.cuda.device_count()
-    device = torch.device("cuda", bf.local_rank() % gpus) if gpus else torch.device("cpu")
+    device = bf.device()
     training, test = load_data(arguments.dataset, arguments.data_dir)
     if arguments.label_skew:
         training = skewed(training, arguments.label_skew, arguments.seed)

@@ -53,3 +53,16 @@ def test_the_classifiers_models_take_every_data_sets_images(name):
             2,
             10,
         )
+
+
+def test_the_asynchronous_examples(tmp_path):
+    script = f"""
+        import runpy, sys
+        sys.argv[1:] = ["--asynchronous-mode", "--data-size", "100", "--virtual-topology", "star"]
+        runpy.run_path("{CONSENSUS}", run_name="__main__")
+        sys.argv[1:] = ["--seconds", "0.5"]
+        runpy.run_path("{CONSENSUS.with_name("stragglers.py")}", run_name="__main__")
+    """
+    output = jobs.succeed([*jobs.bfrun(3), *jobs.python(script)], cwd=tmp_path)
+    assert float(re.findall(r"^ +\d+ +(\S+)$", output, re.MULTILINE)[-1]) < 1e-6
+    assert output.count("steps on rank 0") == 3 and len(list(tmp_path.glob("*_plot.png"))) == 2

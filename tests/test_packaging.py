@@ -20,9 +20,12 @@ def test_an_installed_copy_runs(tmp_path, compiler):
     native = 3 if shutil.which(compiler) else 0
     assert len(list(target.glob("bluefog_lite/*/*.so"))) == native
 
+    assert (target / "bluefog_lite" / "compute" / "mix.cu").exists()
+
     script = jobs.python(f"""
-        import torch, bluefog_lite as bf
-        assert bf.__file__.startswith("{target}")
+        import torch, bluefog_lite, bluefog.torch as bf
+        from bluefog.common import topology_util
+        assert all(m.__file__.startswith("{target}") for m in (bluefog_lite, bf, topology_util))
         bf.init()
         assert bf.neighbor_allreduce(torch.full([99_999], 2.0 * bf.rank())).eq(1).all()
     """)

@@ -36,6 +36,8 @@ counts = [
 assert bf.allreduce(torch.ones(5), False, algorithm="native").eq(4).all()
 expected = [1, 1, bf.machine_rank() == 0, 0]
 assert all(0 <= count - due < 0.1 for count, due in zip(counts, expected)), counts
+from tests.ops.test_windows import push_sum_with_random_delays
+push_sum_with_random_delays(9000)
 print("checked")
 """
 
@@ -53,7 +55,7 @@ def test_bfrun_across_hosts(cluster, backend):
     bfrun = cluster.bfrun(jobs.BIN / "bfrun", [2, 2], "--backend", backend, "--tag-output")
     output = jobs.succeed([*bfrun, sys.executable, "-c", SCRIPT, *ARGUMENTS])
     assert sorted(output.splitlines()) == [f"[{rank}] checked" for rank in range(4)]
-    assert 2 < (cluster.bytes_sent(cluster.hosts[1]) - before) / NBYTES < 2.3
+    assert 2 < (cluster.bytes_sent(cluster.hosts[1]) - before) / NBYTES < 4
 
 
 def test_open_mpi_across_hosts(cluster, open_mpi):

@@ -3,7 +3,7 @@
 import argparse
 
 from bluefog_lite import __version__
-from bluefog_lite.cli import bench, doctor
+from bluefog_lite.cli import bench, doctor, timeline
 from bluefog_lite.errors import BluefogError
 
 
@@ -11,7 +11,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="bluefog", description="Tools for bluefog_lite.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("doctor", doctor), ("bench", bench)):
+    for name, module in (("doctor", doctor), ("bench", bench), ("timeline", timeline)):
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)
@@ -19,6 +19,6 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         code: int = arguments.run(arguments)
-    except (BluefogError, ValueError) as error:
+    except (BluefogError, OSError, ValueError) as error:
         parser.exit(1, f"bluefog: {error}\n")
     return code

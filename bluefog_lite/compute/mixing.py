@@ -70,7 +70,7 @@ class Mixer:
         dtype: torch.dtype,
         bypass_cache: bool = False,
     ) -> None:
-        """out = Σ weight · input / divisor. `out` may be an input. Integers are only summed."""
+        """out = Σ weight · input / divisor. `out` may be an input. Integers take whole weights."""
         kernel_type = KERNEL_TYPES.get(dtype)
         if NATIVE and kernel_type is not None:
             threads = self.threads()
@@ -103,7 +103,7 @@ def mix_with_torch(
     for view, weight in zip(inputs, weights, strict=True):
         term = as_tensor(view, dtype).to(wide, copy=True)
         if weight != 1:
-            term *= weight
+            term *= weight if dtype.is_floating_point else int(weight)
         total = term if total is None else total.add_(term)
     assert total is not None
     as_tensor(out, dtype).copy_(total if divisor == 1 else total.div_(divisor))

@@ -60,6 +60,9 @@ class Engine:
         self.history: deque[Record] = deque(maxlen=1024)
         self.loan_numbers = itertools.count(1)
         self.has_left = False
+        self.serve: Callable[[Parcel], None] | None = None  # starts this rank's side of a request
+        self.is_serving = False  # so requests may come at any time
+        self.make_operation: Callable[[Engine, Identity, Task], Operation] = Operation
         self.stalls = StallMonitor(self)
         self.links: dict[int, Link] = {}
         self._warned_of_discard = False
@@ -79,7 +82,7 @@ class Engine:
     def start(self, key: str, task: Task, lent: Sequence[Loan] | None = None) -> Operation:
         """`lent` says that the first messages have been sent already, with these loans."""
         self.counts[key] = count = self.counts.get(key, 0) + 1
-        operation = self.active[key, count] = Operation(self, (key, count), task)
+        operation = self.active[key, count] = self.make_operation(self, (key, count), task)
         if len(task.exchanges) > 1:
             self.urgent.add(operation)
         try:
@@ -142,12 +145,18 @@ class Engine:
         operation = self.active.get(identity)
         if operation is not None:
             operation.receive(mail)
-        elif self.has_left and identity[0] != frames.FAREWELL:
-            mail.close()
         elif self.has_begun(identity):
             self.discard(mail)
+        elif self.serve and identity[0].startswith(frames.ONE_SIDED) and isinstance(mail, Parcel):
+            self.early[identity] = [mail]
+            self.serve(mail)
+        elif self.has_left and identity[0] != frames.FAREWELL:
+            mail.close()
         else:
             self.early.setdefault(identity, []).append(mail)
+
+    def needs_driving(self) -> bool:
+        return bool(self.urgent) or self.is_serving or self.router.is_busy()
 
     def has_begun(self, identity: Identity) -> bool:
         return identity[1] <= self.counts.get(identity[0], 0)

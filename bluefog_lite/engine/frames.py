@@ -31,6 +31,8 @@ _LONGEST_TEXT = 600
 Identity = tuple[str, int]
 # The key of the barriers at which ranks part: the only thing that one starts after leaving.
 FAREWELL = "at the end"
+# How the keys begin under which a rank answers by itself, without a call of the user's.
+ONE_SIDED = "from rank "
 
 
 def shorten(text: str) -> str:

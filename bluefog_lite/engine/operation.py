@@ -94,7 +94,7 @@ class Operation:
         envelope = (label, self.task.addressed, self.step, count, exchange.rows)
         for peer, payload, weight in exchange.sends:
             loan = self._engine.link(peer).send(envelope, payload, weight)
-            if loan is not None:
+            if loan is not None and not self.task.gives_away:
                 self.adopt(loan)
 
     def adopt(self, loan: Loan) -> None:

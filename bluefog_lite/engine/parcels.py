@@ -54,6 +54,10 @@ class Parcel:
     def is_in_transit(self) -> bool:
         return False
 
+    def keep(self) -> tuple[Buffer, Callback]:
+        """The whole payload, once it is here, and what to call when it is no longer read."""
+        return Buffer(self._data), _nothing
+
     def close(self) -> None:
         """Frees the sender, whether or not the payload was read."""
         if self._open:
@@ -81,6 +85,10 @@ class SharedParcel(Parcel):
             self._borrowed = self.link.transport.borrow(self.peer, self._ticket, self.nbytes)
             self._data = self._borrowed.view
         return super().peek()
+
+    def keep(self) -> tuple[Buffer, Callback]:
+        self._open, self.on_arrival = False, _nothing  # so the sender's memory stays lent
+        return Buffer(self.peek(), self._borrowed), self._free_sender
 
     def _free_sender(self) -> None:
         self._borrowed = None
@@ -119,6 +127,9 @@ class OfferedParcel(Parcel):
 
     def is_in_transit(self) -> bool:
         return self._arrived < self._requested
+
+    def keep(self) -> tuple[Buffer, Callback]:
+        return self._window, _nothing
 
     def _request(self) -> None:
         room = len(self._window.view)

@@ -19,6 +19,7 @@ from bluefog_lite.errors import BluefogError
 logger = logging.getLogger(__name__)
 
 _LOOK_IN_EVERY = 0.025
+_TRIM_EVERY = 1.0
 # Where the threads come from that many processes have, and that run nothing of the user's.
 _NEVER_CALL = (
     "bluefog_lite.engine", "bluefog_lite.transport", "tqdm.", "torch.utils.data.",
@@ -73,18 +74,22 @@ class Progress:
     def poll(self, operation: Operation) -> bool:
         operation.is_wanted = True
         if not operation.done:
-            if self._thread is None:
-                self.engine.router.sleep(0.0, 0.0)  # gives the other simulated ranks a turn
-            with self.engine.lock:
-                self._step()
-            self.hand_over()
+            self.look_in()
         return operation.done
+
+    def look_in(self) -> None:
+        """Handles what has arrived, without waiting."""
+        if self._thread is None:
+            self.engine.router.sleep(0.0, 0.0)  # gives the other simulated ranks a turn
+        with self.engine.lock:
+            self._step()
+        self.hand_over()
 
     def hand_over(self) -> None:
         """Has the background thread go on with whatever cannot wait for its next look."""
         if self._is_watched:
             self.engine.router.wake()
-        elif self.engine.urgent or self.engine.router.is_busy():
+        elif self.engine.needs_driving():
             self._needed.set()
 
     def stop(self) -> None:
@@ -158,13 +163,10 @@ class Progress:
         engine = self.engine
 
         def at_rest() -> bool:
-            return (
-                self._stopped
-                or bool(self._blocked)
-                or not (engine.urgent or engine.router.is_busy())
-            )
+            is_needed = not self._blocked and engine.needs_driving()
+            return self._stopped or not is_needed or engine.clock() > trim_at
 
-        looks, latest = 0, None
+        looks, latest, trim_at = 0, None, 0.0
         while not self._stopped:
             self._needed.wait(_LOOK_IN_EVERY * (4 if self._blocked else 1))
             self._needed.clear()
@@ -176,8 +178,10 @@ class Progress:
                     with engine.lock:
                         self._step()
                 self._drive(at_rest, rested=2e-3)  # the user needs the core
-                if looks % 32 == 0:
+                if engine.clock() > trim_at:
+                    trim_at = engine.clock() + _TRIM_EVERY
                     engine.pool.trim()
+                    self.hand_over()
             except Exception:
                 logger.exception("rank %d: error on the progress thread", engine.rank)
 

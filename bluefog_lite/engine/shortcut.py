@@ -19,7 +19,7 @@ from bluefog_lite.compute.stores import StoreChoice
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.link import MESSAGE_COST, Loan
-from bluefog_lite.engine.operation import Failure
+from bluefog_lite.engine.operation import Failure, Operation
 from bluefog_lite.transport.base import LONGEST_BODY, TICKET
 
 try:
@@ -84,6 +84,8 @@ class Shortcut:
         engine = self._engine
         description, label, nbytes, kernel_type = facts
         count = engine.counts.get(key, 0) + 1
+        if engine.make_operation is not Operation:  # a timeline is being written
+            return None
         route = self._route or self._find_route()
         if route is None or (key, count) in engine.early or engine.router.is_busy_locally():
             return None

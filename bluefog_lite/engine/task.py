@@ -30,6 +30,7 @@ class Task:
     finish: Callable[[], Any] | None = None  # makes the result, on the thread that asks for it
     undo: Callable[[], None] | None = None  # runs in its place after a failure
     lends_user_memory: bool = False  # a payload is not ours to keep once the call has returned
+    gives_away: bool = False  # no step waits for its payloads to be free: the peer may keep them
     addressed: bool = False  # the user named the destinations, so each should want its message
     is_held: bool = False  # its sink waits for the user, until `Handle.resume_until`
     is_passive: bool = False  # peers need no background work of this rank for it

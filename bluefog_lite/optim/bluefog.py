@@ -15,7 +15,9 @@ from bluefog_lite.optim.rules.adapt_with_combine import AdaptWithCombine
 from bluefog_lite.optim.rules.base import UpdateRule
 from bluefog_lite.optim.rules.gradient_allreduce import GradientAllreduce
 from bluefog_lite.optim.wrapper import Wrapper
+from bluefog_lite.runtime.context import slot
 from bluefog_lite.runtime.neighbors import machine_topology
+from bluefog_lite.runtime.timeline import timeline_end_activity, timeline_start_activity
 from bluefog_lite.topology.families import whole_number
 
 _OLDER_NAMES = {
@@ -55,7 +57,7 @@ class BluefogOptimizer(Wrapper):
         self._passes_needed = whole_number("num_steps_per_communication", passes, 1)
         self._last_forward: bool | None = None  # whether it is a training pass, yet to be counted
         self._last_backward = -1
-        self._skips = False
+        self._skips = self._is_on_timeline = False
         self._step_function: Callable[..., None] | None = None
         super().__init__(optimizer, model, rule)
 
@@ -91,6 +93,13 @@ class BluefogOptimizer(Wrapper):
         finally:
             self._skips = False
 
+    def turn_on_timeline(self) -> None:
+        """Adds this optimizer's passes and steps to the timeline, if one is being written."""
+        self._is_on_timeline = True
+
+    def turn_off_timeline(self) -> None:
+        self._is_on_timeline = False
+
     def register_step_function(self, function: Callable[..., None]) -> None:
         """`function(optimizer, parameter, gradient, group)` replaces the inner step."""
         self._step_function = function
@@ -112,7 +121,17 @@ class BluefogOptimizer(Wrapper):
     def _step(self, closure: Callable[[], Any] | None, has_gradients: bool) -> Any:
         self._counters["passes"] += closure is not None  # its pass is still to come
         self._last_forward = False if closure else self._last_forward
-        return super()._step(closure, has_gradients)
+        self._show("step")
+        try:
+            return super()._step(closure, has_gradients)
+        finally:
+            self._show(None)
+
+    def _show(self, activity: str | None) -> None:
+        if self._context.timeline is not None and slot.get().context is self._context:
+            timeline_end_activity(self._name)
+            if self._is_on_timeline and activity:
+                timeline_start_activity(self._name, activity)
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         # A training pass that reaches none of the parameters must count on this rank as on others.
@@ -139,6 +158,8 @@ class BluefogOptimizer(Wrapper):
         return True
 
     def _on_forward(self, module: torch.nn.Module) -> None:
+        if self._is_training(module):
+            self._show("forward and backward")
         super()._on_forward(module)
         self._last_forward = bool(self._last_forward) or self._is_training(module)
 

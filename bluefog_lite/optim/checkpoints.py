@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from bluefog_lite.optim.models import Models, modules_of
-from bluefog_lite.optim.wrapper import STATE_KEY
+from bluefog_lite.optim.wrapper import STATE_KEY, Wrapper
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import Call
 
@@ -40,6 +40,7 @@ def save_checkpoint(
     The extras must be what `torch.load(weights_only=True)` reads: tensors, numbers, strings and
     containers of them, such as a scheduler's `state_dict()`.
     """
+    _take_in_what_is_in_flight(optimizer)
     with Call() as call:
         context, folder = call.context, Path(directory)
         subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
@@ -98,6 +99,7 @@ def load_checkpoint(
         if len(state["models"]) != len(modules):
             raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
         meet(call, "load_checkpoint, read")
+    _take_in_what_is_in_flight(optimizer)  # or it would be added to what is loaded
     for module, saved in zip(modules, state["models"], strict=True):
         module.load_state_dict(saved)
     if optimizer is not None:
@@ -111,6 +113,11 @@ def load_checkpoint(
         warnings.warn(message, stacklevel=2)
     extra: dict[str, Any] = state["extra"]
     return extra
+
+
+def _take_in_what_is_in_flight(optimizer: torch.optim.Optimizer | None) -> None:
+    if isinstance(optimizer, Wrapper):
+        optimizer._settle(consume=True)
 
 
 def _parse_manifest(text: bytes, folder: Path) -> dict[str, Any]:

@@ -4,10 +4,12 @@ import torch
 
 from bluefog_lite.ops.parameters import broadcast_parameters
 from bluefog_lite.optim.agreement import describe, require_alike
+from bluefog_lite.optim.mailboxes import PushSum
 from bluefog_lite.optim.models import Models, shared_tensors
 from bluefog_lite.optim.routes import Neighbors, Route, everyone
 from bluefog_lite.optim.rules.adapt_then_combine import AdaptThenCombine
 from bluefog_lite.optim.rules.adapt_with_combine import AdaptWithCombine
+from bluefog_lite.optim.rules.async_push_sum import AsyncPushSum
 from bluefog_lite.optim.rules.base import UpdateRule
 from bluefog_lite.optim.rules.gradient_allreduce import GradientAllreduce
 from bluefog_lite.optim.wrapper import Wrapper
@@ -18,6 +20,7 @@ RULES: dict[str, type[UpdateRule]] = {
     "awc": AdaptWithCombine,
     "atc": AdaptThenCombine,
     "gradient_allreduce": GradientAllreduce,
+    "async_push_sum": AsyncPushSum,
 }
 
 
@@ -29,9 +32,9 @@ class DistributedOptimizer(Wrapper):
     Args:
         optimizer: The optimizer to use. It is kept as `.optimizer`, and never rebuilt.
         model: The module, or a list of modules, whose forward pass starts the exchange.
-        algorithm: "awc", "atc", "gradient_allreduce", or an `UpdateRule`.
+        algorithm: "awc", "atc", "gradient_allreduce", "async_push_sum", or an `UpdateRule`.
         topology: Anything that `set_topology` takes. By default the one given to `init` or
-            `set_topology`, and if there is none "base2".
+            `set_topology`, and if there is none "base2"; for "async_push_sum", "exponential".
         hierarchical: Average within each machine, and use the topology between machines.
         local_steps: Communicate only in every so-manyth call of `step`.
         global_average_every: Every so-manyth communication is the exact mean over all ranks.
@@ -61,6 +64,12 @@ class DistributedOptimizer(Wrapper):
                 "hierarchical, local_steps or global_average_every. For local SGD, use "
                 'algorithm="atc" with topology="full".'
             )
+        is_async = isinstance(rule, AsyncPushSum)
+        if is_async and (hierarchical or period):
+            raise ValueError(
+                "async_push_sum never waits for other ranks, so it takes no hierarchical or "
+                'global_average_every. Those work with algorithm="awc".'
+            )
         super().__init__(optimizer, model, rule)
         context = self._context
         self._local_steps, self._global_period = local_steps, period
@@ -69,6 +78,8 @@ class DistributedOptimizer(Wrapper):
             (len(context.machines.members), "machines") if hierarchical else (context.size, "ranks")
         )
         self._topology = Topology("base2" if topology is None else topology, False, *nodes)
+        if is_async and topology is None:
+            self._topology = context.topology
 
         tensors = shared_tensors(self._modules, context, extra=self._parameters())
         gossips = {id(parameter) for parameter in self._parameters()}
@@ -80,15 +91,19 @@ class DistributedOptimizer(Wrapper):
             *(describe(name, t) + ", trained" * (id(t) in gossips) for name, t in tensors.items()),
         ]
         require_alike("DistributedOptimizer", context.rank, facts)
-        if context.rank == 0 and self._is_given:
+        if context.rank == 0 and self._is_given and not is_async:  # it makes its own weights
             self._topology.warn_of_flaws(stacklevel=3)
         if broadcast:
             broadcast_parameters(tensors, root_rank=0)
+        if is_async:
+            self._mailboxes = PushSum(context, self._topology, self._buckets(self._parameters()))
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         return (self._counters["steps"] + 1) % self._local_steps == 0
 
     def _route(self) -> Route:
+        if isinstance(self._mailboxes, PushSum):
+            return self._mailboxes
         round, context = self._counters["rounds"], self._context
         if self._global_period and (round + 1) % self._global_period == 0:
             return everyone

@@ -6,6 +6,7 @@ import torch
 
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
+from bluefog_lite.runtime import settings
 
 _BUCKET_BYTES = 4 << 20
 
@@ -15,6 +16,8 @@ class GradientAverager:
 
     def __init__(self, name: str) -> None:
         self._name = f"{name}, gradients"
+        threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
+        self._bucket_bytes = _BUCKET_BYTES if threshold is None else threshold
         self._buckets: list[list[torch.Tensor]] = []
         self._bucket_of: dict[int, int] = {}
         self._waiting_for: list[set[int]] = []
@@ -25,9 +28,9 @@ class GradientAverager:
     def begin(self, parameters: list[torch.Tensor]) -> None:
         self.is_under_way = True
         self._buckets, self._handles, self._stale = [], [], set()
-        nbytes = _BUCKET_BYTES
+        nbytes = self._bucket_bytes
         for parameter in reversed(parameters):  # roughly the order of their gradients
-            if nbytes >= _BUCKET_BYTES:
+            if nbytes >= self._bucket_bytes:
                 self._buckets.append([])
                 nbytes = 0
             self._buckets[-1].append(parameter)

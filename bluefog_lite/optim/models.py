@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from bluefog_lite.ops.allreduce import allreduce
+from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.parameters import allreduce_parameters, in_buckets
 from bluefog_lite.runtime.context import Context, current
 
@@ -60,17 +61,30 @@ def _can_be_overwritten(tensor: torch.Tensor) -> bool:
 def averaged(model: Models) -> Iterator[None]:
     """In this block the model is the mean over all ranks, buffers included. All ranks enter it.
 
-    Afterwards each rank has exactly its own values again.
+    Afterwards each rank has exactly its own values again. Under push-sum the mean includes what is
+    in flight.
     """
-    tensors = shared_tensors(modules_of(model), current())
-    own = [tensor.detach().clone() for tensor in tensors.values()]
+    context = current()
+    tensors = shared_tensors(modules_of(model), context)
+    shared = {id(tensor): tensor for tensor in tensors.values()}
+    pushing = [
+        optimizer
+        for optimizer in list(context.optimizers.values())
+        if any(id(parameter) in shared for parameter in optimizer._in_flight())
+    ]
+    changed = shared | {id(p): p for optimizer in pushing for p in optimizer._in_flight()}
+    own = [tensor.detach().clone() for tensor in changed.values()]
     try:
+        for optimizer in pushing:  # its ranks count by their weights
+            for parameters, weight in optimizer._settle(consume=False):
+                mean = allreduce(torch.tensor(weight, dtype=torch.float64, device="cpu")).item()
+                for parameter in parameters:
+                    if id(parameter) in shared:
+                        parameter.detach().mul_(weight / mean)
         allreduce_parameters(tensors)
         yield
     finally:
-        for tensor, values in zip(tensors.values(), own, strict=True):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(values)
+        Operand(context.engine, list(changed.values())).overwrite_with(own)
 
 
 def consensus_distance(model: Models) -> float:

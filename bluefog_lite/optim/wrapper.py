@@ -14,10 +14,12 @@ from bluefog_lite.optim.facade import OptimizerFacade
 from bluefog_lite.optim.gradients import GradientAverager
 from bluefog_lite.optim.hooks import Hooks
 from bluefog_lite.optim.joining import GRADIENTS, STEP, Join
+from bluefog_lite.optim.mailboxes import Mailboxes, PushSum
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.routes import Route
 from bluefog_lite.optim.rules.base import UpdateRule
 from bluefog_lite.optim.step import RunningStep
+from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.context import current, slot
 
 STATE_KEY = "bluefog"
@@ -45,6 +47,7 @@ class Wrapper(OptimizerFacade):
         self._has_mean_gradients = False
         self._is_syncing = True
         self._join: Join | None = None
+        self._mailboxes: Mailboxes | None = None
         self._hooks = Hooks()
         self._hooks.before_forward(self._modules, self._on_forward)
         self._parameters()
@@ -65,6 +68,10 @@ class Wrapper(OptimizerFacade):
     @contextlib.contextmanager
     def join(self) -> Iterator[None]:
         """In this block ranks may take different numbers of steps. All leave it together."""
+        if self._mailboxes is not None:  # nobody waits for a rank that has run out
+            yield
+            barrier()
+            return
         self._join = join = Join(self._name)
         try:
             yield
@@ -84,6 +91,8 @@ class Wrapper(OptimizerFacade):
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key. It does not communicate."""
         own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
+        if isinstance(self._mailboxes, PushSum):
+            own["weights"] = self._mailboxes.weights
         return {**self.optimizer.state_dict(), STATE_KEY: own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -99,6 +108,20 @@ class Wrapper(OptimizerFacade):
                 group.setdefault("gossip", False)
         self._counters = {key: own.get(key, 0) for key in self._counters}
         self._rule_state = copy.deepcopy(own.get("rule", {}))
+        if isinstance(self._mailboxes, PushSum):
+            self._mailboxes.weights = own.get("weights", [])
+
+    def _in_flight(self) -> list[torch.Tensor]:
+        """The parameters of which a share may be on its way between ranks."""
+        return self._parameters() if isinstance(self._mailboxes, PushSum) else []
+
+    def _settle(self, consume: bool) -> list[tuple[list[torch.Tensor], float]]:
+        """For push-sum, as `PushSum.settle`: the parameters of each type, and their weight."""
+        if not isinstance(self._mailboxes, PushSum):
+            return []
+        buckets = self._buckets(self._parameters())
+        weights = self._mailboxes.settle(buckets, consume)
+        return [(bucket.tensors, weight) for bucket, weight in zip(buckets, weights, strict=True)]
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         """Whether the next step communicates."""

@@ -14,6 +14,9 @@ from bluefog_lite.engine.link import Loan
 from bluefog_lite.engine.operation import Failure
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.timeline import Timeline
+from bluefog_lite.engine.windows.requests import Requests
+from bluefog_lite.engine.windows.window import Window
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job, Meeting
@@ -46,6 +49,11 @@ class Context:
         self.native_turn = threading.Lock()  # the library's own collectives have no names
         self.optimizers_made = 0
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.requests = Requests(progress)
+        self.windows: dict[str, Any] = {}  # the user's, by name
+        self.orphaned_windows: list[Window] = []  # of optimizers that are gone
+        self.windows_carry_p = False
+        self.timeline: Timeline | None = None
         self.skips_negotiation = False
 
 

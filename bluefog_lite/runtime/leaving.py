@@ -39,6 +39,8 @@ def leave(context: Context, patience: float = math.inf) -> None:
         farewell.conclude()
 
     try:
+        if patience == math.inf:
+            context.requests.wait_for_own()
         with engine.lock:
             engine.leave()
         meet_the_others()
@@ -54,6 +56,8 @@ def leave(context: Context, patience: float = math.inf) -> None:
         raise
     engine.router.close_local()
     engine.pool.close()
+    if context.timeline is not None:
+        context.timeline.close()
 
 
 def abort(context: Context) -> None:

@@ -15,6 +15,7 @@ from bluefog_lite.runtime.leaving import leave, process_hooks
 from bluefog_lite.runtime.neighbors import set_topology
 from bluefog_lite.runtime.options import Options
 from bluefog_lite.runtime.reporting import report
+from bluefog_lite.runtime.timeline import follow_timeline_variable
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
 
 
@@ -59,6 +60,7 @@ def init(
     )
     context = slot.get().context or join(slot.get(), options)
     guard_against_interrupts()
+    follow_timeline_variable(context)
     if options.timeout is not None:
         context.engine.stalls.timeout = float(options.timeout)
     is_first, context.has_called_init = not context.has_called_init, True
@@ -84,6 +86,7 @@ def join(mine: Slot, options: Options) -> Context:
     mine.context = context = mine.join() if mine.join else join_process(options)
     context.engine.stalls.timeout = options.timeout or context.engine.stalls.timeout
     context.topology = Topology(None, False, context.size, "ranks")
+    follow_timeline_variable(context)
     context.seed = secrets.randbits(32)
     _agree_on_seed(context, None)
     if context.meeting is not None:  # all have their cards now

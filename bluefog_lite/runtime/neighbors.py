@@ -5,7 +5,7 @@ import operator
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import SETTING_UP, Call, Context, current
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
-from bluefog_lite.topology import Schedule
+from bluefog_lite.topology import IsTopologyEquivalent, Schedule
 from bluefog_lite.topology.schedule import DiGraph
 
 
@@ -18,12 +18,18 @@ def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bo
         is_weighted: Whether to use a graph's weights. If not, each rank takes the plain mean of
             itself and its in-neighbors. A name or a schedule always brings its weights.
 
+    Returns:
+        True; or False, changing nothing, if it is another graph and windows exist.
+
     Raises:
         MismatchError: The ranks gave different topologies. The old one stays in force.
     """
     with Call(among=SETTING_UP) as call:
         context = call.context
         new = Topology(topology, is_weighted, context.size, "ranks")
+        if context.windows and not IsTopologyEquivalent(new.graph(), context.topology.graph()):
+            meet(call, "set_topology while it has windows")
+            return False
         _agree(call, "set_topology", new)
     context.topology = new
     return True

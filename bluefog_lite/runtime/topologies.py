@@ -60,6 +60,15 @@ class Topology:
     def destinations(self, node: int, round: int | None) -> list[int]:
         return sorted({peer for each in self._rounds(round) for peer in each.destinations(node)})
 
+    def mean_weights(self, node: int) -> tuple[float, dict[int, float]]:
+        """Its own weight and its sources', over a period. Windows know no rounds."""
+        rounds = [each.weights(node) for each in self.schedule]
+        total = {
+            peer: sum(each.get(peer, 0) for _, each in rounds) for peer in self.sources(node, None)
+        }
+        own = sum(own for own, _ in rounds) / len(rounds)
+        return own, {peer: weight / len(rounds) for peer, weight in total.items()}
+
     def warn_of_flaws(self, stacklevel: int) -> None:
         if not self.schedule.keeps_mean():
             cure = (

@@ -1,0 +1,136 @@
+"""Writes a Chrome trace of a rank's operations. Without one, none of this code runs.
+
+Each write ends with the closing bracket and the next begins over it, so the file is whole at any
+time, and has all events so far if the process is killed.
+"""
+
+import itertools
+import json
+import os
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bluefog_lite.engine.frames import Identity
+from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.task import Task
+
+if TYPE_CHECKING:
+    from bluefog_lite.engine.engine import Engine
+
+_END = b"\n]\n"
+_FIRST_NAMED_ROW = 1_000_000
+
+
+class Timeline:
+    def __init__(self, path: Path, rank: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self._file = path.open("wb", buffering=0)
+        self._rank = rank
+        self._length = 0
+        self._lock = threading.RLock()
+        self._epoch = time.time_ns() - time.monotonic_ns()  # so that the ranks' files line up
+        self._rows: dict[str | int, int] = {}
+        self._free_rows: list[int] = []
+        self._numbers = itertools.count(1)
+        self.depths: dict[str, int] = {}  # of the user's open activities, by tensor name
+        self._write({"ph": "M", "name": "process_name", "tid": 0, "args": {"name": f"rank {rank}"}})
+
+    def now(self) -> int:
+        return (time.monotonic_ns() + self._epoch) // 1000
+
+    def take_row(self) -> int:
+        """Operations overlap, and each needs a row to itself while it runs."""
+        if self._free_rows:
+            return self._free_rows.pop()
+        row = next(self._numbers)
+        self._write({"ph": "M", "name": "thread_name", "tid": row, "args": {"name": "operations"}})
+        return row
+
+    def give_back(self, row: int) -> None:
+        self._free_rows.append(row)
+
+    def row_named(self, name: str) -> int:
+        with self._lock:
+            if name not in self._rows:
+                row = self._rows[name] = _FIRST_NAMED_ROW + len(self._rows)
+                self._write({"ph": "M", "name": "thread_name", "tid": row, "args": {"name": name}})
+            return self._rows[name]
+
+    def begin(self, row: int, name: str, **args: Any) -> None:
+        self._write({"ph": "B", "name": name, "tid": row, "ts": self.now(), "args": args})
+
+    def end(self, row: int, **args: Any) -> None:
+        self._write({"ph": "E", "tid": row, "ts": self.now(), "args": args})
+
+    def span(self, row: int, name: str, start: int, stop: int, **args: Any) -> None:
+        event = {"ph": "X", "name": name, "tid": row, "ts": start, "dur": stop - start}
+        self._write({**event, "args": args})
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _write(self, event: dict[str, Any]) -> None:
+        text = json.dumps({**event, "pid": self._rank}).encode()
+        with self._lock:
+            text = (b",\n" if self._length else b"[\n") + text
+            try:
+                os.pwrite(self._file.fileno(), text + _END, self._length)
+                self._length += len(text)
+            except (OSError, ValueError):  # a full disk must not end the training
+                self._file.close()
+
+
+class TracedOperation(Operation):
+    def __init__(
+        self, timeline: Timeline, engine: "Engine", identity: Identity, task: Task
+    ) -> None:
+        super().__init__(engine, identity, task)
+        self._timeline = timeline
+        self._row = timeline.take_row()
+        title = self.title()
+        timeline.begin(self._row, title.rpartition(" #")[0], call=title, what=task.description)
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._since = self._timeline.now()
+        self._opened_at = self._arrived_at = self._mixing = 0
+
+    def _read(self) -> bool:
+        start = self._timeline.now()
+        is_read = super()._read()
+        if not (self._opened or self._drained):
+            return is_read
+        sources = list(self.task.exchanges[self.step].sources)
+        parcels = [self._parcels[self.step, peer] for peer in sources]
+        self._opened_at = self._opened_at or start
+        if not self._arrived_at and not any(parcel.is_in_transit() for parcel in parcels):
+            self._arrived_at = start
+        stop = self._timeline.now()
+        self._mixing += stop - start
+        if self._drained and sources:
+            # Pieces are mixed as they arrive. All that time is shown in one span, at the end.
+            mixed_from, nbytes = stop - self._mixing, sum(parcel.nbytes for parcel in parcels)
+            spans = [("waiting", self._since, self._opened_at)]
+            spans.append(("transfer", self._opened_at, min(self._arrived_at or stop, mixed_from)))
+            spans += [("mixing", mixed_from, stop)] * self._opened
+            for span in spans:
+                self._timeline.span(self._row, *span, peers=sources, bytes=nbytes)
+            self._since = stop
+        return is_read
+
+    def _next_step(self) -> None:
+        if sends := self.task.exchanges[self.step].sends:
+            peers, nbytes = [each[0] for each in sends], sum(len(each[1].view) for each in sends)
+            now = self._timeline.now()
+            self._timeline.span(self._row, "sending", self._since, now, peers=peers, bytes=nbytes)
+        self._begin_step()
+        super()._next_step()
+
+    def _end(self) -> None:
+        self._timeline.end(self._row, **{"error": self.failure.text} if self.failure else {})
+        self._timeline.give_back(self._row)
+        super()._end()

@@ -1,0 +1,1 @@
+"""One-sided operations: a rank writes to, or reads from, another that takes no part."""

@@ -1,0 +1,67 @@
+"""Bluefog's asynchronous optimizers, on the same wrapper. All ranks make them at the same time."""
+
+from torch.optim import Optimizer
+
+from bluefog_lite.engine.windows.requests import ACCUMULATE, GET, PUT
+from bluefog_lite.optim.bluefog import BluefogOptimizer, CommunicationType
+from bluefog_lite.optim.mailboxes import Copies, PushSum
+from bluefog_lite.optim.models import Models
+from bluefog_lite.optim.routes import Route
+from bluefog_lite.optim.rules.adapt_with_combine import AdaptWithCombine
+from bluefog_lite.optim.rules.async_push_sum import AsyncPushSum
+from bluefog_lite.runtime.barrier import barrier
+
+
+class WindowOptimizer(BluefogOptimizer):
+    """It keeps the topology that was set when it was made."""
+
+    force_barrier = False
+
+    def __init__(self, optimizer: Optimizer, model: Models, verb: str, passes: int) -> None:
+        rule = AsyncPushSum() if verb == ACCUMULATE else AdaptWithCombine()
+        super().__init__(optimizer, model, rule, CommunicationType.neighbor_allreduce, passes)
+        self._verb = verb
+        kind, context = PushSum if verb == ACCUMULATE else Copies, self._context
+        self._mailboxes = kind(context, context.topology, self._buckets(self._parameters()))
+
+    def unregister_window(self) -> None:
+        """Frees its windows. It can take no step afterwards."""
+        assert self._mailboxes is not None
+        self._mailboxes.close()
+
+    def _route(self) -> Route | None:
+        mailboxes, verb = self._mailboxes, self._verb
+        if self.communication_type is CommunicationType.empty:
+            return None
+        if isinstance(mailboxes, PushSum):
+            if self.force_barrier:
+                self._context.requests.wait_for_own()
+                barrier()
+            return mailboxes
+        assert isinstance(mailboxes, Copies)
+        weights = self.dst_weights if verb == PUT else self.src_weights
+        return lambda name, bucket: mailboxes.start(bucket, verb, weights, self.force_barrier)
+
+
+def DistributedWinPutOptimizer(
+    optimizer: Optimizer,
+    model: Models,
+    num_steps_per_communication: int = 1,
+    window_prefix: str | None = None,
+) -> WindowOptimizer:
+    """Put x; `win_update`; the inner step. `window_prefix` has no effect, as no names can clash."""
+    return WindowOptimizer(optimizer, model, PUT, num_steps_per_communication)
+
+
+def DistributedPullGetOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> WindowOptimizer:
+    """Get the neighbors' x; `win_update`; the inner step."""
+    return WindowOptimizer(optimizer, model, GET, num_steps_per_communication)
+
+
+def DistributedPushSumOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> WindowOptimizer:
+    """Asynchronous push-sum."""
+    return WindowOptimizer(optimizer, model, ACCUMULATE, num_steps_per_communication)

@@ -1,0 +1,1 @@
+from bluefog_lite import *  # noqa: F403
