@@ -59,7 +59,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.gpu_direct:
         os.environ.setdefault("NCCL_NET_GDR_LEVEL", "SYS")
     bf.init(arguments.topology, **joining_options(arguments))
-    devices = choose_devices(arguments)
+    devices, way = choose_devices(arguments), "cpu"
+    if devices != ["cpu"]:
+        import torch
+
+        torch.cuda.set_device(devices[0])
+        bf.allreduce(torch.ones(1, device=devices[0]))  # settles the way
+        way = "cuda, by NCCL" if bf.nccl_built() else "cuda, through the host"
     bf.set_machine_topology(arguments.topology)
     cases = [
         (op, algorithm)
@@ -68,9 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     prints_table = bf.rank() == 0 and arguments.json != "-"
     if prints_table:
-        print(
-            f"{bf.size()} ranks on {bf.machine_size()} machine(s). GB/s is a tensor's bytes ÷ time."
-        )
+        print(f"{bf.size()} ranks on {bf.machine_size()} machine(s), {way}. GB/s is bytes ÷ time.")
         print(f"{'operation':<28}{'size':>14}{'latency':>14}{'GB/s':>9}")
     rows = []
     for op, algorithm in cases:
@@ -87,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
             {
                 "ranks": bf.size(),
                 "machines": bf.machine_size(),
-                "device": devices[0].partition(":")[0],
+                "device": way,
                 "results": rows,
             }
         )
@@ -101,6 +105,8 @@ def choose_devices(arguments: argparse.Namespace) -> list[str]:
     """This rank's. The ranks of a host take the GPUs in turn, and start again if those run out."""
     import torch
 
+    from bluefog_lite.runtime.context import current
+
     wants_gpus = bool(arguments.gpus or arguments.num_gpus or arguments.gpu_direct)
     if arguments.device == "cpu" and wants_gpus:
         raise ValueError("--gpus, --num-gpus and --gpu-direct need --device cuda")
@@ -112,7 +118,9 @@ def choose_devices(arguments: argparse.Namespace) -> list[str]:
         raise ValueError(f"{each} of the GPUs {gpus} cannot be had: this host has {found}")
     if each > 1 and arguments.op != ["allreduce"]:
         raise ValueError("--num-gpus above 1 is for --op allreduce")
-    return [f"cuda:{gpus[(bf.local_rank() * each + turn) % len(gpus)]}" for turn in range(each)]
+    return [
+        f"cuda:{gpus[(current().gpus.place * each + turn) % len(gpus)]}" for turn in range(each)
+    ]
 
 
 def median_seconds(

@@ -61,7 +61,10 @@ class Gpu:
         self._cupy = cupy
         self._stream = _cuda.Stream(device, priority=-1)  # or compute would crowd transfers out
         self.stream: int = self._stream.cuda_stream
-        with cupy.cuda.Device(device.index):
+        with _cuda.device(device), cupy.cuda.Device(device.index):
+            # On one host the address tells GPUs apart, but only the UUID tells the parts of one.
+            uuid = getattr(_cuda.get_device_properties(device), "uuid", None)  # since torch 2.5
+            self.identity = str(uuid or cupy.cuda.Device(device.index).pci_bus_id)
             self._cupy_stream = cupy.cuda.Stream.from_external(self)
             module = cupy.cuda.Module()
             module.load(compile_kernel("sm_{}{}".format(*_cuda.get_device_capability(device))))
@@ -86,11 +89,19 @@ class Gpu:
     @contextlib.contextmanager
     def working(self, after: Event | None = None) -> Iterator[None]:
         """What follows needs this block, in which work and memory are our stream's."""
-        with _cuda.stream(self._stream), self._cupy.cuda.Device(self.device.index):  # noqa: SIM117
-            with self._cupy_stream:
-                if after is not None:
-                    self._stream.wait_event(after)
-                yield
+        with (
+            _cuda.device(self.device),
+            _cuda.stream(self._stream),
+            self._cupy.cuda.Device(self.device.index),
+            self._cupy_stream,
+        ):
+            if after is not None:
+                self._stream.wait_event(after)
+            yield
+
+    def adopt_thread(self) -> None:
+        """A new thread starts on GPU 0, and would open a context there."""
+        _cuda.set_device(self.device)
 
     def mark(self) -> Event:
         return self._stream.record_event()

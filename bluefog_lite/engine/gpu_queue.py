@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -22,12 +23,14 @@ from bluefog_lite.engine.handle import Handle, Result
 from bluefog_lite.engine.operation import Failure, Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
-from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
+from bluefog_lite.errors import BluefogError, PeerLostError, StallError
 from bluefog_lite.transport.nccl import NcclTransport
 
 logger = logging.getLogger(__name__)
 
 _WATCH_EVERY = 0.1
+_MOST_BYTES_QUEUED = 2 << 30
+_ABORT_SECONDS = 5.0
 _ABORTED = "gpus aborted"
 
 Launch = Callable[[], Sequence[torch.Tensor]]  # queues the work, and returns what it will fill
@@ -40,8 +43,15 @@ class _Work:
     commits_at: int | None
     launch: Launch | None
     ready: Event
+    nbytes: int
     done: Event | None = None
     outputs: Sequence[torch.Tensor] = ()
+
+    def may_be_launched_elsewhere(self) -> bool:
+        """After a failure. Before a step that commits, only one that all ranks see is harmless."""
+        if self.commits_at is None:
+            return self.agreement.is_abandoned
+        return self.agreement.step >= self.commits_at
 
 
 class GpuQueue:
@@ -56,11 +66,14 @@ class GpuQueue:
         self._engine = engine = progress.engine
         self._numbers = itertools.count()
         self._waiting: deque[_Work] = deque()
-        self._running: deque[Event] = deque()
+        self._running: deque[tuple[Event, int]] = deque()  # with their bytes
+        self._transports = list(dict.fromkeys([machine, everyone]))  # in one order on all ranks
+        self._launching_since: float | None = None
         self._running_since = 0.0  # of the oldest
         self._nccl_turn = threading.RLock()
         self._due = threading.Event()
         self._stopped = False
+        engine.stalls.on_check.append(self._mind_the_time)
         engine.stalls.on_loss.append(self._peer_lost)
         engine.stalls.listeners[_ABORTED] = lambda _, notice: self._abort(Failure(**notice["why"]))
         self._thread = threading.Thread(target=self._run, name="bluefog-nccl", daemon=True)
@@ -76,17 +89,21 @@ class GpuQueue:
         blocking: bool,
     ) -> Handle[Result]:
         """`finish` gets the outputs of `launch`, and runs on the stream of whoever waits."""
-        ready = self.gpu.take_over(inputs)
+        self._wait_for_room()
+        ready, nbytes = self.gpu.take_over(inputs), sum(each.nbytes for each in inputs)
         agreement.undo = self._launch_due  # or the failed work would hold up the next
         agreement.on_end = None if blocking else self._due.set
         with self._engine.lock:
             operation = self._engine.start(key, agreement)
-            work = _Work(next(self._numbers), operation, agreement.commits_at, launch, ready)
+            work = _Work(
+                next(self._numbers), operation, agreement.commits_at, launch, ready, nbytes
+            )
             self._waiting.append(work)
         agreement.finish = lambda: finish(*self._collect(work))
         if not blocking:
             self._progress.hand_over()
-        return _GpuHandle(self._progress, operation, partial(self._agreements, work.number))
+        agreements = partial(self._agreements, work.number)
+        return _GpuHandle(self._progress, operation, agreements, None if blocking else self.gpu)
 
     def check(self) -> None:
         if self.failure is not None:
@@ -108,7 +125,7 @@ class GpuQueue:
             self._abort(Failure(BluefogError.__name__, "this rank has failed"), quietly=True)
         self._due.set()
         self._thread.join(None if in_order else 1.0)
-        for transport in {self.everyone, self.machine} if self.failure is None else ():
+        for transport in self._transports if self.failure is None else ():
             transport.close()
 
     def _agreements(self, up_to: float) -> list[Operation]:
@@ -125,16 +142,17 @@ class GpuQueue:
         with self._nccl_turn:
             while self._waiting and (work := self._waiting[0]).agreement.done:
                 launch, work.launch = work.launch, None
-                failure, step = work.agreement.failure, work.agreement.step
+                failure = work.agreement.failure
                 try:
                     if failure is None and self.failure is None and launch is not None:
                         self._launch(work, launch)
-                    elif failure and _may_have_peers_launched(failure, step, work.commits_at):
+                    elif failure and work.may_be_launched_elsewhere():
                         self._abort_everywhere(failure)
                 finally:
                     self._waiting.popleft()
 
     def _launch(self, work: _Work, launch: Launch) -> None:
+        self._launching_since = time.monotonic()
         try:
             with self.gpu.working(work.ready):
                 work.outputs = launch()
@@ -144,11 +162,14 @@ class GpuQueue:
             if not isinstance(error, Exception):
                 raise
             return
+        finally:
+            self._launching_since = None
         if not self._running:
             self._running_since = time.monotonic()
-        self._running.append(work.done)
+        self._running.append((work.done, work.nbytes))
 
     def _run(self) -> None:
+        self.gpu.adopt_thread()
         while not self._stopped:
             self._due.wait(_WATCH_EVERY)
             self._due.clear()
@@ -161,14 +182,25 @@ class GpuQueue:
                     self._abort_everywhere(self._broken(error))
 
     def _watch(self) -> None:
-        with self.gpu.working():  # or this thread would open a context on GPU 0
-            self.everyone.check()
-            self.machine.check()
-            while self._running and self._running[0].query():
-                self._running.popleft()
-                self._running_since = time.monotonic()
+        for transport in self._transports:
+            transport.check()
+        while self._running and self._running[0][0].query():
+            self._running.popleft()
+            self._running_since = time.monotonic()
+
+    def _wait_for_room(self) -> None:
+        """Buffers are freed only as the GPU gets to them, so the host must not run far ahead."""
+        running = self._running.copy()
+        if len(running) > 2 and sum(nbytes for _, nbytes in running) > _MOST_BYTES_QUEUED:
+            halfway = running[len(running) // 2][0]
+            self._progress.wait_until(lambda: halfway.query() or bool(self.failure), polled=True)
+            self._due.set()
+
+    def _mind_the_time(self) -> None:
+        """For the engine's thread, as the queue's own may be held up in a call to NCCL."""
         timeout = self._engine.stalls.timeout
-        if self._running and time.monotonic() - self._running_since > timeout:
+        since = self._launching_since or (self._running_since if self._running else None)
+        if since is not None and not self._stopped and time.monotonic() - since > timeout:
             text = f"a transfer on rank {self._engine.rank}'s GPU has not ended in {timeout:g} s."
             self._abort_everywhere(Failure(StallError.__name__, text))
 
@@ -200,28 +232,46 @@ class GpuQueue:
             )
         has_turn = self._nccl_turn.acquire(timeout=1.0)  # or else a call hangs, and this ends it
         try:
-            for transport in {self.everyone, self.machine}:
-                transport.abort()
+            # At once: they share a stream, so each may wait for the other's work to end.
+            threads = [threading.Thread(target=t.abort, daemon=True) for t in self._transports]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join(_ABORT_SECONDS)
         finally:
             if has_turn:
                 self._nccl_turn.release()
 
 
-def _may_have_peers_launched(failure: Failure, step: int, commits_at: int | None) -> bool:
-    """Without a step that commits, a mismatch is the one failure that all ranks are sure to see."""
-    return failure.error != MismatchError.__name__ if commits_at is None else step >= commits_at
-
-
 class _GpuHandle(Handle[Result]):
     """It is done when its work can be queued, as a wait then blocks only the stream."""
 
-    __slots__ = ("_agreements",)
+    __slots__ = ("_agreements", "_delivered", "_gpu")
 
     def __init__(
-        self, progress: Progress, operation: Operation, agreements: Callable[[], list[Operation]]
+        self,
+        progress: Progress,
+        operation: Operation,
+        agreements: Callable[[], list[Operation]],
+        gpu: Gpu | None,
     ) -> None:
+        """With `gpu`, the result may be asked for on several streams."""
         super().__init__(progress, operation)
         self._agreements = agreements
+        self._gpu = gpu
+        self._delivered: Event | None = None
 
     def poll(self) -> bool:
         return all(map(self._progress.poll, self._agreements())) and super().poll()
+
+    def wait(self) -> Result:
+        delivered, result = self._delivered, super().wait()
+        if delivered is not None and self._gpu is not None:
+            tensors: Any = [result] if isinstance(result, torch.Tensor) else result
+            self._gpu.hand_back([t for t in tensors if t.device == self._gpu.device], delivered)
+        return result
+
+    def _conclude(self) -> None:
+        super()._conclude()
+        if self._gpu is not None and self._delivered is None:
+            self._delivered = self._gpu.take_over([])

@@ -68,6 +68,7 @@ class Operation:
     done = False
     failure: Failure | None = None
     cause: BaseException | None = None  # an error of this rank's own, raised as it is
+    is_abandoned = False  # this rank has given up by itself, so its peers may not know
     is_wanted = False  # someone waits or polls for it
     stalled_since: float | None = None  # set by the stall monitor, and reset by any progress
     _opened = _drained = False
@@ -171,7 +172,7 @@ class Operation:
         if self.done:
             return
         if self.failure is None:
-            self.cause = cause
+            self.cause, self.is_abandoned = cause, True
             self.fail(failure)
         if self.task.lends_user_memory:
             # Not by `loans`: an interrupt can come between making one and recording it.

@@ -43,6 +43,7 @@ class StallMonitor:
         self.is_alert = False  # whether a peer has left or died
         self.lost: set[int] = set()
         self.deadlocks = DeadlockDetector(engine)
+        self.on_check: list[Callable[[], None]] = []
         self.on_loss: list[Callable[[int], None]] = []
         self.listeners: dict[str, Callable[[int, dict[str, Any]], None]] = {}  # for other notices
         self._engine = engine
@@ -56,6 +57,8 @@ class StallMonitor:
         """Call it often: it looks at the operations only every `CHECK_EVERY` seconds."""
         if now >= self._next_check:
             self._next_check = now + CHECK_EVERY
+            for callback in self.on_check:
+                callback()
             for operation in list(self._engine.active.values()):
                 if operation.stalled_since is None:
                     operation.stalled_since = now

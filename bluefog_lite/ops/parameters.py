@@ -131,7 +131,7 @@ def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, torch.Tensor):
-        tensors.append(value)
+        tensors.append(value.cpu())  # as the other ranks' will be
         return ["tensor", [type_name(value.dtype), list(value.shape)]]
     if isinstance(value, torch.dtype):
         return ["dtype", type_name(value)]

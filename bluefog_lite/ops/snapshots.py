@@ -21,6 +21,7 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.parcels import Parcel
 from bluefog_lite.engine.sinks import ALL_WINDOWS_BYTES, PIECE_BYTES, Mix
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.ops.averaging import start_average
 from bluefog_lite.ops.gpu import neighbors
 from bluefog_lite.ops.gpu.calls import GpuCall, cuda_device_of
 from bluefog_lite.ops.operand import Operand
@@ -56,12 +57,38 @@ class Buckets:
         identities, buckets = list(map(id, tensors)), self._latest[1]
         if identities != self._latest[0] or any(bucket.has_moved() for bucket in buckets):
             Operand(self._engine, list(tensors), in_place=True)
+            tensors = _each_byte_once(tensors)
             types = dict.fromkeys(each.dtype for each in tensors)
             for dtype in types.keys() - KERNEL_TYPES.keys():
                 raise TypeError(f"cannot average a tensor of {type_name(dtype)}")
             buckets = [Bucket(self._engine, [t for t in tensors if t.dtype == d]) for d in types]
             self._latest = (identities, buckets)
         return buckets
+
+
+def _each_byte_once(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Tied weights may be several tensors on one memory, which must be corrected only once."""
+    kept: list[torch.Tensor] = []
+    for each in sorted(tensors, key=lambda t: (str(t.device), t.data_ptr(), -t.nbytes)):
+        last = kept[-1] if kept else None
+        if last is not None and last.device == each.device and each.nbytes:
+            offset = each.data_ptr() - last.data_ptr()
+            if offset == 0 and (each.shape, each.stride()) == (last.shape, last.stride()):
+                continue
+            if _span(last) == last.nbytes and offset < last.nbytes:
+                if offset + _span(each) > last.nbytes:
+                    shapes = f"{list(last.shape)} and {list(each.shape)}"
+                    raise ValueError(f"two parameters, of the shapes {shapes}, partly overlap")
+                continue
+        if each.nbytes:
+            kept.append(each)
+    wanted = set(map(id, kept))
+    return list({id(t): t for t in tensors if id(t) in wanted or not t.nbytes}.values())
+
+
+def _span(tensor: torch.Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((length - 1) * stride for length, stride in steps)) * tensor.itemsize
 
 
 class Correction(Protocol):
@@ -71,24 +98,42 @@ class Correction(Protocol):
     def wait(self) -> None:
         """Returns when the peers need nothing more of this rank."""
 
+    def discard(self) -> None:
+        """In place of both: it ends the exchange, and changes nothing."""
+
+
+class Void:
+    """A correction whose snapshot no longer counts."""
+
+    def __init__(self, correction: Correction) -> None:
+        self.apply = self.discard = correction.discard
+
+    def wait(self) -> None:
+        pass
+
 
 def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
     """With W from a neighbor average."""
     engine = call.context.engine
+    kind = f"optimizer.step for {bucket.text}, as"
+    if cuda_device_of(bucket.tensors):
+
+        def average(flat: torch.Tensor) -> Handle[Any]:
+            if isinstance(call, GpuCall):  # it may read the snapshot where it lies
+                return neighbors.start_average(
+                    call, kind, Operand(engine, flat), mixing, True, False
+                )
+            return start_average(call, kind, flat, mixing, blocking=False)
+
+        return start_correction_by(bucket, average)
     weights = [weight / mixing.factors[1] for weight in mixing.factors[0]]
     weights[mixing.position] -= 1
-    if isinstance(call, GpuCall):
-        return start_correction_by(
-            bucket,
-            lambda flat: neighbors.start_average(
-                call, "optimizer.step for", Operand(engine, flat), mixing, True, in_place=False
-            ),
-        )
     snapshot = bucket.snapshot()
     exchange = Exchange(
         [(peer, snapshot, w) for peer, w in mixing.destinations.items()], mixing.sources
     )
-    task = Task(f"optimizer.step for {bucket.text}", [exchange], addressed=mixing.addressed)
+    flat = f"{type_name(bucket.dtype)}[{bucket.nbytes // bucket.dtype.itemsize}]"
+    task = Task(f"{kind} {flat}", [exchange], addressed=mixing.addressed)
     task.advice = "All ranks must take the same steps, on the same topology."
     remote = sum(not engine.router.is_local(peer) for peer in mixing.sources)
     if (remote - 1) * bucket.nbytes > ALL_WINDOWS_BYTES:  # too many to keep: mix them as they come
@@ -128,6 +173,9 @@ class _Finished:
     def wait(self) -> None:
         pass
 
+    def discard(self) -> None:
+        self._pending.pop()[0].wait()
+
 
 class _Held:
     """A sink that takes the payloads in whole, and uses them only once it `is_due`."""
@@ -137,7 +185,7 @@ class _Held:
         self._bucket = bucket
         self._own: Buffer | None = own
         self._position = position
-        self._weights = weights
+        self.weights = weights
         self._parcels: list[Parcel] = []
 
     def open(self, parcels: list[Parcel], pool: Pool) -> None:
@@ -153,7 +201,7 @@ class _Held:
         inputs, theirs = [p.peek() for p in self._parcels], [p.weight for p in self._parcels]
         inputs.insert(self._position, self._own.view)
         theirs.insert(self._position, 1.0)
-        if any(weights := tuple(a * b for a, b in zip(self._weights, theirs, strict=True))):
+        if any(weights := tuple(a * b for a, b in zip(self.weights, theirs, strict=True))):
             self._bucket.add(inputs, weights)
         self.is_applied, self._own, self._parcels = True, None, []
         return True
@@ -170,3 +218,8 @@ class _Pending:
 
     def wait(self) -> None:
         self._handle.wait()
+
+    def discard(self) -> None:
+        self._sink.weights = [0.0] * len(self._sink.weights)
+        self.apply()
+        self.wait()

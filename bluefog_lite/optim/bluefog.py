@@ -104,9 +104,12 @@ class BluefogOptimizer(Wrapper):
         """`function(optimizer, parameter, gradient, group)` replaces the inner step."""
         self._step_function = function
 
-    def _adapt(self, closure: Callable[[], Any] | None) -> Any:
+    def _make_way(self) -> None:
+        """It needs its hooks, to count."""
+
+    def _adapt(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
         if self._step_function is None:
-            return super()._adapt(closure)
+            return super()._adapt(closure, options)
         loss = None if closure is None else closure()
         with torch.no_grad():
             for group in self.optimizer.param_groups:
@@ -118,12 +121,14 @@ class BluefogOptimizer(Wrapper):
     def _is_additive(self) -> bool:
         return self._step_function is None and super()._is_additive()
 
-    def _step(self, closure: Callable[[], Any] | None, has_gradients: bool) -> Any:
-        self._counters["passes"] += closure is not None  # its pass is still to come
-        self._last_forward = False if closure else self._last_forward
+    def _step(
+        self, is_due: bool, adapt: Callable[[], Any] | None, has_closure: bool = False
+    ) -> Any:
+        self._counters["passes"] += has_closure  # its pass is still to come
+        self._last_forward = False if has_closure else self._last_forward
         self._show("step")
         try:
-            return super()._step(closure, has_gradients)
+            return super()._step(is_due, adapt, has_closure)
         finally:
             self._show(None)
 
@@ -158,10 +163,10 @@ class BluefogOptimizer(Wrapper):
         return True
 
     def _on_forward(self, module: torch.nn.Module) -> None:
-        if self._is_training(module):
-            self._show("forward and backward")
         super()._on_forward(module)
-        self._last_forward = bool(self._last_forward) or self._is_training(module)
+        if self._is_training(module):
+            self._last_forward = True
+            self._show("forward and backward")
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         backward = torch._C._current_graph_task_id()

@@ -4,6 +4,8 @@ A folder holds `checkpoint.json`, which names a subfolder with a file for each r
 new subfolder, and only then replaces that small file. So a save that is cut short harms nothing.
 """
 
+import copy
+import io
 import json
 import os
 import pickle
@@ -18,6 +20,7 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.wrapper import STATE_KEY, Wrapper
@@ -28,6 +31,11 @@ FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _SUBFOLDER = re.compile(r"ranks-[0-9a-f]{16}")
 _LONGEST_MANIFEST = 512
+
+_ONLY_DATA = (
+    "a checkpoint can hold only tensors, numbers, strings and containers of them. "
+    "Save an object's state_dict() in its place."
+)
 
 Directory = str | os.PathLike[str]
 
@@ -40,17 +48,20 @@ def save_checkpoint(
     The extras must be what `torch.load(weights_only=True)` reads: tensors, numbers, strings and
     containers of them, such as a scheduler's `state_dict()`.
     """
-    _take_in_what_is_in_flight(optimizer)
+    if isinstance(optimizer, Wrapper):
+        optimizer._before_checkpoint(is_loading=False)
     with Call() as call:
         context, folder = call.context, Path(directory)
         subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
     with Call() as call:  # if a rank fails in one of these blocks, all do
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
         state = {
             "format": FORMAT_VERSION,
             "models": [module.state_dict() for module in modules_of(model)],
             "optimizer": optimizer.state_dict(),
             "random": _random_state(),
-            "extra": extra,
+            "extra": {name: _plain(name, value) for name, value in extra.items()},
         }
         file = folder / subfolder / f"rank{context.rank}.pt"
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -58,10 +69,7 @@ def save_checkpoint(
         try:
             _read(file)
         except pickle.UnpicklingError as error:
-            raise TypeError(
-                "a checkpoint can hold only tensors, numbers, strings and containers of them. "
-                "Save an object's state_dict() in its place."
-            ) from error
+            raise TypeError(f"the model or the optimizer cannot be saved: {_ONLY_DATA}") from error
         meet(call, "save_checkpoint, written")
     with Call() as call:
         if context.rank == 0:
@@ -69,9 +77,8 @@ def save_checkpoint(
             _write(folder / _MANIFEST, lambda stream: stream.write(json.dumps(manifest).encode()))
         meet(call, "save_checkpoint, committed")
     with Call() as call:
-        if (
-            context.machines.ranks_beside(context.rank)[0] == context.rank
-        ):  # its disk may be its own
+        near = context.machines.ranks_beside(context.rank)
+        if near[0] == context.rank:  # a machine's disk may be its own
             for old in folder.iterdir():
                 if _SUBFOLDER.fullmatch(old.name) and old.name != subfolder:
                     shutil.rmtree(old, ignore_errors=True)
@@ -99,11 +106,12 @@ def load_checkpoint(
         if len(state["models"]) != len(modules):
             raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
         meet(call, "load_checkpoint, read")
-    _take_in_what_is_in_flight(optimizer)  # or it would be added to what is loaded
+    if isinstance(optimizer, Wrapper):
+        optimizer._before_checkpoint(is_loading=True)
     for module, saved in zip(modules, state["models"], strict=True):
         module.load_state_dict(saved)
     if optimizer is not None:
-        optimizer.load_state_dict(state["optimizer"])
+        optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or the file stays mapped
     if is_same_size:
         _restore_random_state(state["random"])
     elif context.rank == 0:
@@ -111,13 +119,20 @@ def load_checkpoint(
             f"{folder} is from {len(files)} ranks, not {context.size}: all start from their mean"
         )
         warnings.warn(message, stacklevel=2)
-    extra: dict[str, Any] = state["extra"]
+    extra: dict[str, Any] = copy.deepcopy(state["extra"])
     return extra
 
 
-def _take_in_what_is_in_flight(optimizer: torch.optim.Optimizer | None) -> None:
-    if isinstance(optimizer, Wrapper):
-        optimizer._settle(consume=True)
+def _plain(name: str, value: Any) -> Any:
+    """An extra that will load again, with NumPy's numbers as Python's."""
+    value = tree_map(lambda each: each.item() if isinstance(each, np.generic) else each, value)
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        torch.load(io.BytesIO(stream.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise TypeError(f"{name}= cannot be saved: {_ONLY_DATA}") from error
+    return value
 
 
 def _parse_manifest(text: bytes, folder: Path) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """Makes a wrapper look like the optimizer inside it, to schedulers, scalers and `isinstance`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_OURS = ("optimizer", "found_inf", "grad_scale")  # the last two are a GradScaler's
+_ADDITIVE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 
 
 class OptimizerFacade(torch.optim.Optimizer):
@@ -23,7 +27,8 @@ class OptimizerFacade(torch.optim.Optimizer):
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_inner = name in ("param_groups", "state", "defaults")
+        is_ours = name.startswith("_") or name in _OURS or hasattr(type(self), name)
+        is_inner = not is_ours and hasattr(vars(self).get("optimizer"), name)
         setattr(self.optimizer, name, value) if is_inner else object.__setattr__(self, name, value)
 
     @property  # type: ignore[misc]
@@ -44,14 +49,31 @@ class OptimizerFacade(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
 
-    def unscale_gradients(self) -> bool:
+    def _all_parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _adapt(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
+        return self.optimizer.step(*[closure] if closure else [], **options)
+
+    def _evaluates_once(self) -> bool:
+        """Whether the inner step is known to call a closure only once, before all else."""
+        kind = type(self.optimizer)
+        return kind.__module__.startswith("torch.optim.") and kind is not torch.optim.LBFGS
+
+    def _is_additive(self) -> bool:
+        inner: Any = self.optimizer
+        if type(inner) not in _ADDITIVE:
+            return False
+        has_hooks = inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks
+        return not (has_hooks or any(group.get("weight_decay") for group in inner.param_groups))
+
+    def _unscale_gradients(self) -> bool:
         """Does what a GradScaler leaves to `step`. Returns whether the gradients are finite."""
         found_inf, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")
         if found_inf is not None and found_inf:
             return False
         if scale is not None:
-            for group in self.optimizer.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        parameter.grad.div_(scale.to(parameter.device))
+            for parameter in dict.fromkeys(self._all_parameters()):
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale.to(parameter.device))
         return True

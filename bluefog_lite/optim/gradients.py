@@ -50,7 +50,7 @@ class GradientAverager:
             handles.append(self._start(self._buckets[len(handles)]))
 
     @torch.no_grad()
-    def finish(self) -> None:
+    def finish(self, discard: bool = False) -> None:
         buckets, handles = self._buckets, self._handles
         self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
         handles += map(self._start, buckets[len(handles) :])
@@ -61,7 +61,7 @@ class GradientAverager:
             dense, sparse, stale = zip(*(next(counts) for _ in bucket), strict=True)
             means = handles.pop(0).wait()
             means = self._start(bucket).wait() if any(stale) else means
-            for entry in zip(bucket, means, dense, sparse, strict=True):
+            for entry in () if discard else zip(bucket, means, dense, sparse, strict=True):
                 _set_gradient(*entry)
 
     def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:

@@ -29,7 +29,12 @@ class Hooks:
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
         self._hooked: set[int] = set()
+        self._is_removed = False
         weakref.finalize(self, _remove, self._handles).atexit = False
+
+    def remove(self) -> None:
+        self._is_removed = True
+        _remove(self._handles)
 
     def before_forward(
         self, modules: Iterable[torch.nn.Module], method: Callable[..., None]
@@ -43,10 +48,41 @@ class Hooks:
     ) -> None:
         """On each parameter once, as soon as it can have a gradient."""
         for parameter in parameters:
-            if id(parameter) not in self._hooked and parameter.requires_grad:
+            if (
+                id(parameter) not in self._hooked
+                and parameter.requires_grad
+                and not self._is_removed
+            ):
                 self._hooked.add(id(parameter))
                 hookable: Any = parameter
                 self._handles.append(hookable.register_post_accumulate_grad_hook(_Hook(method)))
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: runs it when the outermost backward pass ends.
+
+    Reentrant checkpointing runs a pass of its own inside a node of that one.
+    """
+
+    def when_this_pass_ends() -> None:
+        outer = torch._C._current_autograd_node()
+        later = [node for node, _ in outer.next_functions if node is not None] if outer else []
+        if not later:
+            callback()
+            return
+
+        def back_in_the_outer_pass(_: Any) -> None:
+            _remove(handles)
+            after_backward(callback)
+
+        handles = [node.register_prehook(back_in_the_outer_pass) for node in later]
+
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(when_this_pass_ends)
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

@@ -1,34 +1,54 @@
 """Lets ranks that have run out of batches follow the others' steps, until all have run out."""
 
-from collections.abc import Iterator
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
 
 import torch
 
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
 
-GRADIENTS, STEP = "gradients", "step"
-_EVENTS = (GRADIENTS, STEP)
+_NAME = "of optimizer.join"
+
+
+class Event(enum.IntEnum):
+    GRADIENTS = 0
+    LOSS = 1
+    LOCAL_STEP = 2
+    MIXING_STEP = 3
+    OVERFLOW = 4
 
 
 class Join:
-    """A rank announces each thing that it needs the others for, in one small sum over all ranks."""
+    """A rank announces each thing that it needs the others for, in one small sum over all ranks.
 
-    def __init__(self, name: str) -> None:
-        self._name = f"{name}, join"
+    A rank's optimizers share one, as it must follow all of them while it waits for any.
+    """
+
+    def __init__(self) -> None:
+        self._followers: dict[int, Callable[[Event], None]] = {}  # by the optimizer's number
         self._last: Handle[torch.Tensor] | None = None
+        self._is_following = False
 
-    def announce(self, event: str) -> None:
+    def announce(self, optimizer: int, event: Event) -> None:
         """It does not wait for this sum, only for the one before."""
-        flags = torch.tensor([event == each for each in _EVENTS], dtype=torch.int32, device="cpu")
-        last, self._last = self._last, allreduce_nonblocking(flags, False, name=self._name)
-        if last is not None:
-            last.wait()
+        if optimizer in self._followers and not self._is_following:
+            news = torch.tensor([1, optimizer * len(Event) + event], device="cpu")
+            last, self._last = self._last, allreduce_nonblocking(news, False, name=_NAME)
+            if last is not None:
+                last.wait()
 
-    def events(self) -> Iterator[str]:
-        """What the ranks that still have batches announce."""
-        if self._last is not None:
-            self._last.wait()
-        silent = torch.zeros(len(_EVENTS), dtype=torch.int32, device="cpu")
-        while any(counts := allreduce(silent, False, name=self._name).tolist()):
-            yield from (event for event, count in zip(_EVENTS, counts, strict=True) if count)
+    @contextlib.contextmanager
+    def block(self, optimizer: int, follow: Callable[[Event], None]) -> Iterator[None]:
+        self._followers[optimizer] = follow
+        try:
+            yield
+            self._is_following = True
+            silent = torch.zeros(2, dtype=torch.int64, device="cpu")
+            while (news := allreduce(silent, False, name=_NAME).tolist())[0]:
+                number, event = divmod(news[1] // news[0], len(Event))
+                self._followers[number](Event(event))
+        finally:
+            self._is_following = False
+            del self._followers[optimizer]

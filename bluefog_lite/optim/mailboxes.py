@@ -26,6 +26,9 @@ class _Later:
     def wait(self) -> None:
         pass
 
+    def discard(self) -> None:
+        pass
+
 
 class Mailboxes:
     """A window for each type of parameter. They have no names, and go when the optimizer does."""

@@ -65,7 +65,9 @@ def averaged(model: Models) -> Iterator[None]:
     in flight.
     """
     context = current()
-    tensors = shared_tensors(modules_of(model), context)
+    modules = modules_of(model)
+    tensors = shared_tensors(modules, context)
+    buffers = [(part, dict(part._buffers)) for module in modules for part in module.modules()]
     shared = {id(tensor): tensor for tensor in tensors.values()}
     pushing = [
         optimizer
@@ -74,6 +76,7 @@ def averaged(model: Models) -> Iterator[None]:
     ]
     changed = shared | {id(p): p for optimizer in pushing for p in optimizer._in_flight()}
     own = [tensor.detach().clone() for tensor in changed.values()]
+    was_averaging, context.is_averaging = context.is_averaging, True
     try:
         for optimizer in pushing:  # its ranks count by their weights
             for parameters, weight in optimizer._settle(consume=False):
@@ -84,6 +87,9 @@ def averaged(model: Models) -> Iterator[None]:
         allreduce_parameters(tensors)
         yield
     finally:
+        context.is_averaging = was_averaging
+        for part, bound in buffers:  # a pass may have put other tensors in their place
+            part._buffers.update(bound)
         Operand(context.engine, list(changed.values())).overwrite_with(own)
 
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from bluefog_lite.ops.allgather import allgather
-from bluefog_lite.ops.parameters import broadcast_parameters
-from bluefog_lite.ops.snapshots import Buckets, Correction
+from bluefog_lite.ops.allreduce import allreduce
+from bluefog_lite.ops.parameters import broadcast_optimizer_state, broadcast_parameters
+from bluefog_lite.ops.snapshots import Buckets, Correction, Void
 from bluefog_lite.optim.facade import OptimizerFacade
 from bluefog_lite.optim.gradients import GradientAverager
-from bluefog_lite.optim.hooks import Hooks
-from bluefog_lite.optim.joining import GRADIENTS, STEP, Join
+from bluefog_lite.optim.hooks import Hooks, after_backward, is_in_backward
+from bluefog_lite.optim.joining import Event, Join
 from bluefog_lite.optim.mailboxes import Mailboxes, PushSum
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.routes import Route
@@ -24,7 +27,8 @@ from bluefog_lite.runtime.context import current, slot
 
 STATE_KEY = "bluefog"
 _STATE_VERSION = 1
-_ADDITIVE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+
+Closure = Callable[[], Any]
 
 
 class Wrapper(OptimizerFacade):
@@ -36,8 +40,8 @@ class Wrapper(OptimizerFacade):
         self._rule = rule
         self._context = context = current()
         context.optimizers_made += 1
-        context.optimizers[id(self)] = self
-        self._name = f"optimizer {context.optimizers_made}"
+        self._number = context.optimizers_made
+        self._name = f"optimizer {self._number}"
         self._counters = {"steps": 0, "rounds": 0, "passes": 0}
         self._rule_state: dict[str, Any] = {}
         self._trained: set[int] = set()
@@ -46,15 +50,32 @@ class Wrapper(OptimizerFacade):
         self._averager = GradientAverager(self._name)
         self._has_mean_gradients = False
         self._is_syncing = True
-        self._join: Join | None = None
+        self._join = context.join = context.join or Join()
         self._mailboxes: Mailboxes | None = None
         self._hooks = Hooks()
         self._hooks.before_forward(self._modules, self._on_forward)
-        self._parameters()
+        mine = set(map(id, self._parameters()))
+        for older in list(context.optimizers.values()):
+            if mine.issuperset(older._trained):
+                older._make_way()
+        context.optimizers[self._number] = self
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Closure | None = None, **options: Any) -> Any:
         """The rule's step. Under a GradScaler, a rank that has overflowed only mixes."""
-        return self._step(closure, has_gradients=self.unscale_gradients())
+        loss = None
+        if closure is not None and self._evaluates_once():
+            with torch.enable_grad():
+                loss, closure = closure(), None
+        is_due = self._is_due(pass_is_coming=closure is not None) or bool(self._started)
+        if self._rule.averages_gradients and is_due:
+            if closure is not None:
+                closure = partial(self._with_mean_loss, closure)
+            else:
+                self._complete_the_mean_gradients()
+        has_gradients = self._unscale_gradients()
+        adapt = partial(self._adapt, closure, options) if has_gradients else None
+        result = self._step(is_due, adapt, has_closure=closure is not None)
+        return result if loss is None else loss
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -72,25 +93,18 @@ class Wrapper(OptimizerFacade):
             yield
             barrier()
             return
-        self._join = join = Join(self._name)
-        try:
+        with self._join.block(self._number, self._follow):
             yield
-        finally:
-            self._join = None
-        own_steps = self._counters["steps"]
-        for event in join.events():
-            if event == GRADIENTS:
-                self.zero_grad()
-                self._average_gradients()
-            else:
-                self._step(None, has_gradients=self._rule.averages_gradients)
-        if self._rule.averages_gradients:  # the schedulers of ranks that ran out have stood still
-            longest = int(allgather(torch.tensor(own_steps, device="cpu")).argmax())
-            broadcast_parameters(self._parameters(), longest)
+        if self._rule.averages_gradients:  # ranks that had run out have taken no steps
+            steps = allgather(torch.tensor(self._counters["steps"], device="cpu"))
+            if steps.min() < steps.max():
+                broadcast_parameters(self._parameters(), int(steps.argmax()))
+                self._take_state_from(int(steps.argmax()))
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key. It does not communicate."""
         own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
+        own["trained"] = [id(each) in self._trained for each in self._all_parameters()]
         if isinstance(self._mailboxes, PushSum):
             own["weights"] = self._mailboxes.weights
         return {**self.optimizer.state_dict(), STATE_KEY: own}
@@ -108,8 +122,105 @@ class Wrapper(OptimizerFacade):
                 group.setdefault("gossip", False)
         self._counters = {key: own.get(key, 0) for key in self._counters}
         self._rule_state = copy.deepcopy(own.get("rule", {}))
+        flagged = zip(self._all_parameters(), own.get("trained", ()), strict=False)
+        self._trained.update(id(parameter) for parameter, is_trained in flagged if is_trained)
+        if self._started:  # its snapshot is of the model from before, but peers count on it
+            self._started = [Void(correction) for correction in self._started]
         if isinstance(self._mailboxes, PushSum):
             self._mailboxes.weights = own.get("weights", [])
+
+    def _is_due(self, pass_is_coming: bool = False) -> bool:
+        """Whether the next step communicates."""
+        return True
+
+    def _route(self) -> Route | None:
+        return None
+
+    def _make_way(self) -> None:
+        """For a newer wrapper of the same parameters. This one still works, without overlap."""
+        self._hooks.remove()
+
+    def _parameters(self) -> list[torch.Tensor]:
+        """Those that gossip, and have ever been trainable. One that is frozen for a while stays."""
+        groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        trained = self._trained
+        if new := [each for each in parameters if id(each) not in trained]:
+            trained.update(id(each) for each in new if each.requires_grad)
+            parameters = [each for each in parameters if id(each) in trained]
+        if self._watches_gradients():
+            self._hooks.after_gradient(parameters, self._on_gradient)
+        return parameters
+
+    def _watches_gradients(self) -> bool:
+        return self._rule.averages_gradients
+
+    def _is_training(self, module: torch.nn.Module) -> bool:
+        is_live = slot.get().context is self._context  # not after a shutdown, or in a forked child
+        is_repeat = is_in_backward()  # as under activation checkpointing
+        is_aside = is_repeat or self._context.is_averaging
+        return module.training and torch.is_grad_enabled() and is_live and not is_aside
+
+    def _on_forward(self, module: torch.nn.Module) -> None:
+        if self._started is None and self._is_training(module):
+            parameters = self._parameters()
+            if self._rule.overlaps and self._is_due(pass_is_coming=True):
+                self._started = self._start(parameters)
+        if self._averager.is_under_way and self._is_training(module):  # a backward pass has raised
+            self._averager.finish(discard=True)
+
+    def _start(self, tensors: Sequence[torch.Tensor]) -> list[Correction]:
+        route = self._route()
+        return [] if route is None else [route(self._name, each) for each in self._buckets(tensors)]
+
+    def _step(self, is_due: bool, adapt: Closure | None, has_closure: bool = False) -> Any:
+        self._join.announce(self._number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
+        started, self._started = self._started, []  # a closure's passes start nothing
+        try:
+            parameters = self._parameters()
+            if is_due and self._rule.overlaps and not started:  # no hook has fired
+                started = self._start(parameters)
+            step = RunningStep(
+                parameters,
+                self._rule_state,
+                self._start if is_due else lambda tensors: [],
+                started,
+                adapt or (lambda: None),
+                has_closure,
+                self._is_additive(),
+            )
+            with torch.no_grad():
+                self._rule.step(step)
+                step.finish()
+        finally:
+            self._started, self._has_mean_gradients = None, False
+            self._count_step(is_due)
+        return step.loss
+
+    def _count_step(self, has_communicated: bool) -> None:
+        self._counters["steps"] += 1
+        self._counters["rounds"] += has_communicated
+
+    def _follow(self, event: Event) -> None:
+        """Does its part in what the ranks that still have batches do."""
+        if event is Event.GRADIENTS:
+            self.zero_grad()
+            self._average_gradients()
+            self.zero_grad()
+            self._has_mean_gradients = False
+        elif event in (Event.LOSS, Event.OVERFLOW):
+            self._mean_of(event, 0.0)
+        elif not self._rule.averages_gradients:
+            self._step(event is Event.MIXING_STEP, adapt=None)
+
+    def _before_checkpoint(self, is_loading: bool) -> None:
+        """All ranks call it. Afterwards nothing of the models that they have now is in flight."""
+        self._settle(consume=True)
+        is_started = torch.tensor(int(bool(self._started)), device="cpu")
+        if is_loading and allreduce(is_started, average=False):
+            started, self._started = self._started or self._start(self._parameters()), None
+            for correction in started:
+                correction.discard()
 
     def _in_flight(self) -> list[torch.Tensor]:
         """The parameters of which a share may be on its way between ranks."""
@@ -123,46 +234,7 @@ class Wrapper(OptimizerFacade):
         weights = self._mailboxes.settle(buckets, consume)
         return [(bucket.tensors, weight) for bucket, weight in zip(buckets, weights, strict=True)]
 
-    def _is_due(self, pass_is_coming: bool = False) -> bool:
-        """Whether the next step communicates."""
-        return True
-
-    def _route(self) -> Route | None:
-        return None
-
-    def _adapt(self, closure: Callable[[], Any] | None) -> Any:
-        return self.optimizer.step() if closure is None else self.optimizer.step(closure)
-
-    def _is_additive(self) -> bool:
-        inner: Any = self.optimizer
-        has_hooks = inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks
-        decays = any(group.get("weight_decay") for group in inner.param_groups)
-        return type(inner) in _ADDITIVE and not (has_hooks or decays)
-
-    def _parameters(self) -> list[torch.Tensor]:
-        """Those that gossip, and have ever been trainable. One that is frozen for a while stays."""
-        groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        trained = self._trained
-        if new := [each for each in parameters if id(each) not in trained]:
-            trained.update(id(each) for each in new if each.requires_grad)
-            parameters = [each for each in parameters if id(each) in trained]
-            if self._watches_gradients():
-                self._hooks.after_gradient(new, self._on_gradient)
-        return parameters
-
-    def _watches_gradients(self) -> bool:
-        return self._rule.averages_gradients
-
-    def _is_training(self, module: torch.nn.Module) -> bool:
-        # The last is false after a shutdown, and in a forked child.
-        return module.training and torch.is_grad_enabled() and slot.get().context is self._context
-
-    def _on_forward(self, module: torch.nn.Module) -> None:
-        if self._started is None and self._is_training(module):
-            parameters = self._parameters()
-            if self._rule.overlaps and self._is_due(pass_is_coming=True):
-                self._started = self._start(parameters)
+    # The rest is for rules that average gradients.
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         if not self._rule.averages_gradients or slot.get().context is not self._context:
@@ -171,13 +243,11 @@ class Wrapper(OptimizerFacade):
         if self._is_syncing and self._is_due():
             if not self._averager.is_under_way:
                 self._begin_averaging()
-                engine: Any = torch.autograd.Variable._execution_engine
-                engine.queue_callback(self._average_gradients)
+                after_backward(self._average_gradients)
             self._averager.gradient_is_ready(parameter)
 
     def _begin_averaging(self) -> None:
-        if self._join is not None:
-            self._join.announce(GRADIENTS)
+        self._join.announce(self._number, Event.GRADIENTS)
         self._averager.begin(self._parameters())
 
     def _average_gradients(self) -> None:
@@ -186,38 +256,39 @@ class Wrapper(OptimizerFacade):
         self._averager.finish()
         self._has_mean_gradients = True
 
-    def _start(self, tensors: Sequence[torch.Tensor]) -> list[Correction]:
-        route = self._route()
-        return [] if route is None else [route(self._name, each) for each in self._buckets(tensors)]
+    def _complete_the_mean_gradients(self) -> None:
+        """If no hook has fired. And all ranks must skip a step that a GradScaler skips on any."""
+        if not self._has_mean_gradients:
+            self._average_gradients()
+        if (found_inf := vars(self).get("found_inf")) is not None:
+            share = self._mean_of(Event.OVERFLOW, float(bool(found_inf)))
+            self.found_inf = torch.tensor(share, device="cpu")
+            if share and not found_inf:
+                warnings.warn(
+                    "only some ranks' GradScalers have seen an overflow, so their scales now "
+                    "differ. Under gradient allreduce, give the local parameter groups a scaler "
+                    "of their own, and end each accumulation outside no_sync().",
+                    stacklevel=4,
+                )
 
-    def _step(self, closure: Callable[[], Any] | None, has_gradients: bool) -> Any:
-        is_due = self._is_due() or bool(self._started)
-        if self._rule.averages_gradients and is_due and not (closure or self._has_mean_gradients):
-            self._average_gradients()  # no hook has fired
-        if self._join is not None:
-            self._join.announce(STEP)
-        started, self._started = self._started, []  # a closure's passes start nothing
-        try:
-            parameters = self._parameters()
-            if is_due and self._rule.overlaps and not started:  # no hook has fired
-                started = self._start(parameters)
-            step = RunningStep(
-                parameters,
-                self._rule_state,
-                self._start if is_due else lambda tensors: [],
-                started,
-                lambda: self._adapt(closure) if has_gradients else None,
-                has_closure=closure is not None,
-                is_additive=self._is_additive(),
-            )
-            with torch.no_grad():
-                self._rule.step(step)
-                step.finish()
-        finally:
-            self._started, self._has_mean_gradients = None, False
-            self._count_step(is_due)
-        return step.loss
+    def _with_mean_loss(self, closure: Closure) -> Any:
+        """A line search must take the same turns on all ranks."""
+        loss = closure()
+        if not self._has_mean_gradients:
+            self._average_gradients()
+        self._has_mean_gradients = False
+        mean = None if loss is None else self._mean_of(Event.LOSS, torch.as_tensor(loss).item())
+        return loss.new_tensor(mean) if isinstance(loss, torch.Tensor) else mean
 
-    def _count_step(self, has_communicated: bool) -> None:
-        self._counters["steps"] += 1
-        self._counters["rounds"] += has_communicated
+    def _mean_of(self, event: Event, value: float) -> float:
+        self._join.announce(self._number, event)
+        mine = torch.tensor(value, dtype=torch.float64, device="cpu")
+        return allreduce(mine, name=f"{self._name}, {event.name.lower()}").item()
+
+    def _take_state_from(self, root: int) -> None:
+        """But the state of the parameters that stay local stays each rank's own."""
+        groups = [group for group in self.optimizer.param_groups if not group.get("gossip", True)]
+        state = self.optimizer.state
+        local = {p: state[p] for group in groups for p in group["params"] if p in state}
+        broadcast_optimizer_state(self, root)
+        self.optimizer.state.update(local)

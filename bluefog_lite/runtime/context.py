@@ -49,6 +49,8 @@ class Context:
         self.native_turn = threading.Lock()  # the library's own collectives have no names
         self.optimizers_made = 0
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.join: Any = None  # for the optimizers
+        self.is_averaging = False  # inside `bf.averaged`
         self.requests = Requests(progress)
         self.windows: dict[str, Any] = {}  # the user's, by name
         self.orphaned_windows: list[Window] = []  # of optimizers that are gone

@@ -132,6 +132,21 @@ def training(device):
             close(model.weight.detach().cpu()[0], x[bf.rank()])
         with bf.averaged(model):
             close(model.weight.detach().cpu()[0], x.mean(0))
+    adam = torch.optim.Adam(model.parameters())
+    if bf.rank() == 0:
+        adam.step()
+    bf.broadcast_optimizer_state(adam, 0)
+    moments = adam.state[model.weight]["exp_avg"]
+    same(moments, bf.broadcast(moments, 0))
+
+
+def windows_go_through_the_host(device):
+    x = mine(70_001).to(device)
+    bf.win_create(x, "x")
+    bf.win_put(x, "x")
+    bf.barrier()
+    assert bf.win_update("x") is x and bf.win_free()
+    close(x.cpu(), mixed(70_001))
 
 
 CHECKS = [
@@ -142,6 +157,7 @@ CHECKS = [
     streams_keep_their_order_under_load,
     disagreements_are_errors,
     training,
+    windows_go_through_the_host,
 ]
 
 

@@ -176,7 +176,7 @@ def test_a_transfer_that_cannot_end_is_aborted_on_all_ranks(world, fault):
                 slot.get().context = None
                 return
             transport._comm._error = "NCCL_ERROR_REMOTE_ERROR"
-            context.gpus.queue._running.append(context.gpus.queue.gpu.mark())
+            context.gpus.queue._running.append((context.gpus.queue.gpu.mark(), 0))
             time.sleep(0.5)
         with raises_soon(bf.PeerLostError, "rank 2"):
             bf.allreduce(mine(1))
@@ -187,6 +187,24 @@ def test_a_transfer_that_cannot_end_is_aborted_on_all_ranks(world, fault):
 
     world.run(main, 3)
     assert [each._state for each in world.communicators] == ["aborted"] * 3
+
+
+@pytest.mark.parametrize("call", [bf.allreduce, bf.hierarchical_neighbor_allreduce])
+def test_a_rank_that_gives_up_after_its_signal_cannot_shift_later_results(world, call):
+    def main():
+        bf.allreduce(mine(1))
+        if bf.rank() == 0:
+            bf.init(timeout=0.5)
+            with pytest.raises(bf.StallError):
+                call(mine(3))
+            bf.init(timeout=20)
+        for turn in (1, 0):
+            bf.barrier()
+            if bf.rank() == turn:
+                with pytest.raises(bf.BluefogError, match="aborted"):
+                    call(mine(3))
+
+    world.run(main, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,10 +83,10 @@ def test_faults_reach_every_rank_and_spare_the_last_checkpoint(tmp_path):
         model, optimizer = trained()
         with pytest.raises(FileNotFoundError, match="no checkpoint"):
             bf.load_checkpoint(tmp_path, model, optimizer)
-        bf.save_checkpoint(tmp_path, model, optimizer, good=True)
-        with pytest.raises((TypeError, bf.MismatchError), match="only tensors"):
+        bf.save_checkpoint(tmp_path, model, optimizer, good=np.float64(1))
+        with pytest.raises((TypeError, bf.MismatchError), match=r"bad= cannot.*only tensors"):
             bf.save_checkpoint(tmp_path, model, optimizer, bad=model if bf.rank() else None)
-        assert bf.load_checkpoint(tmp_path, model, optimizer) == {"good": True}
+        assert bf.load_checkpoint(tmp_path, model, optimizer) == {"good": 1}
 
     bf.simulate(main, 2)
     manifest = tmp_path / "checkpoint.json"

@@ -82,13 +82,14 @@ def test_settings_on_any_number_of_ranks(size, algorithm):
     bf.simulate(main, size)
 
 
-def test_awc_mixes_before_the_weight_decay():
+@pytest.mark.parametrize("with_closure", [False, True])
+def test_awc_mixes_before_the_weight_decay(with_closure):
     def main():
         model = Quadratic(5)
         inner = torch.optim.SGD(model.parameters(), lr=RATE, weight_decay=0.3)
         optimizer = bf.DistributedOptimizer(inner, model, broadcast=False)
-        model().backward()
-        optimizer.step()
+        closure = lambda: model().backward()  # noqa: E731
+        optimizer.step(closure if with_closure else closure())
         close(
             model.x().detach(),
             (1 - RATE * 0.3) * of_all(5).mean(0) - RATE * (mine(5) - model.target),

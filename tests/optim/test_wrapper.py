@@ -62,7 +62,8 @@ def equals_plain_torch(algorithm, script, make_model=network, make_optimizer=sgd
 
 
 def exchanges():
-    return sum(n for key, n in current().engine.counts.items() if key.startswith("'optimizer"))
+    counts = current().engine.counts.items()
+    return sum(n for key, n in counts if key.startswith("'optimizer") and "in use" not in key)
 
 
 @on_two_ranks

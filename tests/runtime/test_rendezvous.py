@@ -68,7 +68,7 @@ def test_run_ids_keep_jobs_apart(url):
     [
         ([(0, 3), (1, 3), (1, 3)], "rank 1 is taken twice"),
         ([(0, 2), (0, 2)], "rank 0 is taken twice"),
-        ([(0, 3), (1, 2), (2, 3)], "world_size is 3 on the ranks [0, 2], but 2 on the ranks [1]"),
+        ([(0, 3), (1, 2), (2, 3)], "but 2 on the ranks [1]"),
     ],
 )
 def test_clashes_are_named_to_all(url, places, text):

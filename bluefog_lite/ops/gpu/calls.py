@@ -1,6 +1,7 @@
 """Chooses between NCCL and the host for a call, and sets NCCL up for the first that needs it."""
 
 import json
+import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -78,7 +79,7 @@ def _set_up(context: Context, device: torch.device) -> None:
     card: dict[str, Any] = {"gpu": "", "obstacle": None}
     try:
         gpu = Gpu(device)
-        card["gpu"] = str(torch.cuda.get_device_properties(device).uuid)
+        card["gpu"] = f"{socket.gethostname()} {gpu.identity}"
         card["ids"] = [new_unique_id().hex() if g[0] == context.rank else "" for g in groups]
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
@@ -91,6 +92,7 @@ def _set_up(context: Context, device: torch.device) -> None:
 
     def connect() -> list[NcclTransport]:
         ids = [bytes.fromhex(cards[ranks[0]]["ids"][level]) for level, ranks in enumerate(groups)]
+        gpu.adopt_thread()
         with gpu.working():
             pairs = zip(ids, groups, strict=True)
             return [NcclTransport(each, ranks, context.rank, gpu.stream) for each, ranks in pairs]

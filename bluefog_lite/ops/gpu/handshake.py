@@ -17,7 +17,7 @@ from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.engine.operation import Failure
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Task
-from bluefog_lite.errors import MismatchError
+from bluefog_lite.errors import BluefogError, MismatchError
 
 _HEAD = struct.Struct("<??d")
 
@@ -90,6 +90,11 @@ class Handshake:
         return Task(
             description, steps, advice=advice, commits_at=commits_at, left_out=self._left_out
         )
+
+    def require_team(self, team: Sequence[int]) -> None:
+        """A rank that has given up after its signal has left its team's collectives hanging."""
+        for mate in self._left_out.keys() & team:
+            raise BluefogError(self._left_out[mate].text)
 
     def destinations(self) -> list[int]:
         agreed = (peer for peer in self._destinations if peer not in self._left_out)

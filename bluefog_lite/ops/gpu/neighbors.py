@@ -62,6 +62,7 @@ def start_hierarchical(call: GpuCall, kind: str, operand: Operand, mixing: Mixin
         )
 
     def launch() -> list[torch.Tensor]:
+        handshake.require_team(near)
         reduce_segments(machine, flat.bytes, flat.bytes, flat.layout.segments, average=True)
         if lane < lanes:
             _mix_with_peers(call, handshake, mixing, own, segments, own)

@@ -41,6 +41,8 @@ def kernels_on_cpu():
 
 
 class Device(contextlib.nullcontext):
+    pci_bus_id = "0000:00:00.0"
+
     def __init__(self, device=None):
         super().__init__()
 
@@ -104,7 +106,7 @@ class World(contextlib.ExitStack):
         super().__init__()
         self.gpus, self.patience = gpus, patience
         self.faults, self.streams, self.cliques, self.communicators = [], {}, {}, []
-        self.uuid_of = bf.rank
+        self.uuid_of = threading.get_ident
 
     def fail(self, fault):
         self.faults.append(fault)
@@ -126,6 +128,8 @@ class World(contextlib.ExitStack):
             "device_count": lambda: self.gpus,
             "get_device_properties": lambda device: types.SimpleNamespace(uuid=self.uuid_of()),
             "get_device_capability": lambda device: (9, 0),
+            "device": contextlib.nullcontext,
+            "set_device": lambda device: None,
             "Stream": self.new_stream,
             "stream": streams.OnStream,
             "current_stream": lambda device: streams.CallersStream(),
