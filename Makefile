@@ -3,7 +3,7 @@ CUDA ?= 13
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install open-mpi cupy demo test test-gpu lint bench clean
+.PHONY: install open-mpi cupy demo test test-gpu lint bench catalogue clean
 
 install: $(INSTALLED)
 
@@ -50,6 +50,10 @@ bench: install
 	$(BIN)/python benchmarks/clusters.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/asynchronous.py
+	$(BIN)/python benchmarks/simulation.py
+
+catalogue: install
+	$(BIN)/python topology/regenerate.py
 
 clean:
 	rm -rf .venv build dist *.egg-info bluefog_lite/*/*.so

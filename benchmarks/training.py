@@ -172,6 +172,22 @@ def accuracy(algorithm: str | None, skew: float, seed: int) -> float:
     return bf.simulate(main, 8)[0]
 
 
+def projected(times: dict, model_bytes: float) -> list[list[str]]:
+    """Holds the estimates of `bluefog topology compare` against the measured times."""
+    from bluefog_lite import topology
+
+    projection = topology.Projection(model_bytes, times[ALONE], MEGABITS * 1e6, latency=50e-6)
+    estimates = {
+        OURS: projection.gossip(topology.build("base2", 4)),
+        DDP: projection.ring_allreduce(4),
+    }
+    misses = {name: estimate / times[name] - 1 for name, estimate in estimates.items()}
+    return [
+        [f"the projection of {name}", "within 20%", f"{miss:+.0%}", verdict(abs(miss) <= 0.2)]
+        for name, miss in misses.items()
+    ]
+
+
 def speed_targets(repeats: int) -> list[list[str]]:
     def measure(ranks: int | list, case: str, **variables: str) -> dict:
         with tempfile.TemporaryDirectory() as folder:
@@ -193,6 +209,7 @@ def speed_targets(repeats: int) -> list[list[str]]:
         targets.append(faster(case, times[OURS], times[DDP], DDP, 1.7))
         targets.append(within(case, times[OURS], times[DECENT], DECENT, 1.05))
         targets.append(within(case, times[OURS], wire, "one model on the wire", 1.15))
+        targets += projected(times, wire * MEGABITS * 1e6 / 8)
     rows = [[name, *(duration(each[name]) for each in columns.values())] for name in times]
     print_table(["One step", *columns], rows)
 

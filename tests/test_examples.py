@@ -1,10 +1,13 @@
+import os
 import re
 import runpy
 import sys
 
+import nbformat
 import numpy as np
 import pytest
 import torch
+from nbclient import NotebookClient
 
 from bluefog_lite import topology
 from tests.support import jobs
@@ -29,7 +32,7 @@ def test_the_demos_dynamic_topologies_have_one_peer_and_keep_the_mean(name):
     for size in (1, 2, 4, 6, 9):
         schedule = split(topology.build(name, size))
         assert schedule.keeps_mean() and schedule.is_connected()
-        most = 2 if name == "base3" else 1
+        most = {"base3": 2, "base4": 3, "two_level": size}.get(name, 1)
         assert all(len(each.destinations(r)) <= most for each in schedule for r in range(size))
 
 
@@ -66,3 +69,12 @@ def test_the_asynchronous_examples(tmp_path):
     output = jobs.succeed([*jobs.bfrun(3), *jobs.python(script)], cwd=tmp_path)
     assert float(re.findall(r"^ +\d+ +(\S+)$", output, re.MULTILINE)[-1]) < 1e-6
     assert output.count("steps on rank 0") == 3 and len(list(tmp_path.glob("*_plot.png"))) == 2
+
+
+def test_the_notebook_runs(monkeypatch):
+    monkeypatch.setenv("PATH", f"{jobs.BIN}:{os.environ['PATH']}")  # for the kernel's python
+    notebook = nbformat.read(jobs.ROOT / "examples" / "simulation.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=120).execute()
+    plot, text = (cell.outputs[-1] for cell in notebook.cells if cell.get("outputs"))
+    alone, together = map(int, re.findall(r"(\d+)%", text["text"]))
+    assert "image/png" in plot["data"] and alone < 30 and together > 75

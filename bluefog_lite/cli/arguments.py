@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:

@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import bluefog_lite as bf
-from bluefog_lite.cli.arguments import add_joining_arguments, joining_options, positive
+from bluefog_lite.cli.arguments import BYTE_UNITS, add_joining_arguments, joining_options, positive
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _ALGORITHMS = ["auto", "halving_doubling", "ring", "native"]
 
 Row = dict[str, Any]
@@ -27,7 +26,7 @@ def _size(text: str) -> tuple[str, tuple[int, ...]]:
     if re.fullmatch(r"[1-9]\d*([x×][1-9]\d*)+", text):
         return text, tuple(map(int, re.split("[x×]", text)))
     if match := re.fullmatch(r"(\d+\.?\d*) ?([kmg]i?|)b?", text.lower()):
-        return text, (max(1, round(float(match[1]) * _UNITS[match[2]] / 4)),)
+        return text, (max(1, round(float(match[1]) * BYTE_UNITS[match[2]] / 4)),)
     raise argparse.ArgumentTypeError(f"{text!r} is neither bytes (4KiB, 19MB) nor a shape (32x3x8)")
 
 

@@ -2,15 +2,18 @@
 
 A probe follows the waits. Each rank that gets it works out what must happen here before the
 sender can have what it needs, and passes the probe to the peers that this is waiting for. If it
-comes back to the wait that it started from, that wait can never end.
+comes back to the wait that it started from, that wait can never end. A rank that is earlier in a fixed
+order sends its own probe in place of a later one's, so that only one goes all the way round.
 
 The operations on the cycle are then void on all ranks. One that a rank has yet to call fails when
 it does, rather than mix what its peers sent before the error.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from bluefog_lite.engine.frames import Identity
 from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Failure, Operation, Refusal
@@ -19,9 +22,15 @@ if TYPE_CHECKING:
     from bluefog_lite.engine.engine import Engine
 
 _WAITS_TOLD = 6
+_PROBE_LIFE = 0.25
 _PROBES_REMEMBERED = 4096
 
 Wait = tuple[Operation, int, str]  # an operation, the peer that it waits for, and for what
+
+
+def _turn(rank: int) -> int:
+    """An order of the ranks that no usual graph follows."""
+    return rank * 2654435761 % 2**32
 
 
 class DeadlockDetector:
@@ -30,9 +39,11 @@ class DeadlockDetector:
         self.blocking: Callable[[], Operation | None] = lambda: None
         self._engine = engine
         self._probes_sent = 0
+        self._probed_at: WeakKeyDictionary[Operation, float] = WeakKeyDictionary()
         self._seen: OrderedDict[tuple[Any, ...], None] = OrderedDict()
 
     def probe(self, operation: Operation) -> None:
+        self._probed_at[operation] = self._engine.clock()
         for wait in self._waits(operation):
             self._probes_sent += 1
             origin = [self._engine.rank, *self._describe(wait)]
@@ -47,6 +58,10 @@ class DeadlockDetector:
             if notice["origin"] == [self._engine.rank, *self._describe(wait)]:
                 self._announce(notice)
                 return
+            if wait[0].is_wanted and _turn(notice["origin"][0]) > _turn(self._engine.rank):
+                if self._engine.clock() - self._probed_at.get(wait[0], -math.inf) > _PROBE_LIFE:
+                    self.probe(wait[0])
+                continue
             visit = (notice["origin"][0], notice["id"], *self._describe(wait))
             if visit not in self._seen:
                 self._seen[visit] = None

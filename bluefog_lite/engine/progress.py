@@ -185,6 +185,13 @@ class Progress:
             except Exception:
                 logger.exception("rank %d: error on the progress thread", engine.rank)
 
+    def waits_for(self) -> str:
+        """What this rank's callers are waiting in, in words."""
+        for operation in self._blocked.values():
+            if operation is not None:
+                return f"in {operation.title()} for the ranks {operation.late_peers()}"
+        return "for a mutex" if self._blocked else "nowhere"
+
     def _blocking(self) -> Operation | None:
         blocked = list(self._blocked.items())
         if len(blocked) != 1:

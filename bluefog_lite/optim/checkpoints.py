@@ -9,7 +9,6 @@ import io
 import json
 import os
 import pickle
-import random
 import re
 import secrets
 import shutil
@@ -24,6 +23,7 @@ from torch.utils._pytree import tree_map
 
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.wrapper import STATE_KEY, Wrapper
+from bluefog_lite.runtime import generators
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import Call
 
@@ -113,7 +113,7 @@ def load_checkpoint(
     if optimizer is not None:
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or the file stays mapped
     if is_same_size:
-        _restore_random_state(state["random"])
+        generators.set_state(state["random"])
     elif context.rank == 0:
         message = (
             f"{folder} is from {len(files)} ranks, not {context.size}: all start from their mean"
@@ -197,18 +197,6 @@ def _mean(values: list[Any]) -> Any:
 
 
 def _random_state() -> dict[str, Any]:
-    numpy: Any = np.random.get_state()
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,  # type: ignore[no-untyped-call]
-        "numpy": (numpy[0], numpy[1].tolist(), *numpy[2:]),
-        "python": random.getstate(),
-    }
-
-
-def _restore_random_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
-    np.random.set_state(state["numpy"])
-    random.setstate(state["python"])
+    state = generators.get_state()
+    name, key, *rest = state["numpy"]
+    return state | {"numpy": (name, key.tolist(), *rest)}  # an array is not plain data

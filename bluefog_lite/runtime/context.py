@@ -1,5 +1,6 @@
 """All the state of one rank. A process has one context, and each simulated rank has its own."""
 
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job, Meeting
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.topologies import Topology
+from bluefog_lite.topology import named
 
 
 class NotInitializedError(BluefogError, ValueError):
@@ -44,7 +46,7 @@ class Context:
         self.machine_topology: Topology | None = None
         self.topologies_seen: set[str] = set()
         self.meeting: Meeting | None = None
-        self.seed = 0
+        self.seed = secrets.randbits(32)
         self.has_called_init = False
         self.native_turn = threading.Lock()  # the library's own collectives have no names
         self.optimizers_made = 0
@@ -79,6 +81,14 @@ def current() -> Context:
     if context is None:
         raise NotInitializedError(f"bluefog_lite is not initialized: {slot.get().why_empty}")
     return context
+
+
+def _job_seed() -> int:
+    context = slot.get().context
+    return 0 if context is None else context.seed
+
+
+named.default_seed = _job_seed
 
 
 class Call:

@@ -1,6 +1,5 @@
 """`init` and `shutdown`."""
 
-import secrets
 import sys
 import warnings
 from collections.abc import Callable
@@ -87,7 +86,6 @@ def join(mine: Slot, options: Options) -> Context:
     context.engine.stalls.timeout = options.timeout or context.engine.stalls.timeout
     context.topology = Topology(None, False, context.size, "ranks")
     follow_timeline_variable(context)
-    context.seed = secrets.randbits(32)
     _agree_on_seed(context, None)
     if context.meeting is not None:  # all have their cards now
         context.meeting.close()

@@ -13,8 +13,8 @@ def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bo
     """Sets who averages with whom. All ranks call it, with the same topology.
 
     Args:
-        topology: A name (see `topology.names()`), a `Schedule`, or a networkx graph whose edge
-            u→v means that u sends to v. By default the exponential graph.
+        topology: A name (see `topology.names()`), a file, a `Schedule`, or a networkx graph whose
+            edge u→v means that u sends to v. By default the exponential graph.
         is_weighted: Whether to use a graph's weights. If not, each rank takes the plain mean of
             itself and its in-neighbors. A name or a schedule always brings its weights.
 

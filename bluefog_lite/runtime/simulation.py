@@ -1,14 +1,17 @@
 """Runs many ranks in one process, on the same engine as real ones."""
 
 import threading
+import zlib
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.frames import NOTICE
 from bluefog_lite.engine.progress import Progress
-from bluefog_lite.runtime import settings
+from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.runtime import generators, settings
 from bluefog_lite.runtime.context import Context, Slot, slot
 from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job
@@ -19,27 +22,58 @@ from bluefog_lite.topology.families import whole_number
 from bluefog_lite.transport.in_process import Cancelled, Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.router import Router
 
+_MOST_LINES = 64
+
 Result = TypeVar("Result")
 
 
-def simulate(fn: Callable[[], Result], n: int) -> list[Result]:
+def simulate(
+    fn: Callable[[], Result],
+    n: int,
+    *,
+    ranks_per_machine: int | None = None,
+    seed: int | None = None,
+) -> list[Result]:
     """Runs `fn()` on n ranks in this process, and returns the results by rank.
 
     The ranks are initialized already; `fn` may call `init` all the same. They take turns, so they
     must not wait for each other by any means but this library's operations. The first exception
     on any rank stops the others, and is raised here with a note of its rank.
+
+    Args:
+        fn: What each rank runs.
+        n: The number of ranks.
+        ranks_per_machine: Each run of so many ranks counts as a machine. By default all are one.
+        seed: The job's seed, from which each rank's own random generators start. By default it
+            follows from the state of torch's generator, which the simulation leaves as it was.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
-    return _Simulation(fn, whole_number("n", n, 1)).run()
+    if ranks_per_machine is None:
+        ranks_per_machine = settings.integer("BLUEFOG_NODES_PER_MACHINE", 1)
+    else:
+        ranks_per_machine = whole_number("ranks_per_machine", ranks_per_machine, 1)
+    machines = Machines([0] * whole_number("n", n, 1), ranks_per_machine)
+    callers = generators.get_state()
+    if (seed := Options(seed=seed).seed) is None:
+        seed = zlib.crc32(callers["torch"].numpy())
+    try:
+        return _Simulation(fn, machines, seed).run()
+    finally:
+        generators.set_state(callers)
 
 
 class _Simulation(Generic[Result]):
-    def __init__(self, fn: Callable[[], Result], size: int) -> None:
+    def __init__(self, fn: Callable[[], Result], machines: Machines, seed: int) -> None:
         self._fn = fn
-        self._size = size
-        self._scheduler = Scheduler(size)
-        self._machines = Machines([0] * size, settings.integer("BLUEFOG_NODES_PER_MACHINE", 1))
+        self._size = size = len(machines.of_rank)
+        self._machines = machines
+        self._seed = seed
+        self._scheduler = scheduler = Scheduler(size)
+        scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._keep_generators
+        scheduler.on_standstill = self._report_standstill
+        self._generators: dict[int, generators.State] = {}
+        self._contexts: dict[int, Context] = {}
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
         self._hubs: list[Hub] = []  # ranks may shut down and join again
         self._joins = [0] * size
@@ -72,24 +106,55 @@ class _Simulation(Generic[Result]):
         try:
             self._scheduler.begin(rank)
             join(slot.get(), Options())
+            generators.seed_all(self._seed, rank)
+            self._generators[rank] = {}
             self._results[rank] = self._fn()
+            del self._generators[rank]
             shutdown()
         except Cancelled:
             pass
         except BaseException as error:
             if self._error is None:
                 error.add_note(f"Raised on simulated rank {rank} of {self._size}.")
+                if isinstance(error, BluefogError) and "wait for each other" in str(error):
+                    error.add_note(self._who_waits(but=rank))
                 self._error = error
             self._scheduler.cancel()
         finally:
             self._scheduler.pass_turn()
 
+    def _keep_generators(self, rank: int) -> None:
+        if rank in self._generators:
+            self._generators[rank] = generators.get_state()
+
+    def _restore_generators(self, rank: int) -> None:
+        if state := self._generators.get(rank):
+            generators.set_state(state)
+
+    def _report_standstill(self) -> None:
+        if self._error is None:
+            self._error = MismatchError(f"the ranks wait for each other.\n{self._who_waits()}")
+        self._scheduler.cancel()
+
+    def _who_waits(self, but: int | None = None) -> str:
+        lines = [
+            f"rank {rank} "
+            + ("has finished" if rank in self._results else f"waits {context.progress.waits_for()}")
+            for rank, context in sorted(self._contexts.items())
+            if rank != but
+        ]
+        return "\n".join(lines[:_MOST_LINES] + ["and so on"] * (len(lines) > _MOST_LINES))
+
     def _join(self, rank: int) -> Context:
         if self._joins[rank] == len(self._hubs):
             self._hubs.append(Hub(self._scheduler, self._size))
+            self._hubs[-1].is_chatter = lambda head: head[0] == NOTICE
         hub = self._hubs[self._joins[rank]]
         self._joins[rank] += 1
         router = Router(InProcessTransport(hub, rank, self._share_memory))
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
         gpus = Gpus(rank, "the ranks are simulated")
-        return Context(Job(), engine, Progress(engine, threaded=False), self._machines, gpus)
+        context = Context(Job(), engine, Progress(engine, threaded=False), self._machines, gpus)
+        context.seed = self._seed
+        self._contexts[rank] = context
+        return context

@@ -1,21 +1,18 @@
 """What the user gave as a topology, turned into a schedule that all ranks have agreed on."""
 
+import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
 from bluefog_lite.topology import Round, Schedule, build
-from bluefog_lite.topology.schedule import DiGraph, Graph, fingerprint
+from bluefog_lite.topology.schedule import DiGraph, Graph, WrongSizeError, fingerprint
 
 if TYPE_CHECKING:
-    TopologyLike = str | Schedule | Graph | None
+    TopologyLike = str | os.PathLike[str] | Schedule | Graph | None
 else:
     TopologyLike = Any
-
-
-class WrongSizeError(TypeError, ValueError):
-    """A TypeError, as Bluefog raised; and a ValueError, as anyone else would expect."""
 
 
 class Topology:
@@ -24,8 +21,8 @@ class Topology:
     def __init__(self, given: TopologyLike, is_weighted: bool, size: int, nodes: str) -> None:
         self._graph: DiGraph | None = None
         self.is_chosen = given is not None
-        self.is_weighted = bool(is_weighted) or isinstance(given, str | Schedule)
-        if given is None or isinstance(given, str):
+        self.is_weighted = bool(is_weighted) or isinstance(given, str | os.PathLike | Schedule)
+        if given is None or isinstance(given, str | os.PathLike):
             self.schedule = build("exponential" if given is None else given, size)
         elif isinstance(given, Schedule):
             self.schedule = given
@@ -35,7 +32,7 @@ class Topology:
                 self._graph = given
         else:
             raise TypeError(
-                "topology must be a name, a Schedule or a networkx graph, "
+                "topology must be a name, a path, a Schedule or a networkx graph, "
                 f"not {type(given).__name__}"
             )
         if self.schedule.size != size:

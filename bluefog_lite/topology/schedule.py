@@ -25,6 +25,10 @@ else:
 Edge = tuple[int, int, float]  # sender, receiver, weight
 
 
+class WrongSizeError(TypeError, ValueError):
+    """A TypeError, as Bluefog raised; and a ValueError, as anyone else would expect."""
+
+
 class Round:
     """One mixing matrix, stored by its edges. Repeated edges add up."""
 
@@ -65,6 +69,10 @@ class Round:
         """Each (sender, receiver, weight), self loops included."""
         columns = self._senders.tolist(), self._receivers.tolist(), self._weights.tolist()
         return zip(*columns, strict=True)
+
+    def arrays(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[Any]]:
+        """The same as three arrays, which must not be changed."""
+        return self._senders, self._receivers, self._weights
 
     def weights(self, rank: int) -> tuple[float, dict[int, float]]:
         """The weight that `rank` gives itself, and those that it gives its sources."""
@@ -147,8 +155,16 @@ class Schedule(Sequence[Round]):
 
     def is_connected(self) -> bool:
         """Whether every rank's value reaches every other, in however many periods."""
-        links = (edge for each in self for edge in each.edges() if edge[2] != 0)
-        return nx.is_strongly_connected(weighted_graph(self.size, links))
+        return self._is_connected
+
+    @cached_property
+    def _is_connected(self) -> bool:
+        tables = zip(*(each.arrays() for each in self), strict=True)
+        senders, receivers, weights = map(np.concatenate, tables)
+        graph: DiGraph = nx.empty_graph(self.size, nx.DiGraph)
+        links = np.unique((senders * self.size + receivers)[weights != 0])
+        graph.add_edges_from(divmod(link, self.size) for link in links.tolist())
+        return nx.is_strongly_connected(graph)
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -6,6 +6,7 @@ import pytest
 
 import bluefog_lite as bf
 from bluefog_lite.cli import bench
+from bluefog_lite.cli.bluefog import main
 from tests.support import jobs, parts
 
 BLUEFOG = jobs.BIN / "bluefog"
@@ -67,3 +68,30 @@ def test_the_benchs_choice_of_gpus(monkeypatch, flags, outcome):
             bf.simulate(choose, 3)
     else:
         assert bf.simulate(choose, 3) == outcome
+
+
+def test_the_topology_commands(tmp_path, monkeypatch, capsys):
+    def bluefog(words):
+        monkeypatch.setattr("sys.argv", ["bluefog", "topology", *words.split()])
+        assert main() == 0
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    assert all(name in bluefog("list") for name in bf.topology.names())
+    shown = bluefog("show ring -n 6 --save ring.csv --plot --model-size 5MB")
+    assert "spectral gap            0.333" in shown and "10 MB" in shown
+    assert json.loads(bluefog("show ring.csv --json"))["rounds_to_error"] == 35
+    link = "--model-size 1MB --compute-time 1ms --bandwidth 8Mbit/s --latency 50us"
+    assert "ring allreduce" in bluefog(f"compare base2 ring.csv {link}")
+    rows = json.loads(bluefog(f"compare base2 ring -n 8 {link} --json --no-plot"))
+    assert rows["ring"]["step_seconds"] == pytest.approx(2, rel=0.05)
+    assert {file.name for file in tmp_path.glob("*.png")} == {"topology.png", "topologies.png"}
+    for words, text in [
+        ("show rnig", "Did you mean 'ring'"),
+        ("show ring", "-n 16"),
+        ("show ring.csv -n 7", "6 nodes"),
+        ("compare ring -n 4 --bandwidth 1Gbit", "needs --model-size"),
+    ]:
+        with pytest.raises(SystemExit):
+            bluefog(words)
+        assert text in capsys.readouterr().err

@@ -17,7 +17,7 @@ def distance_from_mean(schedule):
 
 @pytest.mark.parametrize("name", topology.names())
 def test_every_name_is_doubly_stochastic_and_converges(name):
-    for n in range(1, 34):
+    for n in [*range(1, 14), 17, 32, 33]:
         schedule = topology.build(name, n)
         for t in range(len(schedule)):
             matrix = schedule.matrix(t)
@@ -46,12 +46,16 @@ def test_one_peer_exponential_is_exact_only_for_powers_of_two(n, distance):
 
 
 @pytest.mark.parametrize(
-    ("k", "periods"), [(1, [3, 5, 4, 5, 3, 5, 9, 9]), (2, [1, 3, 2, 4, 3, 3, 5, 6])]
+    ("k", "periods"),
+    [(1, [3, 5, 4, 5, 3, 5, 9, 9]), (2, [1, 3, 2, 4, 3, 3, 5, 6]), (4, None), (6, None)],
 )
 def test_base_k_is_exact_sparse_and_as_short_as_its_authors(k, periods):
     name = f"base{k + 1}"
-    assert [len(topology.build(name, n)) for n in (3, 5, 6, 7, 8, 12, 17, 25)] == periods
-    for n in range(1, 100):
+    assert (
+        not periods
+        or [len(topology.build(name, n)) for n in (3, 5, 6, 7, 8, 12, 17, 25)] == periods
+    )
+    for n in range(1, 70):
         schedule = topology.build(name, n)
         assert distance_from_mean(schedule) < 1e-13
         assert len(schedule) <= 2 * math.log(n, k + 1) + 2

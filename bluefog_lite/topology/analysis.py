@@ -1,0 +1,179 @@
+"""How fast a topology mixes, and what it sends. J is the matrix of the exact mean."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bluefog_lite.topology.families import whole_number
+from bluefog_lite.topology.schedule import Round, Schedule
+from bluefog_lite.topology.weight_rules import as_schedule
+
+_DENSE_UP_TO = 128
+_ROUNDING = 1e-13
+
+
+def spectral_gap(topology: Any, round: int | None = None) -> float:
+    """1 − ‖W − J‖₂, of a graph, a matrix W, or one round of a schedule.
+
+    Of a whole schedule it is the gap per round: 1 − ‖the period's product − J‖₂^(1/period).
+    """
+    schedule = as_schedule(topology)
+    if round is not None:
+        schedule = Schedule([schedule[round % len(schedule)]])
+    return 1 - math.pow(_distance(schedule, len(schedule)), 1 / len(schedule))
+
+
+def error_after(topology: Any, rounds: int) -> float:
+    """The most that is left of the ranks' distance from the mean, after so many rounds.
+
+    It is exact within the first period, and for a fixed symmetric or circulant W. Otherwise it is
+    a bound, from multiplying the periods' errors.
+    """
+    schedule = as_schedule(topology)
+    periods, rest = divmod(whole_number("rounds", rounds, 0), len(schedule))
+    whole = _distance(schedule, len(schedule)) ** periods if periods else 1.0
+    return whole * _distance(schedule, rest)
+
+
+def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
+    """The fewest rounds for which `error_after` is at most `error`; infinity if there are none."""
+    if not 0 < error < 1:
+        raise ValueError(f"error must lie between 0 and 1, not {error}")
+    schedule = as_schedule(topology)
+    period, rate = len(schedule), _distance(schedule, len(schedule))
+    if schedule.size == 1:
+        return 0
+    if rate > 1 - _ROUNDING or not _is_doubly_stochastic(schedule):
+        return math.inf
+    before = period * max(0, math.ceil(math.log(error) / math.log(max(rate, 1e-300))) - 1)
+    last = range(before, before + period)
+    return before + bisect_left(last, True, key=lambda t: error_after(schedule, t) <= error)
+
+
+@dataclass(frozen=True)
+class Properties:
+    """Bytes are for one round, as the mean over a period. Degrees are the largest in any round."""
+
+    ranks: int
+    period: int
+    in_degree: int
+    out_degree: int
+    spectral_gap: float
+    rounds_to_error: float
+    bytes_per_rank: float
+    bytes_across_machines: float
+    is_row_stochastic: bool
+    is_column_stochastic: bool
+    is_symmetric: bool
+    is_connected: bool
+
+
+def properties(
+    topology: Any, model_bytes: float = 1, ranks_per_machine: int = 1, error: float = 1e-6
+) -> Properties:
+    """With the default `model_bytes`, bytes count models. Machines hold runs of ranks."""
+    schedule = as_schedule(topology)
+    ranks = [traffic(each, 1) for each in schedule]
+    machines = [traffic(each, ranks_per_machine) for each in schedule]
+    return Properties(
+        ranks=schedule.size,
+        period=len(schedule),
+        in_degree=max(int(received.max()) for _, received in ranks),
+        out_degree=max(int(sent.max()) for sent, _ in ranks),
+        spectral_gap=spectral_gap(schedule),
+        rounds_to_error=rounds_to_error(schedule, error),
+        bytes_per_rank=model_bytes * float(np.mean([sent.mean() for sent, _ in ranks])),
+        bytes_across_machines=model_bytes * float(np.mean([sent.sum() for sent, _ in machines])),
+        is_row_stochastic=all(_sums_rows_to_1(each) and _is_positive(each) for each in schedule),
+        is_column_stochastic=schedule.keeps_mean() and all(map(_is_positive, schedule)),
+        is_symmetric=all(abs(w - w.T).max() < 1e-12 for w in map(_sparse, schedule)),
+        is_connected=schedule.is_connected(),
+    )
+
+
+def traffic(round: Round, ranks_per_machine: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The tensors that each machine sends to other machines, and those that it receives."""
+    width = whole_number("ranks_per_machine", ranks_per_machine, 1)
+    senders, receivers = (ends // width for ends in round.arrays()[:2])
+    crosses, machines = senders != receivers, -(-round.size // width)
+    sent, received = (np.bincount(e[crosses], minlength=machines) for e in (senders, receivers))
+    return sent, received
+
+
+def _is_doubly_stochastic(schedule: Schedule) -> bool:
+    return schedule.keeps_mean() and all(map(_sums_rows_to_1, schedule))
+
+
+def _sums_rows_to_1(round: Round) -> bool:
+    _, receivers, weights = round.arrays()
+    return bool(np.allclose(np.bincount(receivers, weights, round.size), 1, rtol=0, atol=1e-6))
+
+
+def _is_positive(round: Round) -> bool:
+    return bool((round.arrays()[2] >= 0).all())
+
+
+def _sparse(round: Round) -> Any:
+    from scipy.sparse import csr_array
+
+    senders, receivers, weights = round.arrays()
+    return csr_array((weights, (receivers, senders)), shape=(round.size, round.size))
+
+
+@lru_cache(maxsize=512)
+def _distance(schedule: Schedule, rounds: int) -> float:
+    """‖W(rounds − 1) ··· W(0) − J‖₂."""
+    if not rounds:
+        return float(schedule.size > 1)
+    is_balanced = _is_doubly_stochastic(schedule)
+    if schedule.size > _DENSE_UP_TO:
+        return _norm_by_lanczos(list(map(_sparse, schedule[:rounds])), is_balanced)
+    matrices = [each.matrix() for each in schedule[:rounds]]
+    return float(np.linalg.norm(_times(matrices, np.eye(schedule.size), is_balanced), 2))
+
+
+def _times(factors: Sequence[Any], x: NDArray[Any], is_balanced: bool) -> NDArray[Any]:
+    """(The factors' product − J)x. Taking the mean out at each turn tells tiny from exactly 0."""
+    mean = x.mean(axis=0)
+    for factor in factors:
+        before, x = np.linalg.norm(x), factor @ x
+        if is_balanced:
+            x = x - x.mean(axis=0)
+            x *= np.linalg.norm(x) > _ROUNDING * before
+    return x if is_balanced else x - mean
+
+
+def _norm_by_lanczos(matrices: Sequence[Any], is_balanced: bool) -> float:
+    """Without restarts, as a large ring's top values lie too close together for those."""
+    from scipy.linalg import eigvalsh_tridiagonal
+
+    transposed, size = [each.T for each in reversed(matrices)], matrices[0].shape[0]
+    now, last = np.random.default_rng(0).normal(size=size), np.zeros(size)
+    now /= np.linalg.norm(now)
+    diagonal: list[float] = []
+    beside, largest = [0.0], -1.0
+    while True:
+        image = _times(transposed, _times(matrices, now, is_balanced), is_balanced)
+        image -= beside[-1] * last
+        diagonal.append(float(image @ now))
+        image -= diagonal[-1] * now
+        length, count = float(np.linalg.norm(image)), len(diagonal)
+        is_last = length <= 1e-10 * max(diagonal) or count >= 4 * size
+        if is_last or (count >= 16 and count.bit_count() == 1):
+            top = (count - 1, count - 1)
+            scale = max(diagonal) or 1.0  # LAPACK's tolerance is absolute for tiny values
+            bands = np.array(diagonal) / scale, np.array(beside[1:]) / scale
+            before, largest = largest, scale * eigvalsh_tridiagonal(*bands, "i", top)[0]
+            if (
+                is_last
+                or largest - before <= 1e-7 * min(largest, abs(1 - largest)) + 1e-15 * largest
+            ):
+                return math.sqrt(max(largest, 0.0))
+        beside.append(length)
+        now, last = image / length, now

@@ -1,0 +1,110 @@
+"""Reads the cells of a text table, as people and spreadsheets save one."""
+
+import codecs
+import csv
+import math
+import re
+from collections import Counter
+from fractions import Fraction
+from typing import NamedTuple
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)")
+_COMMENT = re.compile(r'[" \t]*(%|//|```|#(?!N/A|[A-Z/0]+[!?]))')  # but #DIV/0! is a cell
+_NETWORKX_DATA = re.compile(r"\s*\{(?:'weight': *(?:np\.\w+\()?([^,})]*)\)?)?\}\s*$")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def decode(data: bytes) -> str:
+    codec = next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if codec == "utf-8-sig" and b"\0" in data[:2]:
+        codec = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(codec)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise ValueError("it is not text. Save a spreadsheet as CSV")
+    return text
+
+
+def number(cell: str) -> float | None:
+    """None for a word. Decimal commas, fractions and percentages are numbers."""
+    text = cell.lower().replace("−", "-").replace(",", ".").replace(" ", "")
+    if _NUMBER.fullmatch(text.removesuffix("%")):
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if match := re.fullmatch(r"([+-]?\d{1,18})/(\d{1,18})", text):
+        return float(Fraction(text)) if int(match[2]) else math.nan
+    return None
+
+
+def read_rows(text: str) -> tuple[list[Row], set[str]]:
+    """The table without its title and its empty rows and columns; and the one-word comments."""
+    lines, notes = {}, set()
+    for index, line in enumerate(re.split(r"\r\n|\r|\n", text.replace("\xa0", " ")), 1):
+        if _COMMENT.match(line):
+            notes.add(line.strip('"#%/ \t,;').lower())
+        elif not line.lower().startswith("sep=") and line.strip(' \t,;|"\x1a'):
+            line = re.sub(r"\s#.*", "", line)
+            lines[index] = _NETWORKX_DATA.sub(lambda match: f" {match[1] or ''}", line)
+    if not lines:
+        raise ValueError("it has no edges and no matrix")
+    delimiter = _delimiter(list(lines.values()))
+    rows = [Row(index, _cells(line, delimiter)) for index, line in lines.items()]
+    rows = _without_title([row for row in rows if row.cells] or rows)
+    indent = min(next((i for i, cell in enumerate(row.cells) if cell), 0) for row in rows)
+    return [Row(row.line, row.cells[indent:]) for row in rows], notes
+
+
+def _delimiter(lines: list[str]) -> str:
+    """Commas come last, as beside any of the others they are decimal."""
+    sample = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines[-20:]]
+    for delimiter in ";\t|,":
+        if 2 * sum(delimiter in line for line in sample) >= len(sample):
+            is_spaced = delimiter == "," and 2 * sum(
+                bool(re.search(r"\d +\d", s)) for s in sample
+            ) > len(sample)
+            return " " if is_spaced else delimiter
+    return " "
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    line = line.replace("\t", " ").strip() if delimiter == " " else line
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        cells = [line]
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _without_title(rows: list[Row]) -> list[Row]:
+    """A title begins with a word, and is of another width than the table."""
+    width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+    def is_title(index: int) -> bool:
+        cells = [cell for cell in rows[index].cells if cell]
+        has_words = bool(cells) and number(cells[0]) is None and len(rows) > index + 1
+        if len(cells) == 1 and width > 1:
+            return has_words
+        is_shorter_header = len(cells) == width - 1 and len(rows) - index == width
+        is_named_edge = cells[0] in {cell for row in rows[index + 1 :] for cell in row.cells[:2]}
+        return (
+            has_words
+            and len(rows[index].cells) != width
+            and not (is_shorter_header or is_named_edge)
+        )
+
+    first = next(index for index in range(len(rows)) if index > 20 or not is_title(index))
+    return rows[first:]
