@@ -51,6 +51,7 @@ bench: install
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/asynchronous.py
 	$(BIN)/python benchmarks/simulation.py
+	$(BIN)/python benchmarks/algorithms.py
 
 catalogue: install
 	$(BIN)/python topology/regenerate.py

@@ -65,6 +65,7 @@ from bluefog_lite.ops.windows.transfers import (
     win_wait,
 )
 from bluefog_lite.ops.windows.updates import win_update, win_update_then_collect
+from bluefog_lite.optim.accum_adam import AccumAdamW
 from bluefog_lite.optim.bluefog import (
     CommunicationType,
     DistributedAdaptThenCombineOptimizer,
@@ -80,9 +81,16 @@ from bluefog_lite.optim.bluefog_windows import (
     DistributedWinPutOptimizer,
 )
 from bluefog_lite.optim.checkpoints import load_checkpoint, save_checkpoint
+from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
 from bluefog_lite.optim.distributed import DistributedOptimizer
 from bluefog_lite.optim.models import averaged, consensus_distance
 from bluefog_lite.optim.rules.base import Step, UpdateRule
+from bluefog_lite.optim.rules.decentlam import DecentLaM
+from bluefog_lite.optim.rules.exact_diffusion import ExactDiffusion
+from bluefog_lite.optim.rules.gradient_tracking import GradientTracking
+from bluefog_lite.optim.rules.push_diging import PushDIGing
+from bluefog_lite.optim.rules.push_sum import PushSum
+from bluefog_lite.optim.rules.quasi_global_momentum import QuasiGlobalMomentum
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
 from bluefog_lite.runtime.neighbors import (
@@ -143,8 +151,11 @@ from bluefog_lite.topology import (
 )
 
 __all__ = [
+    "AccumAdamW",
     "BluefogError",
     "CommunicationType",
+    "Compressor",
+    "DecentLaM",
     "DistributedAdaptThenCombineOptimizer",
     "DistributedAdaptWithCombineOptimizer",
     "DistributedAllreduceOptimizer",
@@ -155,6 +166,7 @@ __all__ = [
     "DistributedPullGetOptimizer",
     "DistributedPushSumOptimizer",
     "DistributedWinPutOptimizer",
+    "ExactDiffusion",
     "ExponentialGraph",
     "ExponentialTwoGraph",
     "FullyConnectedGraph",
@@ -164,20 +176,27 @@ __all__ = [
     "GetInnerOuterRingDynamicSendRecvRanks",
     "GetRecvWeights",
     "GetSendWeights",
+    "GradientTracking",
     "Handle",
     "InferDestinationFromSourceRanks",
     "InferSourceFromDestinationRanks",
+    "Int8",
     "IsRegularGraph",
     "IsTopologyEquivalent",
     "MeshGrid2DGraph",
     "MismatchError",
     "PeerLostError",
+    "PushDIGing",
+    "PushSum",
+    "QuasiGlobalMomentum",
     "RingGraph",
     "Schedule",
+    "Sign",
     "StallError",
     "StarGraph",
     "Step",
     "SymmetricExponentialGraph",
+    "TopK",
     "UpdateRule",
     "allgather",
     "allgather_nonblocking",

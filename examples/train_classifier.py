@@ -27,10 +27,9 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("--dataset", choices=["digits", "mnist", "cifar10"], default="digits")
     add("--model", choices=["mlp", "lenet", "vgg11"], default="mlp")
-    add(
-        "--algorithm", choices=["awc", "atc", "gradient_allreduce", "async_push_sum"], default="awc"
-    )
-    add("--topology", choices=bf.topology.names(), help="default: base2")
+    add("--algorithm", default="awc", help="any that bf.DistributedOptimizer takes")
+    add("--compression", help="bf16, fp16, int8, topk:0.01 or sign")
+    add("--topology", help="a name or a file; by default one that suits the algorithm")
     add("--batch-size", type=int, default=16, help="on each rank")
     add("--epochs", type=int, default=30)
     add("--lr", type=float, default=0.05)
@@ -169,7 +168,11 @@ def main() -> None:
 
     optimizer = torch.optim.SGD(model.parameters(), lr=arguments.lr, momentum=0.9)
     optimizer = bf.DistributedOptimizer(
-        optimizer, model, algorithm=arguments.algorithm, topology=arguments.topology
+        optimizer,
+        model,
+        algorithm=arguments.algorithm,
+        topology=arguments.topology,
+        compression=arguments.compression,
     )
 
     checkpoint = arguments.output / "checkpoint"

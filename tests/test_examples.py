@@ -9,6 +9,7 @@ import pytest
 import torch
 from nbclient import NotebookClient
 
+import bluefog_lite as bf
 from bluefog_lite import topology
 from tests.support import jobs
 
@@ -78,3 +79,18 @@ def test_the_notebook_runs(monkeypatch):
     plot, text = (cell.outputs[-1] for cell in notebook.cells if cell.get("outputs"))
     alone, together = map(int, re.findall(r"(\d+)%", text["text"]))
     assert "image/png" in plot["data"] and alone < 30 and together > 75
+
+
+@pytest.mark.parametrize("task", ["least_squares", "logistic_regression"])
+def test_the_exact_rules_reach_the_optimum_where_plain_gossip_stalls(
+    tmp_path, monkeypatch, capsys, task
+):
+    main = runpy.run_path(str(CONSENSUS.with_name("decentralized_optimization.py")))["main"]
+    flags = ["--task", task, "--max-iters", "330", "--save-plot-file", f"{tmp_path}/a.png"]
+    monkeypatch.setattr("sys.argv", ["example", *flags])
+    try:
+        bf.simulate(main, 4)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    plain, *exact = map(float, re.findall(r"distance (\S+)", capsys.readouterr().out))
+    assert plain > 1e-2 and len(exact) == 3 and max(exact) < 1e-9

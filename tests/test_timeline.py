@@ -40,6 +40,9 @@ def test_operations_activities_and_optimizers_show(tmp_path, monkeypatch, shared
         assert not bf.timeline_end_activity("mine")
         bf.win_create(x, "x")
         bf.win_put(x, "x")
+        bf.win_update("x")
+        bf.shutdown()
+        bf.init()
         optimizer = bf.DistributedNeighborAllreduceOptimizer(
             torch.optim.SGD(model.parameters()), model
         )
@@ -57,7 +60,9 @@ def test_operations_activities_and_optimizers_show(tmp_path, monkeypatch, shared
             f"neighbor_allreduce 'x'/{phase}",
             {"peers": [0, 2], "bytes": 24_000_000},
         ) in found
-    assert {'say "hi"/inner', "win_put from rank 0 to rank 1/transfer"} <= set(paths)
+    assert {'say "hi"/inner', "win_update 'x'", "win_put from rank 0 to rank 1/transfer"} <= set(
+        paths
+    )
     assert paths.count("forward and backward") == paths.count("step") == 1
 
 

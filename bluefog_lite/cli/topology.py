@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for command in (show, compare):
         add = command.add_argument
         add("-n", type=positive, help="ranks; a file has its own number")
+        add("--weights", metavar="RULE", help="in place of its own: metropolis, uniform, …")
         add("--seed", type=int, default=0, help="for random topologies")
         add("--error", type=float, default=1e-6, help="to count the rounds to (default: 1e-6)")
         add("--model-size", type=size, metavar="BYTES", help="without it, bytes count models")
@@ -74,12 +75,20 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _schedules(arguments: argparse.Namespace) -> dict[str, topology.Schedule]:
-    files = [name for name in arguments.names if named.is_path(name)]
-    n = arguments.n or (topology.load(files[0]).size if files else None)
-    schedules = {name: topology.build(name, n or 1, arguments.seed) for name in arguments.names}
-    if n is None:
-        raise ValueError("say how many ranks, as in: -n 16")
-    return schedules
+    def find(name: str, n: int | None) -> topology.Schedule:
+        if named.is_path(name):
+            return topology.load(name, n, weights=arguments.weights)
+        if name == "two_level" and arguments.ranks_per_machine > 1:
+            name += f":{arguments.ranks_per_machine}"
+        if n is None:
+            topology.build(name.partition(":")[0], 1)  # a mistyped name is told first
+            raise ValueError("say how many ranks, as in: -n 16")
+        schedule = topology.build(name, n, arguments.seed)
+        return topology.weighted(schedule, arguments.weights) if arguments.weights else schedule
+
+    sizes = (find(name, None).size for name in arguments.names if named.is_path(name))
+    n = arguments.n or next(sizes, None)
+    return {name: find(name, n) for name in arguments.names}
 
 
 def _facts(schedule: topology.Schedule, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 A probe follows the waits. Each rank that gets it works out what must happen here before the
 sender can have what it needs, and passes the probe to the peers that this is waiting for. If it
-comes back to the wait that it started from, that wait can never end. A rank that is earlier in a fixed
-order sends its own probe in place of a later one's, so that only one goes all the way round.
+comes back to the wait that it started from, that wait can never end. A rank that is earlier in a
+fixed order sends its own probe in place of a later one's, so that only one goes all the way round.
 
 The operations on the cycle are then void on all ranks. One that a rank has yet to call fails when
 it does, rather than mix what its peers sent before the error.

@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
+import torch
+
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
@@ -62,6 +64,7 @@ class Engine:
         self.has_left = False
         self.serve: Callable[[Parcel], None] | None = None  # starts this rank's side of a request
         self.is_serving = False  # so requests may come at any time
+        self.windowed: dict[str, torch.Tensor] = {}  # what peers may read at any time, by name
         self.make_operation: Callable[[Engine, Identity, Task], Operation] = Operation
         self.stalls = StallMonitor(self)
         self.links: dict[int, Link] = {}

@@ -9,6 +9,7 @@ import json
 import os
 import threading
 import time
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ class Timeline:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
         self._file = path.open("wb", buffering=0)
+        weakref.finalize(self, self._file.close).atexit = False
         self._rank = rank
         self._length = 0
         self._lock = threading.RLock()
@@ -69,16 +71,15 @@ class Timeline:
         event = {"ph": "X", "name": name, "tid": row, "ts": start, "dur": stop - start}
         self._write({**event, "args": args})
 
-    def close(self) -> None:
-        with self._lock:
-            self._file.close()
-
     def _write(self, event: dict[str, Any]) -> None:
         text = json.dumps({**event, "pid": self._rank}).encode()
         with self._lock:
             text = (b",\n" if self._length else b"[\n") + text
             try:
-                os.pwrite(self._file.fileno(), text + _END, self._length)
+                fd = self._file.fileno()
+                if os.pwrite(fd, text + _END, self._length) < len(text + _END):
+                    os.ftruncate(fd, self._length + os.pwrite(fd, _END, self._length))
+                    raise OSError("the disk is full")
                 self._length += len(text)
             except (OSError, ValueError):  # a full disk must not end the training
                 self._file.close()

@@ -1,5 +1,6 @@
 """The user's tensor, or list of tensors, on its way to bytes and back."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +30,11 @@ class Operand:
             _check(tensor, in_place)
         self.layout = layout_for(tuple([(tensor.dtype, tensor.shape) for tensor in self.tensors]))
         self.is_plain = not self.is_list and is_plain(given)
+        if in_place and self.is_plain and engine.windowed:  # a get must not see it half written
+            memories = [
+                each.untyped_storage().data_ptr() for each in list(engine.windowed.values())
+            ]
+            self.is_plain = given.untyped_storage().data_ptr() not in memories
         self._engine = engine
 
     def require_averageable(self) -> None:
@@ -76,7 +82,8 @@ class Operand:
         """The values in a buffer from the pool: written over the user's tensors, or as new ones."""
         layout = layout or self.layout
         if in_place:
-            layout.unpack(source, self.tensors, self._engine.mixer)
+            with self._engine.lock if self._engine.windowed else contextlib.nullcontext():
+                layout.unpack(source, self.tensors, self._engine.mixer)
             return self.given
         if not self.is_list and layout.nbytes <= POOLED_ABOVE:  # in torch's own, resizable memory
             result = layout.views_of(source.view)[0].to(self.given.dtype, copy=True)

@@ -18,6 +18,7 @@ from bluefog_lite.runtime.context import Call
 
 Parameters = Mapping[str, Any] | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
+WRAPPER_KEY = "bluefog"  # in an optimizer's state dict
 _BUCKET_BYTES = 64 << 20  # bounds the memory that a large model needs
 
 
@@ -57,7 +58,9 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
         is_root, state = call.context.rank == root, optimizer.state_dict()
         groups = [group["params"] for group in optimizer.param_groups]
         tensors: list[torch.Tensor] = []
-        text = b""
+        text, own = b"", {}
+        if wrappers := state.get(WRAPPER_KEY):  # a rule's state holds only beside the others'
+            own = {key: wrappers.pop(key) for key in ("rule", "weights") if key in wrappers}
         if is_root:
             state["param_groups"] = list(map(_plain_options, state["param_groups"]))
             state["defaults"] = _plain_options(optimizer.defaults)
@@ -72,8 +75,9 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
     for bucket in in_buckets(tensors):
         broadcast_(bucket, root)
     if theirs is not None:
-        for group, own in zip(theirs["param_groups"], state["param_groups"], strict=True):
-            group.update({key: value for key, value in own.items() if key not in group})
+        for group, mine in zip(theirs["param_groups"], state["param_groups"], strict=True):
+            group.update({key: value for key, value in mine.items() if key not in group})
+        theirs.get(WRAPPER_KEY, {}).update(own)
         optimizer.defaults.update(theirs.pop("defaults"))
         optimizer.load_state_dict(theirs)
 

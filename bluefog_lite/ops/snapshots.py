@@ -140,7 +140,7 @@ def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
         change = engine.pool.take(bucket.nbytes)
         segments = [(bucket.dtype, bucket.nbytes)]
         exchange.sink = Mix(change, snapshot, mixing.position, (tuple(weights), 1.0), segments)
-        return _Finished(call.start(task, False), lambda _: bucket.add([change.view], (1.0,)))
+        return Finished(call.start(task, False), lambda _: bucket.add([change.view], (1.0,)))
     exchange.sink = sink = _Held(bucket, snapshot, mixing.position, weights)
     task.is_held = True
     task.is_passive = not remote and all(map(engine.router.is_local, mixing.destinations))
@@ -156,13 +156,15 @@ def start_correction_by(bucket: Bucket, average: Callable[[Any], Handle[Any]]) -
             bucket.add_flat(flat, -1.0)  # first, so that an unchanged X is rounded only once
             bucket.add_flat(mean, 1.0)
 
-        return _Finished(average(flat), replace)
+        return Finished(average(flat), replace)
     snapshot = bucket.snapshot()
     handle = average(as_tensor(snapshot.view, bucket.dtype))
-    return _Finished(handle, lambda mean: bucket.add([bytes_of(mean), snapshot.view], (1.0, -1.0)))
+    return Finished(handle, lambda mean: bucket.add([bytes_of(mean), snapshot.view], (1.0, -1.0)))
 
 
-class _Finished:
+class Finished:
+    """A correction that `use` makes from the result of an ordinary operation."""
+
     def __init__(self, handle: Handle[Any], use: Callable[[Any], None]) -> None:
         self._pending = [(handle, use)]
 

@@ -1,39 +1,52 @@
 """Bluefog's asynchronous optimizers, on the same wrapper. All ranks make them at the same time."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch.optim import Optimizer
 
 from bluefog_lite.engine.windows.requests import ACCUMULATE, GET, PUT
 from bluefog_lite.optim.bluefog import BluefogOptimizer, CommunicationType
-from bluefog_lite.optim.mailboxes import Copies, PushSum
+from bluefog_lite.optim.mailboxes import Copies, Shares
 from bluefog_lite.optim.models import Models
 from bluefog_lite.optim.routes import Route
 from bluefog_lite.optim.rules.adapt_with_combine import AdaptWithCombine
 from bluefog_lite.optim.rules.async_push_sum import AsyncPushSum
+from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.barrier import barrier
 
 
 class WindowOptimizer(BluefogOptimizer):
-    """It keeps the topology that was set when it was made."""
-
     force_barrier = False
 
     def __init__(self, optimizer: Optimizer, model: Models, verb: str, passes: int) -> None:
         rule = AsyncPushSum() if verb == ACCUMULATE else AdaptWithCombine()
         super().__init__(optimizer, model, rule, CommunicationType.neighbor_allreduce, passes)
         self._verb = verb
-        kind, context = PushSum if verb == ACCUMULATE else Copies, self._context
+        kind, context = Shares if verb == ACCUMULATE else Copies, self._context
         self._mailboxes = kind(context, context.topology, self._buckets(self._parameters()))
 
     def unregister_window(self) -> None:
         """Frees its windows. It can take no step afterwards."""
-        assert self._mailboxes is not None
-        self._mailboxes.close()
+        Wrapper._make_way(self)
+
+    _make_way = unregister_window
+
+    def _holds_the_topology(self) -> bool:
+        return self._mailboxes is not None and self._mailboxes.is_open
+
+    def _step(
+        self, is_due: bool, adapt: Callable[[], Any] | None, has_closure: bool = False
+    ) -> Any:
+        if not self._holds_the_topology() and self._parameters():
+            raise RuntimeError("this optimizer has been unregistered, or replaced by a newer one")
+        return super()._step(is_due, adapt, has_closure)
 
     def _route(self) -> Route | None:
         mailboxes, verb = self._mailboxes, self._verb
         if self.communication_type is CommunicationType.empty:
             return None
-        if isinstance(mailboxes, PushSum):
+        if isinstance(mailboxes, Shares):
             if self.force_barrier:
                 self._context.requests.wait_for_own()
                 barrier()

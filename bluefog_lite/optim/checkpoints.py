@@ -21,8 +21,9 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from bluefog_lite.ops.parameters import WRAPPER_KEY
 from bluefog_lite.optim.models import Models, modules_of
-from bluefog_lite.optim.wrapper import STATE_KEY, Wrapper
+from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime import generators
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import Call
@@ -172,7 +173,7 @@ def _read(file: Path) -> Any:
 def _mean_state(files: list[Path]) -> dict[str, Any]:
     states = [_read(file) for file in files]
     first = states[0]
-    optimizer = {key: value for key, value in first["optimizer"].items() if key != STATE_KEY}
+    optimizer = {key: value for key, value in first["optimizer"].items() if key != WRAPPER_KEY}
     optimizer["state"] = _mean([state["optimizer"]["state"] for state in states])
     models = [
         _mean(list(each)) for each in zip(*(state["models"] for state in states), strict=True)

@@ -4,24 +4,18 @@ import torch
 
 from bluefog_lite.ops.parameters import broadcast_parameters
 from bluefog_lite.optim.agreement import describe, require_alike
-from bluefog_lite.optim.mailboxes import PushSum
+from bluefog_lite.optim.combinations import choose_rule, suited
+from bluefog_lite.optim.compressed import Choco, HalfWidth
+from bluefog_lite.optim.compressors import Compressor, choose_compression
+from bluefog_lite.optim.mailboxes import Shares
 from bluefog_lite.optim.models import Models, shared_tensors
 from bluefog_lite.optim.routes import Neighbors, Route, everyone
-from bluefog_lite.optim.rules.adapt_then_combine import AdaptThenCombine
-from bluefog_lite.optim.rules.adapt_with_combine import AdaptWithCombine
 from bluefog_lite.optim.rules.async_push_sum import AsyncPushSum
 from bluefog_lite.optim.rules.base import UpdateRule
-from bluefog_lite.optim.rules.gradient_allreduce import GradientAllreduce
+from bluefog_lite.optim.rules.outer import MakeOptimizer, Outer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
 from bluefog_lite.topology.families import whole_number
-
-RULES: dict[str, type[UpdateRule]] = {
-    "awc": AdaptWithCombine,
-    "atc": AdaptThenCombine,
-    "gradient_allreduce": GradientAllreduce,
-    "async_push_sum": AsyncPushSum,
-}
 
 
 class DistributedOptimizer(Wrapper):
@@ -32,13 +26,18 @@ class DistributedOptimizer(Wrapper):
     Args:
         optimizer: The optimizer to use. It is kept as `.optimizer`, and never rebuilt.
         model: The module, or a list of modules, whose forward pass starts the exchange.
-        algorithm: "awc", "atc", "gradient_allreduce", "async_push_sum", or an `UpdateRule`.
+        algorithm: "awc", "atc", "gradient_allreduce", "async_push_sum", "exact_diffusion",
+            "gradient_tracking", "push_sum", "push_diging", "quasi_global_momentum", "decentlam",
+            or an `UpdateRule`.
         topology: Anything that `set_topology` takes. By default the one given to `init` or
-            `set_topology`, and if there is none "base2"; for "async_push_sum", "exponential".
+            `set_topology`, and if there is none, one that suits the algorithm: for most, "base2".
         hierarchical: Average within each machine, and use the topology between machines.
         local_steps: Communicate only in every so-manyth call of `step`.
         global_average_every: Every so-manyth communication is the exact mean over all ranks.
         broadcast: Start all ranks from rank 0's parameters and buffers.
+        outer_optimizer: A function from parameters to an optimizer, which takes the ranks' mixed
+            change over the local steps for its gradient.
+        compression: "bf16", "fp16", "int8", "topk:0.01", "sign", or a `Compressor`.
     """
 
     def __init__(
@@ -52,72 +51,85 @@ class DistributedOptimizer(Wrapper):
         local_steps: int = 1,
         global_average_every: int | None = None,
         broadcast: bool = True,
+        outer_optimizer: MakeOptimizer | None = None,
+        compression: str | Compressor | None = None,
     ) -> None:
-        rule = _rule(algorithm)
         period = global_average_every
         period = None if period is None else whole_number("global_average_every", period, 1)
         local_steps = whole_number("local_steps", local_steps, 1)
-        is_plain = topology is None and not hierarchical and local_steps == 1 and period is None
-        if rule.averages_gradients and not is_plain:
-            raise ValueError(
-                "gradient allreduce is over all ranks in every step, so it takes no topology, "
-                "hierarchical, local_steps or global_average_every. For local SGD, use "
-                'algorithm="atc" with topology="full".'
-            )
-        is_async = isinstance(rule, AsyncPushSum)
-        if is_async and (hierarchical or period):
-            raise ValueError(
-                "async_push_sum never waits for other ranks, so it takes no hierarchical or "
-                'global_average_every. Those work with algorithm="awc".'
-            )
+        packing = choose_compression(compression)
+        options = {
+            "topology": topology is not None,
+            "hierarchical": bool(hierarchical),
+            "local_steps": local_steps > 1 and local_steps,
+            "global_average_every": period,
+            "compression": packing,
+        }
+        options = {name: value for name, value in options.items() if value}
+        rule, self._title = choose_rule(algorithm, outer_optimizer, options)
+        rule.check(optimizer)
         super().__init__(optimizer, model, rule)
-        context = self._context
-        self._local_steps, self._global_period = local_steps, period
+        context, parameters = self._context, self._parameters()
+        if packing is not None and any(each.is_complex() for each in parameters):
+            raise ValueError("compression takes no complex parameters: leave it out")
+        self._local_steps, self._global_period, self._packing = local_steps, period, packing
         self._is_hierarchical, self._is_given = bool(hierarchical), topology is not None
-        nodes = (
+        self._nodes = (
             (len(context.machines.members), "machines") if hierarchical else (context.size, "ranks")
         )
-        self._topology = Topology("base2" if topology is None else topology, False, *nodes)
-        if is_async and topology is None:
-            self._topology = context.topology
+        own = rule.default_topology if topology is None else topology
+        self._own_topology = Topology(own, False, *self._nodes)
+        self._suited: tuple[Topology, Topology] | None = None
+        in_force = self._topology()
 
-        tensors = shared_tensors(self._modules, context, extra=self._parameters())
-        gossips = {id(parameter) for parameter in self._parameters()}
+        tensors = shared_tensors(self._modules, context, extra=parameters)
+        gossips = set(map(id, parameters))
+        compressor = type(packing).__name__ if isinstance(packing, Compressor) else packing
         facts = [
             f"the algorithm {type(rule).__name__}",
-            self._topology.summary(),
+            in_force.summary(),
             f"hierarchical={bool(hierarchical)}, {local_steps=}, global_average_every={period}",
             f"broadcast={bool(broadcast)}",
+            f"compression={compressor} {getattr(packing, 'gamma', '')}",
             *(describe(name, t) + ", trained" * (id(t) in gossips) for name, t in tensors.items()),
         ]
         require_alike("DistributedOptimizer", context.rank, facts)
-        if context.rank == 0 and self._is_given and not is_async:  # it makes its own weights
-            self._topology.warn_of_flaws(stacklevel=3)
         if broadcast:
             broadcast_parameters(tensors, root_rank=0)
-        if is_async:
-            self._mailboxes = PushSum(context, self._topology, self._buckets(self._parameters()))
+        if isinstance(rule, AsyncPushSum):  # it makes its own weights
+            self._mailboxes = Shares(context, in_force, self._buckets(parameters))
+        elif context.rank == 0 and self._is_given:
+            in_force.warn_of_flaws(stacklevel=3)
+        if isinstance(rule, Outer):
+            rule.has_one_start = bool(broadcast) and self._is_given and in_force.is_full
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         return (self._counters["steps"] + 1) % self._local_steps == 0
 
+    def _topology(self) -> Topology:
+        context = self._context
+        given = context.machine_topology if self._is_hierarchical else context.topology
+        if self._is_given or given is None or not given.is_chosen:
+            given = self._own_topology
+        if self._suited is not None and self._rule.needs == "fixed and symmetric":
+            return self._suited[1]  # the rule's state holds for that W alone
+        if self._suited is None or self._suited[0] is not given:
+            schedule = suited(self._rule, self._title, given.schedule)
+            is_same = schedule is given.schedule
+            self._suited = given, given if is_same else Topology(schedule, True, *self._nodes)
+        return self._suited[1]
+
     def _route(self) -> Route:
-        if isinstance(self._mailboxes, PushSum):
+        if isinstance(self._mailboxes, Shares):
             return self._mailboxes
-        round, context = self._counters["rounds"], self._context
+        round, rank, topology = self._counters["rounds"], self._context.rank, self._topology()
         if self._global_period and (round + 1) % self._global_period == 0:
             return everyone
-        in_force = context.machine_topology if self._is_hierarchical else context.topology
-        if self._is_given or in_force is None or not in_force.is_chosen:
-            in_force = self._topology
-        return Neighbors(in_force, round, self._is_hierarchical)
-
-
-def _rule(algorithm: str | UpdateRule) -> UpdateRule:
-    if isinstance(algorithm, UpdateRule):
-        return algorithm
-    if not isinstance(algorithm, str):
-        raise TypeError(f"algorithm must be a name or an instance of UpdateRule, not {algorithm!r}")
-    if algorithm not in RULES:
-        raise ValueError(f"algorithm must be one of {', '.join(RULES)}, not {algorithm!r}")
-    return RULES[algorithm]()
+        weights = topology.schedule[round % len(topology.schedule)]
+        if isinstance(self._packing, Compressor):
+            return Choco(weights, rank, self._packing, self._rule_state)
+        if self._packing is not None:
+            return HalfWidth(weights, rank, self._packing)
+        if isinstance(self._rule, Outer) and topology.is_full and not self._is_hierarchical:
+            return everyone
+        return Neighbors(topology, round, self._is_hierarchical)

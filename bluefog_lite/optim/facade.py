@@ -58,7 +58,8 @@ class OptimizerFacade(torch.optim.Optimizer):
     def _evaluates_once(self) -> bool:
         """Whether the inner step is known to call a closure only once, before all else."""
         kind = type(self.optimizer)
-        return kind.__module__.startswith("torch.optim.") and kind is not torch.optim.LBFGS
+        is_known = kind.__module__.startswith(("torch.optim.", "bluefog_lite."))
+        return is_known and kind is not torch.optim.LBFGS
 
     def _is_additive(self) -> bool:
         inner: Any = self.optimizer

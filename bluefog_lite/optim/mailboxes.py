@@ -20,20 +20,18 @@ _LEAST_WEIGHT = 0.5
 
 
 class _Later:
-    def __init__(self, apply: Callable[[], None]) -> None:
+    def __init__(self, apply: Callable[[], None], end: Callable[[], object] = bool) -> None:
         self.apply = apply
+        self._end = end
 
     def wait(self) -> None:
-        pass
+        self._end()
 
-    def discard(self) -> None:
-        pass
+    discard = wait
 
 
 class Mailboxes:
     """A window for each type of parameter. They have no names, and go when the optimizer does."""
-
-    zero_init = False
 
     def __init__(self, context: Context, topology: Topology, buckets: list[Bucket]) -> None:
         self._context = context
@@ -44,13 +42,15 @@ class Mailboxes:
         for bucket in buckets:
             with Call(among=CREATING) as call:
                 description = f"{type(self).__name__} for {bucket.text}"
-                read = _always(NOTHING if self.zero_init else bucket.snapshot())
-                window = open_window(
-                    call, description, topology, bucket.dtype, read, self.zero_init
-                )
+                read = _live(context, bucket)
+                window = open_window(call, description, topology, bucket.dtype, read, True)
             self._windows[bucket.dtype, bucket.nbytes] = window
         # The garbage collector may run inside the engine, so it only makes a note.
         weakref.finalize(self, context.orphaned_windows.extend, self._windows.values())
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._windows)
 
     def close(self) -> None:
         while self._windows:
@@ -74,9 +74,9 @@ class Copies(Mailboxes):
         named = Named(context, "of the optimizer", window, bucket.tensors[0])
         weights = named.weights(argument, given, outward=verb == PUT)
         with context.engine.lock:
-            first, window.read = window.read(), _always(snapshot)
+            window.read = lambda: snapshot  # until the step has ended, so that no get sees half
             for slot in window.slots.values():
-                if slot.values is first:  # the model may have been loaded since
+                if not slot.version:  # nothing has come yet
                     slot.put(snapshot)
 
         def request() -> Handle[bool]:
@@ -101,17 +101,15 @@ class Copies(Mailboxes):
                 terms = [(snapshot.view, own - 1), *window.terms(sources).values()]
                 bucket.add([view for view, _ in terms], tuple(weight for _, weight in terms))
 
-        return _Later(apply)
+        return _Later(apply, lambda: setattr(window, "read", _live(context, bucket)))
 
 
-class PushSum(Mailboxes):
+class Shares(Mailboxes):
     """The parameters are X = U/w. A rank adds its step to U, takes in its slots, and sends shares.
 
     It sends a neighbor nothing more until that has read the last share. So a slow or finished rank
     does not soak up the weight, and no rank ever waits.
     """
-
-    zero_init = True
 
     def __init__(self, context: Context, topology: Topology, buckets: list[Bucket]) -> None:
         super().__init__(context, topology, buckets)
@@ -138,6 +136,14 @@ class PushSum(Mailboxes):
             AllOf(done).wait()
 
         return _Later(apply)
+
+    def step_locally(self, buckets: list[Bucket], adapt: Callable[[], Any]) -> Any:
+        """Between communications too, a step must move U, and so X by 1/w times as much."""
+        before, loss = [bucket.snapshot() for bucket in buckets], adapt()
+        for bucket, old in zip(buckets, before, strict=True):
+            more, new = 1 / self._window(bucket).p - 1, bucket.snapshot()
+            bucket.add([new.view, old.view], (more, -more))
+        return loss
 
     def settle(self, buckets: list[Bucket], consume: bool) -> list[float]:
         """All ranks call it. X takes in all that is in flight, and the new weights are returned."""
@@ -181,5 +187,13 @@ class PushSum(Mailboxes):
         context.progress.hand_over()
 
 
-def _always(values: Buffer) -> Callable[[], Buffer]:
-    return lambda: values
+def _live(context: Context, bucket: Bucket) -> Callable[[], Buffer]:
+    """For the progress thread, so on aliases that keep their memory whatever the user does."""
+
+    def read() -> Buffer:
+        now = Bucket(context.engine, [tensor.detach() for tensor in bucket.tensors])
+        if (now.dtype, now.nbytes) != (bucket.dtype, bucket.nbytes):
+            raise RuntimeError("the parameters have changed their size or type")
+        return now.snapshot()
+
+    return read

@@ -1,6 +1,7 @@
 """One `optimizer.step()`, as an update rule sees it."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,29 +12,63 @@ from bluefog_lite.ops.snapshots import Correction
 class RunningStep:
     def __init__(
         self,
+        optimizer: torch.optim.Optimizer,
         parameters: list[torch.Tensor],
         state: dict[str, Any],
-        start: Callable[[Sequence[torch.Tensor]], list[Correction]],
+        start: Callable[[Sequence[torch.Tensor]], list[Correction]] | None,
         started: list[Correction] | None,
-        adapt: Callable[[], Any],
+        adapt: Callable[[], Any] | None,
         has_closure: bool,
         is_additive: bool,
     ) -> None:
         """`start` begins this round's exchange. `started` is the one from the forward pass."""
         self.parameters = parameters
         self.state = state
+        self.communicates = start is not None
         self.is_additive = is_additive
         self.loss: Any = None
-        self._start = start
+        self._optimizer = optimizer
+        self._start = start or (lambda tensors: [])
         self._started = started
         self._adapt = adapt
         self._has_closure = has_closure
         self._corrections: list[Correction] = []
         self._put_off: list[Correction] = []
 
-    def adapt(self) -> None:
-        with torch.set_grad_enabled(self._has_closure):
-            self.loss = self._adapt()
+    @property
+    def gradients(self) -> list[torch.Tensor]:
+        if self._has_closure:
+            raise TypeError("this algorithm needs the gradient before the step, and so no closure")
+        found = [x.grad if self._adapt else None for x in self.parameters]
+        pairs = zip(self.parameters, found, strict=True)
+        return [torch.zeros_like(x) if g is None else g.to_dense() for x, g in pairs]
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for _, group in self._places]
+
+    def buffers(
+        self, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
+    ) -> list[torch.Tensor]:
+        kept = self.state.setdefault(name, {})
+        for x, (place, _) in zip(self.parameters, self._places, strict=True):
+            if place not in kept:
+                kept[place] = start(x.detach())
+            elif kept[place].device != x.device:  # a checkpoint loads on the host
+                kept[place] = kept[place].to(start(x.detach()).device)
+        return [kept[place] for place, _ in self._places]
+
+    def adapt(self, gradients: Sequence[torch.Tensor] | None = None) -> None:
+        if self._adapt is not None:
+            own = [] if gradients is None else [(x, x.grad) for x in self.parameters]
+            try:
+                for (x, _), gradient in zip(own, gradients or (), strict=True):
+                    x.grad = gradient.clone() if x.requires_grad else None  # it may be overwritten
+                with torch.set_grad_enabled(self._has_closure):
+                    self.loss = self._adapt()
+            finally:
+                for x, original in own:
+                    x.grad = original
         self._has_closure = False
         self._apply(self._put_off)
 
@@ -60,3 +95,10 @@ class RunningStep:
     def _apply(self, corrections: list[Correction]) -> None:
         while corrections:
             corrections.pop(0).apply()
+
+    @cached_property
+    def _places(self) -> list[tuple[int, dict[str, Any]]]:
+        """Each parameter's group, and its number, which stays when others are unfrozen."""
+        members = [(x, group) for group in self._optimizer.param_groups for x in group["params"]]
+        places = {id(x): (place, group) for place, (x, group) in enumerate(members)}
+        return [places[id(x)] for x in self.parameters]

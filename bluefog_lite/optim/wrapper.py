@@ -11,13 +11,13 @@ import torch
 
 from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.allreduce import allreduce
-from bluefog_lite.ops.parameters import broadcast_optimizer_state, broadcast_parameters
+from bluefog_lite.ops.parameters import WRAPPER_KEY, broadcast_optimizer_state, broadcast_parameters
 from bluefog_lite.ops.snapshots import Buckets, Correction, Void
 from bluefog_lite.optim.facade import OptimizerFacade
 from bluefog_lite.optim.gradients import GradientAverager
 from bluefog_lite.optim.hooks import Hooks, after_backward, is_in_backward
 from bluefog_lite.optim.joining import Event, Join
-from bluefog_lite.optim.mailboxes import Mailboxes, PushSum
+from bluefog_lite.optim.mailboxes import Mailboxes, Shares
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.routes import Route
 from bluefog_lite.optim.rules.base import UpdateRule
@@ -25,7 +25,6 @@ from bluefog_lite.optim.step import RunningStep
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.context import current, slot
 
-STATE_KEY = "bluefog"
 _STATE_VERSION = 1
 
 Closure = Callable[[], Any]
@@ -105,14 +104,14 @@ class Wrapper(OptimizerFacade):
         """The inner optimizer's, with one more key. It does not communicate."""
         own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
         own["trained"] = [id(each) in self._trained for each in self._all_parameters()]
-        if isinstance(self._mailboxes, PushSum):
+        if isinstance(self._mailboxes, Shares):
             own["weights"] = self._mailboxes.weights
-        return {**self.optimizer.state_dict(), STATE_KEY: own}
+        return {**self.optimizer.state_dict(), WRAPPER_KEY: own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes a plain optimizer's, and then starts from round 0."""
         inner = dict(state_dict)
-        own = inner.pop(STATE_KEY, {})
+        own = inner.pop(WRAPPER_KEY, {})
         if own.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError("this state is from a newer bluefog_lite: upgrade to load it")
         gossips = [group.get("gossip", True) for group in self.optimizer.param_groups]
@@ -126,7 +125,7 @@ class Wrapper(OptimizerFacade):
         self._trained.update(id(parameter) for parameter, is_trained in flagged if is_trained)
         if self._started:  # its snapshot is of the model from before, but peers count on it
             self._started = [Void(correction) for correction in self._started]
-        if isinstance(self._mailboxes, PushSum):
+        if isinstance(self._mailboxes, Shares):
             self._mailboxes.weights = own.get("weights", [])
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
@@ -137,13 +136,15 @@ class Wrapper(OptimizerFacade):
         return None
 
     def _make_way(self) -> None:
-        """For a newer wrapper of the same parameters. This one still works, without overlap."""
+        """For a newer wrapper of the same parameters. If synchronous, this one still works."""
         self._hooks.remove()
+        if self._mailboxes is not None:  # their weights and slots would be of other values
+            self._mailboxes.close()
 
     def _parameters(self) -> list[torch.Tensor]:
         """Those that gossip, and have ever been trainable. One that is frozen for a while stays."""
         groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
-        parameters = [parameter for group in groups for parameter in group["params"]]
+        parameters = list({id(each): each for group in groups for each in group["params"]}.values())
         trained = self._trained
         if new := [each for each in parameters if id(each) not in trained]:
             trained.update(id(each) for each in new if each.requires_grad)
@@ -180,12 +181,15 @@ class Wrapper(OptimizerFacade):
             parameters = self._parameters()
             if is_due and self._rule.overlaps and not started:  # no hook has fired
                 started = self._start(parameters)
+            if adapt and not is_due and isinstance(self._mailboxes, Shares):
+                adapt = partial(self._mailboxes.step_locally, self._buckets(parameters), adapt)
             step = RunningStep(
+                self.optimizer,
                 parameters,
                 self._rule_state,
-                self._start if is_due else lambda tensors: [],
+                self._start if is_due else None,
                 started,
-                adapt or (lambda: None),
+                adapt,
                 has_closure,
                 self._is_additive(),
             )
@@ -224,11 +228,15 @@ class Wrapper(OptimizerFacade):
 
     def _in_flight(self) -> list[torch.Tensor]:
         """The parameters of which a share may be on its way between ranks."""
-        return self._parameters() if isinstance(self._mailboxes, PushSum) else []
+        is_pushing = isinstance(self._mailboxes, Shares) and self._mailboxes.is_open
+        return self._parameters() if is_pushing else []
+
+    def _holds_the_topology(self) -> bool:
+        return False
 
     def _settle(self, consume: bool) -> list[tuple[list[torch.Tensor], float]]:
-        """For push-sum, as `PushSum.settle`: the parameters of each type, and their weight."""
-        if not isinstance(self._mailboxes, PushSum):
+        """For push-sum, as `Shares.settle`: the parameters of each type, and their weight."""
+        if not isinstance(self._mailboxes, Shares) or not self._mailboxes.is_open:
             return []
         buckets = self._buckets(self._parameters())
         weights = self._mailboxes.settle(buckets, consume)

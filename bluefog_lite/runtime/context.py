@@ -67,6 +67,7 @@ class Slot:
     def __init__(self, join: Callable[[], Context] | None = None) -> None:
         self.context: Context | None = None
         self.join = join  # in place of joining the process's real job
+        self.timeline: Timeline | None = None  # it goes on after a new `init`
         self.why_empty = "call bf.init() first"
 
 

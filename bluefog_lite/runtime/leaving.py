@@ -56,8 +56,6 @@ def leave(context: Context, patience: float = math.inf) -> None:
         raise
     engine.router.close_local()
     engine.pool.close()
-    if context.timeline is not None:
-        context.timeline.close()
 
 
 def abort(context: Context) -> None:

@@ -75,7 +75,8 @@ def init(
         if wanted.summary() == context.topology.summary():
             context.topology = wanted  # nothing changes, so the other ranks need not be calling
             return
-    set_topology(given, is_weighted)
+    if not set_topology(given, is_weighted):
+        warnings.warn("bf.init keeps the old topology, as windows exist", stacklevel=2)
 
 
 def join(mine: Slot, options: Options) -> Context:

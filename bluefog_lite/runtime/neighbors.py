@@ -1,5 +1,6 @@
 """Setting the topology, and asking about it."""
 
+import gc
 import operator
 
 from bluefog_lite.runtime.barrier import meet
@@ -27,7 +28,9 @@ def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bo
     with Call(among=SETTING_UP) as call:
         context = call.context
         new = Topology(topology, is_weighted, context.size, "ranks")
-        if context.windows and not IsTopologyEquivalent(new.graph(), context.topology.graph()):
+        if _has_windows(context) and not IsTopologyEquivalent(
+            new.graph(), context.topology.graph()
+        ):
             meet(call, "set_topology while it has windows")
             return False
         _agree(call, "set_topology", new)
@@ -100,6 +103,15 @@ def machine_topology(context: Context) -> Topology:
     if context.machine_topology is None:
         context.machine_topology = Topology(None, False, len(context.machines.members), "machines")
     return context.machine_topology
+
+
+def _has_windows(context: Context) -> bool:
+    def an_optimizer_has() -> bool:
+        return any(each._holds_the_topology() for each in list(context.optimizers.values()))
+
+    if an_optimizer_has():
+        gc.collect()  # or ranks could differ on one that has been dropped
+    return bool(context.windows) or an_optimizer_has()
 
 
 def checked_round(round: int | None) -> int | None:

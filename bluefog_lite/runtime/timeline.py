@@ -8,21 +8,21 @@ from pathlib import Path
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.context import Context, current
+from bluefog_lite.runtime.context import Context, current, slot
 
 
 def follow_timeline_variable(context: Context) -> None:
-    prefix, old = settings.text("BLUEFOG_TIMELINE"), context.timeline
-    path = Path(f"{prefix}{context.rank}.json").absolute()
-    if not prefix or (old is not None and old.path == path):
+    prefix, mine = settings.text("BLUEFOG_TIMELINE"), slot.get()
+    if not prefix:
         return
-    try:
-        context.timeline = Timeline(path, context.rank)
-    except OSError as error:
-        raise BluefogError(f"BLUEFOG_TIMELINE: cannot write {path}: {error.strerror}") from None
-    context.engine.make_operation = partial(TracedOperation, context.timeline)
-    if old is not None:
-        old.close()
+    path = Path(f"{prefix}{context.rank}.json").absolute()
+    if mine.timeline is None or mine.timeline.path != path or not path.exists():
+        try:
+            mine.timeline = Timeline(path, context.rank)
+        except OSError as error:
+            raise BluefogError(f"BLUEFOG_TIMELINE: cannot write {path}: {error.strerror}") from None
+    context.timeline = mine.timeline
+    context.engine.make_operation = partial(TracedOperation, mine.timeline)
 
 
 def timeline_start_activity(tensor_name: str, activity_name: str) -> bool:

@@ -21,6 +21,7 @@ class Topology:
     def __init__(self, given: TopologyLike, is_weighted: bool, size: int, nodes: str) -> None:
         self._graph: DiGraph | None = None
         self.is_chosen = given is not None
+        self.is_full = isinstance(given, str) and given == "full"
         self.is_weighted = bool(is_weighted) or isinstance(given, str | os.PathLike | Schedule)
         if given is None or isinstance(given, str | os.PathLike):
             self.schedule = build("exponential" if given is None else given, size)

@@ -26,7 +26,8 @@ def spectral_gap(topology: Any, round: int | None = None) -> float:
     schedule = as_schedule(topology)
     if round is not None:
         schedule = Schedule([schedule[round % len(schedule)]])
-    return 1 - math.pow(_distance(schedule, len(schedule)), 1 / len(schedule))
+    norm, shrink = _scaled_distance(schedule, len(schedule))
+    return 1 - math.pow(norm, 1 / len(schedule)) * shrink
 
 
 def error_after(topology: Any, rounds: int) -> float:
@@ -49,7 +50,7 @@ def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
     period, rate = len(schedule), _distance(schedule, len(schedule))
     if schedule.size == 1:
         return 0
-    if rate > 1 - _ROUNDING or not _is_doubly_stochastic(schedule):
+    if rate > 1 - _ROUNDING or not is_doubly_stochastic(schedule):
         return math.inf
     before = period * max(0, math.ceil(math.log(error) / math.log(max(rate, 1e-300))) - 1)
     last = range(before, before + period)
@@ -92,7 +93,7 @@ def properties(
         bytes_across_machines=model_bytes * float(np.mean([sent.sum() for sent, _ in machines])),
         is_row_stochastic=all(_sums_rows_to_1(each) and _is_positive(each) for each in schedule),
         is_column_stochastic=schedule.keeps_mean() and all(map(_is_positive, schedule)),
-        is_symmetric=all(abs(w - w.T).max() < 1e-12 for w in map(_sparse, schedule)),
+        is_symmetric=is_symmetric(schedule),
         is_connected=schedule.is_connected(),
     )
 
@@ -106,7 +107,11 @@ def traffic(round: Round, ranks_per_machine: int) -> tuple[NDArray[Any], NDArray
     return sent, received
 
 
-def _is_doubly_stochastic(schedule: Schedule) -> bool:
+def is_symmetric(schedule: Schedule) -> bool:
+    return all(abs(w - w.T).max() < 1e-9 for w in map(_sparse, schedule))
+
+
+def is_doubly_stochastic(schedule: Schedule) -> bool:
     return schedule.keeps_mean() and all(map(_sums_rows_to_1, schedule))
 
 
@@ -126,16 +131,30 @@ def _sparse(round: Round) -> Any:
     return csr_array((weights, (receivers, senders)), shape=(round.size, round.size))
 
 
-@lru_cache(maxsize=512)
 def _distance(schedule: Schedule, rounds: int) -> float:
     """‖W(rounds − 1) ··· W(0) − J‖₂."""
+    norm, shrink = _scaled_distance(schedule, rounds)
+    return norm * shrink**rounds
+
+
+@lru_cache(maxsize=512)
+def _scaled_distance(schedule: Schedule, rounds: int) -> tuple[float, float]:
+    """That as a norm, and a factor for each round, so that a long product does not underflow."""
     if not rounds:
-        return float(schedule.size > 1)
-    is_balanced = _is_doubly_stochastic(schedule)
-    if schedule.size > _DENSE_UP_TO:
-        return _norm_by_lanczos(list(map(_sparse, schedule[:rounds])), is_balanced)
-    matrices = [each.matrix() for each in schedule[:rounds]]
-    return float(np.linalg.norm(_times(matrices, np.eye(schedule.size), is_balanced), 2))
+        return float(schedule.size > 1), 1.0
+    is_balanced, is_dense = is_doubly_stochastic(schedule), schedule.size <= _DENSE_UP_TO
+    matrices = [each.matrix() if is_dense else _sparse(each) for each in schedule[:rounds]]
+    shrink, x = 1.0, np.random.default_rng(0).normal(size=schedule.size)
+    for matrix in matrices if is_balanced and rounds > 64 else ():
+        x = _times([matrix], x / np.linalg.norm(x), is_balanced)
+        if not x.any():
+            return 0.0, 1.0
+        shrink *= float(np.linalg.norm(x)) ** (1 / rounds)
+    matrices = [matrix / shrink for matrix in matrices]
+    if is_dense:
+        product = _times(matrices, np.eye(schedule.size), is_balanced)
+        return float(np.linalg.norm(product, 2)), shrink
+    return _norm_by_lanczos(matrices, is_balanced), shrink
 
 
 def _times(factors: Sequence[Any], x: NDArray[Any], is_balanced: bool) -> NDArray[Any]:

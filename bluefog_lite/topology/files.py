@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import networkx as nx
 import numpy as np
 
 from bluefog_lite.topology.schedule import Graph, Round, Schedule, WrongSizeError
-from bluefog_lite.topology.tables import decode, read_rows
+from bluefog_lite.topology.tables import MOST_LINES, WEIGHT_NAMES, decode, read_rows
 from bluefog_lite.topology.text_files import (
     Found,
     are_weights,
@@ -24,7 +25,7 @@ from bluefog_lite.topology.weight_rules import as_schedule, one_way_link, weight
 
 FORMAT_VERSION = 1
 MOST_BYTES = 32_000_000
-_ROUNDED_BY = 0.011  # what typing 0.33 for a third may leave of a row's sum
+_ROUNDED_BY = 0.03  # what weights with two decimals may leave of a row's sum
 _EDGE_LISTS = (".edges", ".edgelist")
 _MATRICES = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
@@ -78,6 +79,8 @@ def save(topology: Any, path: PathLike) -> None:
         nx.write_graphml(schedule.graph(0), stream)
     elif suffix in _EDGE_LISTS:
         lines = [f"{u} {v} {weight!r}\n" for u, v, weight in sorted(schedule[0].edges())]
+        if len(lines) > MOST_LINES - 2:
+            raise ValueError(f"{file} would have too many lines for `load`: use .json")
         stream.write("".join(["# directed\n# sender receiver weight\n", *lines]).encode())
     else:
         rows = (_MATRICES[suffix].join(map(repr, row)) for row in schedule.matrix().tolist())
@@ -107,11 +110,16 @@ def _from_table(text: str, suffix: str) -> Found:
     rows, notes = read_rows(text)
     kinds = [kind for kind in ("matrix", "edges") if kind in notes]
     found = from_rows(rows, next(iter(kinds), "edges" if suffix in _EDGE_LISTS else None))
-    if "undirected" in notes:
-        found.edges = list(
-            {(a, b): (a, b, w) for u, v, w in found.edges for a, b in ((u, v), (v, u))}.values()
-        )
-    elif not (found.is_matrix or "directed" in notes):
+    words = set(re.findall(r"(?<![a-z])(?:un)?directed", text.lower()))
+    if len(words) > 1:
+        raise ValueError("it says both 'directed' and 'undirected'")
+    if "undirected" in words:
+        both = {(u, v): weight for u, v, weight in found.edges}
+        for u, v, weight in found.edges:
+            if both.setdefault((v, u), weight) != weight:
+                raise ValueError(f"it is undirected, but {u}→{v} and {v}→{u} differ in weight")
+        found.edges = [(*link, weight) for link, weight in both.items()]
+    elif not (found.is_matrix or words):
         graph = Round(found.size, found.edges).graph()
         if nx.is_weakly_connected(graph) and not nx.is_strongly_connected(graph):
             raise ValueError(
@@ -176,7 +184,7 @@ def _graph_of(data: dict[str, Any]) -> Graph:
         ends = str(edge["source"]), str(edge["target"])
         if not all(map(graph.has_node, ends)):
             raise ValueError(f"the edge {ends[0]}→{ends[1]} has an end that is no node")
-        graph.add_edge(*ends, **{"weight": edge["weight"]} if "weight" in edge else {})
+        graph.add_edge(*ends, **{k: v for k, v in edge.items() if k.lower() in WEIGHT_NAMES})
     return graph
 
 
@@ -189,8 +197,13 @@ def _node_link(round: Round) -> dict[str, Any]:
 def _from_graph(graph: Graph) -> Found:
     if not graph:
         raise ValueError("it has no nodes")
-    rank, default = number_nodes(graph), graph.graph.get("edge_default", {}).get("weight")
-    given = list(graph.to_directed(as_view=True).edges(data="weight", default=default))
+    rank, defaults = number_nodes(graph, are_declared=True), graph.graph.get("edge_default", {})
+
+    def weight_in(data: dict[str, Any]) -> Any:
+        named = {str(key).lower(): value for key, value in (defaults | data).items()}
+        return next((named[name] for name in WEIGHT_NAMES if name in named), None)
+
+    given = [(u, v, weight_in(data)) for u, v, data in graph.to_directed(as_view=True).edges.data()]
     is_weighted = any(weight is not None for _, _, weight in given)
     edges = [
         (rank[u], rank[v], checked_weight(f"the weight of {u}→{v}", w) if is_weighted else 1.0)
@@ -210,12 +223,20 @@ def _weighted(found: Found, rule: str | None, is_one_of_many: bool) -> Round:
         links = {(u, v) for u, v, weight in found.edges if u != v and weight}
         default = "uniform" if one_way_link(links) else "metropolis"
         return weighted_round(found.size, links, rule or default)
-    if abs(lack).max() < 1e-12 or (given.keeps_mean() and abs(lack).max() > _ROUNDED_BY):
+    is_exact = abs(1 - np.bincount(senders, weights, found.size)).max() < 1e-9 and has_diagonal
+    if (
+        abs(lack).max() < 1e-12
+        or is_exact
+        or (given.keeps_mean() and abs(lack).max() > _ROUNDED_BY)
+    ):
         return given
-    is_fillable = not has_diagonal and lack.min() > -1e-12
-    if is_fillable or abs(lack).max() <= _ROUNDED_BY:  # the rest is the rank's own weight
-        own = [(rank, rank, rest) for rank, rest in enumerate(lack.tolist()) if abs(rest) > 1e-12]
-        return Round(found.size, [*found.edges, *own])
+    own = np.bincount(receivers, weights * (senders == receivers), found.size)
+    is_rounded, can_take_it = abs(lack).max() <= _ROUNDED_BY, (own + lack).min() > -1e-12
+    if can_take_it and (is_rounded or not has_diagonal):  # the rest is the rank's own weight
+        rests = [(rank, rank, rest) for rank, rest in enumerate(lack.tolist()) if abs(rest) > 1e-12]
+        return Round(found.size, [*found.edges, *rests])
+    if is_rounded:
+        return Round(found.size, ((u, v, weight / (1 - lack[v])) for u, v, weight in found.edges))
     rank = int(abs(lack).argmax())
     raise ValueError(
         f"{found.places.get(rank, f'rank {rank}')}: the weights that it takes sum to "

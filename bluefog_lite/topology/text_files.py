@@ -6,25 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from bluefog_lite.topology.schedule import Edge
-from bluefog_lite.topology.tables import Row, number
+from bluefog_lite.topology.tables import Row, named_columns, number
 
 MOST_NODES = 100_000
-
-_SENDER = {"source", "src", "from", "sender", "u", "i", "start", "origin", "tail", "node1"}
-_RECEIVER = {
-    "target",
-    "dst",
-    "dest",
-    "destination",
-    "to",
-    "receiver",
-    "v",
-    "j",
-    "end",
-    "head",
-    "node2",
-}
-_WEIGHT = {"weight", "weights", "w", "value"}
 
 
 @dataclass
@@ -48,13 +32,13 @@ def checked_weight(place: str, given: object) -> float:
     return weight
 
 
-def number_nodes(labels: Iterable[str]) -> dict[str, int]:
+def number_nodes(labels: Iterable[str], are_declared: bool = False) -> dict[str, int]:
     """Numbers may count from 0 or from 1. Names are sorted, with node2 before node10."""
     distinct = set(labels)
     if len(distinct) > MOST_NODES:
         raise ValueError(f"it has more than {MOST_NODES:,} nodes")
     values = {label: value for label in distinct if (value := _whole(label)) is not None}
-    if len(values) < len(distinct):
+    if len(values) < len(distinct) or are_declared:
         order = sorted(distinct, key=lambda s: [p.zfill(20) for p in re.split(r"(\d+)", s)])
         return {label: rank for rank, label in enumerate(order)}
     present = set(values.values())
@@ -66,9 +50,7 @@ def number_nodes(labels: Iterable[str]) -> dict[str, int]:
 
 def from_rows(rows: list[Row], kind: str | None) -> Found:
     """Only a table of two or three columns can be either kind."""
-    columns = _named_columns(rows[0])
-    if columns and any(rows[0].cells[columns[0]] in row.cells for row in rows[1:]):
-        columns = None  # nodes can have such names too
+    columns = named_columns(rows[0].cells, rows[1:])
     if kind == "edges" or (kind is None and columns):
         return _edge_list(rows, columns)
     width = max(len(row.cells) for row in rows[-3:])
@@ -87,7 +69,12 @@ def from_rows(rows: list[Row], kind: str | None) -> Found:
     except ValueError:
         return matrix
     sums = [sum(w for _, v, w in matrix.edges if v == rank) for rank in range(matrix.size)]
-    if matrix.has_weights and any(abs(total - 1) > 0.02 for total in sums):
+    cells = {(u, v): weight for u, v, weight in matrix.edges}
+    is_regular = all(cells.get((v, u)) == w for (u, v), w in cells.items()) or all(
+        u != v for u, v in cells
+    )
+    is_regular = is_regular and matrix.size == len(rows)
+    if matrix.has_weights and not is_regular and any(abs(total - 1) > 0.02 for total in sums):
         return edges
     if not all(cell.isdecimal() for row in rows for cell in row.cells[:2]):
         return matrix
@@ -106,23 +93,15 @@ def _is_fraction(cell: str) -> bool:
     return number(cell) is not None and _whole(cell) is None
 
 
-def _named_columns(header: Row) -> list[int] | None:
-    words = [re.sub(r"[\W_]|(?<=..)(rank|node|id)$", "", cell.lower()) for cell in header.cells]
-    found = [
-        next((i for i, w in enumerate(words) if w in known), None)
-        for known in (_SENDER, _RECEIVER, _WEIGHT)
-    ]
-    if found[0] is None or found[1] is None:
-        return None
-    if found[2] is None and len(words) == 3 and 2 not in found:
-        found[2] = 2
-    return [index for index in found if index is not None]
-
-
 def _edge_list(rows: list[Row], columns: list[int] | None) -> Found:
     width = len(rows[0].cells)
     if columns or _has_a_header(rows):
         rows = rows[1:]
+    elif len(rows) > 2 and not set(rows[0].cells[:2]) & {c for r in rows[1:] for c in r.cells[:2]}:
+        raise ValueError(
+            f"the nodes of line {rows[0].line} are in no other edge. If that is a title or a "
+            "header, begin it with #"
+        )
     if not rows:
         raise ValueError("it has a header, but no edges")
     if columns is None and width not in (2, 3):
@@ -158,11 +137,9 @@ def _edge_list(rows: list[Row], columns: list[int] | None) -> Found:
 
 
 def _has_a_header(rows: list[Row]) -> bool:
-    """It has words above numbers, or names that no edge has."""
-    first, rest = rows[0].cells, rows[1:]
-    if any(number(cell) is not None for cell in first):
-        return False
-    return bool(rest) and not set(first) & {cell for row in rest for cell in row.cells[:2]}
+    """It has words above numbers."""
+    has_words = all(number(cell) is None for cell in rows[0].cells)
+    return has_words and len(rows) > 1 and any(number(cell) is not None for cell in rows[1].cells)
 
 
 def are_weights(edges: list[Edge]) -> bool:
@@ -207,4 +184,5 @@ def _matrix(rows: list[Row]) -> Found:
 
 
 def _counts(cells: list[str]) -> bool:
-    return any(cells == list(map(str, range(start, start + len(cells)))) for start in (0, 1))
+    """Whether they number some nodes, in any order."""
+    return any(set(cells) == set(map(str, range(at, at + len(cells)))) for at in (0, 1))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import networkx as nx
+import numpy as np
 
 from bluefog_lite.topology import families
 from bluefog_lite.topology.schedule import Edge, Graph, Round, Schedule
@@ -84,8 +85,12 @@ def as_schedule(given: object) -> Schedule:
     if isinstance(given, Schedule):
         return given
     if isinstance(given, nx.Graph):
-        is_weighted = any("weight" in data for _, _, data in given.edges(data=True))
-        return Schedule([Round.from_graph(given, is_weighted)])
+        is_weighted = any(weight != 1 for _, _, weight in given.edges(data="weight", default=1))
+        round = Round.from_graph(given, is_weighted)
+        *ends, weights = round.arrays()
+        if not any(np.allclose(np.bincount(end, weights, round.size), 1) for end in ends):
+            raise ValueError("this graph's weights do not sum to 1: give topology.weighted(graph)")
+        return Schedule([round])
     if isinstance(given, str):
         raise TypeError(f"make a schedule of the name first: topology.build({given!r}, n)")
     return Schedule([given])  # type: ignore[list-item]

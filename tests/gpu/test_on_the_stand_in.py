@@ -28,6 +28,7 @@ AS_ON_THE_HOST = {
     "ops.test_global_operations": "every_algorithm reduce_scatter",
     "engine.test_disagreements": "a_collective",
     "optim.test_rules": "every_rule",
+    "optim.test_modern_rules": "its_equation",
     "optim.test_wrapper": "mixed_types buffers_stay",
 }
 

@@ -114,6 +114,11 @@ def test_a_target_takes_no_part_and_a_reader_sees_whole_writes():
         bf.win_accumulate_nonblocking(torch.full_like(x, turn), "x")
         bf.win_get_nonblocking("x", [(bf.rank() - 1) % 4])
         assert bf.win_update("x").min() == x.max()
+    for turn in range(6):
+        handle = bf.allreduce_nonblocking_(x, average=False)
+        while not bf.poll(handle):
+            bf.win_get("x", [source := (bf.rank() - 1) % 4])
+            assert (seen := slot("x", source)).min() == seen.max(), turn
     bf.win_free("x")
 
 

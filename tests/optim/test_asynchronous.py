@@ -36,13 +36,14 @@ def train(model, optimizer, steps, loss=None):
 @everywhere
 def test_every_step_of_every_rank_moves_the_mean():
     steps = [3, 40, 17, 25]
-    for length in (7, 20_000):
+    for length, local_steps in ((7, 3), (20_000, 1)):
         model = Quadratic(length)
-        optimizer = push_sum(model, 0.1)
+        optimizer = push_sum(model, 0.1, local_steps=local_steps)
         for _ in range(steps[bf.rank()]):
             time.sleep(1e-3 * (bf.rank() % 2))
             train(model, optimizer, 1, lambda m=model: m.x() @ m.target)  # a constant gradient
         moved = (torch.tensor(steps)[:, None] * of_all(length, seed=1)).mean(0)
+        bf.broadcast_optimizer_state(optimizer, 1)
         own = copy.deepcopy(model.state_dict())
         with bf.averaged(model):
             torch.testing.assert_close(
@@ -89,7 +90,7 @@ def test_a_checkpoint_keeps_what_was_in_flight(tmp_path):
         train(model, optimizer, 2)
         with bf.averaged(model):
             close(model.x().detach(), of_all(5).mean(0))
-        with pytest.raises(ValueError, match="never waits"):
+        with pytest.raises(ValueError, match="cannot be used"):
             push_sum(model, 0, global_average_every=2)
 
     bf.simulate(main, 4)
@@ -123,3 +124,23 @@ def test_bluefogs_factories_learn_with_unequal_numbers_of_steps():
             bf.barrier()
         np.testing.assert_allclose(model.x().detach(), 1, atol=0.05)
     assert bf.get_current_created_window_names() == []
+
+
+@pytest.mark.parametrize("factory", FACTORIES)
+def test_nothing_of_an_older_model_or_optimizer_is_mixed_in(factory):
+    def main():
+        model = Quadratic(5)
+        older = factory(torch.optim.SGD(model.parameters(), lr=0), model)
+        train(model, older, 1 + bf.rank())
+        optimizer = factory(torch.optim.SGD(model.parameters(), lr=0), model)
+        bf.broadcast_parameters(model.state_dict(), 0)
+        expected = model.x().detach()
+        assert not bf.set_topology("ring")
+        train(model, optimizer, 2 * (bf.rank() == 0))
+        with bf.averaged(model):
+            close(model.x().detach(), expected)
+        optimizer.unregister_window()
+        with bf.averaged(model):
+            assert bf.set_topology("ring") and model() > 0
+
+    bf.simulate(main, 4)

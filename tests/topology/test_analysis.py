@@ -32,7 +32,7 @@ def test_the_sparse_gap_and_rounds_agree_with_dense_products(name):
 
 @pytest.mark.parametrize("n", [8, 140])
 def test_a_tiny_error_is_not_taken_for_none(n):
-    schedule = build("equi_dynamic:200", n)
+    schedule = build("equi_dynamic:1200", n)
     spectra = [abs(np.fft.fft(each.matrix()[0]))[1:] for each in schedule]
     expected = 1 - np.exp(np.log(spectra).mean(0).max())
     assert spectral_gap(schedule) == pytest.approx(expected, rel=1e-3)
@@ -105,6 +105,8 @@ def test_weight_rules_against_their_formulas():
     assert facts.rounds_to_error == math.inf and (facts.in_degree, facts.out_degree) == (2, 2)
     with pytest.raises(ValueError, match="0→1 has no way back"):
         weighted(directed)
+    with pytest.raises(ValueError, match="weighted"):
+        spectral_gap(nx.karate_club_graph())
     assert spectral_gap(nx.cycle_graph(6)) == pytest.approx(spectral_gap(build("ring", 6)))
 
 

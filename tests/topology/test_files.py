@@ -52,6 +52,9 @@ CONTENTS = [
     "Source,Target,Weight\n" + EDGES,
     "von,nach,Gewicht\n" + renamed("1234"),
     renamed(["node1", "node2", "node10", "node11"]),
+    "Lab, May 2024, draft\nsource,target,w_ij\n" + renamed("abcd"),
+    "from,to,prob\n" + "".join(f"r{i},{row}\n" for i, row in enumerate(EDGES.splitlines())),
+    "# recv send weight\n0,1,0.5\n1,2,0.25\n2,1,0.25\n2,3,0.25\n3,0,0.5\n",
     "to,from,weight\n0,1,0.5\n1,2,0.25\n2,1,0.25\n2,3,0.25\n3,0,0.5\n",
 ]
 
@@ -91,6 +94,13 @@ def test_links_alone_get_weights_and_rounded_rows_are_mended(tmp_path):
     for content in ("# undirected\n0 1\n0 2\n0 3", "0 1 1 1\n1 0 0 0\n1 0 0 0\n1 0 0 0"):
         assert (loaded(tmp_path, content) == star).all()
     assert (loaded(tmp_path, "a b\nb c\nc a") == topology.build("directed_ring", 3).matrix()).all()
+    gephi = "Source,Target,Type\n" + "".join(f"0,{leaf},Undirected\n" for leaf in "123")
+    for content in (gephi, "An undirected graph\n\n0\t\t1\n0\t\t2\n0\t\t3\n"):
+        assert (loaded(tmp_path, content) == star).all()
+    assert loaded(tmp_path, "a b 0,5\nb c 0,5\nc a 0,5").trace() == 1.5
+    hollow = "".join(" ".join("0" if i == j else ".334" for j in range(4)) + "\n" for i in range(4))
+    np.testing.assert_allclose(loaded(tmp_path, hollow), (1 - np.eye(4)) / 3)
+    assert loaded(tmp_path, "0.505 0.5\n0.495 0.5").tolist() == [[0.505, 0.5], [0.495, 0.5]]
     rounded = loaded(tmp_path, "0.33 0.33 0.33\n" * 3)
     np.testing.assert_allclose([rounded.sum(0), rounded.sum(1)], 1, atol=1e-15)
     assert loaded(tmp_path, "2 0\n0.5 3", weights="given").tolist() == [[2, 0], [0.5, 3]]
@@ -112,12 +122,18 @@ def test_links_alone_get_weights_and_rounded_rows_are_mended(tmp_path):
         (EDGES + "1,x,0.1\n", "line 6: 'x' is not a node"),
         (EDGES.replace("3", "999999999999"), "3 is in no edge"),
         ("0 1\n1 2\n2 3\n", "# undirected"),
+        ("0 2 1\n2 0 1\n1 1 0\n", "matrix or an edge list"),
+        ("4 4\n0 1\n1 2\n2 3\n3 0\n", "line 1 are in no other edge"),
+        ("Ring 3\na b\nb c\nc a\n", "line 1 are in no other edge"),
+        ("# undirected\n" + EDGES + "0,1,0.1\n", "differ in weight"),
+        ("0 1\n" * 500_001, "500,000 lines"),
         ("0 1\n1 0\n", "lines 1 to 2 can be a matrix or an edge list"),
         (b"PK\x03\x04\x00\x00", "not text"),
         ('{"nodes": [\n{"id": 0},]}', "line 2 is not JSON"),
         ('{"format": 2, "rounds": []}', "upgrade"),
         ("<graphml><graph", "not GraphML"),
     ],
+    ids=lambda each: repr(each)[:30],
 )
 def test_faults_are_named(tmp_path, content, text):
     with pytest.raises(ValueError, match=f"graph.csv: .*{text}"):

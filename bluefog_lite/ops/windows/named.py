@@ -1,7 +1,9 @@
 """Making, finding and freeing windows."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -114,19 +116,27 @@ def win_create(tensor: torch.Tensor, name: str, zero_init: bool = False) -> bool
         operand = Operand(context.engine, tensor, in_place=True)
         describe_sum(operand, average=False)
         description = f"win_create of {shorten(repr(name))}, {operand.layout.text}"
-        window = open_window(
-            call, description, context.topology, tensor.dtype, operand.staged, zero_init
-        )
+        read = partial(_staged, context, name, tensor, operand.layout.specs)
+        window = open_window(call, description, context.topology, tensor.dtype, read, zero_init)
+    context.engine.windowed[name] = tensor
     context.windows[name] = Named(context, name, window, tensor)
     return True
+
+
+def _staged(context: Context, name: str, tensor: torch.Tensor, specs: object) -> Buffer:
+    operand = Operand(context.engine, tensor)
+    if operand.layout.specs != specs:
+        raise ValueError(f"the tensor of the window {name!r} has changed its shape or type")
+    return operand.staged()
 
 
 def win_free(name: str | None = None) -> bool:
     """Frees one window, or all. It waits for no other rank: neighbors may still use it."""
     context = current()
     for named in list(context.windows.values()) if name is None else [find(name)]:
-        del context.windows[named.name]
-        _detach_from_the_tensor(named.window)
+        del context.windows[named.name], context.engine.windowed[named.name]
+        with contextlib.suppress(ValueError):  # then a late get is told of that
+            _detach_from_the_tensor(named.window)
         close_window(context, named.window)
     return True
 

@@ -40,7 +40,13 @@ def win_update(
     context.progress.look_in()
     with holding(context.requests, window, weights if require_mutex else (), here=True):
         with context.engine.lock:
+            timeline = context.timeline
+            start = timeline.now() if timeline else 0
             result = _mix(named, own, weights, clone)
+            if timeline is not None:
+                row, nbytes = timeline.row_named("windows"), len(weights) * result.nbytes
+                facts = {"peers": sorted(weights), "bytes": nbytes}
+                timeline.span(row, f"win_update {name!r}", start, timeline.now(), **facts)
             slots = {source: window.slots[source] for source in weights}
             if context.windows_carry_p and not clone:
                 window.p = own * window.p + sum(weights[r] * slot.p for r, slot in slots.items())
@@ -60,7 +66,7 @@ def win_update_then_collect(name: str, require_mutex: bool = True) -> torch.Tens
 
 def _mix(named: Named, own: float, weights: dict[int, float], clone: bool) -> torch.Tensor:
     engine = named.context.engine
-    operand = Operand(engine, named.tensor, in_place=True)
+    operand = Operand(engine, named.tensor)
     if (named.tensor.dtype, named.tensor.shape) != (named.window.dtype, named.shape):
         raise ValueError(f"the tensor of the window {named.name!r} has changed its shape or type")
     values = operand.own_bytes() if operand.is_plain else operand.staged()

@@ -7,6 +7,8 @@ from bluefog_lite.optim.rules.base import Step, UpdateRule
 
 
 class AdaptThenCombine(UpdateRule):
+    refuses = ()
+
     def step(self, step: Step) -> None:
         step.adapt()
         step.mix_(step.parameters)

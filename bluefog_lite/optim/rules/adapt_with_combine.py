@@ -8,6 +8,7 @@ from bluefog_lite.optim.rules.base import Step, UpdateRule
 
 class AdaptWithCombine(UpdateRule):
     overlaps = True
+    refuses = ()
 
     def step(self, step: Step) -> None:
         if step.is_additive:  # the order is free, so the inner step overlaps the exchange too

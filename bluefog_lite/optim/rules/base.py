@@ -1,10 +1,12 @@
 """The interface between the wrapper and an update rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Protocol
 
 import torch
+
+EVERY_OPTION = ("local_steps", "hierarchical", "global_average_every", "compression")
 
 
 class Step(Protocol):
@@ -19,11 +21,28 @@ class Step(Protocol):
         """The rule's own tensors, numbers and lists of them. Checkpoints keep it."""
 
     @property
+    def gradients(self) -> list[torch.Tensor]:
+        """G, dense, and with zeros where this rank has none. Do not write to them."""
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """For each parameter, its group in the inner optimizer, as with its "lr"."""
+
+    @property
+    def communicates(self) -> bool:
+        """False in a local step."""
+
+    @property
     def is_additive(self) -> bool:
         """Whether `adapt` is known to add a change that does not depend on X: no weight decay."""
 
-    def adapt(self) -> None:
-        """The step of the user's optimizer, unless this rank has no usable gradient."""
+    def buffers(
+        self, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
+    ) -> list[torch.Tensor]:
+        """A tensor for each parameter, kept in `state`. A new one is `start(parameter)`."""
+
+    def adapt(self, gradients: Sequence[torch.Tensor] | None = None) -> None:
+        """The inner optimizer's step, on G or on these; unless this rank has no usable gradient."""
 
     def combine(self) -> None:
         """X ← X + (W − I)S, where S is X as it was when the training pass began."""
@@ -41,6 +60,25 @@ class UpdateRule(ABC):
     averages_gradients = False
     """Set it to have the gradients averaged over all ranks when the backward pass ends."""
 
+    default_topology = "base2"
+
+    needs: Literal["any", "doubly stochastic", "column stochastic", "fixed and symmetric"] = "any"
+    """Of its W. Column-stochastic weights are derived, and the others are checked."""
+
+    refuses: tuple[str, ...] = ("compression",)
+    """Which of local_steps, hierarchical, global_average_every and compression it cannot do."""
+
+    def check(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """Raises a ValueError for an inner optimizer that it cannot work with."""
+
     @abstractmethod
     def step(self, step: Step) -> None:
         """Runs without autograd."""
+
+
+def require_dense_first_order(rule: UpdateRule, optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise ValueError(
+            f"{type(rule).__name__} hands the optimizer a dense gradient of its own, which "
+            f'{type(optimizer).__name__} cannot take. Use SGD or AdamW, or algorithm="atc".'
+        )

@@ -1,10 +1,11 @@
 """Gradient allreduce: X ← X − aJG(X), as in DistributedDataParallel."""
 
-from bluefog_lite.optim.rules.base import Step, UpdateRule
+from bluefog_lite.optim.rules.base import EVERY_OPTION, Step, UpdateRule
 
 
 class GradientAllreduce(UpdateRule):
     averages_gradients = True
+    refuses = EVERY_OPTION
 
     def step(self, step: Step) -> None:
         step.adapt()

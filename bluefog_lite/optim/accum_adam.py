@@ -1,0 +1,67 @@
+"""AccumAdam (Wang et al. 2025), with decoupled weight decay."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from bluefog_lite.topology.families import whole_number
+
+
+class AccumAdamW(torch.optim.Optimizer):
+    """AdamW whose moments are less noisy on small batches. With `accumulate=1` it is AdamW.
+
+    Each step uses m = β₁M + (1 − β₁)g and v = β₂V + (1 − β₂)g². M and V themselves move only every
+    `accumulate` steps, by those steps' mean gradient.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        accumulate: int = 4,
+    ) -> None:
+        if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
+            raise ValueError(
+                "lr, eps, weight_decay and betas must not be negative, and betas below 1"
+            )
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(
+            params, {**options, "accumulate": whole_number("accumulate", accumulate, 1)}
+        )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._update(parameter, parameter.grad.to_dense(), group)
+        return loss
+
+    def _update(self, x: torch.Tensor, g: torch.Tensor, group: dict[str, Any]) -> None:
+        state, (beta1, beta2), window = self.state[x], group["betas"], group["accumulate"]
+        if not state:
+            state.update({key: torch.zeros_like(x) for key in ("first", "second", "mean")}, step=0)
+        tensors = (x, g, state["first"], state["second"], state["mean"])
+        x, g, first, second, mean = (
+            torch.view_as_real(t) if t.is_complex() else t for t in tensors
+        )
+        state["step"] = steps = int(state["step"]) + 1
+        rate, exponent = float(group["lr"]), math.ceil(steps / window)
+        m, v = first.lerp(g, 1 - beta1), second.lerp(g.square(), 1 - beta2)
+        root = v.div_(1 - beta2**exponent).sqrt_().add_(group["eps"])
+        x.mul_(1 - rate * group["weight_decay"]).addcdiv_(
+            m, root, value=-rate / (1 - beta1**exponent)
+        )
+        mean.add_(g, alpha=1 / window)
+        if steps % window == 0:
+            first.lerp_(mean, 1 - beta1)
+            second.lerp_(mean.square(), 1 - beta2)
+            mean.zero_()

@@ -1,0 +1,104 @@
+"""Routes that send fewer bytes. Both add Σⱼ W[i, j](qⱼ − qᵢ), which keeps the mean of the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bluefog_lite.engine.fusion import type_name
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.ops.gpu.calls import cuda_device_of
+from bluefog_lite.ops.neighbor_allgather import neighbor_allgather_nonblocking
+from bluefog_lite.ops.snapshots import Bucket, Correction, Finished
+from bluefog_lite.optim.compressors import Compressor
+from bluefog_lite.topology import Round
+
+_CPU_PIECE = 1 << 16  # values: their temporaries stay in the cache
+
+
+@dataclass
+class _Swap:
+    round: Round
+    rank: int
+
+    def _start(self, name: str, message: Any) -> tuple[Handle[Any], list[float]]:
+        """With the sources' weights."""
+        sources, to = self.round.weights(self.rank)[1], self.round.destinations(self.rank)
+        handle = neighbor_allgather_nonblocking(message, src_ranks=sources, dst_ranks=to, name=name)
+        return handle, list(sources.values())
+
+
+@dataclass
+class HalfWidth(_Swap):
+    """q is the snapshot in 16 bits. X is never rounded itself, so small updates survive."""
+
+    dtype: torch.dtype
+
+    @torch.no_grad()
+    def __call__(self, name: str, bucket: Bucket) -> Correction:
+        lengths = [each.numel() for each in bucket.tensors]
+        own = torch.empty(sum(lengths), dtype=self.dtype, device=_device_of(bucket))
+        for part, tensor in zip(torch.split(own, lengths), bucket.tensors, strict=True):
+            part.view(tensor.shape).copy_(tensor)
+        if self.dtype == torch.float16:
+            own.clamp_(-65504, 65504)
+        handle, weights = self._start(name, own[None])
+        wide = torch.promote_types(bucket.dtype, torch.float32)
+
+        @torch.no_grad()
+        def use(theirs: torch.Tensor) -> None:
+            parts = (torch.split(each, lengths, dim=-1) for each in (own, theirs))
+            for tensor, mine, others in zip(bucket.tensors, *parts, strict=True):
+                is_cut = tensor.is_cpu and tensor.is_contiguous()
+                pieces = [(tensor, mine, others)]
+                if is_cut:
+                    cut = (torch.split(t, _CPU_PIECE, -1) for t in (tensor.view(-1), mine, others))
+                    pieces = list(zip(*cut, strict=True))
+                for x, q, rows in pieces:
+                    for row, weight in zip(rows, weights, strict=True):
+                        x.add_(row.to(wide).sub_(q).view(x.shape).to(x.device), alpha=weight)
+
+        return Finished(handle, use)
+
+
+@dataclass
+class Choco(_Swap):
+    """CHOCO (Koloskova et al. 2019): q = Q(X − E);  E ← E + q;  X ← X + γ(W − I)E.
+
+    E is what the neighbors know of X. As W is fixed, one running sum holds (W − I)E.
+    """
+
+    compressor: Compressor
+    state: dict[str, Any]
+
+    @torch.no_grad()
+    def __call__(self, name: str, bucket: Bucket) -> Correction:
+        wide = torch.promote_types(bucket.dtype, torch.float32)
+        x, key = bucket.flat_on(_device_of(bucket)).to(wide), f"choco {type_name(bucket.dtype)}"
+        if key not in self.state or self.state[key].shape != (2, len(x)):
+            self.state[key] = x.new_zeros(2, len(x))
+        known, pull = self.state[key] = self.state[key].to(x.device)
+        message = list(self.compressor.compress(x.sub_(known)))
+        if not all(isinstance(each, torch.Tensor) and each.dim() == 1 for each in message):
+            raise TypeError("a compressor's message must be a list of 1-D tensors")
+        lengths = torch.tensor([list(map(len, message))], device="cpu")
+        handle, weights = self._start(name, [*message, lengths])
+
+        @torch.no_grad()
+        def use(gathered: Sequence[torch.Tensor]) -> None:
+            own = self.compressor.decompress(message, known)
+            columns = zip(gathered[:-1], gathered[-1].T.tolist(), strict=True)
+            messages = (
+                zip(*(torch.split(*each) for each in columns), strict=True) if weights else ()
+            )
+            for theirs, weight in zip(messages, weights, strict=True):
+                pull.add_(self.compressor.decompress(theirs, known).sub_(own), alpha=weight)
+            known.add_(own)
+            bucket.add_flat(pull, self.compressor.gamma)
+
+        return Finished(handle, use)
+
+
+def _device_of(bucket: Bucket) -> torch.device:
+    return cuda_device_of(bucket.tensors) or bucket.tensors[0].device
