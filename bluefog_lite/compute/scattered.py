@@ -68,7 +68,7 @@ class Scattered:
 
     @torch.no_grad()
     def add_flat(self, flat: torch.Tensor, factor: float) -> None:
-        parts = torch.split(flat, [nbytes // flat.itemsize for nbytes in self._sizes])
+        parts = torch.split(flat, [nbytes // self.dtype.itemsize for nbytes in self._sizes])
         terms = [
             part.view(t.shape).to(t.device) for part, t in zip(parts, self.tensors, strict=True)
         ]

@@ -68,7 +68,9 @@ def choose_rule(
             'For local SGD, use algorithm="atc" with topology="full".'
         )
     for option in options.keys() & rule.refuses:
-        raise ValueError(f'{title} cannot be used with {option}, which works with "awc" and "atc"')
+        raise ValueError(
+            f'{title} cannot be used with {option}. Leave that out, or use it with plain "awc".'
+        )
     if "compression" in options and "hierarchical" in options:
         raise ValueError("compression cannot be used with hierarchical: either works alone")
     if is_plain and isinstance(options.get("compression"), Compressor):
@@ -97,6 +99,6 @@ def suited(rule: UpdateRule, title: str, schedule: Schedule) -> Schedule:
         raise ValueError(
             f"{title} needs a {rule.needs} W, but {schedule.name or 'this topology'} {fault}. Use "
             f'topology="{rule.default_topology}", or bf.topology.weighted(graph) for an undirected '
-            'graph of your own. algorithm="push_diging" takes any graph.'
+            'graph of your own. algorithm="push_diging" takes any connected graph.'
         )
     return schedule

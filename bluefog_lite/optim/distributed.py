@@ -5,8 +5,8 @@ import torch
 from bluefog_lite.ops.parameters import broadcast_parameters
 from bluefog_lite.optim.agreement import describe, require_alike
 from bluefog_lite.optim.combinations import choose_rule, suited
-from bluefog_lite.optim.compressed import Choco, HalfWidth
 from bluefog_lite.optim.compressors import Compressor, choose_compression
+from bluefog_lite.optim.differences import Choco, HalfWidth, Pull
 from bluefog_lite.optim.mailboxes import Shares
 from bluefog_lite.optim.models import Models, shared_tensors
 from bluefog_lite.optim.routes import Neighbors, Route, everyone
@@ -101,7 +101,7 @@ class DistributedOptimizer(Wrapper):
         elif context.rank == 0 and self._is_given:
             in_force.warn_of_flaws(stacklevel=3)
         if isinstance(rule, Outer):
-            rule.has_one_start = bool(broadcast) and self._is_given and in_force.is_full
+            rule.is_exact_mean = self._is_given and in_force.is_full
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         return (self._counters["steps"] + 1) % self._local_steps == 0
@@ -115,9 +115,16 @@ class DistributedOptimizer(Wrapper):
             return self._suited[1]  # the rule's state holds for that W alone
         if self._suited is None or self._suited[0] is not given:
             schedule = suited(self._rule, self._title, given.schedule)
+            self._rule.check_topology(schedule, self.optimizer)
             is_same = schedule is given.schedule
             self._suited = given, given if is_same else Topology(schedule, True, *self._nodes)
         return self._suited[1]
+
+    def _pull_route(self) -> Route:
+        if self._is_hierarchical or self._global_period or self._packing or self._mailboxes:
+            return super()._pull_route()
+        schedule = self._topology().schedule
+        return Pull(schedule[self._counters["rounds"] % len(schedule)], self._context.rank)
 
     def _route(self) -> Route:
         if isinstance(self._mailboxes, Shares):

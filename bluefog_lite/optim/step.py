@@ -15,7 +15,7 @@ class RunningStep:
         optimizer: torch.optim.Optimizer,
         parameters: list[torch.Tensor],
         state: dict[str, Any],
-        start: Callable[[Sequence[torch.Tensor]], list[Correction]] | None,
+        start: Callable[..., list[Correction]] | None,
         started: list[Correction] | None,
         adapt: Callable[[], Any] | None,
         has_closure: bool,
@@ -28,7 +28,7 @@ class RunningStep:
         self.is_additive = is_additive
         self.loss: Any = None
         self._optimizer = optimizer
-        self._start = start or (lambda tensors: [])
+        self._start = start or (lambda tensors, pull=False: [])
         self._started = started
         self._adapt = adapt
         self._has_closure = has_closure
@@ -83,6 +83,11 @@ class RunningStep:
         started = self._start(tensors)
         self._corrections += started
         self._apply(started)
+
+    def pull(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        pulls = list(map(torch.clone if self.communicates else torch.zeros_like, tensors))
+        self._apply(self._start(pulls, pull=True))
+        return pulls
 
     def finish(self) -> None:
         """Returns when the peers have read this rank's snapshots too."""

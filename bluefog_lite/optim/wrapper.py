@@ -135,6 +135,9 @@ class Wrapper(OptimizerFacade):
     def _route(self) -> Route | None:
         return None
 
+    def _pull_route(self) -> Route:
+        raise ValueError("`pull` cannot be used with hierarchical or global_average_every")
+
     def _make_way(self) -> None:
         """For a newer wrapper of the same parameters. If synchronous, this one still works."""
         self._hooks.remove()
@@ -170,8 +173,8 @@ class Wrapper(OptimizerFacade):
         if self._averager.is_under_way and self._is_training(module):  # a backward pass has raised
             self._averager.finish(discard=True)
 
-    def _start(self, tensors: Sequence[torch.Tensor]) -> list[Correction]:
-        route = self._route()
+    def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> list[Correction]:
+        route = self._pull_route() if pull else self._route()
         return [] if route is None else [route(self._name, each) for each in self._buckets(tensors)]
 
     def _step(self, is_due: bool, adapt: Closure | None, has_closure: bool = False) -> Any:
@@ -194,7 +197,7 @@ class Wrapper(OptimizerFacade):
                 self._is_additive(),
             )
             with torch.no_grad():
-                self._rule.step(step)
+                self._rule.step(step) if parameters else step.adapt()
                 step.finish()
         finally:
             self._started, self._has_mean_gradients = None, False

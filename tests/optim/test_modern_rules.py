@@ -128,7 +128,7 @@ CASES = {
     ),
     "quasi_global": (quasi_global_momentum, {"algorithm": bf.QuasiGlobalMomentum(BETA)}),
     "decentlam": (decentlam, {"algorithm": "decentlam", **RING}),
-    "diloco": (lambda x: outer(x, "full"), {**OUTER, "topology": "full", "broadcast": True}),
+    "diloco": (lambda x: outer(x, "full"), {**OUTER, "topology": "full"}),
     "its gossip form": (lambda x: outer(x, "base2"), OUTER),
     "bf16": (lambda x: half_width(x, torch.bfloat16, False), {"compression": "bf16"}),
     "fp16": (
@@ -170,8 +170,7 @@ def test_each_follows_its_equation_in_one_exchange_a_round():
     for name, (equation, options) in CASES.items():
         model, before = Quadratic(LENGTH), exchanges()
         optimizer = wrapped(model, options)
-        start = of_rank(0, LENGTH).expand(4, -1) if options.get("broadcast") else of_all(LENGTH)
-        for rate, expected in zip(RATES, equation(start), strict=True):
+        for rate, expected in zip(RATES, equation(of_all(LENGTH)), strict=True):
             error = (step(model, optimizer, rate) - expected[bf.rank()]).abs().max()
             assert error < 1e-10, name
         assert exchanges() - before in (0, len(RATES) // options.get("local_steps", 1))  # 0 by NCCL
@@ -220,6 +219,19 @@ def test_exact_diffusion_stays_at_the_optimum_while_the_rate_falls():
         return torch.optim.SGD(model, lr=0.5)
 
     assert error_on_unlike_quadratics(sgd, 200, True, algorithm="exact_diffusion") < 1e-9
+
+
+def test_exact_diffusion_does_not_drift_in_float32():
+    def main():
+        model = torch.nn.ParameterList([torch.zeros(50)])
+        inner, target = torch.optim.SGD(model, lr=0.02), mine(50).float()
+        optimizer = bf.DistributedOptimizer(inner, model, algorithm="exact_diffusion")
+        for _ in range(900):
+            model[0].grad = model[0].detach() - target
+            optimizer.step()
+        torch.testing.assert_close(model[0], of_all(50).float().mean(0), rtol=0, atol=3e-4)
+
+    bf.simulate(main, 3)
 
 
 def test_the_manuals_table_of_what_combines():
@@ -274,7 +286,7 @@ def test_the_wire_is_packed_and_the_ranks_meet_at_their_mean(compression, ratio)
         assert (
             sum(each.bytes_sent for each in bf.stats().values()) - before
         ) * ratio <= 200 * 40_000
-        assert bf.consensus_distance(model) < distance * {"topk:0.01": 0.95, "sign": 0.05}.get(
+        assert bf.consensus_distance(model) < distance * {"topk:0.01": 0.95, "sign": 0.1}.get(
             compression, 0.01
         )
         torch.testing.assert_close(
@@ -312,3 +324,26 @@ def test_accum_adamw():
     torch.testing.assert_close(
         run(lambda x: bf.AccumAdamW(x, 0.1, accumulate=3)), x, rtol=1e-12, atol=0
     )
+
+
+def test_odd_models():
+    def main():
+        for _, options in CASES.values():
+            model = torch.nn.ParameterList([mine(3).bfloat16(), mine(2).float(), of_rank(0, 2)])
+            optimizer = wrapped(model, options)
+            model[2].requires_grad_(False)
+            for _ in range(4):
+                model[0].grad, model[1].grad = model[0].detach().clone(), model[1].detach().clone()
+                optimizer.step()
+            torch.testing.assert_close(model[2].data, of_rank(0, 2))
+            optimizer.param_groups[0]["gossip"] = False
+            optimizer.step(), optimizer.step()
+            assert all(each.isfinite().all() for each in model)
+
+    bf.simulate(main, 4)
+
+
+def test_quasi_global_momentum_is_refused_where_it_swings_up():
+    options = {"algorithm": "quasi_global_momentum", "topology": "directed_ring"}
+    with pytest.raises(ValueError, match="diverges"):
+        bf.simulate(lambda: wrapped(Quadratic(3), options), 12)

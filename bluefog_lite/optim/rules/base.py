@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol
 
 import torch
 
+from bluefog_lite.topology import Schedule
+
 EVERY_OPTION = ("local_steps", "hierarchical", "global_average_every", "compression")
 
 
@@ -50,6 +52,9 @@ class Step(Protocol):
     def mix_(self, tensors: Sequence[torch.Tensor]) -> None:
         """Each tensor ← W · that tensor, in place. On a local step W is I."""
 
+    def pull(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """(W − I) · each tensor, from the differences. So it is precise enough to accumulate."""
+
 
 class UpdateRule(ABC):
     """Subclass it, and give an instance as `algorithm=`."""
@@ -70,6 +75,9 @@ class UpdateRule(ABC):
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
         """Raises a ValueError for an inner optimizer that it cannot work with."""
+
+    def check_topology(self, schedule: Schedule, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """The same for a topology, beyond `needs`."""
 
     @abstractmethod
     def step(self, step: Step) -> None:

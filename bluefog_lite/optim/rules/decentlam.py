@@ -15,7 +15,7 @@ class DecentLaM(MomentumRule):
     refuses = EVERY_OPTION
 
     def step(self, step: Step) -> None:
-        momenta, betas = step.buffers("momentum"), self._betas(step)
+        momenta, betas = step.buffers("momentum"), self._betas(step.groups)
         before = [x.clone() for x in step.parameters]
         self._adapt_plainly(step)
         step.mix_(step.parameters)
@@ -23,6 +23,6 @@ class DecentLaM(MomentumRule):
             step.parameters, before, momenta, betas, step.groups, strict=True
         ):
             rate, moved = float(group["lr"]), old.sub_(x)
-            x.sub_(m.mul_(beta), alpha=rate)
+            x.sub_(m.mul_(beta), alpha=rate * x.requires_grad)
             if rate:
                 m += moved.div_(rate)

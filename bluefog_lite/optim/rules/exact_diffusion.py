@@ -25,8 +25,9 @@ class ExactDiffusion(UpdateRule):
                 c *= rate / float(last)
             last.fill_(rate)
             x += c
-        unmixed = [x.clone() for x in step.parameters]
-        step.mix_(step.parameters)
-        for x, z, c in zip(step.parameters, unmixed, corrections, strict=True):
-            x.lerp_(z, 0.5)
-            c += x - z
+        # Not as X − P′: the rounding of X would pile up in the mean of C, which must stay 0.
+        for x, c, pull in zip(
+            step.parameters, corrections, step.pull(step.parameters), strict=True
+        ):
+            x.add_(pull, alpha=0.5)
+            c.add_(pull, alpha=0.5)

@@ -1,6 +1,7 @@
 """What the rules with a momentum of their own have in common."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -25,10 +26,8 @@ class MomentumRule(UpdateRule):
                 'without nesterov or maximize. algorithm="gradient_tracking" takes any optimizer.'
             )
 
-    def _betas(self, step: Step) -> list[float]:
-        return [
-            (group["momentum"] or 0.9) if self.beta is None else self.beta for group in step.groups
-        ]
+    def _betas(self, groups: list[dict[str, Any]]) -> list[float]:
+        return [(group["momentum"] or 0.9) if self.beta is None else self.beta for group in groups]
 
     def _adapt_plainly(self, step: Step, gradients: Sequence[torch.Tensor] | None = None) -> None:
         momenta = [(group, group["momentum"]) for group in step.groups]

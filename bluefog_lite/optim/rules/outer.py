@@ -13,10 +13,10 @@ MakeOptimizer = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
 
 
 class Outer(UpdateRule):
-    """One rank's. `has_one_start` says that X₀ is the same on all ranks, and need not travel."""
+    """One rank's. With `is_exact_mean`, X₀ is alike after the first round, and need not travel."""
 
     def __init__(self, make: MakeOptimizer) -> None:
-        self.has_one_start = False
+        self.is_exact_mean = False
         self._make = make
         self._starts: list[torch.Tensor] = []
 
@@ -38,9 +38,10 @@ class Outer(UpdateRule):
             if step.state.get("outer_size") == len(starts):
                 self._outer.load_state_dict(step.state["outer"])
         changes = [start - x for start, x in zip(starts, step.parameters, strict=True)]
-        step.mix_(changes if self.has_one_start else [*changes, *starts])
-        for start, change in zip(starts, changes, strict=True):
-            start.grad = change
+        is_shared = self.is_exact_mean and step.state.get("outer_size") == len(starts)
+        step.mix_(changes if is_shared else [*changes, *starts])
+        for x, start, change in zip(step.parameters, starts, changes, strict=True):
+            start.grad = change if x.requires_grad else None
         self._outer.step()
         self._outer.zero_grad()
         torch._foreach_copy_(step.parameters, starts)

@@ -1,4 +1,4 @@
-"""Routes that send fewer bytes. Both add Σⱼ W[i, j](qⱼ − qᵢ), which keeps the mean of the ranks."""
+"""Routes by the differences Σⱼ W[i, j](qⱼ − qᵢ), which keep the mean however coarse q is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +27,22 @@ class _Swap:
         sources, to = self.round.weights(self.rank)[1], self.round.destinations(self.rank)
         handle = neighbor_allgather_nonblocking(message, src_ranks=sources, dst_ranks=to, name=name)
         return handle, list(sources.values())
+
+
+class Pull(_Swap):
+    """Replaces each tensor by that sum, with q as the tensor itself. It rounds no large values."""
+
+    @torch.no_grad()
+    def __call__(self, name: str, bucket: Bucket) -> Correction:
+        own = bucket.flat_on(_device_of(bucket))
+        handle, weights = self._start(name, own[None])
+
+        def use(theirs: torch.Tensor) -> None:
+            torch._foreach_zero_(bucket.tensors)
+            for row, weight in zip(theirs, weights, strict=True):
+                bucket.add_flat(row.sub_(own), weight)
+
+        return Finished(handle, use)
 
 
 @dataclass
