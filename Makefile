@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard bluefog_lite/*/*.[ch])
+$(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find bluefog_lite -name "*.[ch]")
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[mpich,examples,dev]"
 	touch $@
@@ -57,4 +57,4 @@ catalogue: install
 	$(BIN)/python topology/regenerate.py
 
 clean:
-	rm -rf .venv build dist *.egg-info bluefog_lite/*/*.so
+	rm -rf .venv build dist *.egg-info $$(find bluefog_lite -name "*.so")

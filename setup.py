@@ -4,7 +4,7 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-MODULES = ["compute._kernel", "transport._ring", "engine._shortcut"]
+MODULES = ["compute._kernel", "transport._ring", "engine._shortcut", "runtime.membership._pulse"]
 
 setup(
     ext_modules=[

@@ -92,6 +92,7 @@ from bluefog_lite.optim.rules.push_diging import PushDIGing
 from bluefog_lite.optim.rules.push_sum import PushSum
 from bluefog_lite.optim.rules.quasi_global_momentum import QuasiGlobalMomentum
 from bluefog_lite.runtime.barrier import barrier
+from bluefog_lite.runtime.faults import Fault
 from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
 from bluefog_lite.runtime.neighbors import (
     in_neighbor_machine_ranks,
@@ -110,12 +111,14 @@ from bluefog_lite.runtime.ranks import (
     device,
     get_skip_negotiate_stage,
     is_homogeneous,
+    live_ranks,
     local_rank,
     local_size,
     machine_rank,
     machine_size,
     mpi_threads_supported,
     nccl_built,
+    on_ranks_lost,
     rank,
     resume,
     seed,
@@ -169,6 +172,7 @@ __all__ = [
     "ExactDiffusion",
     "ExponentialGraph",
     "ExponentialTwoGraph",
+    "Fault",
     "FullyConnectedGraph",
     "GetDynamicOnePeerSendRecvRanks",
     "GetExp2DynamicSendRecvMachineRanks",
@@ -228,6 +232,7 @@ __all__ = [
     "is_initialized",
     "is_machine_topo_weighted",
     "is_topo_weighted",
+    "live_ranks",
     "load_checkpoint",
     "load_machine_topology",
     "load_schedule",
@@ -250,6 +255,7 @@ __all__ = [
     "neighbor_win_get_nonblocking",
     "neighbor_win_put",
     "neighbor_win_put_nonblocking",
+    "on_ranks_lost",
     "out_neighbor_machine_ranks",
     "out_neighbor_ranks",
     "pair_gossip",

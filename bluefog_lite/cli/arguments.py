@@ -12,6 +12,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def positive_seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
+    return float(text)
+
+
 def add_joining_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("joining", "as the arguments of bf.init")
     group.add_argument("--backend", choices=["auto", "mpi", "gloo"], default="auto")

@@ -8,13 +8,15 @@ import shutil
 import socket
 import sys
 import sysconfig
-import tempfile
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from bluefog_lite import __version__
-from bluefog_lite.cli.arguments import positive
+from bluefog_lite.cli.arguments import positive, positive_seconds
 from bluefog_lite.cli.hosts import Hosts, deal_ranks, parse_host_list, read_host_file
 from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, mpiexec_command
+from bluefog_lite.cli.remote import over_ssh
 from bluefog_lite.cli.shim import shim_command
 from bluefog_lite.cli.supervisor import Process, supervise
 
@@ -34,6 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines of `host slots=N`")
     add("-p", "--ssh-port", type=positive, metavar="PORT", help="the ssh port of all hosts")
     add("--backend", choices=["auto", "mpi", "gloo"], help="by default MPI, if one is installed")
+    add("--on-failure", choices=["stop", "continue"], help="when a rank is lost; by default stop")
+    add("--failure-timeout", type=positive_seconds, metavar="SECONDS", help="as for bf.init")
+    add("--min-ranks", type=positive, metavar="N", help="as for bf.init")
     add("--network-interface", metavar="NIC", help="as bf.init(interface=)")
     add("--use-infiniband", action="store_true", help='as bf.init(transport="ibverbs")')
     add("--extra-mpi-flags", metavar="FLAGS", help="more flags for mpiexec, as one argument")
@@ -54,7 +59,11 @@ def _hosts(arguments: argparse.Namespace) -> Hosts | None:
         hosts = deal_ranks(read_host_file(arguments.hostfile), arguments.num_proc)
     else:
         hosts = deal_ranks(parse_host_list(arguments.hosts), arguments.num_proc)
-    return None if set(hosts) <= {"localhost", "127.0.0.1", socket.gethostname()} else hosts
+    return None if all(map(_is_here, hosts)) else hosts
+
+
+def _is_here(host: str) -> bool:
+    return host in ("localhost", "127.0.0.1", socket.gethostname())
 
 
 def _environment(arguments: argparse.Namespace) -> dict[str, str]:
@@ -65,6 +74,9 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
         "BLUEFOG_BACKEND": arguments.backend,
         "BLUEFOG_INTERFACE": arguments.network_interface,
         "BLUEFOG_TRANSPORT": arguments.use_infiniband and "ibverbs",
+        "BLUEFOG_ON_FAILURE": arguments.on_failure,
+        "BLUEFOG_FAILURE_TIMEOUT": arguments.failure_timeout and str(arguments.failure_timeout),
+        "BLUEFOG_MIN_RANKS": arguments.min_ranks and str(arguments.min_ranks),
         "BLUEFOG_TIMELINE": arguments.timeline_filename,
         "BLUEFOG_LOG_LEVEL": arguments.verbose and os.environ.get("BLUEFOG_LOG_LEVEL", "info"),
     }
@@ -72,10 +84,15 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     return {**inherited, **{name: value for name, value in chosen.items() if value}}
 
 
-def _plan(arguments: argparse.Namespace, shim: list[str], folder: str) -> list[Process]:
+def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> list[Process]:
     hosts, environment = _hosts(arguments), _environment(arguments)
     backend = environment.get("BLUEFOG_BACKEND", "auto")
-    if hosts or backend != "gloo":
+    if environment.get("BLUEFOG_ON_FAILURE") == "continue":
+        if backend == "mpi":
+            raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
+        if (arguments.min_ranks or 1) > arguments.num_proc:
+            raise ValueError("--min-ranks is more than -np")
+    elif hosts or backend != "gloo":
         program = find_mpiexec(arguments.prefix)
         if program and (hosts or backend == "mpi" or has_mpi_library()):
             command = mpiexec_command(program, arguments, hosts, environment)
@@ -86,10 +103,34 @@ def _plan(arguments: argparse.Namespace, shim: list[str], folder: str) -> list[P
             raise ValueError(
                 f"{'other hosts need' if hosts else '--backend mpi needs'} an MPI. {_GET_MPI}"
             )
-    size = str(arguments.num_proc)
-    environment |= {"PMI_SIZE": size, "MPI_LOCALNRANKS": size}
-    environment["BLUEFOG_MEETING"] = f"file://{quote(folder)}"
-    return [Process(shim, environment | {"PMI_RANK": str(rank)}) for rank in range(int(size))]
+    if hosts:
+        meeting = _serve_store(hosts, environment.get("BLUEFOG_INTERFACE", ""), undo)
+    else:
+        meeting = "file://" + quote(undo.enter_context(TemporaryDirectory(prefix="bfrun-")))
+    environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_MEETING": meeting}
+    processes: list[Process] = []
+    for host, slots in (hosts or {"localhost": arguments.num_proc}).items():
+        for _ in range(slots):
+            place = {"PMI_RANK": str(len(processes)), "MPI_LOCALNRANKS": str(slots)}
+            process = Process(shim, environment | place)
+            processes.append(
+                process if _is_here(host) else over_ssh(process, host, arguments.ssh_port)
+            )
+    return processes
+
+
+def _serve_store(hosts: Hosts, interfaces: str, undo: ExitStack) -> str:
+    from bluefog_lite.runtime.hardware import address_of, outward_address  # they load torch
+    from bluefog_lite.runtime.rendezvous.boards import TcpBoard
+
+    other = next(host for host in hosts if not _is_here(host))
+    named = (address_of(name.strip()) for name in interfaces.split(",") if name)
+    address = next(filter(None, named), None) or outward_address(other.rpartition("@")[2])
+    if address is None:
+        raise ValueError(f"{other} cannot reach this host: name a --network-interface")
+    board = TcpBoard(address, 0, is_host=False)
+    undo.callback(board.close)
+    return board.serve()
 
 
 def _show(process: Process) -> str:
@@ -116,9 +157,9 @@ def main() -> int:
     if not command:
         parser.error("no command was given, as in: bfrun -np 4 python train.py")
     token = secrets.token_hex(8)
-    with tempfile.TemporaryDirectory(prefix="bfrun-") as folder:
+    with ExitStack() as undo:
         try:
-            processes = _plan(arguments, shim_command(token, arguments.tag_output, command), folder)
+            processes = _plan(arguments, shim_command(token, arguments.tag_output, command), undo)
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:

@@ -3,7 +3,7 @@
 import argparse
 
 from bluefog_lite import __version__
-from bluefog_lite.cli import bench, doctor, timeline, topology
+from bluefog_lite.cli import bench, doctor, store, timeline, topology
 from bluefog_lite.errors import BluefogError
 
 
@@ -11,7 +11,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="bluefog", description="Tools for bluefog_lite.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, bench, topology, timeline):
+    for module in (doctor, bench, topology, timeline, store):
         name = module.__name__.rpartition(".")[2]
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)

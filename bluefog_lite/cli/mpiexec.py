@@ -12,7 +12,7 @@ from argparse import Namespace
 from bluefog_lite.cli.hosts import Hosts
 
 # They describe the starting host or its login, so other hosts keep their own.
-_NOT_FORWARDED = re.compile(
+NOT_FORWARDED = re.compile(
     r"HOSTNAME|PWD|OLDPWD|SHLVL|_|DISPLAY|TERM|SSH_.*|XDG_.*|OMPI_.*|PMIX?_.*"
 )
 _LOAD_MPI = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI"
@@ -46,7 +46,7 @@ def mpiexec_command(
         if hosts:
             command += ["-H", host_list, "--map-by", "slot"]
             for name in environment:
-                if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name):
+                if name.isidentifier() and not NOT_FORWARDED.fullmatch(name):
                     command += ["-x", name]
         if hosts and is_ip_interface:
             command += [mca, "oob_tcp_if_include" if is_old else "prte_if_include", interface]

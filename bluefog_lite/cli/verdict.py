@@ -6,18 +6,31 @@ from dataclasses import dataclass
 
 @dataclass
 class _Rank:
-    stage: str = "running"  # then joining, joined, leaving, left
+    stage: str = "running"  # then joining, joined, leaving, and left or dropped
     exception: str = ""
     code: int | None = None
 
 
 class Verdict:
-    def __init__(self) -> None:
+    def __init__(self, processes: int = 1, is_one_host: bool = True) -> None:
+        self.continues = False  # the job goes on after a loss, and has one process for each rank
+        self._processes = processes
+        self._is_one_host = is_one_host
+        self._losses: dict[int, str] = {}
+        self._is_stranded = False
         self._ranks: dict[int, _Rank] = {}  # in the order in which they began to end
         self._all_must_join = False
 
     def record(self, rank: int, event: str) -> None:
         word, _, detail = event.partition(" ")
+        if word == "lost":
+            lost, _, story = detail.partition(" ")
+            self._losses[int(lost)] = story
+            return
+        if word == "stranded":  # on one host no rank is cut off, so the store is lost for all
+            self._is_stranded = self._is_one_host
+            return
+        self.continues |= event == "joined to continue" and self._processes > 1
         state = self._ranks.setdefault(rank, _Rank())
         if word in ("joining", "joined"):
             self._all_must_join |= detail == "all"
@@ -30,24 +43,53 @@ class Verdict:
         else:
             state.stage = word
 
+    def have_ended(self, ranks: list[int]) -> None:
+        for rank in ranks:
+            state = self._ranks.setdefault(rank, _Rank())
+            state.code = 255 if state.code is None else state.code
+
+    def is_decided(self) -> bool:
+        """Whether a job that `continues` has nobody left to wait for."""
+        others = set(range(self._processes)) - set(self._losses)
+        ended = {rank for rank, state in self._ranks.items() if state.code is not None}
+        return self._is_stranded or (others <= ended and bool(others or ended))
+
+    def summary(self) -> list[str]:
+        lines = []
+        for rank, story in self._losses.items():
+            fault = self._fault(rank, self._ranks.get(rank, _Rank()))
+            lines.append(story + (f" ({fault[1].removeprefix(f'rank {rank} ')})" if fault else ""))
+        if lines and (finishers := self._finishers()):
+            lines.append(f"{len(finishers)} of {self._processes} ranks have finished")
+        return lines
+
+    def _finishers(self) -> list[int]:
+        return [rank for rank, state in self._ranks.items() if state.stage == "left"]
+
     def culprit(self) -> tuple[int, str] | None:
         """The exit code and the story of the first rank to go wrong, if one has."""
+        ranks = self._ranks
+        if self.continues and (finishers := self._finishers()):
+            ranks = {rank: ranks[rank] for rank in finishers}
         # A rank that has lost a peer only reports another's fault.
-        for rank, state in sorted(
-            self._ranks.items(), key=lambda item: item[1].exception.startswith("PeerLostError")
-        ):
-            if state.exception:
-                return max(state.code or 1, 1), f"rank {rank} raised {state.exception}"
-            if state.code is None:
-                continue
-            if state.code < 0:
-                return 128 - state.code, f"rank {rank} was killed by {_signal_name(-state.code)}"
-            if state.code > 0:
-                return state.code, f"rank {rank} exited with code {state.code}"
-            if state.stage in ("joining", "joined", "leaving"):
-                return 1, f"rank {rank} ended without shutting down, as by os._exit()"
-            if state.stage == "running" and self._all_must_join:
-                return 1, f"rank {rank} ended without calling bf.init(), which the others did"
+        order = sorted(ranks, key=lambda rank: ranks[rank].exception.startswith("PeerLostError"))
+        return next(filter(None, (self._fault(rank, ranks[rank]) for rank in order)), None)
+
+    def _fault(self, rank: int, state: _Rank) -> tuple[int, str] | None:
+        if state.exception:
+            return max(state.code or 1, 1), f"rank {rank} raised {state.exception}"
+        if state.code is None:
+            return None
+        if state.code < 0:
+            return 128 - state.code, f"rank {rank} was killed by {_signal_name(-state.code)}"
+        if state.code > 0:
+            return state.code, f"rank {rank} exited with code {state.code}"
+        if state.stage in ("joining", "joined", "leaving"):
+            return 1, f"rank {rank} ended without shutting down, as by os._exit()"
+        if state.stage == "dropped":
+            return 1, f"rank {rank} ended before the job did"
+        if state.stage == "running" and self._all_must_join:
+            return 1, f"rank {rank} ended without calling bf.init(), which the others did"
         return None
 
     def have_all_left(self) -> bool:

@@ -15,8 +15,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from bluefog_lite.engine.failure import Failure, Refusal
 from bluefog_lite.engine.frames import Identity
-from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Failure, Operation, Refusal
+from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Operation
 
 if TYPE_CHECKING:
     from bluefog_lite.engine.engine import Engine

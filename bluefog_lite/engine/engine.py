@@ -11,7 +11,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import asdict
 
 import torch
@@ -20,11 +20,13 @@ from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames
+from bluefog_lite.engine.failure import Failure, Refusal
 from bluefog_lite.engine.frames import Identity
 from bluefog_lite.engine.link import Link, Loan
-from bluefog_lite.engine.operation import Failure, Operation, Refusal
+from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.parcels import PARCEL_TYPES, Parcel
 from bluefog_lite.engine.stalls import StallMonitor
+from bluefog_lite.engine.survival import Survival
 from bluefog_lite.engine.task import Task
 from bluefog_lite.transport.base import LONGEST_BODY
 from bluefog_lite.transport.router import Router
@@ -66,6 +68,8 @@ class Engine:
         self.is_serving = False  # so requests may come at any time
         self.windowed: dict[str, torch.Tensor] = {}  # what peers may read at any time, by name
         self.make_operation: Callable[[Engine, Identity, Task], Operation] = Operation
+        self.survival: Survival | None = None  # if the job goes on after a rank is lost
+        self.written_off: Container[int] = ()  # the ranks that it then does without
         self.stalls = StallMonitor(self)
         self.links: dict[int, Link] = {}
         self._warned_of_discard = False
@@ -74,6 +78,8 @@ class Engine:
         link = self.links.get(peer)
         if link is None:
             link = self.links[peer] = Link(peer, self.router.transport(peer), self.loan_numbers)
+            if peer in self.written_off:
+                link.cut()
         return link
 
     def can_lend(self, buffer: Buffer, peers: Sequence[int]) -> bool:
@@ -85,8 +91,11 @@ class Engine:
     def start(self, key: str, task: Task, lent: Sequence[Loan] | None = None) -> Operation:
         """`lent` says that the first messages have been sent already, with these loans."""
         self.counts[key] = count = self.counts.get(key, 0) + 1
-        operation = self.active[key, count] = self.make_operation(self, (key, count), task)
-        if len(task.exchanges) > 1:
+        return self.launch(self.make_operation(self, (key, count), task), lent)
+
+    def launch(self, operation: Operation, lent: Sequence[Loan] | None = None) -> Operation:
+        self.active[operation.identity] = operation
+        if len(operation.task.exchanges) > 1:
             self.urgent.add(operation)
         try:
             if lent is None:
@@ -104,7 +113,7 @@ class Engine:
             self.stalls.mind_absent_peers(operation)
         return operation
 
-    def forfeit(self, key: str, failure: Failure) -> None:
+    def forfeit(self, key: str, failure: Failure | None) -> None:
         """Uses up a count, for a call that will send nothing."""
         self.counts[key] = count = self.counts.get(key, 0) + 1
         self.history.append(((key, count), "", (), failure))
@@ -115,6 +124,8 @@ class Engine:
         """Handles what has arrived, without blocking. Returns whether anything moved."""
         arrivals, pulls = self.router.poll(), []
         for peer, frame in arrivals:
+            if peer in self.written_off:
+                continue
             if frame is None:
                 self.stalls.peer_lost(peer)
             elif frame[0] in PARCEL_TYPES:
@@ -153,7 +164,7 @@ class Engine:
         elif self.serve and identity[0].startswith(frames.ONE_SIDED) and isinstance(mail, Parcel):
             self.early[identity] = [mail]
             self.serve(mail)
-        elif self.has_left and identity[0] != frames.FAREWELL:
+        elif self.has_left and not self.may_yet_begin(identity):
             mail.close()
         else:
             self.early.setdefault(identity, []).append(mail)
@@ -163,6 +174,11 @@ class Engine:
 
     def has_begun(self, identity: Identity) -> bool:
         return identity[1] <= self.counts.get(identity[0], 0)
+
+    def may_yet_begin(self, identity: Identity) -> bool:
+        """After leaving: only the farewell does, or a new attempt at what has begun."""
+        key = frames.first_key(identity[0])
+        return key.startswith(frames.FAREWELL) or self.has_begun((key, identity[1]))
 
     def record_of(self, identity: Identity) -> Record | None:
         return next((record for record in reversed(self.history) if record[0] == identity), None)
@@ -197,7 +213,7 @@ class Engine:
     def leave(self) -> None:
         """This rank will start nothing more. It still serves what it has started."""
         self.has_left = True
-        for identity in [each for each in self.early if each[0] != frames.FAREWELL]:
+        for identity in [each for each in self.early if not self.may_yet_begin(each)]:
             for mail in self.early.pop(identity):
                 mail.close()
         for link in self.links.values():

@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import re
 import struct
 from functools import lru_cache
 
@@ -33,6 +34,15 @@ Identity = tuple[str, int]
 FAREWELL = "at the end"
 # How the keys begin under which a rank answers by itself, without a call of the user's.
 ONE_SIDED = "from rank "
+
+
+def key_again(key: str, epoch: int) -> str:
+    """The key of a global operation's new attempt, after the members have changed."""
+    return f"{key} again in epoch {epoch}".lstrip()
+
+
+def first_key(key: str) -> str:
+    return re.sub(r" ?again in epoch \d+$", "", key)
 
 
 def shorten(text: str) -> str:

@@ -19,8 +19,9 @@ from typing import Any
 import torch
 
 from bluefog_lite.compute.gpu import Event, Gpu
+from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.handle import Handle, Result
-from bluefog_lite.engine.operation import Failure, Operation
+from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, PeerLostError, StallError

@@ -13,7 +13,7 @@ from typing import Any
 
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine import frames
-from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, Transport
+from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, Nowhere, Transport
 
 CREDIT = 2 << 20
 MESSAGE_COST = 512  # what keeping a message takes, beside its payload
@@ -33,19 +33,12 @@ class Loan:
         self.then: list[Callback] = []  # once the peer has pulled or released it
         self.pieces_under_way = 0
 
-    def piece_sent(self) -> None:
-        self.pieces_under_way -= 1
-        self.settle()
-
-    def settle(self) -> None:
-        if self.on_return and not self.wanted and not self.pieces_under_way:
-            self.on_return(self)
-
 
 class Link:
     def __init__(self, peer: int, transport: Transport, loan_numbers: Iterator[int]) -> None:
         self.peer = peer
         self.transport = transport
+        self.is_cut = False
         self.credit = CREDIT
         self.bytes_sent = 0  # of payloads
         self.seconds_waited = 0.0
@@ -64,6 +57,8 @@ class Link:
 
         A payload of up to `LONGEST_BODY` bytes may be overwritten at once in either case.
         """
+        if self.is_cut:
+            return None
         label, addressed, step, count, rows = envelope
         body = payload.view
         nbytes = len(body)
@@ -85,6 +80,15 @@ class Link:
     def lend(self, payload: Buffer, number: int) -> Loan:
         loan = self._loans[number] = Loan(self.peer, number, payload)
         return loan
+
+    def cut(self) -> list[Loan]:
+        """Nothing more is sent. Ends the loans that are open, and returns them."""
+        self.is_cut, self.transport = True, Nowhere()
+        loans = list(self._loans.values())
+        for loan in loans:
+            loan.wanted, loan.pieces_under_way = False, 0
+            self._settle(loan)
+        return loans
 
     def notify(self, notice: dict[str, Any]) -> None:
         text = json.dumps(notice).encode()
@@ -140,16 +144,27 @@ class Link:
             piece = loan.payload.part(at, min(at + piece_bytes, stop))
             if isinstance(self.transport, BulkTransport):
                 loan.pieces_under_way += 1
-                self.transport.send_bulk(self.peer, number, piece, loan.piece_sent)
+                self.transport.send_bulk(self.peer, number, piece, partial(self._piece_sent, loan))
             else:
                 self.transport.send(self.peer, bytes([frames.PIECE]), piece.view)
         if stop == len(loan.payload.view):
             self._end_loan(number)
 
     def _end_loan(self, number: int) -> None:
-        loan = self._loans.pop(number, None)  # an interrupted shortcut has recorded none
+        loan = self._loans.get(number)  # an interrupted shortcut has recorded none
         if loan is not None:
             loan.wanted = False
             while loan.then:
                 loan.then.pop(0)()
-            loan.settle()
+            self._settle(loan)
+
+    def _piece_sent(self, loan: Loan) -> None:
+        loan.pieces_under_way -= 1
+        self._settle(loan)
+
+    def _settle(self, loan: Loan) -> None:
+        is_free = not loan.wanted and not loan.pieces_under_way
+        if is_free and loan.number in self._loans:
+            del self._loans[loan.number]
+            if loan.on_return:
+                loan.on_return(loan)

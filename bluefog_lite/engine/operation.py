@@ -1,13 +1,13 @@
 """One operation on one rank, from its first send to its result or its error."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine import frames
+from bluefog_lite.engine.failure import Failure, Refusal
 from bluefog_lite.engine.link import Loan
-from bluefog_lite.engine.parcels import Parcel
-from bluefog_lite.engine.task import Task
-from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
+from bluefog_lite.engine.parcels import Parcel, StandIn
+from bluefog_lite.engine.sinks import PIECE_BYTES
+from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.transport.base import LONGEST_BODY
 
 if TYPE_CHECKING:
@@ -15,50 +15,6 @@ if TYPE_CHECKING:
 
 # What a rank can be waiting for from a peer: its header, its payload, or the end of a loan.
 DATA, TRANSFER, RELEASE = "data", "transfer", "release"
-
-_ERRORS = {error.__name__: error for error in (PeerLostError, StallError)}
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why an operation failed, in words that are true on every rank."""
-
-    error: str  # the name of the exception
-    text: str
-    ranks: tuple[int, ...] = ()
-
-    @classmethod
-    def mismatch(cls, text: str) -> "Failure":
-        return cls(MismatchError.__name__, text)
-
-    @classmethod
-    def raised(cls, rank: int, error: BaseException) -> "Failure":
-        cause = frames.shorten(f"{type(error).__name__}: {error}".removesuffix(": "))
-        return cls.mismatch(f"the call failed on rank {rank} ({cause})")
-
-    @classmethod
-    def unlike(cls, rank: int, description: str, peer: int, theirs: str) -> "Failure":
-        return cls.mismatch(
-            f"rank {rank} called {description}, but rank {peer} called {theirs}. "
-            "All ranks must make the same calls, with the same shapes and types."
-        )
-
-    def exception(self, title: str) -> BluefogError:
-        message = f"{title}: {self.text}"
-        error = _ERRORS.get(self.error)
-        return MismatchError(message) if error is None else error(message, self.ranks)
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """A peer's word that it will send no more for an operation."""
-
-    peer: int | None  # None speaks for all
-    failure: Failure
-    revoked: bool = False  # what it has lent is void too
-
-    def close(self) -> None:
-        pass
 
 
 class Operation:
@@ -70,6 +26,7 @@ class Operation:
     cause: BaseException | None = None  # an error of this rank's own, raised as it is
     is_abandoned = False  # this rank has given up by itself, so its peers may not know
     is_wanted = False  # someone waits or polls for it
+    is_suspended = False  # a rank is lost, and the others have yet to agree on what follows
     stalled_since: float | None = None  # set by the stall monitor, and reset by any progress
     _opened = _drained = False
 
@@ -78,7 +35,7 @@ class Operation:
         self.task = task
         self.loans: set[Loan] = set()
         self._engine = engine
-        self._parcels: dict[tuple[int, int], Parcel] = {}  # by step and peer
+        self.parcels: dict[tuple[int, int], Parcel] = {}  # by step and peer
 
     def title(self) -> str:
         key, count = self.identity
@@ -107,7 +64,8 @@ class Operation:
         if self.failure is not None:
             mail.close()
         elif isinstance(mail, Refusal):
-            self._refused(mail)
+            if not self.is_suspended:  # or else it may be of an attempt that the peer has dropped
+                self._refused(mail)
         elif not self._expects(mail.step, mail.peer):
             self._engine.discard(mail)
         elif mail.description != self.task.description:
@@ -115,7 +73,7 @@ class Operation:
             rank = self._engine.rank
             self.fail(Failure.unlike(rank, self.task.description, mail.peer, mail.description))
         else:
-            self._parcels[mail.step, mail.peer] = mail
+            self.parcels[mail.step, mail.peer] = mail
             if not mail.is_inline:
                 mail.on_arrival = self.touch
                 self._hurry()
@@ -129,7 +87,7 @@ class Operation:
                     if not (self.loans and self.task.lends_user_memory):
                         self._end()
                     return
-                if not (self._drained or self._read()) or self.loans:
+                if self.is_suspended or not (self._drained or self._read()) or self.loans:
                     return
                 self._next_step()
         except BaseException as error:
@@ -139,10 +97,12 @@ class Operation:
 
     def waits(self) -> list[tuple[int, str]]:
         """The peers that hold up this step, and what it needs of each."""
+        if self.is_suspended:
+            return []
         waits = [(loan.peer, RELEASE) for loan in self.loans]
         if self.failure is None and not self._drained:
             for peer in self.task.exchanges[self.step].sources:
-                parcel = self._parcels.get((self.step, peer))
+                parcel = self.parcels.get((self.step, peer))
                 if parcel is None or parcel.is_in_transit():
                     waits.append((peer, DATA if parcel is None else TRANSFER))
         return waits
@@ -160,7 +120,7 @@ class Operation:
         if self.failure is not None or self.done:
             return
         self.failure = failure
-        for parcel in self._parcels.values():
+        for parcel in self.parcels.values():
             parcel.close()
         later = self.task.exchanges[self.step + 1 :]
         for peer in {peer for exchange in later for peer, _, _ in exchange.sends}:
@@ -169,6 +129,8 @@ class Operation:
 
     def abandon(self, failure: Failure, cause: BaseException | None = None) -> None:
         """Fails and ends at once. Peers that have yet to read the user's tensor fail too."""
+        if self._engine.survival is not None:
+            self._engine.survival.mind_interrupt()
         if self.done:
             return
         if self.failure is None:
@@ -179,6 +141,23 @@ class Operation:
             sends = self.task.exchanges[self.step].sends
             for peer in [peer for peer, payload, _ in sends if len(payload.view) > LONGEST_BODY]:
                 self._engine.refuse(peer, self.identity, self.failure or failure, revoked=True)
+        self._end()
+
+    def restart(self, identity: frames.Identity, task: Task) -> None:
+        """Drops this attempt without a word to the peers, who do the same, and readies another."""
+        for parcel in self.parcels.values():
+            parcel.close()
+        for loan in self.loans:
+            loan.on_return = None
+        self._engine.retire(self)
+        self.identity, self.task, self.step, self.loans, self.parcels = identity, task, 0, set(), {}
+        self.is_suspended = self._opened = self._drained = False
+        self.stalled_since = None
+
+    def conclude_early(self) -> None:
+        """For one that has its result, and no longer needs to wait for the others'."""
+        for parcel in self.parcels.values():
+            parcel.close()
         self._end()
 
     def conclude(self) -> Any:
@@ -201,7 +180,7 @@ class Operation:
             return
         for step in range(self.step, len(self.task.exchanges)):
             if self._expects(step, refusal.peer) and (
-                refusal.revoked or (step, refusal.peer) not in self._parcels
+                refusal.revoked or (step, refusal.peer) not in self.parcels
             ):
                 if not self._is_committed(step):
                     self.fail(refusal.failure)
@@ -217,9 +196,11 @@ class Operation:
 
     def _read(self) -> bool:
         exchange = self.task.exchanges[self.step]
+        if exchange.stand_in is not None and not self._has_whole_inputs(exchange):
+            return False
         parcels = []
         for peer in exchange.sources:
-            parcel = self._parcels.get((self.step, peer))
+            parcel = self.parcels.get((self.step, peer))
             if parcel is None:
                 return False
             parcels.append(parcel)
@@ -227,7 +208,7 @@ class Operation:
             if not self._opened:
                 self._opened = True
                 for loan in self.loans:
-                    if parcel := self._parcels.get((self.step, loan.peer)):
+                    if parcel := self.parcels.get((self.step, loan.peer)):
                         parcel.counterpart = loan
                 exchange.sink.open(parcels, self._engine.pool)
             if not exchange.sink.drain(self._engine.mixer):
@@ -240,6 +221,21 @@ class Operation:
             self.touch()  # one more poll shows if a loan was revoked while it was being read
         return inline
 
+    def _has_whole_inputs(self, exchange: Exchange) -> bool:
+        """The sink sees nothing before then, so a lost source can be replaced at any moment."""
+        assert exchange.stand_in is not None
+        is_whole = True
+        for peer in exchange.sources:
+            parcel = self.parcels.get((self.step, peer))
+            if peer in self._engine.written_off and not isinstance(parcel, StandIn):
+                parcel = self.parcels[self.step, peer] = StandIn(peer, *exchange.stand_in)
+                self._opened = False
+            if parcel is not None and parcel.needs_window:
+                parcel.fetch(self._engine.pool.take(parcel.nbytes), PIECE_BYTES)
+                parcel.needs_window = False
+            is_whole = is_whole and parcel is not None and not parcel.is_in_transit()
+        return is_whole
+
     def _next_step(self) -> None:
         if self.step + 1 == len(self.task.exchanges):
             self._end()
@@ -251,7 +247,7 @@ class Operation:
 
     def _end(self) -> None:
         self.done = True
-        self._parcels.clear()
+        self.parcels.clear()
         self._engine.retire(self)
         self.task.exchanges = ()  # frees the staged buffers, though the handle may live on
         if self.task.on_end is not None:

@@ -70,6 +70,17 @@ class Parcel:
         self.link.repay(self.nbytes)
 
 
+class StandIn(Parcel):
+    """Takes the place of a lost peer's message."""
+
+    _open = False
+    weight = 1.0
+
+    def __init__(self, peer: int, payload: Buffer, rows: int) -> None:
+        self.peer, self.rows, self.nbytes = peer, rows, len(payload.view)
+        self._payload, self._data = payload, payload.view
+
+
 class SharedParcel(Parcel):
     """The payload lies in the sender's memory."""
 

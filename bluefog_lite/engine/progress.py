@@ -12,7 +12,8 @@ from collections.abc import Callable
 from traceback import walk_stack
 
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.operation import Failure, Operation
+from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.stalls import CHECK_EVERY
 from bluefog_lite.errors import BluefogError
 

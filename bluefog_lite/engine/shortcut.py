@@ -18,8 +18,9 @@ from bluefog_lite.compute.mixing import Factors
 from bluefog_lite.compute.stores import StoreChoice
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.link import MESSAGE_COST, Loan
-from bluefog_lite.engine.operation import Failure, Operation
+from bluefog_lite.engine.operation import Operation
 from bluefog_lite.transport.base import LONGEST_BODY, TICKET
 
 try:
@@ -85,6 +86,8 @@ class Shortcut:
         description, label, nbytes, kernel_type = facts
         count = engine.counts.get(key, 0) + 1
         if engine.make_operation is not Operation:  # a timeline is being written
+            return None
+        if engine.written_off and any(link.is_cut for link in self._out + self._in):
             return None
         route = self._route or self._find_route()
         if route is None or (key, count) in engine.early or engine.router.is_busy_locally():

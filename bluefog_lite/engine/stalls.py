@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine.deadlocks import DeadlockDetector
-from bluefog_lite.engine.frames import FAREWELL
-from bluefog_lite.engine.operation import DATA, Failure, Operation, Refusal
+from bluefog_lite.engine.failure import Failure, Refusal
+from bluefog_lite.engine.operation import DATA, Operation
 from bluefog_lite.errors import PeerLostError, StallError
 
 if TYPE_CHECKING:
@@ -66,7 +66,12 @@ class StallMonitor:
                 elif now - operation.stalled_since >= min(_ASK_AFTER, self.timeout):
                     self._look_into(operation, now - operation.stalled_since)
 
+    def check_soon(self) -> None:
+        self._next_check = 0.0
+
     def peer_lost(self, peer: int) -> None:
+        if self._engine.survival is not None and self._engine.survival.takes_loss(peer):
+            return
         self.lost.add(peer)
         self._peer_absent()
         for callback in self.on_loss:
@@ -147,7 +152,12 @@ class StallMonitor:
         """Why this rank will send the asker no more for an operation; None if it still may."""
         engine, identity = self._engine, tuple(question["of"])
         if not engine.has_begun(identity):
-            if not engine.has_left or identity[0] == FAREWELL:
+            if engine.survival and (failure := engine.survival.earlier_failure(identity)):
+                return failure
+            if not engine.has_left or engine.may_yet_begin(identity):
+                return None
+            if engine.survival is not None:
+                engine.survival.members.resign()
                 return None
             text = (
                 f"rank {asker} needs rank {engine.rank}, which has left after "

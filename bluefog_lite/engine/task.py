@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine.sinks import Sink
@@ -19,6 +19,15 @@ class Exchange:
     sink: Sink | None = None
     rows: int = 0  # for the receiver, if the length may differ between ranks
     prepare: Callable[[], None] | None = None  # fills in what only earlier steps could tell
+    stand_in: tuple[Buffer, int] | None = None  # the payload and the rows of a source that is lost
+
+
+class Redo(NamedTuple):
+    """For a task that starts again if a rank is lost before all others have their result."""
+
+    build: Callable[[], "Task"]
+    ranks: Sequence[int]  # that take part
+    result_at: int  # the step from which this rank has its result, and only waits for theirs
 
 
 @dataclass(slots=True)
@@ -39,3 +48,4 @@ class Task:
     # From this step on, a peer that has failed is only left out, and noted with its Failure.
     commits_at: int | None = None
     left_out: dict[int, Any] | None = None
+    redo: Redo | None = None

@@ -106,7 +106,7 @@ class TracedOperation(Operation):
         if not (self._opened or self._drained):
             return is_read
         sources = list(self.task.exchanges[self.step].sources)
-        parcels = [self._parcels[self.step, peer] for peer in sources]
+        parcels = [self.parcels[self.step, peer] for peer in sources]
         self._opened_at = self._opened_at or start
         if not self._arrived_at and not any(parcel.is_in_transit() for parcel in parcels):
             self._arrived_at = start

@@ -3,8 +3,10 @@
 from typing import Any, Literal, get_args
 
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.task import Task
 from bluefog_lite.ops.algorithms.halving_doubling import doubling, halving
 from bluefog_lite.ops.algorithms.ring import ring_allgather, ring_reduce_scatter
+from bluefog_lite.ops.everyone import Attempt, start_on_everyone
 from bluefog_lite.ops.gpu import collectives
 from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.operand import Operand, Tensors
@@ -93,16 +95,18 @@ def _start(
             return collectives.start_allreduce(
                 call, operand, average, bool(local), may_lend, in_place
             )
-        ranks = context.machines.ranks_beside(context.rank) if local else range(context.size)
         how = " within the machine" * local + f" by {algorithm}" * (algorithm != "auto")
-        reduction = Reduction(context, tensor, average, ranks, in_place, how)
         if algorithm == "native" and context.job.has_allreduce:
-            return reduction.natively(call)
-        member, members = ranks.index(context.rank), len(ranks)
-        if algorithm == "ring":
-            steps = ring_reduce_scatter(member, members) + ring_allgather(member, members)
-        elif algorithm == "halving_doubling":
-            steps = halving(member, members) + doubling(member, members)
-        else:
-            return reduction.by_the_fastest(call, blocking)
-        return call.start(reduction.by(steps), blocking)
+            only = Attempt(call.members, Operand(context.engine, tensor, in_place), True, in_place)
+            return Reduction(context, only, average, local, how).natively(call)
+
+        def build(attempt: Attempt) -> Task:
+            reduction = Reduction(context, attempt, average, local, how)
+            place = reduction.member, reduction.members
+            if algorithm == "ring":
+                return reduction.by(ring_reduce_scatter(*place) + ring_allgather(*place))
+            if algorithm == "halving_doubling":
+                return reduction.by(halving(*place) + doubling(*place))
+            return reduction.by_the_fastest()
+
+        return start_on_everyone(call, tensor, build, blocking, in_place, bool(local))

@@ -7,6 +7,7 @@ import torch
 
 from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
+from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import make_label
 from bluefog_lite.engine.fusion import layout_for
 from bluefog_lite.engine.handle import Handle
@@ -69,6 +70,20 @@ def start_average(
     operand.require_averageable()
     if isinstance(call, GpuCall):
         return neighbors.start_average(call, kind, operand, mixing, blocking or in_place, in_place)
+    task = average_task(engine, kind, operand, mixing, blocking, in_place, sent)
+    return call.start(task, blocking, None if sent is None else sent.loans)
+
+
+def average_task(
+    engine: Engine,
+    kind: str,
+    operand: Operand,
+    mixing: Mixing,
+    blocking: bool,
+    in_place: bool,
+    sent: Unfinished | None = None,
+) -> Task:
+    tensor = operand.given
     if sent is None:
         payload = operand.for_sending(list(mixing.destinations), blocking and not in_place)
     else:
@@ -83,7 +98,7 @@ def start_average(
     )
     if sent is not None and sent.result is not None:
         task.finish = lambda: sent.result
-        return call.start(task, blocking, sent.loans)
+        return task
 
     mix: Mix
     if not in_place:
@@ -99,7 +114,9 @@ def start_average(
     exchange.sink = mix = Mix(
         out, payload, mixing.position, mixing.factors, operand.layout.segments
     )
-    return call.start(task, blocking, None if sent is None else sent.loans)
+    if engine.survival is not None:
+        exchange.stand_in = payload, 0
+    return task
 
 
 @lru_cache(maxsize=4096)

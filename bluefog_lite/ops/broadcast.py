@@ -1,16 +1,20 @@
 """One rank's tensor on all ranks."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.errors import PeerLostError
 from bluefog_lite.ops.algorithms.tree import tree_broadcast
 from bluefog_lite.ops.blocks import Blocks, even_cuts
+from bluefog_lite.ops.everyone import Attempt, start_on_everyone
 from bluefog_lite.ops.gpu import collectives
 from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.peers import checked_rank
 from bluefog_lite.runtime.barrier import barrier_exchanges
+from bluefog_lite.runtime.context import Context
 from bluefog_lite.topology.families import powers_below
 
 
@@ -44,31 +48,44 @@ def _start(
     tensor: Any, root_rank: int, name: str | None, blocking: bool, in_place: bool
 ) -> Handle[Any]:
     with call_for(tensor, name, blocking) as call:
-        context, engine = call.context, call.context.engine
+        context = call.context
         root = checked_rank("root_rank", root_rank, context.size)
-        operand = Operand(engine, tensor, in_place)
-        description = f"broadcast from rank {root} of {operand.layout.text}"
         if isinstance(call, GpuCall):
-            may_lend = blocking or in_place
+            operand, may_lend = Operand(context.engine, tensor, in_place), blocking or in_place
+            description = _describe(root, operand)
             return collectives.start_broadcast(call, description, operand, root, may_lend, in_place)
-        nbytes, is_root = operand.layout.nbytes, context.rank == root
-        work = operand.staged() if is_root else engine.pool.take(nbytes)
+        return start_on_everyone(call, tensor, partial(_task, context, root), blocking, in_place)
 
-        # The root hears from nobody in a tree, so the ranks compare their calls first.
-        exchanges = barrier_exchanges(context)
-        # Then to one rank of each machine, and from those to the rest of theirs.
-        heads = [root if root in ranks else ranks[0] for ranks in context.machines.members]
-        near = context.machines.ranks_beside(context.rank)
-        head = heads[context.machines.of_rank[context.rank]]
-        for ranks, source in ((heads, root), (near, head)):
-            if context.rank in ranks:
-                blocks = Blocks(work, even_cuts(0, nbytes, len(ranks)), ranks, context.rank)
-                steps = tree_broadcast(blocks.member, len(ranks), ranks.index(source))
-                exchanges += blocks.exchanges(steps)
-            else:
-                exchanges += [Exchange() for _ in powers_below(len(ranks), 2)]
 
-        def finish() -> Any:
-            return tensor if is_root and in_place else operand.deliver(work, in_place)
+def _describe(root: int, operand: Operand) -> str:
+    return f"broadcast from rank {root} of {operand.layout.text}"
 
-        return call.start(Task(description, exchanges, finish), blocking)
+
+def _task(context: Context, root: int, attempt: Attempt) -> Task:
+    members, operand, _, in_place = attempt
+    rank, nbytes = context.rank, operand.layout.nbytes
+    if root not in members.ranks:
+        return Task(_describe(root, operand), [Exchange()], partial(_root_is_lost, root))
+    work = operand.staged() if rank == root else context.engine.pool.take(nbytes)
+
+    # The root hears from nobody in a tree, so the ranks compare their calls first.
+    exchanges = barrier_exchanges(rank, members.ranks)
+    # Then to one rank of each machine, and from those to the rest of theirs.
+    heads = [root if root in ranks else ranks[0] for ranks in members.machines]
+    head, widest = heads[members.machines.index(members.near)], max(map(len, members.machines))
+    for ranks, source, most in ((heads, root, len(heads)), (members.near, head, widest)):
+        steps: list[Exchange] = []
+        if rank in ranks:
+            blocks = Blocks(work, even_cuts(0, nbytes, len(ranks)), ranks, rank)
+            steps = blocks.exchanges(tree_broadcast(blocks.member, len(ranks), ranks.index(source)))
+        exchanges += steps + [Exchange() for _ in powers_below(most, 2)[len(steps) :]]
+
+    def finish() -> Any:
+        return operand.given if rank == root and in_place else operand.deliver(work, in_place)
+
+    return Task(_describe(root, operand), exchanges, finish)
+
+
+def _root_is_lost(root: int) -> NoReturn:
+    text = f"broadcast: its root, rank {root}, is lost. Take one of bf.live_ranks()."
+    raise PeerLostError(text, [root])

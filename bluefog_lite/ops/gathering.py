@@ -68,7 +68,7 @@ class Gathering:
         if not self._is_list:
             return on_device(self._joined, self._devices[0])
         lists = [[torch.empty((0, *row), dtype=t, device="cpu") for t, row in self.row_specs]]
-        for start in self.cuts[:-1]:
+        for start in sorted(set(self.cuts))[:-1]:  # a lost source has no payload
             payload = self.whole.view[start:]
             layout = self._list_layout(
                 as_tensor(payload[: 8 * len(self.lengths)], torch.int64).tolist()

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any, TypedDict, Unpack
 
 from bluefog_lite.compute.mixing import factors
+from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.sinks import Mix
-from bluefog_lite.engine.task import Exchange
+from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.ops.everyone import Attempt, start_on_everyone
 from bluefog_lite.ops.gpu import neighbors
 from bluefog_lite.ops.gpu.calls import GpuCall, call_for
 from bluefog_lite.ops.neighbor_allreduce import Weights
@@ -15,6 +17,7 @@ from bluefog_lite.ops.peers import one_spelling, round_of
 from bluefog_lite.ops.sliced import Sliced
 from bluefog_lite.ops.weights import Mixing, mixing_for
 from bluefog_lite.runtime.context import Context
+from bluefog_lite.runtime.membership.members import Members
 from bluefog_lite.runtime.neighbors import machine_topology
 from bluefog_lite.runtime.topologies import Topology
 
@@ -70,28 +73,41 @@ def start_hierarchical(
 ) -> Handle[Any]:
     with call_for(tensor, name, blocking) as call:
         context, engine = call.context, call.context.engine
-        mixing = _mixing(context, topology or machine_topology(context), **options)
-        operand = Operand(engine, tensor)
-        operand.require_averageable()
+        between_machines = topology or machine_topology(context)
         if isinstance(call, GpuCall):
+            mixing = _mixing(context, call.members, between_machines, **options)
+            operand = Operand(engine, tensor)
+            operand.require_averageable()
             return neighbors.start_hierarchical(call, _KIND, operand, mixing)
-        machines, near = context.machines.members, context.machines.ranks_beside(context.rank)
-        sliced = Sliced(engine, operand, near, min(map(len, machines)), blocking, in_place=False)
-        between = Exchange()
-        if sliced.bounds is not None:  # it deals with the owners of the same lane elsewhere
-            lane, mean = near.index(context.rank), engine.pool.take(len(sliced.lane.view))
-            sliced.reduced = mean
-            between.sends = [(machines[to][lane], mean, w) for to, w in mixing.destinations.items()]
-            between.sources = [machines[source][lane] for source in mixing.sources]
-            between.sink = Mix(sliced.lane, mean, mixing.position, mixing.factors, sliced.segments)
-        uniform = factors([1 / len(near)] * len(near))
-        task = sliced.task(f"{_KIND} {operand.layout.text}", uniform, [between])
-        task.advice = "src_machine_weights here must mirror dst_machine_weights there."
-        return call.start(task, blocking)
+
+        def build(attempt: Attempt) -> Task:
+            mixing = _mixing(context, attempt.members, between_machines, **options)
+            return _task(engine, attempt, mixing)
+
+        return start_on_everyone(call, tensor, build, blocking)
+
+
+def _task(engine: Engine, attempt: Attempt, mixing: Mixing) -> Task:
+    members, operand, blocking, _ = attempt
+    operand.require_averageable()
+    near, machines = members.near, dict(zip(members.machine_numbers, members.machines, strict=True))
+    sliced = Sliced(engine, operand, near, min(map(len, members.machines)), blocking, False)
+    between = Exchange()
+    if sliced.bounds is not None:  # it deals with the owners of the same lane elsewhere
+        lane, mean = near.index(engine.rank), engine.pool.take(len(sliced.lane.view))
+        sliced.reduced = mean
+        between.sends = [(machines[to][lane], mean, w) for to, w in mixing.destinations.items()]
+        between.sources = [machines[source][lane] for source in mixing.sources]
+        between.sink = Mix(sliced.lane, mean, mixing.position, mixing.factors, sliced.segments)
+    uniform = factors([1 / len(near)] * len(near))
+    task = sliced.task(f"{_KIND} {operand.layout.text}", uniform, [between])
+    task.advice = "src_machine_weights here must mirror dst_machine_weights there."
+    return task
 
 
 def _mixing(
     context: Context,
+    members: Members,
     topology: Topology,
     /,
     self_weight: Any = None,
@@ -111,14 +127,17 @@ def _mixing(
     destinations = one_spelling(
         _ARGUMENTS[1], dst_machine_weights, "send_neighbor_machines", send_neighbor_machines
     )
-    machines = context.machines
-    machine = machines.of_rank[context.rank]
+    machine, topology = (
+        context.machines.of_rank[context.rank],
+        topology.over(members.machine_numbers),
+    )
     if self_weight is None and sources is None and destinations is None:
         # A machine of n ranks counts n times in the mean, so it moves 1/n as far: W becomes
         # I + (smallest / n)(W − I), which keeps the sum over ranks whenever W keeps the mean.
-        share = min(map(len, machines.members)) / len(machines.members[machine])
+        share = min(map(len, members.machines)) / len(members.near)
         if share < 1:
             own, weights = topology.schedule[round_of(topology, round)].weights(machine)
             self_weight = 1 + share * (own - 1)
             sources = {source: share * weight for source, weight in weights.items()}
-    return mixing_for(topology, machine, round, self_weight, sources, destinations, _ARGUMENTS)
+    mixing = mixing_for(topology, machine, round, self_weight, sources, destinations, _ARGUMENTS)
+    return mixing.among(members.machine_numbers) if topology.is_healed else mixing

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.parcels import Parcel
@@ -53,15 +53,27 @@ def neighbor_allgather_nonblocking(
     return _start(tensor, src_ranks, dst_ranks, name, round, blocking=False)
 
 
+def start_swap(tensor: Any, sources: Any, destinations: Any, name: str) -> Handle[Any]:
+    """A nonblocking gather in which a source that is lost gives this rank's own tensor."""
+    return _start(tensor, sources, destinations, name, None, blocking=False, mirrors=True)
+
+
 def _start(
-    tensor: Any, src_ranks: Any, dst_ranks: Any, name: str | None, round: int | None, blocking: bool
+    tensor: Any,
+    src_ranks: Any,
+    dst_ranks: Any,
+    name: str | None,
+    round: int | None,
+    blocking: bool,
+    mirrors: bool = False,
 ) -> Handle[Any]:
     with call_for(tensor, name, blocking) as call:
         context = call.context
         if (src_ranks is None) != (dst_ranks is None):
             raise ValueError("src_ranks and dst_ranks must be given together")
         if src_ranks is None:
-            mixing = mixing_for(context.topology, context.rank, round, None, None, None)
+            topology = context.topology.over(call.members.ranks)
+            mixing = mixing_for(topology, context.rank, round, None, None, None)
             sources, destinations = mixing.sources, list(mixing.destinations)
         else:
             sources = checked_ranks("src_ranks", src_ranks, context.size)
@@ -73,7 +85,7 @@ def _start(
         if isinstance(call, GpuCall):
             operand = Operand(context.engine, tensor)
             return neighbors.start_gather(call, operand, sources, destinations, blocking)
-        task = _task(context.engine, tensor, sources, destinations, blocking)
+        task = _task(context.engine, tensor, sources, destinations, blocking, mirrors)
         task.addressed = src_ranks is not None
         handle = call.start(task, blocking)
         if blocking:  # within the call, which takes the tensor back after an interrupt
@@ -82,7 +94,12 @@ def _start(
 
 
 def _task(
-    engine: Engine, tensor: Any, sources: list[int], destinations: list[int], blocking: bool
+    engine: Engine,
+    tensor: Any,
+    sources: list[int],
+    destinations: list[int],
+    blocking: bool,
+    mirrors: bool,
 ) -> Task:
     operand = Operand(engine, tensor)
     gathering = Gathering(engine, operand)
@@ -103,6 +120,8 @@ def _task(
         Place(places),
         gathering.rows,
     )
+    if engine.survival is not None:
+        exchange.stand_in = (own, gathering.rows) if mirrors else (Buffer(EMPTY), 0)
     return Task(
         f"neighbor_allgather {gathering.text}",
         [exchange],

@@ -51,7 +51,8 @@ def neighbor_allreduce(
     """
     with call_for(tensor, name, True) as call:
         # The common call skips straight to what the first one has prepared.
-        mixing = (not options and call.context.topology.fixed_mixing) or _mixing(call, **options)
+        is_usual = not options and not call.members.epoch
+        mixing = (is_usual and call.context.topology.fixed_mixing) or _mixing(call, **options)
         result: Tensors = average(call, _KIND, tensor, mixing)
         return result
 
@@ -98,5 +99,5 @@ def _mixing(
     if neighbor_weights is not None or send_neighbors is not None:
         src_weights = one_spelling("src_weights", src_weights, "neighbor_weights", neighbor_weights)
         dst_weights = one_spelling("dst_weights", dst_weights, "send_neighbors", send_neighbors)
-    context = call.context
-    return mixing_for(context.topology, context.rank, round, self_weight, src_weights, dst_weights)
+    topology = call.context.topology.over(call.members.ranks)
+    return mixing_for(topology, call.context.rank, round, self_weight, src_weights, dst_weights)

@@ -1,7 +1,7 @@
 """Makes a model's parameters, or an optimizer's state, the same on all ranks."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,13 @@ import torch
 
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.fusion import type_name
+from bluefog_lite.errors import PeerLostError
 from bluefog_lite.ops.allreduce import allreduce, allreduce_
 from bluefog_lite.ops.broadcast import broadcast, broadcast_
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.peers import checked_rank
 from bluefog_lite.runtime.barrier import meet
-from bluefog_lite.runtime.context import Call
+from bluefog_lite.runtime.context import Call, current
 
 Parameters = Mapping[str, Any] | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
@@ -42,8 +43,20 @@ def allreduce_parameters(params: Parameters) -> None:
     for bucket in in_buckets(integers):
         # Quotients and remainders apart, so that no sum overflows.
         parts = [torch.stack([t.long() // size, t.long() % size]) for t in bucket]
-        for tensor, (whole, rest) in zip(bucket, allreduce(parts, False), strict=True):
-            tensor.copy_(whole + rest // size)
+        sums, terms = allreduce(parts, False), len(call.context.members.ranks)
+        for tensor, (whole, rest) in zip(bucket, sums, strict=True):
+            tensor.copy_(whole // terms * size + (whole % terms * size + rest) // terms)
+
+
+def from_a_live_rank(choose: Callable[[], int], take: Callable[[int], None]) -> None:
+    """Calls `take(root)`, and again with another root if that one is lost meanwhile."""
+    while True:
+        root = choose()
+        try:
+            return take(root)
+        except PeerLostError:
+            if root in current().members.ranks:
+                raise
 
 
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:

@@ -13,10 +13,10 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.algorithms import Step
 from bluefog_lite.ops.algorithms.halving_doubling import doubling, doubling_sums, halving
-from bluefog_lite.ops.averaging import start_average
+from bluefog_lite.ops.averaging import average_task
 from bluefog_lite.ops.blocks import Blocks, even_cuts
+from bluefog_lite.ops.everyone import Attempt
 from bluefog_lite.ops.host_gather import allgather_bytes
-from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.sliced import Sliced
 from bluefog_lite.ops.summing import describe_sum, rescale, scale_for_mean, widened
 from bluefog_lite.ops.weights import Mixing
@@ -30,43 +30,34 @@ _ALL_TO_ALL_RANKS = 8
 
 class Reduction:
     def __init__(
-        self,
-        context: Context,
-        tensor: Any,
-        average: bool,
-        ranks: Sequence[int],
-        in_place: bool,
-        how: str,
+        self, context: Context, attempt: Attempt, average: bool, local: bool, how: str
     ) -> None:
         self._context = context
-        self._operand = Operand(context.engine, tensor, in_place)
+        self._everyone, self._operand, self._blocking, self._in_place = attempt
         self._wide = layout_for(widened(self._operand.layout.specs))
         self._average = average
-        self._ranks = ranks
-        self._in_place = in_place
+        self._ranks = attempt.members.near if local else attempt.members.ranks
+        self.member, self.members = self._ranks.index(context.rank), len(self._ranks)
         self._kind = f"allreduce{how} {describe_sum(self._operand, average)}"
         self._description = f"{self._kind} {self._operand.layout.text}"
 
-    def by_the_fastest(self, call: Call, blocking: bool) -> Handle[Any]:
+    def by_the_fastest(self) -> Task:
         """docs/operations.md has these cases, and docs/performance.md the measurements."""
-        machines, layout = self._context.machines, self._operand.layout
-        member, members = self._ranks.index(self._context.rank), len(self._ranks)
-        near = machines.ranks_beside(self._context.rank)
+        machines, near = self._everyone.machines, self._everyone.near
+        member, members, layout = self.member, self.members, self._operand.layout
         is_small, is_one_machine = self._wide.nbytes <= LONGEST_BODY, len(near) == members
         is_cheap_for_all = members == 2 or (
             is_small and is_one_machine and members <= _ALL_TO_ALL_RANKS
         )
         if is_cheap_for_all and all(dtype in KERNEL_TYPES for dtype, _ in layout.segments):
-            return self._all_to_all(call, blocking)
+            return self._all_to_all()
         if is_small:
-            task = self.by(doubling_sums(member, members))
-        elif is_one_machine:
-            task = self._sliced([near], blocking)
-        elif len(machines.members) < members and self._wide.specs == layout.specs:
-            task = self._sliced(machines.members, blocking)
-        else:
-            task = self.by(halving(member, members) + doubling(member, members))
-        return call.start(task, blocking)
+            return self.by(doubling_sums(member, members))
+        if is_one_machine:
+            return self._sliced([near])
+        if len(machines) < members and self._wide.specs == layout.specs:
+            return self._sliced(machines)
+        return self.by(halving(member, members) + doubling(member, members))
 
     def by(self, steps: list[Step]) -> Task:
         engine, wide, members = self._context.engine, self._wide, len(self._ranks)
@@ -98,26 +89,28 @@ class Reduction:
             return self._operand.deliver(work, self._in_place, wide)
 
         with context.native_turn:
-            handle = call.start(Task(self._description, barrier_exchanges(context), reduce), True)
+            comparing = barrier_exchanges(context.rank, self._ranks)
+            handle = call.start(Task(self._description, comparing, reduce), True)
             handle.finish()
         return handle
 
-    def _all_to_all(self, call: Call, blocking: bool) -> Handle[Any]:
+    def _all_to_all(self) -> Task:
         """One neighbor average on the full graph."""
         rank, weight = self._context.rank, 1 / len(self._ranks) if self._average else 1.0
         others = [peer for peer in self._ranks if peer != rank]
         mixing = Mixing(
             rank, weight, dict.fromkeys(others, weight), dict.fromkeys(others, 1), False
         )
-        return start_average(
-            call, self._kind, self._operand.given, mixing, blocking, self._in_place
+        engine = self._context.engine
+        return average_task(
+            engine, self._kind, self._operand, mixing, self._blocking, self._in_place
         )
 
-    def _sliced(self, machines: Sequence[Sequence[int]], blocking: bool) -> Task:
+    def _sliced(self, machines: Sequence[Sequence[int]]) -> Task:
         """Within each machine by shared memory, and between them by halving and doubling."""
         context, terms = self._context, len(self._ranks)
-        near, lanes = context.machines.ranks_beside(context.rank), min(map(len, machines))
-        sliced = Sliced(context.engine, self._operand, near, lanes, blocking, self._in_place)
+        near, lanes = self._everyone.near, min(map(len, machines))
+        sliced = Sliced(context.engine, self._operand, near, lanes, self._blocking, self._in_place)
         scale = headroom(terms) if self._average else 1.0
         divisor = scale * terms if self._average else 1.0
         factors: Factors = ((scale,) * len(near), divisor if len(machines) == 1 else 1.0)

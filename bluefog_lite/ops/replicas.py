@@ -31,15 +31,15 @@ def allreduce_replicas_(
         if len(set(specs := operand.layout.specs)) > 1:
             raise ValueError(f"replicas must have one shape and type, not {operand.layout.text}")
         kind = f"allreduce_replicas_ {describe_sum(operand, average)} {layout_for(specs[:1]).text}"
-        count = torch.tensor(len(tensors), device="cpu")
-        replicas = int(start_allgather(call, f"{kind}, by counts", count, True).wait().sum())
+        count = torch.tensor([[call.context.rank, len(tensors)]], device="cpu")
+        counts = dict(start_allgather(call, f"{kind}, by counts", count, True).wait().tolist())
     first, *others = (each.detach() for each in tensors)
-    scale = headroom(replicas) if average else 1
+    scale = headroom(sum(counts.values())) if average else 1
     total = first.to(summed_type(first.dtype)) * scale
     for other in others:
         total.add_(other.to(total.device), alpha=scale)
     allreduce_(total, average=False, name=name)
     if average:
-        total /= scale * replicas
+        total /= scale * sum(counts[rank] for rank in call.context.members.ranks)
     operand.overwrite_with([total] * len(tensors))
     return tensors

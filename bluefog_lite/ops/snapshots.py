@@ -132,6 +132,8 @@ def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
     exchange = Exchange(
         [(peer, snapshot, w) for peer, w in mixing.destinations.items()], mixing.sources
     )
+    if engine.survival is not None:
+        exchange.stand_in = snapshot, 0
     flat = f"{type_name(bucket.dtype)}[{bucket.nbytes // bucket.dtype.itemsize}]"
     task = Task(f"{kind} {flat}", [exchange], addressed=mixing.addressed)
     task.advice = "All ranks must take the same steps, on the same topology."

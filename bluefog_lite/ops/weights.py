@@ -1,6 +1,6 @@
 """From a call's weights, or the topology's, to this rank's part in one round of mixing."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal
 
 from bluefog_lite.compute.mixing import factors
@@ -32,6 +32,14 @@ class Mixing:
         self.destinations = dict(destinations)
         self.addressed = addressed
         self.shortcut: Shortcut | Literal[False] | None = None  # False if there can be none
+        self._node, self._weights = node, weights
+
+    def among(self, live: Container[int]) -> "Mixing":
+        """With the weight of each other source on this node."""
+        sources = {peer: self._weights[peer] for peer in self.sources if peer in live}
+        own = sum(weight for peer, weight in self._weights.items() if peer not in sources)
+        destinations = {peer: w for peer, w in self.destinations.items() if peer in live}
+        return Mixing(self._node, own, sources, destinations, self.addressed)
 
 
 def mixing_for(
@@ -56,7 +64,10 @@ def mixing_for(
 
     if dst_weights is None:
         static = _static(topology, node, round_of(topology, round))
-        if strangers := sorted(set(sources) - set(static.sources)):
+        strangers = sorted(set(sources) - set(static.sources))
+        if topology.is_healed:  # the weights may be from before
+            own += sum(sources.pop(stranger) for stranger in strangers)
+        elif strangers:
             raise ValueError(
                 f"{src_name} names {strangers}, but the in-neighbors of {node} are "
                 f"{static.sources}. To average with others, give {dst_name} too."

@@ -26,12 +26,12 @@ from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime import generators
 from bluefog_lite.runtime.barrier import meet
-from bluefog_lite.runtime.context import Call
+from bluefog_lite.runtime.context import Call, Context
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _SUBFOLDER = re.compile(r"ranks-[0-9a-f]{16}")
-_LONGEST_MANIFEST = 512
+_LONGEST_MANIFEST = 32 << 10
 
 _ONLY_DATA = (
     "a checkpoint can hold only tensors, numbers, strings and containers of them. "
@@ -71,19 +71,28 @@ def save_checkpoint(
             _read(file)
         except pickle.UnpicklingError as error:
             raise TypeError(f"the model or the optimizer cannot be saved: {_ONLY_DATA}") from error
+        # Listed now: a rank that is frozen and wakes up later must not find newer ones.
+        older = [each for each in folder.iterdir() if _SUBFOLDER.fullmatch(each.name)]
         meet(call, "save_checkpoint, written")
+    _commit(context, folder, subfolder)
     with Call() as call:
-        if context.rank == 0:
-            manifest = {"format": FORMAT_VERSION, "ranks": context.size, "folder": subfolder}
-            _write(folder / _MANIFEST, lambda stream: stream.write(json.dumps(manifest).encode()))
-        meet(call, "save_checkpoint, committed")
-    with Call() as call:
-        near = context.machines.ranks_beside(context.rank)
-        if near[0] == context.rank:  # a machine's disk may be its own
-            for old in folder.iterdir():
-                if _SUBFOLDER.fullmatch(old.name) and old.name != subfolder:
-                    shutil.rmtree(old, ignore_errors=True)
+        if call.members.near[0] == context.rank:  # a machine's disk may be its own
+            for old in set(older) - {folder / subfolder}:
+                shutil.rmtree(old, ignore_errors=True)
         meet(call, "save_checkpoint, tidied")
+
+
+def _commit(context: Context, folder: Path, subfolder: str) -> None:
+    lost = sorted(set(range(context.size)).difference(context.members.ranks))
+    manifest = {"format": FORMAT_VERSION, "ranks": context.size, "lost": lost, "folder": subfolder}
+    text, writer = json.dumps(manifest).encode(), None
+    while writer not in context.members.ranks:
+        with Call() as call:
+            writer = context.members.ranks[0]
+            if context.rank == writer:  # in the subfolder, the draft goes when that is outdated
+                draft = folder / subfolder / f"manifest{writer}.draft"
+                _write(folder / _MANIFEST, lambda stream: stream.write(text), draft)
+            meet(call, "save_checkpoint, committed")
 
 
 def load_checkpoint(
@@ -97,28 +106,29 @@ def load_checkpoint(
     with Call() as call:
         context, folder, modules = call.context, Path(directory), modules_of(model)
         file = folder / _MANIFEST
-        text = file.read_bytes() if context.rank == 0 and file.is_file() else b""
+        may_be_first = context.rank == 0 or context.membership is not None
+        text = file.read_bytes() if may_be_first and file.is_file() else b""
         text = meet(call, "load_checkpoint", text[:_LONGEST_MANIFEST].ljust(_LONGEST_MANIFEST))
     manifest = _parse_manifest(text.strip(), folder)
-    files = [folder / manifest["folder"] / f"rank{rank}.pt" for rank in range(manifest["ranks"])]
+    saved = sorted(set(range(manifest["ranks"])).difference(manifest["lost"]))
+    files = [folder / manifest["folder"] / f"rank{rank}.pt" for rank in saved]
     with Call() as call:
-        is_same_size = len(files) == context.size
-        state = _read(files[context.rank]) if is_same_size else _mean_state(files)
+        live = context.members.ranks
+        is_same_size = len(files) == len(live)
+        state = _read(files[live.index(context.rank)]) if is_same_size else _mean_state(files)
         if len(state["models"]) != len(modules):
             raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
         meet(call, "load_checkpoint, read")
     if isinstance(optimizer, Wrapper):
         optimizer._before_checkpoint(is_loading=True)
-    for module, saved in zip(modules, state["models"], strict=True):
-        module.load_state_dict(saved)
+    for module, values in zip(modules, state["models"], strict=True):
+        module.load_state_dict(values)
     if optimizer is not None:
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or the file stays mapped
     if is_same_size:
         generators.set_state(state["random"])
-    elif context.rank == 0:
-        message = (
-            f"{folder} is from {len(files)} ranks, not {context.size}: all start from their mean"
-        )
+    elif context.rank == live[0]:
+        message = f"{folder} is from {len(files)} ranks, not {len(live)}: all start from their mean"
         warnings.warn(message, stacklevel=2)
     extra: dict[str, Any] = copy.deepcopy(state["extra"])
     return extra
@@ -151,9 +161,9 @@ def _parse_manifest(text: bytes, folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _write(file: Path, write: Callable[[IO[bytes]], object]) -> None:
+def _write(file: Path, write: Callable[[IO[bytes]], object], draft: Path | None = None) -> None:
     """Whole or not at all, also through a loss of power."""
-    draft = file.with_suffix(".draft")
+    draft = draft or file.with_suffix(".draft")
     with draft.open("wb") as stream:
         write(stream)
         stream.flush()

@@ -9,24 +9,27 @@ import torch
 from bluefog_lite.engine.fusion import type_name
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.ops.gpu.calls import cuda_device_of
-from bluefog_lite.ops.neighbor_allgather import neighbor_allgather_nonblocking
+from bluefog_lite.ops.neighbor_allgather import start_swap
 from bluefog_lite.ops.snapshots import Bucket, Correction, Finished
 from bluefog_lite.optim.compressors import Compressor
-from bluefog_lite.topology import Round
+from bluefog_lite.runtime.context import Call
+from bluefog_lite.runtime.topologies import Topology
 
 _CPU_PIECE = 1 << 16  # values: their temporaries stay in the cache
 
 
 @dataclass
 class _Swap:
-    round: Round
-    rank: int
+    topology: Topology
+    round: int
 
     def _start(self, name: str, message: Any) -> tuple[Handle[Any], list[float]]:
         """With the sources' weights."""
-        sources, to = self.round.weights(self.rank)[1], self.round.destinations(self.rank)
-        handle = neighbor_allgather_nonblocking(message, src_ranks=sources, dst_ranks=to, name=name)
-        return handle, list(sources.values())
+        call = Call(name)  # only for its members, which stay those of the next call
+        schedule, rank = self.topology.over(call.members.ranks).schedule, call.context.rank
+        round = schedule[self.round % len(schedule)]
+        sources = round.weights(rank)[1]
+        return start_swap(message, sources, round.destinations(rank), name), list(sources.values())
 
 
 class Pull(_Swap):

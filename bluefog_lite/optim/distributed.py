@@ -1,8 +1,10 @@
 """`bf.DistributedOptimizer`."""
 
+from functools import partial
+
 import torch
 
-from bluefog_lite.ops.parameters import broadcast_parameters
+from bluefog_lite.ops.parameters import broadcast_parameters, from_a_live_rank
 from bluefog_lite.optim.agreement import describe, require_alike
 from bluefog_lite.optim.combinations import choose_rule, suited
 from bluefog_lite.optim.compressors import Compressor, choose_compression
@@ -93,9 +95,11 @@ class DistributedOptimizer(Wrapper):
             f"compression={compressor} {getattr(packing, 'gamma', '')}",
             *(describe(name, t) + ", trained" * (id(t) in gossips) for name, t in tensors.items()),
         ]
-        require_alike("DistributedOptimizer", context.rank, facts)
+        require_alike("DistributedOptimizer", context, facts)
         if broadcast:
-            broadcast_parameters(tensors, root_rank=0)
+            from_a_live_rank(
+                lambda: context.members.ranks[0], partial(broadcast_parameters, tensors)
+            )
         if isinstance(rule, AsyncPushSum):  # it makes its own weights
             self._mailboxes = Shares(context, in_force, self._buckets(parameters))
         elif context.rank == 0 and self._is_given:
@@ -123,20 +127,18 @@ class DistributedOptimizer(Wrapper):
     def _pull_route(self) -> Route:
         if self._is_hierarchical or self._global_period or self._packing or self._mailboxes:
             return super()._pull_route()
-        schedule = self._topology().schedule
-        return Pull(schedule[self._counters["rounds"] % len(schedule)], self._context.rank)
+        return Pull(self._topology(), self._counters["rounds"])
 
     def _route(self) -> Route:
         if isinstance(self._mailboxes, Shares):
             return self._mailboxes
-        round, rank, topology = self._counters["rounds"], self._context.rank, self._topology()
+        round, topology = self._counters["rounds"], self._topology()
         if self._global_period and (round + 1) % self._global_period == 0:
             return everyone
-        weights = topology.schedule[round % len(topology.schedule)]
         if isinstance(self._packing, Compressor):
-            return Choco(weights, rank, self._packing, self._rule_state)
+            return Choco(topology, round, self._packing, self._rule_state)
         if self._packing is not None:
-            return HalfWidth(weights, rank, self._packing)
+            return HalfWidth(topology, round, self._packing)
         if isinstance(self._rule, Outer) and topology.is_full and not self._is_hierarchical:
             return everyone
         return Neighbors(topology, round, self._is_hierarchical)

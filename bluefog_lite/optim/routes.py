@@ -40,5 +40,6 @@ class Neighbors:
                 bucket, lambda s: start_hierarchical(s, name, options, False, self.topology)
             )
         with call_for(bucket.tensors, name, blocking=False) as call:
-            mixing = mixing_for(self.topology, call.context.rank, self.round, *self.weights)
+            topology = self.topology.over(call.members.ranks)
+            mixing = mixing_for(topology, call.context.rank, self.round, *self.weights)
             return start_correction(call, bucket, mixing)

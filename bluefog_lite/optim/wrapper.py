@@ -11,7 +11,12 @@ import torch
 
 from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.allreduce import allreduce
-from bluefog_lite.ops.parameters import WRAPPER_KEY, broadcast_optimizer_state, broadcast_parameters
+from bluefog_lite.ops.parameters import (
+    WRAPPER_KEY,
+    broadcast_optimizer_state,
+    broadcast_parameters,
+    from_a_live_rank,
+)
 from bluefog_lite.ops.snapshots import Buckets, Correction, Void
 from bluefog_lite.optim.facade import OptimizerFacade
 from bluefog_lite.optim.gradients import GradientAverager
@@ -43,6 +48,7 @@ class Wrapper(OptimizerFacade):
         self._name = f"optimizer {self._number}"
         self._counters = {"steps": 0, "rounds": 0, "passes": 0}
         self._rule_state: dict[str, Any] = {}
+        self._ranks_in_state = len(context.members.ranks)
         self._trained: set[int] = set()
         self._buckets = Buckets(context.engine)
         self._started: list[Correction] | None = None
@@ -96,13 +102,17 @@ class Wrapper(OptimizerFacade):
             yield
         if self._rule.averages_gradients:  # ranks that had run out have taken no steps
             steps = allgather(torch.tensor(self._counters["steps"], device="cpu"))
+            taken = dict(zip(self._context.members.ranks, steps.tolist(), strict=True))
             if steps.min() < steps.max():
-                broadcast_parameters(self._parameters(), int(steps.argmax()))
-                self._take_state_from(int(steps.argmax()))
+                from_a_live_rank(
+                    lambda: max(self._context.members.ranks, key=taken.__getitem__),
+                    self._take_all_from,
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key. It does not communicate."""
         own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
+        own["ranks"] = self._ranks_in_state
         own["trained"] = [id(each) in self._trained for each in self._all_parameters()]
         if isinstance(self._mailboxes, Shares):
             own["weights"] = self._mailboxes.weights
@@ -121,6 +131,7 @@ class Wrapper(OptimizerFacade):
                 group.setdefault("gossip", False)
         self._counters = {key: own.get(key, 0) for key in self._counters}
         self._rule_state = copy.deepcopy(own.get("rule", {}))
+        self._ranks_in_state = own.get("ranks", len(self._context.members.ranks))
         flagged = zip(self._all_parameters(), own.get("trained", ()), strict=False)
         self._trained.update(id(parameter) for parameter, is_trained in flagged if is_trained)
         if self._started:  # its snapshot is of the model from before, but peers count on it
@@ -179,6 +190,9 @@ class Wrapper(OptimizerFacade):
 
     def _step(self, is_due: bool, adapt: Closure | None, has_closure: bool = False) -> Any:
         self._join.announce(self._number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
+        if self._ranks_in_state != len(self._context.members.ranks):
+            self._ranks_in_state = len(self._context.members.ranks)
+            self._rule.restart(self._rule_state)
         started, self._started = self._started, []  # a closure's passes start nothing
         try:
             parameters = self._parameters()
@@ -296,10 +310,11 @@ class Wrapper(OptimizerFacade):
         mine = torch.tensor(value, dtype=torch.float64, device="cpu")
         return allreduce(mine, name=f"{self._name}, {event.name.lower()}").item()
 
-    def _take_state_from(self, root: int) -> None:
+    def _take_all_from(self, root: int) -> None:
         """But the state of the parameters that stay local stays each rank's own."""
         groups = [group for group in self.optimizer.param_groups if not group.get("gossip", True)]
         state = self.optimizer.state
         local = {p: state[p] for group in groups for p in group["params"] if p in state}
+        broadcast_parameters(self._parameters(), root)
         broadcast_optimizer_state(self, root)
         self.optimizer.state.update(local)

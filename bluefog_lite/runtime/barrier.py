@@ -1,14 +1,23 @@
 """The dissemination barrier: in step k, signal the rank 2^k above and hear from the one below.
 
 Each rank's last step depends on every other's first. So if its description is the same on all
-ranks they all pass, and if not they all fail. That is also how ranks check that they agree.
+ranks they all pass, and if not they all fail. That is also how ranks check that they agree, and
+how a global operation commits in a job that survives losses.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.sinks import Place
-from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.engine.task import Exchange, Redo, Task
 from bluefog_lite.runtime.context import Call, Context
+from bluefog_lite.runtime.membership.members import Members
 from bluefog_lite.topology.families import powers_below
+
+Build = Callable[[Members], Task]  # its tasks have equally many steps on all ranks
 
 
 def barrier() -> None:
@@ -18,18 +27,66 @@ def barrier() -> None:
 
 
 def meet(call: Call, description: str, word: bytes = b"") -> bytes:
-    """Returns rank 0's `word`, which is short and equally long on all ranks."""
-    buffer = Buffer(memoryview(bytearray(word)))
-    call.start(Task(description, barrier_exchanges(call.context, buffer)), blocking=True).wait()
-    return bytes(buffer.view)
+    """Returns the first rank's `word`, which is short and equally long on all ranks."""
+
+    def build(members: Members) -> Task:
+        buffer = Buffer(memoryview(bytearray(word)))
+        exchanges = barrier_exchanges(call.context.rank, members.ranks, buffer)
+        return Task(description, exchanges, lambda: bytes(buffer.view))
+
+    first: bytes = start_global(call, build, blocking=True).wait()
+    return first
 
 
-def barrier_exchanges(context: Context, word: Buffer | None = None) -> list[Exchange]:
-    rank, size, word = context.rank, context.size, word or Buffer(EMPTY)
+def barrier_exchanges(
+    rank: int, ranks: Sequence[int], word: Buffer | None = None
+) -> list[Exchange]:
+    place, size, word = ranks.index(rank), len(ranks), word or Buffer(EMPTY)
     exchanges = []
     for distance in powers_below(size, 2):
-        exchange = Exchange([((rank + distance) % size, word, 1.0)], [(rank - distance) % size])
-        if word.view and distance <= rank < 2 * distance:  # that source has rank 0's by now
+        above, below = ranks[(place + distance) % size], ranks[place - distance]
+        exchange = Exchange([(above, word, 1.0)], [below])
+        if word.view and distance <= place < 2 * distance:  # that source has the first's by now
             exchange.sink = Place(lambda parcels: [word])
         exchanges.append(exchange)
     return exchanges or [Exchange()]
+
+
+def start_global(call: Call, build: Build, blocking: bool, local: bool = False) -> Handle[Any]:
+    """Over all ranks, or the `local` ones. After a loss it may be built again, on any thread."""
+    context = call.context
+    if context.membership is None:
+        return call.start(build(call.members), blocking)
+    operation = launch_global(context, call.key, build, local)
+    call.started = True
+    if not blocking:
+        context.progress.hand_over()
+    return Handle(context.progress, operation)
+
+
+def launch_global(context: Context, key: str, build: Build, local: bool = False) -> Operation:
+    membership = context.membership
+    assert membership is not None
+
+    def attempt() -> Task:
+        members = membership.epochs[-1]
+        task, ranks = build(members), members.near if local else members.ranks
+        finish = task.finish
+
+        def finish_and_tell() -> Any:
+            try:
+                return finish() if finish else None
+            finally:
+                context.tell_of(members)
+
+        for exchange in task.exchanges:
+            exchange.stand_in = None
+        task.finish, task.redo = finish_and_tell, Redo(attempt, ranks, len(task.exchanges))
+        task.exchanges = [*task.exchanges, *barrier_exchanges(context.rank, ranks)]
+        return task
+
+    while True:
+        membership.wait_until_settled()
+        with context.engine.lock:
+            if membership.is_settled():
+                return membership.survival.start_global(key, attempt())

@@ -9,10 +9,10 @@ from types import TracebackType
 from typing import Any
 
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import Loan
-from bluefog_lite.engine.operation import Failure
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline
@@ -22,6 +22,9 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job, Meeting
 from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.membership.agreement import Membership
+from bluefog_lite.runtime.membership.members import Members
+from bluefog_lite.runtime.membership.sentry import Sentry
 from bluefog_lite.runtime.topologies import Topology
 from bluefog_lite.topology import named
 
@@ -43,6 +46,10 @@ class Context:
         self.progress = progress
         self.machines = machines
         self.gpus = gpus
+        self.members = Members.everyone(self.rank, machines)  # as far as the script has been told
+        self.membership: Membership | None = None  # if the job goes on after a rank is lost
+        self.sentry: Sentry | None = None
+        self.loss_callbacks: list[Callable[[list[int]], object]] = []
         self.machine_topology: Topology | None = None
         self.topologies_seen: set[str] = set()
         self.meeting: Meeting | None = None
@@ -59,6 +66,23 @@ class Context:
         self.windows_carry_p = False
         self.timeline: Timeline | None = None
         self.skips_negotiation = False
+
+    def members_of_next(self, key: str) -> Members:
+        """Those of the next call under this key. All survivors see a change in the same call."""
+        if self.membership is None:
+            return self.members
+        while self.tell_of(members := self.membership.members_of_next(key)):
+            pass  # a callback may have made that call
+        return members
+
+    def tell_of(self, members: Members) -> bool:
+        """Returns whether they were news."""
+        if members.epoch <= self.members.epoch:
+            return False
+        lost, self.members = set(self.members.ranks).difference(members.ranks), members
+        for callback in list(self.loss_callbacks):
+            callback(sorted(lost))
+        return True
 
 
 class Slot:
@@ -95,17 +119,18 @@ named.default_seed = _job_seed
 class Call:
     """One call of an operation, as a `with` block. It uses up its count even if it raises."""
 
-    __slots__ = ("context", "key", "started")
+    __slots__ = ("context", "key", "members", "started")
 
     def __init__(self, name: str | None = None, among: str = "") -> None:
         """Calls are counted by their name, and apart from all others if `among` is given."""
-        self.context = current()
+        self.context = context = current()
         self.started = False
         self.key = among
         if isinstance(name, str):
             self.key = f"{shorten(repr(str(name)))} {among}".rstrip()
         elif name is not None:
             raise TypeError(f"name must be a string or None, not {type(name).__name__}")
+        self.members = context.members_of_next(self.key) if context.membership else context.members
 
     def __enter__(self) -> "Call":
         return self
@@ -117,6 +142,8 @@ class Call:
             engine = self.context.engine
             failure = Failure.raised(engine.rank, error)
             with engine.lock:
+                if engine.survival is not None:
+                    engine.survival.mind_interrupt()
                 if not self.started:
                     engine.forfeit(self.key, failure)
                 elif operation := engine.active.get((self.key, engine.counts.get(self.key, 0))):
@@ -126,6 +153,8 @@ class Call:
         """`blocking` promises that the caller waits for the handle next."""
         engine, progress = self.context.engine, self.context.progress
         with engine.lock:
+            if self.context.membership is not None:
+                self.context.membership.raise_if_stopped()
             self.started = True
             operation = engine.start(self.key, task, lent)
         if not blocking:

@@ -20,6 +20,11 @@ from bluefog_lite.runtime.gpus import Gpus, gpu_card
 from bluefog_lite.runtime.job import Card, Job, Meeting
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
 from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.membership.joining import (
+    failure_card,
+    require_survivable,
+    start_membership,
+)
 from bluefog_lite.runtime.mpi_job import MpiJob, MpiMeeting, MpiUnusableError
 from bluefog_lite.runtime.options import Options
 from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
@@ -41,6 +46,9 @@ def join_process(options: Options) -> Context:
     share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
     launch = find_launch(options)
     rank, size, timeout = launch.rank, launch.size, options.timeout or DEFAULT_TIMEOUT
+    survives = options.on_failure == "continue"
+    if survives:
+        require_survivable(launch, options)
     report("joining all" if size == launched_size() else "joining some")
     if size == 1:
         choose_wiring(options.interface, options.transport, "mpi")  # only to check the arguments
@@ -65,11 +73,15 @@ def join_process(options: Options) -> Context:
             "address": local and local.address,
             "rings": HAS_RINGS,
             **gpu_card(),
+            **failure_card(options),
         }
+        if survives:  # a communicator of NCCL's does not survive a member
+            card["gpu_obstacle"] = 'has on_failure="continue"'
         cards = meeting.exchange_cards(card, timeout)
         _require_same(cards, "protocol", "protocol version", "Install one version everywhere.")
         _require_same(cards, "backend", "backend", "Choose one with backend=.")
         _require_same(cards, "ranks_per_machine", "BLUEFOG_NODES_PER_MACHINE", "Set it alike.")
+        _require_same(cards, "on_failure", "on_failure", "Give all ranks the same.")
         hosts = [(other["host"], other["network"]) for other in cards]
         near = {
             peer: cards[peer]["address"] for peer in range(size) if _can_share(card, cards[peer])
@@ -84,7 +96,9 @@ def join_process(options: Options) -> Context:
             job = MpiJob(meeting)
             remote = job.transport if needs_network else None
         else:
-            job = GlooJob(rank, size, gloo_address(wiring, is_one_host, launch.board_host))
+            address = gloo_address(wiring, is_one_host, launch.board_host)
+            job = GlooJob(rank, size, address)
+            job.has_allreduce = not survives
             undo.callback(job.abort)
             remote = job.connect(meeting, timeout) if needs_network else None
         undo.pop_all()
@@ -108,6 +122,9 @@ def join_process(options: Options) -> Context:
     machines = Machines(hosts, ranks_per_machine)
     context = Context(job, engine, Progress(engine), machines, Gpus.of(rank, cards))
     context.meeting = meeting
+    if survives:
+        assert launch.store is not None
+        start_membership(context, meeting, launch.store, address, options, timeout)
     return context
 
 

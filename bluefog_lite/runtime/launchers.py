@@ -20,7 +20,7 @@ _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")  # a batch script's own process has no step
 
 
-@dataclass
+@dataclass(repr=False)  # the store may have a password
 class Launch:
     rank: int
     size: int
@@ -29,6 +29,7 @@ class Launch:
     board: Callable[[], Board] | None = None  # or this can
     run_id: str = ""
     board_host: str | None = None
+    store: str | None = None  # the URL of a board that outlives any rank
 
 
 def find_launch(options: Options) -> Launch:
@@ -51,6 +52,7 @@ def find_launch(options: Options) -> Launch:
             has_mpi=launch.has_mpi and (launch.rank, launch.size) == (rank, size),
             board=lambda: StoreBoard(store, "torch.distributed's store"),
             board_host=launch.board_host,
+            store=launch.store,
         )
     return launch
 
@@ -74,11 +76,10 @@ def _at_rendezvous(options: Options) -> Launch:
         raise ValueError("a rendezvous needs rank= and world_size=, or their BLUEFOG_ variables")
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1}, not {rank}")
-    board = open_board(options.rendezvous, rank)
+    board = open_board(options.rendezvous, rank == 0 and options.on_failure != "continue")
     host = urlsplit(board.place).hostname
-    return Launch(
-        rank, size, f"the rendezvous {board.place} was given", board=lambda: board, board_host=host
-    )
+    why = f"the rendezvous {board.place} was given"
+    return Launch(rank, size, why, board=lambda: board, board_host=host, store=options.rendezvous)
 
 
 def _from_variables() -> Launch:
@@ -91,9 +92,9 @@ def _from_variables() -> Launch:
         launch.run_id = settings.text("TORCHELASTIC_RESTART_COUNT")
         return launch
     if mpi and (meeting := settings.text("BLUEFOG_MEETING")):  # bfrun has set the rank's variables
-        return Launch(
-            *mpi, "bfrun has started it without MPI", board=lambda: open_board(meeting, 1)
-        )
+        launch = Launch(*mpi, "bfrun has started it without MPI", store=meeting)
+        launch.board, launch.board_host = lambda: open_board(meeting), urlsplit(meeting).hostname
+        return launch
     if srun and mpi in (None, srun):
         has_mpi = mpi is not None or "PMIX_RANK" in os.environ
         launch = Launch(*srun, "srun's variables are set", has_mpi)

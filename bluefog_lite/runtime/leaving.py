@@ -7,38 +7,47 @@ that asks for more that it has left. So a peer that needs it raises, and others 
 import atexit
 import contextlib
 import ctypes
+import logging
 import math
 import os
 import sys
 import threading
 import time
+from functools import partial
 from types import TracebackType
 
 from bluefog_lite.engine.frames import FAREWELL
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, PeerLostError, StallError
-from bluefog_lite.runtime.barrier import barrier_exchanges
+from bluefog_lite.runtime.barrier import barrier_exchanges, launch_global
 from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.launchers import launched_size
+from bluefog_lite.runtime.membership.agreement import Membership
+from bluefog_lite.runtime.membership.members import Members
 from bluefog_lite.runtime.mpi_job import call_before_finalize, end_mpi
 from bluefog_lite.runtime.reporting import report
+
+logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 3.0
 
 
-def leave(context: Context, patience: float = math.inf) -> None:
+def leave(context: Context, patience: float = math.inf) -> bool:
+    """False if the job goes on, or has ended, without this rank."""
     engine, progress = context.engine, context.progress
     deadline = time.monotonic() + patience
 
     def meet_the_others() -> None:
         with engine.lock:
-            farewell = engine.start(FAREWELL, Task("shutdown", barrier_exchanges(context)))
+            farewell = engine.start(FAREWELL, _farewell(context, context.members))
         progress.wait_until(lambda: farewell.done or time.monotonic() > deadline)
         if not farewell.done:
             raise StallError(f"rank {context.rank} has waited in vain for the others to leave")
         farewell.conclude()
 
     try:
+        if context.membership is not None:
+            return _leave_the_survivors(context, context.membership)
         if patience == math.inf:
             context.requests.wait_for_own()
         with engine.lock:
@@ -56,9 +65,46 @@ def leave(context: Context, patience: float = math.inf) -> None:
         raise
     engine.router.close_local()
     engine.pool.close()
+    return True
+
+
+def _farewell(context: Context, members: Members) -> Task:
+    return Task("shutdown", barrier_exchanges(context.rank, members.ranks))
+
+
+def _leave_the_survivors(context: Context, membership: Membership) -> bool:
+    """The first to pass the farewell ends the ledger, so that no exit counts as a loss."""
+    engine, progress = context.engine, context.progress
+    with engine.lock:
+        engine.leave()
+    with contextlib.suppress(PeerLostError):
+        farewell = launch_global(context, FAREWELL, partial(_farewell, context))
+        progress.wait_until(lambda: farewell.done or not membership.is_active())
+        membership.end()
+        progress.wait_until(lambda: not membership.is_active())
+    if membership.error is not None:
+        logger.info("%s", membership.error)
+        abort(context)
+        return False
+    progress.stop()
+    with engine.lock:
+        last = engine.start(f"{FAREWELL}, for good", _farewell(context, membership.epochs[-1]))
+    deadline = engine.clock() + _GRACE_SECONDS
+    progress.wait_until(lambda: last.done or engine.clock() > deadline)
+    membership.have_all_parted = last.done and last.failure is None
+    if context.sentry is not None:
+        context.sentry.close()
+    context.job.close(progress) if membership.have_all_parted else context.job.abort()
+    engine.router.close_local()
+    engine.pool.close()
+    return True
 
 
 def abort(context: Context) -> None:
+    if context.membership is not None:
+        context.membership.give_up("it has failed")
+    if context.sentry is not None:
+        context.sentry.close()
     if queue := context.gpus.queue:
         queue.close(in_order=False)
     context.progress.stop()
@@ -88,8 +134,7 @@ class _ProcessHooks:
     def leave(self, context: Context, patience: float = math.inf) -> None:
         self._has_failed = True  # unless it gets to the end
         report("leaving")
-        leave(context, patience)
-        report("left")
+        report("left" if leave(context, patience) else "dropped")
         self._has_failed = False
 
     def leave_before_mpi_ends(self) -> None:
@@ -127,6 +172,8 @@ class _ProcessHooks:
         report(f"raised {kind.__name__}: {error}")
         if context is not None:
             print(f"bluefog: rank {context.rank} failed", file=sys.stderr, flush=True)
+            if context.membership is not None:
+                context.membership.give_up("it has failed")
         # The user's other threads could keep the process from ever getting to its exit.
         last_resort = threading.Timer(2 * _GRACE_SECONDS, os._exit, [1])
         last_resort.daemon = True
@@ -151,6 +198,8 @@ class _ProcessHooks:
             process_slot.join = _refuse_to_join
             context.engine.router.close_local()  # or peers would not notice the parent's death
             context.job.drop_in_child()
+            if context.sentry is not None:
+                context.sentry.drop_in_child()
             # Never to be freed: gloo's objects would wait for threads that a child does not have.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
 

@@ -32,6 +32,9 @@ def init(
     transport: Literal["auto", "tcp", "ibverbs"] = "auto",
     seed: int | None = None,
     timeout: float | None = None,
+    on_failure: Literal["stop", "continue"] | None = None,
+    failure_timeout: float | None = None,
+    min_ranks: int | None = None,
 ) -> None:
     """Joins the job, whatever has started it. Without a launcher, this process is rank 0 of 1.
 
@@ -53,11 +56,18 @@ def init(
         transport: By default InfiniBand or RoCE where a port is active and the backend can use it.
         seed: The job's seed. Rank 0's first call counts, and if it gives none it draws one.
         timeout: Seconds that joining, or an operation, may wait for a slow rank; 1800 at first.
+        on_failure: "stop", the default, or "continue": the others go on when a rank is lost.
+        failure_timeout: With "continue", a rank that is silent for so many seconds is lost; 30.
+        min_ranks: With "continue", the job stops when fewer ranks are left; 1.
     """
-    options = Options(
-        backend, comm, rendezvous, rank, world_size, run_id, interface, transport, seed, timeout
-    )
+    joining = (backend, comm, rendezvous, rank, world_size, run_id, interface, transport)
+    options = Options(*joining, seed, timeout, on_failure, failure_timeout, min_ranks)
     context = slot.get().context or join(slot.get(), options)
+    is_real = slot.get() is process_slot and context.size > 1
+    if is_real and on_failure and (on_failure == "continue") != (context.membership is not None):
+        raise ValueError("on_failure is fixed by the first bf.init, until bf.shutdown")
+    if not is_real and context.membership is not None:  # a simulated rank has joined already
+        context.membership.follow(options)
     guard_against_interrupts()
     follow_timeline_variable(context)
     if options.timeout is not None:
@@ -91,7 +101,7 @@ def join(mine: Slot, options: Options) -> Context:
     if context.meeting is not None:  # all have their cards now
         context.meeting.close()
     if mine is process_slot:
-        report("joined")
+        report("joined to continue" if context.membership else "joined")
         if context.job.backend == "mpi":
             process_hooks.leave_before_mpi_ends()
     return context

@@ -40,29 +40,29 @@ def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bo
 
 def load_topology() -> DiGraph:
     """The graph that was set. For a changing schedule, all its edges with their mean weights."""
-    return current().topology.graph()
+    return _in_force(current()).graph()
 
 
 def load_schedule() -> Schedule:
     """The rounds and weights in force."""
-    return current().topology.schedule
+    return _in_force(current()).schedule
 
 
 def is_topo_weighted() -> bool:
     """Whether the topology's own weights are in force."""
-    return current().topology.is_weighted
+    return _in_force(current()).is_weighted
 
 
 def in_neighbor_ranks(round: int | None = None) -> list[int]:
     """The ranks that send to this one, ascending: in the given round, or else in any."""
     context = current()
-    return context.topology.sources(context.rank, checked_round(round))
+    return _in_force(context).sources(context.rank, checked_round(round))
 
 
 def out_neighbor_ranks(round: int | None = None) -> list[int]:
     """The ranks that this one sends to, ascending: in the given round, or else in any."""
     context = current()
-    return context.topology.destinations(context.rank, checked_round(round))
+    return _in_force(context).destinations(context.rank, checked_round(round))
 
 
 def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
@@ -77,32 +77,40 @@ def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = Fals
 
 def load_machine_topology() -> DiGraph:
     """As `load_topology`. It is the exponential graph until one is set."""
-    return machine_topology(current()).graph()
+    return _machines_in_force(current()).graph()
 
 
 def is_machine_topo_weighted() -> bool:
     """Whether the machine topology's own weights are in force."""
-    return machine_topology(current()).is_weighted
+    return _machines_in_force(current()).is_weighted
 
 
 def in_neighbor_machine_ranks(round: int | None = None) -> list[int]:
     """The machines that send to this one, ascending."""
     context = current()
     machine = context.machines.of_rank[context.rank]
-    return machine_topology(context).sources(machine, checked_round(round))
+    return _machines_in_force(context).sources(machine, checked_round(round))
 
 
 def out_neighbor_machine_ranks(round: int | None = None) -> list[int]:
     """The machines that this one sends to, ascending."""
     context = current()
     machine = context.machines.of_rank[context.rank]
-    return machine_topology(context).destinations(machine, checked_round(round))
+    return _machines_in_force(context).destinations(machine, checked_round(round))
 
 
 def machine_topology(context: Context) -> Topology:
     if context.machine_topology is None:
         context.machine_topology = Topology(None, False, len(context.machines.members), "machines")
     return context.machine_topology
+
+
+def _in_force(context: Context) -> Topology:
+    return context.topology.over(context.members.ranks)
+
+
+def _machines_in_force(context: Context) -> Topology:
+    return machine_topology(context).over(context.members.machine_numbers)
 
 
 def _has_windows(context: Context) -> bool:

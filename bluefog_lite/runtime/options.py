@@ -1,6 +1,5 @@
 """The arguments of `init` that say how to join, with their environment variables filled in."""
 
-import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from bluefog_lite.topology.families import whole_number
 
 BACKENDS = ("auto", "mpi", "gloo")
 TRANSPORTS = ("auto", "tcp", "ibverbs")
+DEFAULT_FAILURE_TIMEOUT = 30.0
 
 
 @dataclass(repr=False)  # the rendezvous may hold a password
@@ -24,6 +24,9 @@ class Options:
     transport: Any = None
     seed: Any = None
     timeout: Any = None
+    on_failure: Any = None
+    failure_timeout: Any = None
+    min_ranks: Any = None
 
     def __post_init__(self) -> None:
         self.backend = _choice("backend", self.backend, BACKENDS)
@@ -34,12 +37,12 @@ class Options:
         self.rank = _number("rank", self.rank, 0)
         self.world_size = _number("world_size", self.world_size, 1)
         self.seed = _number("seed", self.seed, 0, 2**64 - 1)
-        if self.timeout is None:
-            self.timeout = settings.integer("BLUEFOG_TIMEOUT", least=1)
-        elif not isinstance(self.timeout, numbers.Real):
-            raise TypeError(f"timeout must be in seconds, not a {type(self.timeout).__name__}")
-        elif self.timeout <= 0 or math.isnan(self.timeout):
-            raise ValueError(f"timeout must be positive, not {self.timeout}")
+        self.timeout = _seconds("timeout", self.timeout)
+        self.failure_timeout = _seconds("failure_timeout", self.failure_timeout)
+        self.min_ranks = _number("min_ranks", self.min_ranks, 1)
+        self.on_failure = _text("on_failure", self.on_failure)
+        if self.on_failure not in (None, "stop", "continue"):
+            raise ValueError(f"on_failure must be stop or continue, not {self.on_failure!r}")
         if self.comm is not None and not hasattr(self.comm, "Idup"):
             raise TypeError(f"comm must be an mpi4py communicator, not {type(self.comm).__name__}")
         if self.run_id is not None and len(self.run_id.encode()) > 64:
@@ -57,6 +60,16 @@ def _choice(argument: str, value: Any, choices: tuple[str, ...]) -> str:
     if choice not in choices:
         raise ValueError(f"{argument} must be one of {', '.join(choices)}, not {choice!r}")
     return choice
+
+
+def _seconds(argument: str, value: Any) -> float | None:
+    if value is None:
+        return settings.seconds(f"BLUEFOG_{argument.upper()}")
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{argument} must be in seconds, not a {type(value).__name__}")
+    if not float(value) > 0:
+        raise ValueError(f"{argument} must be positive, not {value}")
+    return float(value)
 
 
 def _number(argument: str, value: Any, least: int, most: int | None = None) -> int | None:

@@ -1,8 +1,13 @@
 """Where this rank is in its job, and the switches that Bluefog's scripts expect to find."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 
 from bluefog_lite.runtime.context import current
+
+Callback = TypeVar("Callback", bound=Callable[[list[int]], object])
 
 
 def size() -> int:
@@ -13,6 +18,22 @@ def size() -> int:
 def rank() -> int:
     """This rank, from 0."""
     return current().rank
+
+
+def live_ranks() -> list[int]:
+    """The ranks that have not been lost. It changes in the same call on all survivors."""
+    return list(current().members.ranks)
+
+
+def on_ranks_lost(callback: Callback) -> Callback:
+    """Has `callback(lost)` called with the newly lost ranks whenever `live_ranks` has changed.
+
+    It runs inside a call of this library, on the caller's thread. This works as a decorator too.
+    """
+    if not callable(callback):
+        raise TypeError(f"callback must be a function, not {type(callback).__name__}")
+    current().loss_callbacks.append(callback)
+    return callback
 
 
 def local_size() -> int:

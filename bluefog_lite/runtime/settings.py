@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 
 _LOG_LEVELS = {
     "trace": 5,
@@ -31,6 +32,13 @@ def integer(variable: str, least: int) -> int | None:
     if value and not (value.isdecimal() and int(value) >= least):
         raise ValueError(f"{variable} must be a whole number of at least {least}, not {value!r}")
     return int(value) if value else None
+
+
+def seconds(variable: str) -> float | None:
+    value = text(variable)
+    if value and not (re.fullmatch(r"\d*\.?\d+(e[-+]?\d+)?|inf", value) and float(value) > 0):
+        raise ValueError(f"{variable} must be a positive number of seconds, not {value!r}")
+    return float(value) if value else None
 
 
 def apply_log_level() -> None:

@@ -2,8 +2,8 @@
 
 import threading
 import zlib
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar, cast
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
@@ -13,6 +13,7 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.runtime import generators, settings
 from bluefog_lite.runtime.context import Context, Slot, slot
+from bluefog_lite.runtime.faults import Fault, FaultyTransport, Saboteur
 from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import Job
 from bluefog_lite.runtime.lifecycle import join, shutdown
@@ -33,6 +34,7 @@ def simulate(
     *,
     ranks_per_machine: int | None = None,
     seed: int | None = None,
+    faults: Iterable[Fault] | None = None,
 ) -> list[Result]:
     """Runs `fn()` on n ranks in this process, and returns the results by rank.
 
@@ -46,6 +48,8 @@ def simulate(
         ranks_per_machine: Each run of so many ranks counts as a machine. By default all are one.
         seed: The job's seed, from which each rank's own random generators start. By default it
             follows from the state of torch's generator, which the simulation leaves as it was.
+        faults: With a list, also an empty one, the job runs as under on_failure="continue". The
+            result of a rank that is lost is None.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
@@ -58,17 +62,24 @@ def simulate(
     if (seed := Options(seed=seed).seed) is None:
         seed = zlib.crc32(callers["torch"].numpy())
     try:
-        return _Simulation(fn, machines, seed).run()
+        return _Simulation(fn, machines, seed, faults).run()
     finally:
         generators.set_state(callers)
 
 
 class _Simulation(Generic[Result]):
-    def __init__(self, fn: Callable[[], Result], machines: Machines, seed: int) -> None:
+    def __init__(
+        self,
+        fn: Callable[[], Result],
+        machines: Machines,
+        seed: int,
+        faults: Iterable[Fault] | None,
+    ) -> None:
         self._fn = fn
         self._size = size = len(machines.of_rank)
         self._machines = machines
         self._seed = seed
+        self._saboteur = None if faults is None else Saboteur(faults, size)
         self._scheduler = scheduler = Scheduler(size)
         scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._keep_generators
         scheduler.on_standstill = self._report_standstill
@@ -99,7 +110,9 @@ class _Simulation(Generic[Result]):
             self._scheduler.cancel()  # after Ctrl-C
         if self._error is not None:
             raise self._error
-        return [self._results[rank] for rank in range(self._size)]
+        lost = self._saboteur.lost if self._saboteur else ()
+        results = [None if rank in lost else self._results[rank] for rank in range(self._size)]
+        return cast(list[Result], results)
 
     def _run_rank(self, rank: int) -> None:
         slot.set(Slot(lambda: self._join(rank)))
@@ -108,12 +121,16 @@ class _Simulation(Generic[Result]):
             join(slot.get(), Options())
             generators.seed_all(self._seed, rank)
             self._generators[rank] = {}
+            if self._saboteur is not None:
+                self._saboteur.messages[rank] = 0
             self._results[rank] = self._fn()
             del self._generators[rank]
             shutdown()
         except Cancelled:
             pass
         except BaseException as error:
+            if self._saboteur and rank in self._saboteur.lost:
+                return
             if self._error is None:
                 error.add_note(f"Raised on simulated rank {rank} of {self._size}.")
                 if isinstance(error, BluefogError) and "wait for each other" in str(error):
@@ -121,6 +138,8 @@ class _Simulation(Generic[Result]):
                 self._error = error
             self._scheduler.cancel()
         finally:
+            if self._saboteur is not None:
+                self._saboteur.running.discard(rank)
             self._scheduler.pass_turn()
 
     def _keep_generators(self, rank: int) -> None:
@@ -151,10 +170,16 @@ class _Simulation(Generic[Result]):
             self._hubs[-1].is_chatter = lambda head: head[0] == NOTICE
         hub = self._hubs[self._joins[rank]]
         self._joins[rank] += 1
-        router = Router(InProcessTransport(hub, rank, self._share_memory))
+        place = (hub, rank, self._share_memory)
+        saboteur = self._saboteur
+        router = Router(
+            FaultyTransport(*place, saboteur) if saboteur else InProcessTransport(*place)
+        )
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
         gpus = Gpus(rank, "the ranks are simulated")
         context = Context(Job(), engine, Progress(engine, threaded=False), self._machines, gpus)
         context.seed = self._seed
+        if saboteur is not None:
+            saboteur.attach(context, hub, job=str(self._joins[rank]))
         self._contexts[rank] = context
         return context

@@ -2,11 +2,14 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
 from bluefog_lite.topology import Round, Schedule, build
+from bluefog_lite.topology.healing import healed
+from bluefog_lite.topology.named import is_path
 from bluefog_lite.topology.schedule import DiGraph, Graph, WrongSizeError, fingerprint
 
 if TYPE_CHECKING:
@@ -18,8 +21,14 @@ else:
 class Topology:
     """A schedule in force, over ranks or over machines."""
 
+    is_healed = False
+
     def __init__(self, given: TopologyLike, is_weighted: bool, size: int, nodes: str) -> None:
         self._graph: DiGraph | None = None
+        self._nodes = nodes
+        name = "exponential" if given is None else given
+        self._name = name if isinstance(name, str) and not is_path(name) else None
+        self._healed: dict[Sequence[int], Topology] = {}
         self.is_chosen = given is not None
         self.is_full = isinstance(given, str) and given == "full"
         self.is_weighted = bool(is_weighted) or isinstance(given, str | os.PathLike | Schedule)
@@ -42,6 +51,17 @@ class Topology:
             )
         self.mixings: dict[int, Any] = {}  # what `ops` has prepared, by round
         self.fixed_mixing: Any = None  # the same, if there is only one round
+
+    def over(self, live: Sequence[int]) -> "Topology":
+        """Healed, if only these nodes are left."""
+        size = self.schedule.size
+        if len(live) == size:
+            return self
+        if live not in self._healed:
+            schedule = healed(self.schedule, live, self._name)
+            self._healed[live] = Topology(schedule, True, size, self._nodes)
+            self._healed[live].is_healed = True
+        return self._healed[live]
 
     def graph(self) -> DiGraph:
         if self._graph is None:

@@ -59,6 +59,9 @@ class Transport(ABC):
     def close(self) -> None:
         """Frees everything. No rank needs any other by now."""
 
+    def forget(self, peer: int) -> None:  # noqa: B027
+        """Drops what is queued for a peer that will never be used again. It may be frozen."""
+
     def is_busy(self) -> bool:
         """Whether something queued will only move if `poll` is called."""
         return False
@@ -87,6 +90,19 @@ class Transport(ABC):
     def lane(self, peer: int) -> Lane | None:
         """The rings to and from a peer, as far as they exist yet; None if it has no rings."""
         return None
+
+
+class Nowhere(Transport):
+    """Takes the place of the transport to a peer that has been given up."""
+
+    def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
+        pass
+
+    def poll(self) -> list[Arrival]:
+        return []
+
+    def close(self) -> None:
+        pass
 
 
 class BulkTransport(Transport):

@@ -37,6 +37,7 @@ class GlooTransport(BulkTransport):
         self._inlets: dict[int, Inlet] = {}
         self._events: deque[Arrival | Callback] = deque()
         self._lost: set[int] = set()
+        self._hanging_up: list[threading.Thread] = []
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: Address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
@@ -72,6 +73,19 @@ class GlooTransport(BulkTransport):
                 arrivals.append(event)
         return arrivals
 
+    def forget(self, peer: int) -> None:
+        self._lost.add(peer)
+        outlet, inlet = self._outlets.pop(peer, None), self._inlets.pop(peer, None)
+
+        def hang_up() -> None:
+            if outlet is not None:
+                outlet.close(in_order=False)
+            if inlet is not None:
+                inlet.close()
+
+        self._hanging_up.append(threading.Thread(target=hang_up, name="bluefog-gloo", daemon=True))
+        self._hanging_up[-1].start()
+
     def arrived(self, peer: int, frame: bytes | None) -> None:
         self._events.append((peer, frame))
         self.alarm()
@@ -96,6 +110,8 @@ class GlooTransport(BulkTransport):
         self._listener.close()
         for inlet in list(self._inlets.values()):
             inlet.close()
+        for thread in self._hanging_up:
+            thread.join()
         self._outlets.clear()
         self._inlets.clear()
         self._events.clear()
@@ -116,7 +132,7 @@ class GlooTransport(BulkTransport):
         with contextlib.suppress(OSError):
             link.settimeout(_HELLO_SECONDS)
             peer, secret = _HELLO.unpack(receive_exactly(link, _HELLO.size))
-            if hmac.compare_digest(secret, self.address[2].encode()):
+            if hmac.compare_digest(secret, self.address[2].encode()) and peer not in self._lost:
                 link.settimeout(None)
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._inlets[peer] = inlet = Inlet(peer, self, self._device, link)

@@ -106,6 +106,12 @@ class SharedMemoryTransport(Transport):
             self._known[peer][bytes(ticket)] = mapping.address
         return Buffer(mapping.view[start : start + nbytes], mapping)
 
+    def forget(self, peer: int) -> None:
+        self._lost.add(peer)
+        self._backlogged.discard(peer)
+        self._mappings = {key: each for key, each in self._mappings.items() if key[0] != peer}
+        self._known[peer].clear()
+
     def is_busy(self) -> bool:
         return bool(self._backlogged)
 

@@ -41,7 +41,7 @@ def url(request, tmp_path):
 
 def meet(url, places, timeout=20):
     """What each (rank, size, run_id) gets: its cards, or its error."""
-    meetings = [BoardMeeting(open_board(url, r), run, r, size) for r, size, run in places]
+    meetings = [BoardMeeting(open_board(url, r == 0), run, r, size) for r, size, run in places]
 
     def attend(index):
         time.sleep(0.05 * (len(places) - index))  # rank 0 need not be the first
@@ -96,7 +96,7 @@ def test_a_wrong_password_is_told_at_once_and_not_shown(redis_port):
 
 def test_the_tcp_store_listens_only_where_it_is_told():
     port = parts.free_port()
-    board = open_board(f"tcp://127.0.0.1:{port}", rank=0)
+    board = open_board(f"tcp://127.0.0.1:{port}", is_host=True)
     board.put("topic", "key", b"note")
     listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
     board.close()
@@ -117,7 +117,7 @@ def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     if not url.startswith("tcp"):  # whose store dies with its run
         crashed = [jobs.start(script, BLUEFOG_RANK=rank, CRASH="1", **common) for rank in "01"]
         assert -signal.SIGKILL in [jobs.finish(each).returncode for each in crashed]
-        board = open_board(url, 1)
+        board = open_board(url)
         assert board.get("bluefog:again:0", "answer")
         stale = {"rank": 1, "size": 5, "card": {}, "beat": 3}  # of one that died while it waited
         board.put("bluefog:again:0", "dead", json.dumps(stale).encode())

@@ -14,7 +14,7 @@ BIN = Path(sys.executable).parent
 # The first lines of a rank that behaves as if no compiler had been found.
 WITHOUT_NATIVE = """
 import sys
-for module in ("compute._kernel", "transport._ring", "engine._shortcut"):
+for module in "compute._kernel transport._ring engine._shortcut runtime.membership._pulse".split():
     sys.modules[f"bluefog_lite.{module}"] = None
 """
 

@@ -16,9 +16,10 @@ from typing import Any
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.frames import ONE_SIDED
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.operation import Failure, Operation
+from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.parcels import Parcel
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.sinks import PIECE_BYTES

@@ -39,7 +39,7 @@ def start_allreduce(
         reduce_segments(transport, out, flat.bytes, wide.segments, average)
         return [out]
 
-    steps = [signal(mates)] if local else barrier_exchanges(context)
+    steps = [signal(mates)] if local else barrier_exchanges(context.rank, call.members.ranks)
     agreement = Task(f"allreduce{how} {operand.layout.text}", steps)
     return call.run(agreement, [flat.bytes], launch, lambda out: flat.deliver(out, in_place))
 
@@ -59,7 +59,10 @@ def start_broadcast(
         return operand.given if is_root and in_place else flat.deliver(out, in_place)
 
     return call.run(
-        Task(description, barrier_exchanges(call.context)), [flat.bytes], launch, finish
+        Task(description, barrier_exchanges(call.context.rank, call.members.ranks)),
+        [flat.bytes],
+        launch,
+        finish,
     )
 
 
@@ -116,7 +119,12 @@ def start_reduce_scatter(
         results = [out[:length].to(like.device, like.dtype) for out, length, like in parts]
         return results if operand.is_list else results[0]
 
-    return call.run(Task(description, barrier_exchanges(call.context)), inputs, launch, finish)
+    return call.run(
+        Task(description, barrier_exchanges(call.context.rank, call.members.ranks)),
+        inputs,
+        launch,
+        finish,
+    )
 
 
 def reduce_segments(

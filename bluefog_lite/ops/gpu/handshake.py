@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.engine.operation import Failure
+from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.errors import BluefogError, MismatchError

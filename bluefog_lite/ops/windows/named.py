@@ -81,6 +81,11 @@ def open_window(
 ) -> Window:
     """It is reachable before any rank has returned."""
     context, engine = call.context, call.context.engine
+    if context.membership is not None:
+        raise ValueError(
+            "windows, and the asynchronous optimizers on them, cannot be used with "
+            'on_failure="continue". Use a synchronous rule, such as "awc" or "push_sum".'
+        )
     neighbors = topology.sources(context.rank, None), topology.destinations(context.rank, None)
     window = Window(engine.counts.get(call.key, 0), dtype, *neighbors, read, zero_init)
     with engine.lock:

@@ -79,6 +79,13 @@ class UpdateRule(ABC):
     def check_topology(self, schedule: Schedule, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
         """The same for a topology, beyond `needs`."""
 
+    def restart(self, state: dict[str, Any]) -> None:
+        """Called before the same step on all survivors, after ranks were lost.
+
+        It empties the state, since a sum over the ranks may be what keeps that right.
+        """
+        state.clear()
+
     @abstractmethod
     def step(self, step: Step) -> None:
         """Runs without autograd."""

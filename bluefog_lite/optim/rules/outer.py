@@ -4,6 +4,7 @@ After some inner steps from X₀:  Δ = W(X₀ − X);  X₀ ← WX₀;  the out
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -27,6 +28,9 @@ class Outer(UpdateRule):
                 "outer_optimizer must be a function from parameters to an optimizer, such as "
                 "lambda tensors: torch.optim.SGD(tensors, lr=0.7, momentum=0.9, nesterov=True)"
             )
+
+    def restart(self, state: dict[str, Any]) -> None:
+        """Nothing in its state rests on a sum over the ranks."""
 
     def step(self, step: Step) -> None:
         starts = step.buffers("start", torch.clone)

@@ -10,6 +10,7 @@ import ipaddress
 import os
 import socket
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -28,20 +29,23 @@ class Board(Protocol):
     place: str  # for messages: it has no password
 
     def put(self, topic: str, key: str, note: bytes) -> None: ...
+    def claim(self, topic: str, key: str, note: bytes) -> None:
+        """As `put`, unless the key has a note already. Of several at once, one succeeds."""
+
     def get(self, topic: str, key: str) -> bytes | None: ...
     def read_all(self, topic: str) -> dict[str, bytes]: ...
     def delete(self, topic: str, key: str) -> None: ...
     def close(self) -> None: ...
 
 
-def open_board(url: str, rank: int) -> Board:
+def open_board(url: str, is_host: bool = False) -> Board:
     scheme, separator, rest = url.partition("://")
     if separator and scheme == "file" and rest.startswith("/"):
         return FileBoard(Path(unquote(rest)))
     if separator and scheme in ("redis", "rediss"):
         return RedisBoard(url)
     if separator and scheme == "tcp":
-        return TcpBoard(*host_and_port(url), is_host=rank == 0)
+        return TcpBoard(*host_and_port(url), is_host)
     raise ValueError(
         "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port"
         + (f", not {scheme}://…" if separator and scheme.isalnum() else "")
@@ -59,6 +63,33 @@ def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
     )
 
 
+class MemoryBoard:
+    """For simulated ranks, which take turns."""
+
+    place = "of the simulation"
+
+    def __init__(self) -> None:
+        self._topics: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+
+    def put(self, topic: str, key: str, note: bytes) -> None:
+        self._topics[topic][key] = note
+
+    def claim(self, topic: str, key: str, note: bytes) -> None:
+        self._topics[topic].setdefault(key, note)
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        return self._topics[topic].get(key)
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        return dict(self._topics[topic])
+
+    def delete(self, topic: str, key: str) -> None:
+        self._topics[topic].pop(key, None)
+
+    def close(self) -> None:
+        pass
+
+
 class FileBoard:
     """A folder that all ranks can write to. Notes are files that only their user can read."""
 
@@ -74,10 +105,15 @@ class FileBoard:
             ) from None
 
     def put(self, topic: str, key: str, note: bytes) -> None:
-        fd, draft = tempfile.mkstemp(dir=self._folder, prefix=".bluefog-")
-        with open(fd, "wb") as file:
-            file.write(note)
-        os.replace(draft, self._path(topic, key))
+        os.replace(self._draft(note), self._path(topic, key))
+
+    def claim(self, topic: str, key: str, note: bytes) -> None:
+        draft = self._draft(note)
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.link(draft, self._path(topic, key))
+        finally:
+            os.unlink(draft)
 
     def get(self, topic: str, key: str) -> bytes | None:
         with contextlib.suppress(OSError):
@@ -96,6 +132,12 @@ class FileBoard:
 
     def close(self) -> None:
         pass
+
+    def _draft(self, note: bytes) -> str:
+        fd, draft = tempfile.mkstemp(dir=self._folder, prefix=".bluefog-")
+        with open(fd, "wb") as file:
+            file.write(note)
+        return draft
 
     def _path(self, topic: str, key: str) -> Path:
         return self._folder / f"{quote(topic, safe='')}+{key}"
@@ -124,6 +166,11 @@ class RedisBoard:
             self._client.pipeline().hset(topic, key, note).expire(
                 topic, _REDIS_KEEPS_SECONDS
             ).execute()
+
+    def claim(self, topic: str, key: str, note: bytes) -> None:
+        with self._translated():
+            commands = self._client.pipeline().hsetnx(topic, key, note)
+            commands.expire(topic, _REDIS_KEEPS_SECONDS).execute()
 
     def get(self, topic: str, key: str) -> bytes | None:
         with self._translated():
@@ -168,6 +215,10 @@ class StoreBoard:
                 store.append(topic, f"{key} ")
                 self._indexed.add((topic, key))
 
+    def claim(self, topic: str, key: str, note: bytes) -> None:
+        with self._connected() as store:
+            store.compare_set(f"{topic}/{key}", b"", note)
+
     def get(self, topic: str, key: str) -> bytes | None:
         with self._connected() as store:
             return (store.check([f"{topic}/{key}"]) and store.get(f"{topic}/{key}")) or None
@@ -198,20 +249,29 @@ class TcpBoard(StoreBoard):
         self._address = host, port
         self._is_host = is_host
 
+    def serve(self) -> str:
+        """Starts the server now, on any free port if none was given. Returns its URL."""
+        listener = self._listen()
+        if listener is None:
+            raise BluefogError(f"cannot serve {self.place}: the port is in use")
+        self._address = host, port = self._address[0], listener.getsockname()[1]
+        self._store = self._connect(listener)
+        return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
+
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
         try:
             if self._store is None:
                 self._indexed.clear()
-                self._store = self._connect()
+                self._store = self._connect(self._listen() if self._is_host else None)
             yield self._store
         except (RuntimeError, OSError) as error:
             self._store = None
             raise ConnectionError(str(error).partition("\n")[0]) from None
 
-    def _connect(self) -> Any:
+    def _connect(self, listener: socket.socket | None) -> Any:
         options: dict[str, Any] = {"timeout": timedelta(seconds=_NETWORK_SECONDS)}
-        if self._is_host and (listener := self._listen()):
+        if listener is not None:
             # Left to itself, it would listen on every interface.
             options |= {"is_master": True, "master_listen_fd": listener.detach()}
         else:  # it would log each failed attempt, at length
@@ -230,4 +290,5 @@ class TcpBoard(StoreBoard):
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return None
-            raise BluefogError(f"rank 0 must serve {self.place}, and cannot: {error}") from None
+            who = "rank 0" if self._is_host else "this host"
+            raise BluefogError(f"{who} must serve {self.place}, and cannot: {error}") from None

@@ -1,0 +1,1 @@
+"""Which ranks are alive, in a job that goes on after losing some."""

@@ -1,0 +1,72 @@
+"""Sets a real rank up to go on after others are lost."""
+
+import secrets
+import time
+
+from bluefog_lite.errors import BluefogError
+from bluefog_lite.runtime.context import Context
+from bluefog_lite.runtime.job import Card, Meeting
+from bluefog_lite.runtime.launchers import Launch
+from bluefog_lite.runtime.membership.agreement import Membership
+from bluefog_lite.runtime.membership.ledger import Ledger
+from bluefog_lite.runtime.membership.pulse import Pulse
+from bluefog_lite.runtime.membership.sentry import Sentry
+from bluefog_lite.runtime.membership.watch import beat_for
+from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.rendezvous.boards import open_board
+
+_MODE = 'bf.init: on_failure="continue"'
+_CURE = "Start the job with bfrun --on-failure continue, or give a rendezvous."
+_SERVER_SECONDS = 10.0
+
+
+def failure_card(options: Options) -> Card:
+    """What all ranks must have alike."""
+    if options.on_failure != "continue":
+        return {"on_failure": "stop"}
+    timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
+    return {"on_failure": f"continue, {timeout:g} s, at least {options.min_ranks or 1} ranks"}
+
+
+def require_survivable(launch: Launch, options: Options) -> None:
+    if (options.min_ranks or 1) > launch.size:
+        raise ValueError(f"min_ranks is {options.min_ranks}, but the job has {launch.size} ranks")
+    if options.backend == "mpi" or (launch.has_mpi and launch.size > 1):
+        raise BluefogError(f"{_MODE} cannot run on MPI, which ends a job with any rank. {_CURE}")
+    if launch.size > 1 and launch.store is None:
+        raise BluefogError(f"{_MODE} needs a store that no rank hosts, but {launch.why}. {_CURE}")
+    if launch.size > 1 and launch.store and launch.store.startswith("tcp:"):
+        _await_server(launch.store, min(_SERVER_SECONDS, options.timeout or _SERVER_SECONDS))
+
+
+def _await_server(url: str, seconds: float) -> None:
+    board, deadline = open_board(url), time.monotonic() + seconds
+    while True:
+        try:
+            board.get("bluefog", "anything")
+            return
+        except ConnectionError as error:
+            if time.monotonic() > deadline:
+                raise BluefogError(
+                    f"{_MODE} needs a store that no rank hosts, and none answers at {url} "
+                    f"({error}). Start one first: bluefog store {url}"
+                ) from None
+        time.sleep(0.1)
+
+
+def start_membership(
+    context: Context, meeting: Meeting, store: str, host: str, options: Options, timeout: float
+) -> None:
+    failure_timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
+    pulse = Pulse(host, beat_for(failure_timeout))
+    try:
+        cards = meeting.exchange_cards(
+            {"pulse": pulse.address, "job": secrets.token_hex(8)}, timeout
+        )
+        ledger = Ledger(open_board(store), cards[0]["job"])
+        membership = Membership(context.progress, context.members, ledger, options)
+    except BaseException:
+        pulse.stop()
+        raise
+    context.membership = membership
+    context.sentry = Sentry(membership, pulse, [card["pulse"] for card in cards])
