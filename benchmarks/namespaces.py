@@ -1,6 +1,7 @@
 """Several hosts on one machine: network namespaces on a bridge. It needs root and iproute2."""
 
 import contextlib
+import ctypes
 import json
 import os
 import secrets
@@ -52,6 +53,21 @@ class Cluster:
         command += ["--extra-mpi-flags", f"{agent} {self.ssh}", *flags]
         # Or MPI would go round the link, through the memory that these hosts really share.
         return self.on(self.hosts[0], ["env", "BLUEFOG_TRANSPORT=tcp", *command])
+
+    def enter(self, host: str) -> None:
+        """Moves the calling thread there, and so those that it starts."""
+        with open(f"/run/netns/{self._prefix}-{host}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "setns")
+
+    def cut(self, host: str, others: list[str]) -> None:
+        """Drops every packet between them, by nftables."""
+        addresses = ", ".join(others)
+        rules = f"""table ip cut {{
+            chain a {{ type filter hook input priority 0; ip saddr {{ {addresses} }} drop; }}
+            chain b {{ type filter hook output priority 0; ip daddr {{ {addresses} }} drop; }}
+        }}"""
+        subprocess.run(self.on(host, ["nft", "-f", "-"]), input=rules, text=True, check=True)
 
     def bytes_sent(self, host: str) -> int:
         (link,) = json.loads(

@@ -1,7 +1,6 @@
 """The roll call on real boards. Threads stand in for processes, but where one must crash."""
 
 import json
-import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,15 +18,11 @@ PASSWORD = "s3cr@t"
 
 @pytest.fixture(scope="module")
 def redis_port(tmp_path_factory):
-    parts.require(not shutil.which("redis-server") and "redis-server is not installed")
-    port = parts.free_port()
-    flags = ["--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", PASSWORD]
-    server = jobs.start(["redis-server", *flags], cwd=tmp_path_factory.mktemp("redis"))
-    while "Ready to accept" not in (line := server.stdout.readline()):
-        assert line, "redis-server has ended"
-    yield port
-    server.terminate()
-    jobs.finish(server)
+    with parts.redis_server(tmp_path_factory.mktemp("redis"), "--requirepass", PASSWORD) as (
+        port,
+        _,
+    ):
+        yield port
 
 
 @pytest.fixture(params=["file", "redis", "tcp"])

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite import topology
+from bluefog_lite.topology.healing import healed
 
 LARGE = 20_000  # float64: lent, or in several pieces
 
@@ -117,3 +119,127 @@ def test_global_operations_cover_the_same_ranks_on_all_survivors(seed, either_wa
     results = survivors(bf.simulate(main, 6, faults=faults, ranks_per_machine=4))
     first, *others = results.values()
     assert all(each == first for each in others) and len(results) < 6
+
+
+def quadratic(settings, steps, lr=0.1):
+    """Rank r pulls towards r². Returns the end point and the survivors' optimum."""
+    model = torch.nn.Linear(1, 300, bias=False).double()
+    inner = torch.optim.SGD(model.parameters(), lr=lr)
+    optimizer = bf.DistributedOptimizer(inner, model, **settings)
+    with optimizer.join():
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (model(torch.ones(1).double()) - bf.rank() ** 2).square().sum().div(2).backward()
+            optimizer.step()
+    own = model.weight.detach().clone()
+    with bf.averaged(model):
+        return own, model.weight.detach().clone(), np.square(bf.live_ranks()).mean()
+
+
+EXACT = ["exact_diffusion", "gradient_tracking", "push_diging", "gradient_allreduce"]
+UNBIASED_IN_THE_MEAN = [
+    *({"algorithm": name} for name in ("awc", "atc", "push_sum", "decentlam")),
+    {"compression": "int8"},
+    {"compression": "bf16"},
+    {"hierarchical": True},
+    {"outer_optimizer": lambda tensors: torch.optim.SGD(tensors, lr=1), "topology": "full"},
+]
+
+
+@pytest.mark.parametrize("settings", [{"algorithm": a} for a in EXACT] + UNBIASED_IN_THE_MEAN)
+def test_every_rule_goes_to_the_survivors_optimum(settings):
+    faults = [kill(4, 90), kill(0, 200)]
+    results = bf.simulate(lambda: quadratic(settings, 230), 5, faults=faults, ranks_per_machine=2)
+    assert list(survivors(results)) == [1, 2, 3]
+    for own, mean, optimum in survivors(results).values():
+        assert (mean - optimum).abs().max() < 1e-3
+        assert settings.get("algorithm") not in EXACT or (own - optimum).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("after", range(0, 100, 5))
+def test_rank_0_dies_while_the_optimizer_is_made_or_a_checkpoint_saved(tmp_path, after):
+    def main():
+        model = torch.nn.Linear(1, 1)
+        model.register_buffer("count", torch.tensor(2**62))
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1), model)
+        start = model.weight.item()
+        for turn in range(6):
+            torch.nn.init.constant_(model.weight, bf.rank() + 10 * turn)
+            bf.save_checkpoint(tmp_path, model, optimizer, turn=turn)
+        with bf.averaged(model):
+            assert (model.weight.item(), model.count.item()) == (52, 2**62)
+        torch.nn.init.zeros_(model.weight)
+        assert bf.load_checkpoint(tmp_path, model, optimizer) == {"turn": 5}
+        assert model.weight.item() == bf.rank() + 50
+        return start
+
+    first, *others = bf.simulate(main, 4, faults=[kill(0, after)])
+    assert first is None and len(set(others)) == 1
+    model = torch.nn.Linear(1, 1)
+    model.register_buffer("count", torch.tensor(0))
+    with pytest.warns(UserWarning, match="from 3 ranks, not 4"):
+        bf.simulate(lambda: bf.load_checkpoint(tmp_path, model), 4)
+    assert model.weight.item() == 52 and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("after", range(12))
+def test_a_death_during_the_farewell_harms_nobody(after):
+    def main():
+        return bf.allreduce_nonblocking(torch.ones(1)) and bf.rank()
+
+    results = bf.simulate(main, 5, faults=[kill(0, after)])
+    assert results[1:] == [1, 2, 3, 4]
+
+
+def test_a_cut_leaves_the_larger_side_and_a_short_freeze_costs_nobody():
+    def main():
+        for _ in range(20):
+            bf.barrier()
+        return bf.live_ranks()
+
+    cut = bf.Fault("cut", 0, 9, together_with=[3])
+    left = [1, 2, 4]
+    assert bf.simulate(main, 5, faults=[cut]) == [None, left, left, None, left]
+    assert bf.simulate(main, 3, faults=[bf.Fault("freeze", 0, 9, seconds=25)]) == [[0, 1, 2]] * 3
+
+
+def test_calls_that_name_a_lost_rank():
+    def main():
+        bf.set_topology("ring")
+        while len(bf.live_ranks()) == 4:
+            bf.barrier()
+        rank, x = bf.rank(), torch.tensor([10.0 ** bf.rank()])
+        ring = [(rank - 1) % 4, (rank + 1) % 4]
+        weights = {"self_weight": 0.5, "src_weights": dict.fromkeys(ring, 0.25)}
+        with pytest.raises(ValueError, match="windows"):
+            bf.win_create(x, "x")
+        return [
+            bf.neighbor_allreduce(x, **weights).item(),
+            bf.neighbor_allreduce(x, **weights, dst_weights=ring).item(),
+            bf.neighbor_allgather([x], src_ranks=ring, dst_ranks=ring)[0].tolist(),
+            bf.pair_gossip(x, 3).item(),
+        ]
+
+    assert bf.simulate(main, 4, faults=[kill(3, 9)])[0] == [3.25, 3.25, [10], 1]
+
+
+def test_too_few_ranks_stop_the_simulation():
+    def main():
+        bf.init(min_ranks=3)
+        while True:
+            bf.barrier()
+
+    with pytest.raises(bf.PeerLostError, match="fewer than min_ranks=3") as caught:
+        bf.simulate(main, 3, faults=[kill(1, 30)])
+    assert caught.value.ranks == [1]
+
+
+@pytest.mark.parametrize("name", topology.names())
+def test_a_healed_topology_is_connected_and_keeps_the_mean(name):
+    draw, schedule = random.Random(name), topology.build(name, 12)
+    for left in (1, 2, 5, 7, 11):
+        live = sorted(draw.sample(range(12), left))
+        for each in (healed(schedule, live, name), healed(schedule, live)):
+            matrices = [each.matrix(t)[np.ix_(live, live)] for t in range(len(each))]
+            assert all(np.allclose([w.sum(0), w.sum(1)], 1) for w in matrices)
+            assert topology.Schedule(matrices).is_connected()

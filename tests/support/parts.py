@@ -1,6 +1,8 @@
 """Real parts that a machine may lack. Their tests skip, with the reason; in CI they fail."""
 
+import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -20,6 +22,22 @@ def require(missing):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def redis_server(folder, *flags):
+    """Its port and its process."""
+    require(not shutil.which("redis-server") and "redis-server is not installed")
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", *flags]
+    server = jobs.start(command, cwd=folder)
+    try:
+        while "Ready to accept" not in (line := server.stdout.readline()):
+            assert line, "redis-server has ended"
+        yield port, server
+    finally:
+        server.kill()
+        jobs.finish(server)
 
 
 def environment_without_mpi(folder):
