@@ -18,6 +18,8 @@ from harness import (
 CHAINED, OWN = "`x = bf.neighbor_allreduce(x)`", "`bf.neighbor_allreduce(own_tensor)`"
 MPI_CHAINED, MPI_OWN = "mpi4py, chained", "mpi4py, own tensor"
 COPY = "one `Tensor.copy_`"
+MANY = "1,000 outstanding averages of 256 bytes"
+MANY_OURS, MANY_MPI, MANY_MOVED = "bluefog-lite", "mpi4py", "mpi4py, without the averaging"
 
 
 def time_size(nbytes: int, repeats: int) -> dict[str, float]:
@@ -48,6 +50,27 @@ def time_size(nbytes: int, repeats: int) -> dict[str, float]:
     return time_interleaved(contenders, repeats)
 
 
+def time_many(repeats: int) -> dict[str, float]:
+    import peers
+    import torch
+
+    import bluefog_lite as bf
+
+    tensors, peer = [torch.randn(64) for _ in range(1000)], 1 - bf.rank()
+
+    def ours() -> list:
+        handles = [bf.neighbor_allreduce_nonblocking(x) for x in tensors]
+        return [bf.wait(handle) for handle in handles]
+
+    contenders = {
+        MANY_OURS: ours,
+        MANY_MPI: peers.mpi4py_outstanding(tensors, peer, peer, mixes=True),
+        MANY_MOVED: peers.mpi4py_outstanding(tensors, peer, peer, mixes=False),
+    }
+    torch.testing.assert_close(ours(), contenders[MANY_MPI]())
+    return time_interleaved(contenders, repeats)
+
+
 def worker(arguments: argparse.Namespace) -> None:
     import peers
 
@@ -55,7 +78,13 @@ def worker(arguments: argparse.Namespace) -> None:
 
     bf.init()
     peers.start_gloo(arguments.folder, bf.rank(), bf.size())
-    report({size: time_size(SIZES[size], arguments.repeats) for size in arguments.sizes})
+    repeats = arguments.repeats
+    report(
+        {
+            size: time_many(repeats) if size == MANY else time_size(SIZES[size], repeats)
+            for size in arguments.sizes
+        }
+    )
 
 
 def measure(ranks: int, sizes: list[str], repeats: int, **variables: str) -> dict:
@@ -65,7 +94,8 @@ def measure(ranks: int, sizes: list[str], repeats: int, **variables: str) -> dic
 
 
 def main(repeats: int) -> None:
-    pair = measure(2, list(SIZES), repeats)
+    pair = measure(2, [*SIZES, MANY], repeats)
+    many = pair.pop(MANY)
     four = measure(4, ["19 MB"], repeats)["19 MB"]
     network = measure(2, ["19 MB"], repeats, BLUEFOG_SHARED_MEMORY="0")["19 MB"]
     columns = {**pair, "19 MB, 4 ranks": four, "19 MB, shared memory off": network}
@@ -73,18 +103,21 @@ def main(repeats: int) -> None:
     rows = [[name, *(duration(times[name]) for times in columns.values())] for name in four]
     print_table(["", *columns], rows)
 
+    print_table(["", MANY], [[name, duration(seconds)] for name, seconds in many.items()])
+
     targets = []
     for size in ("19 MB", "100 MiB"):
         times = pair[size]
         targets += [
             faster(f"chained, {size}", times[CHAINED], times[MPI_CHAINED], "mpi4py", 2.3),
-            within(f"chained, {size}", times[CHAINED], times[COPY], "the copy", 1.3),
+            within(f"chained, {size}", times[CHAINED], times[COPY], "the copy", 1.2),
             faster(f"own tensor, {size}", times[OWN], times[MPI_OWN], "mpi4py", 1.25),
         ]
     medium, small = pair["1 MiB"], pair["4 KiB"]
     targets += [
         faster("chained, 1 MiB", medium[CHAINED], medium[MPI_CHAINED], "mpi4py", 1.8),
-        within("chained, 4 KiB", small[CHAINED], small[MPI_CHAINED], "mpi4py", 1.5),
+        within("chained, 4 KiB", small[CHAINED], small[MPI_CHAINED], "mpi4py", 1),
+        within("1,000 outstanding", many[MANY_OURS], many[MANY_MPI], "mpi4py", 1),
         faster("chained, 4 ranks, 19 MB", four[CHAINED], four[MPI_CHAINED], "mpi4py", 2),
         within("chained, shared memory off", network[CHAINED], network[MPI_CHAINED], "mpi4py", 1.1),
     ]

@@ -52,6 +52,27 @@ def _mpi4py_round(
     return average
 
 
+def mpi4py_outstanding(
+    tensors: list[torch.Tensor], source: int, target: int, mixes: bool
+) -> Callable[[], object]:
+    """Starts an exchange of each tensor, and then waits for all."""
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    inboxes, results = ([torch.empty_like(x) for x in tensors] for _ in range(2))
+    views = [(x.numpy(), inbox.numpy()) for x, inbox in zip(tensors, inboxes, strict=True)]
+
+    def average() -> list[torch.Tensor]:
+        requests = [comm.Irecv(slot, source) for _, slot in views]
+        requests += [comm.Isend(sent, target) for sent, _ in views]
+        MPI.Request.Waitall(requests)
+        for x, inbox, out in zip(tensors, inboxes, results, strict=True) if mixes else ():
+            torch.lerp(x, inbox, 0.5, out=out)
+        return results
+
+    return average
+
+
 def gloo_average(x: torch.Tensor, sources: list[int], targets: list[int]) -> Callable[[], object]:
     out, inboxes = torch.empty_like(x), [torch.empty_like(x) for _ in sources]
 

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import time
 
-from harness import print_machine, print_table, verdict
+from harness import duration, print_machine, print_table, verdict, within
 
 RANKS = (128, 256, 512, 1024)
+DEGREES = (1, 2, 4, 8)
 
 
 def worker(ranks: int) -> None:
@@ -29,6 +30,39 @@ def worker(ranks: int) -> None:
     assert set(simulate(main, ranks)) == {(ranks - 1) / 2}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(json.dumps([time.perf_counter() - start, peak]))
+
+
+def round_cost(ranks: int, degree: int) -> float:
+    """Seconds for one rank's round, without the set-up."""
+    import torch
+
+    import bluefog_lite as bf
+
+    edges = [
+        ((r + d) % ranks, r, 1 / (degree + 1)) for r in range(ranks) for d in range(degree + 1)
+    ]
+    schedule = bf.Schedule([bf.topology.Round(ranks, edges)])
+
+    def main() -> tuple[float, float]:
+        bf.set_topology(schedule)
+        x = bf.neighbor_allreduce(torch.ones(1000))
+        bf.barrier()
+        start = time.perf_counter()
+        for _ in range(40):
+            x = bf.neighbor_allreduce(x)
+        return start, time.perf_counter()
+
+    starts, stops = zip(*bf.simulate(main, ranks), strict=True)
+    return (max(stops) - min(starts)) / 40 / ranks
+
+
+def degrees(repeats: int) -> list[str]:
+    cases = [(ranks, degree) for ranks in (32, 512) for degree in DEGREES]
+    runs = [[round_cost(*case) for case in cases] for _ in range(repeats)]
+    cost = dict(zip(cases, map(statistics.median, zip(*runs, strict=True)), strict=True))
+    rows = [[f"{n} ranks", *(duration(cost[n, d]) for d in DEGREES)] for n in (32, 512)]
+    print_table(["For a rank and round", *(f"degree {degree}" for degree in DEGREES)], rows)
+    return within("degree 4, 512 ranks", cost[512, 4], cost[32, 4], "the cost on 32", 1.25)
 
 
 def main(repeats: int) -> None:
@@ -56,6 +90,7 @@ def main(repeats: int) -> None:
             verdict(growth <= 1.25),
         ],
     ]
+    targets.append(degrees(repeats))
     print_table(["Case", "Target", "Measured", ""], targets)
 
 

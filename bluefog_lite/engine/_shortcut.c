@@ -1,53 +1,191 @@
-/* The shortcut's work on the rings, in one call: send, check what comes, and mix it where it lies.
- * shortcut.py says when it is taken, and _shortcut.pyi what the arguments are. */
+/* A neighbor average's work on the rings: send, check what comes, and mix it where it lies.
+ * shortcut.py and express.py say when this is used, and _shortcut.pyi what the arguments are. */
 
 #include "../transport/ring.h"
 #include "../compute/kernel.h"
 
 #include <sys/socket.h>
 
-enum { RELEASE = 5, NOTICE = 8, LOAN_BYTES = 8 }; /* as in frames.py */
+/* As in frames.py and link.py. */
+enum { RELEASE = 5, CREDIT = 6, NOTICE = 8, NUMBER_BYTES = 8, COUNT_AT = 8, LONGEST_HEAD = 4096 };
+enum { MESSAGE_COST = 512, REPAY_FROM = 1 << 20 };
+struct account { int64_t credit, owed, bytes_sent; };
+
 enum { NOT_SENT, SENT, MIXED, DONE };
 #define MOST_PEERS 64
+#define ROUTE "route"
 
 static kernel_function *run_kernel;
 
 struct peer {
-    struct ring *ring;
-    int doorbell;         /* of a destination, or of the way back to a source */
-    struct ring *reverse; /* the ring in the other direction, if there is one */
-    PyObject *addresses;  /* of a source: where the payloads of known tickets lie */
-    uint64_t next;        /* the position after the frame that was found */
+    struct ring *to, *from; /* one of them may be missing */
+    int doorbell;
+    PyObject *addresses; /* where the payloads of its known tickets lie */
+    struct account *account;
+    uint64_t next; /* the position after the frame that was found */
     const char *body;
 };
 
-/* Reads (outgoing ring, doorbell, incoming ring, addresses) for each peer. */
-static int read_peers(PyObject *tuple, int are_sources, struct peer *peers) {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); i++) {
-        PyObject *outgoing, *incoming;
-        struct peer *peer = &peers[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, i), "OiOO!", &outgoing, &peer->doorbell,
-                              &incoming, &PyDict_Type, &peer->addresses))
-            return 0;
-        PyObject *reverse = are_sources ? outgoing : incoming;
-        peer->reverse = NULL;
-        if (!as_ring(are_sources ? incoming : outgoing, &peer->ring)) return 0;
-        if (reverse != Py_None && !as_ring(reverse, &peer->reverse)) return 0;
-    }
+struct route {
+    PyObject *owner; /* of all that the peers point to */
+    Py_ssize_t targets, sources, position;
+    double weights[MOST_PEERS + 1], divisor, seconds;
+    struct peer peers[]; /* the destinations, and then the sources */
+};
+
+static int read_peer(PyObject *tuple, int is_source, struct peer *peer) {
+    PyObject *to, *from;
+    Py_buffer account;
+    if (!PyArg_ParseTuple(tuple, "OiOO!w*", &to, &peer->doorbell, &from, &PyDict_Type,
+                          &peer->addresses, &account))
+        return 0;
+    peer->account = account.len == sizeof(struct account) ? account.buf : NULL;
+    PyBuffer_Release(&account);
+    if (!peer->account) return PyErr_SetString(PyExc_ValueError, "not an account"), 0;
+    return ((to == Py_None && is_source) || as_ring(to, &peer->to)) &&
+           ((from == Py_None && !is_source) || as_ring(from, &peer->from));
+}
+
+static void free_route(PyObject *capsule) {
+    struct route *route = PyCapsule_GetPointer(capsule, ROUTE);
+    Py_DECREF(route->owner);
+    PyMem_Free(route);
+}
+
+static PyObject *new_route(PyObject *module, PyObject *args) {
+    PyObject *to, *from, *weights;
+    Py_ssize_t position;
+    double divisor, seconds;
+    if (!PyArg_ParseTuple(args, "O!O!nO!dd", &PyTuple_Type, &to, &PyTuple_Type, &from, &position,
+                          &PyTuple_Type, &weights, &divisor, &seconds))
+        return NULL;
+    Py_ssize_t targets = PyTuple_Size(to), sources = PyTuple_Size(from);
+    if (sources > MOST_PEERS || PyTuple_Size(weights) != sources + 1 || position < 0 || position > sources)
+        return PyErr_Format(PyExc_ValueError, "not a route");
+    struct route *route = PyMem_Calloc(1, sizeof *route + (targets + sources) * sizeof(struct peer));
+    if (!route) return PyErr_NoMemory();
+    *route = (struct route){Py_NewRef(args), targets, sources, position, {0}, divisor, seconds};
+    PyObject *capsule = PyCapsule_New(route, ROUTE, free_route);
+    for (Py_ssize_t i = 0; i <= sources; i++)
+        route->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
+    for (Py_ssize_t i = 0; i < targets + sources && !PyErr_Occurred(); i++)
+        read_peer(i < targets ? PyTuple_GetItem(to, i) : PyTuple_GetItem(from, i - targets),
+                  i >= targets, &route->peers[i]);
+    if (PyErr_Occurred()) Py_CLEAR(capsule);
+    return capsule;
+}
+
+/* What every call begins with: (route, head, count, bytes of payload, kernel type). */
+struct call {
+    struct route *route;
+    char head[LONGEST_HEAD];
+    size_t head_length, bytes;
+    long dtype;
+};
+
+static int read_call(PyObject *const *args, Py_ssize_t given, Py_ssize_t wanted, struct call *call) {
+    char *head;
+    Py_ssize_t length;
+    if (given != wanted) return PyErr_SetString(PyExc_TypeError, "wrong number of arguments"), 0;
+    if (!(call->route = PyCapsule_GetPointer(args[0], ROUTE))) return 0;
+    if (PyBytes_AsStringAndSize(args[1], &head, &length) < 0) return 0;
+    uint64_t count = PyLong_AsUnsignedLongLong(args[2]);
+    call->bytes = PyLong_AsSize_t(args[3]), call->dtype = PyLong_AsLong(args[4]);
+    if (PyErr_Occurred()) return 0;
+    if (length < COUNT_AT + NUMBER_BYTES || length > LONGEST_HEAD || call->dtype < 0 || call->dtype >= BYTES)
+        return PyErr_SetString(PyExc_ValueError, "not a message"), 0;
+    memcpy(call->head, head, call->head_length = length);
+    memcpy(call->head + COUNT_AT, &count, sizeof count);
     return 1;
 }
 
-static void ring_doorbell(int doorbell) { send(doorbell, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }
+static void push(struct peer *peer, const char *head, size_t head_length, const void *body, size_t length) {
+    if (push_frame(peer->to, head, head_length, body, length))
+        send(peer->doorbell, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
 
-/* What follows `head` in the ring's next frame, if that comes in time and is such a frame. */
-static const char *expect(struct ring *ring, const char *head, size_t head_length,
-                          size_t body_length, double seconds, uint64_t *next) {
+/* The peer's next frame that is not credit, if that comes in time. */
+static const char *next_frame(struct peer *peer, double seconds, uint64_t *length) {
+    while (has_frame(peer->from) || (seconds > 0 && wait_for_frame(&peer->from, 1, seconds))) {
+        const char *frame = frame_at(peer->from, peer->from->read, length, &peer->next);
+        if (!frame || *length != 1 + NUMBER_BYTES || frame[0] != CREDIT) return frame;
+        int64_t credit;
+        memcpy(&credit, frame + 1, sizeof credit);
+        peer->account->credit += credit;
+        pass_frame(peer->from, peer->next);
+    }
+    return NULL;
+}
+
+/* What follows `head` in that frame, if it is such a frame. */
+static const char *expect(struct peer *peer, const char *head, size_t head_length,
+                          size_t body_length, double seconds) {
     uint64_t length;
-    if (!wait_for_frame(&ring, 1, seconds)) return NULL;
-    const char *frame = frame_at(ring, ring->read, &length, next);
-    if (!frame || length != head_length + body_length || memcmp(frame, head, head_length))
-        return NULL;
-    return frame + head_length;
+    const char *frame = next_frame(peer, seconds, &length);
+    if (!frame || length != head_length + body_length || memcmp(frame, head, head_length)) return NULL;
+    return peer->body = frame + head_length;
+}
+
+static void mix_inputs(struct call *call, const char **inputs, const char *own, void *out,
+                       int threads, int bypass_cache) {
+    struct route *route = call->route;
+    inputs[route->position] = own;
+    struct mix mix = {call->dtype, out, inputs, route->weights, route->sources + 1, route->divisor, bypass_cache};
+    run_kernel(&mix, call->bytes, threads);
+}
+
+static PyObject *unless_failed(PyObject *result) { return PyErr_Occurred() ? NULL : Py_NewRef(result); }
+
+static PyObject *send_inline(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    struct call call;
+    const char *own = read_call(args, given, 6, &call) ? PyLong_AsVoidPtr(args[5]) : NULL;
+    if (!own) return unless_failed(Py_None);
+    struct peer *peers = call.route->peers;
+    int64_t cost = call.bytes + MESSAGE_COST;
+    for (Py_ssize_t i = 0; i < call.route->targets; i++) {
+        uint64_t length;
+        if (peers[i].account->credit < cost && peers[i].from) next_frame(&peers[i], 0, &length);
+        if (PyErr_Occurred() || peers[i].account->credit < cost ||
+            !has_room(peers[i].to, call.head_length + call.bytes))
+            return unless_failed(Py_None);
+    }
+    PyObject *copy = PyBytes_FromStringAndSize(own, call.bytes);
+    for (Py_ssize_t i = 0; copy && i < call.route->targets; i++) {
+        push(&peers[i], call.head, call.head_length, own, call.bytes);
+        peers[i].account->credit -= cost;
+        peers[i].account->bytes_sent += call.bytes;
+    }
+    return copy;
+}
+
+static PyObject *receive_inline(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    struct call call;
+    if (!read_call(args, given, 8, &call)) return NULL;
+    const char *own = PyBytes_AsString(args[5]), *inputs[MOST_PEERS + 1];
+    void *out = PyLong_AsVoidPtr(args[6]);
+    if (!own || !out) return unless_failed(Py_False);
+    struct route *route = call.route;
+    struct peer *sources = route->peers + route->targets;
+    int64_t cost = call.bytes + MESSAGE_COST;
+    double seconds = args[7] == Py_True ? route->seconds : 0;
+    for (Py_ssize_t i = 0; i < route->sources; i++) {
+        struct peer *peer = &sources[i];
+        int must_repay = peer->account->owed + cost >= REPAY_FROM;
+        if (!expect(peer, call.head, call.head_length, call.bytes, seconds) ||
+            (must_repay && !(peer->to && has_room(peer->to, 1 + NUMBER_BYTES))))
+            return unless_failed(Py_False);
+        inputs[i + (i >= route->position)] = peer->body;
+    }
+    mix_inputs(&call, inputs, own, out, 1, 0);
+    for (Py_ssize_t i = 0; i < route->sources; i++) {
+        struct peer *peer = &sources[i];
+        pass_frame(peer->from, peer->next);
+        if ((peer->account->owed += cost) >= REPAY_FROM) {
+            push(peer, (char[]){CREDIT}, 1, &peer->account->owed, NUMBER_BYTES);
+            peer->account->owed = 0;
+        }
+    }
+    Py_RETURN_TRUE;
 }
 
 static int holds_notice(struct ring *ring) {
@@ -60,7 +198,7 @@ static int holds_notice(struct ring *ring) {
 }
 
 static const char *address_of_ticket(struct peer *source, size_t body_length) {
-    PyObject *ticket = PyBytes_FromStringAndSize(source->body + LOAN_BYTES, body_length - LOAN_BYTES);
+    PyObject *ticket = PyBytes_FromStringAndSize(source->body + NUMBER_BYTES, body_length - NUMBER_BYTES);
     PyObject *address = ticket ? PyDict_GetItemWithError(source->addresses, ticket) : NULL;
     Py_XDECREF(ticket);
     return address ? PyLong_AsVoidPtr(address) : NULL;
@@ -70,74 +208,51 @@ static PyObject *outcome(int stage, Py_ssize_t released) {
     return PyErr_Occurred() ? NULL : PyLong_FromLong(stage + 4 * released);
 }
 
-static PyObject *average(PyObject *module, PyObject *args) {
-    PyObject *to, *from, *weights;
-    const char *head, *loan;
-    Py_ssize_t position, head_length, loan_length, bytes;
-    unsigned long long own, out;
-    double divisor, seconds;
-    int dtype, threads, bypass_cache;
-    if (!PyArg_ParseTuple(args, "(O!O!nO!dd)y#y#KKniip", &PyTuple_Type, &to, &PyTuple_Type, &from,
-                          &position, &PyTuple_Type, &weights, &divisor, &seconds, &head,
-                          &head_length, &loan, &loan_length, &own, &out, &bytes, &dtype, &threads,
-                          &bypass_cache))
+static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    struct call call;
+    char *loan, release[] = {RELEASE};
+    Py_ssize_t length;
+    if (!read_call(args, given, 10, &call) || PyBytes_AsStringAndSize(args[7], &loan, &length) < 0)
         return NULL;
-    Py_ssize_t targets = PyTuple_Size(to), count = PyTuple_Size(from);
-    if (targets > MOST_PEERS || count > MOST_PEERS || PyTuple_Size(weights) != count + 1 ||
-        position < 0 || position > count || dtype < 0 || dtype >= BYTES ||
-        (loan_length && loan_length < LOAN_BYTES))
-        return PyErr_Format(PyExc_ValueError, "not a route for the shortcut");
-    struct peer destinations[MOST_PEERS], sources[MOST_PEERS];
-    if (!read_peers(to, 0, destinations) || !read_peers(from, 1, sources)) return NULL;
+    const char *own = PyLong_AsVoidPtr(args[5]), *inputs[MOST_PEERS + 1];
+    void *out = PyLong_AsVoidPtr(args[6]);
+    int threads = PyLong_AsLong(args[8]);
+    if (PyErr_Occurred() || length < NUMBER_BYTES) return outcome(NOT_SENT, 0);
+    struct route *route = call.route;
+    struct peer *targets = route->peers, *sources = targets + route->targets;
 
-    const char *body = loan_length ? loan : (const char *)(uintptr_t)own;
-    size_t body_length = loan_length ? loan_length : bytes;
-    for (Py_ssize_t i = 0; i < targets; i++) {
-        struct peer *peer = &destinations[i];
-        if (!has_room(peer->ring, head_length + body_length) || (loan_length && !peer->reverse))
+    for (Py_ssize_t i = 0; i < route->targets; i++)
+        if (!targets[i].from || !has_room(targets[i].to, call.head_length + length))
             return outcome(NOT_SENT, 0);
+    for (Py_ssize_t i = 0; i < route->targets; i++) {
+        push(&targets[i], call.head, call.head_length, loan, length);
+        targets[i].account->bytes_sent += call.bytes;
     }
-    for (Py_ssize_t i = 0; i < targets; i++)
-        if (push_frame(destinations[i].ring, head, head_length, body, body_length))
-            ring_doorbell(destinations[i].doorbell);
-
-    const char *inputs[MOST_PEERS + 1];
-    double factors[MOST_PEERS + 1];
-    inputs[position] = (const char *)(uintptr_t)own;
-    for (Py_ssize_t i = 0; i < count; i++) {
+    for (Py_ssize_t i = 0; i < route->sources; i++) {
         struct peer *peer = &sources[i];
-        const char *input = peer->body =
-            expect(peer->ring, head, head_length, body_length, seconds, &peer->next);
-        if (input && loan_length) {
-            int can_release = peer->reverse && has_room(peer->reverse, 1 + LOAN_BYTES);
-            input = can_release ? address_of_ticket(peer, body_length) : NULL;
-        }
-        if (!input) return outcome(SENT, 0);
-        inputs[i + (i >= position)] = input;
+        if (!expect(peer, call.head, call.head_length, length, route->seconds) || !peer->to ||
+            !has_room(peer->to, 1 + NUMBER_BYTES) ||
+            !(inputs[i + (i >= route->position)] = address_of_ticket(peer, length)))
+            return outcome(SENT, 0);
     }
-    for (Py_ssize_t i = 0; i <= count; i++) factors[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
-    struct mix mix = {dtype, (char *)(uintptr_t)out, inputs, factors, count + 1, divisor, bypass_cache};
-    run_kernel(&mix, bytes, threads);
-
-    const char release[] = {RELEASE};
-    for (Py_ssize_t i = 0; i < count && loan_length; i++)
-        if (holds_notice(sources[i].ring)) return outcome(SENT, 0); /* it may revoke the loan */
-    for (Py_ssize_t i = 0; i < count; i++) {
-        struct peer *peer = &sources[i];
-        if (loan_length && push_frame(peer->reverse, release, 1, peer->body, LOAN_BYTES))
-            ring_doorbell(peer->doorbell);
-        pass_frame(peer->ring, peer->next);
+    mix_inputs(&call, inputs, own, out, threads, args[9] == Py_True);
+    for (Py_ssize_t i = 0; i < route->sources; i++)
+        if (holds_notice(sources[i].from)) return outcome(SENT, 0); /* it may revoke the loan */
+    for (Py_ssize_t i = 0; i < route->sources; i++) {
+        push(&sources[i], release, 1, sources[i].body, NUMBER_BYTES);
+        pass_frame(sources[i].from, sources[i].next);
     }
-    for (Py_ssize_t i = 0; i < targets && loan_length; i++) {
-        struct peer *peer = &destinations[i];
-        const char *number = expect(peer->reverse, release, 1, LOAN_BYTES, seconds, &peer->next);
-        if (!number || memcmp(number, loan, LOAN_BYTES)) return outcome(MIXED, i);
-        pass_frame(peer->reverse, peer->next);
+    for (Py_ssize_t i = 0; i < route->targets; i++) {
+        const char *number = expect(&targets[i], release, 1, NUMBER_BYTES, route->seconds);
+        if (!number || memcmp(number, loan, NUMBER_BYTES)) return outcome(MIXED, i);
+        pass_frame(targets[i].from, targets[i].next);
     }
     return outcome(DONE, 0);
 }
 
-static PyMethodDef methods[] = {{"average", average, METH_VARARGS, NULL}, {NULL}};
+#define FAST(function) {#function, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
+static PyMethodDef methods[] = {{"new_route", new_route, METH_VARARGS, NULL}, FAST(send_inline),
+                                FAST(receive_inline), FAST(average_shared), {NULL}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_shortcut", NULL, -1, methods};
 

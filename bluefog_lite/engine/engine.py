@@ -10,9 +10,10 @@ import json
 import logging
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import asdict
+from typing import Protocol
 
 import torch
 
@@ -37,6 +38,11 @@ logger = logging.getLogger(__name__)
 Record = tuple[Identity, str, Sequence[int], Failure | None]
 
 
+class Sent(Protocol):
+    def receive(self, spin: bool) -> bool: ...
+    def hand_over(self) -> Operation: ...
+
+
 class Engine:
     """Hold `lock` for every call. `progress.py` has the threads that drive it."""
 
@@ -58,6 +64,7 @@ class Engine:
         self.lock = threading.RLock()
         self.counts: dict[str, int] = {}
         self.active: dict[Identity, Operation] = {}
+        self.sent: OrderedDict[Identity, Sent] = OrderedDict()  # active, but left to the shortcut
         self.early: dict[Identity, list[Parcel | Refusal]] = {}
         self.touched: dict[Operation, None] = {}  # those that may be able to advance
         self.urgent: set[Operation] = set()  # those that peers need this rank to keep driving
@@ -122,6 +129,8 @@ class Engine:
 
     def step(self) -> bool:
         """Handles what has arrived, without blocking. Returns whether anything moved."""
+        while self.sent and next(iter(self.sent.values())).receive(spin=False):
+            pass
         arrivals, pulls = self.router.poll(), []
         for peer, frame in arrivals:
             if peer in self.written_off:
@@ -157,6 +166,8 @@ class Engine:
 
     def deliver(self, identity: Identity, mail: Parcel | Refusal) -> None:
         operation = self.active.get(identity)
+        if operation is None and identity in self.sent:
+            operation = self.sent[identity].hand_over()
         if operation is not None:
             operation.receive(mail)
         elif self.has_begun(identity):
@@ -168,6 +179,10 @@ class Engine:
             mail.close()
         else:
             self.early.setdefault(identity, []).append(mail)
+
+    def take_over_the_sent(self) -> None:
+        for sent in list(self.sent.values()):
+            sent.hand_over()
 
     def needs_driving(self) -> bool:
         return bool(self.urgent) or self.is_serving or self.router.is_busy()

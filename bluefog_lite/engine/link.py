@@ -6,6 +6,7 @@ waits for its loans, and puts no more than `CREDIT` bytes of payload into its pe
 """
 
 import json
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,6 +18,7 @@ from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, N
 
 CREDIT = 2 << 20
 MESSAGE_COST = 512  # what keeping a message takes, beside its payload
+_CREDIT, _OWED, BYTES_SENT = range(3)  # in a link's account, in bytes of payload
 
 
 class Loan:
@@ -39,10 +41,8 @@ class Link:
         self.peer = peer
         self.transport = transport
         self.is_cut = False
-        self.credit = CREDIT
-        self.bytes_sent = 0  # of payloads
+        self.account = array("q", [CREDIT, 0, 0])  # an array, as `_shortcut.c` keeps it too
         self.seconds_waited = 0.0
-        self._owed = 0
         self._loans: dict[int, Loan] = {}
         self._loan_numbers = loan_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
@@ -62,10 +62,11 @@ class Link:
         label, addressed, step, count, rows = envelope
         body = payload.view
         nbytes = len(body)
-        self.bytes_sent += nbytes
+        account = self.account
+        account[BYTES_SENT] += nbytes
         kind, loan = frames.INLINE, None
-        if nbytes <= LONGEST_BODY and self.credit >= nbytes + MESSAGE_COST:
-            self.credit -= nbytes + MESSAGE_COST
+        if nbytes <= LONGEST_BODY and account[_CREDIT] >= nbytes + MESSAGE_COST:
+            account[_CREDIT] -= nbytes + MESSAGE_COST
         else:
             if nbytes <= LONGEST_BODY:
                 payload = Buffer(memoryview(bytearray(body)))
@@ -96,10 +97,10 @@ class Link:
 
     def repay(self, nbytes: int) -> None:
         """Gives back the credit of an inline message, in batches."""
-        self._owed += nbytes + MESSAGE_COST
-        if self._owed >= CREDIT // 2:
-            self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.CREDIT, self._owed))
-            self._owed = 0
+        self.account[_OWED] = owed = self.account[_OWED] + nbytes + MESSAGE_COST
+        if owed >= CREDIT // 2:
+            self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.CREDIT, owed))
+            self.account[_OWED] = 0
 
     def release(self, loan: int) -> None:
         self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.RELEASE, loan))
@@ -128,7 +129,7 @@ class Link:
         if kind == frames.RELEASE:
             self._end_loan(frames.NUMBER_FRAME.unpack(frame)[1])
         elif kind == frames.CREDIT:
-            self.credit += frames.NUMBER_FRAME.unpack(frame)[1]
+            self.account[_CREDIT] += frames.NUMBER_FRAME.unpack(frame)[1]
         elif kind == frames.PULL:
             self._serve(*frames.PULL_FRAME.unpack(frame)[1:])
         elif kind == frames.PIECE:

@@ -101,6 +101,7 @@ class Progress:
             self.engine.router.wake()
             self._thread.join()
         with self.engine.lock:
+            self.engine.take_over_the_sent()
             for operation in list(self.engine.active.values()):
                 error = BluefogError(f"{operation.title()} had not finished at shutdown")
                 operation.abandon(Failure.raised(self.engine.rank, error), error)

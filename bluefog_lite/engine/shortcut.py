@@ -1,13 +1,16 @@
-"""A blocking average between ranks of one host, in one native call.
+"""Averages between ranks of one host, in native calls.
 
-It sends the very messages that the engine would, so a peer need not take it too. Then it expects
-the usual: that the next frame in each ring is the one it needs, and comes soon. Such a frame is
-checked by one comparison, and read where it lies. Whatever else happens, the engine takes the call
-over from the point that it has reached.
+The shortcut sends the very messages that the engine would, so a peer need not take it too. Then it
+expects the usual: that the next frame in each ring is the one it needs, and comes soon. Such a
+frame is checked by one comparison, and read where it lies. Whatever else happens, the engine takes
+the call over from the point that it has reached.
+
+A large average takes it only if it blocks. A small one is sent at once, and then waits in
+`engine.sent` until someone asks for it, or its frames come.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,11 +20,13 @@ from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
 from bluefog_lite.compute.mixing import Factors
 from bluefog_lite.compute.stores import StoreChoice
 from bluefog_lite.engine import frames
-from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.link import MESSAGE_COST, Loan
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.link import Loan
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.transport.base import LONGEST_BODY, TICKET
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.task import Task
+from bluefog_lite.transport.base import TICKET
 
 try:
     from bluefog_lite.engine import _shortcut
@@ -31,20 +36,23 @@ except ImportError:
     MOST_PEERS = -1
 
 _NOT_SENT, _SENT, _MIXED, _DONE = range(4)
+_empty_like = torch.empty_like
 
 
 class Facts(NamedTuple):
     """What stays the same for calls under one key, with one shape and type."""
 
-    description: str
-    label: bytes
+    key: str
+    head: bytes  # of its messages, but for the count
     nbytes: int
     kernel_type: int
+    like: torch.Tensor | None  # of that shape and type, if its messages are inline
+    description: str
 
 
 @dataclass(slots=True)
 class Unfinished:
-    """A call whose messages have been sent. Its count is for the engine to take."""
+    """A call whose messages have been sent."""
 
     payload: Buffer
     loans: list[Loan]
@@ -52,88 +60,60 @@ class Unfinished:
 
 
 class Shortcut:
-    """For one set of peers, all of them `can_serve`, and weights. Hold the engine's lock."""
+    """For one set of peers, all of them `can_serve`, and weights."""
 
     def __init__(
         self,
-        engine: Engine,
+        progress: Progress,
         destinations: Sequence[int],
         sources: Sequence[int],
         position: int,
         factors: Factors,
-        addressed: bool,
+        task_for: Callable[[Facts, Unfinished], Task],
     ) -> None:
-        self._engine = engine
+        """`task_for` describes a small average for the engine."""
+        self.progress = progress
+        self.engine = engine = progress.engine
+        self.task_for = task_for
+        self.route: _shortcut.Route | None = None
         self._destinations = destinations
         self._out = [engine.link(peer) for peer in destinations]
         self._in = [engine.link(peer) for peer in sources]
-        self._position = position
-        self._factors = factors
-        self._addressed = addressed
-        self._route: _shortcut.Route | None = None
+        self._weights = (position, *factors)
+        self._backlog = engine.router.local_backlog()
         self._stores = StoreChoice()
 
     @staticmethod
-    def can_serve(engine: Engine, peers: Sequence[int]) -> bool:
-        lanes = (engine.router.transport(peer).lane(peer) for peer in peers)
+    def can_serve(progress: Progress, peers: Sequence[int]) -> bool:
+        lanes = (progress.engine.router.transport(peer).lane(peer) for peer in peers)
         return len(peers) <= MOST_PEERS and all(lanes)
 
-    def average(
-        self, key: str, facts: Facts, tensor: torch.Tensor
-    ) -> torch.Tensor | Unfinished | None:
-        """Of a contiguous CPU tensor that is not empty. None if nothing was sent."""
-        engine = self._engine
-        description, label, nbytes, kernel_type = facts
-        count = engine.counts.get(key, 0) + 1
-        if engine.make_operation is not Operation:  # a timeline is being written
-            return None
-        if engine.written_off and any(link.is_cut for link in self._out + self._in):
-            return None
-        route = self._route or self._find_route()
-        if route is None or (key, count) in engine.early or engine.router.is_busy_locally():
-            return None
-        kind = frames.INLINE if nbytes <= LONGEST_BODY else frames.SHARED
-        head = frames.HEADER.pack(kind, self._addressed, len(label), 0, count, nbytes, 0, 1.0)
-        outcome: torch.Tensor | Unfinished | None
-        if kind == frames.SHARED:
-            outcome = self._shared(route, head + label, facts, tensor)
-            if type(outcome) is not torch.Tensor:
-                self._route = None  # a ring may have been missing
-                return outcome
-        else:
-            cost = nbytes + MESSAGE_COST
-            for link in self._out:
-                if link.credit < cost:
-                    return None
-            outcome = torch.empty_like(tensor)
-            own, out = tensor.data_ptr(), outcome.data_ptr()
-            stage = _shortcut.average(
-                route, head + label, b"", own, out, nbytes, kernel_type, 1, False
-            )
-            if stage == _NOT_SENT:
+    def send(self, facts: Facts, address: int) -> "Sent | None":
+        """Starts a small average of the bytes at this address, unless the engine must."""
+        engine = self.engine
+        key, head, nbytes, kernel_type, _, description = facts
+        with engine.lock:
+            identity = key, (count := engine.counts.get(key, 0) + 1)
+            is_usual = not (engine.early or engine.written_off or self._backlog)
+            route = (is_usual and self.route) or self._route_for(identity)
+            if route is None or engine.make_operation is not Operation:  # for a timeline
                 return None
-            for link in self._out:
-                link.credit -= cost
-                link.bytes_sent += nbytes
-            if stage == _SENT:
-                return Unfinished(Buffer(bytes_of(tensor), tensor), [])
-            for link in self._in:
-                link.repay(nbytes)
-        engine.counts[key] = count
-        engine.history.append(((key, count), description, self._destinations, None))
-        return outcome
+            own = _shortcut.send_inline(route, head, count, nbytes, kernel_type, address)
+            if own is None:
+                return None
+            engine.counts[key] = count
+            engine.history.append((identity, description, self._destinations, None))
+            sent = engine.sent[identity] = Sent(self, route, facts, identity, own)
+        return sent
 
-    def revoke(self, key: str, error: BaseException) -> None:
-        """For a call that an interrupt has kept from reaching the engine. It may have lent."""
-        engine = self._engine
-        identity, failure = (key, engine.counts.get(key, 0) + 1), Failure.raised(engine.rank, error)
-        for peer in self._destinations:
-            engine.refuse(peer, identity, failure, revoked=True)
-
-    def _shared(
-        self, route: "_shortcut.Route", head: bytes, facts: Facts, tensor: torch.Tensor
-    ) -> torch.Tensor | Unfinished | None:
-        engine, nbytes = self._engine, facts.nbytes
+    def average(self, facts: Facts, tensor: torch.Tensor) -> torch.Tensor | Unfinished | None:
+        """A large one, under the engine's lock. Unless it is done, its count is yet to be taken."""
+        engine = self.engine
+        key, head, nbytes, kernel_type, _, description = facts
+        count = engine.counts.get(key, 0) + 1
+        route = self._route_for((key, count))
+        if route is None or engine.make_operation is not Operation:
+            return None
         own, payload = tensor.data_ptr(), None
         extent = engine.pool.extent_at(own)
         if extent is None:
@@ -144,39 +124,115 @@ class Shortcut:
             own = address_of(payload.view)
         result = engine.pool.tensor(tensor.shape, tensor.dtype, nbytes)
         number = next(engine.loan_numbers)
-        start = time.perf_counter()
-        released, stage = divmod(
-            _shortcut.average(
-                route,
-                head,
-                frames.LOAN.pack(number) + TICKET.pack(*extent),
-                own,
-                result.data_ptr(),
-                nbytes,
-                facts.kernel_type,
-                engine.mixer.threads(),
-                self._stores.bypass_cache(nbytes),
-            ),
-            4,
+        loan = frames.LOAN.pack(number) + TICKET.pack(*extent)
+        threads, bypass_cache = engine.mixer.threads(), self._stores.bypass_cache(nbytes)
+        out, start = result.data_ptr(), time.perf_counter()
+        outcome = _shortcut.average_shared(
+            route, head, count, nbytes, kernel_type, own, out, loan, threads, bypass_cache
         )
         self._stores.record(nbytes, time.perf_counter() - start)
+        released, stage = divmod(outcome, 4)
+        if stage == _DONE:
+            engine.counts[key] = count
+            engine.history.append(((key, count), description, self._destinations, None))
+            return result
+        self.route = None  # a ring may have been missing
         if stage == _NOT_SENT:
             return None
-        for link in self._out:
-            link.bytes_sent += nbytes
-        if stage == _DONE:
-            return result
         payload = payload or Buffer(bytes_of(tensor), tensor, extent)
         loans = [link.lend(payload, number) for link in self._out[released:]]
         return Unfinished(payload, loans, result if stage == _MIXED else None)
 
-    def _find_route(self) -> "_shortcut.Route | None":
-        """None until the engine has connected the rings."""
-        out = [link.transport.lane(link.peer) for link in self._out]
-        into = [link.transport.lane(link.peer) for link in self._in]
-        destinations = tuple(lane[:4] for lane in out if lane and lane.outgoing)
-        sources = tuple(lane[:4] for lane in into if lane and lane.incoming)
-        if len(destinations) == len(out) and len(sources) == len(into):
-            seconds = max((lane.spin_seconds for lane in out + into if lane), default=0.0)
-            self._route = (destinations, sources, self._position, *self._factors, seconds)
-        return self._route
+    def revoke(self, key: str, error: BaseException) -> None:
+        """For a call that an interrupt has kept from reaching the engine. It may have lent."""
+        engine = self.engine
+        if engine.survival is not None:
+            engine.survival.mind_interrupt()
+        identity, failure = (key, engine.counts.get(key, 0) + 1), Failure.raised(engine.rank, error)
+        for peer in self._destinations:
+            engine.refuse(peer, identity, failure, revoked=True)
+
+    def _route_for(self, identity: frames.Identity) -> "_shortcut.Route | None":
+        """None if the call must go to the engine, as before that has connected the rings."""
+        engine = self.engine
+        if identity in engine.early or self._backlog:
+            return None
+        if engine.written_off and any(link.is_cut for link in self._out + self._in):
+            return None
+        if self.route is None:
+            out, into = (
+                [(lane, link.account) for link in links if (lane := link.transport.lane(link.peer))]
+                for links in (self._out, self._in)
+            )
+            destinations = tuple((*lane[:4], account) for lane, account in out if lane.outgoing)
+            sources = tuple((*lane[:4], account) for lane, account in into if lane.incoming)
+            if (len(destinations), len(sources)) == (len(self._out), len(self._in)):
+                seconds = max((lane.spin_seconds for lane, _ in out + into), default=0.0)
+                self.route = _shortcut.new_route(destinations, sources, *self._weights, seconds)
+        return self.route
+
+
+class Sent(Handle[torch.Tensor]):
+    """A small average whose messages have gone. It gets an operation only if it needs one."""
+
+    __slots__ = ("_call",)
+
+    def __init__(
+        self,
+        shortcut: Shortcut,
+        route: "_shortcut.Route",
+        facts: Facts,
+        identity: frames.Identity,
+        own: bytes,
+    ) -> None:
+        self._call: tuple[Shortcut, _shortcut.Route, Facts, frames.Identity, bytes] | None
+        self._call = shortcut, route, facts, identity, own
+        self._result = None
+
+    def receive(self, spin: bool) -> bool:
+        """Finishes it, if its frames are next. Hold the engine's lock, as for `hand_over`."""
+        assert self._call is not None
+        shortcut, route, (_, head, nbytes, kernel_type, like, _), identity, own = self._call
+        engine, result = shortcut.engine, _empty_like(like)  # type: ignore[arg-type]
+        count, out = identity[1], result.data_ptr()
+        if not _shortcut.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
+            return False
+        self._result, self._operation, self._error, self._call = result, None, None, None
+        del engine.sent[identity]
+        return True
+
+    def hand_over(self) -> Operation:
+        assert self._call is not None
+        shortcut, _, facts, identity, own = self._call
+        engine, shortcut.route = shortcut.engine, None  # a ring may have been missing
+        task = shortcut.task_for(facts, Unfinished(Buffer(memoryview(bytearray(own))), []))
+        del engine.sent[identity]
+        operation = engine.launch(engine.make_operation(engine, identity, task), lent=())
+        super().__init__(shortcut.progress, operation)
+        self._call = None
+        return operation
+
+    def poll(self) -> bool:
+        self._settle(spin=False)
+        return super().poll()
+
+    def finish(self) -> None:
+        self._settle(spin=True)
+        super().finish()
+
+    def wait(self) -> torch.Tensor:
+        if (call := self._call) is not None:
+            with call[0].engine.lock:
+                if self._call is not None:
+                    self.receive(True)
+        return super().wait() if self._result is None else self._result
+
+    def _settle(self, spin: bool) -> None:
+        """Those that were sent before it come first, as their frames do."""
+        if (call := self._call) is not None:
+            engine = call[0].engine
+            with engine.lock:
+                while self._call is not None:
+                    first = next(iter(engine.sent.values()))
+                    if not first.receive(spin and first is not self):
+                        self.hand_over()

@@ -68,6 +68,7 @@ class Survival:
     def write_off(self, ranks: list[int]) -> None:
         engine = self._engine
         self.is_healing = True
+        engine.take_over_the_sent()
         self._lost.update(ranks)
         for rank in ranks:
             engine.link(rank).cut()
@@ -115,6 +116,7 @@ class Survival:
     def stop(self, error: BluefogError | None) -> None:
         """This rank goes no further, and falls silent: its peers must not fail with it."""
         engine = self._engine
+        engine.take_over_the_sent()
         engine.written_off = range(engine.size)
         operations = list(engine.active.values())
         for link in engine.links.values():

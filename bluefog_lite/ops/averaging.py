@@ -1,5 +1,6 @@
 """Runs one weighted average with peers, by the cheapest way that is safe for its input."""
 
+import copy
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -7,53 +8,61 @@ import torch
 
 from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
+from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import make_label
 from bluefog_lite.engine.fusion import layout_for
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.shortcut import Facts, Shortcut, Unfinished
+from bluefog_lite.engine.shortcut import Facts, Sent, Shortcut, Unfinished
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.gpu import neighbors
 from bluefog_lite.ops.gpu.calls import GpuCall
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.weights import Mixing
-from bluefog_lite.runtime.context import Call
+from bluefog_lite.runtime.context import Call, slot
+from bluefog_lite.transport.base import LONGEST_BODY
 
+NEIGHBOR_ALLREDUCE = "neighbor_allreduce"
 _ADVICE = "src_weights here must mirror dst_weights there."
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-def average(call: Call, kind: str, tensor: Any, mixing: Mixing) -> Any:
-    """Blocking, and out of place."""
+def send_small(tensor: Any) -> Sent | None:
+    """The usual small call, which has no name and no options, if it can skip all else."""
+    context = slot.get().context
+    if context is not None and context.membership is None and context.gpus.queue is None:
+        mixing = context.topology.fixed_mixing
+        if mixing and (shortcut := mixing.shortcut):
+            facts = _facts_of(tensor, "", NEIGHBOR_ALLREDUCE, False)
+            if facts and facts.like is not None:
+                sent: Sent | None = shortcut.send(facts, tensor.data_ptr())
+                return sent
+    return None
+
+
+def average(call: Call, kind: str, tensor: Any, mixing: Mixing, blocking: bool) -> Any:
+    """Out of place. Returns the result, or if it is not `blocking`, its handle."""
     shortcut = mixing.shortcut
     if shortcut is None:
         shortcut = mixing.shortcut = _shortcut_for(call, mixing)
-    if (
-        shortcut is not False
-        and type(tensor) in _ORDINARY
-        and type(call) is Call
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and tensor.data_ptr()
-        and (facts := _facts(call.key, kind, tensor.dtype, tensor.shape))
-    ):
+    facts = shortcut and type(call) is Call and _facts_of(tensor, call.key, kind, mixing.addressed)
+    handle: Handle[Any] | None = None
+    if shortcut and facts and facts.like is not None:
+        handle = shortcut.send(facts, tensor.data_ptr())
+        call.started = handle is not None
+    elif shortcut and facts and blocking and tensor.data_ptr():
         with call.context.engine.lock:
             try:
-                outcome = shortcut.average(call.key, facts, tensor)
-                if type(outcome) is torch.Tensor:
+                outcome = shortcut.average(facts, tensor)
+                if isinstance(outcome, torch.Tensor):
                     return outcome
-                assert not isinstance(outcome, torch.Tensor)
                 handle = start_average(call, kind, tensor, mixing, blocking=True, sent=outcome)
             except BaseException as error:
                 if not call.started:
                     shortcut.revoke(call.key, error)
                 raise
-        return handle.wait()
-    return start_average(call, kind, tensor, mixing, blocking=True).wait()
+    handle = handle or start_average(call, kind, tensor, mixing, blocking)
+    return handle.wait() if blocking else handle
 
 
 def start_average(
@@ -119,23 +128,54 @@ def average_task(
     return task
 
 
-@lru_cache(maxsize=4096)
-def _facts(key: str, kind: str, dtype: torch.dtype, shape: torch.Size) -> Facts | None:
+def _facts_of(tensor: Any, key: str, kind: str, addressed: bool) -> Facts | None:
     """None for a tensor that the shortcut does not take."""
+    if (
+        type(tensor) in _ORDINARY
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        return _facts(key, kind, addressed, tensor.dtype, tensor.shape)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _facts(
+    key: str, kind: str, addressed: bool, dtype: torch.dtype, shape: torch.Size
+) -> Facts | None:
     layout = layout_for(((dtype, shape),))
     if dtype not in KERNEL_TYPES or dtype.is_complex or not layout.nbytes:
         return None
-    description = f"{kind} {layout.text}"
-    return Facts(description, make_label(key, description), layout.nbytes, KERNEL_TYPES[dtype])
+    description, nbytes = f"{kind} {layout.text}", layout.nbytes
+    label, way = frames.make_label(key, description), frames.SHARED
+    like = None
+    if nbytes <= LONGEST_BODY:
+        one = torch.empty([1] * len(shape), dtype=dtype, device="cpu")
+        way, like = frames.INLINE, one if one.shape == shape else one.view(()).expand(shape)
+    head = frames.HEADER.pack(way, addressed, len(label), 0, 0, nbytes, 0, 1.0) + label
+    return Facts(key, head, nbytes, KERNEL_TYPES[dtype], like, description)
 
 
 def _shortcut_for(call: Call, mixing: Mixing) -> Shortcut | Literal[False]:
-    engine, destinations = call.context.engine, list(mixing.destinations)
+    engine, progress, destinations = (
+        call.context.engine,
+        call.context.progress,
+        list(mixing.destinations),
+    )
     if any(weight != 1 for weight in mixing.destinations.values()):
         return False
+    same = copy.copy(mixing)  # without the shortcut, which would make a cycle
+
+    def task_for(facts: Facts, sent: Unfinished) -> Task:
+        kind = facts.description.partition(" ")[0]
+        return average_task(engine, kind, Operand(engine, facts.like), same, True, False, sent)
+
     with engine.lock:
-        if not Shortcut.can_serve(engine, list({*destinations, *mixing.sources})):
+        if not Shortcut.can_serve(progress, list({*destinations, *mixing.sources})):
             return False
         return Shortcut(
-            engine, destinations, mixing.sources, mixing.position, mixing.factors, mixing.addressed
+            progress, destinations, mixing.sources, mixing.position, mixing.factors, task_for
         )

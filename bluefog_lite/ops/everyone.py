@@ -30,15 +30,14 @@ def start_on_everyone(
 ) -> Handle[Any]:
     """Where there may be a second attempt, the first must leave the input as it was."""
     engine = call.context.engine
-    operand = kept = Operand(engine, tensor, in_place)
+    operand = Operand(engine, tensor, in_place)
     if call.context.membership is None:
         return call.start(build(Attempt(call.members, operand, blocking, in_place)), blocking)
     if not (blocking or in_place):
-        copies = [each.detach().clone() for each in operand.tensors]
-        kept = Operand(engine, copies if operand.is_list else copies[0])
+        operand.keep()
 
     def attempt(members: Members) -> Task:
-        task = build(Attempt(members, kept, blocking=False, in_place=False))
+        task = build(Attempt(members, operand, blocking=False, in_place=False))
         finish = task.finish
 
         def overwrite() -> Any:

@@ -48,7 +48,7 @@ class Gathering:
         table = torch.tensor(self.lengths, dtype=torch.int64, device="cpu")
         layout = self._list_layout(self.lengths)
         buffer = self._engine.pool.take(layout.nbytes)
-        layout.pack([table, *operand.tensors], buffer, self._engine.mixer)
+        layout.pack([table, *operand.values()], buffer, self._engine.mixer)
         return buffer
 
     def make_room(self, sizes: Sequence[Sequence[int]]) -> list[Buffer]:

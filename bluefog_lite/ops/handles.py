@@ -10,7 +10,7 @@ def poll(handle: Handle[Result]) -> bool:
 
 def wait(handle: Handle[Result]) -> Result:
     """Waits for the operation, and returns its result or raises its error."""
-    return _checked(handle).wait()
+    return (handle if isinstance(handle, Handle) else _checked(handle)).wait()
 
 
 synchronize = wait

@@ -4,14 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.ops.averaging import average, start_average
+from bluefog_lite.ops.averaging import NEIGHBOR_ALLREDUCE as _KIND
+from bluefog_lite.ops.averaging import average, send_small, start_average
 from bluefog_lite.ops.gpu.calls import call_for
 from bluefog_lite.ops.operand import Tensors
 from bluefog_lite.ops.peers import one_spelling
 from bluefog_lite.ops.weights import Mixing, mixing_for
 from bluefog_lite.runtime.context import Call
-
-_KIND = "neighbor_allreduce"
 
 Weights = Mapping[int, float]
 
@@ -49,11 +48,13 @@ def neighbor_allreduce(
     Raises:
         MismatchError: A source sent something else, or nothing.
     """
+    if name is None and not options and (sent := send_small(tensor)):
+        return sent.wait()  # type: ignore[return-value]
     with call_for(tensor, name, True) as call:
         # The common call skips straight to what the first one has prepared.
         is_usual = not options and not call.members.epoch
         mixing = (is_usual and call.context.topology.fixed_mixing) or _mixing(call, **options)
-        result: Tensors = average(call, _KIND, tensor, mixing)
+        result: Tensors = average(call, _KIND, tensor, mixing, blocking=True)
         return result
 
 
@@ -61,8 +62,11 @@ def neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
     """Starts `neighbor_allreduce`. The tensor may be overwritten at once."""
+    if name is None and not options and (sent := send_small(tensor)):
+        return sent  # type: ignore[return-value]
     with call_for(tensor, name, False) as call:
-        return start_average(call, _KIND, tensor, _mixing(call, **options), blocking=False)
+        handle: Handle[Tensors] = average(call, _KIND, tensor, _mixing(call, **options), False)
+        return handle
 
 
 def neighbor_allreduce_(

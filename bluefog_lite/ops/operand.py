@@ -36,6 +36,14 @@ class Operand:
             ]
             self.is_plain = given.untyped_storage().data_ptr() not in memories
         self._engine = engine
+        self._kept: Buffer | None = None
+
+    def keep(self) -> None:
+        """From now on the values come from a copy, so that the user may overwrite the tensors."""
+        self._kept, self.is_plain = self.staged(), False
+
+    def values(self) -> list[torch.Tensor]:
+        return self.tensors if self._kept is None else self.layout.views_of(self._kept.view)
 
     def require_averageable(self) -> None:
         for dtype, _ in self.layout.segments:
@@ -52,7 +60,7 @@ class Operand:
         """A copy that only this library writes, and that same-host peers can read."""
         layout = layout or self.layout
         buffer = self._engine.pool.take(layout.nbytes)
-        layout.pack(self.tensors, buffer, self._engine.mixer)
+        layout.pack(self.values(), buffer, self._engine.mixer)
         return buffer
 
     def for_sending(self, destinations: Sequence[int], blocking: bool) -> Buffer:
@@ -61,7 +69,7 @@ class Operand:
             buffer = self.own_bytes()
             if self._engine.can_lend(buffer, destinations):
                 return buffer
-        return self.staged()
+        return self._kept or self.staged()
 
     def new_result(self) -> tuple[Buffer, Callable[[], Any]]:
         """Room for a result like the input, and a function that returns it once it is filled."""

@@ -27,7 +27,7 @@ def pair_gossip(
     call, target = _call_with(tensor, target_rank, name, blocking=True)
     with call:
         mixing = _mixing(call.context.rank, target, self_weight, pair_weight)
-        result: Tensors = average(call, _KIND, tensor, mixing)
+        result: Tensors = average(call, _KIND, tensor, mixing, blocking=True)
         return result
 
 

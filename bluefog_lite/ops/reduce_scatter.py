@@ -49,7 +49,7 @@ def _start(tensor: Any, average: bool, name: str | None, blocking: bool) -> Hand
 def _task(engine: Engine, description: str, average: bool, attempt: Attempt) -> Task:
     operand, ranks = attempt.operand, attempt.members.ranks
     place, size = ranks.index(engine.rank), len(ranks)
-    splits = [each.detach().tensor_split(size) for each in operand.tensors]
+    splits = [each.detach().tensor_split(size) for each in operand.values()]
     parts = [[split[owner] for split in splits] for owner in range(size)]
     layouts = [layout_for(widened([(t.dtype, t.shape) for t in part])) for part in parts]
     cuts = list(
@@ -62,7 +62,8 @@ def _task(engine: Engine, description: str, average: bool, attempt: Attempt) -> 
         segments += [(t, stop) for (t, _), stop in zip(layout.segments, stops, strict=False)]
     divisor = scale_for_mean(work, segments, size, engine.mixer) if average else 1
     blocks = Blocks(work, cuts, ranks, engine.rank, segments)
-    results = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in parts[place]]
+    pairs = zip(parts[place], operand.tensors, strict=True)
+    results = [torch.empty(t.shape, dtype=t.dtype, device=like.device) for t, like in pairs]
 
     def finish() -> Any:
         layouts[place].unpack(work.part(cuts[place], cuts[place + 1]), results, engine.mixer)

@@ -6,6 +6,7 @@ how a global operation commits in a job that survives losses.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
@@ -68,25 +69,29 @@ def launch_global(context: Context, key: str, build: Build, local: bool = False)
     membership = context.membership
     assert membership is not None
 
-    def attempt() -> Task:
-        members = membership.epochs[-1]
-        task, ranks = build(members), members.near if local else members.ranks
-        finish = task.finish
-
-        def finish_and_tell() -> Any:
-            try:
-                return finish() if finish else None
-            finally:
-                context.tell_of(members)
-
-        for exchange in task.exchanges:
-            exchange.stand_in = None
-        task.finish, task.redo = finish_and_tell, Redo(attempt, ranks, len(task.exchanges))
-        task.exchanges = [*task.exchanges, *barrier_exchanges(context.rank, ranks)]
-        return task
-
     while True:
         membership.wait_until_settled()
         with context.engine.lock:
             if membership.is_settled():
-                return membership.survival.start_global(key, attempt())
+                return membership.survival.start_global(key, _attempt(context, build, local))
+
+
+def _attempt(context: Context, build: Build, local: bool) -> Task:
+    """The task for the latest members, followed by the barrier that commits it."""
+    assert context.membership is not None
+    members = context.membership.epochs[-1]
+    task, ranks = build(members), members.near if local else members.ranks
+    finish = task.finish
+
+    def finish_and_tell() -> Any:
+        try:
+            return finish() if finish else None
+        finally:
+            context.tell_of(members)
+
+    for exchange in task.exchanges:
+        exchange.stand_in = None
+    task.redo = Redo(partial(_attempt, context, build, local), ranks, len(task.exchanges))
+    task.finish = finish_and_tell
+    task.exchanges = [*task.exchanges, *barrier_exchanges(context.rank, ranks)]
+    return task

@@ -44,13 +44,11 @@ class Context:
         self.job = job
         self.engine = engine
         self.progress = progress
-        self.machines = machines
+        self.set_machines(machines)
         self.gpus = gpus
-        self.members = Members.everyone(self.rank, machines)  # as far as the script has been told
         self.membership: Membership | None = None  # if the job goes on after a rank is lost
         self.sentry: Sentry | None = None
         self.loss_callbacks: list[Callable[[list[int]], object]] = []
-        self.machine_topology: Topology | None = None
         self.topologies_seen: set[str] = set()
         self.meeting: Meeting | None = None
         self.seed = secrets.randbits(32)
@@ -66,6 +64,11 @@ class Context:
         self.windows_carry_p = False
         self.timeline: Timeline | None = None
         self.skips_negotiation = False
+
+    def set_machines(self, machines: Machines) -> None:
+        self.machines = machines
+        self.machine_topology: Topology | None = None
+        self.members = Members.everyone(self.rank, machines)  # as far as the script has been told
 
     def members_of_next(self, key: str) -> Members:
         """Those of the next call under this key. All survivors see a change in the same call."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from bluefog_lite.engine.link import BYTES_SENT
 from bluefog_lite.runtime.context import current
 
 
@@ -19,4 +20,6 @@ def stats() -> dict[int, PeerStats]:
     engine = current().engine
     with engine.lock:
         links = sorted(engine.links.items())
-        return {peer: PeerStats(link.bytes_sent, link.seconds_waited) for peer, link in links}
+        return {
+            peer: PeerStats(link.account[BYTES_SENT], link.seconds_waited) for peer, link in links
+        }

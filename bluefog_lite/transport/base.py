@@ -42,6 +42,7 @@ class Transport(ABC):
     pieces_under_way = 4
 
     def __init__(self) -> None:
+        self.backlogged: set[int] = set()  # the peers with frames that wait for room in a lane
         self.alarm: Callback = self.wake  # for threads of its own: wakes whoever waits for it
         # No SimpleQueue: in Python 3.11 its `get` can wait for ever if a short timeout runs out.
         self._woken = threading.Lock()

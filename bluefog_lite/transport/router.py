@@ -42,8 +42,8 @@ class Router:
                 return True
         return False
 
-    def is_busy_locally(self) -> bool:
-        return self._local is not None and self._local.is_busy()
+    def local_backlog(self) -> Collection[int]:
+        return () if self._local is None else self._local.backlogged
 
     def sleep(self, seconds: float, idle: float) -> None:
         """Sleeps in the first transport, but no longer than any of them can go unpolled."""

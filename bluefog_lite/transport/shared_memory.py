@@ -38,7 +38,6 @@ class SharedMemoryTransport(Transport):
         self._use_rings = False
         self._spin_seconds = 0.0
         self._writers: dict[int, Writer] = {}
-        self._backlogged: set[int] = set()
         self._readers: dict[int, Reader] = {}  # by descriptor
         self._rings: dict[int, mmap.mmap] = {}  # by peer
         self._pools: dict[int, int] = {}  # descriptors by peer
@@ -72,12 +71,12 @@ class SharedMemoryTransport(Transport):
                 self._writers[peer] = writer
             if writer.backlog or not writer.push(head, body):
                 writer.backlog.append(head + body)
-                self._backlogged.add(peer)
+                self.backlogged.add(peer)
         except ConnectionError:
             self._lose(peer)
 
     def poll(self) -> list[Arrival]:
-        for peer in list(self._backlogged):
+        for peer in list(self.backlogged):
             self._flush(peer)
         if not self._read_rings():
             self._read_sockets()
@@ -108,16 +107,16 @@ class SharedMemoryTransport(Transport):
 
     def forget(self, peer: int) -> None:
         self._lost.add(peer)
-        self._backlogged.discard(peer)
+        self.backlogged.discard(peer)
         self._mappings = {key: each for key, each in self._mappings.items() if key[0] != peer}
         self._known[peer].clear()
 
     def is_busy(self) -> bool:
-        return bool(self._backlogged)
+        return bool(self.backlogged)
 
     def patience(self, idle: float) -> float:
         # Nothing tells a writer that a full ring has room again.
-        return min(idle / 4, 10e-3) if self._backlogged else math.inf
+        return min(idle / 4, 10e-3) if self.backlogged else math.inf
 
     def sleep(self, seconds: float, idle: float) -> None:
         if self._arrivals:
@@ -167,7 +166,7 @@ class SharedMemoryTransport(Transport):
         try:
             self._writers[peer].flush()
             if not self._writers[peer].backlog:
-                self._backlogged.discard(peer)
+                self.backlogged.discard(peer)
         except ConnectionError:
             self._lose(peer)
 
@@ -211,7 +210,7 @@ class SharedMemoryTransport(Transport):
                 self._lose(reader.peer)
 
     def _lose(self, peer: int) -> None:
-        self._backlogged.discard(peer)
+        self.backlogged.discard(peer)
         if peer not in self._lost:
             self._lost.add(peer)
             self._read_rings()  # what it sent before it went

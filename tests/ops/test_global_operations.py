@@ -83,7 +83,7 @@ def test_any_number_of_ranks_and_any_length(size):
 @pytest.mark.parametrize("hosts", ["aaab", "ababa", "aabbcc", "abcab"])
 def test_any_spread_over_machines(hosts):
     def main():
-        current().machines = Machines(hosts)
+        current().set_machines(Machines(hosts))
         check_allreduce("auto", [3, 20_001])
         check_the_others([1, 9002, 9003])
         near = [rank for rank, host in enumerate(hosts) if host == hosts[bf.rank()]]
@@ -155,20 +155,20 @@ def test_hierarchical_average_on_equal_machines():
     context, real = current(), current().machines
     try:
         for hosts in ("aabb", "abab", "abcd", "aaaa"):
-            context.machines, context.machine_topology = Machines(hosts), None
+            context.set_machines(Machines(hosts))
             matrix = torch.from_numpy(bf.topology.build("exponential", bf.machine_size()).matrix())
             for length in LENGTHS:
                 expected = (matrix @ machine_means(hosts, length))[bf.machine_rank()]
                 close(bf.hierarchical_neighbor_allreduce(mine(length)), expected)
     finally:
-        context.machines, context.machine_topology = real, None
+        context.set_machines(real)
 
 
 @pytest.mark.parametrize("hosts", ["aaab", "abcaba", "aaabbbccccd"])
 @pytest.mark.parametrize("name", ["exponential", "base2", "star"])
 def test_hierarchical_consensus_on_unequal_machines_is_the_mean_over_ranks(hosts, name):
     def main():
-        current().machines = Machines(hosts)
+        current().set_machines(Machines(hosts))
         bf.set_machine_topology(name)
         x, mean = mine(9), of_all(9).mean(0)
         for t in range(150):
@@ -182,7 +182,7 @@ def test_hierarchical_consensus_on_unequal_machines_is_the_mean_over_ranks(hosts
 
 def test_hierarchical_weights_that_are_given_are_used_as_they_are():
     def main():
-        current().machines = Machines("abcaab")
+        current().set_machines(Machines("abcaab"))
         me = bf.machine_rank()
         for length in (5, 20_000):
             means = machine_means("abcaab", length)

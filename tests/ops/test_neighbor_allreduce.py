@@ -194,6 +194,18 @@ def test_thousands_outstanding_beyond_any_credit():
 
 
 @everywhere
+def test_small_averages_in_one_order_however_they_are_finished():
+    x, expected = mine(64), mixed(64)
+    for order in (range(1500), reversed(range(1500)), range(0, 1500, 7)):
+        handles = [bf.neighbor_allreduce_nonblocking(x + i) for i in range(1500)]
+        for i in order:
+            while i % 5 == bf.rank() and not bf.poll(handles[i]):
+                pass
+            assert abs(bf.wait(handles[i]) - i - expected).max() < 1e-9
+        close(bf.neighbor_allreduce(x.view(4, 1, 16)).view(-1), expected)
+
+
+@everywhere
 def test_a_handle_that_is_only_polled_finishes():
     for length in LENGTHS:
         x = mine(length)

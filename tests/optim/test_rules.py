@@ -105,7 +105,7 @@ def test_many_large_sources_are_mixed_as_they_come():
 @pytest.mark.parametrize("algorithm", ["awc", "atc"])
 def test_between_machines(algorithm):
     def main():
-        current().machines = Machines("aabbcc")
+        current().set_machines(Machines("aabbcc"))
         between = bf.topology.build("base2", 3).matrix
         check(algorithm, lambda t: np.kron(between(t), np.full((2, 2), 0.5)), hierarchical=True)
 

@@ -10,6 +10,7 @@ import torch
 from bluefog_lite.compute.mixing import with_senders_weights
 from bluefog_lite.engine.fusion import layout_for, segments_within
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.link import BYTES_SENT
 from bluefog_lite.engine.sinks import Segment
 from bluefog_lite.ops.blocks import even_cuts
 from bluefog_lite.ops.gathering import Gathering
@@ -150,4 +151,4 @@ def _exchange(
     links = call.context.engine.links  # the handshake has made them
     for peer, payload in sends:
         if peer in links:
-            links[peer].bytes_sent += payload.nbytes
+            links[peer].account[BYTES_SENT] += payload.nbytes
