@@ -3,7 +3,7 @@ CUDA ?= 13
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install open-mpi cupy demo test test-gpu lint bench catalogue clean
+.PHONY: install open-mpi cupy demo test test-gpu stress lint bench catalogue clean
 
 install: $(INSTALLED)
 
@@ -37,6 +37,9 @@ test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu/test_real_gpus.py
 	$(BIN)/python benchmarks/gpus.py
 
+stress: install
+	$(BIN)/pytest -m stress
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -45,13 +48,7 @@ lint: install
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
-	$(BIN)/python benchmarks/neighbor_average.py
-	$(BIN)/python benchmarks/footprint.py
-	$(BIN)/python benchmarks/clusters.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/asynchronous.py
-	$(BIN)/python benchmarks/simulation.py
-	$(BIN)/python benchmarks/algorithms.py
+	$(BIN)/python benchmarks/publish.py
 
 catalogue: install
 	$(BIN)/python topology/regenerate.py
