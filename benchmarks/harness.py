@@ -113,13 +113,17 @@ def verdict(met: bool) -> str:
 
 
 def print_machine() -> None:
+    print(machine() + "\n")
+
+
+def machine() -> str:
     from importlib.metadata import version
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next(
         (line.split(": ")[1] for line in lines if "model name" in line), platform.machine()
     )
-    print(
+    return (
         f"{model}, {len(os.sched_getaffinity(0))} cores; Python {platform.python_version()}, "
-        f"torch {version('torch')}, mpi4py {version('mpi4py')}\n"
+        f"torch {version('torch')}, mpi4py {version('mpi4py')}"
     )

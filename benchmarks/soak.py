@@ -3,7 +3,7 @@
     python benchmarks/soak.py --minutes 60
 
 Three jobs run at once: on shared memory, on MPI, and on gloo with on_failure="continue".
-It compares the second fifth of the run with the last. Memory is a rank's mean, and counts are sums.
+It compares the second fifth of the run with the last. All figures are sums over the ranks.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+from bluefog_lite.runtime.backends import backend_names
+
 BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -20,7 +22,7 @@ def positive_seconds(text: str) -> float:
 
 def add_joining_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("joining", "as the arguments of bf.init")
-    group.add_argument("--backend", choices=["auto", "mpi", "gloo"], default="auto")
+    group.add_argument("--backend", choices=backend_names(), default="auto")
     group.add_argument("--transport", choices=["auto", "tcp", "ibverbs"], default="auto")
     group.add_argument("--interface", metavar="NIC")
     group.add_argument("--rendezvous", metavar="URL")

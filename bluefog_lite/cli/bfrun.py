@@ -19,6 +19,7 @@ from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, mpiexec_comm
 from bluefog_lite.cli.remote import over_ssh
 from bluefog_lite.cli.shim import shim_command
 from bluefog_lite.cli.supervisor import Process, supervise
+from bluefog_lite.runtime.backends import JOBS, backend_names
 
 # An outer launcher's word on this process, which is not true of the ranks.
 _OUTER_PLACES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
@@ -35,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     hosts.add_argument("-H", "--hosts", metavar="HOST:SLOTS,…", help="the hosts, filled in order")
     hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines of `host slots=N`")
     add("-p", "--ssh-port", type=positive, metavar="PORT", help="the ssh port of all hosts")
-    add("--backend", choices=["auto", "mpi", "gloo"], help="by default MPI, if one is installed")
+    add("--backend", choices=backend_names(), help="by default MPI, if one is installed")
     add("--on-failure", choices=["stop", "continue"], help="when a rank is lost; by default stop")
     add("--failure-timeout", type=positive_seconds, metavar="SECONDS", help="as for bf.init")
     add("--min-ranks", type=positive, metavar="N", help="as for bf.init")
@@ -92,7 +93,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
             raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
         if (arguments.min_ranks or 1) > arguments.num_proc:
             raise ValueError("--min-ranks is more than -np")
-    elif hosts or backend != "gloo":
+    elif hosts or backend not in JOBS:
         program = find_mpiexec(arguments.prefix)
         if program and (hosts or backend == "mpi" or has_mpi_library()):
             command = mpiexec_command(program, arguments, hosts, environment)
@@ -121,7 +122,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
 
 def _serve_store(hosts: Hosts, interfaces: str, undo: ExitStack) -> str:
     from bluefog_lite.runtime.hardware import address_of, outward_address  # they load torch
-    from bluefog_lite.runtime.rendezvous.boards import TcpBoard
+    from bluefog_lite.runtime.rendezvous.torch_boards import TcpBoard
 
     other = next(host for host in hosts if not _is_here(host))
     named = (address_of(name.strip()) for name in interfaces.split(",") if name)

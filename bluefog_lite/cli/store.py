@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bluefog_lite.runtime.rendezvous.boards import TcpBoard, host_and_port
+    from bluefog_lite.runtime.rendezvous.boards import host_and_port
+    from bluefog_lite.runtime.rendezvous.torch_boards import TcpBoard
 
     if not arguments.url.startswith("tcp://"):
         raise ValueError("the store's address must be tcp://host:port")

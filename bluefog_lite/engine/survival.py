@@ -44,7 +44,7 @@ class Survival:
         self._engine = engine
         self._promised: dict[str, int] = {}  # counts of calls that may not have started yet
         self._lost: set[int] = set()
-        self._still_read: list[Loan] = []
+        self._still_read: list[Loan] = []  # after `stop`, so that the pool does not reuse them
         engine.written_off = self._lost
 
     def epoch_of_next(self, key: str) -> int:

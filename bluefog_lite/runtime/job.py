@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from bluefog_lite.engine.progress import Progress
+from bluefog_lite.transport.base import Transport
 
 Card = dict[str, Any]  # what a rank tells all others when it joins; JSON
 
@@ -29,6 +30,10 @@ class Job:
 
     backend = "none"
     has_allreduce = False
+
+    def connect(self, meeting: Meeting, timeout: float) -> Transport | None:
+        """The transport to other hosts. All ranks call it, or none."""
+        return None
 
     def allreduce(self, flat: torch.Tensor, helpers: Helpers) -> None:
         """The library's own sum, in place. All ranks are known to be making this call."""

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import pkgutil
 import socket
 import sys
 
@@ -14,8 +15,8 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.stalls import DEFAULT_TIMEOUT
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.runtime import settings
+from bluefog_lite.runtime.backends import JOBS
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.gloo_job import GlooJob
 from bluefog_lite.runtime.gpus import Gpus, gpu_card
 from bluefog_lite.runtime.job import Card, Job, Meeting
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
@@ -30,7 +31,6 @@ from bluefog_lite.runtime.options import Options
 from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
 from bluefog_lite.runtime.reporting import report
 from bluefog_lite.runtime.wiring import Wiring, choose_wiring, gloo_address
-from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.channels import HAS_RINGS
 from bluefog_lite.transport.router import Router
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
@@ -90,17 +90,15 @@ def join_process(options: Options) -> Context:
         needs_network = len(near) < size
 
         job: Job
-        remote: Transport | None
         if backend == "mpi":
             assert isinstance(meeting, MpiMeeting)
             job = MpiJob(meeting)
-            remote = job.transport if needs_network else None
         else:
             address = gloo_address(wiring, is_one_host, launch.board_host)
-            job = GlooJob(rank, size, address)
-            job.has_allreduce = not survives
+            job = pkgutil.resolve_name(JOBS[backend])(rank, size, address)
+            job.has_allreduce &= not survives
             undo.callback(job.abort)
-            remote = job.connect(meeting, timeout) if needs_network else None
+        remote = job.connect(meeting, timeout) if needs_network else None
         undo.pop_all()
     if remote is not None and not is_one_host:
         remote.pieces_under_way *= 4
@@ -136,8 +134,9 @@ def _open_meeting(launch: Launch, options: Options, timeout: float) -> tuple[Mee
         wiring.export()
         return wiring
 
-    if launch.has_mpi and not (launch.board and options.backend == "gloo"):
-        backend = "gloo" if options.backend == "gloo" else "mpi"
+    chosen = options.backend if options.backend in JOBS else None
+    if launch.has_mpi and not (launch.board and chosen):
+        backend = chosen or "mpi"
         wiring = wired_for(backend)
         try:
             return MpiMeeting(options.comm, launch.size, timeout), backend, wiring
@@ -150,8 +149,9 @@ def _open_meeting(launch: Launch, options: Options, timeout: float) -> tuple[Mee
             f'bf.init: backend="mpi" needs ranks that MPI has started, but {launch.why}. '
             "Use bfrun --backend mpi, or mpiexec."
         )
-    wiring, run_id = wired_for("gloo"), options.run_id or launch.run_id
-    return BoardMeeting(launch.board(), run_id, launch.rank, launch.size), "gloo", wiring
+    backend, run_id = chosen or "gloo", options.run_id or launch.run_id
+    wiring = wired_for(backend)
+    return BoardMeeting(launch.board(), run_id, launch.rank, launch.size), backend, wiring
 
 
 def _network() -> str:

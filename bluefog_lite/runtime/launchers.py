@@ -11,7 +11,9 @@ import torch.distributed as dist
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.options import Options
-from bluefog_lite.runtime.rendezvous.boards import Board, StoreBoard, TcpBoard, open_board
+from bluefog_lite.runtime.rendezvous.boards import Board
+from bluefog_lite.runtime.rendezvous.torch_boards import StoreBoard, TcpBoard
+from bluefog_lite.runtime.rendezvous.urls import open_board
 
 # The variables for the rank and the size. One launcher may run inside another: the inner is first.
 _TORCHRUN = ("RANK", "WORLD_SIZE")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, StallError
-from bluefog_lite.runtime.job import Card, Helpers, Job
+from bluefog_lite.runtime.job import Card, Helpers, Job, Meeting
 from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
 from bluefog_lite.transport.mpi import MpiTransport
 
@@ -113,6 +113,9 @@ class MpiJob(Job):
     def __init__(self, meeting: MpiMeeting) -> None:
         self._comm, meeting.is_comm_taken = meeting.comm, True
         self.transport = MpiTransport(self._comm)
+
+    def connect(self, meeting: Meeting, timeout: float) -> MpiTransport:
+        return self.transport
 
     def allreduce(self, flat: torch.Tensor, helpers: Helpers) -> None:
         for start in range(0, len(flat), 2**30):  # Open MPI counts in 31 bits

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from bluefog_lite.runtime import settings
+from bluefog_lite.runtime.backends import backend_names
 from bluefog_lite.topology.families import whole_number
 
-BACKENDS = ("auto", "mpi", "gloo")
 TRANSPORTS = ("auto", "tcp", "ibverbs")
 DEFAULT_FAILURE_TIMEOUT = 30.0
 
@@ -29,7 +29,7 @@ class Options:
     min_ranks: Any = None
 
     def __post_init__(self) -> None:
-        self.backend = _choice("backend", self.backend, BACKENDS)
+        self.backend = _choice("backend", self.backend, backend_names())
         self.transport = _choice("transport", self.transport, TRANSPORTS)
         self.rendezvous = _text("rendezvous", self.rendezvous)
         self.interface = _text("interface", self.interface)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_wrapper import flat, network, train
 from tests.support import jobs
 from tests.support.data import close, same
+from tests.support.training import flat, network, train
 
 RESUMABLE = """
 import os, random, sys, numpy, torch, bluefog_lite as bf

@@ -11,10 +11,10 @@ import torch
 
 import bluefog_lite as bf
 from tests.optim.test_rules import Quadratic
-from tests.optim.test_wrapper import exchanges
 from tests.support import jobs
 from tests.support.data import mine, of_all, of_rank, same
 from tests.support.everywhere import everywhere
+from tests.support.training import exchanges
 
 UNBALANCED = nx.DiGraph([(0, 1), (0, 2), (0, 3), (1, 2), (2, 3), (3, 0)])
 LINKS = nx.to_numpy_array(UNBALANCED).T + np.eye(4)

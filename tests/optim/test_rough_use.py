@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bluefog_lite as bf
-from tests.optim.test_wrapper import ALGORITHMS, batch, exchanges, flat, network, sgd, train
 from tests.support.data import close, mine, of_all, same
+from tests.support.training import ALGORITHMS, batch, exchanges, flat, network, sgd, train
 
 ALLREDUCE = "gradient_allreduce"
 

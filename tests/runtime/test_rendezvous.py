@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.rendezvous.boards import open_board
 from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
+from bluefog_lite.runtime.rendezvous.urls import open_board
 from tests.support import jobs, parts
 
 PASSWORD = "s3cr@t"

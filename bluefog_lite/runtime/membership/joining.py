@@ -13,7 +13,7 @@ from bluefog_lite.runtime.membership.pulse import Pulse
 from bluefog_lite.runtime.membership.sentry import Sentry
 from bluefog_lite.runtime.membership.watch import beat_for
 from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
-from bluefog_lite.runtime.rendezvous.boards import open_board
+from bluefog_lite.runtime.rendezvous.urls import open_board
 
 _MODE = 'bf.init: on_failure="continue"'
 _CURE = "Start the job with bfrun --on-failure continue, or give a rendezvous."

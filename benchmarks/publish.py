@@ -1,0 +1,84 @@
+"""Runs the benchmarks, and writes their tables and plots into the docs.
+
+A page names a benchmark's command in a comment, and gets its output up to `<!-- end -->`.
+"""
+
+import argparse
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import SIZES, machine
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+PERFORMANCE = ROOT / "docs" / "performance.md"
+BLOCK = re.compile(r"(<!-- python benchmarks/((\w+)\.py.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+ONLY_IF_NAMED = {"soak"}
+SECONDS = {"µs": 1e-6, "ms": 1e-3}
+
+
+def refill(page: Path, wanted: list[str]) -> None:
+    for opening, command, name, _ in BLOCK.findall(page.read_text()):
+        if name in wanted or not (wanted or name in ONLY_IF_NAMED):
+            print(command, flush=True)
+            words = [sys.executable, *shlex.split(f"benchmarks/{command}")]
+            output = subprocess.check_output(words, cwd=ROOT, text=True)
+            write_block(page, opening, command, output)
+
+
+def write_block(page: Path, opening: str, command: str, output: str) -> None:
+    before, _, rest = page.read_text().partition(opening)
+    tables = output.replace(machine(), "").strip()
+    block = f"\n```sh\npython benchmarks/{command}\n```\n\n{tables}\n\n"
+    page.write_text(before + opening + block + rest[rest.index("<!-- end -->") :])
+
+
+def table(first_column: str) -> tuple[list[str], dict[str, list[float]]]:
+    """The column heads and the rows, in seconds, of the table that has such a column first."""
+    tables = re.findall(r"(?:^\|.*\n)+", PERFORMANCE.read_text(), re.MULTILINE)
+    cells = ([line[2:-2].split(" | ") for line in each.splitlines()] for each in tables)
+    head, _, *rows = next(each for each in cells if each[0][1] == first_column)
+    times = {row[0].replace("`", ""): map(str.split, row[1:]) for row in rows}
+    return head[1:], {
+        name: [float(n) * SECONDS[unit] for n, unit in row] for name, row in times.items()
+    }
+
+
+def plot() -> None:
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    _, rows = table("4 KiB")
+    for name in ("gloo, own tensor", "mpi4py, chained", "x = bf.neighbor_allreduce(x)"):
+        times = [seconds * 1e3 for seconds in rows[name][: len(SIZES)]]
+        color = "C0" if "bf." in name else "C1" if "mpi" in name else "C7"
+        left.loglog(list(SIZES.values()), times, "o-", label=name, color=color)
+    copy = [seconds * 1e3 for seconds in rows["one Tensor.copy_"][: len(SIZES)]]
+    left.loglog(list(SIZES.values()), copy, "k:", label="one Tensor.copy_")
+    left.set_xticks(list(SIZES.values()), list(SIZES))
+    left.set(title="One neighbor average, 2 ranks on one machine", ylabel="milliseconds")
+    left.legend()
+    columns, rows = table("2 ranks on one machine, batch 32")
+    colors = ["C0" if name == "bluefog-lite" else "C7" for name in rows]
+    bars = right.barh(list(rows), [times[-1] * 1e3 for times in rows.values()], color=colors)
+    right.bar_label(bars, fmt="%.0f", padding=-26, color="white")
+    right.set(title=f"One training step, {columns[-1]}", xlabel="milliseconds")
+    right.invert_yaxis()
+    figure.savefig(ROOT / "docs" / "images" / "speed.png", dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="of scripts; by default all but the hour's soak")
+    names = parser.parse_args().names
+    pages = sorted((ROOT / "docs").glob("*.md"), key=lambda page: page != PERFORMANCE)
+    known = {block[2] for page in pages for block in BLOCK.findall(page.read_text())}
+    if unknown := set(names) - known:
+        parser.error(f"no page shows {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
+    for page in pages:
+        refill(page, names)
+    text = re.sub(r"(?m)^Machine: .*$", f"Machine: {machine()}.", PERFORMANCE.read_text())
+    PERFORMANCE.write_text(text)
+    plot()

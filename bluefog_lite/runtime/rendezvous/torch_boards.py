@@ -1,0 +1,108 @@
+"""Boards on torch's own stores."""
+
+import contextlib
+import errno
+import ipaddress
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from torch._C._distributed_c10d import TCPStore
+
+from bluefog_lite.errors import BluefogError
+from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS
+
+
+class StoreBoard:
+    """One of torch's stores. As those cannot list their keys, a topic has an index."""
+
+    def __init__(self, store: Any, place: str) -> None:
+        self.place = place
+        self._store = store
+        self._indexed: set[tuple[str, str]] = set()
+
+    def put(self, topic: str, key: str, note: bytes) -> None:
+        with self._connected() as store:
+            store.set(f"{topic}/{key}", note)
+            if (topic, key) not in self._indexed:
+                store.append(topic, f"{key} ")
+                self._indexed.add((topic, key))
+
+    def claim(self, topic: str, key: str, note: bytes) -> None:
+        with self._connected() as store:
+            store.compare_set(f"{topic}/{key}", b"", note)
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        with self._connected() as store:
+            return (store.check([f"{topic}/{key}"]) and store.get(f"{topic}/{key}")) or None
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        with self._connected() as store:
+            keys = store.get(topic).decode().split() if store.check([topic]) else []
+            notes = store.multi_get([f"{topic}/{key}" for key in keys]) if keys else []
+            return {key: note for key, note in zip(keys, notes, strict=True) if note}
+
+    def delete(self, topic: str, key: str) -> None:
+        with self._connected() as store:
+            store.set(f"{topic}/{key}", b"")  # a `get` of a deleted key would block
+
+    def close(self) -> None:
+        self._store = None
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        yield self._store
+
+
+class TcpBoard(StoreBoard):
+    """torch's TCPStore, served by rank 0 until the ranks have met, unless a launcher serves it."""
+
+    def __init__(self, host: str, port: int, is_host: bool) -> None:
+        super().__init__(None, f"tcp://{host}:{port}")
+        self._address = host, port
+        self._is_host = is_host
+
+    def serve(self) -> str:
+        """Starts the server now, on any free port if none was given. Returns its URL."""
+        listener = self._listen()
+        if listener is None:
+            raise BluefogError(f"cannot serve {self.place}: the port is in use")
+        self._address = host, port = self._address[0], listener.getsockname()[1]
+        self._store = self._connect(listener)
+        return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[Any]:
+        try:
+            if self._store is None:
+                self._indexed.clear()
+                self._store = self._connect(self._listen() if self._is_host else None)
+            yield self._store
+        except (RuntimeError, OSError) as error:
+            self._store = None
+            raise ConnectionError(str(error).partition("\n")[0]) from None
+
+    def _connect(self, listener: socket.socket | None) -> Any:
+        options: dict[str, Any] = {"timeout": timedelta(seconds=NETWORK_SECONDS)}
+        if listener is not None:
+            # Left to itself, it would listen on every interface.
+            options |= {"is_master": True, "master_listen_fd": listener.detach()}
+        else:  # it would log each failed attempt, at length
+            socket.create_connection(self._address, NETWORK_SECONDS).close()
+        return TCPStore(*self._address, wait_for_workers=False, **options)
+
+    def _listen(self) -> socket.socket | None:
+        """None if the port is served already: perhaps by another rank 0, which will then show."""
+        host, port = self._address
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if host not in ("localhost", address[0]) and ipaddress.ip_address(address[0]).is_loopback:
+            # Debian gives a host's own name as 127.0.1.1. Other hosts know it by another address.
+            family, address = socket.AF_INET, ("", port)
+        try:
+            return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return None
+            who = "rank 0" if self._is_host else "this host"
+            raise BluefogError(f"{who} must serve {self.place}, and cannot: {error}") from None

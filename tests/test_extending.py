@@ -1,0 +1,84 @@
+"""A topology, an update rule and a transport, each added by one entry as architecture.md says."""
+
+import contextlib
+import socket
+
+import pytest
+import torch
+
+import bluefog_lite as bf
+from bluefog_lite.compute.buffer import EMPTY
+from bluefog_lite.optim.combinations import RULES
+from bluefog_lite.runtime.backends import JOBS
+from bluefog_lite.runtime.job import Job
+from bluefog_lite.topology import families
+from bluefog_lite.topology.named import FAMILIES, Family
+from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Transport
+from tests.support.forked import Ranks
+
+
+class Datagrams(Transport):
+    """Good for one host and a few frames, as it waits when a peer's queue is full."""
+
+    def __init__(self, rank):
+        super().__init__()
+        self.rank, self.addresses = rank, []
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.socket.bind("")
+
+    def send(self, peer, head, body=EMPTY):
+        with contextlib.suppress(ConnectionRefusedError):
+            self.socket.sendto(bytes([self.rank]) + head + body, self.addresses[peer])
+
+    def poll(self):
+        arrivals = []
+        with contextlib.suppress(BlockingIOError):
+            while frame := self.socket.recv(1 + LONGEST_HEAD + LONGEST_BODY, socket.MSG_DONTWAIT):
+                arrivals.append((frame[0], frame[1:]))
+        return arrivals
+
+    def patience(self, idle):
+        return 1e-3
+
+    def close(self):
+        self.socket.close()
+
+
+class DatagramJob(Job):
+    def __init__(self, rank, size, address):
+        self.transport = Datagrams(rank)
+
+    def connect(self, meeting, timeout):
+        cards = meeting.exchange_cards({"at": self.transport.socket.getsockname().hex()}, timeout)
+        self.transport.addresses = [bytes.fromhex(card["at"]) for card in cards]
+        return self.transport
+
+
+class MixTwice(bf.UpdateRule):
+    def step(self, step):
+        step.adapt()
+        step.mix_(step.parameters)
+        step.mix_(step.parameters)
+
+
+def register(rank):
+    FAMILIES["skip"] = Family(
+        "to the rank two above", lambda n, *_: [bf.topology.Round(n, families.circulant(n, [2]))]
+    )
+    RULES["mix_twice"] = MixTwice
+    JOBS["datagrams"] = f"{__name__}:DatagramJob"
+
+
+def one_step():
+    model = torch.nn.Linear(1, 20_000, bias=False)
+    torch.nn.init.constant_(model.weight, 4 ** bf.rank())
+    inner = torch.optim.SGD(model.parameters(), lr=0)
+    options = {"algorithm": "mix_twice", "topology": "skip", "broadcast": False}
+    bf.DistributedOptimizer(inner, model, **options).step()
+    return model.weight.unique().item()
+
+
+def test_all_three_at_once(tmp_path):
+    place = {"rendezvous": f"file://{tmp_path}", "backend": "datagrams"}
+    with Ranks(one_step, 3, register, {"BLUEFOG_SHARED_MEMORY": "0"}, **place) as ranks:
+        assert ranks.outcomes(range(3)) == pytest.approx([25 / 4, 37 / 4, 22 / 4])
