@@ -3,7 +3,7 @@ CUDA ?= 13
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install open-mpi cupy demo test test-gpu stress lint bench catalogue clean
+.PHONY: install open-mpi cupy demo test test-gpu stress lint docs dist bench catalogue clean
 
 install: $(INSTALLED)
 
@@ -45,6 +45,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs \
+		--doctree-dir build/doctrees . build/site
+
+# An sdist, and from that a wheel for this machine.
+dist: install
+	$(BIN)/python -m build
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"

@@ -1,5 +1,9 @@
-"""Declares the C extensions. They are optional: without a compiler the install goes on."""
+"""Declares the C extensions. They are optional: without a compiler the install goes on.
 
+BLUEFOG_REQUIRE_NATIVE=1 makes that an error, as it should be for a wheel that others will install.
+"""
+
+import os
 from glob import glob
 
 from setuptools import Extension, setup
@@ -11,13 +15,13 @@ setup(
         Extension(
             f"bluefog_lite.{module}",
             sources=[f"bluefog_lite/{module.replace('.', '/')}.c"],
-            depends=sorted(glob("bluefog_lite/*/*.h")),
+            depends=sorted(glob("bluefog_lite/**/*.h", recursive=True)),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             # No fused multiply-add, so that every instruction set gives the same bits.
             extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-pthread"],
             extra_link_args=["-pthread"],
             py_limited_api=True,
-            optional=True,
+            optional=os.environ.get("BLUEFOG_REQUIRE_NATIVE") != "1",
         )
         for module in MODULES
     ],

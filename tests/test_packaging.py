@@ -8,6 +8,10 @@ import pytest
 from tests.support import jobs
 
 
+def modules(package, pattern):
+    return {str(path.relative_to(package)).partition(".")[0] for path in package.rglob(pattern)}
+
+
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
 def test_an_installed_copy_runs(tmp_path, compiler):
     source, target = tmp_path / "source", tmp_path / "installed"
@@ -17,10 +21,14 @@ def test_an_installed_copy_runs(tmp_path, compiler):
     jobs.succeed(build, cwd=tmp_path, CC=compiler)  # an sdist, and from that the wheel
     (wheel,) = tmp_path.glob("*-abi3-*.whl")
     jobs.succeed([sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, wheel])
-    native = 3 if shutil.which(compiler) else 0
-    assert len(list(target.glob("bluefog_lite/*/*.so"))) == native
-
-    assert (target / "bluefog_lite" / "compute" / "mix.cu").exists()
+    package = target / "bluefog_lite"
+    extensions = modules(source / "bluefog_lite", "*.c")
+    assert modules(package, "*.so") == (extensions if shutil.which(compiler) else set())
+    assert modules(package, "*.pyi") == extensions
+    assert modules(package, "*.py") == modules(source / "bluefog_lite", "*.py")
+    assert (package / "compute" / "mix.cu").exists()
+    assert (package / "py.typed").exists() and (target / "bluefog" / "py.typed").exists()
+    assert any(target.glob("*.dist-info/licenses/LICENSE"))
 
     script = jobs.python(f"""
         import torch, bluefog_lite, bluefog.torch as bf
