@@ -21,7 +21,6 @@ html_theme = "furo"
 html_title = project
 html_show_copyright = html_copy_source = False
 myst_heading_anchors = 4
-smartquotes = False  # it would make a dash of a flag's two hyphens
 
 default_role = "py:obj"  # a name in backticks is a link if it is public, and otherwise code
 add_module_names = False
@@ -57,6 +56,8 @@ def entry(name, value):
         return [f".. autofunction:: {name}"]
     if issubclass(value, enum.Enum):
         return [f".. autoclass:: {name}()", "   :members:", "   :undoc-members:"]
+    if value is bluefog_lite.Handle:  # the rest of it is the engine's
+        return [f".. autoclass:: {name}()", "   :members: poll, wait", "   :undoc-members:"]
     # What it inherits from our private classes is shown, as it has no entry of its own.
     public = [getattr(bluefog_lite, each) for each in bluefog_lite.__all__]
     skipped = [
@@ -71,8 +72,10 @@ def entry(name, value):
     ]
 
 
-def describe_rule(app, kind, name, value, options, lines):
-    """An update rule's equation and paper are in the docstring of its module."""
+def prepare_docstring(app, kind, name, value, options, lines):
+    if kind in ("attribute", "property"):  # or napoleon takes the words before a colon for a type
+        lines[:0] = ["..", ""]
+    # An update rule's equation and paper are in the docstring of its module.
     if kind == "class" and not lines and issubclass(value, bluefog_lite.UpdateRule):
         lines += inspect.getdoc(inspect.getmodule(value)).splitlines()
 
@@ -92,6 +95,6 @@ def add_index(app, error):
 
 def setup(app):
     app.add_directive("public-names", PublicNames)
-    app.connect("autodoc-process-docstring", describe_rule, priority=100)
+    app.connect("autodoc-process-docstring", prepare_docstring, priority=100)
     app.connect("source-read", add_navigation)
     app.connect("build-finished", add_index)
