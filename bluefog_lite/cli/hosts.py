@@ -3,9 +3,9 @@
 import codecs
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-_NAME = r"(?:[\w.-]+@)?\w[\w.-]*"
+_MOST_BYTES = 16_000_000
+_NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"  # ssh would take a leading dash for an option
 _ENTRY = re.compile(
     rf"(?P<host>{_NAME})"
     r"(?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{1,9}))?"
@@ -22,9 +22,12 @@ def parse_host_list(text: str) -> Hosts:
 
 def read_host_file(path: str) -> Hosts:
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise ValueError(f"cannot read the host file {path}: {error.strerror}") from None
+    if len(data) > _MOST_BYTES:
+        raise ValueError(f"{path} is no host file: it has more than {_MOST_BYTES // 10**6} MB")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     lines = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace").splitlines()
     return _parse(

@@ -109,8 +109,9 @@ static const char *next_frame(struct peer *peer, double seconds, uint64_t *lengt
     while (has_frame(peer->from) || (seconds > 0 && wait_for_frame(&peer->from, 1, seconds))) {
         const char *frame = frame_at(peer->from, peer->from->read, length, &peer->next);
         if (!frame || *length != 1 + NUMBER_BYTES || frame[0] != CREDIT) return frame;
-        int64_t credit;
+        uint64_t credit;
         memcpy(&credit, frame + 1, sizeof credit);
+        if (credit > 2 * REPAY_FROM) return frame; /* corrupt, as the engine will say */
         peer->account->credit += credit;
         pass_frame(peer->from, peer->next);
     }

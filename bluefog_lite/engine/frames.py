@@ -8,6 +8,8 @@ import re
 import struct
 from functools import lru_cache
 
+from bluefog_lite.errors import BluefogError
+
 PROTOCOL_VERSION = 1
 
 # A message: this header, its label, and a body.
@@ -34,6 +36,13 @@ Identity = tuple[str, int]
 FAREWELL = "at the end"
 # How the keys begin under which a rank answers by itself, without a call of the user's.
 ONE_SIDED = "from rank "
+
+
+def corrupt(peer: int, frame: bytes | bytearray, fault: str) -> BluefogError:
+    return BluefogError(
+        f"rank {peer} sent a corrupt frame ({len(frame)} bytes, from {frame[:16].hex()}): {fault}. "
+        "Do all ranks run the same version of bluefog_lite?"
+    )
 
 
 def key_again(key: str, epoch: int) -> str:

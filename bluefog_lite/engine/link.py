@@ -126,21 +126,31 @@ class Link:
     def handle(self, frame: bytes | bytearray) -> None:
         """Acts on a frame that is neither a message nor a notice."""
         kind = frame[0]
-        if kind == frames.RELEASE:
-            self._end_loan(frames.NUMBER_FRAME.unpack(frame)[1])
-        elif kind == frames.CREDIT:
-            self.account[_CREDIT] += frames.NUMBER_FRAME.unpack(frame)[1]
-        elif kind == frames.PULL:
-            self._serve(*frames.PULL_FRAME.unpack(frame)[1:])
+        if kind in (frames.RELEASE, frames.CREDIT) and len(frame) == frames.NUMBER_FRAME.size:
+            number = frames.NUMBER_FRAME.unpack(frame)[1]
+            if kind == frames.RELEASE:
+                self._end_loan(number)
+            elif number <= CREDIT:
+                self.account[_CREDIT] += number
+            else:
+                raise frames.corrupt(self.peer, frame, "it repays more than can be owed")
+        elif kind == frames.PULL and len(frame) == frames.PULL_FRAME.size:
+            if not self.is_cut:
+                self._serve(frame)
         elif kind == frames.PIECE:
+            if not self._awaited_pieces or len(frame) != 1 + len(self._awaited_pieces[0][0].view):
+                raise frames.corrupt(self.peer, frame, "no such piece was pulled")
             piece, done = self._awaited_pieces.popleft()
             piece.view[:] = memoryview(frame)[1:]
             done()
         else:
-            raise ValueError(f"rank {self.peer} sent a frame of the unknown kind {kind}")
+            raise frames.corrupt(self.peer, frame, "no frame has this kind and length")
 
-    def _serve(self, number: int, start: int, stop: int, piece_bytes: int) -> None:
-        loan = self._loans[number]
+    def _serve(self, pull: bytes | bytearray) -> None:
+        _, number, start, stop, piece_bytes = frames.PULL_FRAME.unpack(pull)
+        loan = self._loans.get(number)
+        if loan is None or not start <= stop <= len(loan.payload.view) or not piece_bytes:
+            raise frames.corrupt(self.peer, pull, "it pulls what has not been lent")
         for at in range(start, stop, piece_bytes):
             piece = loan.payload.part(at, min(at + piece_bytes, stop))
             if isinstance(self.transport, BulkTransport):

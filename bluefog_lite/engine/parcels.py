@@ -1,5 +1,6 @@
 """An arriving message, and the three ways in which its payload can be read."""
 
+import struct
 from typing import TYPE_CHECKING
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
@@ -26,9 +27,16 @@ class Parcel:
     _open = True
 
     def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
-        _, addressed, length, step, count, nbytes, rows, weight = frames.HEADER.unpack_from(frame)
-        end = frames.HEADER.size + length
-        key, self.description = frames.read_label(bytes(frame[frames.HEADER.size : end]))
+        try:
+            _, addressed, size, step, count, nbytes, rows, weight = frames.HEADER.unpack_from(frame)
+            end = frames.HEADER.size + size
+            key, self.description = frames.read_label(bytes(frame[frames.HEADER.size : end]))
+            if not self.is_inline:
+                (self._loan,) = frames.LOAN.unpack_from(frame, end)
+        except (struct.error, ValueError):
+            raise frames.corrupt(link.peer, frame, "its header cannot be read") from None
+        if self.is_inline and len(frame) != end + nbytes:
+            raise frames.corrupt(link.peer, frame, f"its header promises {nbytes} bytes of payload")
         self.identity: frames.Identity = (key, count)
         self.peer = link.peer
         self.addressed: bool = addressed  # the sender named this rank, rather than its graph
@@ -38,8 +46,6 @@ class Parcel:
         self.weight: float = weight
         self.link = link
         self._data = memoryview(frame)[end:]
-        if not self.is_inline:
-            (self._loan,) = frames.LOAN.unpack_from(frame, end)
 
     def fetch(self, window: Buffer, piece: int) -> None:
         """Only if `needs_window`: starts the payload on its way through `window`."""

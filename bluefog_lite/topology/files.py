@@ -4,10 +4,10 @@ import io
 import json
 import os
 import re
+import warnings
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import ParseError
 
 import networkx as nx
 import numpy as np
@@ -132,8 +132,9 @@ def _from_table(text: str, suffix: str) -> Found:
 
 def _read_npy(data: bytes) -> Any:
     try:
-        return np.load(io.BytesIO(data), allow_pickle=False)
-    except (EOFError, MemoryError) as error:
+        with warnings.catch_warnings(action="ignore"):
+            return np.load(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # its header is Python, and parsing that can raise anything
         raise ValueError(f"it is damaged ({error})") from None
 
 
@@ -154,19 +155,18 @@ def _from_arrays(array: Any) -> list[Found]:
 
 def _read_graphml(text: str) -> Graph:
     try:
-        graph: Graph = nx.parse_graphml(text.lstrip())
-    except (ParseError, nx.NetworkXError, KeyError) as error:
+        with warnings.catch_warnings(action="ignore"):
+            graph: Graph = nx.parse_graphml(text.lstrip())
+    except Exception as error:  # networkx checks little, and fails in whatever way follows
         raise ValueError(f"it is not GraphML ({error})") from None
     return graph
 
 
 def _from_json(text: str) -> list[Found]:
     try:
-        data = json.loads(text)
+        data = json.loads(text, parse_int=lambda digits: (float if digits[18:] else int)(digits))
         if isinstance(data, list):
-            if len({len(row) for row in data}) > 1:
-                raise ValueError("its rows differ in length")
-            return _from_arrays(np.array(data))
+            return _from_arrays(_array_of(data))
         if data.get("format", FORMAT_VERSION) > FORMAT_VERSION:
             raise ValueError(f"it has the format {data['format']}: upgrade bluefog_lite to load it")
         return [_from_graph(_graph_of(each)) for each in data.get("rounds", [data])]
@@ -174,6 +174,13 @@ def _from_json(text: str) -> list[Found]:
         raise ValueError(f"line {error.lineno} is not JSON: {error.msg}") from None
     except (AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"it is not node-link JSON ({type(error).__name__}: {error})") from None
+
+
+def _array_of(rows: list[Any]) -> Any:
+    try:
+        return np.array(rows)
+    except ValueError:
+        raise ValueError("its rows differ in length, or in how deeply they are nested") from None
 
 
 def _graph_of(data: dict[str, Any]) -> Graph:

@@ -14,13 +14,15 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)")
+# No pattern here may take more than linear time: a line can be megabytes long.
+_NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)")
 _COMMENT = re.compile(r'[" \t]*(%|//|```|#(?!N/A|[A-Z/0]+[!?]))')  # but #DIV/0! is a cell
-_NETWORKX_DATA = re.compile(r"\s*\{(?:.*?'weight': *(?:np\.\w+\()?([^,})]*))?.*\}\s*$")
+_CONTENT = re.compile(r'[^\s,;|"\x1a]')
+_NETWORKX_WEIGHT = re.compile(r"'weight': *(?:np\.\w+\()?([^,})]*)")
 _SENDER = re.compile("source|src|from|send|sender|start|origin|tail|node1")
 _RECEIVER = re.compile("target|dst|dest|destination|to|recv|receiver|end|head|node2")
 # Lines in which blanks part the cells, though they have this character too.
-_SPACED = {",": r"\d +\d|^[^,]+ [^,]+ \d+,\d+$", "\t": r"\d +\d|\S\t\t+\S"}
+_SPACED = {",": r"\d +\d|^[^,][^, ]*+ [^,]+ \d++,\d+$", "\t": r"\d +\d|\S\t\t+\S"}
 WEIGHT_NAMES = ("weight", "weights", "value", "w")
 MOST_LINES = 500_000
 
@@ -64,14 +66,13 @@ def read_rows(text: str) -> tuple[list[Row], set[str]]:
             notes.add(note := line.strip('"#%/ \t,;').lower())
             if len(lines) < 20 and named_columns(words := re.split(r"[\s,;]+", note), []):
                 header = Row(index, words)
-        elif not line.lower().startswith("sep=") and line.strip(' \t,;|"\x1a'):
-            line = re.sub(r"\s#.*", "", line)
-            lines[index] = _NETWORKX_DATA.sub(lambda match: f" {match[1] or ''}", line)
-    if not lines:
-        raise ValueError("it has no edges and no matrix")
+        elif not line.lower().startswith("sep=") and _CONTENT.search(line):
+            lines[index] = _with_plain_weight(re.sub(r"\s#.*", "", line))
     delimiter = _delimiter(list(lines.values()))
-    rows = [Row(index, _cells(line, delimiter)) for index, line in lines.items()]
-    rows = _without_title([row for row in rows if row.cells] or rows)
+    rows = [Row(i, cells) for i, line in lines.items() if (cells := _cells(line, delimiter))]
+    if not rows:
+        raise ValueError("it has no edges and no matrix")
+    rows = _without_title(rows)
     is_above = header is not None and header.line < rows[0].line
     if (
         header
@@ -103,6 +104,15 @@ def named_columns(header: list[str], body: list[Row]) -> list[int] | None:
     if len(weights) > 1:
         raise ValueError(f"which of the columns {[header[i] for i in weights]} is the weight?")
     return [ends[0][0], ends[1][0], *weights]
+
+
+def _with_plain_weight(line: str) -> str:
+    """networkx ends an edge's line with a dictionary."""
+    ends, _, data = line.partition("{")
+    if not data.rstrip().endswith("}"):
+        return line
+    match = _NETWORKX_WEIGHT.search(data)
+    return f"{ends.rstrip()} {match[1] if match else ''}"
 
 
 def _delimiter(lines: list[str]) -> str:

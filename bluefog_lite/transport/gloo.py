@@ -8,6 +8,7 @@ send calls the peer's listener, and the two swap gloo's addresses over that sock
 import contextlib
 import hmac
 import secrets
+import select
 import socket
 import struct
 import threading
@@ -16,11 +17,13 @@ from typing import Any
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.transport.base import Arrival, BulkTransport, Callback
+from bluefog_lite.transport.descriptors import Descriptors
 from bluefog_lite.transport.gloo_channels import READER, WRITER, Inlet, Outlet
 from bluefog_lite.transport.gloo_groups import receive_exactly
 
 _HELLO = struct.Struct("<I32s")  # the caller's rank, and the listener's secret
 _HELLO_SECONDS = 60.0
+_DESCRIPTORS_TO_CONNECT = 8  # it takes two, but other threads may be about to take theirs
 
 Address = tuple[str, int, str]  # host, port, secret
 
@@ -38,6 +41,8 @@ class GlooTransport(BulkTransport):
         self._events: deque[Arrival | Callback] = deque()
         self._lost: set[int] = set()
         self._hanging_up: list[threading.Thread] = []
+        self._descriptors = Descriptors(rank, _DESCRIPTORS_TO_CONNECT)
+        self._is_closing = threading.Event()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: Address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
@@ -61,6 +66,8 @@ class GlooTransport(BulkTransport):
         self._inlets[peer].transfer("recv", WRITER, stream, piece, done)
 
     def poll(self) -> list[Arrival]:
+        if self._descriptors.short_since is not None:
+            self._descriptors.check()
         arrivals = []
         while self._events:
             event = self._events.popleft()
@@ -86,6 +93,11 @@ class GlooTransport(BulkTransport):
         self._hanging_up.append(threading.Thread(target=hang_up, name="bluefog-gloo", daemon=True))
         self._hanging_up[-1].start()
 
+    def wait_for_descriptors(self) -> None:
+        while not self._descriptors.have_room(promised=self._half_connected()):
+            if self._is_closing.wait(0.05):
+                raise OSError("the transport is closed")
+
     def arrived(self, peer: int, frame: bytes | None) -> None:
         self._events.append((peer, frame))
         self.alarm()
@@ -100,6 +112,7 @@ class GlooTransport(BulkTransport):
         self.alarm()
 
     def close(self, in_order: bool = True) -> None:
+        self._is_closing.set()
         for outlet in self._outlets.values() if in_order else ():
             outlet.say_goodbye()
         for outlet in self._outlets.values():
@@ -122,10 +135,22 @@ class GlooTransport(BulkTransport):
         for end in [*self._outlets.values(), *self._inlets.values()]:
             end.drop_link()
 
+    def _half_connected(self) -> int:
+        """The ends for which gloo has yet to open its socket. If it cannot, it may abort."""
+        ends = [*self._outlets.copy().values(), *self._inlets.copy().values()]
+        return sum(end.link is not None and end.group is None for end in ends)
+
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        callers = select.poll()
+        callers.register(self._listener, select.POLLIN)
+        while callers.poll()[0][1] == select.POLLIN:  # or else it has been shut down
+            try:
+                self.wait_for_descriptors()
                 link, _ = self._listener.accept()
+            except OSError:  # one failure must not leave all later callers waiting
+                if self._is_closing.wait(0.05):
+                    return
+            else:
                 threading.Thread(target=self._admit, args=[link], daemon=True).start()
 
     def _admit(self, link: socket.socket) -> None:

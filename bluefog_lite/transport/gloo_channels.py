@@ -38,6 +38,7 @@ _LAST_FRAMES_SECONDS = 1.0
 class Listener(Protocol):
     """Where the threads report. Any thread may call it."""
 
+    def wait_for_descriptors(self) -> None: ...
     def arrived(self, peer: int, frame: bytes | None) -> None: ...
     def cannot_send(self, peer: int) -> None: ...
     def finished(self, callback: Callback) -> None: ...
@@ -157,6 +158,7 @@ class Outlet(_End):
 
     def _run(self, device: Any, address: tuple[str, int], hello: bytes) -> None:
         try:
+            self._listener.wait_for_descriptors()
             self.link = link = socket.create_connection(address, CONNECT_SECONDS)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.sendall(hello)

@@ -72,12 +72,14 @@ static inline int wait_for_frame(struct ring **rings, Py_ssize_t count, double s
 /* The frame at a position that has one, and the position after it. */
 static inline char *frame_at(struct ring *ring, uint64_t position, uint64_t *length, uint64_t *next) {
     position -= position % LINE;
+    uint64_t first = position, queued = ring->written - position;
     memcpy(length, ring->data + position % CAPACITY, sizeof *length);
     if (*length == WRAP) {
         position += CAPACITY - position % CAPACITY;
         memcpy(length, ring->data, sizeof *length);
     }
-    if (*length > CAPACITY - position % CAPACITY - PREFIX) {
+    if (*length > CAPACITY - position % CAPACITY - PREFIX || queued > CAPACITY ||
+        position + footprint(*length) - first > queued) {
         PyErr_SetString(PyExc_OSError, "a shared-memory ring is corrupt");
         return NULL;
     }

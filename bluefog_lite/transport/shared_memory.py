@@ -5,6 +5,7 @@ system. A pair connects on first use.
 """
 
 import contextlib
+import errno
 import math
 import mmap
 import os
@@ -15,12 +16,15 @@ from collections import defaultdict
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.compute.memory import Mapping, SharedFile, is_freed, map_read_only
+from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.base import TICKET, Arrival, Lane, Transport
 from bluefog_lite.transport.channels import HAS_RINGS, Reader, Writer, is_same_user, new_socket
+from bluefog_lite.transport.descriptors import Descriptors
 
 if HAS_RINGS:
     from bluefog_lite.transport import _ring
 
+_DESCRIPTORS_TO_CONNECT = 4  # a socket, the pool, the ring, and mmap's copy of that
 _PRUNE_BYTES = 512 << 20
 _MOST_MAPPINGS = 8192
 _SPIN_SLICE = 100e-6  # a spin does not notice `wake`, or a new connection
@@ -38,6 +42,8 @@ class SharedMemoryTransport(Transport):
         self._use_rings = False
         self._spin_seconds = 0.0
         self._writers: dict[int, Writer] = {}
+        self._unconnected: dict[int, list[bytes]] = {}  # frames that wait for a writer
+        self._descriptors = Descriptors(rank, _DESCRIPTORS_TO_CONNECT)
         self._readers: dict[int, Reader] = {}  # by descriptor
         self._rings: dict[int, mmap.mmap] = {}  # by peer
         self._pools: dict[int, int] = {}  # descriptors by peer
@@ -67,15 +73,18 @@ class SharedMemoryTransport(Transport):
                 return
             writer = self._writers.get(peer)
             if writer is None:
-                writer = Writer(self._rank, self._addresses[peer], self.file.fd, self._use_rings)
-                self._writers[peer] = writer
-            if writer.backlog or not writer.push(head, body):
+                self._unconnected.setdefault(peer, []).append(head + body)
+                self.backlogged.add(peer)
+                self._flush(peer)
+            elif writer.backlog or not writer.push(head, body):
                 writer.backlog.append(head + body)
                 self.backlogged.add(peer)
         except ConnectionError:
             self._lose(peer)
 
     def poll(self) -> list[Arrival]:
+        if self._descriptors.short_since is not None:
+            self._descriptors.check()
         for peer in list(self.backlogged):
             self._flush(peer)
         if not self._read_rings():
@@ -94,8 +103,15 @@ class SharedMemoryTransport(Transport):
         return None if buffer.extent is None else TICKET.pack(*buffer.extent)
 
     def borrow(self, peer: int, ticket: memoryview, nbytes: int) -> Buffer:
-        offset, size, start = TICKET.unpack(ticket)
+        offset, size, start = TICKET.unpack(ticket) if len(ticket) == TICKET.size else (0, 0, 1)
         mapping = self._mappings.get((peer, offset))
+        if mapping is None:  # reading past the end of a file would kill the process
+            is_block = offset % mmap.PAGESIZE == 0 and size > 0
+            is_block = is_block and offset + size <= os.fstat(self._pools[peer]).st_size
+        else:
+            is_block = size == mapping.size
+        if not is_block or start + nbytes > size:
+            raise BluefogError(f"rank {peer} sent a corrupt ticket: it lies outside its memory")
         if mapping is None:
             self._bytes_until_pruning -= size
             if self._bytes_until_pruning < 0 or len(self._mappings) >= _MOST_MAPPINGS:
@@ -164,11 +180,28 @@ class SharedMemoryTransport(Transport):
 
     def _flush(self, peer: int) -> None:
         try:
+            if peer not in self._writers and not self._connect(peer):
+                return
             self._writers[peer].flush()
             if not self._writers[peer].backlog:
                 self.backlogged.discard(peer)
         except ConnectionError:
             self._lose(peer)
+
+    def _connect(self, peer: int) -> bool:
+        if not self._descriptors.have_room():
+            return False
+        try:
+            writer = Writer(self._rank, self._addresses[peer], self.file.fd, self._use_rings)
+        except OSError as error:
+            # The limit also holds for all the descriptors that a user's processes have in flight.
+            if error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
+                return False
+            raise
+        self._writers[peer] = writer
+        writer.backlog.extend(self._unconnected.pop(peer))
+        self._sockets.register(writer.socket, select.EPOLLHUP)
+        return True
 
     def _read_rings(self) -> bool:
         before = len(self._arrivals)
@@ -181,21 +214,34 @@ class SharedMemoryTransport(Transport):
         for fd, _ in self._sockets.poll(0):
             if fd == self._listener.fileno():
                 self._accept()
-            else:
+            elif fd in self._readers:
                 self._read(self._readers[fd])
+            else:
+                self._hung_up(fd)
+
+    def _hung_up(self, fd: int) -> None:
+        """A peer that has never sent anything has no reader to tell of its death."""
+        self._sockets.unregister(fd)
+        self._accept()
+        for peer, writer in self._writers.items():
+            if writer.socket.fileno() == fd and peer not in self._pools:
+                self._lose(peer)
 
     def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                link, _ = self._listener.accept()
-                if is_same_user(link):
-                    self._readers[link.fileno()] = reader = Reader(link)
-                    self._sockets.register(link, select.EPOLLIN)
-                    self._read(reader)
-                else:
-                    link.close()
+        callers = select.poll()
+        callers.register(self._listener, select.POLLIN)
+        while callers.poll(0) and self._descriptors.have_room():
+            link, _ = self._listener.accept()
+            if is_same_user(link):
+                self._readers[link.fileno()] = reader = Reader(link)
+                self._sockets.register(link, select.EPOLLIN)
+                self._read(reader)
+            else:
+                link.close()
 
     def _read(self, reader: Reader) -> None:
+        if reader.peer < 0 and not self._descriptors.have_room():
+            return
         frames = reader.read()
         if reader.peer in self._addresses:
             self._arrivals += [(reader.peer, frame) for frame in frames]
@@ -208,6 +254,8 @@ class SharedMemoryTransport(Transport):
             self._sockets.unregister(reader.socket)
             if reader.peer in self._addresses:
                 self._lose(reader.peer)
+            else:
+                self._readers.pop(reader.socket.fileno()).close()
 
     def _lose(self, peer: int) -> None:
         self.backlogged.discard(peer)
