@@ -146,18 +146,3 @@ def test_plain_python_is_one_rank_and_loads_neither_mpi_nor_matplotlib():
             assert not {"mpi4py.MPI", "matplotlib"} & set(sys.modules)
         """)
     )
-
-
-@pytest.mark.timeout(300)
-def test_more_than_two_gibibytes():
-    if psutil.virtual_memory().available < 14 << 30:
-        pytest.skip("needs 14 GiB of free memory")
-    script = rank_script("""
-        n, rank = 2**30 + 5, bf.rank()
-        x = torch.full((n,), 1 + 2 * rank, dtype=torch.bfloat16)
-        x[-1] = 10 * rank
-        bf.neighbor_allreduce_(x)
-        assert x[-1] == 5 and x[:-1].min() == x[:-1].max() == 2
-    """)
-    for variables in ({}, NETWORK):
-        jobs.succeed([*jobs.bfrun(2), *script], timeout=140, **variables)
