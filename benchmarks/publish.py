@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 from harness import SIZES, machine
 from matplotlib.figure import Figure
 
@@ -25,8 +26,15 @@ def refill(page: Path, wanted: list[str]) -> None:
         if name in wanted or not (wanted or name in ONLY_IF_NAMED):
             print(command, flush=True)
             words = [sys.executable, *shlex.split(f"benchmarks/{command}")]
+            before = psutil.cpu_times()
             output = subprocess.check_output(words, cwd=ROOT, text=True)
-            write_block(page, opening, command, output)
+            write_block(page, opening, f"{command}    # {stolen_since(before):.0%} stolen", output)
+
+
+def stolen_since(before) -> float:
+    """The share of the time that a virtual machine wanted to run in, but its host gave to others."""
+    now = psutil.cpu_times()
+    return (now.steal - before.steal) / (sum(now) - now.idle - sum(before) + before.idle)
 
 
 def write_block(page: Path, opening: str, command: str, output: str) -> None:
