@@ -28,8 +28,10 @@ cupy: .venv/cupy
 demo: install
 	$(BIN)/bfrun -np 4 python examples/average_consensus.py
 
+# The bytecode saves each real job a second where Python is told to write none.
 test: install open-mpi cupy
-	$(BIN)/pytest
+	$(BIN)/python -m compileall -q bluefog_lite benchmarks tests
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 # With CUDA=12 for that version. It needs a torch with CUDA in .venv.
 test-gpu: install

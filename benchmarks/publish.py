@@ -32,7 +32,7 @@ def refill(page: Path, wanted: list[str]) -> None:
 
 
 def stolen_since(before) -> float:
-    """The share of the time that a virtual machine wanted to run in, but its host gave to others."""
+    """The share of a virtual machine's busy time that its host gave to others."""
     now = psutil.cpu_times()
     return (now.steal - before.steal) / (sum(now) - now.idle - sum(before) + before.idle)
 

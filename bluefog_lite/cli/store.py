@@ -20,8 +20,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.url.startswith("tcp://"):
         raise ValueError("the store's address must be tcp://host:port")
     board = TcpBoard(*host_and_port(arguments.url), is_host=False)
-    print(f"serving {board.serve()}", flush=True)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell's `&` would have SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
+        print(f"serving {board.serve()}", flush=True)
         while True:
             signal.pause()
     return 0

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 import time
+import traceback
 
 import pytest
 import torch
@@ -139,8 +140,13 @@ def test_after_one_slip_later_steps_never_mix_with_each_other(size, slip):
 
 @on_real_ranks
 def test_an_interrupted_call_does_not_mislead_its_peer():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    def interrupt(_, frame):
+        """Only within the call: before it, this rank would just have made one call fewer."""
+        if any(each.f_code.co_name == "average" for each, _ in traceback.walk_stack(frame)):
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 50e-6)
+
+    signal.signal(signal.SIGALRM, interrupt)
     bf.init("full")
     for delay in (50e-6, 300e-6, 0.02):
         x = torch.ones(LARGE)
@@ -156,7 +162,7 @@ def test_an_interrupted_call_does_not_mislead_its_peer():
             else:
                 time.sleep(0.1)
             same(bf.neighbor_allreduce(x, name=f"interrupted after {delay}"), torch.ones(LARGE))
-            time.sleep(5 * (bf.rank() == 0))  # if the interrupt is late
+        signal.setitimer(signal.ITIMER_REAL, 0)
         x.fill_(999)
     next_operation_works()
 

@@ -29,7 +29,10 @@ def rank_script(source):
 def nothing_is_left_in_dev_shm():
     before = set(os.listdir("/dev/shm"))
     yield
-    assert set(os.listdir("/dev/shm")) <= before
+    new, deadline = set(os.listdir("/dev/shm")) - before, time.monotonic() + 60
+    while left := new & set(os.listdir("/dev/shm")):  # those of a test beside this one go in time
+        assert time.monotonic() < deadline, left
+        time.sleep(0.1)
 
 
 @pytest.mark.parametrize(
