@@ -1,5 +1,5 @@
 /* A neighbor average's work on the rings: send, check what comes, and mix it where it lies.
- * shortcut.py and express.py say when this is used, and _shortcut.pyi what the arguments are. */
+ * shortcut.py says when this is used, and _shortcut.pyi what the arguments are. */
 
 #include "../transport/ring.h"
 #include "../compute/kernel.h"

@@ -95,6 +95,11 @@ class Operation:
             if not isinstance(error, Exception):
                 raise
 
+    def advance_if_inline(self) -> None:
+        """What was lent may have been revoked, so that must be followed by a poll."""
+        if all(parcel.is_inline for parcel in self.parcels.values()):
+            self.advance()
+
     def waits(self) -> list[tuple[int, str]]:
         """The peers that hold up this step, and what it needs of each."""
         if self.is_suspended:

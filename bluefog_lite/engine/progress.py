@@ -49,6 +49,10 @@ class Progress:
         """Returns when the operation is done, or `enough` holds. An interrupt abandons it."""
         operation.is_wanted = True
         try:
+            if operation.parcels:
+                # A poll would take the frames of later calls too, and keep them from the shortcut.
+                with self.engine.lock:
+                    operation.advance_if_inline()
             self.wait_until(lambda: operation.done or enough(), operation)
         except BaseException as error:
             with self.engine.lock:
