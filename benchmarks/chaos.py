@@ -14,6 +14,7 @@ import random
 import statistics
 import tempfile
 import time
+import warnings
 from itertools import pairwise
 from pathlib import Path
 
@@ -61,7 +62,8 @@ def be_a_rank(rank: int, folder: Path, settings: dict, shared: bool, survivors: 
             assert bf.allgather(torch.tensor(rank)).tolist() == bf.live_ranks()
         if len(times) % 8 == 0:
             bf.save_checkpoint(folder / "checkpoint", model, optimizer)
-            bf.load_checkpoint(folder / "checkpoint", model, optimizer)
+            with warnings.catch_warnings(action="ignore"):  # that it is from more ranks
+                bf.load_checkpoint(folder / "checkpoint", model, optimizer)
         seen.update(bytes(bf.live_ranks()))
         times.append(time.monotonic())
         last_steps -= len(bf.live_ranks()) == survivors

@@ -67,7 +67,8 @@ def plot() -> None:
     left.loglog(list(SIZES.values()), copy, "k:", label="one Tensor.copy_")
     left.set_xticks(list(SIZES.values()), list(SIZES))
     left.set(title="One neighbor average, 2 ranks on one machine", ylabel="milliseconds")
-    left.legend()
+    left.minorticks_off()
+    left.legend(loc="lower right")
     columns, rows = table("2 ranks on one machine, batch 32")
     colors = ["C0" if name == "bluefog-lite" else "C7" for name in rows]
     bars = right.barh(list(rows), [times[-1] * 1e3 for times in rows.values()], color=colors)

@@ -33,7 +33,7 @@ def worker(ranks: int) -> None:
 
 
 def round_cost(ranks: int, degree: int) -> float:
-    """Seconds for one rank's round, without the set-up."""
+    """Seconds for one rank's round. Those at either end overlap others' set-up and shutdown."""
     import torch
 
     import bluefog_lite as bf
@@ -43,17 +43,15 @@ def round_cost(ranks: int, degree: int) -> float:
     ]
     schedule = bf.Schedule([bf.topology.Round(ranks, edges)])
 
-    def main() -> tuple[float, float]:
+    def main() -> float:
         bf.set_topology(schedule)
-        x = bf.neighbor_allreduce(torch.ones(1000))
-        bf.barrier()
-        start = time.perf_counter()
-        for _ in range(40):
+        x, times = torch.ones(1000), []
+        for _ in range(50):
             x = bf.neighbor_allreduce(x)
-        return start, time.perf_counter()
+            times.append(time.perf_counter())
+        return (times[40] - times[10]) / 30
 
-    starts, stops = zip(*bf.simulate(main, ranks), strict=True)
-    return (max(stops) - min(starts)) / 40 / ranks
+    return statistics.median(bf.simulate(main, ranks)) / ranks
 
 
 def degrees(repeats: int) -> list[str]:
