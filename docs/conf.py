@@ -83,7 +83,8 @@ def prepare_docstring(app, kind, name, value, options, lines):
 def add_navigation(app, page, source):
     """The sidebar has the pages of the README's table, in its order, and then any others."""
     if page == root_doc:
-        listed = re.findall(r"\]\(([\w/-]+)\.md\)", "".join(re.findall(r"(?m)^\|.*", source[0])))
+        table = "".join(re.findall(r"(?m)^\|.*", source[0]))
+        listed = re.findall(r"\]\(([\w/-]+)\.(?:md|rst)\)", table)
         pages = dict.fromkeys([*listed, *sorted(app.env.found_docs - {root_doc})])
         source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "```"])
 

@@ -138,10 +138,10 @@ class Wrapper(GradientSync):
     def _parameters(self) -> list[torch.Tensor]:
         """Those that gossip, and have ever been trainable. One that is frozen for a while stays."""
         groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
-        parameters = list({id(each): each for group in groups for each in group["params"]}.values())
-        trained = self._trained
-        if new := [each for each in parameters if id(each) not in trained]:
-            trained.update(id(each) for each in new if each.requires_grad)
+        by_id = {id(each): each for group in groups for each in group["params"]}
+        parameters, trained = list(by_id.values()), self._trained
+        if not trained.issuperset(by_id):
+            trained.update(key for key, each in by_id.items() if each.requires_grad)
             parameters = [each for each in parameters if id(each) in trained]
         if self._watches_gradients():
             self._hooks.after_gradient(parameters, self._on_gradient)
