@@ -261,5 +261,10 @@ class SharedMemoryTransport(Transport):
         self.backlogged.discard(peer)
         if peer not in self._lost:
             self._lost.add(peer)
-            self._read_rings()  # what it sent before it went
+            # Its last frames come first, also when it is a failed send that has found it gone.
+            self._accept()
+            for reader in list(self._readers.values()):
+                if reader.peer == peer and not reader.ended:
+                    self._read(reader)
+            self._read_rings()
             self._arrivals.append((peer, None))

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bluefog_lite.compute.pool import Pool
+from bluefog_lite.transport.channels import HAS_RINGS
 from bluefog_lite.transport.in_process import Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import jobs
@@ -53,13 +54,21 @@ def test_blocks_that_a_peer_has_freed_are_unmapped():
         end.close()
 
 
-def test_shared_memory_reports_a_closed_peer_after_its_last_frame():
+@pytest.mark.parametrize("rings", [False, HAS_RINGS])
+@pytest.mark.parametrize("have_met", [False, True])
+@pytest.mark.parametrize("sends_first", [False, True])
+def test_shared_memory_reports_a_closed_peer_after_its_last_frame(rings, have_met, sends_first):
     ends = [SharedMemoryTransport(rank) for rank in range(2)]
     for end in ends:
-        end.introduce({rank: ends[rank].address for rank in range(2)}, False, 0)
+        end.introduce({rank: ends[rank].address for rank in range(2)}, rings, 0)
+    for rank in range(2 * have_met):
+        ends[rank].send(1 - rank, b"hello")
+        assert ends[1 - rank].poll() == [(rank, b"hello")]
     ends[1].send(0, b"last words")
     ends[1].close()
-    assert ends[0].poll() == [(1, b"last words"), (1, None)]
+    if sends_first:  # and so learns of the end before it has read
+        ends[0].send(1, b"anyone there?")
+    assert ends[0].poll() + ends[0].poll() == [(1, b"last words"), (1, None)]
     ends[0].send(1, b"too late")
     assert ends[0].poll() == []
     ends[0].close()
