@@ -188,6 +188,7 @@ def losing(seed):
 
 def leaking(spare):
     """Rank 1 has only so many descriptors left, and then needs peers that it has not met."""
+    close(of_all(9).mean(0), of_all(9).mean(0))  # torch opens files at its first reduction
     if bf.rank() == 1:
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         taken = []
