@@ -8,6 +8,7 @@ import contextlib
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -33,6 +34,7 @@ _POSTED_FRAMES = 16  # a send waits for its receive, so this many frames can be 
 _FRAMES_A_BATCH = 32
 _GOODBYE_SECONDS = 10.0
 _LAST_FRAMES_SECONDS = 1.0
+_JOIN_SECONDS = 2.0
 
 
 class Listener(Protocol):
@@ -70,8 +72,11 @@ class _End:
         if self.link is not None:
             with contextlib.suppress(OSError):
                 self.link.shutdown(socket.SHUT_RDWR)
+        # If the peer died while connecting, or in the middle of a transfer, gloo never ends the
+        # wait. That thread is left asleep.
+        deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
-            thread.join(1.0 if self.group is None else None)  # it may still be connecting
+            thread.join(max(0.0, deadline - time.monotonic()))
         self.drop_link()
 
     def drop_link(self) -> None:

@@ -75,7 +75,7 @@ def receive_exactly(link: socket.socket, nbytes: int) -> bytes:
 
 
 def break_off(group: Group, other: int, patience: float = 0.001) -> None:
-    """Closes a pair, unless the other end does in time. Either ends every wait on it, at both ends.
+    """Closes a pair, unless the other end does in time. Either ends the waits on it, at both ends.
 
     gloo has no other way to wake a thread that waits.
     """

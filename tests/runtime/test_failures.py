@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 import time
 from functools import partial
 
@@ -75,6 +76,21 @@ def test_a_ring_that_loses_two_ranks_in_mid_transfer_reaches_consensus(tmp_path,
     assert max(values) - min(values) < 1e-9 and 1 < values[0] < 25
     assert lives == ([1, 2, 4, 5],) * 4 and sizes == (6,) * 4
     assert neighbors == ([2, 5], [1, 4], [2, 5], [1, 4])
+
+
+def average_large_tensors():
+    x = bf.neighbor_allreduce(torch.ones(12_000_000))
+    if bf.rank() in (1, 3):
+        threading.Timer(0.1 * bf.rank(), die).start()
+    while len(bf.live_ranks()) > 2:
+        x = bf.neighbor_allreduce(x)
+    return bf.live_ranks()
+
+
+def test_survivors_shut_down_though_gloo_never_ends_a_half_done_transfer(tmp_path):
+    options = {"variables": ON_GLOO, "failure_timeout": 30}
+    with surviving(average_large_tensors, 4, tmp_path, **options) as ranks:
+        assert ranks.outcomes([0, 2], 40) == [[0, 2]] * 2
 
 
 def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
