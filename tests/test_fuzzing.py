@@ -87,9 +87,10 @@ def message(kind, body):
         frames.PULL_FRAME.pack(frames.PULL, 1, 0, 64, 16),
         frames.NUMBER_FRAME.pack(frames.RELEASE, 1),
         frames.NUMBER_FRAME.pack(frames.CREDIT, 1 << 20),
+        frames.NUMBER_FRAME.pack(frames.SEAL, 1),
         bytes([frames.PIECE]) + bytes(16),
     ],
-    ids=["inline", "shared", "offered", "pull", "release", "credit", "piece"],
+    ids=["inline", "shared", "offered", "pull", "release", "credit", "seal", "piece"],
 )
 def test_frames(good):
     def is_taken(frame):

@@ -16,6 +16,7 @@ PROTOCOL_VERSION = 1
 INLINE = 1  # the body is the payload
 SHARED = 2  # the body is the number of a loan, and a ticket for reading the payload in place
 OFFERED = 3  # the body is the number of a loan: the receiver pulls the payload when it has room
+REVOCABLE = 9  # the same, but the payload counts only once its SEAL has come
 # kind, addressed, length of the label, step, count, bytes of payload, rows, weight
 HEADER = struct.Struct("<B?HIQQQd8x")
 LOAN = struct.Struct("<Q")
@@ -24,6 +25,8 @@ PULL = 4  # loan, start, stop, bytes a piece
 PULL_FRAME = struct.Struct("<BQQQQ")
 RELEASE = 5  # loan
 CREDIT = 6  # bytes
+SEAL = 10  # loan: all of it has left the sender's memory
+NUMBER_KINDS = (RELEASE, CREDIT, SEAL)
 NUMBER_FRAME = struct.Struct("<BQ")
 PIECE = 7  # pulled bytes, on a transport without a bulk channel
 NOTICE = 8  # JSON, for the diagnosis of stalls

@@ -24,7 +24,16 @@ _CREDIT, _OWED, BYTES_SENT = range(3)  # in a link's account, in bytes of payloa
 class Loan:
     """A payload that must stay as it is, until the peer has no more use for it."""
 
-    __slots__ = ("number", "on_return", "payload", "peer", "pieces_under_way", "then", "wanted")
+    __slots__ = (
+        "needs_seal",
+        "number",
+        "on_return",
+        "payload",
+        "peer",
+        "pieces_under_way",
+        "then",
+        "wanted",
+    )
 
     def __init__(self, peer: int, number: int, payload: Buffer) -> None:
         self.number = number
@@ -34,6 +43,7 @@ class Loan:
         self.wanted = True
         self.then: list[Callback] = []  # once the peer has pulled or released it
         self.pieces_under_way = 0
+        self.needs_seal = False
 
 
 class Link:
@@ -46,12 +56,14 @@ class Link:
         self._loans: dict[int, Loan] = {}
         self._loan_numbers = loan_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
+        self._awaited_seals: dict[int, Callback] = {}
 
     def send(
         self,
         envelope: tuple[bytes, bool, int, int, int],
         payload: Buffer,
         weight: float,
+        is_revocable: bool = False,
     ) -> Loan | None:
         """Sends a message under (label, addressed, step, count, rows). Returns its loan, if any.
 
@@ -73,6 +85,8 @@ class Link:
             ticket = self.transport.share(payload)
             kind = frames.OFFERED if ticket is None else frames.SHARED
             loan = self.lend(payload, next(self._loan_numbers))
+            if is_revocable and nbytes > LONGEST_BODY and isinstance(self.transport, BulkTransport):
+                kind, loan.needs_seal = frames.REVOCABLE, True
             body = memoryview(frames.LOAN.pack(loan.number) + (ticket or b""))
         header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
         self.transport.send(self.peer, header + label, body)
@@ -85,6 +99,7 @@ class Link:
     def cut(self) -> list[Loan]:
         """Nothing more is sent. Ends the loans that are open, and returns them."""
         self.is_cut, self.transport = True, Nowhere()
+        self._awaited_seals.clear()
         loans = list(self._loans.values())
         for loan in loans:
             loan.wanted, loan.pieces_under_way = False, 0
@@ -118,6 +133,9 @@ class Link:
         else:
             self.transport.receive_bulk(self.peer, loan, piece, done)
 
+    def await_seal(self, loan: int, done: Callback) -> None:
+        self._awaited_seals[loan] = done
+
     def pull(self, loan: int, start: int, stop: int, piece: int) -> None:
         self.transport.send(
             self.peer, frames.PULL_FRAME.pack(frames.PULL, loan, start, stop, piece)
@@ -126,10 +144,13 @@ class Link:
     def handle(self, frame: bytes | bytearray) -> None:
         """Acts on a frame that is neither a message nor a notice."""
         kind = frame[0]
-        if kind in (frames.RELEASE, frames.CREDIT) and len(frame) == frames.NUMBER_FRAME.size:
+        if kind in frames.NUMBER_KINDS and len(frame) == frames.NUMBER_FRAME.size:
             number = frames.NUMBER_FRAME.unpack(frame)[1]
             if kind == frames.RELEASE:
                 self._end_loan(number)
+            elif kind == frames.SEAL:
+                if done := self._awaited_seals.pop(number, None):
+                    done()
             elif number <= CREDIT:
                 self.account[_CREDIT] += number
             else:
@@ -171,6 +192,8 @@ class Link:
 
     def _piece_sent(self, loan: Loan) -> None:
         loan.pieces_under_way -= 1
+        if loan.needs_seal and not loan.pieces_under_way:
+            self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.SEAL, loan.number))
         self._settle(loan)
 
     def _settle(self, loan: Loan) -> None:

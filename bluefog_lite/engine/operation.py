@@ -51,7 +51,8 @@ class Operation:
         label = frames.make_label(key, self.task.description)
         envelope = (label, self.task.addressed, self.step, count, exchange.rows)
         for peer, payload, weight in exchange.sends:
-            loan = self._engine.link(peer).send(envelope, payload, weight)
+            link = self._engine.link(peer)
+            loan = link.send(envelope, payload, weight, self.task.lends_user_memory)
             if loan is not None and not self.task.gives_away:
                 self.adopt(loan)
 

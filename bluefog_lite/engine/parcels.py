@@ -1,4 +1,4 @@
-"""An arriving message, and the three ways in which its payload can be read."""
+"""An arriving message, and the ways in which its payload can be read."""
 
 import struct
 from typing import TYPE_CHECKING
@@ -182,4 +182,34 @@ class OfferedParcel(Parcel):
             self._window, self.counterpart = Buffer(EMPTY), None
 
 
-PARCEL_TYPES = {frames.INLINE: Parcel, frames.SHARED: SharedParcel, frames.OFFERED: OfferedParcel}
+class RevocableParcel(OfferedParcel):
+    """The pieces come from a user's tensor, which may be overwritten after an interrupt.
+
+    The frame that says so can be overtaken by the pieces, but not by the seal, which is a frame
+    too. So the last piece counts only together with the seal.
+    """
+
+    _missing = 2
+
+    def fetch(self, window: Buffer, piece: int) -> None:
+        self.link.await_seal(self._loan, self._last_piece_or_seal_arrived)
+        super().fetch(window, piece)
+
+    def _piece_arrived(self) -> None:
+        if self._arrived + self._piece < self.nbytes:
+            super()._piece_arrived()
+        else:
+            self._last_piece_or_seal_arrived()
+
+    def _last_piece_or_seal_arrived(self) -> None:
+        self._missing -= 1
+        if not self._missing:
+            super()._piece_arrived()
+
+
+PARCEL_TYPES = {
+    frames.INLINE: Parcel,
+    frames.SHARED: SharedParcel,
+    frames.OFFERED: OfferedParcel,
+    frames.REVOCABLE: RevocableParcel,
+}

@@ -1,15 +1,19 @@
 """Ranks that disagree get an error that explains it, and the next operation works."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
 import traceback
+from unittest import mock
 
 import pytest
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.engine import frames
+from bluefog_lite.runtime.context import current
 from tests.support.data import (
     LARGE,
     LENGTHS,
@@ -142,17 +146,21 @@ def test_after_one_slip_later_steps_never_mix_with_each_other(size, slip):
 def test_an_interrupted_call_does_not_mislead_its_peer():
     def interrupt(_, frame):
         """Only within the call: before it, this rank would just have made one call fewer."""
+        if not is_armed:
+            return
         if any(each.f_code.co_name == "average" for each, _ in traceback.walk_stack(frame)):
             raise KeyboardInterrupt
         signal.setitimer(signal.ITIMER_REAL, 50e-6)
 
-    signal.signal(signal.SIGALRM, interrupt)
+    signal.signal(signal.SIGINT, interrupt)  # which `init` then guards
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     bf.init("full")
     for delay in (50e-6, 300e-6, 0.02):
         x = torch.ones(LARGE)
         for _ in range(4):
             x = bf.neighbor_allreduce(x)
         bf.barrier()
+        is_armed = True
         with contextlib.suppress(KeyboardInterrupt, bf.MismatchError):
             if bf.rank() == 0:
                 signal.setitimer(signal.ITIMER_REAL, 0.002 + delay)
@@ -162,8 +170,39 @@ def test_an_interrupted_call_does_not_mislead_its_peer():
             else:
                 time.sleep(0.1)
             same(bf.neighbor_allreduce(x, name=f"interrupted after {delay}"), torch.ones(LARGE))
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        is_armed = False
         x.fill_(999)
+    next_operation_works()
+
+
+@functools.partial(everywhere, places=("mpi", "gloo"))
+def test_data_that_overtakes_its_revocation_is_not_used():
+    engine, sender, x = current().engine, bf.rank() & 2, torch.ones(LARGE)
+    transport, held, notice = engine.link(sender).transport, [], bytes([frames.NOTICE])
+    poll = transport.poll
+
+    def poll_with_late_notices():
+        arrivals = []
+        for arrival in poll():
+            (held if held or arrival[1].startswith(notice) else arrivals).append(arrival)
+        while held and time.monotonic() > start + 1.5:
+            arrivals.append(held.pop(0))
+        return arrivals
+
+    bf.barrier()
+    start = time.monotonic()
+    if bf.rank() == sender:
+        with mock.patch.object(engine.stalls, "timeout", 0.2), contextlib.suppress(bf.StallError):
+            bf.neighbor_allreduce(x, self_weight=1.0, src_weights={}, dst_weights=[sender + 1])
+        x.fill_(999)
+    else:
+        with mock.patch.object(transport, "poll", poll_with_late_notices):
+            time.sleep(1)
+            with contextlib.suppress(bf.StallError):
+                options = {"self_weight": 0.5, "src_weights": {sender: 0.5}, "dst_weights": []}
+                same(bf.neighbor_allreduce(x, **options), torch.ones(LARGE))
+            while held:
+                time.sleep(0.01)
     next_operation_works()
 
 
