@@ -1,6 +1,7 @@
 """A job whose ranks are introduced, and usually connected, by MPI."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from bluefog_lite.transport.mpi import MpiTransport
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Request
+
+_MISCOUNTED_AFTER = 3.0  # a signal handler that raises can come between a frame and its count
 
 
 class MpiUnusableError(BluefogError):
@@ -124,14 +127,20 @@ class MpiJob(Job):
     def close(self, progress: Progress) -> None:
         # MPI must end with nothing in flight. That holds when two censuses in a row are the same,
         # with every frame received and no rank busy.
-        transport, last = self.transport, None
+        transport, last, deadline = self.transport, None, math.inf
         while True:
-            totals = np.array([transport.sent, transport.received, transport.is_busy()], np.int64)
+            mine = [transport.sent, transport.received, transport.is_busy()]
+            totals = np.array([*mine, time.monotonic() > deadline], np.int64)
             self._sum(totals, progress)
-            sent, received, busy = census = totals.tolist()
-            if census == last and sent == received and not busy:
+            *census, is_overdue = totals.tolist()
+            sent, received, busy = census
+            if census != last:
+                patience = progress.engine.stalls.timeout if busy else _MISCOUNTED_AFTER
+                last, deadline = census, time.monotonic() + patience
+            elif not busy and (sent == received or is_overdue):
                 break
-            last = census
+            elif is_overdue:
+                raise StallError("a transfer on MPI has not finished at shutdown")
         transport.close()
 
     def _sum(self, array: NDArray[Any], progress: Progress) -> None:

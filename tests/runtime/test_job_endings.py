@@ -71,6 +71,15 @@ def test_an_exception_on_its_way_through_shutdown_ends_the_job():
     assert job.returncode == 1 and "rank 1 raised ZeroDivisionError" in job.stderr
 
 
+def test_a_frame_that_went_uncounted_does_not_hold_up_the_end():
+    script = rank_script("""
+        from bluefog_lite.runtime.context import current
+        current().job.transport.sent -= bf.rank()
+    """)
+    job = jobs.run([*MPIEXEC, *script], timeout=40, **NETWORK)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
 def test_a_rank_that_never_joins_ends_the_job():
     script = (
         "import os\nif os.environ['PMI_RANK'] == '0':\n    import bluefog_lite as bf; bf.init()"
