@@ -8,7 +8,12 @@ from dataclasses import dataclass
 class _Rank:
     stage: str = "running"  # then joining, joined, leaving, and left or dropped
     exception: str = ""
+    hindrance: str = ""  # why it could not leave in order, after its script had ended
     code: int | None = None
+
+    def blames_another(self) -> bool:
+        story = self.exception or ("" if self.code else self.hindrance)
+        return story.startswith("PeerLostError")
 
 
 class Verdict:
@@ -38,6 +43,8 @@ class Verdict:
             self._ranks[rank] = self._ranks.pop(rank)
         if word == "raised":
             state.exception = detail
+        elif word == "hindered":
+            state.hindrance = detail
         elif word == "exited":
             state.code = int(detail)
         else:
@@ -72,7 +79,7 @@ class Verdict:
         if self.continues and (finishers := self._finishers()):
             ranks = {rank: ranks[rank] for rank in finishers}
         # A rank that has lost a peer only reports another's fault.
-        order = sorted(ranks, key=lambda rank: ranks[rank].exception.startswith("PeerLostError"))
+        order = sorted(ranks, key=lambda rank: ranks[rank].blames_another())
         return next(filter(None, (self._fault(rank, ranks[rank]) for rank in order)), None)
 
     def _fault(self, rank: int, state: _Rank) -> tuple[int, str] | None:
@@ -84,6 +91,8 @@ class Verdict:
             return 128 - state.code, f"rank {rank} was killed by {_signal_name(-state.code)}"
         if state.code > 0:
             return state.code, f"rank {rank} exited with code {state.code}"
+        if state.hindrance:
+            return 1, f"rank {rank} could not shut down: {state.hindrance}"
         if state.stage in ("joining", "joined", "leaving"):
             return 1, f"rank {rank} ended without shutting down, as by os._exit()"
         if state.stage == "dropped":

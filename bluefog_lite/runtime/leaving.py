@@ -187,8 +187,10 @@ class _ProcessHooks:
             abort(context)
         elif context is not None:
             # A peer that has left may have an exit code to give, and can only if all part in order.
-            with contextlib.suppress(BluefogError, KeyboardInterrupt):
+            try:
                 self.leave(context, _GRACE_SECONDS if self._has_lost_a_peer else math.inf)
+            except (BluefogError, KeyboardInterrupt) as error:
+                report(f"hindered {type(error).__name__}: {error}")
         end_mpi(self._has_failed)
 
     def _in_forked_child(self) -> None:

@@ -46,6 +46,23 @@ def test_usage(arguments, code, text):
     assert job.returncode == code and text in job.stdout + job.stderr
 
 
+@pytest.mark.parametrize(
+    ("code", "code_of_peer", "culprit"),
+    [
+        (0, None, (1, "rank 0 could not shut down: PeerLostError: rank 1 is gone")),
+        (0, -9, (137, "rank 1 was killed by SIGKILL")),
+        (3, -9, (3, "rank 0 exited with code 3")),
+    ],
+)
+def test_who_is_blamed_when_a_rank_cannot_leave(code, code_of_peer, culprit):
+    verdict = Verdict(2)
+    for event in ("joined", "leaving", "hindered PeerLostError: rank 1 is gone", f"exited {code}"):
+        verdict.record(0, event)
+    if code_of_peer is not None:
+        verdict.record(1, f"exited {code_of_peer}")
+    assert verdict.culprit() == culprit
+
+
 def test_events_are_filtered_out_wherever_the_stream_is_cut():
     stream = b"a\x1eb\n50%\x1ebfrun T 1 exited -11\nend\n"
     for cut in range(len(stream)):
