@@ -79,21 +79,27 @@ class Mix:
 
 
 class Place:
-    """Copies each payload to the buffer that `places` chooses for it, once sizes are known."""
+    """Copies each payload to the buffer that `places` chooses for it, once sizes are known.
 
-    def __init__(self, places: Callable[[list[Parcel]], Sequence[Buffer]]) -> None:
+    The network may go on writing after a failure, so it never writes where `is_users` holds.
+    """
+
+    def __init__(
+        self, places: Callable[[list[Parcel]], Sequence[Buffer]], is_users: bool = False
+    ) -> None:
         self._places = places
+        self._is_users = is_users
         self._pending: list[tuple[Parcel, Buffer]] = []
 
     def open(self, parcels: list[Parcel], pool: Pool) -> None:
         self._pending = list(zip(parcels, self._places(parcels), strict=True))
         for parcel, place in self._pending:
             if parcel.needs_window:
-                parcel.fetch(place, PIECE_BYTES)
+                parcel.fetch(pool.take(parcel.nbytes) if self._is_users else place, PIECE_BYTES)
 
     def drain(self, mixer: Mixer) -> bool:
         for parcel, place in self._pending:
-            if not parcel.needs_window:
+            if not parcel.needs_window or (self._is_users and not parcel.is_in_transit()):
                 mixer.copy(place.view, parcel.peek())
         self._pending = [each for each in self._pending if each[0].is_in_transit()]
         return not self._pending

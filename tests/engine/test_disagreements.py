@@ -13,6 +13,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.engine import frames
+from bluefog_lite.engine.sinks import Place
 from bluefog_lite.runtime.context import current
 from tests.support.data import (
     LARGE,
@@ -21,6 +22,7 @@ from tests.support.data import (
     mine,
     mixed,
     next_operation_works,
+    of_all,
     of_rank,
     raises_soon,
     same,
@@ -204,6 +206,24 @@ def test_data_that_overtakes_its_revocation_is_not_used():
             while held:
                 time.sleep(0.01)
     next_operation_works()
+
+
+@functools.partial(everywhere, places=("mpi", "gloo"))
+def test_nothing_is_written_into_a_tensor_after_its_call_has_raised():
+    x, drain = mine(LARGE), Place.drain
+
+    def interrupted_drain(sink, mixer):
+        if bf.rank() == 0:  # with the receives of the last step posted
+            raise KeyboardInterrupt
+        return drain(sink, mixer)
+
+    interrupting = mock.patch.object(Place, "drain", interrupted_drain)
+    expected = mine(LARGE)
+    with interrupting, contextlib.suppress(KeyboardInterrupt, bf.MismatchError):
+        bf.allreduce_(x)
+        expected = of_all(LARGE).mean(0)
+    next_operation_works()
+    close(x, expected)
 
 
 @everywhere
