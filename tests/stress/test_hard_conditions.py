@@ -37,6 +37,11 @@ def test_sixteen_ranks(variables):
 
 
 @each_of(PLACES)
+def test_interrupts_at_any_moment(variables):
+    work.run(4, "interrupted", **variables)
+
+
+@each_of(PLACES)
 def test_three_gigabytes(variables):
     if psutil.virtual_memory().available < 15 * 10**9:
         pytest.skip("needs 15 GB of free memory")

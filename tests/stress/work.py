@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -202,6 +203,44 @@ def leaking(spare):
     for length in LENGTHS:
         result = bf.neighbor_allreduce(mine(length), dst_weights=sorted(others), **weights)
         close(result, of_all(length).mean(0))
+
+
+def interrupted(seed):
+    """Ctrl-C at any moment, then the input is overwritten. Each rank is right, or raises."""
+    draw, is_armed = random.Random(seed), False
+
+    def interrupt(_, frame):
+        if is_armed and any(f.f_code.co_name == "wait" for f, _ in traceback.walk_stack(frame)):
+            raise KeyboardInterrupt
+        if is_armed:
+            signal.setitimer(signal.ITIMER_REAL, 50e-6)
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    bf.init()  # guards that handler
+    calls = {
+        bf.neighbor_allreduce: lambda whole: whole[[bf.rank(), *sources()]].mean(0),
+        bf.neighbor_allreduce_: lambda whole: whole[[bf.rank(), *sources()]].mean(0),
+        bf.neighbor_allgather: lambda whole: whole[sources()].flatten(),
+        bf.allreduce_: lambda whole: whole.mean(0),
+        bf.allgather: torch.flatten,
+    }
+    for count in range(150):
+        (call, truth), length = draw.choice(list(calls.items())), draw.choice(LENGTHS[-2:])
+        victim, delay = draw.randrange(bf.size()), 10 ** draw.uniform(-4.5, -2)
+        x, expected = mine(length), truth(of_all(length))
+        bf.barrier()
+        try:
+            is_armed = bf.rank() == victim
+            signal.setitimer(signal.ITIMER_REAL, delay) if is_armed else time.sleep(count % 2 / 200)
+            result = call(x, name=str(count))
+        except (KeyboardInterrupt, bf.MismatchError):
+            result, expected = x, mine(length)
+        is_armed, result = False, result.clone()
+        x.fill_(999)
+        bf.barrier()
+        close(result, expected)
+        assert x.eq(999).all()
 
 
 def three_gigabytes(seed):
