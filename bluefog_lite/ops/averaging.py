@@ -1,7 +1,7 @@
 """Runs one weighted average with peers, by the cheapest way that is safe for its input."""
 
 import copy
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import torch
@@ -153,10 +153,16 @@ def _facts(
     label, way = frames.make_label(key, description), frames.SHARED
     like = None
     if nbytes <= LONGEST_BODY:
-        one = torch.empty([1] * len(shape), dtype=dtype, device="cpu")
-        way, like = frames.INLINE, one if one.shape == shape else one.view(()).expand(shape)
+        one = _one_element(dtype)
+        way, like = frames.INLINE, one.view(shape) if shape.numel() == 1 else one.expand(shape)
     head = frames.HEADER.pack(way, addressed, len(label), 0, 0, nbytes, 0, 1.0) + label
     return Facts(key, head, nbytes, KERNEL_TYPES[dtype], like, description)
+
+
+@cache
+def _one_element(dtype: torch.dtype) -> torch.Tensor:
+    """Shared by all shapes: thousands of small aligned storages would fragment the heap."""
+    return torch.empty((), dtype=dtype, device="cpu")
 
 
 def _shortcut_for(call: Call, mixing: Mixing) -> Shortcut | Literal[False]:
