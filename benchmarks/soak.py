@@ -3,7 +3,8 @@
     python benchmarks/soak.py --minutes 60
 
 Three jobs run at once: on shared memory, on MPI, and on gloo with on_failure="continue".
-It compares the second fifth of the run with the last. All figures are sums over the ranks.
+It compares the second fifth of the run with the last. Memory is the mean of a job's ranks;
+descriptors and threads are their sum.
 """
 
 import argparse
