@@ -28,7 +28,10 @@ def refill(page: Path, wanted: list[str]) -> None:
             words = [sys.executable, *shlex.split(f"benchmarks/{command}")]
             before = psutil.cpu_times()
             output = subprocess.check_output(words, cwd=ROOT, text=True)
-            write_block(page, opening, f"{command}    # {stolen_since(before):.0%} stolen", output)
+            remark = f"{stolen_since(before):.0%} stolen"
+            if f"Machine: {machine()}." not in PERFORMANCE.read_text():
+                remark += f"; run on {machine()}"
+            write_block(page, opening, f"{command}    # {remark}", output)
 
 
 def stolen_since(before) -> float:
@@ -86,8 +89,9 @@ if __name__ == "__main__":
     known = {block[2] for page in pages for block in BLOCK.findall(page.read_text())}
     if unknown := set(names) - known:
         parser.error(f"no page shows {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
+    if not names:  # else the other tables still come from the machine that the page names
+        text = re.sub(r"(?m)^Machine: .*$", f"Machine: {machine()}.", PERFORMANCE.read_text())
+        PERFORMANCE.write_text(text)
     for page in pages:
         refill(page, names)
-    text = re.sub(r"(?m)^Machine: .*$", f"Machine: {machine()}.", PERFORMANCE.read_text())
-    PERFORMANCE.write_text(text)
     plot()
