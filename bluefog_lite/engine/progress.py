@@ -80,7 +80,8 @@ class Progress:
         operation.is_wanted = True
         if not operation.done:
             self.look_in()
-        return operation.done
+        with self.engine.lock:  # the thread that has set `done` may have more to do
+            return operation.done
 
     def look_in(self) -> None:
         """Handles what has arrived, without waiting."""

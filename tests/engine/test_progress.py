@@ -1,14 +1,18 @@
 """Who drives the engine, and who holds a sender back."""
 
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import CREDIT
+from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.runtime.context import current
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same
 from tests.support.everywhere import on_real_ranks
@@ -24,6 +28,27 @@ def test_operations_finish_while_the_caller_makes_no_call():
         time.sleep(0.01)
     close(x, mixed(LARGE))
     close(bf.wait(handles[1]), of_all(LARGE).mean(0))
+
+
+@on_real_ranks
+def test_a_poll_does_not_overtake_the_thread_that_ends_the_operation():
+    engine, is_ending = current().engine, threading.Event()
+    retire, caller = engine.retire, threading.current_thread()
+
+    def retire_slowly(operation):
+        if threading.current_thread() is not caller and operation.identity == ("ends slowly", 1):
+            is_ending.set()
+            time.sleep(0.2)
+        retire(operation)
+
+    with mock.patch.object(engine, "retire", retire_slowly):
+        ends = []
+        task = Task("nothing", [Exchange()], finish=ends.copy, on_end=lambda: ends.append("end"))
+        with engine.lock:
+            handle = Handle(current().progress, engine.start("ends slowly", task))
+        assert is_ending.wait(30)
+        assert bf.poll(handle)
+    assert bf.wait(handle) == ["end"]
 
 
 @on_real_ranks
