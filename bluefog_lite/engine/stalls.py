@@ -7,6 +7,7 @@ question may go on as a probe for a cycle (`deadlocks.py`).
 """
 
 import logging
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ CHECK_EVERY = 0.25
 WARN_AFTER = 60.0
 _ASK_AFTER = 0.5
 _ASK_EVERY = 1.0
+_LARGEST_SHARE = 0.1  # of a rank's time, or sweeps of many operations would leave none for them
 _REVOKE_AFTER = 2.0  # how long a failed call waits for peers that have yet to read its tensor
 
 
@@ -51,7 +53,7 @@ class StallMonitor:
         self._inquiries: weakref.WeakKeyDictionary[Operation, _Inquiry] = (
             weakref.WeakKeyDictionary()
         )
-        self._next_check = 0.0
+        self._next_check = self._next_sweep = 0.0
 
     def check(self, now: float) -> None:
         """Call it often: it looks at the operations only every `CHECK_EVERY` seconds."""
@@ -59,12 +61,10 @@ class StallMonitor:
             self._next_check = now + CHECK_EVERY
             for callback in self.on_check:
                 callback()
-            for operation in list(self._engine.active.values()):
-                if operation.stalled_since is None:
-                    operation.stalled_since = now
-                    self._inquiries.pop(operation, None)
-                elif now - operation.stalled_since >= min(_ASK_AFTER, self.timeout):
-                    self._look_into(operation, now - operation.stalled_since)
+            if now >= self._next_sweep:
+                start = time.thread_time()
+                self._sweep(now)
+                self._next_sweep = now + (time.thread_time() - start) / _LARGEST_SHARE
 
     def check_soon(self) -> None:
         self._next_check = 0.0
@@ -90,6 +90,14 @@ class StallMonitor:
             self.deadlocks.handle(notice)
         elif listener := self.listeners.get(notice["type"]):
             listener(peer, notice)
+
+    def _sweep(self, now: float) -> None:
+        for operation in list(self._engine.active.values()):
+            if operation.stalled_since is None:
+                operation.stalled_since = now
+                self._inquiries.pop(operation, None)
+            elif now - operation.stalled_since >= min(_ASK_AFTER, self.timeout):
+                self._look_into(operation, now - operation.stalled_since)
 
     def _peer_absent(self) -> None:
         self.is_alert = True
