@@ -17,6 +17,7 @@ from unittest import mock
 import pytest
 
 from tests.support import jobs
+from tests.support.preemption import Preemption
 
 RANKS = 4
 SIMULATED = {"simulated": "1", "simulated-streaming": "0"}  # BLUEFOG_SHARED_MEMORY
@@ -42,7 +43,7 @@ def everywhere(check, places=(*SIMULATED, *REAL)):
             with mock.patch.dict(os.environ, BLUEFOG_SHARED_MEMORY=SIMULATED[place]):
                 bf.simulate(check, RANKS)
         else:
-            passed, job = _run_all(place)
+            passed, job = run_all(place)
             assert name in passed, f"the job stopped before this check passed:\n{job.stderr}"
             assert job.returncode == 0, job.stderr
 
@@ -54,11 +55,12 @@ def on_real_ranks(check):
 
 
 @functools.cache
-def _run_all(place):
+def run_all(place, timeout=360, **variables):
+    """The names of the checks that have passed, and the job."""
     names = [name for name, (_, places) in CHECKS.items() if place in places]
     with tempfile.NamedTemporaryFile("r") as results:
         command = [sys.executable, "-m", "tests.support.everywhere", results.name, *names]
-        job = jobs.run([*jobs.bfrun(RANKS), *command], timeout=360, **REAL[place])
+        job = jobs.run([*jobs.bfrun(RANKS), *command], timeout, **REAL[place], **variables)
         return json.loads(results.read() or "[]"), job
 
 
@@ -68,10 +70,14 @@ def _be_a_rank(results, names):
     import bluefog_lite as bf
 
     passed = []
+    preemption = Preemption() if "PREEMPT" in os.environ else None
+    timeout = 200 if preemption else 60
     for name in names:
         importlib.import_module(name.rpartition(".")[0])
-        faulthandler.dump_traceback_later(80, exit=True)  # also for the end of the job
-        bf.init(timeout=60)
+        if preemption:
+            preemption.forget_visits()
+        faulthandler.dump_traceback_later(timeout + 20, exit=True)  # also for the end of the job
+        bf.init(timeout=timeout)
         try:
             CHECKS[name][0]()
         except BaseException:
