@@ -83,7 +83,7 @@ class _Simulation(Generic[Result]):
         self._scheduler = scheduler = Scheduler(size)
         scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._keep_generators
         scheduler.on_standstill = self._report_standstill
-        self._generators: dict[int, generators.State] = {}
+        self._generators: dict[int, generators.RanksGenerators] = {}
         self._contexts: dict[int, Context] = {}
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
         self._hubs: list[Hub] = []  # ranks may shut down and join again
@@ -119,8 +119,7 @@ class _Simulation(Generic[Result]):
         try:
             self._scheduler.begin(rank)
             join(slot.get(), Options())
-            generators.seed_all(self._seed, rank)
-            self._generators[rank] = {}
+            self._generators[rank] = generators.RanksGenerators(self._seed, rank)
             if self._saboteur is not None:
                 self._saboteur.messages[rank] = 0
             self._results[rank] = self._fn()
@@ -144,11 +143,11 @@ class _Simulation(Generic[Result]):
 
     def _keep_generators(self, rank: int) -> None:
         if rank in self._generators:
-            self._generators[rank] = generators.get_state()
+            self._generators[rank].keep()
 
     def _restore_generators(self, rank: int) -> None:
-        if state := self._generators.get(rank):
-            generators.set_state(state)
+        if rank in self._generators:
+            self._generators[rank].restore()
 
     def _report_standstill(self) -> None:
         if self._error is None:

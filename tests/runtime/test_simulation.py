@@ -63,6 +63,19 @@ def test_each_rank_has_generators_of_its_own():
     assert torch.get_rng_state().equal(state)
 
 
+def test_turns_do_not_show_in_numpys_numbers():
+    def main(meet):
+        numbers = []
+        for turn in range(6):
+            meet()
+            if turn >= bf.rank():  # normal numbers come in pairs, and the second is kept
+                numbers += [np.random.randn(), *np.random.randint(9, size=turn // 2 * 311)]
+        return numbers
+
+    alone = bf.simulate(lambda: main(bool), 4, seed=1)
+    assert bf.simulate(lambda: main(bf.barrier), 4, seed=1) == alone
+
+
 TRAINING = """
 def main():
     bf.init("random_matching", seed=3)
