@@ -71,7 +71,7 @@ def plot() -> None:
     left.set_xticks(list(SIZES.values()), list(SIZES))
     left.set(title="One neighbor average, 2 ranks on one machine", ylabel="milliseconds")
     left.minorticks_off()
-    left.legend(loc="lower right")
+    left.legend(loc="upper left", fontsize="small")
     columns, rows = table("2 ranks on one machine, batch 32")
     colors = ["C0" if name == "bluefog-lite" else "C7" for name in rows]
     bars = right.barh(list(rows), [times[-1] * 1e3 for times in rows.values()], color=colors)
