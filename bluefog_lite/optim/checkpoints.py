@@ -4,6 +4,7 @@ A folder holds `checkpoint.json`, which names a subfolder with a file for each r
 new subfolder, and only then replaces that small file. So a save that is cut short harms nothing.
 """
 
+import contextlib
 import copy
 import io
 import json
@@ -12,6 +13,7 @@ import pickle
 import re
 import secrets
 import shutil
+import socket
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -21,17 +23,21 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from bluefog_lite.errors import MismatchError
+from bluefog_lite.ops.allgather import allgather
+from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.parameters import WRAPPER_KEY
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime import generators
 from bluefog_lite.runtime.barrier import meet
-from bluefog_lite.runtime.context import Call, Context
+from bluefog_lite.runtime.context import Call, Context, current
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _SUBFOLDER = re.compile(r"ranks-[0-9a-f]{16}")
 _LONGEST_MANIFEST = 32 << 10
+_MOST_RANKS_NAMED = 8
 
 _ONLY_DATA = (
     "a checkpoint can hold only tensors, numbers, strings and containers of them. "
@@ -48,51 +54,103 @@ def save_checkpoint(
 
     The extras must be what `torch.load(weights_only=True)` reads: tensors, numbers, strings and
     containers of them, such as a scheduler's `state_dict()`.
+
+    Raises:
+        OSError: On every rank, if any rank cannot write, as when its disk is full. The message
+            names that rank. The unfinished files are removed, and the last checkpoint stays.
     """
     if isinstance(optimizer, Wrapper):
         optimizer._before_checkpoint(is_loading=False)
     with Call() as call:
         context, folder = call.context, Path(directory)
         subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
-    with Call() as call:  # if a rank fails in one of these blocks, all do
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-        state = {
-            "format": FORMAT_VERSION,
-            "models": [module.state_dict() for module in modules_of(model)],
-            "optimizer": optimizer.state_dict(),
-            "random": _random_state(),
-            "extra": {name: _plain(name, value) for name, value in extra.items()},
-        }
-        file = folder / subfolder / f"rank{context.rank}.pt"
-        file.parent.mkdir(parents=True, exist_ok=True)
-        _write(file, lambda stream: torch.save(state, stream))
-        try:
-            _read(file)
-        except pickle.UnpicklingError as error:
-            raise TypeError(f"the model or the optimizer cannot be saved: {_ONLY_DATA}") from error
+    older: set[Path] = set()
+
+    def write_own_file() -> None:
+        _write_state(folder / subfolder / f"rank{context.rank}.pt", model, optimizer, extra)
         # Listed now: a rank that is frozen and wakes up later must not find newer ones.
-        older = [each for each in folder.iterdir() if _SUBFOLDER.fullmatch(each.name)]
-        meet(call, "save_checkpoint, written")
-    _commit(context, folder, subfolder)
+        older.update(each for each in folder.iterdir() if _SUBFOLDER.fullmatch(each.name))
+
+    error = _run_on_all_ranks(write_own_file, folder) or _commit(context, folder, subfolder)
+    outdated = {folder / subfolder} if error else older - {folder / subfolder}
+    if error and _is_committed(folder, subfolder):  # it failed only after that
+        outdated = set()
     with Call() as call:
         if call.members.near[0] == context.rank:  # a machine's disk may be its own
-            for old in set(older) - {folder / subfolder}:
+            for old in outdated:
                 shutil.rmtree(old, ignore_errors=True)
         meet(call, "save_checkpoint, tidied")
+    if error:
+        raise error
 
 
-def _commit(context: Context, folder: Path, subfolder: str) -> None:
+def _write_state(
+    file: Path, model: Models, optimizer: torch.optim.Optimizer, extra: dict[str, Any]
+) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    state = {
+        "format": FORMAT_VERSION,
+        "models": [module.state_dict() for module in modules_of(model)],
+        "optimizer": optimizer.state_dict(),
+        "random": _random_state(),
+        "extra": {name: _plain(name, value) for name, value in extra.items()},
+    }
+    file.parent.mkdir(parents=True, exist_ok=True)
+    _write(file, lambda stream: torch.save(state, stream))
+    try:
+        _read(file)
+    except pickle.UnpicklingError as error:
+        raise TypeError(f"the model or the optimizer cannot be saved: {_ONLY_DATA}") from error
+
+
+def _commit(context: Context, folder: Path, subfolder: str) -> Exception | None:
+    """Have the first live rank replace the manifest. Return the error if it cannot."""
     lost = sorted(set(range(context.size)).difference(context.members.ranks))
     manifest = {"format": FORMAT_VERSION, "ranks": context.size, "lost": lost, "folder": subfolder}
-    text, writer = json.dumps(manifest).encode(), None
+    text, writer, error = json.dumps(manifest).encode(), None, None
+
+    def write_manifest() -> None:
+        if context.rank == writer:  # in the subfolder, the draft goes when that is outdated
+            draft = folder / subfolder / f"manifest{writer}.draft"
+            _write(folder / _MANIFEST, lambda stream: stream.write(text), draft)
+
     while writer not in context.members.ranks:
-        with Call() as call:
-            writer = context.members.ranks[0]
-            if context.rank == writer:  # in the subfolder, the draft goes when that is outdated
-                draft = folder / subfolder / f"manifest{writer}.draft"
-                _write(folder / _MANIFEST, lambda stream: stream.write(text), draft)
-            meet(call, "save_checkpoint, committed")
+        writer = context.members.ranks[0]
+        error = _run_on_all_ranks(write_manifest, folder)
+    return error
+
+
+def _is_committed(folder: Path, subfolder: str) -> bool:
+    """Return whether any rank sees a manifest that names the subfolder. All ranks call it."""
+    is_named = False
+    with contextlib.suppress(OSError):
+        is_named = subfolder.encode() in (folder / _MANIFEST).read_bytes()
+    return bool(allreduce(torch.tensor(int(is_named), device="cpu"), average=False))
+
+
+def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | None:
+    """Run one stage of a save. If it fails on any rank, return an error to raise on every rank."""
+    error, report = None, b""
+    try:
+        action()
+    except Exception as raised:
+        error = raised
+        # torch.save hides a failed write behind a RuntimeError of its own.
+        cause = raised.__context__ if isinstance(raised, RuntimeError) else raised
+        number = cause.errno if isinstance(cause, OSError) else None
+        text = f"{type(raised).__name__}: {raised}" if number is None else os.strerror(number)
+        where = f"rank {current().rank} on {socket.gethostname()}"
+        report = json.dumps([number, f"{where} ({text})"]).encode() + b"\n"
+    reports = allgather(torch.tensor(list(report), dtype=torch.uint8, device="cpu"))
+    failures = [json.loads(line) for line in reports.numpy().tobytes().splitlines()]
+    if not failures:
+        return None
+    number, places = failures[0][0], ", ".join(place for _, place in failures[:_MOST_RANKS_NAMED])
+    message = f"save_checkpoint to {folder} failed for {places}"
+    shared = MismatchError(message) if number is None else OSError(number, message)
+    shared.__cause__ = error
+    return error if error and number is None else shared
 
 
 def load_checkpoint(

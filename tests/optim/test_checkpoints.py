@@ -1,5 +1,8 @@
+import errno
 import json
+import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +90,7 @@ def test_faults_reach_every_rank_and_spare_the_last_checkpoint(tmp_path):
         with pytest.raises((TypeError, bf.MismatchError), match=r"bad= cannot.*only tensors"):
             bf.save_checkpoint(tmp_path, model, optimizer, bad=model if bf.rank() else None)
         assert bf.load_checkpoint(tmp_path, model, optimizer) == {"good": 1}
+        assert len(list(tmp_path.glob("ranks-*"))) == 1
 
     bf.simulate(main, 2)
     manifest = tmp_path / "checkpoint.json"
@@ -106,4 +110,43 @@ def test_plain_and_wrapped_states_load_into_each_other():
         bf.broadcast_optimizer_state(wrapped, 1)
         assert wrapped.optimizer.param_groups[0]["lr"] == 4
 
+    bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("faults", [None, []], ids=["stop", "continue"])
+@pytest.mark.parametrize(("rank", "file"), [(1, "rank1.draft"), (0, "manifest0.draft")])
+def test_every_rank_learns_whose_disk_is_full(tmp_path, monkeypatch, faults, rank, file):
+    real_open = Path.open
+
+    def open_on_a_full_disk(path, *args, **kwargs):
+        return real_open(Path("/dev/full") if path.name == file else path, *args, **kwargs)
+
+    def main():
+        model, optimizer = trained()
+        with pytest.raises(OSError, match=f"rank {rank} on .*No space left") as caught:
+            bf.save_checkpoint(tmp_path, model, optimizer, large=torch.ones(50_000))
+        assert caught.value.errno == errno.ENOSPC
+        assert sorted(tmp_path.rglob("*")) == before
+        assert bf.load_checkpoint(tmp_path, model, optimizer) == {"epoch": 1}
+
+    bf.simulate(lambda: bf.save_checkpoint(tmp_path, *trained(), epoch=1), 3)
+    before = sorted(tmp_path.rglob("*"))
+    monkeypatch.setattr(Path, "open", open_on_a_full_disk)
+    bf.simulate(main, 3, faults=faults)
+
+
+def test_a_save_that_fails_after_replacing_the_manifest_keeps_its_files(tmp_path, monkeypatch):
+    real_fsync = os.fsync
+
+    def fail_on_the_top_folder(descriptor):
+        if os.path.samestat(os.fstat(descriptor), tmp_path.stat()):
+            raise OSError(errno.EIO, "the disk is failing")
+        real_fsync(descriptor)
+
+    def main():
+        with pytest.raises(OSError, match=r"rank 0 on .*Input/output error"):
+            bf.save_checkpoint(tmp_path, *trained(), epoch=2)
+        assert bf.load_checkpoint(tmp_path, *trained()) == {"epoch": 2}
+
+    monkeypatch.setattr(os, "fsync", fail_on_the_top_folder)
     bf.simulate(main, 2)
