@@ -83,7 +83,7 @@ from bluefog_lite.optim.bluefog_windows import (
 from bluefog_lite.optim.checkpoints import load_checkpoint, save_checkpoint
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
 from bluefog_lite.optim.distributed import DistributedOptimizer
-from bluefog_lite.optim.models import averaged, consensus_distance
+from bluefog_lite.optim.models import averaged, averaged_state_dict, consensus_distance
 from bluefog_lite.optim.rules.base import Step, UpdateRule
 from bluefog_lite.optim.rules.decentlam import DecentLaM
 from bluefog_lite.optim.rules.exact_diffusion import ExactDiffusion
@@ -211,6 +211,7 @@ __all__ = [
     "allreduce_parameters",
     "allreduce_replicas_",
     "averaged",
+    "averaged_state_dict",
     "barrier",
     "broadcast",
     "broadcast_",

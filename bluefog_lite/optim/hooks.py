@@ -1,7 +1,11 @@
-"""The wrapper's hooks on the user's model. They neither keep it alive nor follow a copied model."""
+"""The wrapper's hooks on the user's model.
+
+They do not keep the wrapper alive, and a model that is copied, saved or scripted leaves them out.
+"""
 
 import contextlib
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 
 class _Hook:
+    """Models that version 0.1.0 pickled refer to this class, and make it without a method."""
+
     def __init__(self, method: Callable[..., None] | None = None) -> None:
         self._method = method and weakref.WeakMethod(method)
 
@@ -42,6 +48,7 @@ class Hooks:
         for module in modules:
             with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks
                 self._handles.append(module.register_forward_pre_hook(_Hook(method)))
+                _hide_from_export(module._forward_pre_hooks)
 
     def after_gradient(
         self, parameters: Iterable[torch.Tensor], method: Callable[..., None]
@@ -56,6 +63,21 @@ class Hooks:
                 self._hooked.add(id(parameter))
                 hookable: Any = parameter
                 self._handles.append(hookable.register_post_accumulate_grad_hook(_Hook(method)))
+
+
+def _hide_from_export(hooks: Any) -> None:
+    """Keep our hooks in a module's dict of hooks out of pickles, copies and TorchScript.
+
+    A module calls its hooks through `items()`, while TorchScript compiles the `values()`. The
+    methods are replaced on the dict itself, because the handles of the user's hooks refer to it.
+    """
+    original = weakref.proxy(hooks)
+
+    def users_hooks() -> list[tuple[int, Any]]:
+        return [(key, hook) for key, hook in original.items() if not isinstance(hook, _Hook)]
+
+    hooks.values = lambda: [hook for _, hook in users_hooks()]
+    hooks.__reduce_ex__ = lambda protocol: (OrderedDict, (), None, None, iter(users_hooks()))
 
 
 def is_in_backward() -> bool:

@@ -1,8 +1,10 @@
 """Looks at the user's models across the ranks: their mean, and their distance from it."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -62,7 +64,8 @@ def averaged(model: Models) -> Iterator[None]:
     """In this block the model is the mean over all ranks, buffers included. All ranks enter it.
 
     Afterwards each rank has exactly its own values again. Under push-sum the mean includes what is
-    in flight.
+    in flight. A `state_dict()` taken in the block refers to the parameters themselves, so it does
+    not keep the mean beyond the block: use `averaged_state_dict` for that.
     """
     context = current()
     modules = modules_of(model)
@@ -91,6 +94,23 @@ def averaged(model: Models) -> Iterator[None]:
         for part, bound in buffers:  # a pass may have put other tensors in their place
             part._buffers.update(bound)
         Operand(context.engine, list(changed.values())).overwrite_with(own)
+
+
+def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+    """Return a copy of the model's state dict that holds the mean over all ranks.
+
+    All ranks must call it. The model keeps its own values, and later steps do not change the copy.
+
+    Args:
+        model: The module to average, as in `averaged`.
+
+    Returns:
+        A state dict that can be saved, or loaded into a plain model.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a module, not {type(model).__name__}")
+    with averaged(model):
+        return copy.deepcopy(model.state_dict())
 
 
 def consensus_distance(model: Models) -> float:
