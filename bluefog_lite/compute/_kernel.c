@@ -117,23 +117,34 @@ static const struct part *read_parts(PyObject *table, Py_ssize_t flat_bytes, siz
     return PyErr_Occurred() ? NULL : parts;
 }
 
+static const uint64_t EXPONENTS[DTYPES] = {
+    [FLOAT32] = 0x7f8000007f800000,
+    [FLOAT64] = 0x7ff0000000000000,
+    [BFLOAT16] = 0x7f807f807f807f80,
+    [FLOAT16] = 0x7c007c007c007c00,
+};
+
+/* Copies the parts to `out`, unless that is None. Returns whether all their values are finite. */
 static PyObject *gather(PyObject *module, PyObject *args) {
     PyObject *table, *out;
-    int threads, bypass_cache;
-    Py_ssize_t bytes = 0;
+    unsigned dtype;
+    int threads, bypass_cache, found_nonfinite = 0;
+    Py_ssize_t bytes = PY_SSIZE_T_MAX;
     size_t count;
-    if (!PyArg_ParseTuple(args, "OOip", &table, &out, &threads, &bypass_cache)) return NULL;
-    char *flat = address_of(out, PyBUF_WRITABLE, &bytes);
+    if (!PyArg_ParseTuple(args, "OOIip", &table, &out, &dtype, &threads, &bypass_cache)) return NULL;
+    if (dtype >= DTYPES) return PyErr_Format(PyExc_ValueError, "gather needs a known type");
+    char *flat = out == Py_None ? NULL : address_of(out, PyBUF_WRITABLE, &bytes);
     const struct part *parts = PyErr_Occurred() ? NULL : read_parts(table, bytes, &count);
     if (!parts) return NULL;
     Py_BEGIN_ALLOW_THREADS
     for (size_t i = 0; i < count; i++) {
         const char *from = (const char *)(uintptr_t)parts[i].address;
-        struct mix job = {BYTES, flat + parts[i].start, &from, &(double){1}, 1, 1, bypass_cache};
+        struct mix job = {BYTES, flat ? flat + parts[i].start : NULL, &from, &(double){1}, 1, 1,
+                          bypass_cache, EXPONENTS[dtype], &found_nonfinite};
         run_on_threads(&job, parts[i].bytes, threads);
     }
     Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return PyBool_FromLong(!found_nonfinite);
 }
 
 static PyObject *scatter_add(PyObject *module, PyObject *args) {

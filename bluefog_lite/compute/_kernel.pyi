@@ -10,7 +10,9 @@ def mix(
     bypass_cache: bool,
     /,
 ) -> None: ...
-def gather(parts: array[int], out: memoryview, threads: int, bypass_cache: bool, /) -> None: ...
+def gather(
+    parts: array[int], out: memoryview | None, dtype: int, threads: int, bypass_cache: bool, /
+) -> bool: ...
 def scatter_add(
     parts: array[int],
     inputs: list[memoryview],

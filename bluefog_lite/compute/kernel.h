@@ -1,6 +1,7 @@
 /* What other C modules need to call the mixing kernel, which they find in this capsule. */
 
 #include <stddef.h>
+#include <stdint.h>
 
 #define KERNEL_CAPSULE "run"
 
@@ -15,6 +16,9 @@ struct mix {
     size_t count;
     double divisor;
     int bypass_cache;
+    /* A copy of BYTES can look for NaN and infinity as it goes. Without `out` it only looks. */
+    uint64_t exponents; /* the exponent bits of the numbers in any 8 bytes */
+    int *found_nonfinite;
 };
 
 /* Call it with the GIL, which it releases for long work. */

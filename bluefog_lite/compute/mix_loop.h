@@ -6,11 +6,13 @@
 #define doubles NAME(doubles)
 #define words NAME(words)
 #define halves NAME(halves)
+#define longs NAME(longs)
 #define UNROLL 4
 
 typedef float floats __attribute__((vector_size(WIDTH)));
 typedef double doubles __attribute__((vector_size(WIDTH)));
 typedef uint32_t words __attribute__((vector_size(WIDTH)));
+typedef uint64_t longs __attribute__((vector_size(WIDTH)));
 typedef uint16_t halves __attribute__((vector_size(WIDTH / 2)));
 
 #define SELECT(test, yes, no) (((words)(test) & (yes)) | (~(words)(test) & (no)))
@@ -79,9 +81,13 @@ INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int 
     else memcpy(to, &narrow, bytes);
 }
 
-/* Mixes `vectors` vectors of `bytes` bytes each, keeping the sums in registers. */
+/* Mixes `vectors` vectors of `bytes` bytes each, keeping the sums in registers.
+ *
+ * NaN and infinity have all exponent bits set, so adding 1 to their exponent carries into the
+ * sign bit. A copy collects these carries. */
 INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int vectors,
-                        size_t bytes, int stream) {
+                        size_t bytes, int stream, longs *carries) {
+    const uint64_t exponents = mix->exponents, ones = exponents & ~(exponents << 1);
     floats sums[UNROLL];
     for (size_t i = 0; i < mix->count; i++)
         for (size_t line = 0; line < vectors * bytes; line += 64)
@@ -98,30 +104,37 @@ INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int 
         if (mix->divisor != 1)
             sums[v] = dtype == FLOAT64 ? (floats)((doubles)sums[v] / mix->divisor)
                                        : sums[v] / (float)mix->divisor;
-        NAME(store)(dtype, mix->out + at + v * bytes, bytes, sums[v], stream);
+        if (dtype == BYTES) *carries |= ((longs)sums[v] & exponents) + ones;
+        if (dtype != BYTES || mix->out)
+            NAME(store)(dtype, mix->out + at + v * bytes, bytes, sums[v], stream);
     }
 }
 
-INLINE void NAME(edge)(const struct mix *mix, enum dtype dtype, size_t at, size_t stop) {
+INLINE void NAME(edge)(const struct mix *mix, enum dtype dtype, size_t at, size_t stop,
+                       longs *carries) {
     const size_t bytes = NAME(vector_bytes)(dtype);
     for (; at < stop; at += bytes)
-        NAME(block)(mix, dtype, at, 1, stop - at < bytes ? stop - at : bytes, 0);
+        NAME(block)(mix, dtype, at, 1, stop - at < bytes ? stop - at : bytes, 0, carries);
 }
 
 INLINE void NAME(loop)(const struct mix *shared, enum dtype dtype, size_t at, size_t stop) {
     const struct mix mix = *shared; /* a copy, which stores to `out` cannot alias */
     const size_t bytes = NAME(vector_bytes)(dtype), step = UNROLL * bytes;
+    longs carries = {0};
 #ifdef STREAM
-    size_t to_line = -(uintptr_t)(mix.out + at) % 64;
+    size_t to_line = -((uintptr_t)mix.out + at) % 64;
     if (mix.bypass_cache && to_line % ITEM_SIZE[dtype] == 0 && at + to_line <= stop) {
-        NAME(edge)(&mix, dtype, at, at + to_line);
+        NAME(edge)(&mix, dtype, at, at + to_line, &carries);
         for (at += to_line; at + step <= stop; at += step)
-            NAME(block)(&mix, dtype, at, UNROLL, bytes, 1);
+            NAME(block)(&mix, dtype, at, UNROLL, bytes, 1, &carries);
         _mm_sfence();
     }
 #endif
-    for (; at + step <= stop; at += step) NAME(block)(&mix, dtype, at, UNROLL, bytes, 0);
-    NAME(edge)(&mix, dtype, at, stop);
+    for (; at + step <= stop; at += step) NAME(block)(&mix, dtype, at, UNROLL, bytes, 0, &carries);
+    NAME(edge)(&mix, dtype, at, stop, &carries);
+    const uint64_t signs = mix.exponents << 1 & ~mix.exponents;
+    for (int i = 0; dtype == BYTES && i < WIDTH / 8; i++)
+        if (carries[i] & signs) __atomic_store_n(mix.found_nonfinite, 1, __ATOMIC_RELAXED);
 }
 
 static TARGET void NAME(mix)(const struct mix *mix, size_t start, size_t stop) {

@@ -32,12 +32,23 @@ class Scattered:
         """Whether a tensor has been given other memory, as by `p.data = …` or `model.to(…)`."""
         return self._places != self._find_places()
 
-    def gather(self, out: memoryview) -> None:
+    def gather(self, out: memoryview | None) -> bool:
+        """Copy the values to `out`, if that is given, and return whether they are all finite.
+
+        The kernel checks while it copies. Tensors on a GPU are not checked, as the host would
+        have to wait for the answer.
+        """
+        is_finite = True
         if self._table:
-            bypass_cache = self.nbytes >= BYPASS_CACHE_FROM
-            _kernel.gather(self._table, out, self._mixer.threads(), bypass_cache)
+            bypass_cache = out is not None and self.nbytes >= BYPASS_CACHE_FROM
+            kernel_type, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
+            is_finite = _kernel.gather(self._table, out, kernel_type, threads, bypass_cache)
         for tensor, start, stop in self._others:
-            copy_values(as_tensor(out[start:stop], self.dtype).view(tensor.shape), tensor.detach())
+            values = tensor.detach()
+            if out is not None:
+                copy_values(as_tensor(out[start:stop], self.dtype).view(tensor.shape), values)
+            is_finite = is_finite and not has_nonfinite(values)
+        return is_finite
 
     def add(self, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
         """tensors += Σ weight · input. The sum is formed first, in float32 or wider."""
@@ -94,6 +105,14 @@ class Scattered:
                 self._native.append(tensor)
             else:
                 self._others.append((tensor, start, start + nbytes))
+
+
+def has_nonfinite(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor on the host holds NaN or infinity."""
+    if not tensor.is_cpu or tensor.dtype is torch.complex32:  # torch cannot sum that type
+        return False
+    # A sum is far quicker than isfinite(), but it can also overflow.
+    return not (tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _mark_all_changed(tensors: list[torch.Tensor]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bluefog_lite.compute import mixing
+from bluefog_lite.compute import mixing, scattered
 from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
 
@@ -92,3 +92,17 @@ def test_the_kernel_refuses_buffers_of_unlike_length():
     out, short = torch.empty(4), torch.empty(3)
     with pytest.raises(ValueError, match="one length"):
         Mixer().mix(bytes_of(out), [bytes_of(short)], ((1.0,), 1.0), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64])
+def test_gathering_finds_a_single_value_that_is_not_finite(mixer, dtype, monkeypatch):
+    monkeypatch.setattr(scattered, "NATIVE", mixing.NATIVE)
+    monkeypatch.setattr(scattered, "BYPASS_CACHE_FROM", 500)
+    for length, bad in itertools.product([1, 33, 301], [torch.nan, torch.inf, -torch.inf]):
+        tensors = [torch.full([n], -torch.finfo(dtype).max, dtype=dtype) for n in (3, length)]
+        parts, out = scattered.Scattered(tensors, mixer), torch.empty(3 + length, dtype=dtype)
+        assert parts.gather(None) and parts.gather(bytes_of(out)) and out.equal(torch.cat(tensors))
+        for place in {0, length // 2, length - 1}:
+            tensors[1][place] = bad
+            assert not parts.gather(None) and not parts.gather(bytes_of(out))
+            tensors[1][place] = 0

@@ -57,10 +57,11 @@ def check(dtype, length, count, shifts, threads=1):
         assert out.holds(mixed), case
         _kernel.mix(views[0], views, weights, 3, kind, threads, bypass_cache)
         assert placed[0].holds(mixed), case
+        _kernel.gather(table, None, kind, threads, False)
         odd = max(len(own) - 1, 0)
         copy = Placed(bytes(odd), 63 - shift)
         table = array("Q", [out.address + len(own) - odd, 0, odd])
-        _kernel.gather(table, copy.view, threads, bypass_cache)
+        _kernel.gather(table, copy.view, kind, threads, bypass_cache)
         assert copy.holds(mixed[1:]), case
 
 
