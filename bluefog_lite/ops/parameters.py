@@ -20,6 +20,7 @@ from bluefog_lite.runtime.context import Call, current
 Parameters = Mapping[str, Any] | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 WRAPPER_KEY = "bluefog"  # in an optimizer's state dict
+_EACH_RANKS_OWN = ("rule", "weights", "samples", "rank")
 _BUCKET_BYTES = 64 << 20  # bounds the memory that a large model needs
 
 
@@ -73,7 +74,7 @@ def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) 
         tensors: list[torch.Tensor] = []
         text, own = b"", {}
         if wrappers := state.get(WRAPPER_KEY):  # a rule's state holds only beside the others'
-            own = {key: wrappers.pop(key) for key in ("rule", "weights") if key in wrappers}
+            own = {key: wrappers.pop(key) for key in _EACH_RANKS_OWN if key in wrappers}
         if is_root:
             state["param_groups"] = list(map(_plain_options, state["param_groups"]))
             state["defaults"] = _plain_options(optimizer.defaults)

@@ -35,6 +35,7 @@ class Bucket(Scattered):
     def __init__(self, engine: Engine, tensors: list[torch.Tensor]) -> None:
         super().__init__(tensors, engine.mixer)
         self._pool = engine.pool
+        self.was_finite: bool | None = None  # at the latest snapshot
 
     @cached_property
     def text(self) -> str:
@@ -42,7 +43,7 @@ class Bucket(Scattered):
 
     def snapshot(self) -> Buffer:
         snapshot = self._pool.take(self.nbytes)
-        self.gather(snapshot.view)
+        self.was_finite = self.gather(snapshot.view)
         return snapshot
 
 
@@ -101,12 +102,16 @@ class Correction(Protocol):
     def discard(self) -> None:
         """In place of both: it ends the exchange, and changes nothing."""
 
+    def cancel(self) -> None:
+        """Like `discard`, but it does not wait. It may be called at any stage, after an error."""
+
 
 class Void:
     """A correction whose snapshot no longer counts."""
 
     def __init__(self, correction: Correction) -> None:
         self.apply = self.discard = correction.discard
+        self.cancel = correction.cancel
 
     def wait(self) -> None:
         pass
@@ -180,6 +185,9 @@ class Finished:
     def discard(self) -> None:
         self._pending.pop()[0].wait()
 
+    def cancel(self) -> None:
+        self._pending.clear()
+
 
 class _Held:
     """A sink that takes the payloads in whole, and uses them only once it `is_due`."""
@@ -224,6 +232,10 @@ class _Pending:
         self._handle.wait()
 
     def discard(self) -> None:
-        self._sink.weights = [0.0] * len(self._sink.weights)
-        self.apply()
+        self.cancel()
         self.wait()
+
+    def cancel(self) -> None:
+        self._sink.weights = [0.0] * len(self._sink.weights)
+        self._sink.is_due = True
+        self._handle.resume_until(lambda: True)

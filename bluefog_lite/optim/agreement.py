@@ -1,8 +1,10 @@
-"""Checks, once, that all ranks wrap the same model in the same way."""
+"""Checks that all ranks have the same: model and settings, or values."""
 
 import hashlib
 import itertools
 import json
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from bluefog_lite.errors import MismatchError
 from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.broadcast import broadcast_
 from bluefog_lite.runtime.context import Context
+
+_CHECKSUM_COLUMNS = 1024
 
 
 def describe(name: str, tensor: torch.Tensor) -> str:
@@ -40,3 +44,17 @@ def require_alike(function: str, context: Context, facts: list[str]) -> None:
         f"{function}: rank {lowest} has {first}, where rank {odd} has {second}. "
         "All ranks must have the same model and the same settings."
     )
+
+
+def are_equal_everywhere(tensors: Sequence[torch.Tensor], name: str) -> bool:
+    """Return whether all ranks' tensors, of float32 or a wider type, have the same checksum."""
+    sums = []
+    for tensor in tensors:
+        # Row and column sums shrink the data a lot, on its own device, and still depend on order.
+        words = tensor.contiguous().view(-1).view(torch.int32)
+        whole = len(words) - len(words) % _CHECKSUM_COLUMNS
+        table = words[:whole].view(-1, _CHECKSUM_COLUMNS)
+        sums += [table.sum(axis, dtype=torch.int32) for axis in (0, 1) if whole] + [words[whole:]]
+    joined = torch.cat([each.to(sums[0].device) for each in sums]).cpu()
+    checksums = allgather(torch.tensor(zlib.crc32(joined.numpy().data), device="cpu"), name=name)
+    return bool(checksums.min() == checksums.max())

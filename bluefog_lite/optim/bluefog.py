@@ -122,13 +122,17 @@ class BluefogOptimizer(Wrapper):
         return self._step_function is None and super()._is_additive()
 
     def _step(
-        self, is_due: bool, adapt: Callable[[], Any] | None, has_closure: bool = False
+        self,
+        is_due: bool,
+        adapt: Callable[[], Any] | None,
+        errors: list[Exception],
+        has_closure: bool = False,
     ) -> Any:
         self._counters["passes"] += has_closure  # its pass is still to come
         self._last_forward = False if has_closure else self._last_forward
         self._show("step")
         try:
-            return super()._step(is_due, adapt, has_closure)
+            return super()._step(is_due, adapt, errors, has_closure)
         finally:
             self._show(None)
 

@@ -23,8 +23,11 @@ class WindowOptimizer(BluefogOptimizer):
         rule = AsyncPushSum() if verb == ACCUMULATE else AdaptWithCombine()
         super().__init__(optimizer, model, rule, CommunicationType.neighbor_allreduce, passes)
         self._verb = verb
-        kind, context = Shares if verb == ACCUMULATE else Copies, self._context
-        self._mailboxes = kind(context, context.topology, self._buckets(self._parameters()))
+        common = self._context, self._context.topology, self._buckets(self._parameters())
+        is_pushing = verb == ACCUMULATE
+        self._mailboxes = (
+            Shares(*common, self._detector.replaced) if is_pushing else Copies(*common)
+        )
 
     def unregister_window(self) -> None:
         """Frees its windows. It can take no step afterwards."""
@@ -36,11 +39,15 @@ class WindowOptimizer(BluefogOptimizer):
         return self._mailboxes is not None and self._mailboxes.is_open
 
     def _step(
-        self, is_due: bool, adapt: Callable[[], Any] | None, has_closure: bool = False
+        self,
+        is_due: bool,
+        adapt: Callable[[], Any] | None,
+        errors: list[Exception],
+        has_closure: bool = False,
     ) -> Any:
         if not self._holds_the_topology() and self._parameters():
             raise RuntimeError("this optimizer has been unregistered, or replaced by a newer one")
-        return super()._step(is_due, adapt, has_closure)
+        return super()._step(is_due, adapt, errors, has_closure)
 
     def _route(self) -> Route | None:
         mailboxes, verb = self._mailboxes, self._verb

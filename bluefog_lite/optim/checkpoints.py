@@ -59,11 +59,11 @@ def save_checkpoint(
         OSError: On every rank, if any rank cannot write, as when its disk is full. The message
             names that rank. The unfinished files are removed, and the last checkpoint stays.
     """
-    if isinstance(optimizer, Wrapper):
-        optimizer._before_checkpoint(is_loading=False)
     with Call() as call:
         context, folder = call.context, Path(directory)
         subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
+    if isinstance(optimizer, Wrapper):
+        optimizer._before_checkpoint(is_loading=False)
     older: set[Path] = set()
 
     def write_own_file() -> None:
@@ -182,6 +182,8 @@ def load_checkpoint(
     for module, values in zip(modules, state["models"], strict=True):
         module.load_state_dict(values)
     if optimizer is not None:
+        # After a loss the files go to other ranks, which is right as each is used once.
+        state["optimizer"].get(WRAPPER_KEY, {}).pop("rank", None)
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or the file stays mapped
     if is_same_size:
         generators.set_state(state["random"])

@@ -35,6 +35,8 @@ RULES: dict[str, type[UpdateRule]] = {
 class _Choco(AdaptThenCombine):
     default_topology = "hypercube"
     needs = "fixed and symmetric"
+    remembers_parameters = True
+    _can_miss_a_round = False
 
 
 class _HalfWidthWith(AdaptWithCombine):

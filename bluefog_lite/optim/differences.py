@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -86,10 +87,14 @@ class Choco(_Swap):
     """CHOCO (Koloskova et al. 2019): q = Q(X − E);  E ← E + q;  X ← X + γ(W − I)E.
 
     E is what the neighbors know of X. As W is fixed, one running sum holds (W − I)E.
+
+    A parameter that the script has replaced is sent once without compression. Otherwise its jump
+    would reach E piece by piece, in another order on each rank, and pull the new values apart.
     """
 
     compressor: Compressor
     state: dict[str, Any]
+    replaced: set[int]  # ids of parameters
 
     @torch.no_grad()
     def __call__(self, name: str, bucket: Bucket) -> Correction:
@@ -98,25 +103,47 @@ class Choco(_Swap):
         if key not in self.state or self.state[key].shape != (2, len(x)):
             self.state[key] = x.new_zeros(2, len(x))
         known, pull = self.state[key] = self.state[key].to(x.device)
-        message = list(self.compressor.compress(x.sub_(known)))
+        residual, spans = x.sub_(known), self._take_replaced_spans(bucket)
+        exact = torch.cat([residual[:0], *(residual[start:stop] for start, stop in spans)])
+        for start, stop in spans:
+            residual[start:stop] = 0
+        message = list(self.compressor.compress(residual))
         if not all(isinstance(each, torch.Tensor) and each.dim() == 1 for each in message):
             raise TypeError("a compressor's message must be a list of 1-D tensors")
+        message += [exact, torch.tensor(spans, dtype=torch.int64, device="cpu").view(-1)]
         lengths = torch.tensor([list(map(len, message))], device="cpu")
         handle, weights = self._start(name, [*message, lengths])
 
         @torch.no_grad()
         def use(gathered: Sequence[torch.Tensor]) -> None:
-            own = self.compressor.decompress(message, known)
+            own = self._decode(message, known)
             columns = zip(gathered[:-1], gathered[-1].T.tolist(), strict=True)
             messages = (
                 zip(*(torch.split(*each) for each in columns), strict=True) if weights else ()
             )
             for theirs, weight in zip(messages, weights, strict=True):
-                pull.add_(self.compressor.decompress(theirs, known).sub_(own), alpha=weight)
+                pull.add_(self._decode(theirs, known).sub_(own), alpha=weight)
             known.add_(own)
             bucket.add_flat(pull, self.compressor.gamma)
 
         return Finished(handle, use)
+
+    def _take_replaced_spans(self, bucket: Bucket) -> list[tuple[int, int]]:
+        """Return where the replaced parameters start and stop in the flat bucket."""
+        if not self.replaced:
+            return []
+        bounds = pairwise(accumulate((each.numel() for each in bucket.tensors), initial=0))
+        pairs = zip(bucket.tensors, bounds, strict=True)
+        spans = [span for tensor, span in pairs if id(tensor) in self.replaced]
+        self.replaced.difference_update(map(id, bucket.tensors))
+        return spans
+
+    def _decode(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+        *compressed, exact, spans = message
+        values = self.compressor.decompress(compressed, like)
+        for start, stop in spans.view(-1, 2).tolist():
+            values[start:stop], exact = exact[: stop - start], exact[stop - start :]
+        return values
 
 
 def _device_of(bucket: Bucket) -> torch.device:

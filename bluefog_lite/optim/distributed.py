@@ -5,13 +5,13 @@ from functools import partial
 import torch
 
 from bluefog_lite.ops.parameters import broadcast_parameters, from_a_live_rank
-from bluefog_lite.optim.agreement import describe, require_alike
+from bluefog_lite.optim.agreement import are_equal_everywhere, describe, require_alike
 from bluefog_lite.optim.combinations import choose_rule, suited
 from bluefog_lite.optim.compressors import Compressor, choose_compression
 from bluefog_lite.optim.differences import Choco, HalfWidth, Pull
 from bluefog_lite.optim.mailboxes import Shares
 from bluefog_lite.optim.models import Models, shared_tensors
-from bluefog_lite.optim.routes import Neighbors, Route, everyone
+from bluefog_lite.optim.routes import Neighbors, Route, everyone, identical_mean
 from bluefog_lite.optim.rules.async_push_sum import AsyncPushSum
 from bluefog_lite.optim.rules.base import UpdateRule
 from bluefog_lite.optim.rules.outer import MakeOptimizer, Outer
@@ -101,11 +101,14 @@ class DistributedOptimizer(Wrapper):
                 lambda: context.members.ranks[0], partial(broadcast_parameters, tensors)
             )
         if isinstance(rule, AsyncPushSum):  # it makes its own weights
-            self._mailboxes = Shares(context, in_force, self._buckets(parameters))
+            self._mailboxes = Shares(
+                context, in_force, self._buckets(parameters), self._detector.replaced
+            )
         elif context.rank == 0 and self._is_given:
             in_force.warn_of_flaws(stacklevel=3)
-        if isinstance(rule, Outer):
-            rule.is_exact_mean = self._is_given and in_force.is_full
+        if isinstance(rule, Outer) and self._is_given and in_force.is_full:
+            name = f"the anchors of {self._name}"
+            rule.are_equal_everywhere = partial(are_equal_everywhere, name=name)
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         return (self._counters["steps"] + 1) % self._local_steps == 0
@@ -133,12 +136,12 @@ class DistributedOptimizer(Wrapper):
         if isinstance(self._mailboxes, Shares):
             return self._mailboxes
         round, topology = self._counters["rounds"], self._topology()
+        if isinstance(self._rule, Outer) and topology.is_full:
+            return identical_mean  # also between unequal machines, whose full graph is not exact
         if self._global_period and (round + 1) % self._global_period == 0:
             return everyone
         if isinstance(self._packing, Compressor):
-            return Choco(topology, round, self._packing, self._rule_state)
+            return Choco(topology, round, self._packing, self._rule_state, self._detector.replaced)
         if self._packing is not None:
             return HalfWidth(topology, round, self._packing)
-        if isinstance(self._rule, Outer) and topology.is_full and not self._is_hierarchical:
-            return everyone
         return Neighbors(topology, round, self._is_hierarchical)

@@ -68,6 +68,11 @@ class OptimizerFacade(torch.optim.Optimizer):
         has_hooks = inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks
         return not (has_hooks or any(group.get("weight_decay") for group in inner.param_groups))
 
+    def _forget_scaler(self) -> None:
+        """A GradScaler leaves these behind if `step` raises, and would then apply both scales."""
+        for name in ("found_inf", "grad_scale"):
+            vars(self).pop(name, None)
+
     def _unscale_gradients(self) -> bool:
         """Does what a GradScaler leaves to `step`. Returns whether the gradients are finite."""
         found_inf, scale = vars(self).get("found_inf"), vars(self).get("grad_scale")

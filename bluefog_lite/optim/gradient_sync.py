@@ -1,25 +1,49 @@
-"""The wrapper's part for rules that average gradients: when, and what else must agree."""
+"""The wrapper's part for rules that average gradients: when to average, and what else must agree.
+
+These rules keep the replicas identical only while every rank makes every update. So each average
+also counts how many ranks have had trouble, and all ranks then react in the same way:
+
+- If a backward pass has raised, the average is discarded and repeated with that rank's next pass.
+- If a rank has missed an update, it takes another rank's parameters at the end of the next step.
+- If a rank has left out a whole `step()` that the others took, all ranks raise.
+"""
 
 import contextlib
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.parameters import (
     broadcast_optimizer_state,
     broadcast_parameters,
+    from_a_live_rank,
 )
 from bluefog_lite.optim.facade import OptimizerFacade
 from bluefog_lite.optim.gradients import GradientAverager
-from bluefog_lite.optim.hooks import after_backward
+from bluefog_lite.optim.hooks import after_backward, is_in_backward
 from bluefog_lite.optim.joining import Event, Join
 from bluefog_lite.optim.rules.base import UpdateRule
 from bluefog_lite.runtime.context import Context, slot
 
 Closure = Callable[[], Any]
+
+
+class _Status(NamedTuple):
+    """What a rank adds to each average of gradients. The sums over all ranks come back."""
+
+    on_time: int = 0  # it averages before the script can edit the gradients, as by clipping
+    late: int = 0  # it averages only in `step()`
+    missed_update: int = 0
+    has_stepped: int = 0  # since the last average
+    has_not_stepped: int = 0
+    rates: int = 0  # a checksum of the learning rates in that step
+    rates_squared: int = 0
 
 
 class GradientSync(OptimizerFacade):
@@ -29,8 +53,13 @@ class GradientSync(OptimizerFacade):
     _number: int
     _name: str
     _averager: GradientAverager
+    _failure: str | None = None  # why this optimizer can take no more steps
     _has_mean_gradients = False
     _is_syncing = True
+    _has_stepped: bool | None = None  # since the last average; None if it is not known
+    _has_missed_update = _was_late = _needs_repair = _has_warned_of_rates = False
+    _rates_checksum = 0
+    _is_backward_running: Callable[[], bool]
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -49,29 +78,71 @@ class GradientSync(OptimizerFacade):
         return self._all_parameters()
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        if not self._rule.averages_gradients or slot.get().context is not self._context:
+        is_live = slot.get().context is self._context and self._failure is None
+        if not (self._rule.averages_gradients and is_live):
             return
         self._has_mean_gradients = False
+        if self._averager.is_under_way and not self._is_backward_running():
+            self._discard_failed_pass()
         if self._is_syncing and self._is_due():
             if not self._averager.is_under_way:
+                self._is_backward_running = after_backward(self._average_gradients)
                 self._begin_averaging()
-                after_backward(self._average_gradients)
             self._averager.gradient_is_ready(parameter)
 
     def _begin_averaging(self) -> None:
         self._join.announce(self._number, Event.GRADIENTS)
         self._averager.begin(self._parameters())
 
-    def _average_gradients(self) -> None:
-        if not self._averager.is_under_way:
-            self._begin_averaging()
-        self._averager.finish()
-        self._has_mean_gradients = True
+    def _discard_failed_pass(self) -> None:
+        """End an average that a backward pass began before it raised. The peers repeat theirs."""
+        if self._averager.is_under_way:
+            self._averager.finish(_Status(), discard=True)
+
+    def _average_gradients(self, is_late: bool = False) -> None:
+        if not is_in_backward():
+            self._discard_failed_pass()
+        rates = self._rates_checksum if self._has_stepped else 0
+        mine = _Status(
+            on_time=not is_late,
+            late=is_late,
+            missed_update=self._has_missed_update,
+            has_stepped=self._has_stepped is True,
+            has_not_stepped=self._has_stepped is False,
+            rates=rates,
+            rates_squared=rates**2,
+        )
+        sums = None
+        while sums is None:
+            if not self._averager.is_under_way:
+                self._begin_averaging()
+            sums = self._averager.finish(mine)
+        self._has_mean_gradients, self._has_stepped = True, False
+        self._was_late |= is_late
+        self._react_to(_Status(*sums))
+
+    def _react_to(self, total: _Status) -> None:
+        if total.has_stepped and total.has_not_stepped:
+            self._failure = "some ranks have left out a step() that the others took"
+            raise MismatchError(
+                f"{self._failure}, so their models differ. Under gradient allreduce all ranks must "
+                "call step() after the same backward passes. To go on, load a checkpoint or make a "
+                "new optimizer on all ranks."
+            )
+        self._needs_repair |= bool(total.missed_update or (total.on_time and total.late))
+        have_equal_rates = total.rates**2 == total.has_stepped * total.rates_squared
+        if not (have_equal_rates or self._has_warned_of_rates):
+            self._has_warned_of_rates = True
+            warnings.warn(
+                "the ranks have taken a step with different learning rates, so their models drift "
+                "apart under gradient allreduce. Has one rank left out a scheduler.step()?",
+                stacklevel=2,
+            )
 
     def _complete_the_mean_gradients(self) -> None:
         """If no hook has fired. And all ranks must skip a step that a GradScaler skips on any."""
         if not self._has_mean_gradients:
-            self._average_gradients()
+            self._average_gradients(is_late=True)
         if (found_inf := vars(self).get("found_inf")) is not None:
             share = self._mean_of(Event.OVERFLOW, float(bool(found_inf)))
             self.found_inf = torch.tensor(share, device="cpu")
@@ -80,22 +151,59 @@ class GradientSync(OptimizerFacade):
                     "only some ranks' GradScalers have seen an overflow, so their scales now "
                     "differ. Under gradient allreduce, give the local parameter groups a scaler "
                     "of their own, and end each accumulation outside no_sync().",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
 
-    def _with_mean_loss(self, closure: Closure) -> Any:
-        """A line search must take the same turns on all ranks."""
-        loss = closure()
+    def _with_mean_loss(self, closure: Closure, errors: list[Exception]) -> Any:
+        """Evaluate the closure, and return the mean loss over all ranks.
+
+        A line search must take the same turns on all ranks. So a closure that raises counts as a
+        loss and a gradient of zero, and its error waits in `errors` for the end of the step.
+        """
+        try:
+            loss = closure()
+        except BluefogError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            loss = torch.zeros((), dtype=torch.float64, device="cpu")
+            if not self._has_mean_gradients:
+                self.zero_grad()
         if not self._has_mean_gradients:
-            self._average_gradients()
+            self._average_gradients(is_late=True)
         self._has_mean_gradients = False
-        mean = None if loss is None else self._mean_of(Event.LOSS, torch.as_tensor(loss).item())
-        return loss.new_tensor(mean) if isinstance(loss, torch.Tensor) else mean
+        mean = self._mean_of(Event.LOSS, 0.0 if loss is None else torch.as_tensor(loss).item())
+        if isinstance(loss, torch.Tensor):
+            return loss.new_tensor(mean)
+        return None if loss is None else mean
 
     def _mean_of(self, event: Event, value: float) -> float:
         self._join.announce(self._number, event)
         mine = torch.tensor(value, dtype=torch.float64, device="cpu")
         return allreduce(mine, name=f"{self._name}, {event.name.lower()}").item()
+
+    def _keep_replicas_equal(self, has_failed: bool) -> None:
+        """Call it at the end of each step. `has_failed` says that this rank's update has raised."""
+        groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
+        rates = [each for group in groups if isinstance(each := group.get("lr"), int | float)]
+        self._rates_checksum = zlib.crc32(repr(list(map(float, rates))).encode()) & 0xFFFF
+        self._has_missed_update |= has_failed
+        was_late, self._was_late = self._was_late, False
+        if self._needs_repair:
+            self._join.announce(self._number, Event.REPAIR)
+            self._copy_from_the_best(3 - was_late - 2 * self._has_missed_update)
+        self._has_stepped = True
+
+    def _copy_from_the_best(self, score: int) -> None:
+        """Give all ranks the parameters and the state of the first rank with the highest score."""
+        scores = allgather(torch.tensor(score, device="cpu"), name=f"the state of {self._name}")
+        by_rank = dict(zip(self._context.members.ranks, scores.tolist(), strict=True))
+        if self._needs_repair or scores.min() < scores.max():
+            from_a_live_rank(
+                lambda: max(self._context.members.ranks, key=by_rank.__getitem__),
+                self._take_all_from,
+            )
+            self._needs_repair = self._has_missed_update = False
 
     def _take_all_from(self, root: int) -> None:
         """But the state of the parameters that stay local stays each rank's own."""
@@ -105,3 +213,17 @@ class GradientSync(OptimizerFacade):
         broadcast_parameters(self._parameters(), root)
         broadcast_optimizer_state(self, root)
         self.optimizer.state.update(local)
+
+    def _follow_gradients(self, event: Event) -> None:
+        """Take part in an event for a rank that has run out of batches."""
+        if event is Event.GRADIENTS:
+            self.zero_grad()
+            self._averager.begin(self._parameters())
+            if sums := self._averager.finish(_Status()):
+                self._react_to(_Status(*sums))
+            self.zero_grad()
+            self._has_mean_gradients = False
+        elif event is Event.REPAIR:
+            self._copy_from_the_best(-1)
+        elif event in (Event.LOSS, Event.OVERFLOW):
+            self._mean_of(event, 0.0)

@@ -7,6 +7,7 @@ import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,11 +85,20 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: runs it when the outermost backward pass ends.
+def after_backward(callback: Callable[[], None]) -> Callable[[], bool]:
+    """From a hook, arrange for the callback to run when the outermost backward pass ends.
 
-    Reentrant checkpointing runs a pass of its own inside a node of that one.
+    Returns a function that tells whether that pass is still running. A pass that raises never runs
+    its callbacks, but it drops them, which a weak reference shows.
     """
+    owned_by_the_pass = partial(callback)
+    _queue_in_outermost_pass(owned_by_the_pass)
+    reference = weakref.ref(owned_by_the_pass)
+    return lambda: reference() is not None
+
+
+def _queue_in_outermost_pass(callback: Callable[[], None]) -> None:
+    """Reentrant checkpointing runs a pass of its own inside a node of the outer one."""
 
     def when_this_pass_ends() -> None:
         outer = torch._C._current_autograd_node()
@@ -99,7 +109,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
         def back_in_the_outer_pass(_: Any) -> None:
             _remove(handles)
-            after_backward(callback)
+            _queue_in_outermost_pass(callback)
 
         handles = [node.register_prehook(back_in_the_outer_pass) for node in later]
 

@@ -18,6 +18,7 @@ class Event(enum.IntEnum):
     LOCAL_STEP = 2
     MIXING_STEP = 3
     OVERFLOW = 4
+    REPAIR = 5
 
 
 class Join:

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.windows.requests import ACCUMULATE, NOTHING, PUT
@@ -27,7 +29,7 @@ class _Later:
     def wait(self) -> None:
         self._end()
 
-    discard = wait
+    discard = cancel = wait
 
 
 class Mailboxes:
@@ -111,8 +113,13 @@ class Shares(Mailboxes):
     does not soak up the weight, and no rank ever waits.
     """
 
-    def __init__(self, context: Context, topology: Topology, buckets: list[Bucket]) -> None:
+    def __init__(
+        self, context: Context, topology: Topology, buckets: list[Bucket], replaced: set[int]
+    ) -> None:
+        """`replaced` holds the ids of the parameters that the script has replaced."""
         super().__init__(context, topology, buckets)
+        self._replaced = replaced
+        self._just_kept: set[int] = set()
         self._sent: list[Handle[None]] = []
 
     @property
@@ -139,11 +146,13 @@ class Shares(Mailboxes):
 
     def step_locally(self, buckets: list[Bucket], adapt: Callable[[], Any]) -> Any:
         """Between communications too, a step must move U, and so X by 1/w times as much."""
-        before, loss = [bucket.snapshot() for bucket in buckets], adapt()
-        for bucket, old in zip(buckets, before, strict=True):
-            more, new = 1 / self._window(bucket).p - 1, bucket.snapshot()
-            bucket.add([new.view, old.view], (more, -more))
-        return loss
+        before = [bucket.snapshot() for bucket in buckets]
+        try:
+            return adapt()
+        finally:
+            for bucket, old in zip(buckets, before, strict=True):
+                more, new = 1 / self._window(bucket).p - 1, bucket.snapshot()
+                bucket.add([new.view, old.view], (more, -more))
 
     def settle(self, buckets: list[Bucket], consume: bool) -> list[float]:
         """All ranks call it. X takes in all that is in flight, and the new weights are returned."""
@@ -158,6 +167,7 @@ class Shares(Mailboxes):
     ) -> float:
         """U = wS + (X − S) + the slots, where S is X from before this rank's step."""
         now = bucket.snapshot()
+        kept = [(each.detach(), each.detach().clone()) for each in self._to_keep(bucket, consume)]
         with self._context.engine.lock:
             slots = window.terms(dict.fromkeys(window.slots, 1.0))
             weight = window.p + sum(slot.p for slot in window.slots.values())
@@ -169,7 +179,21 @@ class Shares(Mailboxes):
                     slot.put(None)
                     slot.p = 0.0
                 self._context.requests.tell_of_reading(window, list(slots))
+        for parameter, values in kept:
+            parameter.copy_(values)
         return weight
+
+    def _to_keep(self, bucket: Bucket, consume: bool) -> list[torch.Tensor]:
+        """Return the replaced parameters, which must not take in the shares of their old values.
+
+        None is kept twice in a row, or a script that makes large edits in each step would not mix.
+        """
+        ids = set(map(id, bucket.tensors)) if self._replaced or self._just_kept else set()
+        kept = (ids & self._replaced) - self._just_kept
+        if consume:
+            self._just_kept = (self._just_kept - ids) | (ids & self._replaced)
+            self._replaced -= ids
+        return [each for each in bucket.tensors if id(each) in kept] if kept else []
 
     def _send(self, window: Window, bucket: Bucket) -> None:
         context = self._context

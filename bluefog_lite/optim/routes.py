@@ -4,10 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from bluefog_lite.ops.allreduce import allreduce_nonblocking
 from bluefog_lite.ops.gpu.calls import call_for
 from bluefog_lite.ops.hierarchical import start_hierarchical
-from bluefog_lite.ops.snapshots import Bucket, Correction, start_correction, start_correction_by
+from bluefog_lite.ops.snapshots import (
+    Bucket,
+    Correction,
+    Finished,
+    start_correction,
+    start_correction_by,
+)
 from bluefog_lite.ops.weights import mixing_for
 from bluefog_lite.runtime.topologies import Topology
 
@@ -16,6 +24,12 @@ Route = Callable[[str, Bucket], Correction]  # from the operation's name
 
 def everyone(name: str, bucket: Bucket) -> Correction:
     return start_correction_by(bucket, lambda snapshot: allreduce_nonblocking(snapshot, name=name))
+
+
+def identical_mean(name: str, bucket: Bucket) -> Correction:
+    """Replace the tensors by the mean itself. Adding WS − S would round unlike on each rank."""
+    handle = allreduce_nonblocking(bucket.tensors, name=name)
+    return Finished(handle, lambda means: torch._foreach_copy_(bucket.tensors, means))
 
 
 @dataclass

@@ -20,8 +20,14 @@ class RunningStep:
         adapt: Callable[[], Any] | None,
         has_closure: bool,
         is_additive: bool,
+        replaced: set[int] | None,
+        errors: list[Exception],
     ) -> None:
-        """`start` begins this round's exchange. `started` is the one from the forward pass."""
+        """`start` begins this round's exchange. `started` is the one from the forward pass.
+
+        `replaced` holds the ids of parameters that the script has replaced. An exception from the
+        inner optimizer is added to `errors`, because the peers still need this rank's exchanges.
+        """
         self.parameters = parameters
         self.state = state
         self.communicates = start is not None
@@ -32,6 +38,8 @@ class RunningStep:
         self._started = started
         self._adapt = adapt
         self._has_closure = has_closure
+        self._replaced = replaced
+        self._errors = errors
         self._corrections: list[Correction] = []
         self._put_off: list[Correction] = []
 
@@ -46,6 +54,14 @@ class RunningStep:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for _, group in self._places]
+
+    @cached_property
+    def replaced(self) -> list[bool]:
+        if self._replaced is None:
+            raise TypeError("set remembers_parameters = True in a rule that uses step.replaced")
+        flags = [id(x) in self._replaced for x in self.parameters]
+        self._replaced.clear()
+        return flags
 
     def buffers(
         self, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
@@ -63,9 +79,12 @@ class RunningStep:
             own = [] if gradients is None else [(x, x.grad) for x in self.parameters]
             try:
                 for (x, _), gradient in zip(own, gradients or (), strict=True):
-                    x.grad = gradient.clone() if x.requires_grad else None  # it may be overwritten
+                    # A copy, since the inner optimizer may overwrite it.
+                    x.grad = gradient.to(x.dtype, copy=True) if x.requires_grad else None
                 with torch.set_grad_enabled(self._has_closure):
                     self.loss = self._adapt()
+            except Exception as error:
+                self._errors.append(error)
             finally:
                 for x, original in own:
                     x.grad = original
@@ -86,7 +105,9 @@ class RunningStep:
 
     def pull(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         pulls = list(map(torch.clone if self.communicates else torch.zeros_like, tensors))
-        self._apply(self._start(pulls, pull=True))
+        started = self._start(pulls, pull=True)
+        self._corrections += started
+        self._apply(started)
         return pulls
 
     def finish(self) -> None:
@@ -96,6 +117,11 @@ class RunningStep:
             correction.wait()
         if self._started:
             raise RuntimeError("an update rule that `overlaps` must call `combine` in every step")
+
+    def cancel(self) -> None:
+        """After an error, free the peers that wait for this rank to read their snapshots."""
+        for correction in [*self._corrections, *(self._started or ())]:
+            correction.cancel()
 
     def _apply(self, corrections: list[Correction]) -> None:
         while corrections:

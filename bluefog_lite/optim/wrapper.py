@@ -2,28 +2,30 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from bluefog_lite.ops.allgather import allgather
+from bluefog_lite.compute.scattered import has_nonfinite
+from bluefog_lite.errors import BluefogError
 from bluefog_lite.ops.allreduce import allreduce
-from bluefog_lite.ops.parameters import (
-    WRAPPER_KEY,
-    from_a_live_rank,
-)
 from bluefog_lite.ops.snapshots import Buckets, Correction, Void
 from bluefog_lite.optim.gradient_sync import Closure, GradientSync
 from bluefog_lite.optim.gradients import GradientAverager
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.joining import Event, Join
 from bluefog_lite.optim.mailboxes import Mailboxes, Shares
-from bluefog_lite.optim.models import Models, modules_of
+from bluefog_lite.optim.models import Models, modules_of, shared_tensors
+from bluefog_lite.optim.nonfinite import NonfiniteMonitor
+from bluefog_lite.optim.replacements import ReplacementDetector
 from bluefog_lite.optim.routes import Route
 from bluefog_lite.optim.rules.base import UpdateRule
+from bluefog_lite.optim.rules.momentum import MomentumRule
 from bluefog_lite.optim.step import RunningStep
+from bluefog_lite.optim.torch_checkpoint import combine_state, is_initializing_step, split_state
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.context import current, slot
 
@@ -47,7 +49,10 @@ class Wrapper(GradientSync):
         self._trained: set[int] = set()
         self._buckets = Buckets(context.engine)
         self._started: list[Correction] | None = None
-        self._averager = GradientAverager(self._name)
+        self._averager = GradientAverager(self._name, context.engine.mixer)
+        self._detector = ReplacementDetector()
+        self._nonfinite = NonfiniteMonitor(context.progress, self._name)
+        self._has_begun_round = False
         self._join = context.join = context.join or Join()
         self._mailboxes: Mailboxes | None = None
         self._hooks = Hooks()
@@ -59,7 +64,33 @@ class Wrapper(GradientSync):
         context.optimizers[self._number] = self
 
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
-        """The rule's step. Under a GradScaler, a rank that has overflowed only mixes."""
+        """The rule's step. Under a GradScaler, a rank that has overflowed only mixes.
+
+        If the inner optimizer raises, the rank also still mixes, and the exception is raised at
+        the end. The call counts as a step, and the next one works on all ranks.
+        """
+        if closure is None and is_initializing_step(self.optimizer):
+            # A rule with its own momentum never gives the inner optimizer any state.
+            return None if isinstance(self._rule, MomentumRule) else self.optimizer.step()
+        errors: list[Exception] = []
+        try:
+            loss = self._take_step(closure, options, errors)
+            if errors:
+                raise errors[0]
+        except BaseException:
+            self._forget_scaler()
+            errors.clear()  # their tracebacks refer to this list, and would keep tensors alive
+            raise
+        return loss
+
+    def _take_step(
+        self, closure: Closure | None, options: dict[str, Any], errors: list[Exception]
+    ) -> Any:
+        if self._failure is not None:
+            raise BluefogError(
+                f"this optimizer cannot go on, because {self._failure}. Load a checkpoint or make "
+                "a new optimizer on all ranks."
+            )
         loss = None
         if closure is not None and self._evaluates_once():
             with torch.enable_grad():
@@ -67,12 +98,22 @@ class Wrapper(GradientSync):
         is_due = self._is_due(pass_is_coming=closure is not None) or bool(self._started)
         if self._rule.averages_gradients and is_due:
             if closure is not None:
-                closure = partial(self._with_mean_loss, closure)
+                closure = partial(self._with_mean_loss, closure, errors)
             else:
                 self._complete_the_mean_gradients()
         has_gradients = self._unscale_gradients()
         adapt = partial(self._adapt, closure, options) if has_gradients else None
-        result = self._step(is_due, adapt, has_closure=closure is not None)
+        # Looked for before the update, which can spread it to all parameters.
+        suspects = self._nonfinite_parameters() if self._averager.nonfinite else []
+        result = self._step(is_due, adapt, errors, has_closure=closure is not None)
+        if self._rule.averages_gradients:
+            if self._averager.nonfinite:  # a GradScaler may have kept it from the parameters
+                suspects += reversed(self._averager.nonfinite)
+                self._record_nonfinite(self._counters["steps"], suspects)
+                self._averager.nonfinite = []
+            if self._failure is None:
+                self._keep_replicas_equal(has_failed=bool(errors))
+        self._nonfinite.warn_if_first()
         return result if loss is None else loss
 
     @contextlib.contextmanager
@@ -84,28 +125,27 @@ class Wrapper(GradientSync):
             return
         with self._join.block(self._number, self._follow):
             yield
+            self._discard_failed_pass()
         if self._rule.averages_gradients:  # ranks that had run out have taken no steps
-            steps = allgather(torch.tensor(self._counters["steps"], device="cpu"))
-            taken = dict(zip(self._context.members.ranks, steps.tolist(), strict=True))
-            if steps.min() < steps.max():
-                from_a_live_rank(
-                    lambda: max(self._context.members.ranks, key=taken.__getitem__),
-                    self._take_all_from,
-                )
+            self._copy_from_the_best(self._counters["steps"])
+            self._has_stepped = None
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key. It does not communicate."""
         own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
-        own["ranks"] = self._ranks_in_state
+        own["ranks"], own["rank"] = self._ranks_in_state, self._context.rank
         own["trained"] = [id(each) in self._trained for each in self._all_parameters()]
         if isinstance(self._mailboxes, Shares):
             own["weights"] = self._mailboxes.weights
-        return {**self.optimizer.state_dict(), WRAPPER_KEY: own}
+        if self._rule.remembers_parameters:
+            own["samples"] = self._detector.state_dict(self._all_parameters())
+        if self._has_missed_update:
+            own["missed_update"] = True
+        return combine_state(self.optimizer.state_dict(), own)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes a plain optimizer's, and then starts from round 0."""
-        inner = dict(state_dict)
-        own = inner.pop(WRAPPER_KEY, {})
+        inner, own = split_state(state_dict)
         if own.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError("this state is from a newer bluefog_lite: upgrade to load it")
         gossips = [group.get("gossip", True) for group in self.optimizer.param_groups]
@@ -114,7 +154,9 @@ class Wrapper(GradientSync):
             if not gossip:
                 group.setdefault("gossip", False)
         self._counters = {key: own.get(key, 0) for key in self._counters}
-        self._rule_state = copy.deepcopy(own.get("rule", {}))
+        self._load_rule_state(own)
+        self._detector.load_state_dict(own.get("samples", {}), self._all_parameters())
+        self._has_missed_update, self._has_stepped = own.get("missed_update", False), None
         self._ranks_in_state = own.get("ranks", len(self._context.members.ranks))
         flagged = zip(self._all_parameters(), own.get("trained", ()), strict=False)
         self._trained.update(id(parameter) for parameter, is_trained in flagged if is_trained)
@@ -122,6 +164,19 @@ class Wrapper(GradientSync):
             self._started = [Void(correction) for correction in self._started]
         if isinstance(self._mailboxes, Shares):
             self._mailboxes.weights = own.get("weights", [])
+
+    def _load_rule_state(self, own: dict[str, Any]) -> None:
+        state, rank = own.get("rule", {}), self._context.rank
+        if state and own.get("rank", rank) != rank and not self._rule._can_miss_a_round:
+            warnings.warn(
+                f"rank {rank} is loading the optimizer state of rank {own['rank']}, but this "
+                "algorithm is only right if each rank gets its own. Use bf.save_checkpoint, or "
+                "save each rank's state under a key of its own.",
+                stacklevel=3,
+            )
+        if state is not self._rule_state:  # `broadcast_optimizer_state` hands it back unchanged
+            self._failure = None
+        self._rule_state = copy.deepcopy(state)
 
     def _route(self) -> Route | None:
         return None
@@ -153,7 +208,7 @@ class Wrapper(GradientSync):
     def _is_training(self, module: torch.nn.Module) -> bool:
         is_live = slot.get().context is self._context  # not after a shutdown, or in a forked child
         is_repeat = is_in_backward()  # as under activation checkpointing
-        is_aside = is_repeat or self._context.is_averaging
+        is_aside = is_repeat or self._context.is_averaging or self._failure is not None
         return module.training and torch.is_grad_enabled() and is_live and not is_aside
 
     def _on_forward(self, module: torch.nn.Module) -> None:
@@ -162,20 +217,57 @@ class Wrapper(GradientSync):
             if self._rule.overlaps and self._is_due(pass_is_coming=True):
                 self._started = self._start(parameters)
         if self._averager.is_under_way and self._is_training(module):  # a backward pass has raised
-            self._averager.finish(discard=True)
+            self._discard_failed_pass()
 
     def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> list[Correction]:
+        self._has_begun_round = True
         route = self._pull_route() if pull else self._route()
-        return [] if route is None else [route(self._name, each) for each in self._buckets(tensors)]
+        started: list[Correction] = []
+        if route is None:
+            return started
+        try:
+            for bucket in self._buckets(tensors):
+                bucket.was_finite = None
+                started.append(route(self._name, bucket))
+                # A route that takes a snapshot has checked the values on the way.
+                if not (bucket.gather(None) if bucket.was_finite is None else bucket.was_finite):
+                    self._record_nonfinite(self._counters["steps"] + 1, self._parameters())
+        except BaseException:
+            for correction in started:
+                correction.cancel()
+            raise
+        return started
 
-    def _step(self, is_due: bool, adapt: Closure | None, has_closure: bool = False) -> Any:
+    def _nonfinite_parameters(self) -> list[torch.Tensor]:
+        return [each for each in self._parameters() if has_nonfinite(each.detach())]
+
+    def _record_nonfinite(self, step: int, suspects: list[torch.Tensor]) -> None:
+        if not self._nonfinite.knows_origin:
+            culprit = next((each for each in suspects if has_nonfinite(each.detach())), None)
+            named = shared_tensors(self._modules, self._context, extra=self._parameters())
+            for name in [name for name, tensor in named.items() if tensor is culprit]:
+                self._nonfinite.record(step, name)
+        self._nonfinite.inform_peers()
+
+    def _step(
+        self,
+        is_due: bool,
+        adapt: Closure | None,
+        errors: list[Exception],
+        has_closure: bool = False,
+    ) -> Any:
+        """Run the rule. What the inner optimizer raises is added to `errors`."""
         self._join.announce(self._number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
         if self._ranks_in_state != len(self._context.members.ranks):
             self._ranks_in_state = len(self._context.members.ranks)
             self._rule.restart(self._rule_state)
         started, self._started = self._started, []  # a closure's passes start nothing
+        self._has_begun_round = bool(started)
+        step, counts = None, True
         try:
             parameters = self._parameters()
+            if self._rule.remembers_parameters:
+                self._detector.before_step(self._all_parameters())
             if is_due and self._rule.overlaps and not started:  # no hook has fired
                 started = self._start(parameters)
             if adapt and not is_due and isinstance(self._mailboxes, Shares):
@@ -189,13 +281,25 @@ class Wrapper(GradientSync):
                 adapt,
                 has_closure,
                 self._is_additive(),
+                self._detector.replaced if self._rule.remembers_parameters else None,
+                errors,
             )
             with torch.no_grad():
                 self._rule.step(step) if parameters else step.adapt()
                 step.finish()
+        except BaseException as error:
+            counts = self._has_begun_round or not is_due  # else the peers still wait in this round
+            if step is not None:
+                step.cancel()
+                if not self._rule._can_miss_a_round:
+                    self._failure = f"an earlier step broke off halfway, with {error!r}"
+            raise
         finally:
             self._started, self._has_mean_gradients = None, False
-            self._count_step(is_due)
+            if self._rule.remembers_parameters:
+                self._detector.after_step(self._all_parameters())
+            if counts:
+                self._count_step(is_due)
         return step.loss
 
     def _count_step(self, has_communicated: bool) -> None:
@@ -204,24 +308,22 @@ class Wrapper(GradientSync):
 
     def _follow(self, event: Event) -> None:
         """Does its part in what the ranks that still have batches do."""
-        if event is Event.GRADIENTS:
-            self.zero_grad()
-            self._average_gradients()
-            self.zero_grad()
-            self._has_mean_gradients = False
-        elif event in (Event.LOSS, Event.OVERFLOW):
-            self._mean_of(event, 0.0)
-        elif not self._rule.averages_gradients:
-            self._step(event is Event.MIXING_STEP, adapt=None)
+        if self._rule.averages_gradients:
+            self._follow_gradients(event)
+        else:
+            self._step(event is Event.MIXING_STEP, adapt=None, errors=[])
 
     def _before_checkpoint(self, is_loading: bool) -> None:
         """All ranks call it. Afterwards nothing of the models that they have now is in flight."""
         self._settle(consume=True)
-        is_started = torch.tensor(int(bool(self._started)), device="cpu")
-        if is_loading and allreduce(is_started, average=False):
+        mine = torch.tensor([bool(self._started), bool(self._failure)], device="cpu")
+        have_started, have_failed = allreduce(mine.long(), average=False).tolist()
+        if is_loading and have_started:
             started, self._started = self._started or self._start(self._parameters()), None
             for correction in started:
                 correction.discard()
+        if have_failed:  # the ranks' states no longer fit together, and must not be saved so
+            self._rule.restart(self._rule_state)
 
     def _in_flight(self) -> list[torch.Tensor]:
         """The parameters of which a share may be on its way between ranks."""
@@ -236,5 +338,8 @@ class Wrapper(GradientSync):
         if not isinstance(self._mailboxes, Shares) or not self._mailboxes.is_open:
             return []
         buckets = self._buckets(self._parameters())
+        self._detector.check(self._all_parameters())
         weights = self._mailboxes.settle(buckets, consume)
+        if consume:
+            self._detector.after_step(self._all_parameters())
         return [(bucket.tensors, weight) for bucket, weight in zip(buckets, weights, strict=True)]

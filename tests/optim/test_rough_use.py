@@ -106,6 +106,7 @@ def test_weights_that_are_tied_through_their_memory_are_mixed_once(algorithm):
 
 
 @pytest.mark.parametrize("ranks_that_look", [[0], [0, 1, 2, 3]])
+@pytest.mark.filterwarnings("ignore:NaN or infinity first appeared")
 def test_a_pass_before_loading_or_in_the_averaged_model_leaves_no_trace(tmp_path, ranks_that_look):
     def main(looks):
         model = network(bf.rank())
@@ -124,6 +125,7 @@ def test_a_pass_before_loading_or_in_the_averaged_model_leaves_no_trace(tmp_path
     same(bf.simulate(lambda: main(True), 4), bf.simulate(lambda: main(False), 4))
 
 
+@pytest.mark.filterwarnings("ignore:NaN or infinity first appeared")
 def test_loading_a_state_after_a_pass_on_nan_weights():
     def main():
         model = network()

@@ -11,6 +11,8 @@ class AsyncPushSum(UpdateRule):
     overlaps = True  # the snapshot tells this rank's step from the user's own edits
     default_topology = "exponential"
     refuses = ("hierarchical", "global_average_every", "compression")
+    remembers_parameters = True  # in the shares that wait in its windows
+    _can_miss_a_round = True
 
     def step(self, step: Step) -> None:
         step.adapt()

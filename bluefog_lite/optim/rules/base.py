@@ -35,6 +35,13 @@ class Step(Protocol):
         """False in a local step."""
 
     @property
+    def replaced(self) -> list[bool]:
+        """For each parameter, whether the script has loaded other values since the last step.
+
+        It needs the rule's `remembers_parameters`. Ranks may get different answers.
+        """
+
+    @property
     def is_additive(self) -> bool:
         """Whether `adapt` is known to add a change that does not depend on X: no weight decay."""
 
@@ -44,7 +51,10 @@ class Step(Protocol):
         """A tensor for each parameter, kept in `state`. A new one is `start(parameter)`."""
 
     def adapt(self, gradients: Sequence[torch.Tensor] | None = None) -> None:
-        """The inner optimizer's step, on G or on these; unless this rank has no usable gradient."""
+        """The inner optimizer's step, on G or on these; unless this rank has no usable gradient.
+
+        If that step raises, the rule goes on without it, and `optimizer.step()` raises at its end.
+        """
 
     def combine(self) -> None:
         """X ← X + (W − I)S, where S is X as it was when the training pass began."""
@@ -64,6 +74,11 @@ class UpdateRule(ABC):
 
     averages_gradients = False
     """Set it to have the gradients averaged over all ranks when the backward pass ends."""
+
+    remembers_parameters = False
+    """Set it if the state holds older parameters, and then look at `Step.replaced` in each step."""
+
+    _can_miss_a_round = False  # no state has to stay consistent with the other ranks' state
 
     default_topology = "base2"
 
@@ -89,6 +104,18 @@ class UpdateRule(ABC):
     @abstractmethod
     def step(self, step: Step) -> None:
         """Runs without autograd."""
+
+
+def wide_buffers(
+    step: Step, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
+) -> list[torch.Tensor]:
+    """Like `Step.buffers`, but in float32 or wider, since 16 bits would round small terms away."""
+    buffers = step.buffers(name, start)
+    if all(each.element_size() > 2 for each in buffers):
+        return buffers
+    kept = step.state[name]
+    kept.update({key: x.to(torch.promote_types(x.dtype, torch.float32)) for key, x in kept.items()})
+    return step.buffers(name, start)
 
 
 def require_dense_first_order(rule: UpdateRule, optimizer: torch.optim.Optimizer) -> None:

@@ -7,7 +7,7 @@ C cancels what is each rank's own in its gradient. The inner optimizer's step st
 
 import torch
 
-from bluefog_lite.optim.rules.base import EVERY_OPTION, Step, UpdateRule
+from bluefog_lite.optim.rules.base import EVERY_OPTION, Step, UpdateRule, wide_buffers
 
 
 class ExactDiffusion(UpdateRule):
@@ -16,7 +16,7 @@ class ExactDiffusion(UpdateRule):
     refuses = EVERY_OPTION
 
     def step(self, step: Step) -> None:
-        corrections = step.buffers("correction")
+        corrections = wide_buffers(step, "correction")
         rates = step.buffers("rate", lambda _: torch.zeros((), dtype=torch.float64, device="cpu"))
         step.adapt()
         for x, c, last, group in zip(step.parameters, corrections, rates, step.groups, strict=True):

@@ -8,7 +8,7 @@ what all ranks have in common, and not each rank's own gradient.
 
 import torch
 
-from bluefog_lite.optim.rules.base import Step, UpdateRule, require_dense_first_order
+from bluefog_lite.optim.rules.base import Step, UpdateRule, require_dense_first_order, wide_buffers
 
 
 class GradientTracking(UpdateRule):
@@ -19,7 +19,7 @@ class GradientTracking(UpdateRule):
         require_dense_first_order(self, optimizer)
 
     def step(self, step: Step) -> None:
-        tracked, gradients = step.buffers("tracked"), step.gradients  # Y − G between steps
+        tracked, gradients = wide_buffers(step, "tracked"), step.gradients  # Y − G between steps
         torch._foreach_add_(tracked, gradients)
         step.adapt(tracked)
         step.mix_([*step.parameters, *tracked])

@@ -7,7 +7,7 @@ The inner optimizer gets Y in place of G.
 
 import torch
 
-from bluefog_lite.optim.rules.base import Step, require_dense_first_order
+from bluefog_lite.optim.rules.base import Step, require_dense_first_order, wide_buffers
 from bluefog_lite.optim.rules.push_sum import PushSum, push
 
 
@@ -16,7 +16,7 @@ class PushDIGing(PushSum):
         require_dense_first_order(self, optimizer)
 
     def step(self, step: Step) -> None:
-        tracked, gradients = step.buffers("tracked"), step.gradients  # Y − G between steps
+        tracked, gradients = wide_buffers(step, "tracked"), step.gradients  # Y − G between steps
         torch._foreach_add_(tracked, gradients)
         push(step, tracked)
         torch._foreach_sub_(tracked, gradients)

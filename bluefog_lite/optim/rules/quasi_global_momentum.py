@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from bluefog_lite.optim.rules.base import Step
+from bluefog_lite.optim.rules.base import Step, wide_buffers
 from bluefog_lite.optim.rules.momentum import MomentumRule
 from bluefog_lite.topology import Schedule
 
@@ -30,7 +30,7 @@ class QuasiGlobalMomentum(MomentumRule):
             )
 
     def step(self, step: Step) -> None:
-        momenta, betas = step.buffers("momentum"), self._betas(step.groups)
+        momenta, betas = wide_buffers(step, "momentum"), self._betas(step.groups)
         before = [x.clone() for x in step.parameters]
         terms = zip(step.gradients, momenta, betas, strict=True)
         self._adapt_plainly(step, [g.add(m, alpha=beta) for g, m, beta in terms])
@@ -39,7 +39,7 @@ class QuasiGlobalMomentum(MomentumRule):
             step.parameters, before, momenta, betas, step.groups, strict=True
         ):
             if rate := float(group["lr"]):
-                m.lerp_(old.sub_(x).div_(rate), 1 - beta)
+                m.lerp_(old.to(m.dtype).sub_(x).div_(rate), 1 - beta)
 
 
 @lru_cache(maxsize=8)

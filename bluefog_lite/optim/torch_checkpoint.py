@@ -1,0 +1,53 @@
+"""Keeps the wrapper's state through `torch.distributed.checkpoint`.
+
+That package keeps only "state" and "param_groups" of an optimizer's state dict, and loads only the
+entries that a new optimizer already has. It treats a tuple as one entry, so our state travels in a
+tuple in the first parameter group. It also calls `step()` at a rate of zero to create the inner
+optimizer's state, which must not count as a round. It offers no hook for either, so the wrapper
+looks at who is calling.
+"""
+
+import inspect
+import warnings
+from traceback import walk_stack
+from typing import Any
+
+import torch
+
+from bluefog_lite.ops.parameters import WRAPPER_KEY
+
+
+def is_initializing_step(optimizer: torch.optim.Optimizer) -> bool:
+    rate = optimizer.param_groups[0].get("lr", 0)
+    is_on_a_gpu = isinstance(rate, torch.Tensor) and not rate.is_cpu
+    return not (is_on_a_gpu or rate) and _is_caller()
+
+
+def combine_state(inner: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Return the inner optimizer's state dict with the wrapper's state added."""
+    if not _is_caller():
+        return {**inner, WRAPPER_KEY: own}
+    first, *others = inner["param_groups"]
+    return {**inner, "param_groups": [{**first, WRAPPER_KEY: (own,)}, *others]}
+
+
+def split_state(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Undo `combine_state`. The wrapper's part of a plain optimizer's state dict is empty."""
+    inner = dict(state)
+    own = inner.pop(WRAPPER_KEY, {})
+    groups = inner.get("param_groups")
+    if groups and WRAPPER_KEY in groups[0]:
+        inner["param_groups"] = [dict(groups[0]), *groups[1:]]
+        (own,) = inner["param_groups"][0].pop(WRAPPER_KEY)
+    if not own and _is_caller():
+        warnings.warn(
+            "this state has only the inner optimizer's part, so gossip starts again from round 0. "
+            "Save it from the distributed optimizer, without flatten_optimizer_state_dict.",
+            stacklevel=3,
+        )
+    return inner, own
+
+
+def _is_caller() -> bool:
+    names = (frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe()))
+    return any(str(name).startswith("torch.distributed.checkpoint") for name in names)

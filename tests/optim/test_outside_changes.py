@@ -1,0 +1,231 @@
+"""Weights that are loaded in mid-run, unequal replicas and machines, 16 bits, and NaN."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import bluefog_lite as bf
+from tests.optim.test_modern_rules import CASES, nesterov, wrapped
+from tests.optim.test_rules import Quadratic
+from tests.support.data import close, of_all, of_rank, same
+from tests.support.everywhere import on_real_ranks
+from tests.support.training import batch, network, sgd, train
+
+OUTER = {"outer_optimizer": nesterov, "local_steps": 2}
+RULES = {name: options for name, (_, options) in CASES.items()}
+RULES |= {name: {"algorithm": name} for name in ("awc", "atc", "async_push_sum")}
+# These remember past gradients, which go on moving any weights as the inner momentum does.
+FOLLOW_OLD_GRADIENTS = (
+    *("exact_diffusion", "gradient_tracking", "push_diging", "quasi_global", "decentlam"),
+)
+
+
+def descend(model, optimizer, steps, after_step=None):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model().backward()
+        optimizer.step()
+        if after_step:
+            after_step()
+
+
+def overwrite(model, values):
+    for part, new in zip(model.parts, values.tensor_split(3), strict=True):
+        part.data.copy_(new)
+
+
+@pytest.mark.parametrize("steps_before", [4, 5])
+@pytest.mark.parametrize("change", ["far", "near"])
+def test_loaded_weights_stay(steps_before, change):
+    def main():
+        for name, options in RULES.items():
+            model = Quadratic(1000)
+            optimizer = wrapped(model, options)
+            descend(model, optimizer, steps_before)
+            loaded = bf.allreduce(model.x().detach()) + (1e-3 if change == "near" else 1000)
+            overwrite(model, loaded)
+            bf.barrier()
+            close(torch.cat(list(bf.averaged_state_dict(model).values())), loaded)
+            optimizer.zero_grad()
+            if name in FOLLOW_OLD_GRADIENTS:
+                optimizer.param_groups[0]["lr"] = 0
+            for _ in range(6):
+                optimizer.step()
+                assert (model.x() - loaded).abs().max() < 1e-9, name
+
+    bf.simulate(main, 4)
+
+
+def test_a_load_is_noticed_across_a_checkpoint_and_touches_only_its_own_parameter(tmp_path):
+    def main(loads):
+        model = Quadratic(30)
+        optimizer = wrapped(model, OUTER)
+        descend(model, optimizer, 5)
+        if loads:
+            model.parts[0].data.fill_(1)
+        bf.save_checkpoint(tmp_path, model, optimizer)
+        optimizer = wrapped(model, OUTER)
+        bf.load_checkpoint(tmp_path, model, optimizer)
+        for _ in range(3):
+            optimizer.zero_grad(), optimizer.step()
+        return model.x().detach()
+
+    loaded, untouched = (bf.simulate(lambda loads=loads: main(loads), 2)[0] for loads in (1, 0))
+    same(loaded, torch.cat([torch.ones(10).double(), untouched[10:]]))
+
+
+@pytest.mark.parametrize("edit", [lambda x: x.clamp(-8, 8), lambda x: x * 0.99])
+def test_an_edit_after_every_step_is_a_part_of_the_local_progress(edit):
+    def main():
+        model = Quadratic(300)
+        overwrite(model, edit(of_rank(0, 300)))
+        optimizer = wrapped(model, {**OUTER, "topology": "full"})
+        descend(model, optimizer, 12, lambda: overwrite(model, edit(model.x())))
+        return model.x().detach(), of_all(300, seed=1)
+
+    results, targets = zip(*bf.simulate(main, 2), strict=True)
+    x = anchor = edit(of_rank(0, 300))
+    velocity = 0
+    for step in range(12):
+        x = x - 0.1 * (x - targets[0])
+        if step % 2:
+            change = (anchor - x).mean(0)
+            velocity = 0.9 * velocity + change
+            x = anchor = anchor - 0.7 * (change + 0.9 * velocity)
+        x = edit(x)
+    close(torch.stack(results), x.expand(2, -1))
+
+
+def test_a_rule_of_ones_own_learns_of_replaced_parameters():
+    class Watcher(bf.UpdateRule):
+        remembers_parameters = True
+
+        def step(self, step):
+            self.seen = step.replaced
+            step.adapt()
+
+    def main():
+        model, rule = Quadratic(9), Watcher()
+        optimizer = wrapped(model, {"algorithm": rule})
+        descend(model, optimizer, 3)
+        model.load_state_dict({"parts.1": torch.zeros(3)}, strict=False)
+        for expected in ([False, True, False], [False] * 3):
+            descend(model, optimizer, 1)
+            assert rule.seen == expected
+        rule.remembers_parameters = False
+        with pytest.raises(TypeError, match="remembers_parameters"):
+            optimizer.step()
+
+    bf.simulate(main, 1)
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks_per_machine", "lost"), [(4, 3, None), (3, 2, None), (4, 2, 3), (4, 2, None)]
+)
+def test_an_outer_optimizer_on_the_full_graph_of_any_machines(size, ranks_per_machine, lost):
+    def main():
+        model = nn.ParameterList([torch.zeros(1).double()])
+        inner = torch.optim.SGD(model, lr=0.1)
+        optimizer = bf.DistributedOptimizer(
+            inner, model, topology="full", hierarchical=True, **OUTER
+        )
+        for _ in range(240):
+            model[0].grad = 2 * (model[0].detach() - bf.rank())
+            optimizer.step()
+        return model[0].item()
+
+    faults = lost and [bf.Fault("kill", lost, after_messages=40)]
+    results = bf.simulate(main, size, ranks_per_machine=ranks_per_machine, faults=faults)
+    live = [rank for rank in range(size) if rank != lost]
+    assert len({results[rank] for rank in live}) == 1
+    assert results[0] == pytest.approx(sum(live) / len(live), abs=1e-6)
+
+
+def test_only_the_change_travels_while_the_anchors_are_equal():
+    def main():
+        model, sent = Quadratic(3000), []
+        optimizer = wrapped(model, {**OUTER, "topology": "full"})
+        for round in range(5):
+            if (bf.rank(), round) == (1, 3):
+                model.parts[0].data[...] = model.parts[0].flip(0)
+            before = sum(each.bytes_sent for each in bf.stats().values())
+            descend(model, optimizer, 2)
+            sent.append((sum(each.bytes_sent for each in bf.stats().values()) - before) // 24_000)
+        return sent
+
+    assert bf.simulate(main, 2) == [[2, 1, 1, 2, 2]] * 2
+
+
+def test_small_outer_updates_add_up_on_bfloat16_parameters():
+    def main():
+        model = nn.ParameterList([torch.ones(4).bfloat16()])
+        outer = lambda tensors: torch.optim.SGD(tensors, lr=0.01, momentum=0.5)  # noqa: E731
+        inner = torch.optim.SGD(model, lr=1)
+        optimizer = bf.DistributedOptimizer(inner, model, outer_optimizer=outer)
+        for _ in range(100):
+            model[0].grad = torch.full_like(model[0], 2**-4)
+            optimizer.step()
+        assert model[0].tolist() == pytest.approx([1 - 0.01 * 2**-4 * 198] * 4, abs=2**-8)
+
+    bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("name", FOLLOW_OLD_GRADIENTS)
+def test_rules_accumulate_in_float32_for_bfloat16_parameters(name):
+    def main():
+        model = Quadratic(9).bfloat16()
+        optimizer = wrapped(model, RULES[name])
+        descend(model, optimizer, 30)
+        state = optimizer.state_dict()["bluefog"]["rule"]
+        (key,) = state.keys() & {"correction", "tracked", "momentum"}
+        assert {each.dtype for each in state[key].values()} == {torch.float32}
+        if key == "tracked":  # Y − G, whose sum over the ranks must stay zero
+            assert bf.allreduce(torch.cat(list(state[key].values()))).abs().max() < 1e-4
+
+    bf.simulate(main, 4)
+
+
+def warnings_after_a_nan_on_rank_2(options):
+    model = nn.Sequential(network(), nn.Linear(3, 5000).double())
+    optimizer = bf.DistributedOptimizer(sgd(model, 0.01), model, **options)
+    train(model, optimizer, range(3), bf.rank())
+    if bf.rank() == 2:
+        model[1].weight.data[4321, 1] = torch.nan
+    for step in range(3, 12):
+        train(model, optimizer, [step], bf.rank())
+        bf.barrier()
+
+
+@pytest.mark.parametrize("name", [*RULES, "gradient_allreduce", "hierarchical"])
+def test_the_rank_where_nan_begins_warns_once(name):
+    others = {"gradient_allreduce": {"algorithm": name}, "hierarchical": {"hierarchical": True}}
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        options = (RULES | others)[name]
+        bf.simulate(lambda: warnings_after_a_nan_on_rank_2(options), 4, ranks_per_machine=2)
+    (message,) = (str(each.message) for each in warned)
+    assert "rank 2" in message and "step 4." in message and warned[0].filename.endswith("ing.py")
+    # A rule that mixes after its update finds all that the backward pass has reached.
+    is_early = name in ("awc", "bf16", "async_push_sum", "gradient_allreduce", "hierarchical")
+    assert f"parameter {'1.weight' if is_early else '0.0.weight'}," in message
+
+
+@on_real_ranks
+def test_real_ranks_that_only_receive_nan_stay_silent():
+    for algorithm in ("awc", "atc"):
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            warnings_after_a_nan_on_rank_2({"algorithm": algorithm})
+        assert len(warned) == (bf.rank() == 2)
+
+
+def test_an_overflow_that_the_scaler_skips_is_no_nan():
+    def main():
+        model, scaler = network().float(), torch.amp.GradScaler("cpu")
+        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="gradient_allreduce")
+        scaler.scale(model(batch(0).float()).sum() * 1e38).backward()
+        scaler.step(optimizer)
+        same(model.state_dict(), network().float().state_dict())
+
+    with warnings.catch_warnings(action="error"):
+        bf.simulate(main, 2)

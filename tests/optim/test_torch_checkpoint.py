@@ -1,0 +1,114 @@
+"""Saving and resuming through torch.distributed.checkpoint."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_state_dict,
+)
+
+import bluefog_lite as bf
+from tests.optim.test_modern_rules import CASES
+from tests.support.data import same
+from tests.support.forked import Ranks
+from tests.support.training import flat, network, train
+
+
+def begin(options):
+    model, needs_sgd = network(bf.rank()), "algorithm" in options and "topology" in options
+    needs_sgd |= isinstance(options.get("algorithm"), bf.UpdateRule)
+    inner = (torch.optim.SGD if needs_sgd else torch.optim.AdamW)(model.parameters(), lr=0.01)
+    optimizer = bf.DistributedOptimizer(inner, model, broadcast=False, **options)
+    return model, optimizer
+
+
+def uninterrupted(options):
+    model, optimizer = begin(options)
+    train(model, optimizer, range(7), bf.rank())
+    return flat(model)
+
+
+def restore(model, optimizer, state, **options):
+    set_state_dict(
+        model, optimizer, model_state_dict=state[0], optim_state_dict=state[1], **options
+    )
+
+
+def test_resuming_equals_not_stopping():
+    def main():
+        for options in [{}, {"local_steps": 2}, *(options for _, options in CASES.values())]:
+            model, optimizer = begin(options)
+            train(model, optimizer, range(3), bf.rank())
+            optimizer.zero_grad()
+            if bf.rank() == 0:  # nothing in it communicates
+                get_state_dict(model, optimizer)
+            state = copy.deepcopy(get_state_dict(model, optimizer))
+            model, optimizer = begin(options)
+            scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1)  # it wraps `step`
+            restore(model, optimizer, state)
+            train(model, scheduler.optimizer, range(3, 7), bf.rank())
+            same(flat(model), uninterrupted(options))
+            assert "bluefog" not in optimizer.param_groups[0]
+
+    with warnings.catch_warnings(action="error"):
+        bf.simulate(main, 4)
+
+
+def test_state_that_cannot_be_right_gets_a_warning():
+    states, flattened = {}, StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def load_rank_0s():
+        model, optimizer = begin({"algorithm": "gradient_tracking"})
+        train(model, optimizer, [0], bf.rank())
+        states[bf.rank()] = get_state_dict(model, optimizer)
+        bf.barrier()
+        restore(model, optimizer, states[0])
+
+    def load_flattened():
+        parts = begin({})
+        restore(*parts, get_state_dict(*parts, options=flattened), options=flattened)
+
+    with pytest.warns(match="rank 1 is loading the optimizer state of rank 0"):
+        bf.simulate(load_rank_0s, 2)
+    with pytest.warns(match="starts again from round 0"):
+        bf.simulate(load_flattened, 1)
+
+
+class ThroughFiles:
+    """The manual's recipe, on real ranks."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self):
+        dist.init_process_group("gloo", f"file://{self.folder}/store", rank=bf.rank(), world_size=2)
+        key = f"rank{bf.rank()}"
+        for index, name in enumerate(["gradient_tracking", "diloco", "sign"]):
+            options, folder = CASES[name][1], self.folder / name
+            model, optimizer = begin(options)
+            train(model, optimizer, range(3), bf.rank())
+            state = {key: list(get_state_dict(model, optimizer))}
+            if index:
+                dcp.save(state, checkpoint_id=folder)
+            else:
+                dcp.async_save(state, checkpoint_id=folder).result()
+            model, optimizer = begin(options)
+            state = {key: list(get_state_dict(model, optimizer))}
+            dcp.load(state, checkpoint_id=folder)
+            restore(model, optimizer, state[key])
+            train(model, optimizer, range(3, 7), bf.rank())
+            same(flat(model), uninterrupted(options))
+        dist.destroy_process_group()
+        return "resumed"
+
+
+def test_each_rank_saves_and_loads_under_its_own_key(tmp_path):
+    variables, place = {"GLOO_SOCKET_IFNAME": "lo"}, f"file://{tmp_path}/rendezvous"
+    with Ranks(ThroughFiles(tmp_path), 2, variables=variables, rendezvous=place) as ranks:
+        assert ranks.outcomes([0, 1]) == ["resumed"] * 2

@@ -1,0 +1,150 @@
+"""Every synchronous rule as a dense equation, in which row i belongs to rank i.
+
+A rank may lack a gradient, miss its update or have other weights loaded in any step.
+"""
+
+from dataclasses import dataclass
+
+import networkx as nx
+import numpy as np
+import torch
+
+import bluefog_lite as bf
+
+MOMENTUM, OUTER_RATE, OUTER_MOMENTUM = 0.5, 0.7, 0.9
+
+
+def nesterov(parameters):
+    return torch.optim.SGD(parameters, lr=OUTER_RATE, momentum=OUTER_MOMENTUM, nesterov=True)
+
+
+def unbalanced(size):
+    """A directed ring, in which rank 0 also sends to all others."""
+    ring = [(rank, (rank + 1) % size) for rank in range(size)]
+    return nx.DiGraph(ring + [(0, rank) for rank in range(1, size)])
+
+
+@dataclass
+class Inputs:
+    """One step. All but `gradients` are columns, with an entry for each rank."""
+
+    gradients: torch.Tensor  # zero where a rank has none
+    rates: torch.Tensor
+    has_gradient: torch.Tensor
+    updates: torch.Tensor  # False where the inner optimizer does not run
+    is_replaced: torch.Tensor
+
+
+class Dense:
+    def __init__(self, x, options, machines):
+        self.x, self.options, self.machines, self.steps = x, options, machines, 0
+        self.velocity, self.memory = torch.zeros_like(x), torch.zeros_like(x)
+        self.anchor, self.weights, self.last_rates = None, torch.ones_like(x[:, :1]), 0
+        self.sends_exactly = torch.zeros(len(x), 1, dtype=torch.bool)
+
+    def step(self, inputs):
+        self.inputs = inputs
+        self.round, left = divmod(self.steps, self.options.get("local_steps", 1))
+        self.communicates = left + 1 == self.options.get("local_steps", 1)
+        name, compression = self.options["algorithm"], self.options.get("compression")
+        if "outer_optimizer" in self.options:
+            name = "outer"
+        elif isinstance(compression, bf.Compressor):
+            name = "choco"
+        self.x = getattr(self, name)(self.x, inputs.gradients, self.matrix())
+        self.steps += 1
+
+    def is_global_round(self):
+        return (self.round + 1) % self.options.get("global_average_every", np.inf) == 0
+
+    def matrix(self):
+        size, topology = len(self.x), self.options.get("topology", "full")
+        if not self.communicates:
+            return torch.eye(size).double()
+        if self.is_global_round() or (topology == "full" and "outer_optimizer" in self.options):
+            return torch.full((size, size), 1 / size, dtype=torch.float64)
+        if isinstance(topology, nx.DiGraph):
+            links = nx.to_numpy_array(topology, range(size)).T + np.eye(size)
+            return torch.tensor(links / links.sum(0))
+        if not self.options.get("hierarchical"):
+            return torch.tensor(bf.topology.build(topology, size).matrix(self.round))
+        members = np.eye(max(self.machines) + 1)[self.machines]
+        sizes, identity = members.sum(0)[:, None], np.eye(members.shape[1])
+        between = bf.topology.build(topology, len(sizes)).matrix(self.round)
+        between = identity + sizes.min() / sizes * (between - identity)
+        return torch.tensor(members @ between @ (members.T / sizes))
+
+    def update(self, direction=None, momentum=MOMENTUM):
+        """What SGD subtracts. A rule that hands it a direction does so with no gradient too."""
+        runs = self.inputs.updates & (self.inputs.has_gradient | (direction is not None))
+        direction = self.inputs.gradients if direction is None else direction
+        self.velocity = torch.where(runs, momentum * self.velocity + direction, self.velocity)
+        return runs * self.inputs.rates * self.velocity
+
+    def correction(self, x, w):
+        is_halved = self.options.get("compression") == "bf16" and not self.is_global_round()
+        sent = x.bfloat16().double() if is_halved else x
+        return w @ sent - sent
+
+    def awc(self, x, g, w):
+        return x + self.correction(x, w) - self.update()
+
+    def atc(self, x, g, w):
+        x = x - self.update()
+        return x + self.correction(x, w)
+
+    def gradient_allreduce(self, x, g, w):
+        return x - self.update()
+
+    def exact_diffusion(self, x, g, w):
+        rates = self.inputs.rates
+        self.memory *= torch.where(rates < self.last_rates, rates / self.last_rates, 1)
+        self.last_rates, adapted = rates, x - self.update()
+        x = (adapted + self.memory + w @ (adapted + self.memory)) / 2
+        self.memory = x - adapted
+        return x
+
+    def gradient_tracking(self, x, g, w):
+        tracked = self.memory + g
+        self.memory = w @ tracked - g
+        return w @ (x - self.update(tracked))
+
+    def push_sum(self, x, g, w, tracked=None):
+        mass, self.weights = w @ (self.weights * x - self.update(tracked)), w @ self.weights
+        return mass / self.weights
+
+    def push_diging(self, x, g, w):
+        tracked = self.memory + g
+        self.memory = w @ tracked - g
+        return self.push_sum(x, g, w, tracked)
+
+    def quasi_global_momentum(self, x, g, w):
+        new = w @ (x - self.update(g + MOMENTUM * self.memory, momentum=0))
+        self.memory = MOMENTUM * self.memory + (1 - MOMENTUM) * (x - new) / self.inputs.rates
+        return new
+
+    def decentlam(self, x, g, w):
+        moved = x - w @ (x - self.update(momentum=0))
+        self.memory = MOMENTUM * self.memory + moved / self.inputs.rates
+        return x - self.inputs.rates * self.memory
+
+    def outer(self, x, g, w):
+        is_new = self.inputs.is_replaced
+        self.anchor = x if self.anchor is None else torch.where(is_new, x, self.anchor)
+        self.memory, x = self.memory * ~is_new, x - self.update()
+        if self.communicates:
+            change = w @ (self.anchor - x)
+            self.memory = OUTER_MOMENTUM * self.memory + change
+            x = self.anchor = w @ self.anchor - OUTER_RATE * (change + OUTER_MOMENTUM * self.memory)
+        return x
+
+    def choco(self, x, g, w):
+        compressor, x = self.options["compression"], x - self.update()
+        self.sends_exactly |= self.inputs.is_replaced
+        if not self.communicates or self.is_global_round():
+            return w @ x
+        residuals = x - self.memory
+        coarse = [compressor.decompress(compressor.compress(row), row) for row in residuals]
+        self.memory += torch.where(self.sends_exactly, residuals, torch.stack(coarse))
+        self.sends_exactly.fill_(False)
+        return x + compressor.gamma * (w @ self.memory - self.memory)
