@@ -1,6 +1,6 @@
 """Reads the hosts of a job, from `-H` or from a host file."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterable
 
@@ -28,8 +28,8 @@ def read_host_file(path: str) -> Hosts:
         raise ValueError(f"cannot read the host file {path}: {error.strerror}") from None
     if len(data) > _MOST_BYTES:
         raise ValueError(f"{path} is no host file: it has more than {_MOST_BYTES // 10**6} MB")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace").splitlines()
+    # Host names are ASCII, so a byte that does not decode can only be harmless in a comment.
+    lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
     return _parse(
         (f"{path}, line {number}", line.replace("\ufeff", "").rstrip("\x1a").partition("#")[0])
         for number, line in enumerate(lines, start=1)

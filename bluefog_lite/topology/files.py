@@ -13,7 +13,7 @@ import networkx as nx
 import numpy as np
 
 from bluefog_lite.topology.schedule import Graph, Round, Schedule, WrongSizeError
-from bluefog_lite.topology.tables import MOST_LINES, WEIGHT_NAMES, decode, read_rows
+from bluefog_lite.topology.tables import MOST_LINES, WEIGHT_NAMES, read_rows
 from bluefog_lite.topology.text_files import (
     Found,
     are_weights,
@@ -97,13 +97,24 @@ def save(topology: Any, path: PathLike) -> None:
 def _parse(data: bytes, suffix: str, name: str, rule: str | None) -> Schedule:
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         found = _from_arrays(_read_npy(data))
-    elif (text := decode(data)).lstrip().startswith("<"):
+    elif (text := _text_of(data)).lstrip().startswith("<"):
         found = [_from_graph(_read_graphml(text))]
     elif suffix == ".json" or text.lstrip().startswith(("{", "[")):
         found = _from_json(text)
     else:
         found = [_from_table(text, suffix)]
     return Schedule([_weighted(each, rule, len(found) > 1) for each in found], name)
+
+
+def _text_of(data: bytes) -> str:
+    from bs4 import UnicodeDammit
+
+    # A fixed list, because statistical detectors misread short tables that are valid UTF-8.
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
+    if "\0" in text:
+        raise ValueError("it is not text. Save a spreadsheet as CSV, and unpack an archive")
+    return text
 
 
 def _from_table(text: str, suffix: str) -> Found:

@@ -1,6 +1,5 @@
 """Reads the cells of a text table, as people and spreadsheets save one."""
 
-import codecs
 import csv
 import math
 import re
@@ -8,12 +7,6 @@ from collections import Counter
 from fractions import Fraction
 from typing import NamedTuple
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 # No pattern here may take more than linear time: a line can be megabytes long.
 _NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)")
 _COMMENT = re.compile(r'[" \t]*(%|//|```|#(?!N/A|[A-Z/0]+[!?]))')  # but #DIV/0! is a cell
@@ -30,19 +23,6 @@ MOST_LINES = 500_000
 class Row(NamedTuple):
     line: int
     cells: list[str]
-
-
-def decode(data: bytes) -> str:
-    codec = next((codec for mark, codec in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if codec == "utf-8-sig" and b"\0" in data[:2]:
-        codec = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(codec)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ValueError("it is not text. Save a spreadsheet as CSV")
-    return text
 
 
 def number(cell: str) -> float | None:

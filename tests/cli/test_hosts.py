@@ -14,6 +14,8 @@ from tests.support import jobs, parts
         b"# ours\n\n  a\tslots = 2  # caf\xe9\n\nb-1.example slots=3 max_slots=8\n",
         b"a\rb-1.example:2\ra\rb-1.example\r",
         "a slots=2\r\nb-1.example\u00a0slots=3\r\n".encode("utf-16"),
+        "a slots=2\nb-1.example slots=3\n".encode("utf-16-be"),
+        "a slots=2\nb-1.example slots=3\n".encode("utf-32"),
     ],
 )
 def test_host_files_as_people_save_them(tmp_path, content):

@@ -72,6 +72,14 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
         assert (loaded(tmp_path, saved_as(content)) == W).all(), saved_as(content)
 
 
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_names_keep_their_order_in_every_encoding(tmp_path, encoding):
+    text = "from,to,weight\n" + renamed(["Malmö", "Århus", "Évora", "Žatec"])
+    assert (loaded(tmp_path, text.replace(",", "\xa0").encode(encoding)) == W).all()
+
+
 def test_other_programs_files(tmp_path):
     graph = nx.DiGraph(W.T)
     writers = {
