@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable
 
 _MOST_BYTES = 16_000_000
-_NAME = r"(?:\w[\w.-]*@)?\w[\w.-]*"  # ssh would take a leading dash for an option
+_MOST_LINES = 500_000
+# ssh would take a leading dash for an option, and DNS allows no longer names.
+_NAME = r"(?:\w[\w.-]{0,254}@)?\w[\w.-]{0,254}"
+_MOST_WORDS = 8  # more than any entry has, so that a huge line is never split in full
 _ENTRY = re.compile(
     rf"(?P<host>{_NAME})"
     r"(?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{1,9}))?"
@@ -28,7 +31,9 @@ def read_host_file(path: str) -> Hosts:
         raise ValueError(f"cannot read the host file {path}: {error.strerror}") from None
     if len(data) > _MOST_BYTES:
         raise ValueError(f"{path} is no host file: it has more than {_MOST_BYTES // 10**6} MB")
-    # Host names are ASCII, so a byte that does not decode can only be harmless in a comment.
+    if max(data.count(b"\n"), data.count(b"\r")) > _MOST_LINES:
+        raise ValueError(f"{path} is no host file: it has more than {_MOST_LINES:,} lines")
+    # Host names are ASCII, so other bytes either lie in a comment or make their line an error.
     lines = data.decode(json.detect_encoding(data), errors="replace").splitlines()
     return _parse(
         (f"{path}, line {number}", line.replace("\ufeff", "").rstrip("\x1a").partition("#")[0])
@@ -40,7 +45,7 @@ def _parse(entries: Iterable[tuple[str, str]]) -> Hosts:
     """A host that is named again gains slots, as in the lists that schedulers write."""
     hosts: Hosts = {}
     for where, entry in entries:
-        if not (entry := " ".join(entry.split())):
+        if not (entry := " ".join(entry.split(maxsplit=_MOST_WORDS))):
             continue
         match = _ENTRY.fullmatch(entry)
         if match is None or not (slots := int(match["slots"] or 1)):

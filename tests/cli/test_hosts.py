@@ -30,6 +30,17 @@ def test_a_bad_line_is_named(tmp_path, line):
         read_host_file(str(tmp_path / "hosts"))
 
 
+@pytest.mark.parametrize(
+    ("unit", "text"),
+    [("a\n", "more than 500,000 lines"), ("a", "line 1: cannot read"), ("ab ", "line 1: cannot")],
+)
+def test_a_huge_file_is_refused_in_a_short_message(tmp_path, unit, text):
+    (tmp_path / "hosts").write_text(unit * 500_001)
+    with pytest.raises(ValueError, match=text) as caught:
+        read_host_file(str(tmp_path / "hosts"))
+    assert len(str(caught.value)) < 500
+
+
 def test_hosts_are_filled_in_order():
     hosts = parse_host_list("a:2, b:4,c")
     assert deal_ranks(hosts, 3) == {"a": 2, "b": 1}
