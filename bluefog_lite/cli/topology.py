@@ -13,6 +13,7 @@ from bluefog_lite import topology
 from bluefog_lite.cli.arguments import BYTE_UNITS, positive
 from bluefog_lite.topology import named, plots
 
+_MOST_LABELS = 16
 _TIME_UNITS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
 _RATE_UNITS = {f"{p}bit": 1000**i for i, p in enumerate(["", "k", "m", "g"])}
 
@@ -118,15 +119,23 @@ def _title(key: str, arguments: argparse.Namespace) -> str:
     return titles.get(key, key.removeprefix("is_").replace("_", " "))
 
 
+def _first_labels(labels: tuple[str, ...]) -> str:
+    shown = ", ".join(f"{rank}: {label}" for rank, label in enumerate(labels[:_MOST_LABELS]))
+    return shown + ", … (--json lists all)" * (len(labels) > _MOST_LABELS)
+
+
 def _show(arguments: argparse.Namespace) -> None:
     ((name, schedule),) = _schedules(arguments).items()
     facts = _facts(schedule, arguments)
     if arguments.json:
-        print(json.dumps({"name": name, **facts}))
+        labels = {"labels": schedule.labels} if schedule.labels else {}
+        print(json.dumps({"name": name, **facts, **labels}))
     else:
         print(name)
         for key, value in facts.items():
             print(f"  {_title(key, arguments):<24}{_text(key, value, arguments)}")
+        if schedule.labels:
+            print(f"  {'nodes by rank':<24}{_first_labels(schedule.labels)}")
     if arguments.save:
         topology.save(schedule, arguments.save)
     if arguments.plot:

@@ -1,7 +1,7 @@
 """Pictures of topologies. They load matplotlib, and open no window."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from bluefog_lite.topology.schedule import Schedule
 _FLOOR = 1e-12  # an exact zero has no place on a logarithmic axis
 _MOST_ARROWS = 600
 _MOST_CELLS = 256
+_MOST_LABELS = 64
+_LONGEST_LABEL = 16
 
 
 def plot_topology(schedule: Schedule, file: Path, dpi: int = 110) -> None:
@@ -90,12 +92,34 @@ def _draw_graph(axes: Any, schedule: Schedule) -> None:
     axes.scatter(*places.T, s=230 if is_small else 6, c="white", edgecolors="black", zorder=4)
     for rank in range(size) if is_small else ():
         axes.text(*places[rank], rank, ha="center", va="center", fontsize=8, zorder=5)
+    has_labels = schedule.labels is not None and size <= _MOST_LABELS
+    if has_labels:
+        _draw_labels(axes, schedule.labels or (), places, 11 if is_small else 4)
     if len(schedule) > 1:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     title = "links" if step == 1 else f"one in {step} links"
     title += f" of {len(shown)} of the {len(schedule)} rounds" * (len(shown) < len(schedule))
-    axes.set(aspect="equal", title=title, xlim=(-1.15, 1.15), ylim=(-1.15, 1.15))
+    reach = 1.9 if has_labels else 1.15
+    axes.set(aspect="equal", title=title, xlim=(-reach, reach), ylim=(-reach, reach))
     axes.set_axis_off()
+
+
+def _draw_labels(axes: Any, labels: Sequence[str], places: Any, gap: float) -> None:
+    """Write each node's name along its radius, `gap` points outside the circle."""
+    for label, (x, y) in zip(labels, places, strict=True):
+        is_left = x < -1e-9
+        axes.annotate(
+            label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…",
+            (x, y),
+            (gap * x, gap * y),
+            textcoords="offset points",
+            rotation=math.degrees(math.atan2(y, x)) + 180 * is_left,
+            rotation_mode="anchor",
+            ha="right" if is_left else "left",
+            va="center",
+            fontsize=6,
+            parse_math=False,
+        )
 
 
 def _draw_matrix(axes: Any, schedule: Schedule) -> None:

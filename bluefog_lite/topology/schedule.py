@@ -110,10 +110,18 @@ class Round:
 class Schedule(Sequence[Round]):
     """Mixing rounds that repeat for ever. `len` is the period; a fixed graph has period 1.
 
-    Each round is given as a weighted networkx graph, a matrix W or a `Round`.
+    Each round is given as a weighted networkx graph, a matrix W or a `Round`. `labels[rank]` is
+    the name of that rank's node, as a topology file gave it; without names, `labels` is None.
     """
 
-    def __init__(self, rounds: Iterable[Round | Graph | ArrayLike], name: str = "") -> None:
+    labels: tuple[str, ...] | None = None
+
+    def __init__(
+        self,
+        rounds: Iterable[Round | Graph | ArrayLike],
+        name: str = "",
+        labels: Iterable[str] | None = None,
+    ) -> None:
         if isinstance(rounds, nx.Graph):
             raise TypeError("a Schedule takes a list of rounds: write Schedule([graph])")
         self._rounds = tuple(_as_round(each) for each in rounds)
@@ -124,6 +132,10 @@ class Schedule(Sequence[Round]):
             raise ValueError(f"the rounds of a Schedule must have one size, but have {sizes}")
         self.size = sizes[0]
         self.name = name
+        if labels is not None:
+            self.labels = tuple(map(str, labels))
+            if len(self.labels) != self.size:
+                raise ValueError(f"{self.size} ranks cannot have {len(self.labels)} labels")
 
     def __len__(self) -> int:
         return len(self._rounds)

@@ -64,7 +64,8 @@ def weighted(graph: Graph | Schedule, rule: str = "metropolis") -> Schedule:
             "laplacian": 1/(1 + the largest degree) on all. The last two are doubly stochastic.
     """
     rounds = graph if isinstance(graph, Schedule) else [Round.from_graph(graph, weighted=False)]
-    return Schedule([weighted_round(each.size, links_of(each), rule) for each in rounds], rule)
+    reweighted = [weighted_round(each.size, links_of(each), rule) for each in rounds]
+    return Schedule(reweighted, rule, graph.labels if isinstance(graph, Schedule) else None)
 
 
 def two_level(within: Graph | Schedule, between: Graph | Schedule) -> Schedule:
