@@ -44,6 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add = command.add_argument
         add("-n", type=positive, help="ranks; a file has its own number")
         add("--weights", metavar="RULE", help="in place of its own: metropolis, uniform, …")
+        way = command.add_mutually_exclusive_group().add_argument
+        flag: dict[str, Any] = {"dest": "directed", "action": "store_const"}
+        way("--directed", const=True, help="each line of an edge list is one direction", **flag)
+        way("--undirected", const=False, help="a file's links go both ways", **flag)
         add("--seed", type=int, default=0, help="for random topologies")
         add("--error", type=float, default=1e-6, help="to count the rounds to (default: 1e-6)")
         add("--model-size", type=size, metavar="BYTES", help="without it, bytes count models")
@@ -78,7 +82,7 @@ def _list(arguments: argparse.Namespace) -> None:
 def _schedules(arguments: argparse.Namespace) -> dict[str, topology.Schedule]:
     def find(name: str, n: int | None) -> topology.Schedule:
         if named.is_path(name):
-            return topology.load(name, n, weights=arguments.weights)
+            return topology.load(name, n, weights=arguments.weights, directed=arguments.directed)
         if name == "two_level" and arguments.ranks_per_machine > 1:
             name += f":{arguments.ranks_per_machine}"
         if n is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bluefog_lite.topology.schedule import Edge
 
-_MOST_EDGES = 20_000_000
+MOST_EDGES = 20_000_000
 
 
 def whole_number(argument: str, value: Any, least: int, most: int | None = None) -> int:
@@ -34,7 +34,7 @@ def powers_below(limit: int, base: int) -> list[int]:
 def circulant(size: int, offsets: Iterable[int]) -> Iterator[Edge]:
     """Each rank sends to rank + offset, and takes the plain mean of itself and what it gets."""
     distinct = sorted({0, *(offset % size for offset in offsets)})
-    if size * len(distinct) > _MOST_EDGES:
+    if size * len(distinct) > MOST_EDGES:
         raise ValueError(f"{size:,} ranks of the degree {len(distinct) - 1:,} have too many links")
     for rank in range(size):
         for offset in distinct:

@@ -76,8 +76,9 @@ def _draw_graph(axes: Any, schedule: Schedule) -> None:
     size, shown = schedule.size, schedule[:4]
     angles = np.pi / 2 - 2 * np.pi * np.arange(size) / size
     places = np.c_[np.cos(angles), np.sin(angles)]
+    labels = schedule.labels if size <= _MOST_LABELS else None
     is_small, step = (
-        size <= 32,
+        size <= (24 if labels else 32),  # labels leave less room for the circle
         max(1, sum(len(each.arrays()[0]) for each in shown) // _MOST_ARROWS),
     )
     for turn, each in enumerate(shown):
@@ -92,14 +93,13 @@ def _draw_graph(axes: Any, schedule: Schedule) -> None:
     axes.scatter(*places.T, s=230 if is_small else 6, c="white", edgecolors="black", zorder=4)
     for rank in range(size) if is_small else ():
         axes.text(*places[rank], rank, ha="center", va="center", fontsize=8, zorder=5)
-    has_labels = schedule.labels is not None and size <= _MOST_LABELS
-    if has_labels:
-        _draw_labels(axes, schedule.labels or (), places, 11 if is_small else 4)
+    if labels:
+        _draw_labels(axes, labels, places, 11 if is_small else 4)
     if len(schedule) > 1:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     title = "links" if step == 1 else f"one in {step} links"
     title += f" of {len(shown)} of the {len(schedule)} rounds" * (len(shown) < len(schedule))
-    reach = 1.9 if has_labels else 1.15
+    reach = 1.2 + 0.045 * min(max(map(len, labels)), _LONGEST_LABEL) if labels else 1.15
     axes.set(aspect="equal", title=title, xlim=(-reach, reach), ylim=(-reach, reach))
     axes.set_axis_off()
 

@@ -1,58 +1,79 @@
-"""Makes edges of a table: an edge list, or a matrix."""
+"""Makes a graph of a text table, which is either an edge list or a matrix."""
 
-import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
 
-from bluefog_lite.topology.schedule import Edge
-from bluefog_lite.topology.tables import Row, named_columns, number
+import numpy as np
 
-MOST_NODES = 100_000
-
-
-@dataclass
-class Found:
-    """What a file says, before any weights are filled in."""
-
-    size: int
-    edges: list[Edge]
-    has_weights: bool
-    is_matrix: bool = False
-    places: dict[int, str] = field(default_factory=dict)  # where a rank's row is, for messages
+from bluefog_lite.topology.edge_lists import ends_in_measurements, has_gaps, read_edge_list
+from bluefog_lite.topology.file_graph import (
+    FileGraph,
+    checked_weight,
+)
+from bluefog_lite.topology.tables import (
+    Row,
+    named_columns,
+    number,
+    read_rows,
+    whole,
+)
 
 
-def checked_weight(place: str, given: object) -> float:
-    weight = number(str(given))
-    if weight is None:
-        raise ValueError(f"{place}: {given!r} is not a number" if given else f"{place} is empty")
-    if not 0 <= weight < math.inf:
-        fault = "negative" if weight < 0 else "not finite"
-        raise ValueError(f"{place}: the weight {given} is {fault}")
-    return weight
+def read_table(text: str, kind: str | None, rule: str | None, directed: bool | None) -> FileGraph:
+    """Read a table as the `kind` that its suffix suggests, unless a comment says otherwise."""
+    rows, counts, comments = read_rows(text)
+    kind = next((each for each in ("matrix", "edges") if each in comments), kind)
+    nodes = whole(counts[0].cells[0]) if counts else None
+    if kind is None and nodes and min(len(rows), len(rows[-1].cells)) < nodes:
+        kind = "edges" if len(rows[-1].cells) <= 3 else None
+    graph = _from_rows(rows, kind, rule)
+    if nodes not in (None, graph.size):
+        raise ValueError(
+            f"line {counts[0].line} says that there are {nodes} nodes, but {graph.size} follow. "
+            "List a node that has no links as an edge to itself"
+        )
+    if counts[1:] and whole(counts[1].cells[0]) not in (len(rows), len(rows) - 1):  # or a header
+        raise ValueError(
+            f"line {counts[1].line} says that there are {counts[1].cells[0]} edges, "
+            f"but {len(rows)} lines follow"
+        )
+    if directed is None and _is_undirected(graph, text.lower(), has_count=bool(counts)):
+        return graph.both_ways(rule)
+    return graph
 
 
-def number_nodes(labels: Iterable[str], are_declared: bool = False) -> dict[str, int]:
-    """Numbers may count from 0 or from 1. Names are sorted, with node2 before node10."""
-    distinct = set(labels)
-    if len(distinct) > MOST_NODES:
-        raise ValueError(f"it has more than {MOST_NODES:,} nodes")
-    values = {label: value for label in distinct if (value := _whole(label)) is not None}
-    if len(values) < len(distinct) or are_declared:
-        order = sorted(distinct, key=lambda s: [p.zfill(20) for p in re.split(r"(\d+)", s)])
-        return {label: rank for rank, label in enumerate(order)}
-    present = set(values.values())
-    first = 0 if 0 in present else 1
-    if missing := set(range(first, first + len(present))) - present:
-        raise ValueError(f"the nodes go up to {max(present)}, but {min(missing)} is in no edge")
-    return {label: value - first for label, value in values.items()}
+def _is_undirected(graph: FileGraph, text: str, has_count: bool) -> bool:
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    words = set(re.findall(r"(?<![a-z])(?:un)?directed", text)) if "directed" in text else set()
+    if len(words) > 1:
+        raise ValueError(
+            "it says both 'directed' and 'undirected'. Settle it with "
+            "topology.load(path, directed=True or False), or --directed or --undirected"
+        )
+    if words or graph.row_lines:
+        return "undirected" in words
+    is_link = graph.senders != graph.receivers
+    ends = graph.senders[is_link], graph.receivers[is_link]
+    links = coo_array((np.ones(len(ends[0])), ends), shape=(graph.size, graph.size)).tocsr()
+    if connected_components(links, connection="strong")[0] == 1:
+        return False
+    if has_count and not links.multiply(links.T).nnz:  # this layout lists each link once
+        return True
+    if connected_components(links, connection="weak")[0] > 1:
+        return False
+    raise ValueError(
+        "an edge goes from its first node to its second, and so some nodes never reach others. "
+        "If the edges go both ways, add a first line '# undirected'; if not, '# directed'. "
+        "topology.load(path, directed=False or True), --undirected and --directed do the same"
+    )
 
 
-def from_rows(rows: list[Row], kind: str | None) -> Found:
+def _from_rows(rows: list[Row], kind: str | None, rule: str | None) -> FileGraph:
     """Only a table of two or three columns can be either kind."""
     columns = named_columns(rows[0].cells, rows[1:])
-    if kind == "edges" or (kind is None and columns):
-        return _edge_list(rows, columns)
+    if kind == "edges" or (kind is None and (columns or ends_in_measurements(rows))):
+        return read_edge_list(rows, columns, rule)
     width = max(len(row.cells) for row in rows[-3:])
     usual = sorted(len(row.cells) for row in rows)[len(rows) // 2]
     if kind == "matrix" or (min(width, usual) > 3 and len(rows) <= 2 * width):
@@ -63,20 +84,29 @@ def from_rows(rows: list[Row], kind: str | None) -> Found:
         is_squarish = abs(len(rows) - width) <= 1 and len(rows) <= 4
         if is_squarish and any(_is_fraction(cell) for row in rows for cell in row.cells[:2]):
             raise
-        return _edge_list(rows, None)
+        return read_edge_list(rows, None, rule)
     try:
-        edges = _edge_list(rows, None)
+        edges = read_edge_list(rows, None, None)
     except ValueError:
         return matrix
-    sums = [sum(w for _, v, w in matrix.edges if v == rank) for rank in range(matrix.size)]
-    cells = {(u, v): weight for u, v, weight in matrix.edges}
-    is_regular = all(cells.get((v, u)) == w for (u, v), w in cells.items()) or all(
-        u != v for u, v in cells
-    )
-    is_regular = is_regular and matrix.size == len(rows)
-    if matrix.has_weights and not is_regular and any(abs(total - 1) > 0.02 for total in sums):
+    return _likelier(rows, matrix, edges, rule)
+
+
+def _likelier(rows: list[Row], matrix: FileGraph, edges: FileGraph, rule: str | None) -> FileGraph:
+    """Choose between the two readings of a tiny table, or ask."""
+    cells = {(u, v): weight for u, v, weight in matrix.edges()}
+    is_symmetric = all(cells.get((v, u)) == weight for (u, v), weight in cells.items())
+    is_regular = is_symmetric or not matrix.has_own_weights()
+    is_no_mixing = matrix.has_weights and abs(matrix.lack()).max() > 0.02
+    if has_gaps(edges):  # any whole numbers are node ids with gaps, so this reading says little
+        is_path = len(rows[-1].cells) == 2 and edges.size > matrix.size and matrix.has_own_weights()
+        if rule == "given" or not is_no_mixing or (is_regular and not is_path):
+            return matrix
+        if rule is None:  # as a matrix, it could only be refused
+            return edges
+    elif is_no_mixing and not (is_regular and matrix.size == len(rows)):
         return edges
-    if not all(cell.isdecimal() for row in rows for cell in row.cells[:2]):
+    elif not all(cell.isdecimal() for row in rows for cell in row.cells[:2]):
         return matrix
     raise ValueError(
         f"lines {rows[0].line} to {rows[-1].line} can be a matrix or an edge list. "
@@ -84,70 +114,11 @@ def from_rows(rows: list[Row], kind: str | None) -> Found:
     )
 
 
-def _whole(cell: str) -> int | None:
-    value = number(cell)
-    return int(value) if value is not None and value >= 0 and value.is_integer() else None
-
-
 def _is_fraction(cell: str) -> bool:
-    return number(cell) is not None and _whole(cell) is None
+    return number(cell) is not None and whole(cell) is None
 
 
-def _edge_list(rows: list[Row], columns: list[int] | None) -> Found:
-    width = len(rows[0].cells)
-    if columns or _has_a_header(rows):
-        rows = rows[1:]
-    elif len(rows) > 2 and not set(rows[0].cells[:2]) & {c for r in rows[1:] for c in r.cells[:2]}:
-        raise ValueError(
-            f"the nodes of line {rows[0].line} are in no other edge. If that is a title or a "
-            "header, begin it with #"
-        )
-    if not rows:
-        raise ValueError("it has a header, but no edges")
-    if columns is None and width not in (2, 3):
-        raise ValueError(
-            f"line {rows[0].line} has {width} cells: an edge has 2 or 3, and a matrix is square"
-        )
-    columns = columns or list(range(width))
-    for row in rows:
-        if not max(columns) < len(row.cells) <= width:
-            raise ValueError(
-                f"line {row.line} has {len(row.cells)} cells, where others have {width}"
-            )
-    ends = [(row.line, row.cells[column]) for row in rows for column in columns[:2]]
-    numbered = sum(_whole(label) is not None for _, label in ends)
-    for line, label in ends:
-        if _whole(label) is None and (
-            not label or number(label) is not None or 2 * numbered >= len(ends)
-        ):
-            raise ValueError(f"line {line}: {label!r} is not a node's number")
-    rank, seen = (
-        number_nodes(label for _, label in ends),
-        dict[tuple[int, int], tuple[int, float]](),
-    )
-    for line, cells in rows:
-        link = rank[cells[columns[0]]], rank[cells[columns[1]]]
-        weight = checked_weight(f"line {line}", cells[columns[2]]) if columns[2:] else 1.0
-        if seen.setdefault(link, (line, weight))[1] != weight:
-            raise ValueError(
-                f"line {line} repeats the edge of line {seen[link][0]}, with another weight"
-            )
-    edges = [(*link, weight) for link, (_, weight) in seen.items()]
-    return Found(1 + max(rank.values()), edges, len(columns) > 2 and are_weights(edges))
-
-
-def _has_a_header(rows: list[Row]) -> bool:
-    """It has words above numbers."""
-    has_words = all(number(cell) is None for cell in rows[0].cells)
-    return has_words and len(rows) > 1 and any(number(cell) is not None for cell in rows[1].cells)
-
-
-def are_weights(edges: list[Edge]) -> bool:
-    """Or only marks of links."""
-    return any(weight not in (0, 1) for _, _, weight in edges)
-
-
-def _matrix(rows: list[Row]) -> Found:
+def _matrix(rows: list[Row]) -> FileGraph:
     """Row i holds the weights that rank i gives."""
     first = rows[0].cells
     is_count = _counts(first) or _counts(first[1:])
@@ -169,20 +140,25 @@ def _matrix(rows: list[Row]) -> Found:
             )
     if not size:
         raise ValueError("it has a header, but no rows")
-    senders = list(range(size))
+    senders = np.arange(size)
     if skip and sorted(header[-size:]) == sorted(labels) and len(set(labels)) == size:
-        senders = [labels.index(label) for label in header[-size:]]
-    edges = [
-        (sender, receiver, weight)
-        for receiver, row in enumerate(body)
-        for column, (sender, cell) in enumerate(zip(senders, row.cells[skip:], strict=True))
-        if cell != "0"
-        and (weight := checked_weight(f"line {row.line}, column {column + skip + 1}", cell))
-    ]
-    places = {rank: f"line {row.line}" for rank, row in enumerate(body)}
-    return Found(size, edges, are_weights(edges), True, places)
+        senders = np.array([labels.index(label) for label in header[-size:]])
+    matrix, weights = np.zeros((size, size)), dict[str, float]()
+    for receiver, row in enumerate(body):
+        cells = row.cells[skip:]
+        for column, cell in (
+            enumerate(cells, skip + 1) if not all(map(weights.__contains__, cells)) else ()
+        ):
+            if cell not in weights:
+                weights[cell] = checked_weight(f"line {row.line}, column {column}", cell)
+        matrix[receiver, senders] = list(map(weights.__getitem__, cells))
+    graph = FileGraph.from_matrix(matrix)
+    graph.row_lines = [row.line for row in body]
+    graph.labels = labels if skip else header[-size:] if len(header) >= size else ()
+    return graph
 
 
 def _counts(cells: list[str]) -> bool:
     """Whether they number some nodes, in any order."""
-    return any(set(cells) == set(map(str, range(at, at + len(cells)))) for at in (0, 1))
+    distinct = set(cells)
+    return any(distinct == set(map(str, range(at, at + len(cells)))) for at in (0, 1))

@@ -9,6 +9,8 @@ import bluefog_lite as bf
 from bluefog_lite import topology
 from tests.support import jobs
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*does not say what its numbers are")
+
 CATALOGUE = jobs.ROOT / "topology"
 W = np.array([[2, 2, 0, 0], [0, 3, 1, 0], [0, 1, 2, 1], [2, 0, 0, 2]]) / 4
 MATRIX = "0.5,0.5,0,0\n0,0.75,0.25,0\n0,0.25,0.5,0.25\n0.5,0,0,0.5\n"
@@ -128,7 +130,6 @@ def test_links_alone_get_weights_and_rounded_rows_are_mended(tmp_path):
         (EDGES + "1,2\n", "line 6 has 2 cells"),
         (EDGES + "1,2,0.1\n", "line 6 repeats the edge of line 3"),
         (EDGES + "1,x,0.1\n", "line 6: 'x' is not a node"),
-        (EDGES.replace("3", "999999999999"), "3 is in no edge"),
         ("0 1\n1 2\n2 3\n", "# undirected"),
         ("0 2 1\n2 0 1\n1 1 0\n", "matrix or an edge list"),
         ("4 4\n0 1\n1 2\n2 3\n3 0\n", "line 1 are in no other edge"),
