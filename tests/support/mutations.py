@@ -75,6 +75,14 @@ def topology_files():
             "# directed\n# sender receiver weight\n0 1 0.5\n1 2 0.25\n2 0 0.5\n",
             "0 1 {'weight': 0.5}\n1 0 {'weight': np.float64(0.5)}\n",
         ],
+        ".txt": ["3\n3 10\n10 42\n", "u,v,delay (ms)\na,b,5\nb,c,0\nc,a,12\n"],
+        ".gml": ["\n".join(nx.generate_gml(graph))],
+        ".dot": ['digraph { edge [weight=0.5]; a:n -> "b"; subgraph s { b -> a [dir=forward] } }'],
+        ".mtx": [
+            "%%MatrixMarket matrix coordinate pattern symmetric\n% a path\n3 3 2\n2 1\n3 2\n",
+            "%%MatrixMarket matrix coordinate real general\n2 2 2\n1 2 0.5\n2 1 5e-1\n",
+            "%%MatrixMarket matrix array real symmetric\n2 2\n0.5\n0.5\n0.5\n",
+        ],
         ".json": list(map(json.dumps, [round, {"format": 1, "rounds": [round]}, matrix.tolist()])),
         ".graphml": [graphml, graphml.replace('attr.type="double" />', default)],
     }
@@ -95,6 +103,7 @@ def check_topology_file(path, data):
     path.write_bytes(data)
     try:
         with warnings.catch_warnings(action="error"):
+            warnings.filterwarnings("ignore", ".*does not say what its numbers are")
             schedule = topology.load(path)
     except ValueError as error:
         assert str(error).startswith(f"{path}: "), data
