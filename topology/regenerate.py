@@ -45,7 +45,7 @@ parameters, 100 ms of computation, one rank on each machine, and links of 10 Gbi
 SAMPLES = """
 ## Sample files
 
-`ring.*` are one ring of 6 in each format. `ring_links.txt` has only its links, and `base2.json` is a schedule.
+`ring.*` are one ring of 6 in each format that `save` writes. `ring_links.txt` has only its links, and `base2.json` is a schedule.
 Try `bluefog topology show topology/samples/ring.csv --plot`.
 """
 
