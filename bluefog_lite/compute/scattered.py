@@ -32,23 +32,20 @@ class Scattered:
         """Whether a tensor has been given other memory, as by `p.data = …` or `model.to(…)`."""
         return self._places != self._find_places()
 
-    def gather(self, out: memoryview | None) -> bool:
-        """Copy the values to `out`, if that is given, and return whether they are all finite.
-
-        The kernel checks while it copies. Tensors on a GPU are not checked, as the host would
-        have to wait for the answer.
-        """
-        is_finite = True
-        if self._table:
-            bypass_cache = out is not None and self.nbytes >= BYPASS_CACHE_FROM
-            kernel_type, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
-            is_finite = _kernel.gather(self._table, out, kernel_type, threads, bypass_cache)
+    def gather(self, out: memoryview) -> bool:
+        """Copy the values to `out`. Return `is_finite()`, which the kernel checks on the way."""
         for tensor, start, stop in self._others:
-            values = tensor.detach()
-            if out is not None:
-                copy_values(as_tensor(out[start:stop], self.dtype).view(tensor.shape), values)
-            is_finite = is_finite and not has_nonfinite(values)
-        return is_finite
+            copy_values(as_tensor(out[start:stop], self.dtype).view(tensor.shape), tensor.detach())
+        return self._scan(out, bypass_cache=self.nbytes >= BYPASS_CACHE_FROM)
+
+    def is_finite(self) -> bool:
+        """Tensors on a GPU are not checked, since the host would have to wait for the answer."""
+        return self._scan(None, bypass_cache=False)
+
+    def _scan(self, out: memoryview | None, bypass_cache: bool) -> bool:
+        kind, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
+        is_finite = not self._table or _kernel.gather(self._table, out, kind, threads, bypass_cache)
+        return is_finite and not any(has_nonfinite(each.detach()) for each, _, _ in self._others)
 
     def add(self, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
         """tensors += Σ weight · input. The sum is formed first, in float32 or wider."""

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from bluefog_lite.engine.fusion import type_name
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.broadcast import broadcast_
-from bluefog_lite.runtime.context import Context
+from bluefog_lite.runtime.context import Context, current
 
-_CHECKSUM_COLUMNS = 1024
+_CHECKSUM_COLUMNS = 1021  # odd, or a row of equal values could overflow to a sum of zero
 
 
 def describe(name: str, tensor: torch.Tensor) -> str:
@@ -26,8 +26,7 @@ def require_alike(function: str, context: Context, facts: list[str]) -> None:
     """Raises on all ranks, with the first fact in which some rank differs from rank 0."""
     text = json.dumps(facts).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    rows = allgather(torch.tensor([[digest, len(text)]], device="cpu")).tolist()
-    summaries = dict(zip(context.members.ranks, rows, strict=True))
+    summaries = gather_rows([digest, len(text)])
     rank, lowest = context.rank, context.members.ranks[0]
     odd = next((other for other, each in summaries.items() if each != summaries[lowest]), None)
     if odd is None:
@@ -46,15 +45,22 @@ def require_alike(function: str, context: Context, facts: list[str]) -> None:
     )
 
 
-def are_equal_everywhere(tensors: Sequence[torch.Tensor], name: str) -> bool:
-    """Return whether all ranks' tensors, of float32 or a wider type, have the same checksum."""
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    """Return a 32-bit checksum of the bits of some floating-point tensors."""
     sums = []
     for tensor in tensors:
         # Row and column sums shrink the data a lot, on its own device, and still depend on order.
-        words = tensor.contiguous().view(-1).view(torch.int32)
+        word = torch.int16 if tensor.element_size() == 2 else torch.int32
+        words = tensor.detach().contiguous().view(-1).view(word)
         whole = len(words) - len(words) % _CHECKSUM_COLUMNS
         table = words[:whole].view(-1, _CHECKSUM_COLUMNS)
-        sums += [table.sum(axis, dtype=torch.int32) for axis in (0, 1) if whole] + [words[whole:]]
-    joined = torch.cat([each.to(sums[0].device) for each in sums]).cpu()
-    checksums = allgather(torch.tensor(zlib.crc32(joined.numpy().data), device="cpu"), name=name)
-    return bool(checksums.min() == checksums.max())
+        sums += [table.sum(axis, dtype=word) for axis in (0, 1) if whole] + [words[whole:]]
+    if not sums:
+        return 0
+    return zlib.crc32(torch.cat([each.to(sums[0].device) for each in sums]).cpu().numpy().data)
+
+
+def gather_rows(row: Sequence[int], name: str | None = None) -> dict[int, list[int]]:
+    """Return every live rank's row of whole numbers, by rank."""
+    rows = allgather(torch.tensor([row], dtype=torch.int64, device="cpu"), name=name).tolist()
+    return dict(zip(current().members.ranks, rows, strict=True))

@@ -25,9 +25,7 @@ class WindowOptimizer(BluefogOptimizer):
         self._verb = verb
         common = self._context, self._context.topology, self._buckets(self._parameters())
         is_pushing = verb == ACCUMULATE
-        self._mailboxes = (
-            Shares(*common, self._detector.replaced) if is_pushing else Copies(*common)
-        )
+        self._mailboxes = Shares(*common, self._detector) if is_pushing else Copies(*common)
 
     def unregister_window(self) -> None:
         """Frees its windows. It can take no step afterwards."""

@@ -38,6 +38,7 @@ _MANIFEST = "checkpoint.json"
 _SUBFOLDER = re.compile(r"ranks-[0-9a-f]{16}")
 _LONGEST_MANIFEST = 32 << 10
 _MOST_RANKS_NAMED = 8
+_NAME = "of save_checkpoint"
 
 _ONLY_DATA = (
     "a checkpoint can hold only tensors, numbers, strings and containers of them. "
@@ -73,7 +74,7 @@ def save_checkpoint(
 
     error = _run_on_all_ranks(write_own_file, folder) or _commit(context, folder, subfolder)
     outdated = {folder / subfolder} if error else older - {folder / subfolder}
-    if error and _is_committed(folder, subfolder):  # it failed only after that
+    if error and _is_committed(folder, subfolder):  # the manifest points to the new files
         outdated = set()
     with Call() as call:
         if call.members.near[0] == context.rank:  # a machine's disk may be its own
@@ -111,7 +112,8 @@ def _commit(context: Context, folder: Path, subfolder: str) -> Exception | None:
     text, writer, error = json.dumps(manifest).encode(), None, None
 
     def write_manifest() -> None:
-        if context.rank == writer:  # in the subfolder, the draft goes when that is outdated
+        if context.rank == writer:
+            # A draft that is left behind in the subfolder is removed together with it.
             draft = folder / subfolder / f"manifest{writer}.draft"
             _write(folder / _MANIFEST, lambda stream: stream.write(text), draft)
 
@@ -142,7 +144,10 @@ def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | N
         text = f"{type(raised).__name__}: {raised}" if number is None else os.strerror(number)
         where = f"rank {current().rank} on {socket.gethostname()}"
         report = json.dumps([number, f"{where} ({text})"]).encode() + b"\n"
-    reports = allgather(torch.tensor(list(report), dtype=torch.uint8, device="cpu"))
+    except BaseException:
+        with Call(_NAME):  # this tells the peers, without waiting for them
+            raise
+    reports = allgather(torch.tensor(list(report), dtype=torch.uint8, device="cpu"), name=_NAME)
     failures = [json.loads(line) for line in reports.numpy().tobytes().splitlines()]
     if not failures:
         return None
@@ -182,7 +187,7 @@ def load_checkpoint(
     for module, values in zip(modules, state["models"], strict=True):
         module.load_state_dict(values)
     if optimizer is not None:
-        # After a loss the files go to other ranks, which is right as each is used once.
+        # After a rank was lost, a file may rightly be loaded under another rank's number.
         state["optimizer"].get(WRAPPER_KEY, {}).pop("rank", None)
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or the file stays mapped
     if is_same_size:

@@ -36,7 +36,7 @@ class _Choco(AdaptThenCombine):
     default_topology = "hypercube"
     needs = "fixed and symmetric"
     remembers_parameters = True
-    _can_miss_a_round = False
+    _has_independent_state = False
 
 
 class _HalfWidthWith(AdaptWithCombine):

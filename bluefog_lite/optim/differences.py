@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from typing import Any
 
 import torch
 
 from bluefog_lite.engine.fusion import type_name
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.errors import BluefogError
 from bluefog_lite.ops.gpu.calls import cuda_device_of
 from bluefog_lite.ops.neighbor_allgather import start_swap
 from bluefog_lite.ops.snapshots import Bucket, Correction, Finished
 from bluefog_lite.optim.compressors import Compressor
+from bluefog_lite.optim.replacements import ReplacementDetector
 from bluefog_lite.runtime.context import Call
 from bluefog_lite.runtime.topologies import Topology
 
@@ -94,7 +96,7 @@ class Choco(_Swap):
 
     compressor: Compressor
     state: dict[str, Any]
-    replaced: set[int]  # ids of parameters
+    detector: ReplacementDetector
 
     @torch.no_grad()
     def __call__(self, name: str, bucket: Bucket) -> Correction:
@@ -105,6 +107,11 @@ class Choco(_Swap):
         known, pull = self.state[key] = self.state[key].to(x.device)
         residual, spans = x.sub_(known), self._take_replaced_spans(bucket)
         exact = torch.cat([residual[:0], *(residual[start:stop] for start, stop in spans)])
+        if spans and not self.state[key].isfinite().all():
+            raise BluefogError(
+                "the compressor's estimates hold NaN or infinity, which would spoil the weights "
+                "that were loaded. Load a whole checkpoint or make a new optimizer on all ranks."
+            )
         for start, stop in spans:
             residual[start:stop] = 0
         message = list(self.compressor.compress(residual))
@@ -130,13 +137,9 @@ class Choco(_Swap):
 
     def _take_replaced_spans(self, bucket: Bucket) -> list[tuple[int, int]]:
         """Return where the replaced parameters start and stop in the flat bucket."""
-        if not self.replaced:
-            return []
         bounds = pairwise(accumulate((each.numel() for each in bucket.tensors), initial=0))
-        pairs = zip(bucket.tensors, bounds, strict=True)
-        spans = [span for tensor, span in pairs if id(tensor) in self.replaced]
-        self.replaced.difference_update(map(id, bucket.tensors))
-        return spans
+        flags = self.detector.which_replaced(bucket.tensors)
+        return list(compress(bounds, flags)) if any(flags) else []
 
     def _decode(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
         *compressed, exact, spans = message

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from bluefog_lite.ops.parameters import broadcast_parameters, from_a_live_rank
-from bluefog_lite.optim.agreement import are_equal_everywhere, describe, require_alike
+from bluefog_lite.optim.agreement import checksum, describe, gather_rows, require_alike
 from bluefog_lite.optim.combinations import choose_rule, suited
 from bluefog_lite.optim.compressors import Compressor, choose_compression
 from bluefog_lite.optim.differences import Choco, HalfWidth, Pull
@@ -101,14 +101,11 @@ class DistributedOptimizer(Wrapper):
                 lambda: context.members.ranks[0], partial(broadcast_parameters, tensors)
             )
         if isinstance(rule, AsyncPushSum):  # it makes its own weights
-            self._mailboxes = Shares(
-                context, in_force, self._buckets(parameters), self._detector.replaced
-            )
+            self._mailboxes = Shares(context, in_force, self._buckets(parameters), self._detector)
         elif context.rank == 0 and self._is_given:
             in_force.warn_of_flaws(stacklevel=3)
         if isinstance(rule, Outer) and self._is_given and in_force.is_full:
-            name = f"the anchors of {self._name}"
-            rule.are_equal_everywhere = partial(are_equal_everywhere, name=name)
+            rule.compare_ranks = partial(_compare_anchors, f"the anchors of {self._name}")
 
     def _is_due(self, pass_is_coming: bool = False) -> bool:
         return (self._counters["steps"] + 1) % self._local_steps == 0
@@ -141,7 +138,15 @@ class DistributedOptimizer(Wrapper):
         if self._global_period and (round + 1) % self._global_period == 0:
             return everyone
         if isinstance(self._packing, Compressor):
-            return Choco(topology, round, self._packing, self._rule_state, self._detector.replaced)
+            return Choco(topology, round, self._packing, self._rule_state, self._detector)
         if self._packing is not None:
             return HalfWidth(topology, round, self._packing)
         return Neighbors(topology, round, self._is_hierarchical)
+
+
+def _compare_anchors(
+    name: str, anchors: list[torch.Tensor], replaced: list[bool]
+) -> tuple[bool, list[bool]]:
+    rows = gather_rows([checksum(anchors), *replaced], name).values()
+    checksums, *flags = zip(*rows, strict=True)
+    return len(set(checksums)) == 1, list(map(any, flags))

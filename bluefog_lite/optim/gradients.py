@@ -20,6 +20,7 @@ class GradientAverager:
     def __init__(self, name: str, mixer: Mixer) -> None:
         self._mixer = mixer
         self._name = f"{name}, gradients"
+        self._report_name = f"{self._name} in use"
         threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
         self._bucket_bytes = _BUCKET_BYTES if threshold is None else threshold
         self._buckets: list[list[torch.Tensor]] = []
@@ -28,11 +29,14 @@ class GradientAverager:
         self._handles: list[Handle[Sequence[torch.Tensor]]] = []
         self._stale: set[int] = set()  # parameters whose gradients grew after they were sent
         self.is_under_way = False
-        self.nonfinite: list[torch.Tensor] = []  # parameters with such a gradient on this rank
+        # The parameters whose gradients on this rank brought NaN or infinity into the means.
+        self.nonfinite: list[torch.Tensor] = []
+        self._nonfinite_now: list[torch.Tensor] = []
+        self._were_means_finite = True
 
     def begin(self, parameters: list[torch.Tensor]) -> None:
         self.is_under_way = True
-        self._buckets, self._handles, self._stale = [], [], set()
+        self._buckets, self._handles, self._stale, self._nonfinite_now = [], [], set(), []
         nbytes = self._bucket_bytes
         for parameter in reversed(parameters):  # roughly the order of their gradients
             if nbytes >= self._bucket_bytes:
@@ -55,21 +59,18 @@ class GradientAverager:
             handles.append(self._start(self._buckets[len(handles)]))
 
     @torch.no_grad()
-    def finish(self, status: Sequence[int], discard: bool = False) -> list[int] | None:
+    def finish(self, status: Sequence[int]) -> list[int] | None:
         """Replace the gradients by their means, and return the sums of `status` over all ranks.
 
-        If any rank passes `discard`, the gradients stay as they are on all, and it returns None.
+        If another rank has called `discard`, it leaves the gradients as they are and returns None.
         """
-        buckets, handles = self._buckets, self._handles
-        self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
-        handles += map(self._start, buckets[len(handles) :])
-        flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
-        mine = torch.tensor([discard, *status, *flags], dtype=torch.float64, device="cpu")
-        discarded, *sums = allreduce(mine, average=False, name=f"{self._name} in use").tolist()
+        buckets, handles, report = self._start_the_rest(status, is_discarded=False)
+        discarded, nonfinite, *sums = allreduce(report, False, name=self._report_name).tolist()
         if discarded:
-            for handle in handles:
-                handle.wait()
             return None
+        if self._were_means_finite or not nonfinite:  # otherwise it may come from the last means
+            self.nonfinite = self._nonfinite_now
+        self._were_means_finite = not nonfinite
         all_counts = iter(sums[len(status) :])
         for bucket in buckets:
             counts = list(itertools.islice(all_counts, 3 * len(bucket)))
@@ -80,19 +81,45 @@ class GradientAverager:
                 _set_gradient(*entry)
         return list(map(int, sums[: len(status)]))
 
+    @torch.no_grad()
+    def discard(self, status: Sequence[int]) -> None:
+        """Make all ranks drop this average. It does not wait, as peers may be in another one."""
+        report = self._start_the_rest(status, is_discarded=True)[-1]
+        allreduce_nonblocking(report, False, name=self._report_name)
+
+    def take_nonfinite(self) -> list[torch.Tensor]:
+        """Return `nonfinite` at the end of a step, and start the next one without it."""
+        found, self.nonfinite, self._were_means_finite = self.nonfinite, [], True
+        return found
+
+    def _start_the_rest(
+        self, status: Sequence[int], is_discarded: bool
+    ) -> tuple[list[list[torch.Tensor]], list[Handle[Sequence[torch.Tensor]]], torch.Tensor]:
+        """Return all buckets, their handles, and the numbers that are summed beside them."""
+        buckets, handles = self._buckets, self._handles
+        self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
+        handles += map(self._start, buckets[len(handles) :])
+        flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
+        report = [is_discarded, bool(self._nonfinite_now), *status, *flags]
+        return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
+
     def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:
         """A rank that has not used a parameter gives zeros."""
-        dense = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in bucket]
+        dense = dense_gradients(bucket)
         handle = allreduce_nonblocking(dense, name=self._name)
         runs = itertools.groupby(dense, key=lambda gradient: gradient.dtype)
-        if not all(Scattered(list(run), self._mixer).gather(None) for _, run in runs):
-            self.nonfinite += [p for p, g in zip(bucket, dense, strict=True) if has_nonfinite(g)]
+        if not all(Scattered(list(run), self._mixer).is_finite() for _, run in runs):
+            self._nonfinite_now += itertools.compress(bucket, map(has_nonfinite, dense))
         return handle
 
     def _flags(self, parameter: torch.Tensor) -> tuple[bool, bool, bool]:
         gradient = parameter.grad
         is_sparse = gradient is not None and gradient.is_sparse
         return gradient is not None and not is_sparse, is_sparse, id(parameter) in self._stale
+
+
+def dense_gradients(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
 
 
 def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:

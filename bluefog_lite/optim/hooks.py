@@ -49,7 +49,16 @@ class Hooks:
         for module in modules:
             with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks
                 self._handles.append(module.register_forward_pre_hook(_Hook(method)))
-                _hide_from_export(module._forward_pre_hooks)
+                _hide_from_copies(module._forward_pre_hooks)
+                _hide_from_torchscript(module._forward_pre_hooks)
+
+    def after_load(self, modules: Iterable[torch.nn.Module], method: Callable[..., None]) -> None:
+        """On each part that has parameters, since a script may load a part by itself."""
+        for part in {part for module in modules for part in module.modules() if part._parameters}:
+            with contextlib.suppress(RuntimeError):
+                hookable: Any = part
+                self._handles.append(hookable.register_load_state_dict_post_hook(_Hook(method)))
+                _hide_from_copies(part._load_state_dict_post_hooks)
 
     def after_gradient(
         self, parameters: Iterable[torch.Tensor], method: Callable[..., None]
@@ -66,19 +75,23 @@ class Hooks:
                 self._handles.append(hookable.register_post_accumulate_grad_hook(_Hook(method)))
 
 
-def _hide_from_export(hooks: Any) -> None:
-    """Keep our hooks in a module's dict of hooks out of pickles, copies and TorchScript.
+# The next two replace methods on a module's dict of hooks. A dict of another class cannot take its
+# place, because the handles of the user's own hooks refer to it.
 
-    A module calls its hooks through `items()`, while TorchScript compiles the `values()`. The
-    methods are replaced on the dict itself, because the handles of the user's hooks refer to it.
-    """
+
+def _hide_from_copies(hooks: Any) -> None:
     original = weakref.proxy(hooks)
+    hooks.__reduce_ex__ = lambda _: (OrderedDict, (), None, None, iter(_users_hooks(original)))
 
-    def users_hooks() -> list[tuple[int, Any]]:
-        return [(key, hook) for key, hook in original.items() if not isinstance(hook, _Hook)]
 
-    hooks.values = lambda: [hook for _, hook in users_hooks()]
-    hooks.__reduce_ex__ = lambda protocol: (OrderedDict, (), None, None, iter(users_hooks()))
+def _hide_from_torchscript(hooks: Any) -> None:
+    """A module calls its forward hooks through `items()`, while TorchScript compiles `values()`."""
+    original = weakref.proxy(hooks)
+    hooks.values = lambda: [hook for _, hook in _users_hooks(original)]
+
+
+def _users_hooks(hooks: Any) -> list[tuple[int, Any]]:
+    return [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Hook)]
 
 
 def is_in_backward() -> bool:

@@ -18,7 +18,8 @@ class Event(enum.IntEnum):
     LOCAL_STEP = 2
     MIXING_STEP = 3
     OVERFLOW = 4
-    REPAIR = 5
+    FINAL_GRADIENTS = 5
+    REPAIR = 6
 
 
 class Join:

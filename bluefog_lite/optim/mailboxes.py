@@ -2,9 +2,8 @@
 
 import weakref
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
-
-import torch
 
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine.handle import Handle
@@ -13,6 +12,7 @@ from bluefog_lite.engine.windows.window import Window
 from bluefog_lite.ops.snapshots import Bucket, Correction
 from bluefog_lite.ops.windows.named import CREATING, Named, close_window, open_window
 from bluefog_lite.ops.windows.transfers import AllOf
+from bluefog_lite.optim.replacements import ReplacementDetector
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.context import Call, Context
 from bluefog_lite.runtime.topologies import Topology
@@ -114,12 +114,14 @@ class Shares(Mailboxes):
     """
 
     def __init__(
-        self, context: Context, topology: Topology, buckets: list[Bucket], replaced: set[int]
+        self,
+        context: Context,
+        topology: Topology,
+        buckets: list[Bucket],
+        detector: ReplacementDetector,
     ) -> None:
-        """`replaced` holds the ids of the parameters that the script has replaced."""
         super().__init__(context, topology, buckets)
-        self._replaced = replaced
-        self._just_kept: set[int] = set()
+        self._detector = detector
         self._sent: list[Handle[None]] = []
 
     @property
@@ -167,7 +169,9 @@ class Shares(Mailboxes):
     ) -> float:
         """U = wS + (X − S) + the slots, where S is X from before this rank's step."""
         now = bucket.snapshot()
-        kept = [(each.detach(), each.detach().clone()) for each in self._to_keep(bucket, consume)]
+        # A parameter that the script has replaced must not take in shares of its old values.
+        replaced = compress(bucket.tensors, self._detector.which_replaced(bucket.tensors, consume))
+        kept = [(each.detach(), each.detach().clone()) for each in replaced]
         with self._context.engine.lock:
             slots = window.terms(dict.fromkeys(window.slots, 1.0))
             weight = window.p + sum(slot.p for slot in window.slots.values())
@@ -182,18 +186,6 @@ class Shares(Mailboxes):
         for parameter, values in kept:
             parameter.copy_(values)
         return weight
-
-    def _to_keep(self, bucket: Bucket, consume: bool) -> list[torch.Tensor]:
-        """Return the replaced parameters, which must not take in the shares of their old values.
-
-        None is kept twice in a row, or a script that makes large edits in each step would not mix.
-        """
-        ids = set(map(id, bucket.tensors)) if self._replaced or self._just_kept else set()
-        kept = (ids & self._replaced) - self._just_kept
-        if consume:
-            self._just_kept = (self._just_kept - ids) | (ids & self._replaced)
-            self._replaced -= ids
-        return [each for each in bucket.tensors if id(each) in kept] if kept else []
 
     def _send(self, window: Window, bucket: Bucket) -> None:
         context = self._context

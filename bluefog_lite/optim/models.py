@@ -44,13 +44,13 @@ def shared_tensors(
     named += [(f"the optimizer's parameter {index}", each) for index, each in enumerate(extra)]
     tensors = {}
     for name, tensor in named:
-        if id(tensor) not in seen and can_be_overwritten(tensor):
+        if id(tensor) not in seen and _can_be_overwritten(tensor):
             seen.add(id(tensor))
             tensors[name] = tensor
     return tensors
 
 
-def can_be_overwritten(tensor: torch.Tensor) -> bool:
+def _can_be_overwritten(tensor: torch.Tensor) -> bool:
     """A sparse or an expanded buffer is a constant of the model's making."""
     if tensor.layout is not torch.strided:
         return False

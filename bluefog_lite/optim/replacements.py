@@ -4,92 +4,130 @@ A rule that remembers older parameters would take such a jump for the result of 
 through `.data` leave no trace in torch, so the detector compares a sample of each parameter's
 values with the same sample at the end of the last step.
 
-Scripts also edit parameters as a part of training, for example by clipping them after each step.
-An edit therefore counts as a replacement only in these two cases:
-
-- It is more than twice as large as the change that the last step made to that parameter.
-- It changes most of the values, and the script did not edit that parameter after the step before.
+A parameter that `load_state_dict` has changed is always replaced. Other edits may be a part of
+training, such as clipping or added noise, so they count only if they are both large and unusual.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from bluefog_lite.compute.mixing import KERNEL_TYPES
-from bluefog_lite.optim.models import can_be_overwritten
-
 _SAMPLE_SIZE = 128
+# An edit is large if it moves most values by this share of their size, or this many times as far
+# as the last step moved any of them.
+_LARGE_SHARE, _LARGE_STEPS = 0.1, 2
+# It is unusual if it is this many times the size of recent edits, which fade with each step.
+_UNUSUAL, _FADING = 5, 0.8
+
+Watched = Sequence[torch.Tensor | None]  # the optimizer's parameters; None if one does not gossip
 
 
 class ReplacementDetector:
     def __init__(self) -> None:
-        self.replaced: set[int] = set()  # ids of parameters; whoever acts on one removes it
-        self._memory: dict[str, torch.Tensor] = {}
+        self._replaced: set[int] = set()  # ids of parameters, like the next
+        self._loaded: set[int] = set()
+        self._memory: dict[str, Any] = {}
         self._views: list[torch.Tensor] = []
-        self._layout: list[tuple[int, int]] = []
+        self._layout: list[tuple[int, int] | None] = []
 
-    def before_step(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Look for replacements, and take the sample that shows how far the step moves."""
-        sample = self._sample(parameters)
-        self._memory["was_edited"] = self._compare(parameters, sample)
-        self._memory["before"] = sample
+    def note_load(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._loaded.update(map(id, parameters))
 
-    def after_step(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._memory["after"] = self._sample(parameters)
+    def which_replaced(self, tensors: Sequence[torch.Tensor], forget: bool = True) -> list[bool]:
+        """Return for each tensor whether it has been replaced since a caller last acted on that."""
+        if not self._replaced:
+            return [False] * len(tensors)
+        flags = [id(each) in self._replaced for each in tensors]
+        if forget:
+            self._replaced.difference_update(map(id, tensors))
+        return flags
 
-    def check(self, parameters: Sequence[torch.Tensor]) -> None:
+    def check(self, parameters: Watched) -> None:
         """Look for replacements outside a step."""
         self._compare(parameters, self._sample(parameters))
 
-    def state_dict(self, parameters: Sequence[torch.Tensor]) -> dict[str, Any]:
-        return {**self._memory, "replaced": [id(each) in self.replaced for each in parameters]}
+    def before_step(self, parameters: Watched) -> None:
+        sample = self._sample(parameters)
+        recent_edits = self._compare(parameters, sample) * _FADING
+        lengths = list(map(len, self._views))
+        self._memory = {
+            "before": sample,
+            "after": sample,
+            "lengths": lengths,
+            "edits": recent_edits,
+        }
+        self._loaded.clear()
 
-    def load_state_dict(self, state: dict[str, Any], parameters: Sequence[torch.Tensor]) -> None:
-        self._memory = {key: value for key, value in state.items() if key != "replaced"}
-        flagged = zip(parameters, state.get("replaced", ()), strict=False)
-        self.replaced.clear()
-        self.replaced.update(id(parameter) for parameter, is_replaced in flagged if is_replaced)
+    def after_step(self, parameters: Watched) -> None:
+        sample = self._sample(parameters)
+        is_comparable = self._memory.get("lengths") == list(map(len, self._views))
+        self._memory = {**self._memory, "after": sample} if is_comparable else {}
 
-    def _compare(self, parameters: Sequence[torch.Tensor], sample: torch.Tensor) -> torch.Tensor:
-        """Add to `replaced`, and return for each parameter whether it has been edited at all."""
-        edited = torch.ones(len(parameters), dtype=torch.bool, device="cpu")
-        if not self._memory.keys() >= {"before", "after"}:
-            return edited
-        # Parameter groups are only ever added at the end.
-        length = min(len(sample), len(self._memory["before"]), len(self._memory["after"]))
-        before, after = (self._memory[key][:length].cpu() for key in ("before", "after"))
-        now = sample[:length]
+    def state_dict(self, parameters: Watched) -> dict[str, Any]:
+        flags = {"replaced": self._replaced, "loaded": self._loaded}
+        places = {key: [id(each) in ids for each in parameters] for key, ids in flags.items()}
+        return {"memory": self._memory, **places}
+
+    def load_state_dict(self, state: dict[str, Any], parameters: Watched) -> None:
+        def flagged(key: str) -> set[int]:
+            pairs = zip(parameters, state.get(key, ()), strict=False)
+            return {id(parameter) for parameter, flag in pairs if flag}
+
+        self._memory, self._replaced = state.get("memory", {}), flagged("replaced")
+        self._loaded = flagged("loaded")
+
+    def _compare(self, parameters: Watched, now: torch.Tensor) -> torch.Tensor:
+        """Record the replaced parameters, and return the size of each one's recent edits."""
+        recent = torch.zeros(len(parameters), dtype=torch.float64, device="cpu")
+        if not self._memory:
+            return recent
+        recent[: len(self._memory["edits"])] = self._memory["edits"]
+        before, after = (self._recall(key, now) for key in ("before", "after"))
         if now.dtype == after.dtype and now.equal(after):
-            return ~edited
-        lengths = torch.tensor(list(map(len, self._views)), device="cpu")
-        owners = torch.repeat_interleave(lengths)[:length]
+            return recent
+        owners = torch.repeat_interleave(torch.tensor(list(map(len, self._views)), device="cpu"))
 
         def by_parameter(values: torch.Tensor, reduce: str) -> torch.Tensor:
-            result = torch.zeros(len(parameters), dtype=torch.float64, device="cpu")
+            result = torch.zeros_like(recent)
             return result.scatter_reduce_(0, owners, values.double(), reduce, include_self=False)
 
-        has_changed = (now != after) & ~(now.isnan() & after.isnan())
-        share = by_parameter(has_changed, "mean")
-        edit = by_parameter((now - after).abs().where(has_changed, 0), "amax")
-        is_small = edit <= 2 * by_parameter((after - before).abs(), "amax")
-        was_edited = self._memory["was_edited"][: len(edited)].cpu()
-        edited[: len(was_edited)] = was_edited
-        is_replaced = (share > 0) & (~is_small | ((share > 0.5) & ~edited))
-        self.replaced.update(id(parameters[index]) for index in is_replaced.nonzero().flatten())
-        return share > 0
+        is_same = (now == after) | (now.isnan() & after.isnan())
+        edits = (now - after).abs().nan_to_num(torch.inf).masked_fill(is_same, 0)
+        last_step = by_parameter((after - before).abs(), "amax")[owners]
+        limits = torch.minimum(_LARGE_SHARE * after.abs(), _LARGE_STEPS * last_step).nan_to_num(0)
+        size, is_large = by_parameter(edits, "amax"), by_parameter(edits > limits, "mean") > 0.5
+        is_loaded = torch.tensor([id(each) in self._loaded for each in parameters], device="cpu")
+        is_replaced = (is_loaded & (size > 0)) | (is_large & (size > _UNUSUAL * recent))
+        self._replaced.update(id(parameters[index]) for index in is_replaced.nonzero().flatten())
+        return torch.maximum(recent, size.masked_fill(is_loaded | size.isinf(), 0))
 
-    def _sample(self, parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-        layout = [(each.data_ptr(), each.nbytes) for each in parameters if not each.is_sparse]
+    def _recall(self, key: str, now: torch.Tensor) -> torch.Tensor:
+        """Return an earlier sample. Parameters that were not watched then appear unchanged."""
+        sample: torch.Tensor = self._memory[key].cpu()
+        lengths = list(map(len, self._views))
+        if self._memory["lengths"] == lengths:
+            return sample
+        parts = list(torch.split(now, lengths))
+        for index, old in enumerate(torch.split(sample, self._memory["lengths"])):
+            if len(old) == lengths[index]:
+                parts[index] = old
+        return torch.cat(parts)
+
+    def _sample(self, parameters: Watched) -> torch.Tensor:
+        layout = [None if each is None else (each.data_ptr(), each.nbytes) for each in parameters]
         if layout != self._layout:
             self._layout, self._views = layout, list(map(_evenly_spaced, parameters))
-        views = self._views or [torch.empty(0, device="cpu")]
-        return torch.cat([view.to(views[0].device) for view in views]).cpu()
+        views = [view for view in self._views if view.numel()] or [torch.empty(0, device="cpu")]
+        device = views[0].device
+        return torch.cat(
+            [each if each.device == device else each.to(device) for each in views]
+        ).cpu()
 
 
-def _evenly_spaced(parameter: torch.Tensor) -> torch.Tensor:
-    if parameter.dtype not in KERNEL_TYPES or not can_be_overwritten(parameter):
-        return torch.empty(0, device=parameter.device)  # it cannot be mixed either
+def _evenly_spaced(parameter: torch.Tensor | None) -> torch.Tensor:
+    if parameter is None:
+        return torch.empty(0, device="cpu")
     # An odd stride does not stay in one column of a matrix whose width is a power of two.
     stride = parameter.numel() // _SAMPLE_SIZE | 1
     return parameter.detach().as_strided([-(-parameter.numel() // stride)], [stride])

@@ -27,7 +27,7 @@ def everyone(name: str, bucket: Bucket) -> Correction:
 
 
 def identical_mean(name: str, bucket: Bucket) -> Correction:
-    """Replace the tensors by the mean itself. Adding WS − S would round unlike on each rank."""
+    """Copy the mean into the tensors. Adding WS − S would give each rank other last bits."""
     handle = allreduce_nonblocking(bucket.tensors, name=name)
     return Finished(handle, lambda means: torch._foreach_copy_(bucket.tensors, means))
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.ops.snapshots import Correction
+from bluefog_lite.optim.replacements import ReplacementDetector
 
 
 class RunningStep:
@@ -20,13 +21,13 @@ class RunningStep:
         adapt: Callable[[], Any] | None,
         has_closure: bool,
         is_additive: bool,
-        replaced: set[int] | None,
+        detector: ReplacementDetector | None,
         errors: list[Exception],
     ) -> None:
         """`start` begins this round's exchange. `started` is the one from the forward pass.
 
-        `replaced` holds the ids of parameters that the script has replaced. An exception from the
-        inner optimizer is added to `errors`, because the peers still need this rank's exchanges.
+        An exception from the inner optimizer is added to `errors` and not raised, because the peers
+        still need this rank's exchanges.
         """
         self.parameters = parameters
         self.state = state
@@ -38,7 +39,7 @@ class RunningStep:
         self._started = started
         self._adapt = adapt
         self._has_closure = has_closure
-        self._replaced = replaced
+        self._detector = detector
         self._errors = errors
         self._corrections: list[Correction] = []
         self._put_off: list[Correction] = []
@@ -57,11 +58,9 @@ class RunningStep:
 
     @cached_property
     def replaced(self) -> list[bool]:
-        if self._replaced is None:
+        if self._detector is None:
             raise TypeError("set remembers_parameters = True in a rule that uses step.replaced")
-        flags = [id(x) in self._replaced for x in self.parameters]
-        self._replaced.clear()
-        return flags
+        return self._detector.which_replaced(self.parameters)
 
     def buffers(
         self, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like

@@ -57,6 +57,8 @@ class Wrapper(GradientSync):
         self._mailboxes: Mailboxes | None = None
         self._hooks = Hooks()
         self._hooks.before_forward(self._modules, self._on_forward)
+        self._hooks.after_load(self._modules, self._on_load)
+        self._last_load_in_a_pass: int | None = None  # its round
         mine = set(map(id, self._parameters()))
         for older in list(context.optimizers.values()):
             if mine.issuperset(older._trained):
@@ -96,21 +98,21 @@ class Wrapper(GradientSync):
             with torch.enable_grad():
                 loss, closure = closure(), None
         is_due = self._is_due(pass_is_coming=closure is not None) or bool(self._started)
-        if self._rule.averages_gradients and is_due:
-            if closure is not None:
-                closure = partial(self._with_mean_loss, closure, errors)
-            else:
-                self._complete_the_mean_gradients()
-        has_gradients = self._unscale_gradients()
+        averages_now = self._rule.averages_gradients and is_due
+        if averages_now and closure is None:
+            has_gradients = self._complete_the_mean_gradients()
+        else:
+            has_gradients = self._unscale_gradients()
+        if averages_now and closure is not None:
+            closure = partial(self._with_mean_loss, closure, errors)
         adapt = partial(self._adapt, closure, options) if has_gradients else None
         # Looked for before the update, which can spread it to all parameters.
         suspects = self._nonfinite_parameters() if self._averager.nonfinite else []
         result = self._step(is_due, adapt, errors, has_closure=closure is not None)
         if self._rule.averages_gradients:
-            if self._averager.nonfinite:  # a GradScaler may have kept it from the parameters
-                suspects += reversed(self._averager.nonfinite)
-                self._record_nonfinite(self._counters["steps"], suspects)
-                self._averager.nonfinite = []
+            if nonfinite := self._averager.take_nonfinite():
+                # It counts only if it has reached the parameters: a GradScaler skips such steps.
+                self._record_nonfinite(self._counters["steps"], suspects + nonfinite[::-1])
             if self._failure is None:
                 self._keep_replicas_equal(has_failed=bool(errors))
         self._nonfinite.warn_if_first()
@@ -126,9 +128,8 @@ class Wrapper(GradientSync):
         with self._join.block(self._number, self._follow):
             yield
             self._discard_failed_pass()
-        if self._rule.averages_gradients:  # ranks that had run out have taken no steps
-            self._copy_from_the_best(self._counters["steps"])
-            self._has_stepped = None
+        if self._rule.averages_gradients:
+            self._end_join(self._counters["steps"])
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key. It does not communicate."""
@@ -138,7 +139,7 @@ class Wrapper(GradientSync):
         if isinstance(self._mailboxes, Shares):
             own["weights"] = self._mailboxes.weights
         if self._rule.remembers_parameters:
-            own["samples"] = self._detector.state_dict(self._all_parameters())
+            own["samples"] = self._detector.state_dict(self._watched())
         if self._has_missed_update:
             own["missed_update"] = True
         return combine_state(self.optimizer.state_dict(), own)
@@ -155,19 +156,18 @@ class Wrapper(GradientSync):
                 group.setdefault("gossip", False)
         self._counters = {key: own.get(key, 0) for key in self._counters}
         self._load_rule_state(own)
-        self._detector.load_state_dict(own.get("samples", {}), self._all_parameters())
         self._has_missed_update, self._has_stepped = own.get("missed_update", False), None
         self._ranks_in_state = own.get("ranks", len(self._context.members.ranks))
         flagged = zip(self._all_parameters(), own.get("trained", ()), strict=False)
         self._trained.update(id(parameter) for parameter, is_trained in flagged if is_trained)
-        if self._started:  # its snapshot is of the model from before, but peers count on it
-            self._started = [Void(correction) for correction in self._started]
+        self._detector.load_state_dict(own.get("samples", {}), self._watched())
+        self._void_the_snapshot()
         if isinstance(self._mailboxes, Shares):
             self._mailboxes.weights = own.get("weights", [])
 
     def _load_rule_state(self, own: dict[str, Any]) -> None:
         state, rank = own.get("rule", {}), self._context.rank
-        if state and own.get("rank", rank) != rank and not self._rule._can_miss_a_round:
+        if state and own.get("rank", rank) != rank and not self._rule._has_independent_state:
             warnings.warn(
                 f"rank {rank} is loading the optimizer state of rank {own['rank']}, but this "
                 "algorithm is only right if each rank gets its own. Use bf.save_checkpoint, or "
@@ -202,6 +202,9 @@ class Wrapper(GradientSync):
             self._hooks.after_gradient(parameters, self._on_gradient)
         return parameters
 
+    def _watched(self) -> list[torch.Tensor | None]:
+        return [each if id(each) in self._trained else None for each in self._all_parameters()]
+
     def _watches_gradients(self) -> bool:
         return self._rule.averages_gradients
 
@@ -219,6 +222,22 @@ class Wrapper(GradientSync):
         if self._averager.is_under_way and self._is_training(module):  # a backward pass has raised
             self._discard_failed_pass()
 
+    def _on_load(self, module: torch.nn.Module) -> None:
+        if self._context.is_averaging:  # the block puts the old values back
+            return
+        self._detector.note_load(module.parameters(recurse=False))
+        round, last = self._counters["rounds"], self._last_load_in_a_pass
+        if self._started and last != round:
+            self._last_load_in_a_pass = round
+            # Meta-learning restores its weights within every pass, and must still mix.
+            if last != round - 1 or self._nonfinite.knows_origin:
+                self._void_the_snapshot()
+
+    def _void_the_snapshot(self) -> None:
+        """Peers count on the exchange of the old weights, so it goes on, but is not applied."""
+        if self._started:
+            self._started = [Void(correction) for correction in self._started]
+
     def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> list[Correction]:
         self._has_begun_round = True
         route = self._pull_route() if pull else self._route()
@@ -230,7 +249,7 @@ class Wrapper(GradientSync):
                 bucket.was_finite = None
                 started.append(route(self._name, bucket))
                 # A route that takes a snapshot has checked the values on the way.
-                if not (bucket.gather(None) if bucket.was_finite is None else bucket.was_finite):
+                if not (bucket.is_finite() if bucket.was_finite is None else bucket.was_finite):
                     self._record_nonfinite(self._counters["steps"] + 1, self._parameters())
         except BaseException:
             for correction in started:
@@ -267,7 +286,7 @@ class Wrapper(GradientSync):
         try:
             parameters = self._parameters()
             if self._rule.remembers_parameters:
-                self._detector.before_step(self._all_parameters())
+                self._detector.before_step(self._watched())
             if is_due and self._rule.overlaps and not started:  # no hook has fired
                 started = self._start(parameters)
             if adapt and not is_due and isinstance(self._mailboxes, Shares):
@@ -281,7 +300,7 @@ class Wrapper(GradientSync):
                 adapt,
                 has_closure,
                 self._is_additive(),
-                self._detector.replaced if self._rule.remembers_parameters else None,
+                self._detector if self._rule.remembers_parameters else None,
                 errors,
             )
             with torch.no_grad():
@@ -291,13 +310,13 @@ class Wrapper(GradientSync):
             counts = self._has_begun_round or not is_due  # else the peers still wait in this round
             if step is not None:
                 step.cancel()
-                if not self._rule._can_miss_a_round:
+                if not self._rule._has_independent_state:
                     self._failure = f"an earlier step broke off halfway, with {error!r}"
             raise
         finally:
             self._started, self._has_mean_gradients = None, False
             if self._rule.remembers_parameters:
-                self._detector.after_step(self._all_parameters())
+                self._detector.after_step(self._watched())
             if counts:
                 self._count_step(is_due)
         return step.loss
@@ -338,8 +357,8 @@ class Wrapper(GradientSync):
         if not isinstance(self._mailboxes, Shares) or not self._mailboxes.is_open:
             return []
         buckets = self._buckets(self._parameters())
-        self._detector.check(self._all_parameters())
+        self._detector.check(self._watched())
         weights = self._mailboxes.settle(buckets, consume)
         if consume:
-            self._detector.after_step(self._all_parameters())
+            self._detector.after_step(self._watched())
         return [(bucket.tensors, weight) for bucket, weight in zip(buckets, weights, strict=True)]

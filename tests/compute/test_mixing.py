@@ -101,8 +101,8 @@ def test_gathering_finds_a_single_value_that_is_not_finite(mixer, dtype, monkeyp
     for length, bad in itertools.product([1, 33, 301], [torch.nan, torch.inf, -torch.inf]):
         tensors = [torch.full([n], -torch.finfo(dtype).max, dtype=dtype) for n in (3, length)]
         parts, out = scattered.Scattered(tensors, mixer), torch.empty(3 + length, dtype=dtype)
-        assert parts.gather(None) and parts.gather(bytes_of(out)) and out.equal(torch.cat(tensors))
+        assert parts.is_finite() and parts.gather(bytes_of(out)) and out.equal(torch.cat(tensors))
         for place in {0, length // 2, length - 1}:
             tensors[1][place] = bad
-            assert not parts.gather(None) and not parts.gather(bytes_of(out))
+            assert not parts.is_finite() and not parts.gather(bytes_of(out))
             tensors[1][place] = 0

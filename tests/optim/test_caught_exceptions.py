@@ -85,6 +85,46 @@ def test_a_failed_backward_pass_is_replaced_by_the_next_batch(monkeypatch, is_ho
     close(first, flat(plain))
 
 
+def test_a_backward_pass_fails_after_two_optimizers_have_begun_to_average():
+    def main():
+        models = network(), network(1)
+        optimizers = [bf.DistributedOptimizer(sgd(m), m, algorithm=ALLREDUCE) for m in models]
+        inputs = batch(0, bf.rank()).requires_grad_()
+        if bf.rank() == 0:
+            (spoiled := inputs.clone()).register_hook(fail)
+            with pytest.raises(Mishap):
+                models[1](models[0](spoiled)).sum().backward()
+        models[1](models[0](inputs)).sum().backward()
+        for model, optimizer in zip(models, optimizers, strict=True):
+            optimizer.step()
+            assert_alike_on_all_ranks(model)
+
+    bf.simulate(main, 3)
+
+
+@pytest.mark.parametrize("scales", [False, True])
+def test_a_rank_without_a_batch_takes_the_final_gradients_and_keeps_what_is_local(scales):
+    def main():
+        model, scaler = nn.Embedding(5, 2, sparse=True), torch.amp.GradScaler("cpu", enabled=scales)
+        head = nn.Linear(2, 1 + bf.rank())
+        local = {"params": head.parameters(), "gossip": False, "lr": bf.rank() / 10}
+        inner = torch.optim.SGD([{"params": model.parameters()}, local], lr=1, momentum=0.9)
+        optimizer = bf.DistributedOptimizer(inner, model, algorithm=ALLREDUCE)
+        before = model.weight.detach().clone()
+        if bf.rank():
+            scaler.scale(model(torch.tensor([3])).sum()).backward()
+            model.weight.grad /= 2
+            scaler.step(optimizer)
+        else:
+            optimizer.step()
+        before[3] -= 0.25
+        same(model.weight.detach(), before)
+        assert inner.param_groups[1]["lr"] == bf.rank() / 10
+
+    with pytest.warns(match="GradScalers") if scales else contextlib.nullcontext():
+        bf.simulate(main, 2)
+
+
 def test_a_rank_that_misses_an_update_is_repaired_also_after_a_restart(tmp_path):
     def begin():
         model = network()

@@ -150,3 +150,18 @@ def test_a_save_that_fails_after_replacing_the_manifest_keeps_its_files(tmp_path
 
     monkeypatch.setattr(os, "fsync", fail_on_the_top_folder)
     bf.simulate(main, 2)
+
+
+def test_peers_learn_of_an_interrupt_while_a_rank_writes(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def main():
+        model, optimizer = trained()
+        hook = model.register_state_dict_pre_hook(interrupt if bf.rank() else lambda *_: None)
+        with pytest.raises(KeyboardInterrupt if bf.rank() else bf.MismatchError):
+            bf.save_checkpoint(tmp_path, model, optimizer)
+        hook.remove()
+        bf.save_checkpoint(tmp_path, model, optimizer)
+
+    bf.simulate(main, 2)

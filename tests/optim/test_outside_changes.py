@@ -22,13 +22,11 @@ FOLLOW_OLD_GRADIENTS = (
 )
 
 
-def descend(model, optimizer, steps, after_step=None):
+def descend(model, optimizer, steps):
     for _ in range(steps):
         optimizer.zero_grad()
         model().backward()
         optimizer.step()
-        if after_step:
-            after_step()
 
 
 def overwrite(model, values):
@@ -36,16 +34,20 @@ def overwrite(model, values):
         part.data.copy_(new)
 
 
-@pytest.mark.parametrize("steps_before", [4, 5])
-@pytest.mark.parametrize("change", ["far", "near"])
-def test_loaded_weights_stay(steps_before, change):
+def load(model, values):
+    model.parts.load_state_dict({str(i): part for i, part in enumerate(values.tensor_split(3))})
+
+
+@pytest.mark.parametrize("steps_before", [1, 4])
+@pytest.mark.parametrize(("replace", "distance"), [(overwrite, 1000), (load, 1e-3)])
+def test_loaded_weights_stay(steps_before, replace, distance):
     def main():
         for name, options in RULES.items():
             model = Quadratic(1000)
             optimizer = wrapped(model, options)
             descend(model, optimizer, steps_before)
-            loaded = bf.allreduce(model.x().detach()) + (1e-3 if change == "near" else 1000)
-            overwrite(model, loaded)
+            loaded = bf.allreduce(model.x().detach()) + distance
+            replace(model, loaded)
             bf.barrier()
             close(torch.cat(list(bf.averaged_state_dict(model).values())), loaded)
             optimizer.zero_grad()
@@ -76,17 +78,62 @@ def test_a_load_is_noticed_across_a_checkpoint_and_touches_only_its_own_paramete
     same(loaded, torch.cat([torch.ones(10).double(), untouched[10:]]))
 
 
-@pytest.mark.parametrize("edit", [lambda x: x.clamp(-8, 8), lambda x: x * 0.99])
-def test_an_edit_after_every_step_is_a_part_of_the_local_progress(edit):
+def test_weights_that_are_loaded_after_a_pass_stay_unless_every_pass_loads():
+    def main():
+        model = Quadratic(9)
+        optimizer, ones, own = wrapped(model, {}), torch.ones(9).double(), model.x().detach()
+        for _ in range(2):
+            model()
+            load(model, ones)
+            optimizer.step()
+            same(model.x().detach(), ones)
+            optimizer.step()
+            overwrite(model, own)
+        for _ in range(2):
+            model()
+            load(model, own)
+            optimizer.step()
+        close(model.x().detach(), of_all(9).mean(0))
+
+    bf.simulate(main, 2)
+
+
+def test_choco_refuses_to_spoil_loaded_weights_with_its_nan():
+    def main():
+        model = Quadratic(9)
+        optimizer = wrapped(model, RULES["sign"])
+        model.target[0] = torch.nan
+        descend(model, optimizer, 2)
+        load(model, torch.ones(9))
+        with pytest.raises(bf.BluefogError, match="Load a whole checkpoint"):
+            optimizer.step()
+
+    with pytest.warns(match="NaN"):
+        bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda x, step: x.clamp(-8, 8),
+        lambda x, step: x * 0.99,
+        lambda x, step: x * (1 - 1e-6 * (step % 2)),
+        lambda x, step: x + of_rank(step, 300, seed=5) * 0.01 * 2**step,
+    ],
+    ids=["clipping", "decay", "now and then", "growing noise"],
+)
+def test_a_routine_edit_is_a_part_of_the_local_progress(edit):
     def main():
         model = Quadratic(300)
-        overwrite(model, edit(of_rank(0, 300)))
+        overwrite(model, edit(of_rank(0, 300), 0))
         optimizer = wrapped(model, {**OUTER, "topology": "full"})
-        descend(model, optimizer, 12, lambda: overwrite(model, edit(model.x())))
+        for step in range(12):
+            descend(model, optimizer, 1)
+            overwrite(model, edit(model.x(), step))
         return model.x().detach(), of_all(300, seed=1)
 
     results, targets = zip(*bf.simulate(main, 2), strict=True)
-    x = anchor = edit(of_rank(0, 300))
+    x = anchor = edit(of_rank(0, 300), 0)
     velocity = 0
     for step in range(12):
         x = x - 0.1 * (x - targets[0])
@@ -94,7 +141,7 @@ def test_an_edit_after_every_step_is_a_part_of_the_local_progress(edit):
             change = (anchor - x).mean(0)
             velocity = 0.9 * velocity + change
             x = anchor = anchor - 0.7 * (change + 0.9 * velocity)
-        x = edit(x)
+        x = edit(x, step)
     close(torch.stack(results), x.expand(2, -1))
 
 
@@ -155,7 +202,16 @@ def test_only_the_change_travels_while_the_anchors_are_equal():
             sent.append((sum(each.bytes_sent for each in bf.stats().values()) - before) // 24_000)
         return sent
 
-    assert bf.simulate(main, 2) == [[2, 1, 1, 2, 2]] * 2
+    assert bf.simulate(main, 2) == [[2, 1, 1, 2, 1]] * 2
+
+
+def test_anchors_that_are_constant_on_each_rank_are_told_apart():
+    def main():
+        model = nn.ParameterList([torch.full((512, 1024), float(bf.rank()))])
+        wrapped(model, {"outer_optimizer": nesterov, "topology": "full"}).step()
+        assert model[0].eq(1).all()
+
+    bf.simulate(main, 3)
 
 
 def test_small_outer_updates_add_up_on_bfloat16_parameters():
@@ -217,6 +273,21 @@ def test_real_ranks_that_only_receive_nan_stay_silent():
         with warnings.catch_warnings(record=True, action="always") as warned:
             warnings_after_a_nan_on_rank_2({"algorithm": algorithm})
         assert len(warned) == (bf.rank() == 2)
+
+
+def test_nan_is_traced_to_its_rank_through_accumulation_and_skipped_batches():
+    def main():
+        model = network()
+        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="gradient_allreduce")
+        for bad_rank in (0, 2):
+            optimizer.zero_grad()
+            for factor in (1, torch.nan if bf.rank() == bad_rank else 1, 1):
+                (model(batch(0)).sum() * factor).backward()
+        optimizer.step()
+
+    with pytest.warns(match="first appeared on rank 2") as warned:
+        bf.simulate(main, 3)
+    assert len(warned) == 1
 
 
 def test_an_overflow_that_the_scaler_skips_is_no_nan():

@@ -84,6 +84,7 @@ def draw_case(seed):
     size = draw.randint(2, 5)
     options, length = draw_options(draw, size), draw.choice([11, 11, 9001])  # inline, or lent
     traits = ["closure", "clips", "joins", "hookless", "streams", "continues", "watched"]
+    traits.append("loads by hand")
     traits = {trait for trait in traits if draw.random() < 0.3}
     if options["algorithm"] == ASYNCHRONOUS:
         traits -= {"continues", "clips"}
@@ -179,8 +180,11 @@ class Trainer(torch.nn.Module):
             self.take_part_in(iteration.collective, folder)
             if iteration.loads:
                 values = loaded_weights(self.case).tensor_split(3)
-                for part, loaded in zip(self.parts, values, strict=True):
-                    part.data.copy_(loaded)
+                if "loads by hand" in self.case.traits:
+                    for part, loaded in zip(self.parts, values, strict=True):
+                        part.data.copy_(loaded)
+                else:
+                    self.parts.load_state_dict(dict(zip("012", values, strict=True)))
             self.optimizer.param_groups[0]["lr"], self.armed = RATES[scheduled], iteration.fails
             try:
                 self.try_a_step()
@@ -251,12 +255,11 @@ def expected_result(case):
         before = dense.x = torch.where(loads, loaded_weights(case), dense.x)
         has_gradient = is_active & column(step.then != "step" for step in steps)
         gradients = has_gradient * torch.stack([gradient_of(case, before[r], r) for r in ranks])
-        is_late = is_active & ~has_gradient
         if algorithm == ALLREDUCE:
             gradients = gradients.mean(0).expand_as(before)
             has_gradient = has_gradient.any().expand_as(has_gradient)
         if "clips" in case.traits:
-            gradients = torch.where(is_late, gradients, gradients.clamp(-CLIP, CLIP))
+            gradients = gradients.clamp(-CLIP, CLIP)
         updates = is_active & column(step.fails != "before the update" for step in steps)
         inputs = Inputs(gradients, rates.clone(), has_gradient, updates, loads & (index > 0))
         if algorithm == ASYNCHRONOUS:
@@ -265,12 +268,12 @@ def expected_result(case):
             continue
         dense.step(inputs)
         if algorithm == ALLREDUCE:
-            needs_repair = (missed & is_active).any() or 0 < is_late.sum() < is_active.sum()
+            needs_repair = (missed & is_active).any()
             missed = missed | column(step.fails in IN_THE_STEP for step in steps)
             if needs_repair:
-                scores = torch.where(is_active, 3 - is_late.long() - 2 * missed.long(), -1)
-                take_over(dense, int(scores.argmax()))
-                missed = missed & False
+                if len(dense.x[is_active[:, 0]].unique(dim=0)) > 1:
+                    take_over(dense, int((is_active.long() + (is_active & ~missed)).argmax()))
+                missed = missed & ~is_active
         elif "joins" not in case.traits:
             dense.x = torch.where(is_active, dense.x, before)
     if algorithm == ASYNCHRONOUS:

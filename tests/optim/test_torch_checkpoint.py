@@ -21,8 +21,10 @@ from tests.support.training import flat, network, train
 
 
 def begin(options):
-    model, needs_sgd = network(bf.rank()), "algorithm" in options and "topology" in options
-    needs_sgd |= isinstance(options.get("algorithm"), bf.UpdateRule)
+    model, needs_sgd = (
+        network(bf.rank()),
+        options in (CASES["decentlam"][1], CASES["quasi_global"][1]),
+    )
     inner = (torch.optim.SGD if needs_sgd else torch.optim.AdamW)(model.parameters(), lr=0.01)
     optimizer = bf.DistributedOptimizer(inner, model, broadcast=False, **options)
     return model, optimizer
@@ -40,18 +42,25 @@ def restore(model, optimizer, state, **options):
     )
 
 
-def test_resuming_equals_not_stopping():
+@pytest.mark.parametrize("is_full", [False, True])
+def test_resuming_equals_not_stopping(is_full, monkeypatch):
+    form = {"options": StateDictOptions(full_state_dict=is_full)}
+    # torch asks for a process group here, although no tensor is sharded.
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_group", lambda: None)
+
     def main():
         for options in [{}, {"local_steps": 2}, *(options for _, options in CASES.values())]:
             model, optimizer = begin(options)
+            if is_full and isinstance(optimizer, torch.optim.SGD):
+                continue  # torch refuses an optimizer without state
             train(model, optimizer, range(3), bf.rank())
             optimizer.zero_grad()
             if bf.rank() == 0:  # nothing in it communicates
                 get_state_dict(model, optimizer)
-            state = copy.deepcopy(get_state_dict(model, optimizer))
+            state = copy.deepcopy(get_state_dict(model, optimizer, **form))
             model, optimizer = begin(options)
             scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, 1)  # it wraps `step`
-            restore(model, optimizer, state)
+            restore(model, optimizer, state, **form)
             train(model, scheduler.optimizer, range(3, 7), bf.rank())
             same(flat(model), uninterrupted(options))
             assert "bluefog" not in optimizer.param_groups[0]

@@ -40,7 +40,7 @@ class Dense:
         self.x, self.options, self.machines, self.steps = x, options, machines, 0
         self.velocity, self.memory = torch.zeros_like(x), torch.zeros_like(x)
         self.anchor, self.weights, self.last_rates = None, torch.ones_like(x[:, :1]), 0
-        self.sends_exactly = torch.zeros(len(x), 1, dtype=torch.bool)
+        self.was_replaced = torch.zeros(len(x), 1, dtype=torch.bool)
 
     def step(self, inputs):
         self.inputs = inputs
@@ -131,8 +131,12 @@ class Dense:
     def outer(self, x, g, w):
         is_new = self.inputs.is_replaced
         self.anchor = x if self.anchor is None else torch.where(is_new, x, self.anchor)
-        self.memory, x = self.memory * ~is_new, x - self.update()
+        self.was_replaced |= is_new
+        x = x - self.update()
         if self.communicates:
+            is_shared = self.options["topology"] == "full"
+            self.memory *= ~(self.was_replaced.any() if is_shared else self.was_replaced)
+            self.was_replaced.fill_(False)
             change = w @ (self.anchor - x)
             self.memory = OUTER_MOMENTUM * self.memory + change
             x = self.anchor = w @ self.anchor - OUTER_RATE * (change + OUTER_MOMENTUM * self.memory)
@@ -140,11 +144,11 @@ class Dense:
 
     def choco(self, x, g, w):
         compressor, x = self.options["compression"], x - self.update()
-        self.sends_exactly |= self.inputs.is_replaced
+        self.was_replaced |= self.inputs.is_replaced
         if not self.communicates or self.is_global_round():
             return w @ x
         residuals = x - self.memory
         coarse = [compressor.decompress(compressor.compress(row), row) for row in residuals]
-        self.memory += torch.where(self.sends_exactly, residuals, torch.stack(coarse))
-        self.sends_exactly.fill_(False)
+        self.memory += torch.where(self.was_replaced, residuals, torch.stack(coarse))
+        self.was_replaced.fill_(False)
         return x + compressor.gamma * (w @ self.memory - self.memory)

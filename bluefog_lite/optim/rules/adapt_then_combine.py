@@ -8,7 +8,7 @@ from bluefog_lite.optim.rules.base import Step, UpdateRule
 
 class AdaptThenCombine(UpdateRule):
     refuses = ()
-    _can_miss_a_round = True
+    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         step.adapt()

@@ -9,7 +9,7 @@ from bluefog_lite.optim.rules.base import Step, UpdateRule
 class AdaptWithCombine(UpdateRule):
     overlaps = True
     refuses = ()
-    _can_miss_a_round = True
+    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         if step.is_additive:  # the order is free, so the inner step overlaps the exchange too

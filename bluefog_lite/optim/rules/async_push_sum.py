@@ -12,7 +12,7 @@ class AsyncPushSum(UpdateRule):
     default_topology = "exponential"
     refuses = ("hierarchical", "global_average_every", "compression")
     remembers_parameters = True  # in the shares that wait in its windows
-    _can_miss_a_round = True
+    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         step.adapt()

@@ -78,7 +78,7 @@ class UpdateRule(ABC):
     remembers_parameters = False
     """Set it if the state holds older parameters, and then look at `Step.replaced` in each step."""
 
-    _can_miss_a_round = False  # no state has to stay consistent with the other ranks' state
+    _has_independent_state = False  # its state need not fit the other ranks' state
 
     default_topology = "base2"
 

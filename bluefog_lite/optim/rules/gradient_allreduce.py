@@ -6,7 +6,7 @@ from bluefog_lite.optim.rules.base import EVERY_OPTION, Step, UpdateRule
 class GradientAllreduce(UpdateRule):
     averages_gradients = True
     refuses = EVERY_OPTION
-    _can_miss_a_round = True
+    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         step.adapt()
