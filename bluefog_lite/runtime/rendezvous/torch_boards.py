@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch._C._distributed_c10d import TCPStore
 
 from bluefog_lite.errors import BluefogError
@@ -69,7 +70,7 @@ class TcpBoard(StoreBoard):
         if listener is None:
             raise BluefogError(f"cannot serve {self.place}: the port is in use")
         self._address = host, port = self._address[0], listener.getsockname()[1]
-        self._store = self._connect(listener)
+        self._store = self._start_server(listener)
         return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
 
     @contextlib.contextmanager
@@ -77,20 +78,30 @@ class TcpBoard(StoreBoard):
         try:
             if self._store is None:
                 self._indexed.clear()
-                self._store = self._connect(self._listen() if self._is_host else None)
+                listener = self._listen() if self._is_host else None
+                self._store = self._start_server(listener) if listener else self._connect()
             yield self._store
         except (RuntimeError, OSError) as error:
             self._store = None
             raise ConnectionError(str(error).partition("\n")[0]) from None
 
-    def _connect(self, listener: socket.socket | None) -> Any:
-        options: dict[str, Any] = {"timeout": timedelta(seconds=NETWORK_SECONDS)}
-        if listener is not None:
-            # Left to itself, it would listen on every interface.
-            options |= {"is_master": True, "master_listen_fd": listener.detach()}
-        else:  # it would log each failed attempt, at length
-            socket.create_connection(self._address, NETWORK_SECONDS).close()
-        return TCPStore(*self._address, wait_for_workers=False, **options)
+    def _connect(self) -> Any:
+        # torch would log each failed attempt, at length.
+        socket.create_connection(self._address, NETWORK_SECONDS).close()
+        return self._open_store()
+
+    def _start_server(self, listener: socket.socket) -> Any:
+        """On our own socket, because torch would listen on every interface."""
+        # Before torch 2.8, only the older server accepts a socket.
+        older = {"use_libuv": False} if torch.__version__ < "2.8" else {}
+        try:
+            return self._open_store(is_master=True, master_listen_fd=listener.detach(), **older)
+        except RuntimeError as error:  # the socket may stay open, so another attempt would hang
+            raise BluefogError(f"torch cannot serve {self.place}: {error}") from None
+
+    def _open_store(self, **options: Any) -> Any:
+        timeout = timedelta(seconds=NETWORK_SECONDS)
+        return TCPStore(*self._address, timeout=timeout, wait_for_workers=False, **options)
 
     def _listen(self) -> socket.socket | None:
         """None if the port is served already: perhaps by another rank 0, which will then show."""
