@@ -1,7 +1,11 @@
 """The roll call on real boards. Threads stand in for processes, but where one must crash."""
 
+import contextlib
 import json
+import os
 import signal
+import socketserver
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +13,9 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
+from bluefog_lite.runtime.joining import join_process
+from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.rendezvous.boards import MemoryBoard
 from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
 from bluefog_lite.runtime.rendezvous.urls import open_board
 from tests.support import jobs, parts
@@ -87,6 +94,70 @@ def test_missing_ranks_are_named(url):
 def test_a_wrong_password_is_told_at_once_and_not_shown(redis_port):
     (error,) = meet(f"redis://:guessed@127.0.0.1:{redis_port}", [(1, 2, "")])
     assert "password" in str(error) and "guessed" not in str(error)
+
+
+@contextlib.contextmanager
+def another_program(reply):
+    """The port of a server that sends `reply` and then stays silent. With None, it hangs up."""
+    done = threading.Event()
+
+    def handle(link, *_):
+        if reply is not None:
+            with contextlib.suppress(OSError):
+                link.sendall(reply)
+            done.wait(120)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), handle) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            done.set()
+            server.shutdown()
+
+
+def test_another_program_on_the_port_is_an_error_at_the_timeout(monkeypatch, capfd):
+    def join(port, options):
+        started = time.monotonic()
+        with pytest.raises(bf.BluefogError, match=f"127.0.0.1:{port}"):
+            join_process(Options(timeout=0.3, **options))
+        return time.monotonic() - started
+
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    replies = [b"", None, b"SSH-2.0-OpenSSH_9.2\r\n" * 3, b":x\r\n" * 9, b"\0" * 64]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(32) as threads:
+        ports = [stack.enter_context(another_program(reply)) for reply in replies]
+        monkeypatch.setenv("MASTER_PORT", str(ports[0]))
+        calls = [threads.submit(join, ports[0], {})]
+        for port in ports:
+            tcp, redis = ({"rendezvous": f"{s}://127.0.0.1:{port}"} for s in ("tcp", "redis"))
+            for options in tcp, tcp | {"rank": 1}, tcp | {"on_failure": "continue"}, redis:
+                calls.append(threads.submit(join, port, options))
+        assert max(call.result(60) for call in calls) < 9  # less than one wait for the network
+    assert "c10d" not in capfd.readouterr().err
+
+
+@pytest.mark.stress
+def test_a_store_that_freezes_during_the_rendezvous():
+    url = f"tcp://127.0.0.1:{parts.free_port()}"
+    store = jobs.start([jobs.BIN / "bluefog", "store", url])
+    try:
+        assert url in store.stdout.readline()
+        threading.Timer(1, os.kill, [store.pid, signal.SIGSTOP]).start()
+        (error,) = meet(url, [(1, 2, "")], timeout=3)
+        assert f"{url}. It cannot be reached: it does not answer" in str(error)
+    finally:
+        store.kill()
+        jobs.finish(store)
+
+
+def test_a_meeting_leaves_no_thread():
+    meeting = BoardMeeting(MemoryBoard(), "", 0, 1)
+    before = set(threading.enumerate())
+    assert meeting.exchange_cards({}, float("inf")) == [{}]
+    meeting.close()
+    assert set(threading.enumerate()) <= before
 
 
 def test_the_tcp_store_listens_only_where_it_is_told():

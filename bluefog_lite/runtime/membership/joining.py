@@ -13,6 +13,7 @@ from bluefog_lite.runtime.membership.pulse import Pulse
 from bluefog_lite.runtime.membership.sentry import Sentry
 from bluefog_lite.runtime.membership.watch import beat_for
 from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.rendezvous.deadlines import BoardWithDeadline
 from bluefog_lite.runtime.rendezvous.urls import open_board
 
 _MODE = 'bf.init: on_failure="continue"'
@@ -40,13 +41,13 @@ def require_survivable(launch: Launch, options: Options) -> None:
 
 
 def _await_server(url: str, seconds: float) -> None:
-    board, deadline = open_board(url), time.monotonic() + seconds
+    board = BoardWithDeadline(open_board(url), time.monotonic() + seconds)
     while True:
         try:
             board.get("bluefog", "anything")
             return
         except ConnectionError as error:
-            if time.monotonic() > deadline:
+            if time.monotonic() >= board.deadline:
                 raise BluefogError(
                     f"{_MODE} needs a store that no rank hosts, and none answers at {url} "
                     f"({error}). Start one first: bluefog store {url}"
@@ -64,7 +65,10 @@ def start_membership(
             {"pulse": pulse.address, "job": secrets.token_hex(8)}, timeout
         )
         ledger = Ledger(open_board(store), cards[0]["job"])
-        membership = Membership(context.progress, context.members, ledger, options)
+        try:
+            membership = Membership(context.progress, context.members, ledger, options)
+        except ConnectionError as error:
+            raise BluefogError(f"{_MODE} cannot reach its store {ledger.place}: {error}") from None
     except BaseException:
         pulse.stop()
         raise

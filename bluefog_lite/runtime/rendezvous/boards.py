@@ -15,6 +15,8 @@ from urllib.parse import quote, urlsplit
 from bluefog_lite.errors import BluefogError
 
 NETWORK_SECONDS = 10.0
+NO_ANSWER = "it does not answer, so its server has stopped or another program has the port"
+WRONG_ANSWER = "its answer makes no sense, so another program may have the port"
 
 
 class Board(Protocol):

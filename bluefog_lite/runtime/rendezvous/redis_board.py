@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS, host_and_port
+from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS, WRONG_ANSWER, host_and_port
 
 _REDIS_KEEPS_SECONDS = 3600
 
@@ -65,3 +65,7 @@ class RedisBoard:
             ) from None
         except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
             raise ConnectionError(str(error)) from None
+        except self._errors.ResponseError as error:
+            raise BluefogError(f"{self.place} refuses a command: {error}") from None
+        except Exception as error:  # the client's parser raises many kinds
+            raise ConnectionError(f"{WRONG_ANSWER} ({type(error).__name__})") from None

@@ -17,6 +17,7 @@ from bluefog_lite.engine.stalls import WARN_AFTER
 from bluefog_lite.errors import BluefogError, MismatchError, StallError
 from bluefog_lite.runtime.job import Card
 from bluefog_lite.runtime.rendezvous.boards import Board
+from bluefog_lite.runtime.rendezvous.deadlines import BoardWithDeadline
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class BoardMeeting:
     def __init__(self, board: Board, run_id: str, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._board = board
+        self._board = BoardWithDeadline(board)
         self._topic = f"bluefog:{run_id}"
         self._calls: list[_RollCall] = []
 
@@ -47,7 +48,9 @@ class BoardMeeting:
 
 
 class _RollCall:
-    def __init__(self, board: Board, topic: str, rank: int, size: int, card: Card) -> None:
+    def __init__(
+        self, board: BoardWithDeadline, topic: str, rank: int, size: int, card: Card
+    ) -> None:
         self._board = board
         self._topic = topic
         self._key = secrets.token_hex(8)
@@ -62,6 +65,7 @@ class _RollCall:
     def run(self, timeout: float) -> list[Card]:
         start, warned = time.monotonic(), False
         leads, answer = self._mine["rank"] == 0, None
+        self._board.deadline = start + timeout
         try:
             while answer is None:
                 waited = time.monotonic() - start
@@ -75,6 +79,7 @@ class _RollCall:
                     self._unreachable = ""
                 except ConnectionError as error:
                     self._unreachable = f" It cannot be reached: {error}."
+                    waited = time.monotonic() - start
                 if answer is None and waited > timeout:
                     answer = self._missing(waited)
                 if answer is None and waited > WARN_AFTER and not warned:
@@ -85,6 +90,7 @@ class _RollCall:
             if leads or ("error" in answer and "for" not in answer):
                 self._announce(answer)
         finally:
+            self._board.deadline = time.monotonic()  # what is left is only cleaning up
             with contextlib.suppress(ConnectionError, BluefogError):
                 self._board.delete(self._topic, self._key)
         if "missing" in answer:

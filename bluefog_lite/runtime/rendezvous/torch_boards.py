@@ -4,6 +4,7 @@ import contextlib
 import errno
 import ipaddress
 import socket
+import struct
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -12,7 +13,12 @@ import torch
 from torch._C._distributed_c10d import TCPStore
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS
+from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS, NO_ANSWER, WRONG_ANSWER
+from bluefog_lite.transport.gloo_groups import receive_exactly
+
+# From the protocol of torch's TCPStore: the greeting, and the code of `compare_set`.
+_GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
+_COMPARE_SET = b"\x02"
 
 
 class StoreBoard:
@@ -86,8 +92,7 @@ class TcpBoard(StoreBoard):
             raise ConnectionError(str(error).partition("\n")[0]) from None
 
     def _connect(self) -> Any:
-        # torch would log each failed attempt, at length.
-        socket.create_connection(self._address, NETWORK_SECONDS).close()
+        _require_store_at(self._address)
         return self._open_store()
 
     def _start_server(self, listener: socket.socket) -> Any:
@@ -117,3 +122,25 @@ class TcpBoard(StoreBoard):
                 return None
             who = "rank 0" if self._is_host else "this host"
             raise BluefogError(f"{who} must serve {self.place}, and cannot: {error}") from None
+
+
+def _require_store_at(address: tuple[str, int]) -> None:
+    """Raises OSError unless a TCPStore answers there.
+
+    torch's client would wait for ever for another program, believe whatever that sends, and log a
+    stack trace for each failed attempt. So we ask first. For a key that does not exist,
+    `compare_set` changes nothing and returns the expected value.
+    """
+    key, expected, desired = (
+        struct.pack("=Q", len(text)) + text for text in (b"bluefog:probe", b"are you there?", b"")
+    )
+    with socket.create_connection(address, NETWORK_SECONDS) as link:
+        try:
+            link.sendall(_GREETING + _COMPARE_SET + key + expected + desired)
+            answer = receive_exactly(link, len(expected))
+        except TimeoutError:
+            raise ConnectionError(NO_ANSWER) from None
+        except ConnectionError:
+            raise ConnectionError("it hangs up, so another program may have the port") from None
+    if answer != expected:
+        raise ConnectionError(WRONG_ANSWER)
