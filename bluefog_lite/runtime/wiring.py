@@ -12,7 +12,7 @@ from bluefog_lite.runtime.hardware import RdmaPort
 @dataclass(frozen=True)
 class Wiring:
     interface: str | None  # for IP traffic; None leaves the choice open
-    port: RdmaPort | None  # set if RDMA is used
+    port: RdmaPort | None  # the first of those in use, if RDMA is used
     variables: dict[str, str]
     why: str
 
@@ -27,11 +27,12 @@ def choose_wiring(wanted: str | None, transport: str, backend: str) -> Wiring:
     interface = None
     if wanted is not None:
         interface, ports = _first_that_is_up(wanted, ports)
-    port = next((port for port in ports if port.is_active), None)
+    active = [port for port in ports if port.is_active]
+    port = active[0] if active else None
     if port is not None and interface is None and transport != "tcp":
-        interface = _ip_interface(port)
+        interface = _ip_interface(active)
     elif port is not None and wanted and interface is None:
-        interface = _ip_interface(port) or _fail(
+        interface = _ip_interface(active) or _fail(
             f"{port.device} has no IP interface, which TCP needs"
         )
 
@@ -49,13 +50,16 @@ def choose_wiring(wanted: str | None, transport: str, backend: str) -> Wiring:
             _fail(f'{port.name} is active, but {lack}. Use backend="mpi", or build torch with it')
         port, why = None, f"TCP, as {lack}"
     else:
-        why = f"{port.kind} on {port.name}, which is active"
+        used = [port] if backend == "gloo" else active  # gloo takes a single device
+        why = " and ".join(f"{each.kind} on {each.name}" for each in used)
+        why += ", which is active" if len(used) == 1 else ", which are active"
 
     variables: dict[str, str] = {}
     if port is not None and backend == "gloo":
         variables |= {"GLOO_DEVICE_TRANSPORT": "IBVERBS", "TORCH_GLOO_IBV_NAME": port.device}
-    if port is not None and (wanted or transport == "ibverbs"):  # else they take all active ports
-        variables |= {"UCX_NET_DEVICES": port.name, "NCCL_IB_HCA": f"={port.name}"}
+    if port is not None and (wanted or transport == "ibverbs"):  # else they choose for themselves
+        names = ",".join(each.name for each in active)
+        variables |= {"UCX_NET_DEVICES": names, "NCCL_IB_HCA": f"={names}"}
     if transport == "tcp":
         variables |= {"UCX_TLS": "tcp,self", "FI_PROVIDER": "tcp", "NCCL_IB_DISABLE": "1"}
     if wanted and interface:
@@ -94,9 +98,10 @@ def _first_that_is_up(wanted: str, ports: list[RdmaPort]) -> tuple[str | None, l
     )
 
 
-def _ip_interface(port: RdmaPort) -> str | None:
-    interfaces = hardware.interfaces()
-    return next((n for n in port.interfaces if interfaces.get(n) and hardware.address_of(n)), None)
+def _ip_interface(ports: list[RdmaPort]) -> str | None:
+    """The first interface of these ports that is up and has an address."""
+    is_up, names = hardware.interfaces(), [name for port in ports for name in port.interfaces]
+    return next((name for name in names if is_up.get(name) and hardware.address_of(name)), None)
 
 
 def _fail(problem: str) -> NoReturn:

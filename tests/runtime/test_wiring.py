@@ -70,6 +70,24 @@ def test_an_active_port(sysfs):
     assert over_ip.variables["UCX_TLS"] == "tcp,self"
 
 
+def test_several_adapters_are_all_used_unless_the_user_chooses(sysfs):
+    sysfs("mlx5_0", "4: ACTIVE")
+    sysfs("mlx5_1", "1: DOWN")
+    sysfs("mlx5_2", "4: ACTIVE", interface="ib0")
+    sysfs("mlx5_2", "4: ACTIVE", number=2)
+    for wanted, names in [
+        (None, "mlx5_0:1,mlx5_2:1,mlx5_2:2"),
+        ("mlx5_2", "mlx5_2:1,mlx5_2:2"),
+        ("ib0", "mlx5_2:1,mlx5_2:2"),
+        ("mlx5_2:2", "mlx5_2:2"),
+    ]:
+        wiring = choose_wiring(wanted, "ibverbs", "mpi")
+        assert wiring.variables["UCX_NET_DEVICES"] == names
+        assert wiring.variables["NCCL_IB_HCA"] == f"={names}"
+        assert all(name in wiring.why for name in names.split(","))
+    assert choose_wiring(None, "auto", "gloo").interface == "ib0"  # the first adapter has none
+
+
 def test_gloo_uses_rdma_only_if_it_was_built_with_it(sysfs, monkeypatch):
     sysfs("mlx5_0", "4: ACTIVE", interface="ib0")
     wiring = choose_wiring(None, "auto", "gloo")  # on the real torch, whose wheels lack it
