@@ -47,7 +47,11 @@ class _SwappingStore(Store):
 def new_device(host: str) -> Any:
     """gloo's listener and its thread, on this address. Groups can share one."""
     gloo: Any = dist.ProcessGroupGloo
-    return gloo.create_device(hostname=host)
+    try:
+        # Whatever TORCH_GLOO_LAZY_INIT says. Our store works only while a group is being made.
+        return gloo.create_device(hostname=host, lazy_init=False)
+    except TypeError:  # an older torch, which always connects at once
+        return gloo.create_device(hostname=host)
 
 
 def new_group(device: Any, rank: int, size: int, swap: Callable[[bytes], list[bytes]]) -> Group:
