@@ -91,7 +91,7 @@ def _from_variables() -> Launch:
         is_served = settings.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
         launch = Launch(*torchrun, "torchrun's variables are set")
         _meet_at_master(launch, "", 29500, is_host=launch.rank == 0 and not is_served)
-        launch.run_id = settings.text("TORCHELASTIC_RESTART_COUNT")
+        # No run_id: each node counts its own restarts, and the roll call ignores earlier runs.
         return launch
     if mpi and (meeting := settings.text("BLUEFOG_MEETING")):  # bfrun has set the rank's variables
         launch = Launch(*mpi, "bfrun has started it without MPI", store=meeting)
