@@ -1,6 +1,7 @@
 """Kinds of argument that several commands take."""
 
 import argparse
+import math
 from typing import Any
 
 from bluefog_lite.runtime.backends import backend_names
@@ -17,6 +18,12 @@ def positive(text: str) -> int:
 def positive_seconds(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
+    return float(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds, not {text!r}")
     return float(text)
 
 

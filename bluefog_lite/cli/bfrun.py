@@ -13,16 +13,18 @@ from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from bluefog_lite import __version__
-from bluefog_lite.cli.arguments import positive, positive_seconds
+from bluefog_lite.cli.arguments import positive, positive_seconds, seconds
 from bluefog_lite.cli.hosts import Hosts, deal_ranks, parse_host_list, read_host_file
-from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, mpiexec_command
+from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, over_mpiexec
 from bluefog_lite.cli.remote import over_ssh
 from bluefog_lite.cli.shim import shim_command
-from bluefog_lite.cli.supervisor import Process, supervise
+from bluefog_lite.cli.stopping import DEFAULT_GRACE_PERIOD, Process
+from bluefog_lite.cli.supervisor import supervise
 from bluefog_lite.runtime.backends import JOBS, backend_names
 
 # An outer launcher's word on this process, which is not true of the ranks.
 _OUTER_PLACES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
+_OUTER_PLACES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
 _GET_MPI = "Install one, for example with: pip install mpich"
 
 
@@ -40,6 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--on-failure", choices=["stop", "continue"], help="when a rank is lost; by default stop")
     add("--failure-timeout", type=positive_seconds, metavar="SECONDS", help="as for bf.init")
     add("--min-ranks", type=positive, metavar="N", help="as for bf.init")
+    add(
+        "--grace-period",
+        type=seconds,
+        default=DEFAULT_GRACE_PERIOD,
+        metavar="SECONDS",
+        help="how long ranks may take to end after SIGTERM or Ctrl-C; by default %(default)g",
+    )
     add("--network-interface", metavar="NIC", help="as bf.init(interface=)")
     add("--use-infiniband", action="store_true", help='as bf.init(transport="ibverbs")')
     add("--extra-mpi-flags", metavar="FLAGS", help="more flags for mpiexec, as one argument")
@@ -96,8 +105,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
     elif hosts or backend not in JOBS:
         program = find_mpiexec(arguments.prefix)
         if program and (hosts or backend == "mpi" or has_mpi_library()):
-            command = mpiexec_command(program, arguments, hosts, environment)
-            return [Process([*command, *shim], environment)]
+            return [over_mpiexec(Process(shim, environment), program, arguments, hosts)]
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
         if hosts or backend == "mpi":
@@ -158,9 +166,10 @@ def main() -> int:
     if not command:
         parser.error("no command was given, as in: bfrun -np 4 python train.py")
     token = secrets.token_hex(8)
+    shim = shim_command(token, arguments.tag_output, arguments.grace_period, command)
     with ExitStack() as undo:
         try:
-            processes = _plan(arguments, shim_command(token, arguments.tag_output, command), undo)
+            processes = _plan(arguments, shim, undo)
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:
@@ -172,4 +181,4 @@ def main() -> int:
             command[0], path=processes[0].environment["PATH"]
         ):
             parser.exit(127, f"bfrun: {command[0]}: command not found\n")
-        return supervise(processes, token)
+        return supervise(processes, token, arguments.num_proc, arguments.grace_period)

@@ -10,6 +10,8 @@ import sysconfig
 from argparse import Namespace
 
 from bluefog_lite.cli.hosts import Hosts
+from bluefog_lite.cli.shim import ASK_TO_STOP
+from bluefog_lite.cli.stopping import Process
 
 # They describe the starting host or its login, so other hosts keep their own.
 NOT_FORWARDED = re.compile(
@@ -30,19 +32,21 @@ def has_mpi_library() -> bool:
     )
 
 
-def mpiexec_command(
-    program: str, arguments: Namespace, hosts: Hosts | None, environment: dict[str, str]
-) -> list[str]:
-    """All but the ranks' own command. Adds to `environment` what has no flag."""
+def over_mpiexec(shim: Process, program: str, arguments: Namespace, hosts: Hosts | None) -> Process:
+    """The launcher that starts `shim` for every rank."""
+    environment = dict(shim.environment)
     version = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
     host_list = ",".join(f"{host}:{slots}" for host, slots in (hosts or {}).items())
     interface = (arguments.network_interface or "").partition(",")[0]
     is_ip_interface = os.path.exists(f"/sys/class/net/{interface}") and bool(interface)
     command = [program, "-n", str(arguments.num_proc)]
-    if "Open MPI" in version or "OpenRTE" in version:
+    is_open_mpi = "Open MPI" in version or "OpenRTE" in version
+    if is_open_mpi:
         is_old = "OpenRTE" in version or bool(re.search(r"\) [1-4]\.", version))
         mca, ssh = ("--mca", "plm_rsh_args") if is_old else ("--prtemca", "plm_ssh_args")
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        if is_old:  # later versions pass on every signal
+            command += [mca, "ess_base_forward_signals", ASK_TO_STOP.name]
         if hosts:
             command += ["-H", host_list, "--map-by", "slot"]
             for name in environment:
@@ -62,4 +66,5 @@ def mpiexec_command(
         if arguments.ssh_port:
             others = environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "")
             environment["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"-p {arguments.ssh_port} {others}".strip()
-    return command + shlex.split(arguments.extra_mpi_flags or "")
+    command += [*shlex.split(arguments.extra_mpi_flags or ""), *shim.command]
+    return Process(command, environment, "open mpi" if is_open_mpi else "mpich")

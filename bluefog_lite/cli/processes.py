@@ -40,6 +40,14 @@ def end_children() -> None:
             return
 
 
+def end_others_in_group() -> None:
+    """Kills the other members of the process group that this process leads, if it leads one."""
+    for name in os.listdir("/proc") if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):
+            if name.isdecimal() and int(name) != os.getpid() == os.getpgid(int(name)):
+                os.kill(int(name), signal.SIGKILL)
+
+
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:

@@ -4,6 +4,10 @@ MPI launchers do not say which rank died, and report success when one calls `os.
 shim sends the rank's events and its exit code to `bfrun`, as marked lines on stderr, and leaves it
 to `bfrun` to end the job. It also passes output on in whole lines, so that ranks do not write into
 each other's.
+
+The shim and its rank share a process group, so both get the signal that stops a job. The shim then
+stays until `bfrun` ends it, unless the rank has ended well: a launcher that saw it go would kill
+the ranks that are still saving their work.
 """
 
 import math
@@ -15,16 +19,26 @@ import sys
 import time
 from collections.abc import Callable
 
-from bluefog_lite.cli.processes import STOP_SIGNALS, die_with_parent, usable_cores, write_all
+from bluefog_lite.cli.processes import (
+    STOP_SIGNALS,
+    die_with_parent,
+    end_others_in_group,
+    usable_cores,
+    write_all,
+)
 from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
 
 MARK = b"\x1ebfrun "
 KILL_AFTER_SECONDS = 3.0
+LAUNCHER_IS_GONE = signal.SIGHUP  # the rank gets no grace period then
+ASK_TO_STOP = signal.SIGURG  # Open MPI passes it on, and it is harmless. The shim makes it SIGTERM.
 _PARTIAL_LINE_SECONDS = 0.1
 _LONGEST_LINGER_SECONDS = 8.0
 
 
-def shim_command(token: str, tags_output: bool, command: list[str]) -> list[str]:
+def shim_command(
+    token: str, tags_output: bool, grace_period: float, command: list[str]
+) -> list[str]:
     # The "+" keeps mpiexec from splitting the command at ":", and from dropping "".
     return [
         sys.executable,
@@ -33,6 +47,7 @@ def shim_command(token: str, tags_output: bool, command: list[str]) -> list[str]
         __name__,
         token,
         "tagged" if tags_output else "plain",
+        str(grace_period),
         *("+" + word for word in command),
     ]
 
@@ -71,9 +86,10 @@ def _variable(*names: str) -> int:
 
 
 class _Shim:
-    def __init__(self, token: str, tags_output: bool) -> None:
+    def __init__(self, token: str, tags_output: bool, grace_period: float) -> None:
         self._token = token
-        self._rank = _variable("PMI_RANK", "OMPI_COMM_WORLD_RANK")
+        self._grace_period = grace_period
+        self._rank = _variable("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMI_ID")
         self._tag = b"[%d] " % self._rank if tags_output else b""
         self._stage = b""
         self._kill_at = math.inf
@@ -85,6 +101,8 @@ class _Shim:
             signal.signal(number, self._on_stop_signal)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
+        signal.signal(ASK_TO_STOP, self._on_request_to_stop)
+        self._report(b"started")
         try:
             code = self._follow(self._start(command))
         except OSError as error:
@@ -93,24 +111,32 @@ class _Shim:
         stage = self._stage
         self._report(b"exited %d" % code)
         remove_files(self._segments if stage == b"joining" else ())
-        if stage != b"left" and (code or stage):
+        if (stage != b"left" and (code or stage)) or (code and self._is_stopping()):
             # Were this process to end, the launcher would kill the other ranks in mid-word.
             deadline = time.monotonic() + _LONGEST_LINGER_SECONDS
-            while self._kill_at == math.inf and time.monotonic() < deadline:
+            while time.monotonic() < (self._kill_at if self._is_stopping() else deadline):
                 time.sleep(0.02)
-        if self._kill_at < math.inf and os.getpgrp() == os.getpid():
-            os.killpg(0, signal.SIGKILL)  # whatever the rank has left running, and this process
+        if self._is_stopping():
+            end_others_in_group()  # whatever the rank has left running
         return 0
 
-    def _on_stop_signal(self, *_: object) -> None:
-        """The launcher signals the whole process group, and so the rank too."""
-        self._kill_at = min(self._kill_at, time.monotonic() + KILL_AFTER_SECONDS)
+    def _is_stopping(self) -> bool:
+        return self._kill_at < math.inf
+
+    def _on_stop_signal(self, number: int, _: object) -> None:
+        """`bfrun` keeps the time. This later deadline is for when it cannot reach this host."""
+        seconds = KILL_AFTER_SECONDS + (0 if number == LAUNCHER_IS_GONE else self._grace_period)
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+
+    def _on_request_to_stop(self, *_: object) -> None:
+        if not self._is_stopping():
+            os.killpg(0, signal.SIGTERM)
 
     def _report(self, events: bytes) -> None:
         for event in events.splitlines():
             write_all(2, b"%s%s %d %s\n" % (MARK, self._token.encode(), self._rank, event))
             word = event.partition(b" ")[0]
-            self._stage = self._stage if word in (b"raised", b"exited") else word
+            self._stage = self._stage if word in (b"started", b"raised", b"exited") else word
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
         (out, child_out), (err, child_err), (events, child_events) = (os.pipe() for _ in range(3))
@@ -133,12 +159,17 @@ class _Shim:
         )
         for fd in (child_out, child_err, child_events):
             os.close(fd)
+        if self._is_stopping():  # the signal came before the rank was there to get it
+            child.terminate()
         return child
 
     def _follow(self, child: subprocess.Popen[bytes]) -> int:
         pipes, drain_until = set(self._relays), math.inf
         while time.monotonic() < drain_until:
             has_exited = child.poll() is not None
+            if child.returncode == -signal.SIGTERM and pipes and self._is_stopping():
+                # It may be a shell script, whose own child is the rank and is still saving.
+                has_exited = time.monotonic() > self._kill_at
             readable = select.select(pipes, [], [], 0 if has_exited else _PARTIAL_LINE_SECONDS)[0]
             if has_exited:  # its own children may hold the pipes open, and go on writing
                 drain_until = min(drain_until, time.monotonic() + 1) if readable else 0
@@ -157,4 +188,5 @@ class _Shim:
 
 
 if __name__ == "__main__":
-    sys.exit(_Shim(sys.argv[1], sys.argv[2] == "tagged").run([word[1:] for word in sys.argv[3:]]))
+    shim = _Shim(sys.argv[1], sys.argv[2] == "tagged", float(sys.argv[3]))
+    sys.exit(shim.run([word[1:] for word in sys.argv[4:]]))

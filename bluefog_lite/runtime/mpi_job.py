@@ -16,6 +16,7 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.runtime.job import Card, Helpers, Job, Meeting
 from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
+from bluefog_lite.runtime.reporting import is_under_bfrun
 from bluefog_lite.transport.mpi import MpiTransport
 
 if TYPE_CHECKING:
@@ -50,10 +51,12 @@ def end_mpi(failed: bool) -> None:
         return
     import mpi4py.run
 
-    if failed:
+    if not failed:
+        if mpi4py.rc.finalize is False:
+            mpi.Finalize()
+    elif not (is_under_bfrun() and mpi4py.rc.finalize is False):
+        # bfrun ends the job by itself, and spares ranks that are saving in their grace period.
         mpi4py.run.set_abort_status(1)  # takes effect once Python has cleaned up and flushed
-    elif mpi4py.rc.finalize is False:
-        mpi.Finalize()
 
 
 def call_before_finalize(callback: Callable[[], None]) -> None:

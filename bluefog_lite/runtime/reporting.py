@@ -5,7 +5,18 @@ import os
 
 
 def report(event: str) -> None:
+    if (fd := _event_pipe()) is not None:
+        with contextlib.suppress(OSError):
+            os.write(fd, " ".join(event.split())[:500].encode(errors="replace") + b"\n")
+
+
+def is_under_bfrun() -> bool:
+    return _event_pipe() is not None
+
+
+def _event_pipe() -> int | None:
     fd, _, inode = os.environ.get("BLUEFOG_EVENT_PIPE", "").partition(":")
     with contextlib.suppress(OSError, ValueError):
         if os.fstat(int(fd)).st_ino == int(inode):  # or the number is some other file's by now
-            os.write(int(fd), " ".join(event.split())[:500].encode(errors="replace") + b"\n")
+            return int(fd)
+    return None

@@ -112,7 +112,11 @@ def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variable
 
 @pytest.mark.parametrize(
     ("number", "launcher"),
-    [(signal.SIGINT, jobs.bfrun(2)), (signal.SIGKILL, jobs.bfrun(2)), (signal.SIGKILL, GLOO)],
+    [
+        (signal.SIGINT, jobs.bfrun(2, "--grace-period", "2")),
+        (signal.SIGKILL, jobs.bfrun(2)),
+        (signal.SIGKILL, GLOO),
+    ],
 )
 def test_stopping_bfrun_leaves_no_process(number, launcher):
     script = rank_script("""
