@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.runtime import settings
+from bluefog_lite.runtime.mpi_job import MpiUnusableError, place_in_world, world_size
 from bluefog_lite.runtime.options import Options
 from bluefog_lite.runtime.rendezvous.boards import Board
 from bluefog_lite.runtime.rendezvous.torch_boards import StoreBoard, TcpBoard
@@ -20,6 +21,9 @@ _TORCHRUN = ("RANK", "WORLD_SIZE")
 _MPICH = ("PMI_RANK", "PMI_SIZE")
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")  # a batch script's own process has no step
+_KNOWN = (_TORCHRUN, _MPICH, _OPEN_MPI, _SRUN)
+# Other launchers give the rank in one of these, but not the size.
+_RANK_ONLY = ("PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK")
 
 
 @dataclass(repr=False)  # the store may have a password
@@ -56,12 +60,38 @@ def find_launch(options: Options) -> Launch:
             board_host=launch.board_host,
             store=launch.store,
         )
+    if launch.size == 1:
+        return _under_unknown_launcher() or launch
     return launch
 
 
 def launched_size() -> int:
     """How many processes the launcher has started, whatever part of them joins."""
-    return next(filter(None, map(_place, (_MPICH, _OPEN_MPI, _TORCHRUN, _SRUN))), (0, 1))[1]
+    if place := next(filter(None, map(_place, (_MPICH, _OPEN_MPI, _TORCHRUN, _SRUN))), None):
+        return place[1]
+    return world_size() if _ranks_without_size() else 1
+
+
+def place_variables() -> dict[str, str]:
+    """The variables by which any launcher has told this process its rank and the job's size."""
+    names = [*(name for pair in _KNOWN for name in pair), *_RANK_ONLY]
+    return {name: value for name in names if (value := settings.text(name))}
+
+
+def still_give_place(earlier: dict[str, str], rank: int, size: int) -> bool:
+    """Whether the `place_variables` are as they were, apart from some set to this rank or size.
+
+    Scripts do set RANK and WORLD_SIZE like that, for other libraries to read.
+    """
+    now, sizes = place_variables(), [name for _, name in _KNOWN]
+    return now.keys() >= earlier.keys() and all(
+        value in (earlier.get(name), str(size if name in sizes else rank))
+        for name, value in now.items()
+    )
+
+
+def _ranks_without_size() -> dict[str, int]:
+    return {name: int(text) for name in _RANK_ONLY if (text := settings.text(name)).isdecimal()}
 
 
 def _place(variables: tuple[str, str]) -> tuple[int, int] | None:
@@ -71,7 +101,8 @@ def _place(variables: tuple[str, str]) -> tuple[int, int] | None:
 
 
 def _at_rendezvous(options: Options) -> Launch:
-    known = next(filter(None, map(_place, (_TORCHRUN, _MPICH, _OPEN_MPI, _SRUN))), (None, None))
+    rank_only = next(iter(_ranks_without_size().values()), None)
+    known = next(filter(None, map(_place, _KNOWN)), (rank_only, None))
     rank = known[0] if options.rank is None else options.rank
     size = known[1] if options.world_size is None else options.world_size
     if rank is None or size is None:
@@ -111,6 +142,43 @@ def _from_variables() -> Launch:
     if torchrun:
         raise BluefogError("RANK and WORLD_SIZE are set, but not MASTER_ADDR: where do ranks meet?")
     return Launch(0, 1, "no launcher has started others")
+
+
+def _under_unknown_launcher() -> Launch | None:
+    """Asks MPI for the size. Returns None if this process is known to be the only rank."""
+    ranks = _ranks_without_size()
+    if not ranks:
+        return None
+    # These say that the launcher has a server for MPI to ask. Under srun, Open MPI's own launcher
+    # or none, the PMIx server is not that of an unknown launcher.
+    namespace = settings.text("PMIX_NAMESPACE")
+    has_pmi = "PMI_ID" in ranks and bool(settings.text("PMI_PORT"))
+    has_pmix = "PMIX_RANK" in ranks and bool(namespace) and not settings.text(_OPEN_MPI[1])
+    has_pmix = has_pmix and not namespace.startswith(("slurm", "singleton"))
+    sizes = [settings.text(size) for _, size in _KNOWN]
+    may_be_alone = not any(ranks.values()) and ("1" in sizes or namespace.startswith("singleton"))
+    if may_be_alone and not has_pmi and not has_pmix:
+        return None
+
+    def fits_launcher(library: str) -> bool:
+        if "CRAY" in library.upper():
+            return "PALS_RANKID" in ranks or "ALPS_APP_PE" in ranks
+        return has_pmix if "Open MPI" in library else has_pmi
+
+    found = " and ".join(f"{name}={rank}" for name, rank in ranks.items())
+    try:
+        rank, size = place_in_world(fits_launcher)
+        if size == 1 and any(ranks.values()):
+            raise MpiUnusableError("MPI sees no other rank.")
+    except MpiUnusableError as error:
+        if may_be_alone:
+            return None
+        raise BluefogError(
+            f"bf.init: a launcher has set {found}, but not the number of ranks, and {error}\n"
+            "Use that launcher's own MPI (MPI4PY_LIBMPI=/path/to/libmpi.so), or give rendezvous= "
+            f"and world_size=. To run this process alone, unset {' and '.join(ranks)}."
+        ) from None
+    return Launch(rank, size, f"a launcher has set {found}", has_mpi=size > 1)
 
 
 def _meet_at_master(launch: Launch, host: str, port: int, is_host: bool) -> None:

@@ -44,6 +44,35 @@ def _load_mpi() -> ModuleType:
     return MPI
 
 
+def place_in_world(fits_launcher: Callable[[str], bool]) -> tuple[int, int]:
+    """The rank and the size that MPI learns from a launcher which we do not know.
+
+    MPI_Init aborts the process under a launcher whose protocol it does not speak. So MPI is started
+    only if `fits_launcher` accepts the library's description of itself.
+    """
+    import mpi4py
+
+    before, mpi4py.rc.initialize = mpi4py.rc.initialize, False
+    try:
+        mpi = _load_mpi()
+    finally:
+        mpi4py.rc.initialize = before
+    if not fits_launcher(mpi.Get_library_version()) and world_size() == 1:
+        raise MpiUnusableError(f"{mpi.get_vendor()[0]} cannot get the ranks from that launcher.")
+    if not mpi.Is_initialized():
+        mpi.Init_thread()
+    if world_size() == 1:
+        remove_files(mpi_segments("self"))
+    return mpi.COMM_WORLD.Get_rank(), world_size()
+
+
+def world_size() -> int:
+    """The size of MPI's world, or 1 if MPI is not running."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    is_running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+    return int(mpi.COMM_WORLD.Get_size()) if mpi and is_running else 1
+
+
 def end_mpi(failed: bool) -> None:
     """At exit. After a failure, finalizing would wait for ever for peers: abort the job instead."""
     mpi = sys.modules.get("mpi4py.MPI")

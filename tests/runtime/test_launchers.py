@@ -2,12 +2,16 @@
 
 import json
 import re
+import sys
 
 import pytest
+import torch
 
+import bluefog_lite as bf
 from bluefog_lite.runtime.launchers import find_launch, first_host
 from bluefog_lite.runtime.options import Options
 from tests.support import jobs, parts
+from tests.support.forked import Ranks
 
 NETWORK = {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_LOG_LEVEL": "info"}
 CHECK = """
@@ -68,6 +72,89 @@ assert total == 2 and bf.allgather(torch.tensor(bf.rank())).tolist() == [0, 1]
     assert job.stderr.count("rank 1 asked for the seed 6, but the job's is rank 0's: 5") == 1
 
 
+RESTARTED = """
+import os, pathlib, time
+count = os.environ["TORCHELASTIC_RESTART_COUNT"]
+node = os.environ["NODE"]
+if not os.path.exists(node):  # the first attempt
+    pathlib.Path(node).touch()
+    while node == "0" or not os.path.exists("0"):  # node 0 is restarted, and does not count that
+        time.sleep(0.05)
+    raise SystemExit(1)
+import torch, bluefog_lite as bf
+bf.init(timeout=40)
+print("counts", sorted(bf.allgather(torch.tensor(int(count))).tolist()))
+"""
+
+
+@pytest.mark.stress
+def test_two_torchrun_agents_meet_after_a_failure_on_one(tmp_path):
+    (tmp_path / "script.py").write_text(RESTARTED)
+    command = [jobs.BIN / "torchrun", "--nnodes", "2", "--max-restarts", "1", "--rdzv-id", "job"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{parts.free_port()}"]
+    command += ["--local-addr", "127.0.0.1", "script.py"]
+    agents = [jobs.start(command, cwd=tmp_path, NODE=node) for node in "01"]
+    for job in [jobs.finish(agent, timeout=80) for agent in agents]:
+        assert (job.returncode, job.stdout) == (0, "counts [0, 1]\n"), job.stderr
+
+
+def test_torchruns_restart_count_does_not_keep_ranks_apart(monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    before = find_launch(Options()).run_id
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert find_launch(Options()).run_id == before
+
+
+def sum_both_ways():
+    return [bf.allreduce(torch.ones(1), False, algorithm=a).item() for a in ("auto", "native")]
+
+
+def test_gloo_with_torchs_lazy_connections_switched_on(tmp_path):
+    variables = {"TORCH_GLOO_LAZY_INIT": "1", "BLUEFOG_SHARED_MEMORY": "0"}
+    with Ranks(sum_both_ways, 2, variables=variables, rendezvous=f"file://{tmp_path}") as ranks:
+        assert ranks.outcomes([0, 1]) == [[2, 2]] * 2
+
+
+def test_a_launcher_that_sets_only_pmi_id():
+    assert reports(
+        jobs.succeed([jobs.BIN / "mpiexec", "-pmi-port", "-n", "2", *jobs.python(PLAIN)])
+    )
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_launchers_that_give_no_size_with_either_mpi(open_mpi, ranks):
+    script = ["-c", "import bluefog_lite as bf; bf.init(); print(f'size {bf.size()}')"]
+    hydra = [jobs.BIN / "mpiexec", "-pmi-port", "-n", ranks]
+    prrte = [open_mpi / "mpiexec", "--allow-run-as-root", "--oversubscribe", "-n", ranks]
+    pmix = [*prrte, "env", "-u", "OMPI_COMM_WORLD_RANK", "-u", "OMPI_COMM_WORLD_SIZE"]
+    for launcher, variable, its_own, other in [
+        (hydra, "PMI_ID", sys.executable, open_mpi / "python"),
+        (pmix, "PMIX_RANK", open_mpi / "python", sys.executable),
+    ]:
+        assert jobs.succeed([*launcher, its_own, *script]).count(f"size {ranks}") == ranks
+        job = jobs.run([*launcher, other, *script])
+        assert job.returncode and f"a launcher has set {variable}=" in job.stderr, job.stderr
+    assert "size 1" in jobs.succeed([*prrte[:-1], 1, sys.executable, *script])
+
+
+@pytest.mark.parametrize("rank", ["0", "3"])
+@pytest.mark.parametrize("variable", ["PMI_ID", "PMIX_RANK", "PALS_RANKID", "PMI_RANK"])
+def test_a_rank_without_a_size_is_refused_or_meets_at_a_rendezvous(monkeypatch, variable, rank):
+    monkeypatch.setenv(variable, rank)
+    with pytest.raises(bf.BluefogError, match=f"has set {variable}={rank}, but not the number"):
+        find_launch(Options())
+    options = {"rendezvous": "tcp://127.0.0.1:1", "world_size": 4}
+    assert find_launch(Options(**options)).rank == int(rank)
+    assert find_launch(Options(**options, rank=1)).rank == 1
+
+
+def test_bfrun_hides_the_rank_that_an_outer_launcher_gave_it():
+    command = [*jobs.bfrun(1), "sh", "-c", "echo $PMI_ID$PMIX_RANK$PALS_RANKID"]
+    assert jobs.succeed(command, PMI_ID="3", PMIX_RANK="3", PALS_RANKID="3") == "\n"
+
+
 def test_sruns_variables():
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_ID": "0"}
     step |= {"SLURM_JOB_ID": "1234", "MASTER_PORT": str(parts.free_port()), **NETWORK}
@@ -119,6 +206,7 @@ def test_unlike_protocol_versions_refuse_each_other():
 
 
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
+ONE_TASK = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}
 SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODELIST": "n[07-08]"}
 
 
@@ -131,6 +219,21 @@ SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODE
         (SLURM_STEP | {"PMI_RANK": "5", "PMI_SIZE": "16"}, (5, 16), True, None),
         (SLURM_STEP | {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "m"}, (1, 2), False, "m"),
         (OPEN_MPI, (1, 2), True, None),
+        (OPEN_MPI | {"PMIX_RANK": "1"}, (1, 2), True, None),
+        ({"PMI_RANK": "0", "PMI_SIZE": "1"}, (0, 1), False, None),
+        (
+            {
+                "OMPI_COMM_WORLD_RANK": "0",
+                "OMPI_COMM_WORLD_SIZE": "1",
+                "PMIX_RANK": "0",
+                "PMIX_NAMESPACE": "prterun-n07-9@1",
+            },
+            (0, 1),
+            False,
+            None,
+        ),
+        (ONE_TASK | {"PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm.pmix.12.0"}, (0, 1), False, None),
+        (ONE_TASK | {"PALS_RANKID": "0"}, (0, 1), False, None),
         (OPEN_MPI | {"PMI_RANK": "0", "PMI_SIZE": "1"}, (1, 2), True, None),
     ],
 )
