@@ -194,7 +194,7 @@ class _ProcessHooks:
         end_mpi(self._has_failed)
 
     def _in_forked_child(self) -> None:
-        context = self._take_context()
+        context = self._take_context() if self._pid else None  # a worker's holds no connections
         if context is not None:
             process_slot.why_empty = "a forked child is no rank, and cannot communicate"
             process_slot.join = _refuse_to_join

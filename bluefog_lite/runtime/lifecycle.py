@@ -16,6 +16,12 @@ from bluefog_lite.runtime.options import Options
 from bluefog_lite.runtime.reporting import report
 from bluefog_lite.runtime.timeline import follow_timeline_variable
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
+from bluefog_lite.runtime.workers import (
+    describe_to_workers,
+    init_in_worker,
+    is_worker,
+    note_shutdown,
+)
 
 
 def init(
@@ -39,6 +45,8 @@ def init(
     """Joins the job, whatever has started it. Without a launcher, this process is rank 0 of 1.
 
     Calling it again is cheap. It sets the topology again, and the timeout if that is given.
+    In a rank's worker process, such as a DataLoader's, it joins nothing, and `rank()` and `size()`
+    are those of the parent.
     Each keyword but `comm` has a variable too: BLUEFOG_BACKEND, and so on.
 
     Args:
@@ -62,6 +70,8 @@ def init(
     """
     joining = (backend, comm, rendezvous, rank, world_size, run_id, interface, transport)
     options = Options(*joining, seed, timeout, on_failure, failure_timeout, min_ranks)
+    if slot.get() is process_slot and init_in_worker(options, topology_fn, is_weighted):
+        return
     context = slot.get().context or join(slot.get(), options)
     is_real = slot.get() is process_slot and context.size > 1
     if is_real and on_failure and (on_failure == "continue") != (context.membership is not None):
@@ -75,6 +85,8 @@ def init(
     is_first, context.has_called_init = not context.has_called_init, True
     if is_first:
         _agree_on_seed(context, options.seed)
+        if slot.get() is process_slot:
+            describe_to_workers(context, options)
     if options.seed not in (None, context.seed):
         asked = f"rank {context.rank} asked for the seed {options.seed}"
         when = "" if is_first else ", from the first bf.init"
@@ -114,8 +126,10 @@ def shutdown() -> None:
     """
     mine = slot.get()
     context, mine.context = mine.context, None
-    if context is None:
+    if context is None or is_worker(context):
         return
+    if mine is process_slot:
+        note_shutdown()
     if mine is process_slot and sys.exception() is not None:
         process_hooks.leave_later(context)
     elif mine is process_slot:
