@@ -101,7 +101,8 @@ class _Shim:
             signal.signal(number, self._on_stop_signal)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
-        signal.signal(ASK_TO_STOP, self._on_request_to_stop)
+        if "OMPI_COMM_WORLD_RANK" in os.environ:
+            signal.signal(ASK_TO_STOP, self._on_request_to_stop)
         self._report(b"started")
         try:
             code = self._follow(self._start(command))
