@@ -92,6 +92,7 @@ def test_ranks_have_time_to_save(start, open_mpi):
     assert_all_save(start(commands))
 
 
+@pytest.mark.stress
 def test_ctrl_c_gives_time_too(start, open_mpi):
     assert_all_save(start(running(on_one_host(open_mpi), *saving_for(0.5))), signal.SIGINT)
 
