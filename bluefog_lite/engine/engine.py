@@ -29,8 +29,10 @@ from bluefog_lite.engine.parcels import PARCEL_TYPES, Parcel
 from bluefog_lite.engine.stalls import StallMonitor
 from bluefog_lite.engine.survival import Survival
 from bluefog_lite.engine.task import Task
+from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.base import LONGEST_BODY
 from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.threads import ThreadError
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +73,7 @@ class Engine:
         self.history: deque[Record] = deque(maxlen=1024)
         self.loan_numbers = itertools.count(1)
         self.has_left = False
+        self.error: ThreadError | None = None  # set for good, as messages may have been lost
         self.serve: Callable[[Parcel], None] | None = None  # starts this rank's side of a request
         self.is_serving = False  # so requests may come at any time
         self.windowed: dict[str, torch.Tensor] = {}  # what peers may read at any time, by name
@@ -88,6 +91,10 @@ class Engine:
             if peer in self.written_off:
                 link.cut()
         return link
+
+    def raise_if_broken(self) -> None:
+        if (error := self.error) is not None:
+            raise BluefogError(f"rank {self.rank} cannot go on: {error}") from error.__cause__
 
     def can_lend(self, buffer: Buffer, peers: Sequence[int]) -> bool:
         """Whether these peers can get at the buffer as fast as at a copy in the pool."""

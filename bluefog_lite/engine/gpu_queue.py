@@ -26,6 +26,7 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, PeerLostError, StallError
 from bluefog_lite.transport.nccl import NcclTransport
+from bluefog_lite.transport.threads import BackgroundThread, Doorbell, ThreadError
 
 logger = logging.getLogger(__name__)
 
@@ -72,12 +73,12 @@ class GpuQueue:
         self._launching_since: float | None = None
         self._running_since = 0.0  # of the oldest
         self._nccl_turn = threading.RLock()
-        self._due = threading.Event()
+        self._due = Doorbell()
         self._stopped = False
         engine.stalls.on_check.append(self._mind_the_time)
         engine.stalls.on_loss.append(self._peer_lost)
         engine.stalls.listeners[_ABORTED] = lambda _, notice: self._abort(Failure(**notice["why"]))
-        self._thread = threading.Thread(target=self._run, name="bluefog-nccl", daemon=True)
+        self._thread = BackgroundThread("nccl", self._run, self._break_down)
         self._thread.start()
 
     def start(
@@ -93,7 +94,7 @@ class GpuQueue:
         self._wait_for_room()
         ready, nbytes = self.gpu.take_over(inputs), sum(each.nbytes for each in inputs)
         agreement.undo = self._launch_due  # or the failed work would hold up the next
-        agreement.on_end = None if blocking else self._due.set
+        agreement.on_end = None if blocking else self._due.ring
         with self._engine.lock:
             operation = self._engine.start(key, agreement)
             work = _Work(
@@ -124,7 +125,7 @@ class GpuQueue:
         self._stopped = True
         if not in_order:
             self._abort(Failure(BluefogError.__name__, "this rank has failed"), quietly=True)
-        self._due.set()
+        self._due.ring()
         self._thread.join(None if in_order else 1.0)
         for transport in self._transports if self.failure is None else ():
             transport.close()
@@ -172,8 +173,7 @@ class GpuQueue:
     def _run(self) -> None:
         self.gpu.adopt_thread()
         while not self._stopped:
-            self._due.wait(_WATCH_EVERY)
-            self._due.clear()
+            self._due.sleep(_WATCH_EVERY)
             self._launch_due()
             with self._nccl_turn:
                 try:
@@ -181,6 +181,10 @@ class GpuQueue:
                         self._watch()
                 except RuntimeError as error:
                     self._abort_everywhere(self._broken(error))
+
+    def _break_down(self, error: ThreadError) -> None:
+        self._progress.break_down(error)
+        self._abort_everywhere(self._broken(error))  # the peers' GPUs may be waiting for this one
 
     def _watch(self) -> None:
         for transport in self._transports:
@@ -195,7 +199,7 @@ class GpuQueue:
         if len(running) > 2 and sum(nbytes for _, nbytes in running) > _MOST_BYTES_QUEUED:
             halfway = running[len(running) // 2][0]
             self._progress.wait_until(lambda: halfway.query() or bool(self.failure), polled=True)
-            self._due.set()
+            self._due.ring()
 
     def _mind_the_time(self) -> None:
         """For the engine's thread, as the queue's own may be held up in a call to NCCL."""
@@ -234,7 +238,7 @@ class GpuQueue:
         has_turn = self._nccl_turn.acquire(timeout=1.0)  # or else a call hangs, and this ends it
         try:
             # At once: they share a stream, so each may wait for the other's work to end.
-            threads = [threading.Thread(target=t.abort, daemon=True) for t in self._transports]
+            threads = [BackgroundThread("nccl", t.abort, _log_error) for t in self._transports]
             for thread in threads:
                 thread.start()
             for thread in threads:
@@ -242,6 +246,10 @@ class GpuQueue:
         finally:
             if has_turn:
                 self._nccl_turn.release()
+
+
+def _log_error(error: ThreadError) -> None:
+    logger.error("NCCL could not be aborted", exc_info=error.__cause__)
 
 
 class _GpuHandle(Handle[Result]):

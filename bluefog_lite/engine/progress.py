@@ -16,15 +16,16 @@ from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.stalls import CHECK_EVERY
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.transport.threads import BackgroundThread, Doorbell, ThreadError
 
 logger = logging.getLogger(__name__)
 
 _LOOK_IN_EVERY = 0.025
 _TRIM_EVERY = 1.0
-# Where the threads come from that many processes have, and that run nothing of the user's.
+# Other packages whose threads many processes have, and that run nothing of the user's.
 _NEVER_CALL = (
-    "bluefog_lite.engine", "bluefog_lite.transport", "tqdm.", "torch.utils.data.",
-    "multiprocessing.queues", "multiprocessing.resource_sharer", "tensorboard", "wandb.",
+    "tqdm.", "torch.utils.data.", "multiprocessing.queues", "multiprocessing.resource_sharer",
+    "tensorboard", "wandb.",
 )  # fmt: skip
 
 
@@ -33,16 +34,15 @@ class Progress:
 
     def __init__(self, engine: Engine, threaded: bool = True) -> None:
         self.engine = engine
-        self._turn = threading.Condition(engine.lock)
-        self._followers = 0
-        self._is_watched = False  # a thread sleeps in the transports
+        self._watcher: int | None = None  # the thread that sleeps in the transports
+        self._followers: dict[int, Doorbell] = {}  # the other sleeping threads
         self._blocked: dict[int, Operation | None] = {}  # by thread
-        self._needed = threading.Event()
+        self._needed = Doorbell()
         self._stopped = False
         self._thread: threading.Thread | None = None
         engine.stalls.deadlocks.blocking = self._blocking
         if threaded:
-            self._thread = threading.Thread(target=self._run, name="bluefog-progress", daemon=True)
+            self._thread = BackgroundThread("progress", self._run, self.break_down)
             self._thread.start()
 
     def wait(self, operation: Operation, enough: Callable[[], bool] = bool) -> None:
@@ -69,7 +69,7 @@ class Progress:
         thread = threading.get_ident()
         self._blocked[thread] = operation
         try:
-            if self._is_watched:
+            if self._watcher:
                 self.engine.router.wake()  # the background thread hands over
             self._drive(finished, polled, operation=operation)
         finally:
@@ -89,20 +89,35 @@ class Progress:
             self.engine.router.sleep(0.0, 0.0)  # gives the other simulated ranks a turn
         with self.engine.lock:
             self._step()
+            self.engine.raise_if_broken()
         self.hand_over()
 
     def hand_over(self) -> None:
         """Has the background thread go on with whatever cannot wait for its next look."""
-        if self._is_watched:
+        if self._watcher:
             self.engine.router.wake()
         elif self.engine.needs_driving():
-            self._needed.set()
+            self._needed.ring()
+
+    def break_down(self, error: ThreadError) -> None:
+        """Takes a background thread's error to the user: from now on every wait raises it."""
+        engine = self.engine
+        with engine.lock:
+            if engine.error is not None:
+                return
+            engine.error = error
+            # It is logged too, since the script may be far from its next call.
+            logger.error("rank %d cannot go on: %s", engine.rank, error, exc_info=error.__cause__)
+            if engine.survival is not None:
+                engine.survival.members.give_up(str(error))
+            if not self._stopped:
+                engine.router.wake()
 
     def stop(self) -> None:
         """Ends the background thread, and with it what is still unfinished."""
         self._stopped = True
         if self._thread is not None:
-            self._needed.set()
+            self._needed.ring()
             self.engine.router.wake()
             self._thread.join()
         with self.engine.lock:
@@ -114,10 +129,14 @@ class Progress:
     def _step(self) -> bool:
         engine = self.engine
         engine.stalls.check(engine.clock())
-        moved = engine.step()
+        try:
+            moved = engine.step()
+        except ThreadError as error:  # a transport passes on the errors of its threads
+            self.break_down(error)
+            moved = True
         if self._followers:
-            self._turn.notify_all()
-        if moved and self._is_watched:
+            self._wake_followers()
+        if moved and self._watcher:
             engine.router.wake()
         return moved
 
@@ -128,43 +147,52 @@ class Progress:
         rested: float = 0,
         operation: Operation | None = None,
     ) -> None:
-        """Transports spin early in a wait. `rested` seconds count as waited, and skip that."""
-        engine = self.engine
+        """Transports spin early in a wait. `rested` seconds count as waited, and skip that.
+
+        A signal handler may raise anywhere in here. So the thread takes its role inside the `try`
+        that gives it up, and never sleeps with the engine's lock in an outer `with`.
+        """
+        engine, thread = self.engine, threading.get_ident()
         idle_since = None
         while True:
-            with engine.lock:
-                if finished():
-                    return
-                if self._is_watched and not engine.touched:
-                    self._follow()
-                    continue
-                if self._step() or finished():
-                    idle_since = None
-                    continue
-                if self._is_watched:
-                    continue
-                late = [engine.link(peer) for peer in operation.late_peers()] if operation else []
-                self._is_watched = True
             try:
-                now = engine.clock()
-                idle_since = now if idle_since is None else idle_since
-                idle = now - idle_since + rested
-                engine.router.sleep(min(idle / 4, _LOOK_IN_EVERY) if polled else CHECK_EVERY, idle)
-                for link in late:
-                    link.seconds_waited += engine.clock() - now
+                with engine.lock:
+                    if engine.error and thread in self._blocked:
+                        engine.raise_if_broken()
+                    if finished():
+                        return
+                    if self._watcher and not engine.touched:
+                        self._followers[thread] = Doorbell()
+                    elif self._step() or finished():
+                        idle_since = None
+                        continue
+                    elif self._watcher:
+                        continue
+                    else:
+                        peers = operation.late_peers() if operation else []
+                        late = [engine.link(peer) for peer in peers]
+                        self._watcher = thread
+                if self._watcher == thread:
+                    now = engine.clock()
+                    idle_since = now if idle_since is None else idle_since
+                    idle = now - idle_since + rested
+                    seconds = min(idle / 4, _LOOK_IN_EVERY) if polled else CHECK_EVERY
+                    engine.router.sleep(seconds, idle)
+                    for link in late:
+                        link.seconds_waited += engine.clock() - now
+                elif self._watcher:  # read again: a watcher resigns before it wakes the followers
+                    self._followers[thread].sleep(CHECK_EVERY)
             finally:
-                self._is_watched = False
-                if self._followers:
-                    with engine.lock:
-                        self._turn.notify_all()
+                if self._watcher == thread:
+                    self._watcher = None
+                    if self._followers:
+                        self._wake_followers()
+                elif thread in self._followers:
+                    del self._followers[thread]
 
-    def _follow(self) -> None:
-        self._followers += 1
-        try:
-            if self._is_watched:  # read again: the watcher clears it before it counts followers
-                self._turn.wait(CHECK_EVERY)
-        finally:
-            self._followers -= 1
+    def _wake_followers(self) -> None:
+        for doorbell in list(self._followers.values()):
+            doorbell.ring()
 
     def _run(self) -> None:
         engine = self.engine
@@ -175,8 +203,7 @@ class Progress:
 
         looks, latest, trim_at = 0, None, 0.0
         while not self._stopped:
-            self._needed.wait(_LOOK_IN_EVERY * (4 if self._blocked else 1))
-            self._needed.clear()
+            self._needed.sleep(_LOOK_IN_EVERY * (4 if self._blocked else 1))
             try:
                 looks += 1
                 # Among calls in quick succession, a look would mostly take frames from under them.
@@ -189,8 +216,8 @@ class Progress:
                     trim_at = engine.clock() + _TRIM_EVERY
                     engine.pool.trim()
                     self.hand_over()
-            except Exception:
-                logger.exception("rank %d: error on the progress thread", engine.rank)
+            except Exception as error:  # the thread goes on, to answer the peers' questions
+                self.break_down(ThreadError("progress", error))
 
     def waits_for(self) -> str:
         """What this rank's callers are waiting in, in words."""
@@ -212,6 +239,8 @@ class Progress:
 def _another_thread_may_call(caller: int) -> bool:
     stacks = sys._current_frames()
     for thread in threading.enumerate():
+        if isinstance(thread, BackgroundThread):
+            continue
         if thread.ident != caller and thread.ident in stacks:
             modules = [
                 frame.f_globals.get("__name__", "") for frame, _ in walk_stack(stacks[thread.ident])

@@ -94,7 +94,7 @@ class Shortcut:
         key, head, nbytes, kernel_type, _, description = facts
         with engine.lock:
             identity = key, (count := engine.counts.get(key, 0) + 1)
-            is_usual = not (engine.early or engine.written_off or self._backlog)
+            is_usual = not (engine.early or engine.written_off or self._backlog or engine.error)
             route = (is_usual and self.route) or self._route_for(identity)
             if route is None or engine.make_operation is not Operation:  # for a timeline
                 return None
@@ -155,7 +155,7 @@ class Shortcut:
     def _route_for(self, identity: frames.Identity) -> "_shortcut.Route | None":
         """None if the call must go to the engine, as before that has connected the rings."""
         engine = self.engine
-        if identity in engine.early or self._backlog:
+        if identity in engine.early or self._backlog or engine.error:
             return None
         if engine.written_off and any(link.is_cut for link in self._out + self._in):
             return None

@@ -5,6 +5,7 @@ half received. So one that comes inside this library is sent again a moment late
 the thread asleep in a wait, or back in the user's code. Calls pay nothing for this.
 """
 
+import _thread
 import signal
 import threading
 import time
@@ -16,7 +17,6 @@ from typing import Any
 _DELICATE = tuple(
     f"bluefog_lite.{part}" for part in ("engine", "transport", "compute", "ops", "runtime.context")
 )
-_WAITS = ("sleep", "_follow")
 _AGAIN_AFTER = 1e-3
 _LONGEST_DELAY = 2.0
 
@@ -32,15 +32,20 @@ class _Handler:
             self._inner(number, frame)
             return
         self._held_since = since
-        again = threading.Timer(_AGAIN_AFTER, signal.pthread_kill, [threading.get_ident(), number])
-        again.daemon = True
-        again.start()
+        # A `threading.Timer` would wait for its start on a lock that the next signal can break,
+        # and the deadlock detector would take it for a thread of the user's.
+        _thread.start_new_thread(_send_again, (threading.get_ident(), number))
+
+
+def _send_again(thread: int, number: int) -> None:
+    time.sleep(_AGAIN_AFTER)
+    signal.pthread_kill(thread, number)
 
 
 def _is_delicate(frame: FrameType | None) -> bool:
     for each, _ in walk_stack(frame):
         if each.f_globals.get("__name__", "").startswith(_DELICATE):
-            return each.f_code.co_name not in _WAITS
+            return each.f_code.co_name != "sleep"
     return False
 
 

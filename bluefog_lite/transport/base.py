@@ -6,16 +6,15 @@ a bulk channel (`send_bulk`). No method blocks but `sleep`. The engine makes its
 time, except that `sleep`, `patience` and `wake` may run beside the others.
 """
 
-import contextlib
 import math
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from mmap import mmap
 from typing import NamedTuple
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.transport.threads import Doorbell
 
 LONGEST_HEAD = 4 << 10
 LONGEST_BODY = 64 << 10
@@ -44,9 +43,7 @@ class Transport(ABC):
     def __init__(self) -> None:
         self.backlogged: set[int] = set()  # the peers with frames that wait for room in a lane
         self.alarm: Callback = self.wake  # for threads of its own: wakes whoever waits for it
-        # No SimpleQueue: in Python 3.11 its `get` can wait for ever if a short timeout runs out.
-        self._woken = threading.Lock()
-        self._woken.acquire()
+        self._doorbell = Doorbell()
 
     @abstractmethod
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -73,12 +70,11 @@ class Transport(ABC):
 
     def sleep(self, seconds: float, idle: float) -> None:
         """Waits until `wake`, for so long at most. May return early, as when a frame arrives."""
-        self._woken.acquire(timeout=seconds)
+        self._doorbell.sleep(seconds)
 
     def wake(self) -> None:
         """Ends another thread's `sleep`, or its next one."""
-        with contextlib.suppress(RuntimeError):  # it has been woken already
-            self._woken.release()
+        self._doorbell.ring()
 
     def share(self, buffer: Buffer) -> bytes | None:
         """A ticket with which a peer can `borrow` these bytes, if it can."""

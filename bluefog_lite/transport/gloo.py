@@ -13,6 +13,7 @@ import socket
 import struct
 import threading
 from collections import deque
+from functools import partial
 from typing import Any
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
@@ -20,6 +21,7 @@ from bluefog_lite.transport.base import Arrival, BulkTransport, Callback
 from bluefog_lite.transport.descriptors import Descriptors
 from bluefog_lite.transport.gloo_channels import READER, WRITER, Inlet, Outlet
 from bluefog_lite.transport.gloo_groups import receive_exactly
+from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 _HELLO = struct.Struct("<I32s")  # the caller's rank, and the listener's secret
 _HELLO_SECONDS = 60.0
@@ -46,7 +48,7 @@ class GlooTransport(BulkTransport):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: Address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
-        self._acceptor = threading.Thread(target=self._accept, name="bluefog-gloo", daemon=True)
+        self._acceptor = BackgroundThread("gloo", self._accept, self.failed)
         self._acceptor.start()
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -90,7 +92,7 @@ class GlooTransport(BulkTransport):
             if inlet is not None:
                 inlet.close()
 
-        self._hanging_up.append(threading.Thread(target=hang_up, name="bluefog-gloo", daemon=True))
+        self._hanging_up.append(BackgroundThread("gloo", hang_up, self.failed))
         self._hanging_up[-1].start()
 
     def wait_for_descriptors(self) -> None:
@@ -110,6 +112,12 @@ class GlooTransport(BulkTransport):
     def finished(self, callback: Callback) -> None:
         self._events.append(callback)
         self.alarm()
+
+    def failed(self, error: ThreadError) -> None:
+        def raise_in_poll() -> None:
+            raise error
+
+        self.finished(raise_in_poll)
 
     def close(self, in_order: bool = True) -> None:
         self._is_closing.set()
@@ -151,7 +159,7 @@ class GlooTransport(BulkTransport):
                 if self._is_closing.wait(0.05):
                     return
             else:
-                threading.Thread(target=self._admit, args=[link], daemon=True).start()
+                BackgroundThread("gloo", partial(self._admit, link), self.failed).start()
 
     def _admit(self, link: socket.socket) -> None:
         with contextlib.suppress(OSError):

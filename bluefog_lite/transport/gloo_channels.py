@@ -24,6 +24,7 @@ from bluefog_lite.transport.gloo_groups import (
     new_group,
     swap_over,
 )
+from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 WRITER, READER = 0, 1
 CONNECT_SECONDS = 120.0
@@ -44,6 +45,7 @@ class Listener(Protocol):
     def arrived(self, peer: int, frame: bytes | None) -> None: ...
     def cannot_send(self, peer: int) -> None: ...
     def finished(self, callback: Callback) -> None: ...
+    def failed(self, error: ThreadError) -> None: ...
 
 
 class _End:
@@ -105,7 +107,7 @@ class _End:
         return new_group(device, role, 2, swap)
 
     def _spawn(self, target: Callable[[], None]) -> None:
-        thread = threading.Thread(target=target, name="bluefog-gloo", daemon=True)
+        thread = BackgroundThread("gloo", target, self._listener.failed)
         thread.start()
         self._threads.append(thread)
 

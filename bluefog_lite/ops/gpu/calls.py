@@ -2,7 +2,6 @@
 
 import json
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -19,6 +18,7 @@ from bluefog_lite.ops.host_gather import allgather_bytes
 from bluefog_lite.runtime.context import Call, Context
 from bluefog_lite.runtime.gpus import obstacle_among
 from bluefog_lite.transport.nccl import NcclTransport, new_unique_id
+from bluefog_lite.transport.threads import BackgroundThread
 
 _KEY = "on the GPU"
 
@@ -111,7 +111,7 @@ def _without_hanging(context: Context, connect: Callable[[], Result]) -> Result:
         except Exception as error:
             future.set_exception(BluefogError(f"NCCL cannot connect the GPUs: {error}"))
 
-    threading.Thread(target=run, name="bluefog-nccl", daemon=True).start()
+    BackgroundThread("nccl", run, future.set_exception).start()
     stalls = context.engine.stalls
     deadline = time.monotonic() + stalls.timeout
     context.progress.wait_until(

@@ -40,6 +40,7 @@ class Membership:
         self.engine = engine = progress.engine
         self.survival = engine.survival = Survival(engine, self)
         self.ledger = ledger
+        self.break_down = progress.break_down
         self.min_ranks, self.failure_timeout = 1, DEFAULT_FAILURE_TIMEOUT
         self.follow(options)
         self.epochs = [everyone]
@@ -73,6 +74,7 @@ class Membership:
 
     def raise_if_stopped(self) -> None:
         if self.error is not None:
+            self.engine.raise_if_broken()
             raise PeerLostError(str(self.error), self.error.ranks)
 
     def is_settled(self) -> bool:
@@ -129,7 +131,7 @@ class Membership:
             self.give_up(f"{what}, and the store {self.ledger.place} is lost ({why})", missed)
 
     def work(self) -> None:
-        """Goes as far as it can without waiting for other ranks. Raises if the store fails."""
+        """Goes as far as it can without waiting for other ranks. It may raise `StoreError`."""
         while self.is_active():
             index = self._entries
             if entry := self.ledger.read(index):

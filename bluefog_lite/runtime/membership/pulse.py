@@ -3,7 +3,8 @@
 import contextlib
 import select
 import socket
-import threading
+
+from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 try:
     from bluefog_lite.runtime.membership import _pulse
@@ -23,7 +24,9 @@ class Pulse:
         self.address = self._listener.getsockname()[:2]
         self._watchers: list[socket.socket] = []
         self._milliseconds = max(1, round(seconds * 1e3))
-        self._thread = threading.Thread(target=self._run, name="bluefog-pulse", daemon=True)
+        # The thread only notes its error: `stop` waits for it while holding the engine's lock.
+        self.errors: list[ThreadError] = []
+        self._thread = BackgroundThread("heartbeat", self._run, self.errors.append)
         if NATIVE:
             _pulse.start(self._listener.fileno(), self._milliseconds)
         else:

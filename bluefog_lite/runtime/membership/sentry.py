@@ -4,14 +4,15 @@ A store that has been cut off may block its caller for minutes, and the first th
 """
 
 import contextlib
-import threading
 import time
 from collections.abc import Sequence
 
 from bluefog_lite.runtime.membership.agreement import Membership
+from bluefog_lite.runtime.membership.ledger import StoreError
 from bluefog_lite.runtime.membership.pulse import Pulse
 from bluefog_lite.runtime.membership.watch import Watch, beat_for
 from bluefog_lite.runtime.reporting import report
+from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
 _QUIET_TICK, _BUSY_TICK = 0.1, 0.02
 _READ_STORE_EVERY = 0.5  # peers pass news on much sooner
@@ -31,21 +32,21 @@ class Sentry:
         self._patience = min(failure_timeout, _STORE_PATIENCE)
         self._unanswered = 0.0  # seconds for which the store has been needed in vain
         self._store_error = "it does not answer"
-        self._work = threading.Event()
+        self._work = Doorbell()
         self._is_closed = False
-        membership.on_work, membership.on_stop = self._work.set, pulse.stop
+        membership.on_work, membership.on_stop = self._work.ring, pulse.stop
         membership.on_closed = self._watch.closed.add
         membership.on_loss = lambda loss: report(f"lost {loss.rank} {loss}")
         self._threads = [
-            threading.Thread(target=target, name="bluefog-members", daemon=True)
-            for target in (self._keep_watch, self._keep_the_ledger)
+            BackgroundThread("membership", work, membership.break_down)
+            for work in (self._keep_watch, self._keep_the_ledger)
         ]
         for thread in self._threads:
             thread.start()
 
     def close(self) -> None:
         self._is_closed = True
-        self._work.set()
+        self._work.ring()
         for thread in self._threads:
             thread.join(1.0)
         with self._membership.engine.lock:
@@ -56,6 +57,10 @@ class Sentry:
         self._watch.close()
 
     def _keep_watch(self) -> None:
+        with contextlib.closing(self._watch):
+            self._listen_to_pulses()
+
+    def _listen_to_pulses(self) -> None:
         membership, watch, last = self._membership, self._watch, time.monotonic()
         rank = membership.engine.rank
         while membership.is_active() and not self._is_closed:
@@ -72,21 +77,21 @@ class Sentry:
                 membership.without_the_store(self._store_error)
                 if membership.error is not None:
                     report("stranded")
-        watch.close()
+            if self._pulse.errors:
+                membership.break_down(self._pulse.errors[0])
 
     def _keep_the_ledger(self) -> None:
         membership, renewed = self._membership, time.monotonic()
         while not self._is_closed:
-            self._work.wait(_BUSY_TICK if membership.needs_the_store() else _READ_STORE_EVERY)
-            self._work.clear()
+            self._work.sleep(_BUSY_TICK if membership.needs_the_store() else _READ_STORE_EVERY)
             try:
                 membership.work()
                 self._unanswered = 0.0
                 if time.monotonic() > renewed + _RENEW_EVERY and membership.is_active():
                     membership.ledger.renew()
                     renewed = time.monotonic()
-            except Exception as error:  # each kind of store has its own
+            except StoreError as error:
                 self._store_error = str(error)
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(StoreError):
             membership.close()
             membership.ledger.close()
