@@ -270,11 +270,11 @@ class _GpuHandle(Handle[Result]):
         self._gpu = gpu
         self._delivered: Event | None = None
 
-    def poll(self) -> bool:
-        return all(map(self._progress.poll, self._agreements())) and super().poll()
+    def is_done(self) -> bool:
+        return all(map(self._progress.poll, self._agreements())) and super().is_done()
 
-    def wait(self) -> Result:
-        delivered, result = self._delivered, super().wait()
+    def collect(self) -> Result:
+        delivered, result = self._delivered, super().collect()
         if delivered is not None and self._gpu is not None:
             tensors: Any = [result] if isinstance(result, torch.Tensor) else result
             self._gpu.hand_back([t for t in tensors if t.device == self._gpu.device], delivered)

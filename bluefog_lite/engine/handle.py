@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.reentry import guarded
 
 Result = TypeVar("Result")
 
@@ -22,7 +23,16 @@ class Handle(Generic[Result]):
         self._result: Any = None
         self._error: BaseException | None = None
 
+    @guarded
     def poll(self) -> bool:
+        return self.is_done()
+
+    @guarded
+    def wait(self) -> Result:
+        return self.collect()
+
+    def is_done(self) -> bool:
+        """Does the work of `poll`, for a caller that is guarded already."""
         operation = self._operation
         if operation is not None and self._progress.poll(operation):
             self._conclude()
@@ -47,9 +57,10 @@ class Handle(Generic[Result]):
                 operation.touch()
             self._progress.wait(operation, enough)
         if not enough():
-            self.wait()
+            self.collect()
 
-    def wait(self) -> Result:
+    def collect(self) -> Result:
+        """Does the work of `wait`, for a caller that is guarded already."""
         self.finish()
         if self._error is not None:
             raise self._error

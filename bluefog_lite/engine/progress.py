@@ -14,6 +14,7 @@ from traceback import walk_stack
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.reentry import IN_ENGINE, this_thread
 from bluefog_lite.engine.stalls import CHECK_EVERY
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell, ThreadError
@@ -66,13 +67,16 @@ class Progress:
         polled: bool = False,
     ) -> None:
         """`polled` is for a condition that can come true without any frame arriving."""
-        thread = threading.get_ident()
-        self._blocked[thread] = operation
+        thread, state = threading.get_ident(), this_thread.state
+        place = state.place
         try:
+            state.place = IN_ENGINE
+            self._blocked[thread] = operation
             if self._watcher:
                 self.engine.router.wake()  # the background thread hands over
             self._drive(finished, polled, operation=operation)
         finally:
+            state.place = place
             del self._blocked[thread]
         self.hand_over()
 

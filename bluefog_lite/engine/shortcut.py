@@ -25,6 +25,7 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import Loan
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
 from bluefog_lite.engine.task import Task
 from bluefog_lite.transport.base import TICKET
 
@@ -212,20 +213,31 @@ class Sent(Handle[torch.Tensor]):
         self._call = None
         return operation
 
-    def poll(self) -> bool:
+    def is_done(self) -> bool:
         self._settle(spin=False)
-        return super().poll()
+        return super().is_done()
 
     def finish(self) -> None:
         self._settle(spin=True)
         super().finish()
 
     def wait(self) -> torch.Tensor:
+        """It guards itself, since the decorator would add a twentieth to a small average."""
+        state = this_thread.state
+        if state.place is not OUTSIDE:
+            return super().wait()
+        try:
+            state.place = IN_ENGINE
+            return self.collect()
+        finally:
+            state.place = OUTSIDE
+
+    def collect(self) -> torch.Tensor:
         if (call := self._call) is not None:
             with call[0].engine.lock:
                 if self._call is not None:
                     self.receive(True)
-        return super().wait() if self._result is None else self._result
+        return super().collect() if self._result is None else self._result
 
     def _settle(self, spin: bool) -> None:
         """Those that were sent before it come first, as their frames do."""

@@ -3,6 +3,7 @@
 from typing import Any, Literal, get_args
 
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.task import Task
 from bluefog_lite.ops.algorithms.halving_doubling import doubling, halving
 from bluefog_lite.ops.algorithms.ring import ring_allgather, ring_reduce_scatter
@@ -15,6 +16,7 @@ from bluefog_lite.ops.reduction import Reduction
 Algorithm = Literal["auto", "halving_doubling", "ring", "native"]
 
 
+@guarded
 def allreduce(
     tensor: Tensors,
     average: bool = True,
@@ -34,9 +36,10 @@ def allreduce(
             and block even in the nonblocking twins. On GPUs it is always NCCL's own.
     """
     handle: Handle[Tensors] = _start(tensor, average, is_hierarchical_local, name, algorithm, True)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def allreduce_(
     tensor: Tensors,
     average: bool = True,
@@ -48,9 +51,10 @@ def allreduce_(
     """`allreduce` in place. If it raises, the tensor is as it was."""
     local = is_hierarchical_local
     handle: Handle[Tensors] = _start(tensor, average, local, name, algorithm, True, in_place=True)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def allreduce_nonblocking(
     tensor: Tensors,
     average: bool = True,
@@ -63,6 +67,7 @@ def allreduce_nonblocking(
     return _start(tensor, average, is_hierarchical_local, name, algorithm, False)
 
 
+@guarded
 def allreduce_nonblocking_(
     tensor: Tensors,
     average: bool = True,

@@ -62,7 +62,7 @@ def average(call: Call, kind: str, tensor: Any, mixing: Mixing, blocking: bool) 
                     shortcut.revoke(call.key, error)
                 raise
     handle = handle or start_average(call, kind, tensor, mixing, blocking)
-    return handle.wait() if blocking else handle
+    return handle.collect() if blocking else handle
 
 
 def start_average(

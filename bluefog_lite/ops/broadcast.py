@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.ops.algorithms.tree import tree_broadcast
@@ -18,18 +19,21 @@ from bluefog_lite.runtime.context import Context
 from bluefog_lite.topology.families import powers_below
 
 
+@guarded
 def broadcast(tensor: Tensors, root_rank: int, name: str | None = None) -> Tensors:
     """The root's tensor. The other ranks give one of the same shape and type, which may be any."""
     handle: Handle[Tensors] = _start(tensor, root_rank, name, blocking=True, in_place=False)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def broadcast_(tensor: Tensors, root_rank: int, name: str | None = None) -> Tensors:
     """`broadcast` in place. If it raises, the tensor is as it was."""
     handle: Handle[Tensors] = _start(tensor, root_rank, name, blocking=True, in_place=True)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def broadcast_nonblocking(
     tensor: Tensors, root_rank: int, name: str | None = None
 ) -> Handle[Tensors]:
@@ -37,6 +41,7 @@ def broadcast_nonblocking(
     return _start(tensor, root_rank, name, blocking=False, in_place=False)
 
 
+@guarded
 def broadcast_nonblocking_(
     tensor: Tensors, root_rank: int, name: str | None = None
 ) -> Handle[Tensors]:

@@ -6,6 +6,7 @@ from typing import Any, TypedDict, Unpack
 from bluefog_lite.compute.mixing import factors
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.everyone import Attempt, start_on_everyone
@@ -35,6 +36,7 @@ class Options(TypedDict, total=False):
     send_neighbor_machines: Weights | Iterable[int] | None
 
 
+@guarded
 def hierarchical_neighbor_allreduce(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Tensors:
@@ -54,9 +56,10 @@ def hierarchical_neighbor_allreduce(
         enable_topo_check: Has no effect: peers are always checked.
     """
     handle: Handle[Tensors] = start_hierarchical(tensor, name, options, blocking=True)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def hierarchical_neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.ops.host_gather import start_allgather
 from bluefog_lite.ops.peers import checked_ranks
 from bluefog_lite.runtime.context import Call
@@ -13,6 +14,7 @@ from bluefog_lite.runtime.context import Call
 Inferred = list[int] | tuple[list[int], NDArray[np.float64]]
 
 
+@guarded
 def InferSourceFromDestinationRanks(
     dst_ranks: Iterable[int], construct_adjacency_matrix: bool = False
 ) -> Inferred:
@@ -24,6 +26,7 @@ def InferSourceFromDestinationRanks(
     return _infer("dst_ranks", dst_ranks, construct_adjacency_matrix)
 
 
+@guarded
 def InferDestinationFromSourceRanks(
     src_ranks: Iterable[int], construct_adjacency_matrix: bool = False
 ) -> Inferred:

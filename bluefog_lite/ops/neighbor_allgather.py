@@ -7,6 +7,7 @@ from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.parcels import Parcel
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.gathering import Gathering
@@ -17,6 +18,7 @@ from bluefog_lite.ops.peers import checked_ranks
 from bluefog_lite.ops.weights import mixing_for
 
 
+@guarded
 def neighbor_allgather(
     tensor: Tensors,
     *,
@@ -37,9 +39,10 @@ def neighbor_allgather(
         round: Which round of the topology this is. Needed only if the topology changes.
     """
     handle: Handle[Tensors] = _start(tensor, src_ranks, dst_ranks, name, round, blocking=True)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def neighbor_allgather_nonblocking(
     tensor: Tensors,
     *,

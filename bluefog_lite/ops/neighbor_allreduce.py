@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, Unpack
 
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, guarded, this_thread
 from bluefog_lite.ops.averaging import NEIGHBOR_ALLREDUCE as _KIND
 from bluefog_lite.ops.averaging import average, send_small, start_average
 from bluefog_lite.ops.gpu.calls import call_for
@@ -48,8 +49,19 @@ def neighbor_allreduce(
     Raises:
         MismatchError: A source sent something else, or nothing.
     """
-    if name is None and not options and (sent := send_small(tensor)):
-        return sent.wait()  # type: ignore[return-value]
+    # The usual small call guards itself, since the decorator would add a twentieth to its time.
+    if name is None and not options and (state := this_thread.state).place is OUTSIDE:
+        try:
+            state.place = IN_ENGINE
+            if sent := send_small(tensor):
+                return sent.collect()  # type: ignore[return-value]
+        finally:
+            state.place = OUTSIDE
+    return _average(tensor, name, options)
+
+
+@guarded
+def _average(tensor: Tensors, name: str | None, options: Options) -> Tensors:
     with call_for(tensor, name, True) as call:
         # The common call skips straight to what the first one has prepared.
         is_usual = not options and not call.members.epoch
@@ -62,13 +74,24 @@ def neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
     """Starts `neighbor_allreduce`. The tensor may be overwritten at once."""
-    if name is None and not options and (sent := send_small(tensor)):
-        return sent  # type: ignore[return-value]
+    if name is None and not options and (state := this_thread.state).place is OUTSIDE:
+        try:
+            state.place = IN_ENGINE
+            if sent := send_small(tensor):
+                return sent  # type: ignore[return-value]
+        finally:
+            state.place = OUTSIDE
+    return _start(tensor, name, options)
+
+
+@guarded
+def _start(tensor: Tensors, name: str | None, options: Options) -> Handle[Tensors]:
     with call_for(tensor, name, False) as call:
         handle: Handle[Tensors] = average(call, _KIND, tensor, _mixing(call, **options), False)
         return handle
 
 
+@guarded
 def neighbor_allreduce_(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Tensors:
@@ -76,9 +99,10 @@ def neighbor_allreduce_(
     with call_for(tensor, name, True) as call:
         mixing = _mixing(call, **options)
         handle: Handle[Tensors] = start_average(call, _KIND, tensor, mixing, True, in_place=True)
-        return handle.wait()
+        return handle.collect()
 
 
+@guarded
 def neighbor_allreduce_nonblocking_(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:

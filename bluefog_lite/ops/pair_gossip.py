@@ -3,6 +3,7 @@
 from typing import Any
 
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.ops.averaging import average, start_average
 from bluefog_lite.ops.gpu.calls import call_for
 from bluefog_lite.ops.operand import Tensors
@@ -13,6 +14,7 @@ from bluefog_lite.runtime.context import Call, current
 _KIND = "pair_gossip"
 
 
+@guarded
 def pair_gossip(
     tensor: Tensors,
     target_rank: int,
@@ -31,6 +33,7 @@ def pair_gossip(
         return result
 
 
+@guarded
 def pair_gossip_nonblocking(
     tensor: Tensors,
     target_rank: int,

@@ -9,6 +9,7 @@ import torch
 
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.fusion import type_name
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.ops.allreduce import allreduce, allreduce_
 from bluefog_lite.ops.broadcast import broadcast, broadcast_
@@ -24,6 +25,7 @@ _EACH_RANKS_OWN = ("rule", "weights", "samples", "rank")
 _BUCKET_BYTES = 64 << 20  # bounds the memory that a large model needs
 
 
+@guarded
 def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     """Overwrites a state dict, or an iterable of tensors or of (name, tensor), with the root's."""
     with Call() as call:
@@ -33,6 +35,7 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
         broadcast_(bucket, root)
 
 
+@guarded
 def allreduce_parameters(params: Parameters) -> None:
     """Overwrites the same with the mean over all ranks. That of integers is rounded down."""
     with Call() as call:
@@ -60,6 +63,7 @@ def from_a_live_rank(choose: Callable[[], int], take: Callable[[int], None]) -> 
                 raise
 
 
+@guarded
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
     """Gives the optimizer the root's state and hyperparameters. It takes no step.
 

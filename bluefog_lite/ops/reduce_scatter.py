@@ -9,6 +9,7 @@ import torch
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.fusion import ALIGNMENT, layout_for
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.algorithms.halving_doubling import halving
 from bluefog_lite.ops.blocks import Blocks
@@ -19,12 +20,14 @@ from bluefog_lite.ops.operand import Operand, Tensors
 from bluefog_lite.ops.summing import describe_sum, scale_for_mean, widened
 
 
+@guarded
 def reduce_scatter(tensor: Tensors, average: bool = True, name: str | None = None) -> Tensors:
     """`allreduce(tensor, average).tensor_split(size())[rank()]`, for half the traffic."""
     handle: Handle[Tensors] = _start(tensor, average, name, blocking=True)
-    return handle.wait()
+    return handle.collect()
 
 
+@guarded
 def reduce_scatter_nonblocking(
     tensor: Tensors, average: bool = True, name: str | None = None
 ) -> Handle[Tensors]:

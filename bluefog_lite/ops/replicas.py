@@ -6,6 +6,7 @@ import torch
 
 from bluefog_lite.compute.mixing import headroom
 from bluefog_lite.engine.fusion import layout_for
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.ops.allreduce import allreduce_
 from bluefog_lite.ops.host_gather import start_allgather
 from bluefog_lite.ops.operand import Operand
@@ -13,6 +14,7 @@ from bluefog_lite.ops.summing import describe_sum, summed_type
 from bluefog_lite.runtime.context import Call
 
 
+@guarded
 def allreduce_replicas_(
     tensors: Sequence[torch.Tensor], average: bool = True, name: str | None = None
 ) -> Sequence[torch.Tensor]:

@@ -12,6 +12,7 @@ from typing import Any
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Redo, Task
 from bluefog_lite.runtime.context import Call, Context
@@ -21,6 +22,7 @@ from bluefog_lite.topology.families import powers_below
 Build = Callable[[Members], Task]  # its tasks have equally many steps on all ranks
 
 
+@guarded
 def barrier() -> None:
     """Returns when all ranks have called it."""
     with Call() as call:
@@ -35,7 +37,7 @@ def meet(call: Call, description: str, word: bytes = b"") -> bytes:
         exchanges = barrier_exchanges(call.context.rank, members.ranks, buffer)
         return Task(description, exchanges, lambda: bytes(buffer.view))
 
-    first: bytes = start_global(call, build, blocking=True).wait()
+    first: bytes = start_global(call, build, blocking=True).collect()
     return first
 
 

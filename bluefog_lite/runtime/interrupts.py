@@ -14,6 +14,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+from bluefog_lite.engine import reentry
+
 _DELICATE = tuple(
     f"bluefog_lite.{part}" for part in ("engine", "transport", "compute", "ops", "runtime.context")
 )
@@ -23,13 +25,13 @@ _LONGEST_DELAY = 2.0
 
 class _Handler:
     def __init__(self, inner: Callable[[int, FrameType | None], Any]) -> None:
-        self._inner = inner
+        self.__wrapped__ = inner
         self._held_since: float | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         since, self._held_since = self._held_since or time.monotonic(), None
         if time.monotonic() - since > _LONGEST_DELAY or not _is_delicate(frame):
-            self._inner(number, frame)
+            self.__wrapped__(number, frame)
             return
         self._held_since = since
         # A `threading.Timer` would wait for its start on a lock that the next signal can break,
@@ -44,6 +46,8 @@ def _send_again(thread: int, number: int) -> None:
 
 def _is_delicate(frame: FrameType | None) -> bool:
     for each, _ in walk_stack(frame):
+        if each.f_globals is vars(reentry):  # a guard also lies below closures and inner optimizers
+            continue
         if each.f_globals.get("__name__", "").startswith(_DELICATE):
             return each.f_code.co_name != "sleep"
     return False

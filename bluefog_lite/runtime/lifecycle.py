@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import SETTING_UP, Call, Context, Slot, process_slot, slot
@@ -24,6 +25,7 @@ from bluefog_lite.runtime.workers import (
 )
 
 
+@guarded
 def init(
     topology_fn: Callable[[int], TopologyLike] | TopologyLike = None,
     is_weighted: bool = False,
@@ -90,7 +92,7 @@ def init(
     if options.seed not in (None, context.seed):
         asked = f"rank {context.rank} asked for the seed {options.seed}"
         when = "" if is_first else ", from the first bf.init"
-        warnings.warn(f"{asked}, but the job's is rank 0's: {context.seed}{when}", stacklevel=2)
+        warnings.warn(f"{asked}, but the job's is rank 0's: {context.seed}{when}", stacklevel=3)
     given = topology_fn(context.size) if callable(topology_fn) else topology_fn
     if not is_first and given is None:
         wanted = Topology(None, is_weighted, context.size, "ranks")
@@ -98,7 +100,7 @@ def init(
             context.topology = wanted  # nothing changes, so the other ranks need not be calling
             return
     if not set_topology(given, is_weighted):
-        warnings.warn("bf.init keeps the old topology, as windows exist", stacklevel=2)
+        warnings.warn("bf.init keeps the old topology, as windows exist", stacklevel=3)
 
 
 def join(mine: Slot, options: Options) -> Context:
@@ -119,6 +121,7 @@ def join(mine: Slot, options: Options) -> Context:
     return context
 
 
+@guarded
 def shutdown() -> None:
     """Leaves the job, and returns when all ranks have. It also runs at exit.
 

@@ -3,6 +3,7 @@
 import gc
 import operator
 
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.runtime.barrier import meet
 from bluefog_lite.runtime.context import SETTING_UP, Call, Context, current
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
@@ -10,6 +11,7 @@ from bluefog_lite.topology import IsTopologyEquivalent, Schedule
 from bluefog_lite.topology.schedule import DiGraph
 
 
+@guarded
 def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
     """Sets who averages with whom. All ranks call it, with the same topology.
 
@@ -65,6 +67,7 @@ def out_neighbor_ranks(round: int | None = None) -> list[int]:
     return _in_force(context).destinations(context.rank, checked_round(round))
 
 
+@guarded
 def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
     """As `set_topology`, for the graph between machines."""
     with Call(among=SETTING_UP) as call:
@@ -134,4 +137,4 @@ def _agree(call: Call, function: str, topology: Topology) -> None:
     meet(call, f"{function} with {summary}")
     if context.rank == 0 and summary not in context.topologies_seen:
         context.topologies_seen.add(summary)
-        topology.warn_of_flaws(stacklevel=4)
+        topology.warn_of_flaws(stacklevel=5)

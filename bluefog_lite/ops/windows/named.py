@@ -1,7 +1,7 @@
 """Making, finding and freeing windows."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.engine.frames import shorten
+from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.engine.windows.mutexes import holding
 from bluefog_lite.engine.windows.window import Window
 from bluefog_lite.ops.operand import Operand
@@ -106,6 +107,7 @@ def close_window(context: Context, window: Window) -> None:
     context.progress.hand_over()
 
 
+@guarded
 def win_create(tensor: torch.Tensor, name: str, zero_init: bool = False) -> bool:
     """Makes the tensor a window, with a slot for each in-neighbor. All ranks call it.
 
@@ -135,6 +137,7 @@ def _staged(context: Context, name: str, tensor: torch.Tensor, specs: object) ->
     return operand.staged()
 
 
+@guarded
 def win_free(name: str | None = None) -> bool:
     """Frees one window, or all. It waits for no other rank: neighbors may still use it."""
     context = current()
@@ -156,6 +159,7 @@ def get_current_created_window_names() -> list[str]:
     return sorted(current().windows)
 
 
+@guarded
 def get_win_version(name: str) -> dict[int, int]:
     """For each in-neighbor, the puts and gets into its slot since the last update."""
     named = find(name)
@@ -174,7 +178,13 @@ def win_mutex(
     window = named.window
     given = window.destinations if ranks is None else ranks
     ranks = named.ranks("ranks", given, window.neighbors, "neighbors")
-    return holding(named.context.requests, window, ranks, here=for_self)
+    return _mutex(named, ranks, for_self)
+
+
+@guarded_block
+def _mutex(named: Named, ranks: list[int], for_self: bool) -> Iterator[None]:
+    with holding(named.context.requests, named.window, ranks, here=for_self):
+        yield
 
 
 def win_lock(name: str) -> AbstractContextManager[None]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.windows.requests import ACCUMULATE, GET, PUT
 from bluefog_lite.ops.handles import poll, wait
 from bluefog_lite.ops.operand import Operand
@@ -23,20 +24,21 @@ class AllOf(Handle[bool]):
     def __init__(self, parts: list[Handle[None]]) -> None:
         self._parts = parts
 
-    def poll(self) -> bool:
-        return all(part.poll() for part in self._parts)
+    def is_done(self) -> bool:
+        return all(part.is_done() for part in self._parts)
 
     def finish(self) -> None:
         for part in self._parts:
             part.finish()
 
-    def wait(self) -> bool:
+    def collect(self) -> bool:
         self.finish()
         for part in self._parts:
-            part.wait()
+            part.collect()
         return True
 
 
+@guarded
 def win_put_nonblocking(
     tensor: torch.Tensor,
     name: str,
@@ -48,6 +50,7 @@ def win_put_nonblocking(
     return _send(PUT, tensor, name, self_weight, dst_weights, require_mutex)
 
 
+@guarded
 def win_put(
     tensor: torch.Tensor,
     name: str,
@@ -64,9 +67,10 @@ def win_put(
         dst_weights: `{rank: weight}`, or a list that means 1 each. By default all out-neighbors.
         require_mutex: Whether to wait while the destination holds that slot's mutex.
     """
-    return _send(PUT, tensor, name, self_weight, dst_weights, require_mutex).wait()
+    return _send(PUT, tensor, name, self_weight, dst_weights, require_mutex).collect()
 
 
+@guarded
 def win_accumulate_nonblocking(
     tensor: torch.Tensor,
     name: str,
@@ -78,6 +82,7 @@ def win_accumulate_nonblocking(
     return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex)
 
 
+@guarded
 def win_accumulate(
     tensor: torch.Tensor,
     name: str,
@@ -86,9 +91,10 @@ def win_accumulate(
     require_mutex: bool = False,
 ) -> bool:
     """As `win_put`, but adds to the slots."""
-    return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex).wait()
+    return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex).collect()
 
 
+@guarded
 def win_get_nonblocking(
     name: str, src_weights: Weights = None, require_mutex: bool = False
 ) -> Handle[bool]:
@@ -107,12 +113,13 @@ def win_get_nonblocking(
     return AllOf(parts)
 
 
+@guarded
 def win_get(name: str, src_weights: Weights = None, require_mutex: bool = False) -> bool:
     """The local slot of each source becomes weight·(that rank's window tensor).
 
     By default the sources are all in-neighbors, with the weight 1.
     """
-    return win_get_nonblocking(name, src_weights, require_mutex).wait()
+    return win_get_nonblocking(name, src_weights, require_mutex).collect()
 
 
 def _send(

@@ -4,6 +4,7 @@ import torch
 
 from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES, factors
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.windows.mutexes import holding
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.peers import checked_weight
@@ -11,6 +12,7 @@ from bluefog_lite.ops.windows.named import Named, find
 from bluefog_lite.ops.windows.transfers import Weights
 
 
+@guarded
 def win_update(
     name: str,
     self_weight: float | None = None,
@@ -58,6 +60,7 @@ def win_update(
         return result
 
 
+@guarded
 def win_update_then_collect(name: str, require_mutex: bool = True) -> torch.Tensor:
     """Adds all slots to the tensor, and zeroes them: the receiving half of push-sum."""
     sources = list(find(name).window.slots)
