@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.allreduce import allreduce
@@ -48,6 +49,7 @@ _ONLY_DATA = (
 Directory = str | os.PathLike[str]
 
 
+@guarded
 def save_checkpoint(
     directory: Directory, model: Models, optimizer: torch.optim.Optimizer, **extra: Any
 ) -> None:
@@ -158,6 +160,7 @@ def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | N
     return error if error and number is None else shared
 
 
+@guarded
 def load_checkpoint(
     directory: Directory, model: Models, optimizer: torch.optim.Optimizer | None = None
 ) -> dict[str, Any]:
@@ -194,7 +197,7 @@ def load_checkpoint(
         generators.set_state(state["random"])
     elif context.rank == live[0]:
         message = f"{folder} is from {len(files)} ranks, not {len(live)}: all start from their mean"
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     extra: dict[str, Any] = copy.deepcopy(state["extra"])
     return extra
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.parameters import (
@@ -111,6 +112,7 @@ class GradientSync(OptimizerFacade):
         if self._averager.is_under_way:
             self._averager.discard(_Status())
 
+    @guarded
     def _average_gradients(self, is_late: bool = False) -> None:
         if not is_in_backward():
             self._discard_failed_pass()
@@ -174,7 +176,7 @@ class GradientSync(OptimizerFacade):
                 "now differ, or will. Under gradient allreduce, use the scaler in every step, give "
                 "the local parameter groups a scaler of their own, and end each accumulation "
                 "outside no_sync().",
-                stacklevel=4,
+                stacklevel=5,
             )
         return are_all_finite
 

@@ -1,6 +1,5 @@
 """Looks at the user's models across the ranks: their mean, and their distance from it."""
 
-import contextlib
 import copy
 import math
 from collections.abc import Iterable, Iterator
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.parameters import allreduce_parameters, in_buckets
@@ -59,7 +59,7 @@ def _can_be_overwritten(tensor: torch.Tensor) -> bool:
     )
 
 
-@contextlib.contextmanager
+@guarded_block
 def averaged(model: Models) -> Iterator[None]:
     """In this block the model is the mean over all ranks, buffers included. All ranks enter it.
 
@@ -96,6 +96,7 @@ def averaged(model: Models) -> Iterator[None]:
         Operand(context.engine, list(changed.values())).overwrite_with(own)
 
 
+@guarded
 def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """Return a copy of the model's state dict that holds the mean over all ranks.
 
@@ -113,6 +114,7 @@ def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
         return copy.deepcopy(model.state_dict())
 
 
+@guarded
 def consensus_distance(model: Models) -> float:
     """The root mean square, over the ranks, of the distance of their parameters from the mean."""
     tensors = shared_tensors(modules_of(model), current()).values()

@@ -58,7 +58,7 @@ class NonfiniteMonitor:
                 f"NaN or infinity first appeared on rank {rank}, in the parameter {parameter}, and "
                 f"was found in step {step}. Averaging will spread it to all ranks.",
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _receive(self, peer: int, notice: dict[str, Any]) -> None:

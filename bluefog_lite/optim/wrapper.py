@@ -1,6 +1,5 @@
 """The one wrapper: it owns the hooks, the buckets, the overlap and the state, for every rule."""
 
-import contextlib
 import copy
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.compute.scattered import has_nonfinite
+from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.snapshots import Buckets, Correction, Void
@@ -35,6 +35,7 @@ _STATE_VERSION = 1
 class Wrapper(GradientSync):
     """A subclass says when to communicate (`_is_due`), and with whom (`_route`)."""
 
+    @guarded
     def __init__(self, optimizer: torch.optim.Optimizer, model: Models, rule: UpdateRule) -> None:
         super().__init__(optimizer)
         self._modules = modules_of(model)
@@ -65,6 +66,7 @@ class Wrapper(GradientSync):
                 older._make_way()
         context.optimizers[self._number] = self
 
+    @guarded
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
         """The rule's step. Under a GradScaler, a rank that has overflowed only mixes.
 
@@ -118,7 +120,7 @@ class Wrapper(GradientSync):
         self._nonfinite.warn_if_first()
         return result if loss is None else loss
 
-    @contextlib.contextmanager
+    @guarded_block
     def join(self) -> Iterator[None]:
         """In this block ranks may take different numbers of steps. All leave it together."""
         if self._mailboxes is not None:  # nobody waits for a rank that has run out
@@ -238,6 +240,7 @@ class Wrapper(GradientSync):
         if self._started:
             self._started = [Void(correction) for correction in self._started]
 
+    @guarded
     def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> list[Correction]:
         self._has_begun_round = True
         route = self._pull_route() if pull else self._route()
