@@ -15,6 +15,10 @@ class _Rank:
         story = self.exception or ("" if self.code else self.hindrance)
         return story.startswith("PeerLostError")
 
+    def disagrees_with_others(self) -> bool:
+        """Whether it ended over how the ranks' calls fit together, which no survivor can mend."""
+        return self.exception.startswith(("MismatchError", "StallError"))
+
 
 class Verdict:
     def __init__(self, processes: int = 1, is_one_host: bool = True) -> None:
@@ -77,7 +81,11 @@ class Verdict:
         """The exit code and the story of the first rank to go wrong, if one has."""
         ranks = self._ranks
         if self.continues and (finishers := self._finishers()):
-            ranks = {rank: ranks[rank] for rank in finishers}
+            ranks = {
+                rank: state
+                for rank, state in ranks.items()
+                if rank in finishers or state.disagrees_with_others()
+            }
         # A rank that has lost a peer only reports another's fault.
         order = sorted(ranks, key=lambda rank: ranks[rank].blames_another())
         return next(filter(None, (self._fault(rank, ranks[rank]) for rank in order)), None)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from bluefog_lite.engine.failure import Failure, Refusal
+from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Refusal
 from bluefog_lite.engine.frames import Identity
 from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Operation
 
@@ -113,7 +113,7 @@ class DeadlockDetector:
         story = probe["story"][:_WAITS_TOLD] + ["and so on"] * (len(probe["story"]) > _WAITS_TOLD)
         text = (
             f"the ranks wait for each other: {'; '.join(story)}. Blocking calls must come in one "
-            "order, and under the same names, on all ranks."
+            f"order, and under the same names, on all ranks. {UNEVEN_INPUTS}"
         )
         notice = {"type": "deadlock", "on": probe["on"], "text": text}
         for peer in range(self._engine.size):

@@ -7,6 +7,10 @@ from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, Stal
 
 _ERRORS = {error.__name__: error for error in (PeerLostError, StallError)}
 
+UNEVEN_INPUTS = (
+    "If ranks have different numbers of batches, put the training loop in `with optimizer.join():`."
+)
+
 
 @dataclass(frozen=True)
 class Failure:

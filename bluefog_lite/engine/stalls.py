@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine.deadlocks import DeadlockDetector
-from bluefog_lite.engine.failure import Failure, Refusal
+from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Refusal
 from bluefog_lite.engine.operation import DATA, Operation
 from bluefog_lite.errors import PeerLostError, StallError
 
@@ -170,7 +170,7 @@ class StallMonitor:
             text = (
                 f"rank {asker} needs rank {engine.rank}, which has left after "
                 f"{engine.counts.get(identity[0], 0)} such calls. Does rank {asker} make more "
-                "calls than its peers, as with an extra batch?"
+                f"calls than its peers, as with an extra batch? {UNEVEN_INPUTS}"
             )
             return Failure(PeerLostError.__name__, text, (engine.rank,))
         destinations: Sequence[int] | None = None
