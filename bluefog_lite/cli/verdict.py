@@ -26,6 +26,7 @@ class Verdict:
         self._processes = processes
         self._is_one_host = is_one_host
         self._losses: dict[int, str] = {}
+        self._resigned: dict[int, str] = {}  # when each rank left that the others still needed
         self._is_stranded = False
         self._ranks: dict[int, _Rank] = {}  # in the order in which they began to end
         self._all_must_join = False
@@ -35,6 +36,13 @@ class Verdict:
         if word == "lost":
             lost, _, story = detail.partition(" ")
             self._losses[int(lost)] = story
+            return
+        if word == "resigned":
+            early, _, seconds = detail.partition(" ")
+            self._resigned[int(early)] = seconds
+            self._losses[int(early)] = (
+                f"rank {early} was lost after {seconds} s: it left while others still needed it"
+            )
             return
         if word == "stranded":  # on one host no rank is cut off, so the store is lost for all
             self._is_stranded = self._is_one_host
@@ -61,18 +69,32 @@ class Verdict:
 
     def is_decided(self) -> bool:
         """Whether a job that `continues` has nobody left to wait for."""
-        others = set(range(self._processes)) - set(self._losses)
+        # A rank that has finished early may still be writing its results.
+        at_work = {rank for rank in self._resigned if not self._state(rank).exception}
+        others = set(range(self._processes)) - (set(self._losses) - at_work)
         ended = {rank for rank, state in self._ranks.items() if state.code is not None}
         return self._is_stranded or (others <= ended and bool(others or ended))
 
     def summary(self) -> list[str]:
         lines = []
         for rank, story in self._losses.items():
-            fault = self._fault(rank, self._ranks.get(rank, _Rank()))
+            if self._has_finished_early(rank):
+                lines.append(f"rank {rank} finished early, after {self._resigned[rank]} s")
+                continue
+            fault = self._fault(rank, self._state(rank))
             lines.append(story + (f" ({fault[1].removeprefix(f'rank {rank} ')})" if fault else ""))
         if lines and (finishers := self._finishers()):
+            finishers += filter(self._has_finished_early, self._resigned)
             lines.append(f"{len(finishers)} of {self._processes} ranks have finished")
         return lines
+
+    def _state(self, rank: int) -> _Rank:
+        return self._ranks.get(rank, _Rank())
+
+    def _has_finished_early(self, rank: int) -> bool:
+        state = self._state(rank)
+        is_clean = state.code == 0 and not (state.exception or state.hindrance)
+        return rank in self._resigned and is_clean
 
     def _finishers(self) -> list[int]:
         return [rank for rank, state in self._ranks.items() if state.stage == "left"]
@@ -93,7 +115,7 @@ class Verdict:
     def _fault(self, rank: int, state: _Rank) -> tuple[int, str] | None:
         if state.exception:
             return max(state.code or 1, 1), f"rank {rank} raised {state.exception}"
-        if state.code is None:
+        if state.code is None or self._has_finished_early(rank):
             return None
         if state.code < 0:
             return 128 - state.code, f"rank {rank} was killed by {_signal_name(-state.code)}"

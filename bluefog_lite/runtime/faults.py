@@ -8,7 +8,7 @@ from typing import Literal
 
 from bluefog_lite.compute.buffer import EMPTY
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.membership.agreement import CLOSED, Membership
+from bluefog_lite.runtime.membership.agreement import CLOSED, FINISHED, Loss, Membership
 from bluefog_lite.runtime.membership.ledger import Ledger
 from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
 from bluefog_lite.runtime.rendezvous.boards import MemoryBoard
@@ -63,7 +63,7 @@ class Saboteur:
     def attach(self, context: Context, hub: Hub, job: str) -> None:
         ledger, rank = Ledger(self._board, job), context.rank
         membership = Membership(context.progress, context.members, ledger, Options())
-        membership.on_loss = lambda loss: self.lost.add(loss.rank)
+        membership.on_loss = self._note_loss
         membership.on_stop = lambda: self.closed.add(rank)
         context.membership = membership
 
@@ -73,6 +73,10 @@ class Saboteur:
             membership.work()
 
         context.engine.stalls.on_check.append(check)
+
+    def _note_loss(self, loss: Loss) -> None:
+        if loss.cause != FINISHED:  # a rank that has finished early keeps its result
+            self.lost.add(loss.rank)
 
     def are_parted(self, rank: int, peer: int) -> float | None:
         """Since when."""

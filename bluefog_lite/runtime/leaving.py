@@ -76,6 +76,7 @@ def _leave_the_survivors(context: Context, membership: Membership) -> bool:
     """The first to pass the farewell ends the ledger, so that no exit counts as a loss."""
     engine, progress = context.engine, context.progress
     with engine.lock:
+        membership.has_finished = True
         engine.leave()
     with contextlib.suppress(PeerLostError):
         farewell = launch_global(context, FAREWELL, partial(_farewell, context))

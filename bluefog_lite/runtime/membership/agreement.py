@@ -19,7 +19,9 @@ from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
 
 logger = logging.getLogger(__name__)
 
-CLOSED, LEFT_EARLY = "its connections closed", "it left while others still needed it"
+CLOSED = "its connections closed"
+LEFT_EARLY = "it left while others still needed it"  # with an exception under way
+FINISHED = "it finished before the others"
 
 
 class Loss(NamedTuple):
@@ -28,6 +30,8 @@ class Loss(NamedTuple):
     after: float  # seconds since the job began
 
     def __str__(self) -> str:
+        if self.cause == FINISHED:
+            return f"rank {self.rank} finished early, after {self.after:.1f} s"
         return f"rank {self.rank} was lost after {self.after:.1f} s: {self.cause}"
 
 
@@ -46,6 +50,7 @@ class Membership:
         self.epochs = [everyone]
         self.live = everyone.ranks  # ahead of the last epoch's while the job is healing
         self.losses: list[Loss] = []
+        self.has_finished = False  # this rank's script has come to its end without an exception
         self.have_all_parted = False
         self.error: PeerLostError | None = None  # why this rank has stopped
         # For whatever drives this: there is work; a connection has closed; this rank has stopped.
@@ -98,7 +103,7 @@ class Membership:
         self.on_closed(peer)
 
     def resign(self) -> None:
-        self.accuse({self.engine.rank: LEFT_EARLY})
+        self.accuse({self.engine.rank: FINISHED if self.has_finished else LEFT_EARLY})
 
     def end(self) -> None:
         """This rank has passed the farewell."""
@@ -201,14 +206,17 @@ class Membership:
         if len(self.live) < self.min_ranks:
             lost = [loss.rank for loss in self.losses]
             left = f"{len(self.live)} are left, fewer than min_ranks={self.min_ranks}"
-            self.give_up(f"the ranks {sorted(lost)} are lost, and {left}", lost)
+            have_finished = all(loss.cause == FINISHED for loss in self.losses)
+            fate = "have finished early" if have_finished else "are lost"
+            self.give_up(f"the ranks {sorted(lost)} {fate}, and {left}", lost)
         else:
             self.survival.write_off(lost)
 
     def _is_shut_out(self, causes: dict[int, str]) -> bool:
         if cause := causes.get(self.engine.rank):
             self.live = tuple(rank for rank in self.live if rank not in causes)
-            self.give_up(f"it was declared lost, as {cause}, and is shut out of the job")
+            shut_out = f"it was declared lost, as {cause}, and is shut out of the job"
+            self.give_up(cause if cause == FINISHED else shut_out)
         return cause is not None
 
     def _hear(self, peer: int, notice: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from bluefog_lite.runtime.membership.agreement import Membership
+from bluefog_lite.runtime.membership.agreement import FINISHED, LEFT_EARLY, Loss, Membership
 from bluefog_lite.runtime.membership.ledger import StoreError
 from bluefog_lite.runtime.membership.pulse import Pulse
 from bluefog_lite.runtime.membership.watch import Watch, beat_for
@@ -18,6 +18,13 @@ _QUIET_TICK, _BUSY_TICK = 0.1, 0.02
 _READ_STORE_EVERY = 0.5  # peers pass news on much sooner
 _RENEW_EVERY = 600.0  # Redis lets the record expire
 _STORE_PATIENCE = 10.0
+
+
+def _report_loss(loss: Loss) -> None:
+    if loss.cause in (FINISHED, LEFT_EARLY):  # only its exit code can tell whether it has failed
+        report(f"resigned {loss.rank} {loss.after:.1f}")
+    else:
+        report(f"lost {loss.rank} {loss}")
 
 
 class Sentry:
@@ -36,7 +43,7 @@ class Sentry:
         self._is_closed = False
         membership.on_work, membership.on_stop = self._work.ring, pulse.stop
         membership.on_closed = self._watch.closed.add
-        membership.on_loss = lambda loss: report(f"lost {loss.rank} {loss}")
+        membership.on_loss = _report_loss
         self._threads = [
             BackgroundThread("membership", work, membership.break_down)
             for work in (self._keep_watch, self._keep_the_ledger)
