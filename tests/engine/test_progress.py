@@ -1,6 +1,9 @@
 """Who drives the engine, and who holds a sender back."""
 
+import contextlib
+import itertools
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +13,16 @@ import pytest
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import CREDIT
+from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.runtime.context import current
+from bluefog_lite.transport.base import Nowhere
+from bluefog_lite.transport.router import Router
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same
 from tests.support.everywhere import on_real_ranks
 
@@ -62,6 +71,43 @@ def test_several_threads_call_at_once():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("has_company", [False, True], ids=["watching", "following"])
+def test_an_interrupt_anywhere_in_a_wait_stays_itself_and_leaves_no_lock(monkeypatch, has_company):
+    monkeypatch.setattr("bluefog_lite.engine.progress.CHECK_EVERY", 1e-3)
+    transport, is_asleep, is_over = Nowhere(), threading.Event(), threading.Event()
+    progress = Progress(Engine(0, 1, Router(transport), Pool(), Mixer()))
+    company = threading.Thread(target=progress.wait_until, args=[is_over.is_set], daemon=True)
+    if has_company:  # it stays asleep in the transport, so that the other thread must follow
+        transport.sleep = lambda *_: (is_asleep.set(), is_over.wait())
+        company.start()
+        is_asleep.wait()
+
+    def wait_briefly():
+        looks = itertools.count()
+        progress.wait_until(lambda: next(looks) > 2)
+
+    def interrupt(frame, event, _):
+        """Python runs signal handlers as a function begins, and after a native call."""
+        nonlocal events_left
+        if event in ("call", "c_return") and (events_left := events_left - 1) == 0:
+            raise KeyboardInterrupt
+
+    for place in itertools.count(1):
+        events_left = place
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            wait_briefly()
+            sys.setprofile(None)
+        assert not progress.engine.lock._is_owned()
+        wait_briefly()
+        if events_left > 0:
+            break
+    assert place > 10
+    is_over.set()
+    progress.stop()
 
 
 @on_real_ranks
