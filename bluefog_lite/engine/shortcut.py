@@ -12,7 +12,6 @@ A large average takes it only if it blocks. A small one is sent at once, and the
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
@@ -40,7 +39,8 @@ _NOT_SENT, _SENT, _MIXED, _DONE = range(4)
 _empty_like = torch.empty_like
 
 
-class Facts(NamedTuple):
+@dataclass(frozen=True, slots=True)  # a named tuple is slower to read
+class Facts:
     """What stays the same for calls under one key, with one shape and type."""
 
     key: str
@@ -91,26 +91,27 @@ class Shortcut:
 
     def send(self, facts: Facts, address: int) -> "Sent | None":
         """Starts a small average of the bytes at this address, unless the engine must."""
-        engine = self.engine
-        key, head, nbytes, kernel_type, _, description = facts
+        engine, key = self.engine, facts.key
         with engine.lock:
             identity = key, (count := engine.counts.get(key, 0) + 1)
             is_usual = not (engine.early or engine.written_off or self._backlog or engine.error)
             route = (is_usual and self.route) or self._route_for(identity)
             if route is None or engine.make_operation is not Operation:  # for a timeline
                 return None
-            own = _shortcut.send_inline(route, head, count, nbytes, kernel_type, address)
+            own = _shortcut.send_inline(
+                route, facts.head, count, facts.nbytes, facts.kernel_type, address
+            )
             if own is None:
                 return None
             engine.counts[key] = count
-            engine.history.append((identity, description, self._destinations, None))
+            engine.history.append((identity, facts.description, self._destinations, None))
             sent = engine.sent[identity] = Sent(self, route, facts, identity, own)
         return sent
 
     def average(self, facts: Facts, tensor: torch.Tensor) -> torch.Tensor | Unfinished | None:
         """A large one, under the engine's lock. Unless it is done, its count is yet to be taken."""
         engine = self.engine
-        key, head, nbytes, kernel_type, _, description = facts
+        key, head, nbytes, kernel_type = facts.key, facts.head, facts.nbytes, facts.kernel_type
         count = engine.counts.get(key, 0) + 1
         route = self._route_for((key, count))
         if route is None or engine.make_operation is not Operation:
@@ -135,7 +136,7 @@ class Shortcut:
         released, stage = divmod(outcome, 4)
         if stage == _DONE:
             engine.counts[key] = count
-            engine.history.append(((key, count), description, self._destinations, None))
+            engine.history.append(((key, count), facts.description, self._destinations, None))
             return result
         self.route = None  # a ring may have been missing
         if stage == _NOT_SENT:
@@ -193,8 +194,9 @@ class Sent(Handle[torch.Tensor]):
     def receive(self, spin: bool) -> bool:
         """Finishes it, if its frames are next. Hold the engine's lock, as for `hand_over`."""
         assert self._call is not None
-        shortcut, route, (_, head, nbytes, kernel_type, like, _), identity, own = self._call
-        engine, result = shortcut.engine, _empty_like(like)  # type: ignore[arg-type]
+        shortcut, route, facts, identity, own = self._call
+        head, nbytes, kernel_type = facts.head, facts.nbytes, facts.kernel_type
+        engine, result = shortcut.engine, _empty_like(facts.like)  # type: ignore[arg-type]
         count, out = identity[1], result.data_ptr()
         if not _shortcut.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
             return False

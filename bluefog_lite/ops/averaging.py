@@ -25,6 +25,7 @@ from bluefog_lite.transport.base import LONGEST_BODY
 NEIGHBOR_ALLREDUCE = "neighbor_allreduce"
 _ADVICE = "src_weights here must mirror dst_weights there."
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided  # looking it up in torch is slow
 
 
 def send_small(tensor: Any) -> Sent | None:
@@ -133,7 +134,7 @@ def _facts_of(tensor: Any, key: str, kind: str, addressed: bool) -> Facts | None
     if (
         type(tensor) in _ORDINARY
         and tensor.is_cpu
-        and tensor.layout is torch.strided
+        and tensor.layout is _STRIDED
         and not tensor.is_nested
         and tensor.is_contiguous()
         and not tensor.is_neg()
