@@ -190,6 +190,23 @@ def test_a_transfer_that_cannot_end_is_aborted_on_all_ranks(world, fault):
     assert [each._state for each in world.communicators] == ["aborted"] * 3
 
 
+def test_an_error_on_the_queues_thread_reaches_every_rank(world):
+    def main():
+        bf.allreduce(mine(1))
+        context = current()
+        if bf.rank() == 1:
+            context.gpus.queue._watch = lambda: 1 / 0
+        words = "nccl thread failed with ZeroDivisionError" if bf.rank() else "rank 1"
+        with pytest.raises(bf.BluefogError, match=words):
+            while True:
+                bf.allreduce(mine(1))
+        with pytest.raises(bf.BluefogError):
+            bf.shutdown()
+        context.engine.router.close_local()  # as the end of its process would
+
+    world.run(main, 2)
+
+
 @pytest.mark.parametrize("call", [bf.allreduce, bf.hierarchical_neighbor_allreduce])
 def test_a_rank_that_gives_up_after_its_signal_cannot_shift_later_results(world, call):
     def main():
