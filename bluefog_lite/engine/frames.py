@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from bluefog_lite.errors import BluefogError
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 # A message: this header, its label, and a body.
 INLINE = 1  # the body is the payload
