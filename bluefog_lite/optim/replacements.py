@@ -29,7 +29,9 @@ class ReplacementDetector:
         self._loaded: set[int] = set()
         self._memory: dict[str, Any] = {}
         self._views: list[torch.Tensor] = []
-        self._layout: list[tuple[int, int] | None] = []
+        self._lengths: list[int] = []  # of each parameter's sample
+        self._addresses: list[int | None] | None = None
+        self._is_on_one_device = True
 
     def note_load(self, parameters: Iterable[torch.Tensor]) -> None:
         self._loaded.update(map(id, parameters))
@@ -50,18 +52,17 @@ class ReplacementDetector:
     def before_step(self, parameters: Watched) -> None:
         sample = self._sample(parameters)
         recent_edits = self._compare(parameters, sample) * _FADING
-        lengths = list(map(len, self._views))
         self._memory = {
             "before": sample,
             "after": sample,
-            "lengths": lengths,
+            "lengths": self._lengths,
             "edits": recent_edits,
         }
         self._loaded.clear()
 
     def after_step(self, parameters: Watched) -> None:
         sample = self._sample(parameters)
-        is_comparable = self._memory.get("lengths") == list(map(len, self._views))
+        is_comparable = self._memory.get("lengths") == self._lengths
         self._memory = {**self._memory, "after": sample} if is_comparable else {}
 
     def state_dict(self, parameters: Watched) -> dict[str, Any]:
@@ -86,7 +87,7 @@ class ReplacementDetector:
         before, after = (self._recall(key, now) for key in ("before", "after"))
         if now.dtype == after.dtype and now.equal(after):
             return recent
-        owners = torch.repeat_interleave(torch.tensor(list(map(len, self._views)), device="cpu"))
+        owners = torch.repeat_interleave(torch.tensor(self._lengths, device="cpu"))
 
         def by_parameter(values: torch.Tensor, reduce: str) -> torch.Tensor:
             result = torch.zeros_like(recent)
@@ -105,7 +106,7 @@ class ReplacementDetector:
     def _recall(self, key: str, now: torch.Tensor) -> torch.Tensor:
         """Return an earlier sample. Parameters that were not watched then appear unchanged."""
         sample: torch.Tensor = self._memory[key].cpu()
-        lengths = list(map(len, self._views))
+        lengths = self._lengths
         if self._memory["lengths"] == lengths:
             return sample
         parts = list(torch.split(now, lengths))
@@ -115,14 +116,14 @@ class ReplacementDetector:
         return torch.cat(parts)
 
     def _sample(self, parameters: Watched) -> torch.Tensor:
-        layout = [None if each is None else (each.data_ptr(), each.nbytes) for each in parameters]
-        if layout != self._layout:
-            self._layout, self._views = layout, list(map(_evenly_spaced, parameters))
-        views = [view for view in self._views if view.numel()] or [torch.empty(0, device="cpu")]
-        device = views[0].device
-        return torch.cat(
-            [each if each.device == device else each.to(device) for each in views]
-        ).cpu()
+        addresses = [None if each is None else each.data_ptr() for each in parameters]
+        if addresses != self._addresses:  # a view keeps its memory, so no address comes back
+            views = list(map(_evenly_spaced, parameters))
+            self._addresses, self._lengths = addresses, list(map(len, views))
+            self._views = [view for view in views if len(view)] or [_evenly_spaced(None)]
+            self._is_on_one_device = len({view.device for view in self._views}) == 1
+        views = self._views if self._is_on_one_device else [view.cpu() for view in self._views]
+        return torch.cat(views).cpu()
 
 
 def _evenly_spaced(parameter: torch.Tensor | None) -> torch.Tensor:
