@@ -62,13 +62,17 @@ class GradientAverager:
     def finish(self, status: Sequence[int]) -> list[int] | None:
         """Replace the gradients by their means, and return the sums of `status` over all ranks.
 
+        The status of a rank that has run out of batches is all zeros.
+
         If another rank has called `discard`, it leaves the gradients as they are and returns None.
         """
         buckets, handles, report = self._start_the_rest(status, is_discarded=False)
-        discarded, nonfinite, *sums = allreduce(report, False, name=self._report_name).tolist()
+        totals = allreduce(report, False, name=self._report_name).tolist()
+        discarded, active, nonfinite, *sums = totals
         if discarded:
             return None
-        if self._were_means_finite or not nonfinite:  # otherwise it may come from the last means
+        # When gradients accumulate, NaN in one mean comes back from every rank in the next.
+        if self._were_means_finite or nonfinite < active:
             self.nonfinite = self._nonfinite_now
         self._were_means_finite = not nonfinite
         all_counts = iter(sums[len(status) :])
@@ -100,7 +104,7 @@ class GradientAverager:
         self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
         handles += map(self._start, buckets[len(handles) :])
         flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
-        report = [is_discarded, bool(self._nonfinite_now), *status, *flags]
+        report = [is_discarded, any(status), bool(self._nonfinite_now), *status, *flags]
         return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
 
     def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:

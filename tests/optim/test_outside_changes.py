@@ -281,7 +281,7 @@ def test_nan_is_traced_to_its_rank_through_accumulation_and_skipped_batches():
         optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="gradient_allreduce")
         for bad_rank in (0, 2):
             optimizer.zero_grad()
-            for factor in (1, torch.nan if bf.rank() == bad_rank else 1, 1):
+            for factor in (torch.nan if bf.rank() == bad_rank else 1, 1):
                 (model(batch(0)).sum() * factor).backward()
         optimizer.step()
 
