@@ -214,7 +214,7 @@ def flat(model):
 
 def draws():
     """Return the next number of each random generator that a checkpoint keeps."""
-    return [torch.randint(2**30, ()).item(), np.random.random(), random.random()]
+    return [torch.rand(()).item(), np.random.random(), random.random()]
 
 
 def resume(name, folder, ranks, inspect=lambda training, extras: None):
