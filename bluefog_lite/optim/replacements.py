@@ -25,8 +25,9 @@ Watched = Sequence[torch.Tensor | None]  # the optimizer's parameters; None if o
 
 class ReplacementDetector:
     def __init__(self) -> None:
-        self._replaced: set[int] = set()  # ids of parameters, like the next
+        self._replaced: set[int] = set()  # ids of parameters, like the next two
         self._loaded: set[int] = set()
+        self._loaded_when_saved: set[int] = set()
         self._memory: dict[str, Any] = {}
         self._views: list[torch.Tensor] = []
         self._lengths: list[int] = []  # of each parameter's sample
@@ -68,7 +69,8 @@ class ReplacementDetector:
     def state_dict(self, parameters: Watched) -> dict[str, Any]:
         flags = {"replaced": self._replaced, "loaded": self._loaded}
         places = {key: [id(each) in ids for each in parameters] for key, ids in flags.items()}
-        return {"memory": self._memory, **places}
+        memory = self._memory and {**self._memory, "saved": self._sample(parameters)}
+        return {"memory": memory, **places}
 
     def load_state_dict(self, state: dict[str, Any], parameters: Watched) -> None:
         def flagged(key: str) -> set[int]:
@@ -76,7 +78,8 @@ class ReplacementDetector:
             return {id(parameter) for parameter, flag in pairs if flag}
 
         self._memory, self._replaced = state.get("memory", {}), flagged("replaced")
-        self._loaded = flagged("loaded")
+        self._loaded_when_saved = flagged("loaded")
+        self._loaded |= self._loaded_when_saved
 
     def _compare(self, parameters: Watched, now: torch.Tensor) -> torch.Tensor:
         """Record the replaced parameters, and return the size of each one's recent edits."""
@@ -85,7 +88,7 @@ class ReplacementDetector:
             return recent
         recent[: len(self._memory["edits"])] = self._memory["edits"]
         before, after = (self._recall(key, now) for key in ("before", "after"))
-        if now.dtype == after.dtype and now.equal(after):
+        if _are_same(now, after):
             return recent
         owners = torch.repeat_interleave(torch.tensor(self._lengths, device="cpu"))
 
@@ -98,7 +101,10 @@ class ReplacementDetector:
         last_step = by_parameter((after - before).abs(), "amax")[owners]
         limits = torch.minimum(_LARGE_SHARE * after.abs(), _LARGE_STEPS * last_step).nan_to_num(0)
         size, is_large = by_parameter(edits, "amax"), by_parameter(edits > limits, "mean") > 0.5
-        is_loaded = torch.tensor([id(each) in self._loaded for each in parameters], device="cpu")
+        # To load the weights that were saved together with this state is only to resume.
+        has_resumed = _are_same(now, self._memory.get("saved"))
+        loaded = self._loaded_when_saved if has_resumed else self._loaded
+        is_loaded = torch.tensor([id(each) in loaded for each in parameters], device="cpu")
         is_replaced = (is_loaded & (size > 0)) | (is_large & (size > _UNUSUAL * recent))
         self._replaced.update(id(parameters[index]) for index in is_replaced.nonzero().flatten())
         return torch.maximum(recent, size.masked_fill(is_loaded | size.isinf(), 0))
@@ -124,6 +130,10 @@ class ReplacementDetector:
             self._is_on_one_device = len({view.device for view in self._views}) == 1
         views = self._views if self._is_on_one_device else [view.cpu() for view in self._views]
         return torch.cat(views).cpu()
+
+
+def _are_same(sample: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and sample.dtype == other.dtype and sample.equal(other.cpu())
 
 
 def _evenly_spaced(parameter: torch.Tensor | None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Weights that are loaded in mid-run, unequal replicas and machines, 16 bits, and NaN."""
 
+import copy
 import warnings
 
 import pytest
@@ -76,6 +77,34 @@ def test_a_load_is_noticed_across_a_checkpoint_and_touches_only_its_own_paramete
 
     loaded, untouched = (bf.simulate(lambda loads=loads: main(loads), 2)[0] for loads in (1, 0))
     same(loaded, torch.cat([torch.ones(10).double(), untouched[10:]]))
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_resuming_is_no_replacement_but_other_weights_with_the_same_state_are(order):
+    def clipped_steps(model, optimizer):
+        for _ in range(4):
+            descend(model, optimizer, 1)
+            overwrite(model, model.x().clamp(-8, 8))
+        return model.x().detach()
+
+    def resume(states):
+        model = Quadratic(30)
+        parts = model, wrapped(model, {**OUTER, "topology": "full"})
+        for index in order if states else ():
+            parts[index].load_state_dict(copy.deepcopy(states[index]))
+        return parts
+
+    def main():
+        parts = resume(None)
+        clipped_steps(*parts)
+        states = copy.deepcopy([each.state_dict() for each in parts])
+        same(clipped_steps(*resume(states)), clipped_steps(*parts))
+        states[0] = {key: value + 1e-3 for key, value in states[0].items()}
+        model, optimizer = resume(states)
+        optimizer.step(), optimizer.step()
+        same(model.state_dict(), states[0])
+
+    bf.simulate(main, 2)
 
 
 def test_weights_that_are_loaded_after_a_pass_stay_unless_every_pass_loads():

@@ -6,8 +6,11 @@ simulated ranks. A hang would end the simulation with an error of its own, and s
 
 import collections
 import contextlib
+import itertools
 import os
 import random
+import signal
+import sys
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -39,6 +42,7 @@ class Iteration:
     then: str | None = None  # after a failed pass: "retry", "step" without a gradient, or "skip"
     loads: bool = False
     collective: str | None = None
+    signal_after: int | None = None  # function calls within `step()`; the handler tries to save
 
 
 @dataclass
@@ -100,6 +104,8 @@ def draw_case(seed):
         for iterations in [draw.choice(case.script)] if is_alone else case.script:
             # After a pass, adapt-with-combine has sent the old values already.
             iterations[at].loads = iterations[at - 1].then != "skip"
+    for _ in range(draw.randint(0, 2)):
+        draw.choice(draw.choice(case.script)).signal_after = draw.randrange(1, 400)
     for collective in () if "joins" in traits else ("checkpoint", "evaluation"):
         if draw.random() < 0.3:
             at = draw.randrange(ITERATIONS)
@@ -124,9 +130,9 @@ def gradient_of(case, x, rank):
 class Trainer(torch.nn.Module):
     """One rank's model and loop."""
 
-    def __init__(self, case):
+    def __init__(self, case, folder):
         super().__init__()
-        self.case, self.armed = case, None
+        self.case, self.folder, self.armed = case, folder, None
         self.parts = torch.nn.ParameterList(start_of(case, bf.rank()).tensor_split(3))
         self.parts[1].register_hook(lambda _: self.may_fail("hook"))
         self.wrap()
@@ -170,14 +176,31 @@ class Trainer(torch.nn.Module):
 
     def try_a_step(self):
         if "closure" in self.case.traits:
-            return self.optimizer.step(self.compute_gradients)
+            return self.step(self.compute_gradients)
         self.compute_gradients()
-        return self.optimizer.step()
+        return self.step()
 
-    def run(self, folder):
+    def step(self, *closure):
+        def handler(number, frame):
+            with pytest.raises(bf.BluefogError, match="set a flag"):
+                bf.save_checkpoint(self.folder, self, self.optimizer)
+
+        def count_calls(frame, event, _):
+            if event == "call" and next(calls) == self.signal_after:
+                handler(int(signal.SIGUSR1), frame)
+
+        calls = itertools.count()
+        sys.setprofile(self.signal_after and count_calls)
+        try:
+            self.optimizer.step(*closure)
+        finally:
+            sys.setprofile(None)
+
+    def run(self):
         scheduled = 0
         for iteration in self.case.script[bf.rank()]:
-            self.take_part_in(iteration.collective, folder)
+            self.take_part_in(iteration.collective)
+            self.signal_after = iteration.signal_after
             if iteration.loads:
                 values = loaded_weights(self.case).tensor_split(3)
                 if "loads by hand" in self.case.traits:
@@ -198,21 +221,21 @@ class Trainer(torch.nn.Module):
                     self.optimizer.step()
             assert self.armed is None
 
-    def take_part_in(self, collective, folder):
+    def take_part_in(self, collective):
         if collective == "checkpoint":
-            bf.save_checkpoint(folder, self, self.optimizer)
+            bf.save_checkpoint(self.folder, self, self.optimizer)
             self.wrap()
-            bf.load_checkpoint(folder, self, self.optimizer)
+            bf.load_checkpoint(self.folder, self, self.optimizer)
         elif collective == "evaluation":
             with bf.averaged(self):
                 self()
 
 
 def run_rank(case, folder):
-    trainer, is_asynchronous = Trainer(case), case.options["algorithm"] == ASYNCHRONOUS
+    trainer, is_asynchronous = Trainer(case, folder), case.options["algorithm"] == ASYNCHRONOUS
     try:
         with trainer.optimizer.join() if "joins" in case.traits else contextlib.nullcontext():
-            trainer.run(folder)
+            trainer.run()
         bf.barrier()
     except bf.BluefogError as error:
         return error
@@ -330,10 +353,10 @@ def check_all(seeds, folder):
 
 
 def test_every_run_ends_with_the_dense_result_or_with_an_error_on_all_ranks(tmp_path):
-    check_all(range(120), tmp_path)
+    check_all(range(100), tmp_path)
 
 
 @pytest.mark.stress
 @pytest.mark.timeout(3600)
 def test_the_same_at_length(tmp_path):
-    print(check_all(range(120, 10_000), tmp_path))
+    print(check_all(range(100, 10_000), tmp_path))
