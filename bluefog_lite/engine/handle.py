@@ -12,7 +12,19 @@ Result = TypeVar("Result")
 
 
 class Handle(Generic[Result]):
-    """An operation that has been started. Give it to `poll`, `wait` or `synchronize`."""
+    """Track a nonblocking operation that has been started.
+
+    Every nonblocking call returns a handle, so you do not construct one yourself. The operation
+    continues in the background. Use the handle's methods, or pass the handle to the functions
+    `bluefog_lite.poll`, `bluefog_lite.wait` or `synchronize`.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+        ...     return isinstance(handle, bf.Handle), handle.wait().item()
+        >>> bf.simulate(main, 2)
+        [(True, 0.5), (True, 0.5)]
+    """
 
     __slots__ = ("_error", "_lock", "_operation", "_progress", "_result")
 
@@ -25,10 +37,45 @@ class Handle(Generic[Result]):
 
     @guarded
     def poll(self) -> bool:
+        """Return whether the operation has finished.
+
+        This method does not block. If the operation has failed, `wait` raises the error.
+
+        Returns:
+            True if the operation has succeeded or failed, so that `wait` will not block.
+
+        Example:
+            >>> def main():
+            ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+            ...     while not handle.poll():
+            ...         pass  # Do other work here.
+            ...     return handle.poll(), handle.wait().item()
+            >>> bf.simulate(main, 2)
+            [(True, 0.5), (True, 0.5)]
+        """
         return self.is_done()
 
     @guarded
     def wait(self) -> Result:
+        """Wait for the operation to finish, and return its result.
+
+        If the operation has failed, this method raises its error. Waiting again gives the same
+        result or error.
+
+        Returns:
+            The value that the blocking variant of the operation would return.
+
+        Raises:
+            BluefogError: The operation failed, for example with a `MismatchError`, a
+                `PeerLostError` or a `StallError`.
+
+        Example:
+            >>> def main():
+            ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+            ...     return handle.wait().item()
+            >>> bf.simulate(main, 2)
+            [0.5, 0.5]
+        """
         return self.collect()
 
     def is_done(self) -> bool:

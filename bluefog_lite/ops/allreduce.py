@@ -25,15 +25,38 @@ def allreduce(
     *,
     algorithm: Algorithm = "auto",
 ) -> Tensors:
-    """The mean over all ranks, or the sum. Every rank gets the same bits.
+    """Return the mean or the sum of a tensor over all ranks.
+
+    All ranks must call this function. It blocks until this rank has its result. The result is
+    bitwise identical on all ranks of the reduction.
 
     Args:
-        tensor: A tensor or a list of them. Integers can be summed, but not averaged.
-        average: The mean, or else the sum.
-        is_hierarchical_local: Over the ranks of this machine only.
-        name: Operations with different names may start in different orders on different ranks.
-        algorithm: "native" is MPI's or gloo's own. Such calls must come in one order on all ranks,
-            and block even in the nonblocking twins. On GPUs it is always NCCL's own.
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
+            tensors can be summed, but not averaged.
+        average: If True, compute the mean. If False, compute the sum.
+        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+        algorithm: One of "auto", "halving_doubling", "ring" and "native". "auto" chooses by the
+            size of the tensor and the placement of the ranks. "native" uses the allreduce of MPI or
+            Gloo. Native calls must come in the same order on all ranks, block even in the
+            nonblocking variants, and cannot be combined with `is_hierarchical_local`. CUDA tensors
+            that are sent by NCCL always use NCCL's allreduce.
+
+    Returns:
+        A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
+        input is a list.
+
+    Raises:
+        TypeError: The dtype cannot be averaged or summed.
+        MismatchError: The ranks disagree on the shape, the dtype or the options.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     return bf.allreduce(x).item(), bf.allreduce(x, average=False).item()
+        >>> bf.simulate(main, 4)
+        [(1.5, 6.0), (1.5, 6.0), (1.5, 6.0), (1.5, 6.0)]
     """
     handle: Handle[Tensors] = _start(tensor, average, is_hierarchical_local, name, algorithm, True)
     return handle.collect()
@@ -48,7 +71,30 @@ def allreduce_(
     *,
     algorithm: Algorithm = "auto",
 ) -> Tensors:
-    """`allreduce` in place. If it raises, the tensor is as it was."""
+    """Overwrite a tensor with its mean or its sum over all ranks.
+
+    This is the in-place variant of `allreduce`. All ranks must call this function. It blocks until
+    this rank has its result. If the call raises an error, the tensor is unchanged.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
+            tensors can be summed, but not averaged.
+        average: If True, compute the mean. If False, compute the sum.
+        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
+        name: An optional name for the operation, as in `allreduce`.
+        algorithm: One of the algorithms listed in `allreduce`.
+
+    Returns:
+        `tensor`, which now holds the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     bf.allreduce_(x)
+        ...     return x.item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
     local = is_hierarchical_local
     handle: Handle[Tensors] = _start(tensor, average, local, name, algorithm, True, in_place=True)
     return handle.collect()
@@ -63,7 +109,31 @@ def allreduce_nonblocking(
     *,
     algorithm: Algorithm = "auto",
 ) -> Handle[Tensors]:
-    """Starts `allreduce`. The tensor may be overwritten at once."""
+    """Start an `allreduce` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
+            tensors can be summed, but not averaged.
+        average: If True, compute the mean. If False, compute the sum.
+        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
+        name: An optional name for the operation, as in `allreduce`.
+        algorithm: One of the algorithms listed in `allreduce`. With "native", this call blocks.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     handle = bf.allreduce_nonblocking(x)
+        ...     x.zero_()  # This does not affect the result.
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
     return _start(tensor, average, is_hierarchical_local, name, algorithm, False)
 
 
@@ -76,7 +146,31 @@ def allreduce_nonblocking_(
     *,
     algorithm: Algorithm = "auto",
 ) -> Handle[Tensors]:
-    """Starts `allreduce_`. Leave the tensor alone until the handle is done."""
+    """Start an in-place `allreduce_` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result. Do not read or change
+    the tensor until the operation has finished.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
+            tensors can be summed, but not averaged.
+        average: If True, compute the mean. If False, compute the sum.
+        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
+        name: An optional name for the operation, as in `allreduce`.
+        algorithm: One of the algorithms listed in `allreduce`. With "native", this call blocks.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     handle = bf.allreduce_nonblocking_(x)
+        ...     bf.wait(handle)
+        ...     return x.item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
     return _start(tensor, average, is_hierarchical_local, name, algorithm, False, in_place=True)
 
 

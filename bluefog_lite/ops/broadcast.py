@@ -21,14 +21,57 @@ from bluefog_lite.topology.families import powers_below
 
 @guarded
 def broadcast(tensor: Tensors, root_rank: int, name: str | None = None) -> Tensors:
-    """The root's tensor. The other ranks give one of the same shape and type, which may be any."""
+    """Return a copy of the root rank's tensor on every rank.
+
+    All ranks must call this function. It blocks until this rank has its result.
+
+    Args:
+        tensor: A tensor of any dtype, or a list of tensors. The other ranks pass the same shapes
+            and dtypes as the root, and their values are ignored.
+        root_rank: The rank that sends its tensor. All ranks must name the same root.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+
+    Returns:
+        A new tensor with the root's values, or a list of such tensors if the input is a list.
+
+    Raises:
+        MismatchError: The ranks disagree on the root, the shape or the dtype.
+        PeerLostError: The root has left the job or died.
+
+    Example:
+        >>> def main():
+        ...     return bf.broadcast(torch.tensor(10 * bf.rank()), root_rank=2).item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
     handle: Handle[Tensors] = _start(tensor, root_rank, name, blocking=True, in_place=False)
     return handle.collect()
 
 
 @guarded
 def broadcast_(tensor: Tensors, root_rank: int, name: str | None = None) -> Tensors:
-    """`broadcast` in place. If it raises, the tensor is as it was."""
+    """Overwrite a tensor on every rank with the root rank's tensor.
+
+    This is the in-place variant of `broadcast`. All ranks must call this function. It blocks until
+    this rank has its result. If the call raises an error, the tensor is unchanged.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
+        root_rank: The rank that sends its tensor.
+        name: An optional name for the operation, as in `broadcast`.
+
+    Returns:
+        `tensor`, which now holds the root's values.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(10 * bf.rank())
+        ...     bf.broadcast_(x, root_rank=2)
+        ...     return x.item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
     handle: Handle[Tensors] = _start(tensor, root_rank, name, blocking=True, in_place=True)
     return handle.collect()
 
@@ -37,7 +80,26 @@ def broadcast_(tensor: Tensors, root_rank: int, name: str | None = None) -> Tens
 def broadcast_nonblocking(
     tensor: Tensors, root_rank: int, name: str | None = None
 ) -> Handle[Tensors]:
-    """Starts `broadcast`. The tensor may be overwritten at once."""
+    """Start a `broadcast` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
+        root_rank: The rank that sends its tensor.
+        name: An optional name for the operation, as in `broadcast`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.broadcast_nonblocking(torch.tensor(10 * bf.rank()), root_rank=2)
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
     return _start(tensor, root_rank, name, blocking=False, in_place=False)
 
 
@@ -45,7 +107,28 @@ def broadcast_nonblocking(
 def broadcast_nonblocking_(
     tensor: Tensors, root_rank: int, name: str | None = None
 ) -> Handle[Tensors]:
-    """Starts `broadcast_`. Leave the tensor alone until the handle is done."""
+    """Start an in-place `broadcast_` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result. Do not read or change
+    the tensor until the operation has finished.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
+        root_rank: The rank that sends its tensor.
+        name: An optional name for the operation, as in `broadcast`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(10 * bf.rank())
+        ...     handle = bf.broadcast_nonblocking_(x, root_rank=2)
+        ...     bf.wait(handle)
+        ...     return x.item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
     return _start(tensor, root_rank, name, blocking=False, in_place=True)
 
 

@@ -4,12 +4,56 @@ from bluefog_lite.engine.handle import Handle, Result
 
 
 def poll(handle: Handle[Result]) -> bool:
-    """Whether the operation is done, so that `wait` will not block."""
+    """Return whether a nonblocking operation has finished.
+
+    This function does not block. If the operation has failed, `wait` raises the error. `win_poll`
+    is another name for this function.
+
+    Args:
+        handle: The `Handle` that a nonblocking call returned.
+
+    Returns:
+        True if the operation has succeeded or failed, so that `wait` will not block.
+
+    Raises:
+        TypeError: `handle` is not a `Handle`.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+        ...     while not bf.poll(handle):
+        ...         pass  # Do other work here.
+        ...     return bf.poll(handle), bf.wait(handle).item()
+        >>> bf.simulate(main, 2)
+        [(True, 0.5), (True, 0.5)]
+    """
     return _checked(handle).poll()
 
 
 def wait(handle: Handle[Result]) -> Result:
-    """Waits for the operation, and returns its result or raises its error."""
+    """Wait for a nonblocking operation to finish, and return its result.
+
+    If the operation has failed, this function raises its error. Waiting for the same handle again
+    gives the same result or error. `synchronize` and `win_wait` are other names for this function.
+
+    Args:
+        handle: The `Handle` that a nonblocking call returned.
+
+    Returns:
+        The value that the blocking variant of the operation would return.
+
+    Raises:
+        TypeError: `handle` is not a `Handle`.
+        BluefogError: The operation failed, for example with a `MismatchError`, a `PeerLostError` or
+            a `StallError`.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
     return (handle if isinstance(handle, Handle) else _checked(handle)).wait()
 
 

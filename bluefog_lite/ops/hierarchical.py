@@ -40,20 +40,57 @@ class Options(TypedDict, total=False):
 def hierarchical_neighbor_allreduce(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Tensors:
-    """As `neighbor_allreduce`, between the machines' means. All ranks of a machine get the result.
+    """Average a tensor within each machine, and then between neighboring machines.
 
-    Each byte crosses from one machine to another once. If the machines differ in size, the
-    topology's weights are adjusted so that the mean over all ranks is kept. Weights that are given
-    here are used as they are, and must be the same on all ranks of a machine.
+    All ranks must call this function. It blocks until this rank has its result. The means of the
+    machines are combined as in `neighbor_allreduce`, over the machine topology (see
+    `set_machine_topology`). All ranks of a machine get the same result, and each byte is sent to a
+    neighboring machine only once.
+
+    If the machines have different numbers of ranks, the topology's weights are adjusted to preserve
+    the mean over all ranks. Weights that you pass are used unchanged, and must be the same on all
+    ranks of a machine.
 
     Args:
-        tensor: A floating-point or complex tensor, or a list of them.
-        name: Operations with different names may start in different orders on different ranks.
-        self_weight: This machine's own weight. It comes together with `src_machine_weights`.
-        src_machine_weights: `{machine: weight}`. Formerly `neighbor_machine_weights`.
-        dst_machine_weights: `{machine: weight}` or a list. Formerly `send_neighbor_machines`.
-        round: Which round of the machine topology this is. Needed only if that changes.
-        enable_topo_check: Has no effect: peers are always checked.
+        tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
+            must be the same on all ranks.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+        self_weight: The weight of this machine's mean. Pass it together with `src_machine_weights`.
+            By default, the weights come from the machine topology.
+        src_machine_weights: A dict from each source machine to the weight of its mean. Without
+            `dst_machine_weights`, the sources must be in-neighbors of this machine.
+        dst_machine_weights: The machines to send to instead of the out-neighbors, as a dict from
+            machine to weight, or as a list, which gives each machine the weight 1. It requires
+            `self_weight` and `src_machine_weights`.
+        round: The number of the current round, such as the training step. It is needed only if the
+            machine topology changes from round to round.
+        enable_topo_check: Accepted for compatibility with Bluefog, and ignored. Peers are always
+            checked, at no extra cost.
+        neighbor_machine_weights: The older name of `src_machine_weights`.
+        send_neighbor_machines: The older name of `dst_machine_weights`.
+
+    Returns:
+        A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
+        input is a list.
+
+    Raises:
+        TypeError: The tensor is neither floating-point nor complex.
+        ValueError: The weights are incomplete or invalid, or `round` is needed but missing.
+        MismatchError: The ranks disagree on the shape or the dtype, or a source machine sent
+            nothing to this machine.
+
+    Example:
+        The means of the two machines are 0.5 and 2.5.
+
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     other = 1 - bf.machine_rank()
+        ...     return bf.hierarchical_neighbor_allreduce(
+        ...         x, self_weight=0.75, src_machine_weights={other: 0.25}
+        ...     ).item()
+        >>> bf.simulate(main, 4, ranks_per_machine=2)
+        [1.0, 1.0, 2.0, 2.0]
     """
     handle: Handle[Tensors] = start_hierarchical(tensor, name, options, blocking=True)
     return handle.collect()
@@ -63,7 +100,27 @@ def hierarchical_neighbor_allreduce(
 def hierarchical_neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
-    """Starts `hierarchical_neighbor_allreduce`. The tensor may be overwritten at once."""
+    """Start a `hierarchical_neighbor_allreduce` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of such tensors.
+        name: An optional name for the operation, as in `hierarchical_neighbor_allreduce`.
+        **options: The weights and other keyword options of `hierarchical_neighbor_allreduce`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     handle = bf.hierarchical_neighbor_allreduce_nonblocking(x)
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 4, ranks_per_machine=2)
+        [1.5, 1.5, 1.5, 1.5]
+    """
     return start_hierarchical(tensor, name, options, blocking=False)
 
 

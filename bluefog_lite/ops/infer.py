@@ -18,10 +18,28 @@ Inferred = list[int] | tuple[list[int], NDArray[np.float64]]
 def InferSourceFromDestinationRanks(
     dst_ranks: Iterable[int], construct_adjacency_matrix: bool = False
 ) -> Inferred:
-    """The ranks that have this one among their `dst_ranks`. All ranks call it.
+    """Return the ranks that send to this rank, given the destinations of every rank.
 
-    With `construct_adjacency_matrix`, also the matrix [sender, receiver] of the links and the self
-    loops, with each column scaled to sum to 1.
+    All ranks must call this function. It blocks until the lists of all ranks have been gathered.
+
+    Args:
+        dst_ranks: The ranks that this rank sends to. The list must not include this rank.
+        construct_adjacency_matrix: If True, also return a weight matrix for the whole graph.
+
+    Returns:
+        The sorted list of the ranks that have this rank in their `dst_ranks`. With
+        `construct_adjacency_matrix`, the result is a pair of that list and a NumPy matrix indexed
+        by `[sender, receiver]`. The matrix has an entry for every edge and every self-loop, and
+        each column is scaled to sum to 1.
+
+    Raises:
+        ValueError: `dst_ranks` names this rank, a rank that does not exist, or a rank twice.
+
+    Example:
+        >>> def main():
+        ...     return bf.InferSourceFromDestinationRanks([(bf.rank() + 1) % bf.size()])
+        >>> bf.simulate(main, 4)
+        [[3], [0], [1], [2]]
     """
     return _infer("dst_ranks", dst_ranks, construct_adjacency_matrix)
 
@@ -30,7 +48,29 @@ def InferSourceFromDestinationRanks(
 def InferDestinationFromSourceRanks(
     src_ranks: Iterable[int], construct_adjacency_matrix: bool = False
 ) -> Inferred:
-    """The ranks that have this one among their `src_ranks`; otherwise as its twin."""
+    """Return the ranks that this rank must send to, given the sources of every rank.
+
+    All ranks must call this function. It blocks until the lists of all ranks have been gathered.
+
+    Args:
+        src_ranks: The ranks that this rank receives from. The list must not include this rank.
+        construct_adjacency_matrix: If True, also return a weight matrix for the whole graph.
+
+    Returns:
+        The sorted list of the ranks that have this rank in their `src_ranks`. With
+        `construct_adjacency_matrix`, the result is a pair of that list and a NumPy matrix indexed
+        by `[sender, receiver]`. The matrix has an entry for every edge and every self-loop, and
+        each column is scaled to sum to 1.
+
+    Raises:
+        ValueError: `src_ranks` names this rank, a rank that does not exist, or a rank twice.
+
+    Example:
+        >>> def main():
+        ...     return bf.InferDestinationFromSourceRanks([] if bf.rank() == 0 else [0])
+        >>> bf.simulate(main, 4)
+        [[1, 2, 3], [], [], []]
+    """
     return _infer("src_ranks", src_ranks, construct_adjacency_matrix)
 
 

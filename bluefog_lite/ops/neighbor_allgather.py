@@ -28,15 +28,41 @@ def neighbor_allgather(
     name: str | None = None,
     round: int | None = None,
 ) -> Tensors:
-    """The in-neighbors' tensors, without this rank's, joined along dimension 0.
+    """Concatenate the tensors of this rank's in-neighbors along dimension 0.
+
+    All ranks must call this function, even a rank that has no neighbors in this round. It blocks
+    until this rank has its result. The result does not include this rank's own tensor, unless the
+    rank names itself in both `src_ranks` and `dst_ranks`.
 
     Args:
-        tensor: A tensor of any type, or a list of them. Its length may differ between ranks.
-        src_ranks: The sources, in the order of the result. By default the in-neighbors, ascending.
-        dst_ranks: The ranks to send to. It comes together with `src_ranks`.
-        enable_topo_check: Has no effect: peers are always checked, at no cost.
-        name: Operations with different names may start in different orders on different ranks.
-        round: Which round of the topology this is. Needed only if the topology changes.
+        tensor: A tensor of any dtype, or a list of tensors. The size of dimension 0 may differ
+            between ranks, but the other dimensions and the dtype must match. A 0-d tensor counts as
+            one row.
+        src_ranks: The ranks to receive from, in the order of the result. Pass it together with
+            `dst_ranks`. By default, the sources are the in-neighbors in ascending order.
+        dst_ranks: The ranks to send to. By default, these are the out-neighbors.
+        enable_topo_check: Accepted for compatibility with Bluefog, and ignored. Peers are always
+            checked, at no extra cost.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+        round: The number of the current round, such as the training step. It is needed only if the
+            topology changes from round to round.
+
+    Returns:
+        A new tensor with the rows of all sources. For a list, the result is a list with one
+        concatenated tensor for each entry.
+
+    Raises:
+        ValueError: Only one of `src_ranks` and `dst_ranks` is given, or `round` is needed but
+            missing.
+        MismatchError: A source sent an incompatible tensor, or sent nothing to this rank.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("ring")
+        ...     return bf.neighbor_allgather(torch.tensor([bf.rank()])).tolist()
+        >>> bf.simulate(main, 4)
+        [[1, 3], [0, 2], [1, 3], [0, 2]]
     """
     handle: Handle[Tensors] = _start(tensor, src_ranks, dst_ranks, name, round, blocking=True)
     return handle.collect()
@@ -52,7 +78,33 @@ def neighbor_allgather_nonblocking(
     name: str | None = None,
     round: int | None = None,
 ) -> Handle[Tensors]:
-    """Starts `neighbor_allgather`. The tensor may be overwritten at once."""
+    """Start a `neighbor_allgather` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A tensor of any dtype, or a list of tensors. The size of dimension 0 may differ
+            between ranks.
+        src_ranks: The ranks to receive from, in the order of the result. Pass it together with
+            `dst_ranks`. By default, the sources are the in-neighbors in ascending order.
+        dst_ranks: The ranks to send to. By default, these are the out-neighbors.
+        enable_topo_check: Accepted for compatibility with Bluefog, and ignored.
+        name: An optional name for the operation, as in `neighbor_allgather`.
+        round: The number of the current round, such as the training step. It is needed only if the
+            topology changes from round to round.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("ring")
+        ...     handle = bf.neighbor_allgather_nonblocking(torch.tensor([bf.rank()]))
+        ...     return bf.wait(handle).tolist()
+        >>> bf.simulate(main, 4)
+        [[1, 3], [0, 2], [1, 3], [0, 2]]
+    """
     return _start(tensor, src_ranks, dst_ranks, name, round, blocking=False)
 
 

@@ -29,25 +29,64 @@ class Options(TypedDict, total=False):
 def neighbor_allreduce(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Tensors:
-    """The weighted average of this rank's tensor and its in-neighbors'.
+    """Return the weighted average of this rank's tensor and the tensors of its in-neighbors.
 
-    The result is `self_weight·x + Σ src_weights[j]·(j's dst weight for this rank)·x_j`. Weights
-    are never renormalised. With none given, they are the topology's.
+    All ranks must call this function, even a rank that has no neighbors in this round. It blocks
+    until this rank has its result. On rank i, the result is::
+
+        self_weight * x_i + Σ_j src_weights[j] * d_ji * x_j
+
+    Here x_j is the tensor of rank j, and d_ji is `dst_weights[i]` on rank j, which is 1 by default.
+    If you pass no weights, they come from the topology (see `set_topology`). Weights are never
+    renormalized.
 
     Args:
-        tensor: A floating-point or complex tensor, or a list of them, which travels as one.
-        name: Operations with different names may start in different orders on different ranks.
-        self_weight: This rank's own weight. It comes together with `src_weights`.
-        src_weights: `{rank: weight}`. Without `dst_weights`, any of the in-neighbors.
-        dst_weights: `{rank: weight}`, or a list of ranks, to send to in place of the out-neighbors.
-            With it, sources and destinations may be any ranks.
-        round: Which round of the topology this is. Needed only if the topology changes.
-        enable_topo_check: Has no effect: peers are always checked, at no cost.
+        tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
+            must match those of the neighbors. A list is sent as one message.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+        self_weight: The weight of this rank's tensor. Pass it together with `src_weights`.
+        src_weights: A dict from each source rank to the weight of its tensor. Without
+            `dst_weights`, the sources may be any subset of the in-neighbors.
+        dst_weights: The ranks to send to instead of the out-neighbors, as a dict from rank to
+            weight, or as a list, which gives each rank the weight 1. It requires `self_weight` and
+            `src_weights`, and allows any ranks as sources and destinations.
+        round: The number of the current round, such as the training step. It is needed only if the
+            topology changes from round to round.
+        enable_topo_check: Accepted for compatibility with Bluefog, and ignored. Peers are always
+            checked, at no extra cost.
         neighbor_weights: The older name of `src_weights`.
         send_neighbors: The older name of `dst_weights`.
 
+    Returns:
+        A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
+        input is a list.
+
     Raises:
-        MismatchError: A source sent something else, or nothing.
+        TypeError: The tensor is neither floating-point nor complex.
+        ValueError: The weights are incomplete or invalid, or `round` is needed but missing.
+        MismatchError: A source called another operation, sent another shape or dtype, or sent
+            nothing to this rank.
+
+    Example:
+        On a ring, each rank takes the mean of its own value and those of its two neighbors.
+
+        >>> def main():
+        ...     bf.set_topology("ring")
+        ...     return bf.neighbor_allreduce(torch.tensor(3.0 * bf.rank())).item()
+        >>> bf.simulate(main, 4)
+        [4.0, 3.0, 6.0, 5.0]
+
+        With explicit weights, each rank can instead average with only the rank before it.
+
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     source, destination = (bf.rank() - 1) % 4, (bf.rank() + 1) % 4
+        ...     return bf.neighbor_allreduce(
+        ...         x, self_weight=0.5, src_weights={source: 0.5}, dst_weights=[destination]
+        ...     ).item()
+        >>> bf.simulate(main, 4)
+        [1.5, 0.5, 1.5, 2.5]
     """
     # The usual small call guards itself, since the decorator would add a twentieth to its time.
     if name is None and not options and (state := this_thread.state).place is OUTSIDE:
@@ -73,7 +112,29 @@ def _average(tensor: Tensors, name: str | None, options: Options) -> Tensors:
 def neighbor_allreduce_nonblocking(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
-    """Starts `neighbor_allreduce`. The tensor may be overwritten at once."""
+    """Start a `neighbor_allreduce` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of such tensors.
+        name: An optional name for the operation, as in `neighbor_allreduce`.
+        **options: The weights and other keyword options of `neighbor_allreduce`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("ring")
+        ...     x = torch.tensor(3.0 * bf.rank())
+        ...     handle = bf.neighbor_allreduce_nonblocking(x)
+        ...     x.zero_()  # This does not affect the result.
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 4)
+        [4.0, 3.0, 6.0, 5.0]
+    """
     if name is None and not options and (state := this_thread.state).place is OUTSIDE:
         try:
             state.place = IN_ENGINE
@@ -95,7 +156,28 @@ def _start(tensor: Tensors, name: str | None, options: Options) -> Handle[Tensor
 def neighbor_allreduce_(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Tensors:
-    """`neighbor_allreduce` in place. If it raises, the tensor is as it was."""
+    """Overwrite a tensor with the weighted average over this rank and its in-neighbors.
+
+    This is the in-place variant of `neighbor_allreduce`. All ranks must call this function. It
+    blocks until this rank has its result. If the call raises an error, the tensor is unchanged.
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of such tensors.
+        name: An optional name for the operation, as in `neighbor_allreduce`.
+        **options: The weights and other keyword options of `neighbor_allreduce`.
+
+    Returns:
+        `tensor`, which now holds the result.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("ring")
+        ...     x = torch.tensor(3.0 * bf.rank())
+        ...     bf.neighbor_allreduce_(x)
+        ...     return x.item()
+        >>> bf.simulate(main, 4)
+        [4.0, 3.0, 6.0, 5.0]
+    """
     with call_for(tensor, name, True) as call:
         mixing = _mixing(call, **options)
         handle: Handle[Tensors] = start_average(call, _KIND, tensor, mixing, True, in_place=True)
@@ -106,7 +188,29 @@ def neighbor_allreduce_(
 def neighbor_allreduce_nonblocking_(
     tensor: Tensors, *, name: str | None = None, **options: Unpack[Options]
 ) -> Handle[Tensors]:
-    """Starts `neighbor_allreduce_`. Leave the tensor alone until the handle is done."""
+    """Start an in-place `neighbor_allreduce_` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result. Do not read or change
+    the tensor until the operation has finished.
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of such tensors.
+        name: An optional name for the operation, as in `neighbor_allreduce`.
+        **options: The weights and other keyword options of `neighbor_allreduce`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("ring")
+        ...     x = torch.tensor(3.0 * bf.rank())
+        ...     handle = bf.neighbor_allreduce_nonblocking_(x)
+        ...     bf.wait(handle)
+        ...     return x.item()
+        >>> bf.simulate(main, 4)
+        [4.0, 3.0, 6.0, 5.0]
+    """
     with call_for(tensor, name, False) as call:
         return start_average(call, _KIND, tensor, _mixing(call, **options), False, in_place=True)
 

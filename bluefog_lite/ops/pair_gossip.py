@@ -22,9 +22,39 @@ def pair_gossip(
     pair_weight: float | None = None,
     name: str | None = None,
 ) -> Tensors:
-    """`self_weight·x + pair_weight·(the target's x)`, one half each by default.
+    """Return the weighted average of this rank's tensor and the tensor of one other rank.
 
-    Only the two ranks call it, each naming the other. A rank that names itself is both.
+    Only the two ranks call this function, and each names the other. They need not be neighbors in
+    the topology. The call blocks until this rank has its result, which is::
+
+        self_weight * tensor + pair_weight * (the target's tensor)
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
+            must be the same on both ranks.
+        target_rank: The rank to average with. If a rank names itself, both weights apply to its own
+            tensor.
+        self_weight: The weight of this rank's tensor. Pass both weights or neither. By default,
+            both are 0.5.
+        pair_weight: The weight of the target's tensor.
+        name: An optional name that matches this call with the same call on the target. Calls with
+            different names may start in different orders on the two ranks.
+
+    Returns:
+        A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
+        input is a list.
+
+    Raises:
+        TypeError: The tensor is neither floating-point nor complex.
+        ValueError: Only one of the weights is given, or `target_rank` does not exist.
+        MismatchError: The two ranks disagree on the shape or the dtype.
+
+    Example:
+        >>> def main():
+        ...     partner = [1, 0, 3, 2][bf.rank()]
+        ...     return bf.pair_gossip(torch.tensor(float(bf.rank())), partner).item()
+        >>> bf.simulate(main, 4)
+        [0.5, 0.5, 2.5, 2.5]
     """
     call, target = _call_with(tensor, target_rank, name, blocking=True)
     with call:
@@ -41,7 +71,31 @@ def pair_gossip_nonblocking(
     pair_weight: float | None = None,
     name: str | None = None,
 ) -> Handle[Tensors]:
-    """Starts `pair_gossip`. The tensor may be overwritten at once."""
+    """Start a `pair_gossip` and return a handle to it.
+
+    Only the two ranks start the operation, and each names the other. The call does not wait for the
+    result, and the input may be overwritten as soon as the call returns.
+
+    Args:
+        tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
+            must be the same on both ranks.
+        target_rank: The rank to average with.
+        self_weight: The weight of this rank's tensor. Pass both weights or neither. By default,
+            both are 0.5.
+        pair_weight: The weight of the target's tensor.
+        name: An optional name for the operation, as in `pair_gossip`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     handle = bf.pair_gossip_nonblocking(x, 1 - bf.rank(), 0.75, 0.25)
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 2)
+        [0.25, 0.75]
+    """
     call, target = _call_with(tensor, target_rank, name, blocking=False)
     with call:
         mixing = _mixing(call.context.rank, target, self_weight, pair_weight)

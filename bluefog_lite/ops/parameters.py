@@ -27,7 +27,29 @@ _BUCKET_BYTES = 64 << 20  # bounds the memory that a large model needs
 
 @guarded
 def broadcast_parameters(params: Parameters, root_rank: int) -> None:
-    """Overwrites a state dict, or an iterable of tensors or of (name, tensor), with the root's."""
+    """Overwrite a model's parameters on every rank with those of the root rank.
+
+    All ranks must call this function. It blocks until this rank has the root's values.
+
+    Args:
+        params: A state dict, an iterable of tensors, or an iterable of (name, tensor) pairs. The
+            tensors are changed in place. Entries of a state dict that are not tensors are skipped.
+        root_rank: The rank that sends its parameters. All ranks must name the same root.
+
+    Raises:
+        TypeError: `params` has none of these forms, for example because it is a module.
+        MismatchError: The ranks disagree on the root, or on the names, shapes or dtypes of the
+            tensors. In that case, no tensor is changed.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     bf.broadcast_parameters(model.state_dict(), root_rank=2)
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 3)
+        [2.0, 2.0, 2.0]
+    """
     with Call() as call:
         root = checked_rank("root_rank", root_rank, call.context.size)
         tensors = _agreed(call, f"broadcast_parameters from rank {root}", params)
@@ -37,7 +59,29 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
 
 @guarded
 def allreduce_parameters(params: Parameters) -> None:
-    """Overwrites the same with the mean over all ranks. That of integers is rounded down."""
+    """Overwrite a model's parameters with their mean over all ranks.
+
+    All ranks must call this function. It blocks until this rank has the mean. The mean of an
+    integer tensor is rounded down.
+
+    Args:
+        params: A state dict, an iterable of tensors, or an iterable of (name, tensor) pairs. The
+            tensors are changed in place. Entries of a state dict that are not tensors are skipped.
+
+    Raises:
+        TypeError: `params` has none of these forms, for example because it is a module.
+        MismatchError: The ranks disagree on the names, shapes or dtypes of the tensors. In that
+            case, no tensor is changed.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     bf.allreduce_parameters(model.state_dict())
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
     with Call() as call:
         size, tensors = call.context.size, _agreed(call, "allreduce_parameters", params)
     floats = [t for t in tensors if t.is_floating_point() or t.is_complex()]
@@ -65,9 +109,32 @@ def from_a_live_rank(choose: Callable[[], int], take: Callable[[int], None]) -> 
 
 @guarded
 def broadcast_optimizer_state(optimizer: torch.optim.Optimizer, root_rank: int) -> None:
-    """Gives the optimizer the root's state and hyperparameters. It takes no step.
+    """Copy the root rank's optimizer state and hyperparameters to every rank.
 
-    An option that is not plain data, such as a function, stays each rank's own.
+    All ranks must call this function. It blocks until this rank has the root's state. It takes no
+    optimizer step and does not copy the parameters (see `broadcast_parameters`).
+
+    Each rank keeps its own value of any option that is not plain data, such as a function. Each
+    rank also keeps the state of its own `UpdateRule`.
+
+    Args:
+        optimizer: The optimizer, which is changed in place. Its parameter groups must hold
+            parameters of the same shapes on all ranks.
+        root_rank: The rank that sends its state. All ranks must name the same root.
+
+    Raises:
+        TypeError: `optimizer` is not an optimizer, or the root's state holds something other than
+            tensors, numbers, strings and containers of them.
+        MismatchError: The ranks disagree on the root or on the shapes of the parameters.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1)
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.5 + bf.rank())
+        ...     bf.broadcast_optimizer_state(optimizer, root_rank=0)
+        ...     return optimizer.param_groups[0]["lr"]
+        >>> bf.simulate(main, 3)
+        [0.5, 0.5, 0.5]
     """
     with Call() as call:
         root = checked_rank("root_rank", root_rank, call.context.size)

@@ -22,7 +22,36 @@ from bluefog_lite.ops.summing import describe_sum, scale_for_mean, widened
 
 @guarded
 def reduce_scatter(tensor: Tensors, average: bool = True, name: str | None = None) -> Tensors:
-    """`allreduce(tensor, average).tensor_split(size())[rank()]`, for half the traffic."""
+    """Return this rank's part of the mean or the sum of a tensor over all ranks.
+
+    All ranks must call this function. It blocks until this rank has its result. It sends half as
+    much data as `allreduce`, and computes the equivalent of::
+
+        allreduce(tensor, average).tensor_split(size())[rank()]
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
+            tensors can be summed, but not averaged. Dimension 0 is split, and its size need not be
+            a multiple of the number of ranks.
+        average: If True, compute the mean. If False, compute the sum.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+
+    Returns:
+        A new tensor with this rank's rows of the result, or a list of such tensors if the input is
+        a list.
+
+    Raises:
+        TypeError: The dtype cannot be averaged or summed.
+        ValueError: A tensor is 0-d, so it cannot be split.
+        MismatchError: The ranks disagree on the shape, the dtype or `average`.
+
+    Example:
+        >>> def main():
+        ...     return bf.reduce_scatter(torch.arange(4.0) + bf.rank()).tolist()
+        >>> bf.simulate(main, 2)
+        [[0.5, 1.5], [2.5, 3.5]]
+    """
     handle: Handle[Tensors] = _start(tensor, average, name, blocking=True)
     return handle.collect()
 
@@ -31,7 +60,27 @@ def reduce_scatter(tensor: Tensors, average: bool = True, name: str | None = Non
 def reduce_scatter_nonblocking(
     tensor: Tensors, average: bool = True, name: str | None = None
 ) -> Handle[Tensors]:
-    """Starts `reduce_scatter`. The tensor may be overwritten at once."""
+    """Start a `reduce_scatter` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
+            tensors can be summed, but not averaged.
+        average: If True, compute the mean. If False, compute the sum.
+        name: An optional name for the operation, as in `reduce_scatter`.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get this rank's part of the result.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.reduce_scatter_nonblocking(torch.tensor([1, 2, 3]), average=False)
+        ...     return bf.wait(handle).tolist()
+        >>> bf.simulate(main, 2)
+        [[2, 4], [6]]
+    """
     return _start(tensor, average, name, blocking=False)
 
 

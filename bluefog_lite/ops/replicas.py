@@ -18,13 +18,36 @@ from bluefog_lite.runtime.context import Call
 def allreduce_replicas_(
     tensors: Sequence[torch.Tensor], average: bool = True, name: str | None = None
 ) -> Sequence[torch.Tensor]:
-    """Leaves the mean, or the sum, of all ranks' replicas in each of them.
+    """Overwrite each local replica with the mean or the sum of the replicas of all ranks.
+
+    Use this function when one process drives several devices. All ranks must call this function. It
+    blocks until this rank has its result. The local replicas are summed on the device of the first
+    one, and then across the ranks. Every replica counts equally in the mean.
 
     Args:
-        tensors: One tensor for each local device, all of one shape and type. They are summed on
-            the first one's device. Ranks may have different numbers of them.
-        average: The mean, or else the sum.
-        name: As for `allreduce`.
+        tensors: A list or tuple with one tensor for each local device, all of the same shape and
+            dtype. Ranks may have different numbers of tensors. Integer tensors can be summed, but
+            not averaged.
+        average: If True, compute the mean. If False, compute the sum.
+        name: An optional name for the operation, as in `allreduce`.
+
+    Returns:
+        `tensors`, each of which now holds the result.
+
+    Raises:
+        TypeError: `tensors` is not a nonempty list or tuple, or the dtype cannot be averaged or
+            summed.
+        ValueError: The local replicas differ in shape or dtype.
+        MismatchError: The ranks disagree on the shape, the dtype or `average`.
+
+    Example:
+        >>> def main():
+        ...     values = [1.0, 2.0, 3.0] if bf.rank() == 0 else [10.0]
+        ...     replicas = [torch.tensor(value) for value in values]
+        ...     bf.allreduce_replicas_(replicas)
+        ...     return [replica.item() for replica in replicas]
+        >>> bf.simulate(main, 2)
+        [[4.0, 4.0, 4.0], [4.0]]
     """
     with Call(name, among="of replicas") as call:
         if not isinstance(tensors, list | tuple) or not tensors:

@@ -46,7 +46,38 @@ def win_put_nonblocking(
     dst_weights: Weights = None,
     require_mutex: bool = False,
 ) -> Handle[bool]:
-    """Starts `win_put`. The tensor is scaled, and may be overwritten, at once."""
+    """Start a `win_put` and return a handle to it.
+
+    The destinations make no matching call. The call waits only if 8 earlier requests for this
+    window to the same neighbor are still pending. When the call returns, `tensor` has already been
+    scaled by `self_weight`, and may be overwritten.
+
+    `neighbor_win_put_nonblocking` is another name for this function.
+
+    Args:
+        tensor: The window's tensor, or another tensor of the same shape and dtype.
+        name: The name of the window.
+        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
+            been copied for sending.
+        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
+            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
+        require_mutex: If True, each write waits while the destination holds the mutex of the slot
+            (see `win_mutex`).
+
+    Returns:
+        A `Handle`. Pass it to `wait`, which returns True once all slots have been written.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     bf.win_create(x, "x")
+        ...     handle = bf.win_put_nonblocking(x, "x")
+        ...     bf.wait(handle)
+        ...     bf.barrier()
+        ...     return bf.win_update("x").item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
     return _send(PUT, tensor, name, self_weight, dst_weights, require_mutex)
 
 
@@ -58,14 +89,43 @@ def win_put(
     dst_weights: Weights = None,
     require_mutex: bool = False,
 ) -> bool:
-    """This rank's slot at each destination becomes weight·tensor. It has when this returns.
+    """Write a tensor to this rank's slot on each destination.
+
+    The destinations make no matching call, and use the values in a later `win_update`. The call
+    blocks until all slots have been written. For each destination j, it performs::
+
+        this rank's slot on rank j = dst_weights[j] * tensor
+
+    `neighbor_win_put` is another name for this function.
 
     Args:
-        tensor: The window's tensor, or any of its shape and type.
-        name: The window.
-        self_weight: Afterwards `tensor` is scaled by it, in place.
-        dst_weights: `{rank: weight}`, or a list that means 1 each. By default all out-neighbors.
-        require_mutex: Whether to wait while the destination holds that slot's mutex.
+        tensor: The window's tensor, or another tensor of the same shape and dtype.
+        name: The name of the window.
+        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
+            been copied for sending.
+        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
+            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
+        require_mutex: If True, each write waits while the destination holds the mutex of the slot
+            (see `win_mutex`).
+
+    Returns:
+        Always True.
+
+    Raises:
+        ValueError: There is no window with this name, the tensor has another shape or dtype than
+            the window, or a destination is not an out-neighbor.
+        TypeError: The window holds integers, and a weight is not a whole number.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(8.0 if bf.rank() == 0 else 0.0)
+        ...     bf.win_create(x, "x", zero_init=True)
+        ...     if bf.rank() == 0:
+        ...         bf.win_put(x, "x", self_weight=0.75, dst_weights={1: 0.25})
+        ...     bf.barrier()
+        ...     return bf.win_update_then_collect("x").item()
+        >>> bf.simulate(main, 2)
+        [6.0, 2.0]
     """
     return _send(PUT, tensor, name, self_weight, dst_weights, require_mutex).collect()
 
@@ -78,7 +138,38 @@ def win_accumulate_nonblocking(
     dst_weights: Weights = None,
     require_mutex: bool = False,
 ) -> Handle[bool]:
-    """Starts `win_accumulate`. The tensor is scaled, and may be overwritten, at once."""
+    """Start a `win_accumulate` and return a handle to it.
+
+    The destinations make no matching call. The call waits only if 8 earlier requests for this
+    window to the same neighbor are still pending. When the call returns, `tensor` has already been
+    scaled by `self_weight`, and may be overwritten.
+
+    `neighbor_win_accumulate_nonblocking` is another name for this function.
+
+    Args:
+        tensor: The window's tensor, or another tensor of the same shape and dtype.
+        name: The name of the window.
+        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
+            been copied for sending.
+        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
+            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
+        require_mutex: If True, each write waits while the destination holds the mutex of the slot
+            (see `win_mutex`).
+
+    Returns:
+        A `Handle`. Pass it to `wait`, which returns True once all slots have been written.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(bf.rank() + 1.0)
+        ...     bf.win_create(x, "x", zero_init=True)
+        ...     handle = bf.win_accumulate_nonblocking(x, "x")
+        ...     bf.wait(handle)
+        ...     bf.barrier()
+        ...     return bf.win_update_then_collect("x").item()
+        >>> bf.simulate(main, 2)
+        [3.0, 3.0]
+    """
     return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex)
 
 
@@ -90,7 +181,45 @@ def win_accumulate(
     dst_weights: Weights = None,
     require_mutex: bool = False,
 ) -> bool:
-    """As `win_put`, but adds to the slots."""
+    """Add a tensor to this rank's slot on each destination.
+
+    The destinations make no matching call, and use the values in a later `win_update`. No addition
+    is lost, with or without a mutex. The call blocks until all slots have been written. For each
+    destination j, it performs::
+
+        this rank's slot on rank j += dst_weights[j] * tensor
+
+    `neighbor_win_accumulate` is another name for this function.
+
+    Args:
+        tensor: The window's tensor, or another tensor of the same shape and dtype.
+        name: The name of the window.
+        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
+            been copied for sending.
+        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
+            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
+        require_mutex: If True, each write waits while the destination holds the mutex of the slot
+            (see `win_mutex`).
+
+    Returns:
+        Always True.
+
+    Raises:
+        ValueError: There is no window with this name, the tensor has another shape or dtype than
+            the window, or a destination is not an out-neighbor.
+        TypeError: The window holds integers, and a weight is not a whole number.
+
+    Example:
+        >>> def main():
+        ...     bf.win_create(torch.tensor(0.0), "x", zero_init=True)
+        ...     if bf.rank() == 0:
+        ...         bf.win_accumulate(torch.tensor(1.0), "x")
+        ...         bf.win_accumulate(torch.tensor(2.0), "x")
+        ...     bf.barrier()
+        ...     return bf.win_update_then_collect("x").item()
+        >>> bf.simulate(main, 2)
+        [0.0, 3.0]
+    """
     return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex).collect()
 
 
@@ -98,7 +227,33 @@ def win_accumulate(
 def win_get_nonblocking(
     name: str, src_weights: Weights = None, require_mutex: bool = False
 ) -> Handle[bool]:
-    """Starts `win_get`."""
+    """Start a `win_get` and return a handle to it.
+
+    The sources make no matching call. The call waits only if 8 earlier requests for this window to
+    the same neighbor are still pending.
+
+    `neighbor_win_get_nonblocking` is another name for this function.
+
+    Args:
+        name: The name of the window.
+        src_weights: The in-neighbors to read from, as a dict from rank to weight, or as a list,
+            which gives each rank the weight 1. By default, all in-neighbors have the weight 1.
+        require_mutex: If True, each read waits while the source holds the mutex of the slot (see
+            `win_mutex`).
+
+    Returns:
+        A `Handle`. Pass it to `wait`, which returns True once all slots have been written.
+
+    Example:
+        >>> def main():
+        ...     bf.win_create(torch.tensor(float(bf.rank())), "x")
+        ...     handle = bf.win_get_nonblocking("x")
+        ...     bf.wait(handle)
+        ...     bf.barrier()
+        ...     return bf.win_update("x").item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
     named = find(name)
     context, window, requests = named.context, named.window, named.context.requests
     weights = named.weights("src_weights", src_weights, outward=False)
@@ -115,9 +270,38 @@ def win_get_nonblocking(
 
 @guarded
 def win_get(name: str, src_weights: Weights = None, require_mutex: bool = False) -> bool:
-    """The local slot of each source becomes weight·(that rank's window tensor).
+    """Read the window's tensor of each source into the local slot for that source.
 
-    By default the sources are all in-neighbors, with the weight 1.
+    The sources make no matching call. This rank's tensor does not change until you call
+    `win_update`. The call blocks until all slots have been written. For each source j, it
+    performs::
+
+        the local slot for rank j = src_weights[j] * (the window's tensor on rank j)
+
+    `neighbor_win_get` is another name for this function.
+
+    Args:
+        name: The name of the window.
+        src_weights: The in-neighbors to read from, as a dict from rank to weight, or as a list,
+            which gives each rank the weight 1. By default, all in-neighbors have the weight 1.
+        require_mutex: If True, each read waits while the source holds the mutex of the slot (see
+            `win_mutex`).
+
+    Returns:
+        Always True.
+
+    Raises:
+        ValueError: There is no window with this name, or a source is not an in-neighbor.
+        TypeError: The window holds integers, and a weight is not a whole number.
+
+    Example:
+        >>> def main():
+        ...     bf.win_create(torch.tensor(float(bf.rank())), "x")
+        ...     bf.win_get("x")
+        ...     bf.barrier()  # Let both ranks read before either changes its tensor.
+        ...     return bf.win_update("x").item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
     """
     return win_get_nonblocking(name, src_weights, require_mutex).collect()
 

@@ -21,15 +21,46 @@ def win_update(
     clone: bool = False,
     require_mutex: bool = False,
 ) -> torch.Tensor:
-    """Tensor ← self_weight·tensor + Σ weight·slot. It returns the tensor, and waits for nobody.
+    """Replace a window's tensor with the weighted sum of that tensor and its slots.
+
+    The other ranks make no matching call. This function uses whatever the slots hold now, and waits
+    for no other rank unless `require_mutex` is True. It resets the counts of `get_win_version`, and
+    performs::
+
+        tensor = self_weight * tensor + Σ_j neighbor_weights[j] * (the slot for rank j)
 
     Args:
-        name: The window.
-        self_weight: It comes together with `neighbor_weights`. By default they are the topology's.
-        neighbor_weights: `{rank: weight}` for any of the in-neighbors.
-        reset: Whether to zero the slots that were used.
-        clone: Whether to return a new tensor, and leave the window's and its p alone.
-        require_mutex: Whether to wait while senders hold those slots' mutexes.
+        name: The name of the window.
+        self_weight: The weight of the window's tensor. Pass it together with `neighbor_weights`. By
+            default, the weights come from the topology. If the topology changes from round to
+            round, its weights are averaged over one period.
+        neighbor_weights: Any subset of the in-neighbors, as a dict from rank to weight, or as a
+            list, which gives each rank the weight 1.
+        reset: If True, set the slots that were used to zero.
+        clone: If True, return the result as a new tensor, and leave the window's tensor and its
+            push-sum weight p unchanged.
+        require_mutex: If True, wait while an in-neighbor holds the mutex of a slot that is used
+            (see `win_mutex`).
+
+    Returns:
+        The window's tensor, or a new tensor if `clone` is True.
+
+    Raises:
+        ValueError: There is no window with this name, only one of the two weight arguments is
+            given, or `neighbor_weights` names a rank that is not an in-neighbor.
+        TypeError: The window holds integers, and a weight is not a whole number.
+        StallError: With `require_mutex`, a mutex was not released before the timeout.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     bf.win_create(x, "x")
+        ...     bf.win_put(x, "x")
+        ...     bf.barrier()
+        ...     bf.win_update("x", self_weight=0.75, neighbor_weights={1 - bf.rank(): 0.25})
+        ...     return x.item()
+        >>> bf.simulate(main, 2)
+        [0.25, 0.75]
     """
     named = find(name)
     context, window = named.context, named.window
@@ -62,7 +93,35 @@ def win_update(
 
 @guarded
 def win_update_then_collect(name: str, require_mutex: bool = True) -> torch.Tensor:
-    """Adds all slots to the tensor, and zeroes them: the receiving half of push-sum."""
+    """Add all slots of a window to its tensor, and set the slots to zero.
+
+    This is the receiving half of push-sum, and equals `win_update` with all weights 1 and
+    `reset=True`. The other ranks make no matching call, and this function waits only for mutexes.
+
+    Args:
+        name: The name of the window.
+        require_mutex: If True, wait while an in-neighbor holds the mutex of its slot (see
+            `win_mutex`).
+
+    Returns:
+        The window's tensor, which has been updated in place.
+
+    Raises:
+        ValueError: There is no window with this name.
+        StallError: With `require_mutex`, a mutex was not released before the timeout.
+
+    Example:
+        The second call adds nothing, because the first call has set the slots to zero.
+
+        >>> def main():
+        ...     x = torch.tensor(bf.rank() + 1.0)
+        ...     bf.win_create(x, "x", zero_init=True)
+        ...     bf.win_accumulate(x, "x")
+        ...     bf.barrier()
+        ...     return [bf.win_update_then_collect("x").item() for _ in range(2)]
+        >>> bf.simulate(main, 2)
+        [[3.0, 3.0], [3.0, 3.0]]
+    """
     sources = list(find(name).window.slots)
     return win_update(name, 1, sources, reset=True, require_mutex=require_mutex)
 
