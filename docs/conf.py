@@ -75,9 +75,6 @@ def entry(name, value):
 def prepare_docstring(app, kind, name, value, options, lines):
     if kind in ("attribute", "property"):  # or napoleon takes the words before a colon for a type
         lines[:0] = ["..", ""]
-    # An update rule's equation and paper are in the docstring of its module.
-    if kind == "class" and not lines and issubclass(value, bluefog_lite.UpdateRule):
-        lines += inspect.getdoc(inspect.getmodule(value)).splitlines()
 
 
 def add_navigation(app, page, source):

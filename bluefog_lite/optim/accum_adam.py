@@ -11,10 +11,38 @@ from bluefog_lite.topology.families import whole_number
 
 
 class AccumAdamW(torch.optim.Optimizer):
-    """AdamW whose moments are less noisy on small batches. With `accumulate=1` it is AdamW.
+    """AccumAdamW is a variant of AdamW whose moments are less noisy on small batches.
 
-    Each step uses m = β₁M + (1 − β₁)g and v = β₂V + (1 − β₂)g². M and V themselves move only every
-    `accumulate` steps, by those steps' mean gradient.
+    The method is AccumAdam (Wang et al. 2025) with decoupled weight decay. It is an ordinary torch
+    optimizer that does not communicate, so wrap it in `DistributedOptimizer` to train on several
+    ranks. Each step is an AdamW step with the moments::
+
+        m = β₁M + (1 − β₁)g;  v = β₂V + (1 − β₂)g²
+
+    Here g is the current gradient, and M and V are the stored moments. M and V are updated only
+    once every `accumulate` steps, from the mean gradient of those steps.
+
+    Args:
+        params: The parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay rates β₁ and β₂ of the first and second moments.
+        eps: A term that is added to the denominator for numerical stability.
+        weight_decay: The coefficient of decoupled weight decay.
+        accumulate: The number of steps between updates of the stored moments. With 1, this
+            optimizer is AdamW.
+
+    Raises:
+        ValueError: If an option is negative, a beta is 1 or more, or `accumulate` is below 1.
+
+    Example:
+        >>> x = torch.zeros((), requires_grad=True)
+        >>> optimizer = bf.AccumAdamW([x], lr=0.1, weight_decay=0.0, accumulate=2)
+        >>> for _ in range(4):
+        ...     optimizer.zero_grad()
+        ...     (3 * x).backward()  # a constant gradient moves x by lr in each step
+        ...     optimizer.step()
+        >>> round(x.item(), 3)
+        -0.4
     """
 
     def __init__(
@@ -36,6 +64,15 @@ class AccumAdamW(torch.optim.Optimizer):
         )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: A function that evaluates the model, computes the gradients and returns the
+                loss.
+
+        Returns:
+            The closure's loss, or None if there is no closure.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():

@@ -29,14 +29,59 @@ _OLDER_NAMES = {
 
 
 class CommunicationType(enum.Enum):
+    """A communication type says which ranks one of Bluefog's optimizers averages with.
+
+    Pass a member to `DistributedAdaptWithCombineOptimizer` or
+    `DistributedAdaptThenCombineOptimizer`, or assign it to the optimizer's `communication_type`
+    before a forward pass. All ranks must use the same type in a step.
+
+    Example:
+        Each rank starts at x = rank, and halves its own x without any averaging.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedAdaptThenCombineOptimizer(sgd, model)
+        ...     optimizer.communication_type = bf.CommunicationType.empty
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [0.0, 0.5]
+    """
+
     neighbor_allreduce = "neighbor.allreduce"
+    """Average with this rank's neighbors in the topology."""
+
     hierarchical_neighbor_allreduce = "hierarchical.neighbor.allreduce"
+    """Average within each machine, and then with the neighboring machines."""
+
     allreduce = "allreduce"
+    """Average over all ranks."""
+
     empty = "empty"
+    """Do not communicate."""
 
 
 class BluefogOptimizer(Wrapper):
-    """It counts training passes, not steps. Scripts set its weights before a forward pass."""
+    """A Bluefog optimizer is the wrapper that Bluefog's optimizer factories return.
+
+    It counts training passes, not calls of `step()`, to decide when to communicate. A script may
+    set the attributes below before a forward pass. The older names `neighbor_weights`,
+    `send_neighbors`, `neighbor_machine_weights` and `send_neighbor_machines` work too.
+
+    Attributes:
+        communication_type: Which ranks to average with, as a `CommunicationType`.
+        self_weight: The weight of this rank's or this machine's own values. If all the weights are
+            None, the topology's weights are used.
+        src_weights: The weights of the ranks to receive from, as in `neighbor_allreduce`.
+        dst_weights: The ranks to send to, as in `neighbor_allreduce`.
+        src_machine_weights: The weights of the machines to receive from, as in
+            `hierarchical_neighbor_allreduce`.
+        dst_machine_weights: The machines to send to, as in `hierarchical_neighbor_allreduce`.
+        enable_topo_check: This has no effect, because the check is always on.
+    """
 
     self_weight: Any = None
     src_weights: Any = None
@@ -72,7 +117,11 @@ class BluefogOptimizer(Wrapper):
         super().__setattr__(_OLDER_NAMES.get(name, name), value)
 
     def synchronize(self) -> None:
-        """Finishes now what the next `step` would communicate before it adapts."""
+        """Finish now the communication that the next `step()` would do before its update.
+
+        All ranks must call this method, for example to clip the averaged gradients. Then call
+        `step()` inside `skip_synchronize`. Under adapt-then-combine this method does nothing.
+        """
         if self._rule.averages_gradients and self._is_due() and not self._has_mean_gradients:
             self._average_gradients()
         elif self._rule.overlaps and (self._started or self._is_due()):
@@ -86,7 +135,11 @@ class BluefogOptimizer(Wrapper):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """A `step` in this block does not repeat what `synchronize` has done."""
+        """Keep a `step()` in a `with` block from repeating what `synchronize` has done.
+
+        Yields:
+            Nothing.
+        """
         self._skips = self._rule.overlaps or self._rule.averages_gradients
         try:
             yield
@@ -94,14 +147,21 @@ class BluefogOptimizer(Wrapper):
             self._skips = False
 
     def turn_on_timeline(self) -> None:
-        """Adds this optimizer's passes and steps to the timeline, if one is being written."""
+        """Add this optimizer's passes and steps to the timeline, if one is being written."""
         self._is_on_timeline = True
 
     def turn_off_timeline(self) -> None:
+        """Stop adding this optimizer's passes and steps to the timeline."""
         self._is_on_timeline = False
 
     def register_step_function(self, function: Callable[..., None]) -> None:
-        """`function(optimizer, parameter, gradient, group)` replaces the inner step."""
+        """Replace the inner optimizer's step with a function that updates one parameter.
+
+        Args:
+            function: A function that updates the parameter in place. It is called without autograd,
+                as `function(optimizer, parameter, gradient, group)`, for each parameter that has a
+                gradient.
+        """
         self._step_function = function
 
     def _make_way(self) -> None:
@@ -187,7 +247,47 @@ def DistributedAdaptWithCombineOptimizer(
     communication_type: CommunicationType = CommunicationType.neighbor_allreduce,
     num_steps_per_communication: int = 1,
 ) -> BluefogOptimizer:
-    """The gradient at x; x ← mix(x); the inner step."""
+    """Wrap an optimizer so that each step mixes the parameters and then updates them.
+
+    This is Bluefog's adapt-with-combine optimizer. The exchange overlaps the forward and backward
+    passes. One step is::
+
+        X ← WX − U
+
+    Row i of X holds rank i's parameters, W is the mixing matrix, and U holds the inner optimizers'
+    updates, whose gradients are taken before mixing. By default W comes from the current topology.
+
+    All ranks must make this optimizer. It broadcasts nothing, so call `broadcast_parameters` to
+    start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        communication_type: Which ranks to average with.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer with the methods of `DistributedOptimizer`, and with Bluefog's `synchronize`,
+        `skip_synchronize`, `register_step_function`, `turn_on_timeline` and `turn_off_timeline`.
+        Before a forward pass, a script may set the attributes `communication_type`, `self_weight`,
+        `src_weights`, `dst_weights`, `src_machine_weights` and `dst_machine_weights`. The weights
+        mean the same as in `neighbor_allreduce` and `hierarchical_neighbor_allreduce`.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedAdaptWithCombineOptimizer(sgd, model)
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.0]
+    """
     passes = num_steps_per_communication
     return BluefogOptimizer(optimizer, model, AdaptWithCombine(), communication_type, passes)
 
@@ -198,7 +298,43 @@ def DistributedAdaptThenCombineOptimizer(
     communication_type: CommunicationType = CommunicationType.neighbor_allreduce,
     num_steps_per_communication: int = 1,
 ) -> BluefogOptimizer:
-    """The inner step; x ← mix(x)."""
+    """Wrap an optimizer so that each step updates the parameters and then mixes them.
+
+    This is Bluefog's adapt-then-combine optimizer. The exchange does not overlap any computation.
+    One step is::
+
+        X ← W(X − U)
+
+    Row i of X holds rank i's parameters, W is the mixing matrix, and U holds the inner optimizers'
+    updates. By default W comes from the current topology.
+
+    All ranks must make this optimizer. It broadcasts nothing, so call `broadcast_parameters` to
+    start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        communication_type: Which ranks to average with.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedAdaptThenCombineOptimizer(sgd, model)
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [0.25, 0.25]
+    """
     passes = num_steps_per_communication
     return BluefogOptimizer(optimizer, model, AdaptThenCombine(), communication_type, passes)
 
@@ -206,7 +342,38 @@ def DistributedAdaptThenCombineOptimizer(
 def DistributedGradientAllreduceOptimizer(
     optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
 ) -> BluefogOptimizer:
-    """The mean gradient; the inner step."""
+    """Wrap an optimizer so that each step uses the mean gradient over all ranks.
+
+    The gradients are averaged during the backward pass, as in `DistributedDataParallel`. The
+    parameters are not mixed.
+
+    All ranks must make this optimizer. It broadcasts nothing, so call `broadcast_parameters` to
+    start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns. Its weights
+        and its `communication_type` have no effect.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x. Both step by the mean gradient.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedGradientAllreduceOptimizer(sgd, model)
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [-0.25, 0.75]
+    """
     kind, passes = CommunicationType.allreduce, num_steps_per_communication
     return BluefogOptimizer(optimizer, model, GradientAllreduce(), kind, passes)
 
@@ -214,7 +381,38 @@ def DistributedGradientAllreduceOptimizer(
 def DistributedNeighborAllreduceOptimizer(
     optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
 ) -> BluefogOptimizer:
-    """Adapt-with-combine with the neighbors."""
+    """Wrap an optimizer so that each step averages with the neighbors and then updates.
+
+    This is `DistributedAdaptWithCombineOptimizer` with `CommunicationType.neighbor_allreduce`. It
+    uses the current topology, unless the script sets the optimizer's weights.
+
+    All ranks must make this optimizer. It broadcasts nothing, so call `broadcast_parameters` to
+    start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedNeighborAllreduceOptimizer(sgd, model)
+        ...     optimizer.self_weight, optimizer.src_weights = 0.75, {1 - bf.rank(): 0.25}
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [0.25, 0.25]
+    """
     kind = CommunicationType.neighbor_allreduce
     return DistributedAdaptWithCombineOptimizer(optimizer, model, kind, num_steps_per_communication)
 
@@ -222,7 +420,38 @@ def DistributedNeighborAllreduceOptimizer(
 def DistributedAllreduceOptimizer(
     optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
 ) -> BluefogOptimizer:
-    """Adapt-with-combine with all ranks."""
+    """Wrap an optimizer so that each step starts from the mean parameters of all ranks.
+
+    This is `DistributedAdaptWithCombineOptimizer` with `CommunicationType.allreduce`. Each rank
+    applies its own update to the mean, so the ranks' parameters still differ. To average the
+    gradients instead, use `DistributedGradientAllreduceOptimizer`.
+
+    All ranks must make this optimizer. It broadcasts nothing, so call `broadcast_parameters` to
+    start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedAllreduceOptimizer(sgd, model)
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.0, 0.5, 0.0]
+    """
     kind = CommunicationType.allreduce
     return DistributedAdaptWithCombineOptimizer(optimizer, model, kind, num_steps_per_communication)
 
@@ -230,6 +459,37 @@ def DistributedAllreduceOptimizer(
 def DistributedHierarchicalNeighborAllreduceOptimizer(
     optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
 ) -> BluefogOptimizer:
-    """Adapt-with-combine within machines, and with the neighboring ones."""
+    """Wrap an optimizer so that each step averages within and between machines, then updates.
+
+    This is `DistributedAdaptWithCombineOptimizer` with
+    `CommunicationType.hierarchical_neighbor_allreduce`. The parameters are averaged within each
+    machine, and then with the neighboring machines in the current machine topology.
+
+    All ranks must make this optimizer. It broadcasts nothing, so call `broadcast_parameters` to
+    start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedHierarchicalNeighborAllreduceOptimizer(sgd, model)
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 4, ranks_per_machine=2)
+        [1.5, 1.0, 0.5, 0.0]
+    """
     kind = CommunicationType.hierarchical_neighbor_allreduce
     return DistributedAdaptWithCombineOptimizer(optimizer, model, kind, num_steps_per_communication)

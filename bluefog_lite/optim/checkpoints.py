@@ -53,14 +53,36 @@ Directory = str | os.PathLike[str]
 def save_checkpoint(
     directory: Directory, model: Models, optimizer: torch.optim.Optimizer, **extra: Any
 ) -> None:
-    """Saves each rank's model, optimizer, random generators and `extra`. All ranks call it.
+    """Save every rank's training state.
 
-    The extras must be what `torch.load(weights_only=True)` reads: tensors, numbers, strings and
-    containers of them, such as a scheduler's `state_dict()`.
+    All ranks must call this function. Each rank saves its own model, optimizer and extras, and the
+    states of its torch, NumPy and `random` generators. The new checkpoint replaces the previous one
+    in the folder only when it is complete, so a save that is killed leaves the previous checkpoint
+    whole.
+
+    Args:
+        directory: The checkpoint's folder, which is created if necessary.
+        model: The module, or a list of modules, to save.
+        optimizer: The distributed or plain optimizer to save.
+        **extra: Further values for `load_checkpoint` to return. They must be readable by
+            `torch.load(weights_only=True)`, which accepts tensors, numbers, strings and containers
+            of them, such as a scheduler's `state_dict()`.
 
     Raises:
         OSError: On every rank, if any rank cannot write, as when its disk is full. The message
-            names that rank. The unfinished files are removed, and the last checkpoint stays.
+            names that rank. The unfinished files are removed, and the previous checkpoint stays.
+        TypeError: If this rank has a value that could not be loaded again. Ranks without such a
+            value raise `MismatchError`.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1)
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedOptimizer(sgd, model)
+        ...     bf.save_checkpoint("checkpoint", model, optimizer, epoch=3, shard=bf.rank())
+        ...     return bf.load_checkpoint("checkpoint", model, optimizer)
+        >>> bf.simulate(main, 2)
+        [{'epoch': 3, 'shard': 0}, {'epoch': 3, 'shard': 1}]
     """
     with Call() as call:
         context, folder = call.context, Path(directory)
@@ -164,10 +186,38 @@ def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | N
 def load_checkpoint(
     directory: Directory, model: Models, optimizer: torch.optim.Optimizer | None = None
 ) -> dict[str, Any]:
-    """Restores what `save_checkpoint` saved, and returns the extras. All ranks call it.
+    """Restore every rank's training state from a checkpoint that `save_checkpoint` wrote.
 
-    On another number of ranks, all start from the mean of the saved models and optimizer states,
-    with rank 0's extras, and a warning says so.
+    All ranks must call this function. On the same number of ranks, each rank gets back its own
+    model, optimizer state and random generators.
+
+    On another number of ranks, all ranks start from the mean of the saved models and optimizer
+    states, with rank 0's extras, and a warning says so. The update rule's state then starts anew,
+    and the random generators are left unchanged. This case needs a folder that all hosts share.
+
+    Args:
+        directory: The folder that was given to `save_checkpoint`.
+        model: The module, or a list of modules, to load the values into.
+        optimizer: The optimizer to load the state into. With None, no optimizer is restored.
+
+    Returns:
+        The extra keyword arguments that were given to `save_checkpoint`.
+
+    Raises:
+        FileNotFoundError: If the folder holds no checkpoint.
+        ValueError: If the file `checkpoint.json` is damaged, or if the checkpoint has a newer
+            format or another number of modules.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.ParameterList([torch.tensor(float(bf.rank()))])
+        ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     bf.save_checkpoint("checkpoint", model, optimizer, epoch=3)
+        ...     torch.nn.init.constant_(model[0], 7.0)
+        ...     extra = bf.load_checkpoint("checkpoint", model, optimizer)
+        ...     return model[0].item(), extra["epoch"]
+        >>> bf.simulate(main, 2)
+        [(0.0, 3), (1.0, 3)]
     """
     with Call() as call:
         context, folder, modules = call.context, Path(directory), modules_of(model)

@@ -12,23 +12,92 @@ _BLOCK = 256  # values that share a scale; with more, a few large ones would hol
 
 
 class Compressor(ABC):
-    """Subclass it, and give an instance as `compression=`. CHOCO makes up for what it loses."""
+    """A compressor packs a flat tensor into a smaller message, which may lose information.
+
+    To write a compressor, subclass this class, implement `compress` and `decompress`, and pass an
+    instance as the `compression` of `DistributedOptimizer` on every rank. A compressor must keep no
+    state of its own, but it may draw random numbers from torch.
+
+    The optimizer makes up for the lost information with CHOCO (Koloskova et al. 2019)::
+
+        X ← X − aG;  E ← E + Q(X − E);  X ← X + γ(W − I)E
+
+    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
+    rate, W is the mixing matrix, and I is the identity. E is the neighbors' estimate of X, Q is
+    compression followed by decompression, and γ is `gamma`. CHOCO keeps two more copies of the
+    model. It needs the algorithm "awc" or "atc" and a fixed symmetric topology, which is
+    "hypercube" by default.
+
+    Example:
+        >>> class Half(bf.Compressor):
+        ...     gamma = 1.0
+        ...     def compress(self, flat):
+        ...         return [flat.half()]
+        ...     def decompress(self, message, like):
+        ...         return message[0].to(like.dtype)
+        >>> def main():
+        ...     model = torch.nn.ParameterList([torch.zeros(())])
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=1.0)
+        ...     optimizer = bf.DistributedOptimizer(sgd, model, compression=Half())
+        ...     (model[0] * bf.rank()).backward()  # the gradients are 0 and 1
+        ...     optimizer.step()
+        ...     return model[0].item()
+        >>> bf.simulate(main, 2)
+        [-0.5, -0.5]
+    """
 
     gamma: float = 0.1
-    """CHOCO's step toward the neighbors, up to 1. The more is lost, the smaller it must be."""
+    """The size of CHOCO's step toward the neighbors, which is above 0 and at most 1.
+
+    The more information the compressor loses, the smaller this step must be.
+    """
 
     @abstractmethod
     def compress(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        """The message: 1-D tensors on the same device, whose lengths may vary."""
+        """Pack a tensor into a message.
+
+        Args:
+            flat: The 1-D tensor to compress.
+
+        Returns:
+            A list of 1-D tensors on the same device as `flat`. Their lengths may vary between ranks
+            and between calls.
+        """
 
     @abstractmethod
     def decompress(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-        """A new tensor like `like`. All ranks must get the same from one message."""
+        """Unpack a message. All ranks must get the same result from the same message.
+
+        Args:
+            message: The tensors that `compress` returned on this rank or on a neighbor.
+            like: A tensor with the shape, dtype and device that the result must have.
+
+        Returns:
+            A new tensor that approximates the tensor that was compressed.
+        """
 
 
 @dataclass
 class Int8(Compressor):
-    """A byte for each value, and a scale for each 256."""
+    """Int8 is a compressor that sends one byte for each value.
+
+    Each block of 256 values shares a scale, which is the block's largest magnitude divided by 127.
+    Each value is rounded to the nearest multiple of that scale.
+
+    Pass an instance, or the name "int8", as the `compression` of `DistributedOptimizer`.
+    `Compressor` describes how the optimizer uses it.
+
+    Args:
+        gamma: The size of CHOCO's step toward the neighbors, which is above 0 and at most 1.
+
+    Example:
+        >>> compressor, flat = bf.Int8(), torch.tensor([254.0, -100.0, 4.5])
+        >>> message = compressor.compress(flat)
+        >>> message
+        [tensor([127, -50,   2], dtype=torch.int8), tensor([2.])]
+        >>> compressor.decompress(message, like=flat).tolist()
+        [254.0, -100.0, 4.0]
+    """
 
     gamma: float = 1.0
 
@@ -43,7 +112,25 @@ class Int8(Compressor):
 
 @dataclass
 class TopK(Compressor):
-    """The largest values, with their places."""
+    """TopK is a compressor that sends only the values of largest magnitude, with their indices.
+
+    Pass an instance, or the name "topk:0.01", as the `compression` of `DistributedOptimizer`.
+    `Compressor` describes how the optimizer uses it. The number in the name is the fraction.
+
+    Args:
+        fraction: The fraction of the values to send, which is above 0 and at most 1. The number of
+            values is rounded up.
+        gamma: The size of CHOCO's step toward the neighbors, which is at most 1. The default of 0
+            means that the step equals `fraction`.
+
+    Raises:
+        ValueError: If `fraction` is out of range.
+
+    Example:
+        >>> compressor, flat = bf.TopK(0.5), torch.tensor([1.0, -4.0, 3.0, 2.0])
+        >>> compressor.decompress(compressor.compress(flat), like=flat).tolist()
+        [0.0, -4.0, 3.0, 0.0]
+    """
 
     fraction: float = 0.01
     gamma: float = 0.0  # which stands for one that suits the fraction
@@ -65,7 +152,22 @@ class TopK(Compressor):
 
 @dataclass
 class Sign(Compressor):
-    """A bit for each value, and the mean magnitude of each 256."""
+    """Sign is a compressor that sends one bit for each value.
+
+    Each value is replaced by its sign times the mean magnitude of its block of 256 values. Zero
+    counts as negative.
+
+    Pass an instance, or the name "sign", as the `compression` of `DistributedOptimizer`.
+    `Compressor` describes how the optimizer uses it.
+
+    Args:
+        gamma: The size of CHOCO's step toward the neighbors, which is above 0 and at most 1.
+
+    Example:
+        >>> compressor, flat = bf.Sign(), torch.tensor([1.0, -4.0, 3.0, 2.0])
+        >>> compressor.decompress(compressor.compress(flat), like=flat).tolist()
+        [2.5, -2.5, 2.5, 2.5]
+    """
 
     gamma: float = 0.2
 

@@ -21,25 +21,63 @@ from bluefog_lite.topology.families import whole_number
 
 
 class DistributedOptimizer(Wrapper):
-    """Makes any torch optimizer decentralized. All ranks make it, and then train as before.
+    """A distributed optimizer wraps any torch optimizer for decentralized training.
 
-    A parameter group with `"gossip": False` stays local.
+    All ranks must make it with matching models and settings, and then train as before, each on its
+    own shard of the data. All ranks must take the same number of steps, except inside `join` or
+    under "async_push_sum". A step of the default algorithm, adapt-with-combine, is::
+
+        X ← WX − U
+
+    Row i of X holds rank i's parameters, W is this round's mixing matrix, and U holds the inner
+    optimizers' updates. The exchange for WX overlaps the forward and backward passes.
+
+    Buffers stay local, and so does a parameter group with `"gossip": False`. The ranks' models
+    differ during training, so evaluate their mean with `averaged`, and save them with
+    `save_checkpoint`.
 
     Args:
-        optimizer: The optimizer to use. It is kept as `.optimizer`, and never rebuilt.
+        optimizer: The inner optimizer. It is kept as the attribute `optimizer`, and is never
+            rebuilt.
         model: The module, or a list of modules, whose forward pass starts the exchange.
-        algorithm: "awc", "atc", "gradient_allreduce", "async_push_sum", "exact_diffusion",
-            "gradient_tracking", "push_sum", "push_diging", "quasi_global_momentum", "decentlam",
-            or an `UpdateRule`.
-        topology: Anything that `set_topology` takes. By default the one given to `init` or
-            `set_topology`, and if there is none, one that suits the algorithm: for most, "base2".
-        hierarchical: Average within each machine, and use the topology between machines.
-        local_steps: Communicate only in every so-manyth call of `step`.
-        global_average_every: Every so-manyth communication is the exact mean over all ranks.
-        broadcast: Start all ranks from rank 0's parameters and buffers.
-        outer_optimizer: A function from parameters to an optimizer, which takes the ranks' mixed
-            change over the local steps for its gradient.
-        compression: "bf16", "fp16", "int8", "topk:0.01", "sign", or a `Compressor`.
+        algorithm: The update rule. It is an `UpdateRule`, or one of "awc" (adapt-with-combine),
+            "atc" (adapt-then-combine), "gradient_allreduce", "async_push_sum", "exact_diffusion",
+            "gradient_tracking", "push_sum", "push_diging", "quasi_global_momentum" and "decentlam".
+        topology: Anything that `set_topology` takes. The default is the topology given to `init` or
+            `set_topology`. If there is none, the algorithm chooses one, which is "base2" for most
+            algorithms.
+        hierarchical: Whether to average within each machine, and use the topology between machines.
+            The default topology is then the one given to `set_machine_topology`, if there is one.
+        local_steps: Communicate once every `local_steps` calls of `step()`.
+        global_average_every: If this is k, every k-th communication takes the exact mean over all
+            ranks.
+        broadcast: Whether to start all ranks from rank 0's parameters and buffers.
+        outer_optimizer: A function that takes a list of parameters and returns an optimizer. After
+            the local steps, that optimizer takes a step with the ranks' mixed change as its
+            gradient. With the topology "full", this is SlowMo or DiLoCo.
+        compression: How to compress what is sent. It is a `Compressor`, or one of "bf16", "fp16",
+            "int8", "sign" and "topk:0.01", where the number is the fraction to send.
+
+    Raises:
+        ValueError: If the algorithm does not support the options, the topology or the inner
+            optimizer.
+        MismatchError: If the ranks' models or settings differ.
+
+    Example:
+        Rank i minimizes ½(x − i)². The mean model reaches the optimum of the mean loss.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedOptimizer(sgd, model)
+        ...     for _ in range(12):
+        ...         optimizer.zero_grad()
+        ...         ((model(torch.ones(1)) - bf.rank()) ** 2 / 2).backward()
+        ...         optimizer.step()
+        ...     with bf.averaged(model):
+        ...         return round(model.weight.item(), 2)
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
     """
 
     def __init__(

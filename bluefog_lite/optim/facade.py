@@ -44,9 +44,16 @@ class OptimizerFacade(torch.optim.Optimizer):
         )
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Reset the gradients. The arguments go to the inner optimizer's `zero_grad()`."""
         self.optimizer.zero_grad(*args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a parameter group to the inner optimizer. All ranks must add the same group.
+
+        Args:
+            param_group: The parameters and their options. With `"gossip": False`, the group stays
+                local.
+        """
         self.optimizer.add_param_group(param_group)
 
     def _all_parameters(self) -> list[torch.Tensor]:

@@ -76,7 +76,14 @@ class GradientSync(OptimizerFacade):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backward passes in this block only accumulate. Only gradient allreduce needs it."""
+        """Let the backward passes in a `with` block accumulate gradients without averaging them.
+
+        Only gradient allreduce needs this block, because the other algorithms do not communicate in
+        the backward pass. Run the last backward pass of a step outside the block.
+
+        Yields:
+            Nothing.
+        """
         before, self._is_syncing = self._is_syncing, False
         try:
             yield

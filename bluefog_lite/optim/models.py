@@ -61,11 +61,33 @@ def _can_be_overwritten(tensor: torch.Tensor) -> bool:
 
 @guarded_block
 def averaged(model: Models) -> Iterator[None]:
-    """In this block the model is the mean over all ranks, buffers included. All ranks enter it.
+    """Replace the model's values with their mean over all ranks inside a `with` block.
 
-    Afterwards each rank has exactly its own values again. Under push-sum the mean includes what is
-    in flight. A `state_dict()` taken in the block refers to the parameters themselves, so it does
-    not keep the mean beyond the block: use `averaged_state_dict` for that.
+    All ranks must enter the block, but one rank alone may evaluate or export the model inside it.
+    Afterwards each rank has exactly its own values again, which takes memory for one more copy of
+    the model.
+
+    Both parameters and buffers are averaged, except for the parameter groups that an existing
+    optimizer keeps local. Under asynchronous push-sum, the mean includes the values that are still
+    in flight.
+
+    A `state_dict()` taken in the block refers to the parameters themselves, so it does not keep the
+    mean after the block. Use `averaged_state_dict` for a lasting copy.
+
+    Args:
+        model: The module, or a list of modules, to average.
+
+    Yields:
+        Nothing. The model is changed in place.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.ParameterList([torch.tensor(float(bf.rank()))])
+        ...     with bf.averaged(model):
+        ...         inside = model[0].item()
+        ...     return inside, model[0].item()
+        >>> bf.simulate(main, 2)
+        [(0.5, 0.0), (0.5, 1.0)]
     """
     context = current()
     modules = modules_of(model)
@@ -100,13 +122,22 @@ def averaged(model: Models) -> Iterator[None]:
 def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """Return a copy of the model's state dict that holds the mean over all ranks.
 
-    All ranks must call it. The model keeps its own values, and later steps do not change the copy.
+    All ranks must call this function. The model keeps its own values, and later steps do not change
+    the copy.
 
     Args:
-        model: The module to average, as in `averaged`.
+        model: The module to average, as in `averaged`. A list of modules is not accepted.
 
     Returns:
         A state dict that can be saved, or loaded into a plain model.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     return bf.averaged_state_dict(model)["weight"].item(), model.weight.item()
+        >>> bf.simulate(main, 2)
+        [(0.5, 0.0), (0.5, 1.0)]
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a module, not {type(model).__name__}")
@@ -116,7 +147,29 @@ def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
 
 @guarded
 def consensus_distance(model: Models) -> float:
-    """The root mean square, over the ranks, of the distance of their parameters from the mean."""
+    """Measure how far the ranks' parameters are from their mean.
+
+    All ranks must call this function. The result is the root mean square distance::
+
+        √(Σᵢ ‖xᵢ − m‖² / n)
+
+    Here xᵢ is the vector of all of rank i's parameters, m is the mean of those vectors, and n is
+    the number of ranks. Buffers are left out, and so are the parameter groups that an existing
+    optimizer keeps local.
+
+    Args:
+        model: The module, or a list of modules, to compare across the ranks.
+
+    Returns:
+        The distance, which is the same on all ranks.
+
+    Example:
+        >>> def main():
+        ...     model = torch.nn.ParameterList([torch.tensor(float(bf.rank()))])
+        ...     return bf.consensus_distance(model)
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
     tensors = shared_tensors(modules_of(model), current()).values()
     parameters = [each.detach() for each in tensors if isinstance(each, torch.nn.Parameter)]
     total = 0.0

@@ -68,10 +68,24 @@ class Wrapper(GradientSync):
 
     @guarded
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
-        """The rule's step. Under a GradScaler, a rank that has overflowed only mixes.
+        """Take one step of the update rule, which updates the parameters and communicates.
 
-        If the inner optimizer raises, the rank also still mixes, and the exception is raised at
-        the end. The call counts as a step, and the next one works on all ranks.
+        Under a `GradScaler`, a rank whose gradients have overflowed skips its update but still
+        mixes. If the inner optimizer raises an exception, the rank also still mixes, and the
+        exception is raised at the end. That call counts as a step, and the next step works on all
+        ranks.
+
+        Args:
+            closure: A function that evaluates the model, computes the gradients and returns the
+                loss.
+            **options: Keyword arguments for the inner optimizer's `step()`.
+
+        Returns:
+            The closure's loss, or else what the inner optimizer's `step()` returned.
+
+        Raises:
+            BluefogError: If an earlier step failed in a way that the rule cannot recover from. Load
+                a checkpoint or make a new optimizer on all ranks.
         """
         if closure is None and is_initializing_step(self.optimizer):
             # A rule with its own momentum never gives the inner optimizer any state.
@@ -122,7 +136,16 @@ class Wrapper(GradientSync):
 
     @guarded_block
     def join(self) -> Iterator[None]:
-        """In this block ranks may take different numbers of steps. All leave it together."""
+        """Let the ranks take different numbers of steps inside a `with` block.
+
+        All ranks must enter the block, and they leave it together. A rank that has run out of
+        batches keeps mixing until all ranks have run out. Under gradient allreduce that rank
+        contributes zero gradients, and finally takes the parameters and optimizer state of the rank
+        that took the most steps. Under an asynchronous algorithm it only waits.
+
+        Yields:
+            Nothing.
+        """
         if self._mailboxes is not None:  # nobody waits for a rank that has run out
             yield
             barrier()
@@ -134,7 +157,12 @@ class Wrapper(GradientSync):
             self._end_join(self._counters["steps"])
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's, with one more key. It does not communicate."""
+        """Return this rank's optimizer state, without communicating.
+
+        Returns:
+            The inner optimizer's state dict with one more key, "bluefog", which holds the round and
+            the update rule's state. A plain optimizer can load the dict too.
+        """
         own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
         own["ranks"], own["rank"] = self._ranks_in_state, self._context.rank
         own["trained"] = [id(each) in self._trained for each in self._all_parameters()]
@@ -147,7 +175,17 @@ class Wrapper(GradientSync):
         return combine_state(self.optimizer.state_dict(), own)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes a plain optimizer's, and then starts from round 0."""
+        """Load this rank's optimizer state, without communicating.
+
+        Each rank should load the state that it saved itself.
+
+        Args:
+            state_dict: The result of `state_dict()` on a distributed or a plain optimizer. With a
+                plain optimizer's state, gossip starts again from round 0.
+
+        Raises:
+            ValueError: If the state is from a newer version of this package.
+        """
         inner, own = split_state(state_dict)
         if own.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError("this state is from a newer bluefog_lite: upgrade to load it")
