@@ -24,7 +24,24 @@ Build = Callable[[Members], Task]  # its tasks have equally many steps on all ra
 
 @guarded
 def barrier() -> None:
-    """Returns when all ranks have called it."""
+    """Block until all ranks have called this function.
+
+    With ``on_failure="continue"``, the barrier does not wait for ranks that have been lost.
+
+    Raises:
+        MismatchError: Another rank called a different operation at this point.
+        PeerLostError: A rank that the barrier needs has left the job or died.
+        StallError: A rank did not arrive before the timeout.
+
+    Example:
+        >>> arrived = []  # Simulated ranks share global variables.
+        >>> def main():
+        ...     arrived.append(bf.rank())
+        ...     bf.barrier()
+        ...     return len(arrived)
+        >>> bf.simulate(main, 4)
+        [4, 4, 4, 4]
+    """
     with Call() as call:
         meet(call, "barrier")
 

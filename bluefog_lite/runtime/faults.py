@@ -18,14 +18,27 @@ from bluefog_lite.transport.in_process import Cancelled, Hub, InProcessTransport
 
 @dataclass(frozen=True)
 class Fault:
-    """Something that `simulate` does to a rank, in the middle of whatever that is doing.
+    """A failure that `simulate` injects into one rank.
+
+    The fault interrupts whatever the rank is doing, even in the middle of an operation. A
+    simulation with faults runs as under ``on_failure="continue"``, and is exactly reproducible.
 
     Args:
-        kind: "kill"; "freeze", like SIGSTOP; or "cut", which parts it from the others for good.
-        rank: The rank that it happens to.
-        after_messages: It happens when that rank has sent so many messages, of any kind.
-        seconds: How long a freeze lasts, in the simulation's own time.
-        together_with: The other ranks on this side of a cut.
+        kind: "kill" ends the rank. "freeze" pauses the rank, as SIGSTOP does. "cut" disconnects
+            the rank from the other ranks permanently, as a network partition does.
+        rank: The rank that fails.
+        after_messages: The number of messages, of any kind, that the rank sends before it fails.
+        seconds: How long a freeze lasts, in simulated time. The default is twice the default
+            ``failure_timeout`` of `init`, so the other ranks declare the frozen rank lost.
+        together_with: The other ranks that are on the same side of a cut as ``rank``.
+
+    Example:
+        >>> def main():
+        ...     for _ in range(10):
+        ...         mean = bf.allreduce(torch.tensor(float(bf.rank())))
+        ...     return mean.item()
+        >>> bf.simulate(main, 4, faults=[bf.Fault("kill", rank=0, after_messages=5)])
+        [None, 2.0, 2.0, 2.0]
     """
 
     kind: Literal["kill", "freeze", "cut"]

@@ -44,31 +44,58 @@ def init(
     failure_timeout: float | None = None,
     min_ranks: int | None = None,
 ) -> None:
-    """Joins the job, whatever has started it. Without a launcher, this process is rank 0 of 1.
+    """Join the job and set its topology.
 
-    Calling it again is cheap. It sets the topology again, and the timeout if that is given.
-    In a rank's worker process, such as a DataLoader's, it joins nothing, and `rank()` and `size()`
-    are those of the parent.
-    Each keyword but `comm` has a variable too: BLUEFOG_BACKEND, and so on.
+    All ranks must call this function before they communicate. It works with any launcher, such as
+    ``bfrun``, ``mpiexec`` or ``torchrun``. Without a launcher or a rendezvous, this process is
+    rank 0 in a job of one rank.
+
+    Calling `init` again is cheap. A later call sets the topology again, and also the timeout if
+    one is given. In a worker process that a rank has spawned, such as a DataLoader worker, `init`
+    joins nothing, and `rank` and `size` return the values of the parent process.
+
+    Every keyword-only argument except ``comm`` can also be set by an environment variable, such as
+    ``BLUEFOG_BACKEND`` for ``backend``. The argument takes precedence over the variable.
 
     Args:
-        topology_fn: A function from the number of ranks to a topology, or anything that
-            `set_topology` takes. By default the exponential graph.
-        is_weighted: As for `set_topology`.
-        backend: What connects the hosts. By default MPI if it has started the ranks, else gloo.
-        comm: An mpi4py communicator, whose processes become the ranks.
-        rendezvous: Where ranks without a launcher meet: file:///shared/dir, redis://host:port or
-            tcp://host:port, which rank 0 serves.
-        rank: This process's rank, for a rendezvous.
-        world_size: The number of ranks, for a rendezvous.
-        run_id: Keeps apart the jobs that use one rendezvous at the same time.
-        interface: A network interface or an RDMA device; of a comma list, the first that is up.
-        transport: By default InfiniBand or RoCE where a port is active and the backend can use it.
-        seed: The job's seed. Rank 0's first call counts, and if it gives none it draws one.
-        timeout: Seconds that joining, or an operation, may wait for a slow rank; 1800 at first.
-        on_failure: "stop", the default, or "continue": the others go on when a rank is lost.
-        failure_timeout: With "continue", a rank that is silent for so many seconds is lost; 30.
-        min_ranks: With "continue", the job stops when fewer ranks are left; 1.
+        topology_fn: A function that takes the number of ranks and returns a topology, or anything
+            that `set_topology` accepts. The default is the exponential graph.
+        is_weighted: Whether to use the edge weights of a graph, as in `set_topology`.
+        backend: The backend that connects the hosts. "auto" chooses MPI if MPI started the ranks,
+            and Gloo otherwise.
+        comm: An mpi4py communicator whose processes become the ranks.
+        rendezvous: The URL at which ranks without a launcher find each other:
+            ``file:///shared/dir``, ``redis://host:port``, or ``tcp://host:port``, which rank 0
+            serves.
+        rank: The rank of this process, for use with a rendezvous.
+        world_size: The number of ranks, for use with a rendezvous.
+        run_id: A name that separates jobs that use the same rendezvous at the same time.
+        interface: The network interface or RDMA device to use. From a comma-separated list, the
+            first one that is up is used.
+        transport: The network transport. "auto" chooses InfiniBand or RoCE if a port is active
+            and the backend can use it, and TCP otherwise.
+        seed: The seed of the job, which `seed` returns. Only the first call on rank 0 sets the
+            seed, and rank 0 draws a random one if none is given. A rank that asks for a different
+            seed gets a warning.
+        timeout: How many seconds joining, or an operation, may wait for a slow rank. The initial
+            value is 1800.
+        on_failure: What happens when a rank is lost. With "stop", the default, the job ends. With
+            "continue", the other ranks go on. The first call fixes this choice until `shutdown`.
+        failure_timeout: With "continue", the number of seconds after which a silent rank is
+            declared lost. The default is 30.
+        min_ranks: With "continue", the job stops when fewer than this many ranks are left. The
+            default is 1.
+
+    Raises:
+        MismatchError: The ranks gave different topologies.
+        BluefogError: This process is a worker that was forked from a rank.
+
+    Example:
+        >>> def main():
+        ...     bf.init(bf.RingGraph)
+        ...     return bf.in_neighbor_ranks()
+        >>> bf.simulate(main, 4)
+        [[1, 3], [0, 2], [1, 3], [0, 2]]
     """
     joining = (backend, comm, rendezvous, rank, world_size, run_id, interface, transport)
     options = Options(*joining, seed, timeout, on_failure, failure_timeout, min_ranks)
@@ -123,9 +150,20 @@ def join(mine: Slot, options: Options) -> Context:
 
 @guarded
 def shutdown() -> None:
-    """Leaves the job, and returns when all ranks have. It also runs at exit.
+    """Leave the job, and wait until all ranks have left.
 
-    While an exception is under way it does not wait, as that may have to end the job.
+    This function also runs when the process exits, so most scripts need not call it. It does
+    nothing if this rank is not initialized. Afterwards, the ranks can call `init` to join again.
+
+    If an exception is being raised or handled, the call does not wait for the other ranks, because
+    that exception may have to end the job.
+
+    Example:
+        >>> def main():
+        ...     bf.shutdown()
+        ...     return bf.is_initialized()
+        >>> bf.simulate(main, 2)
+        [False, False]
     """
     mine = slot.get()
     context, mine.context = mine.context, None
@@ -142,7 +180,19 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
-    """Whether this rank is between `init` and `shutdown`."""
+    """Return whether this rank has joined a job.
+
+    Returns:
+        True between `init` and `shutdown`. A simulated rank is initialized from the start.
+
+    Example:
+        >>> def main():
+        ...     before = bf.is_initialized()
+        ...     bf.shutdown()
+        ...     return before, bf.is_initialized()
+        >>> bf.simulate(main, 2)
+        [(True, False), (True, False)]
+    """
     return slot.get().context is not None
 
 

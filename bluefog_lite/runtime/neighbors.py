@@ -13,19 +13,33 @@ from bluefog_lite.topology.schedule import DiGraph
 
 @guarded
 def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
-    """Sets who averages with whom. All ranks call it, with the same topology.
+    """Set the topology, which determines the neighbors that each rank averages with.
+
+    All ranks must call this function with the same topology. Rank 0 warns once if the weights do
+    not preserve the mean over the ranks, or if the topology is not connected.
 
     Args:
-        topology: A name (see `topology.names()`), a file, a `Schedule`, or a networkx graph whose
-            edge u→v means that u sends to v. By default the exponential graph.
-        is_weighted: Whether to use a graph's weights. If not, each rank takes the plain mean of
-            itself and its in-neighbors. A name or a schedule always brings its weights.
+        topology: A name from `topology.names`, the path of a topology file, a `Schedule`, or a
+            networkx graph in which the edge u→v means that u sends to v. The default is the
+            exponential graph.
+        is_weighted: Whether to use the edge weights of a graph. If False, each rank takes the
+            plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
+            its own weights.
 
     Returns:
-        True; or False, changing nothing, if it is another graph and windows exist.
+        True if the topology was set. If windows exist and the new graph differs from the current
+        one, nothing changes and the result is False.
 
     Raises:
-        MismatchError: The ranks gave different topologies. The old one stays in force.
+        MismatchError: The ranks gave different topologies. The old topology stays in effect.
+        ValueError: The name is unknown, or the topology does not have one node for each rank.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("directed_ring")  # Each rank sends to the next one.
+        ...     return bf.neighbor_allreduce(torch.tensor(float(bf.rank()))).item()
+        >>> bf.simulate(main, 4)
+        [1.5, 0.5, 1.5, 2.5]
     """
     with Call(among=SETTING_UP) as call:
         context = call.context
@@ -41,35 +55,137 @@ def set_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bo
 
 
 def load_topology() -> DiGraph:
-    """The graph that was set. For a changing schedule, all its edges with their mean weights."""
+    """Return the current topology as a graph.
+
+    This is the graph that was set, or the repaired graph after a rank has been lost. A graph that
+    was set without ``is_weighted=True`` may carry weights that are not used; `load_schedule`
+    always has the weights that are in effect.
+
+    Returns:
+        A ``networkx.DiGraph`` in which the edge u→v means that u sends to v. For a schedule of
+        several rounds, the graph has the edges of all rounds, with their mean weights over a
+        period.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("directed_ring")
+        ...     return sorted(bf.load_topology().edges)
+        >>> bf.simulate(main, 3)[0]
+        [(0, 0), (0, 1), (1, 1), (1, 2), (2, 0), (2, 2)]
+    """
     return _in_force(current()).graph()
 
 
 def load_schedule() -> Schedule:
-    """The rounds and weights in force."""
+    """Return the current topology as a schedule.
+
+    Returns:
+        The `Schedule` with the rounds and weights that are in effect. A fixed graph is a schedule
+        of one round.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("one_peer_exponential")
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     for t in range(len(bf.load_schedule())):
+        ...         x = bf.neighbor_allreduce(x, round=t)
+        ...     return x.item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
     return _in_force(current()).schedule
 
 
 def is_topo_weighted() -> bool:
-    """Whether the topology's own weights are in force."""
+    """Return whether the topology's own weights are in effect.
+
+    Returns:
+        True if the topology was set with ``is_weighted=True``, was given as a name, a file or a
+        schedule, or was repaired after a rank was lost. Otherwise False, and each rank takes the
+        plain mean of itself and its in-neighbors.
+
+    Example:
+        >>> def main():
+        ...     before = bf.is_topo_weighted()
+        ...     bf.set_topology(bf.StarGraph(bf.size()), is_weighted=True)
+        ...     return before, bf.is_topo_weighted()
+        >>> bf.simulate(main, 4)[0]
+        (False, True)
+    """
     return _in_force(current()).is_weighted
 
 
 def in_neighbor_ranks(round: int | None = None) -> list[int]:
-    """The ranks that send to this one, ascending: in the given round, or else in any."""
+    """Return the ranks that send to this rank in the current topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            in-neighbors of all rounds.
+
+    Returns:
+        The in-neighbors in ascending order, without this rank itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("one_peer_exponential")
+        ...     return bf.in_neighbor_ranks(round=0), bf.in_neighbor_ranks()
+        >>> bf.simulate(main, 8)[0]
+        ([7], [4, 6, 7])
+    """
     context = current()
     return _in_force(context).sources(context.rank, checked_round(round))
 
 
 def out_neighbor_ranks(round: int | None = None) -> list[int]:
-    """The ranks that this one sends to, ascending: in the given round, or else in any."""
+    """Return the ranks that this rank sends to in the current topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            out-neighbors of all rounds.
+
+    Returns:
+        The out-neighbors in ascending order, without this rank itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("one_peer_exponential")
+        ...     return bf.out_neighbor_ranks(round=0), bf.out_neighbor_ranks()
+        >>> bf.simulate(main, 8)[0]
+        ([1], [1, 2, 4])
+    """
     context = current()
     return _in_force(context).destinations(context.rank, checked_round(round))
 
 
 @guarded
 def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = False) -> bool:
-    """As `set_topology`, for the graph between machines."""
+    """Set the topology between machines, which `hierarchical_neighbor_allreduce` uses.
+
+    All ranks must call this function with the same topology. It works like `set_topology`, except
+    that the nodes are machines, numbered as by `machine_rank`.
+
+    Args:
+        topology: A name, the path of a topology file, a `Schedule` or a networkx graph, with one
+            node for each machine. The default is the exponential graph.
+        is_weighted: Whether to use the edge weights of a graph. If False, each machine takes the
+            plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
+            its own weights.
+
+    Returns:
+        Always True.
+
+    Raises:
+        MismatchError: The ranks gave different topologies. The old topology stays in effect.
+        ValueError: The name is unknown, or the topology does not have one node for each machine.
+
+    Example:
+        >>> def main():
+        ...     bf.set_machine_topology("directed_ring")
+        ...     x = torch.tensor(float(bf.machine_rank()))
+        ...     return bf.hierarchical_neighbor_allreduce(x).item()
+        >>> bf.simulate(main, 6, ranks_per_machine=2)
+        [1.0, 1.0, 0.5, 0.5, 1.5, 1.5]
+    """
     with Call(among=SETTING_UP) as call:
         context = call.context
         new = Topology(topology, is_weighted, len(context.machines.members), "machines")
@@ -79,24 +195,79 @@ def set_machine_topology(topology: TopologyLike = None, is_weighted: bool = Fals
 
 
 def load_machine_topology() -> DiGraph:
-    """As `load_topology`. It is the exponential graph until one is set."""
+    """Return the current topology between machines as a graph.
+
+    The machine topology is the exponential graph until `set_machine_topology` is called.
+
+    Returns:
+        A ``networkx.DiGraph`` like that of `load_topology`, with one node for each machine.
+
+    Example:
+        >>> def main():
+        ...     return sorted(bf.load_machine_topology().edges)
+        >>> bf.simulate(main, 4, ranks_per_machine=2)[0]
+        [(0, 0), (0, 1), (1, 0), (1, 1)]
+    """
     return _machines_in_force(current()).graph()
 
 
 def is_machine_topo_weighted() -> bool:
-    """Whether the machine topology's own weights are in force."""
+    """Return whether the machine topology's own weights are in effect.
+
+    Returns:
+        True if the machine topology was set with ``is_weighted=True``, was given as a name, a
+        file or a schedule, or was repaired after a machine was lost. Otherwise False.
+
+    Example:
+        >>> def main():
+        ...     before = bf.is_machine_topo_weighted()
+        ...     bf.set_machine_topology("ring")
+        ...     return before, bf.is_machine_topo_weighted()
+        >>> bf.simulate(main, 4, ranks_per_machine=2)[0]
+        (False, True)
+    """
     return _machines_in_force(current()).is_weighted
 
 
 def in_neighbor_machine_ranks(round: int | None = None) -> list[int]:
-    """The machines that send to this one, ascending."""
+    """Return the machines that send to this machine in the machine topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            in-neighbors of all rounds.
+
+    Returns:
+        The machine ranks of the in-neighbors in ascending order, without this machine itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_machine_topology("directed_ring")
+        ...     return bf.in_neighbor_machine_ranks()
+        >>> bf.simulate(main, 6, ranks_per_machine=2)
+        [[2], [2], [0], [0], [1], [1]]
+    """
     context = current()
     machine = context.machines.of_rank[context.rank]
     return _machines_in_force(context).sources(machine, checked_round(round))
 
 
 def out_neighbor_machine_ranks(round: int | None = None) -> list[int]:
-    """The machines that this one sends to, ascending."""
+    """Return the machines that this machine sends to in the machine topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            out-neighbors of all rounds.
+
+    Returns:
+        The machine ranks of the out-neighbors in ascending order, without this machine itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_machine_topology("directed_ring")
+        ...     return bf.out_neighbor_machine_ranks()
+        >>> bf.simulate(main, 6, ranks_per_machine=2)
+        [[1], [1], [2], [2], [0], [0]]
+    """
     context = current()
     machine = context.machines.of_rank[context.rank]
     return _machines_in_force(context).destinations(machine, checked_round(round))

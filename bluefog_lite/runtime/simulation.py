@@ -36,20 +36,38 @@ def simulate(
     seed: int | None = None,
     faults: Iterable[Fault] | None = None,
 ) -> list[Result]:
-    """Runs `fn()` on n ranks in this process, and returns the results by rank.
+    """Run a function on ``n`` simulated ranks in this process.
 
-    The ranks are initialized already; `fn` may call `init` all the same. They take turns, so they
-    must not wait for each other by any means but this library's operations. The first exception
-    on any rank stops the others, and is raised here with a note of its rank.
+    Simulated ranks run the same engine as real ranks, and need no launcher. They start
+    initialized, although ``fn`` may still call `init`. Each rank has its own torch, NumPy and
+    Python random number generators, but all ranks share global variables.
+
+    The ranks are threads that take turns, so they must wait for each other only through this
+    library's operations. The first exception on any rank stops the other ranks, and is raised
+    here with a note that names the rank.
 
     Args:
-        fn: What each rank runs.
+        fn: The function that each rank calls, without arguments.
         n: The number of ranks.
-        ranks_per_machine: Each run of so many ranks counts as a machine. By default all are one.
-        seed: The job's seed, from which each rank's own random generators start. By default it
-            follows from the state of torch's generator, which the simulation leaves as it was.
-        faults: With a list, also an empty one, the job runs as under on_failure="continue". The
-            result of a rank that is lost is None.
+        ranks_per_machine: The number of consecutive ranks that count as one machine. By default,
+            all ranks are on one machine, unless ``BLUEFOG_NODES_PER_MACHINE`` is set.
+        seed: The seed of the job, from which the generators of each rank are seeded. By default,
+            it is ``BLUEFOG_SEED`` if that is set, or else is derived from the state of torch's
+            generator, which the simulation leaves unchanged.
+        faults: The `Fault` objects to inject. With a list, even an empty one, the job runs as
+            under ``on_failure="continue"``.
+
+    Returns:
+        The return values of ``fn``, ordered by rank. The value for a lost rank is None.
+
+    Raises:
+        MismatchError: The ranks are deadlocked. The error says what each rank is waiting for.
+
+    Example:
+        >>> def main():
+        ...     return bf.allreduce(torch.tensor(float(bf.rank()))).item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")

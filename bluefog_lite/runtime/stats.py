@@ -12,10 +12,27 @@ class PeerStats(NamedTuple):
 
 
 def stats() -> dict[int, PeerStats]:
-    """By peer, since `init`. A slow rank is the one that its peers have waited for longest.
+    """Return how much this rank has sent to each peer, and how long it has waited for each peer.
 
-    Bytes are those of the payloads, also where a peer has read them in place. A wait for several
-    peers counts for each. The first millisecond of a wait within a host may go uncounted.
+    The counts start at `init`, and reading them involves no communication. To find a straggler,
+    look for the rank that its peers have waited for longest.
+
+    The byte count covers payloads only, including those that a peer read in place from shared
+    memory. A wait for several peers counts toward each of those peers. The first millisecond of a
+    wait for a peer on the same host may not be counted.
+
+    Returns:
+        A dict that maps the rank of each peer that this rank has communicated with to a named
+        tuple with the fields ``bytes_sent`` and ``seconds_waiting``.
+
+    Example:
+        >>> def main():
+        ...     peer = 1 - bf.rank()
+        ...     before = bf.stats()[peer].bytes_sent
+        ...     bf.neighbor_allreduce(torch.zeros(100, dtype=torch.float32))
+        ...     return bf.stats()[peer].bytes_sent - before
+        >>> bf.simulate(main, 2)
+        [400, 400]
     """
     engine = current().engine
     with engine.lock:

@@ -19,9 +19,26 @@ _ROUNDING = 1e-13
 
 
 def spectral_gap(topology: Any, round: int | None = None) -> float:
-    """1 − ‖W − J‖₂, of a graph, a matrix W, or one round of a schedule.
+    """Return the spectral gap of a topology, which measures how fast gossip reaches the mean.
 
-    Of a whole schedule it is the gap per round: 1 − ‖the period's product − J‖₂^(1/period).
+    The gap of a mixing matrix W is 1 − ‖W − J‖₂, where J is the matrix of the exact mean, with
+    all entries 1 / n. For a whole schedule, the result is the gap per round,
+    1 − ‖P − J‖₂^(1/period), where P is the product of the matrices of one period.
+
+    Args:
+        topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
+        round: A single round to analyze, taken modulo the period. By default, the whole schedule
+            is analyzed.
+
+    Returns:
+        The gap. A larger gap means faster mixing, and 1 means that one period gives the exact
+        mean.
+
+    Example:
+        >>> round(bf.topology.spectral_gap(bf.RingGraph(16)), 3)
+        0.051
+        >>> round(bf.topology.spectral_gap(bf.ExponentialTwoGraph(16)), 3)
+        0.4
     """
     schedule = as_schedule(topology)
     if round is not None:
@@ -31,10 +48,23 @@ def spectral_gap(topology: Any, round: int | None = None) -> float:
 
 
 def error_after(topology: Any, rounds: int) -> float:
-    """The most that is left of the ranks' distance from the mean, after so many rounds.
+    """Return the largest fraction of the ranks' distance from the mean that gossip can leave.
 
-    It is exact within the first period, and for a fixed symmetric or circulant W. Otherwise it is
-    a bound, from multiplying the periods' errors.
+    The error after t rounds is ‖W(t − 1) ··· W(0) − J‖₂, where J is the matrix of the exact mean.
+    The result is exact within the first period, and for a fixed W that is symmetric or circulant.
+    Otherwise it is an upper bound, computed by multiplying the errors of the periods.
+
+    Args:
+        topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
+        rounds: The number of rounds of gossip.
+
+    Returns:
+        The worst-case ratio of the remaining distance to the initial distance.
+
+    Example:
+        >>> schedule = bf.topology.build("ring", 4)
+        >>> [round(bf.topology.error_after(schedule, t), 3) for t in range(4)]
+        [1.0, 0.333, 0.111, 0.037]
     """
     schedule = as_schedule(topology)
     periods, rest = divmod(whole_number("rounds", rounds, 0), len(schedule))
@@ -43,7 +73,25 @@ def error_after(topology: Any, rounds: int) -> float:
 
 
 def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
-    """The fewest rounds for which `error_after` is at most `error`; infinity if there are none."""
+    """Return the smallest number of rounds for which `error_after` is at most ``error``.
+
+    Args:
+        topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
+        error: The fraction of the initial distance from the mean that may remain.
+
+    Returns:
+        The number of rounds, or infinity if no number is enough, as for a topology that is not
+        connected or not doubly stochastic.
+
+    Raises:
+        ValueError: ``error`` is not strictly between 0 and 1.
+
+    Example:
+        >>> bf.topology.rounds_to_error(bf.topology.build("ring", 16))
+        266
+        >>> bf.topology.rounds_to_error(bf.topology.build("one_peer_exponential", 16))
+        4
+    """
     if not 0 < error < 1:
         raise ValueError(f"error must lie between 0 and 1, not {error}")
     schedule = as_schedule(topology)
@@ -78,7 +126,34 @@ class Properties:
 def properties(
     topology: Any, model_bytes: float = 1, ranks_per_machine: int = 1, error: float = 1e-6
 ) -> Properties:
-    """With the default `model_bytes`, bytes count models. Machines hold runs of ranks."""
+    """Return a summary of how fast a topology mixes and how much it sends.
+
+    Args:
+        topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
+        model_bytes: The size of the model, in bytes. With the default of 1, the byte counts are
+            numbers of models.
+        ranks_per_machine: The number of consecutive ranks on each machine.
+        error: The target error for `rounds_to_error`.
+
+    Returns:
+        A frozen dataclass with the following fields.
+
+        - ``ranks`` and ``period`` are the size and the length of the schedule.
+        - ``in_degree`` and ``out_degree`` are the largest degrees of any rank in any round.
+        - ``spectral_gap`` and ``rounds_to_error`` are the results of those functions.
+        - ``bytes_per_rank`` is what a rank sends in a round, averaged over ranks and rounds.
+        - ``bytes_across_machines`` is the total that is sent between machines in a round,
+          averaged over the rounds.
+        - ``is_row_stochastic``, ``is_column_stochastic`` and ``is_symmetric`` say whether the
+          matrix of every round has that property.
+        - ``is_connected`` says whether each rank's value reaches every other rank.
+
+    Example:
+        >>> ring = bf.topology.build("ring", 8)
+        >>> summary = bf.topology.properties(ring, model_bytes=100, ranks_per_machine=4)
+        >>> summary.out_degree, summary.bytes_per_rank, summary.bytes_across_machines
+        (2, 200.0, 400.0)
+    """
     schedule = as_schedule(topology)
     ranks = [traffic(each, 1) for each in schedule]
     machines = [traffic(each, ranks_per_machine) for each in schedule]

@@ -53,19 +53,38 @@ def load(
     """Read a topology from a file.
 
     The file may be an edge list, a matrix (text, .npy or Matrix Market), GraphML, GML, DOT or
-    node-link JSON. Nodes become ranks in the order of their ids: 3, 10, 42, or node2, node10.
+    node-link JSON. An edge ``u v`` means that u sends to v, and row i of a matrix holds the
+    weights that rank i gives. Nodes become ranks in the natural order of their IDs, such as 3, 10,
+    42, or node2, node10.
+
+    A file without weights gets "metropolis" weights, or "uniform" weights if a link goes only one
+    way. Numbers that the file calls a delay, a distance or a capacity are not used as weights.
 
     Args:
-        path: The file, of at most 32 MB.
-        n: The number of nodes that it must have.
-        weights: A rule of `weighted` to use in place of the file's numbers, or "given" to take
-            them unchecked. Without weights in the file it is "metropolis", or for one-way links
-            "uniform". Numbers that the file calls a delay, a distance or a capacity are no weights.
-        directed: False makes every link go both ways. True reads each line of an edge list as one
-            direction. By default the file decides.
+        path: The path of the file, which may be at most 32 MB long.
+        n: The number of nodes that the file must have. By default, any number is accepted.
+        weights: A rule of `weighted` to use in place of the file's numbers, or "given" to use
+            those numbers without checking their sums.
+        directed: If False, every link goes both ways. If True, each line of an edge list is read
+            as one direction. By default, the file decides.
 
     Returns:
-        The schedule. Its `labels` are the nodes' names in the file, unless those are the ranks.
+        A `Schedule`. Its ``labels`` are the names of the nodes in the file, or None if those
+        names are just the ranks.
+
+    Raises:
+        FileNotFoundError: The file does not exist.
+        ValueError: The file is malformed or too large, has invalid weights, or does not have
+            ``n`` nodes.
+
+    Example:
+        >>> with open("lab.edges", "w") as file:
+        ...     print("hub node1", "hub node2", "hub node10", sep="\\n", file=file)
+        >>> schedule = bf.topology.load("lab.edges", directed=False)
+        >>> schedule.labels
+        ('hub', 'node1', 'node2', 'node10')
+        >>> schedule[0].weights(1)
+        (0.75, {0: 0.25})
     """
     file = Path(path).expanduser()
     try:
@@ -91,7 +110,28 @@ def load(
 
 
 def save(topology: Any, path: PathLike) -> None:
-    """As .json or .npy; or if it has one round, also as .csv, .tsv, .txt, .edges or .graphml."""
+    """Write a topology to a file that `load` can read.
+
+    The suffix of the path selects the format. Any schedule can be saved as .json or .npy. A
+    schedule of one round can also be saved as a matrix (.csv, .tsv or .txt), as an edge list
+    (.edges) or as .graphml. Only .json and .graphml keep the labels of the nodes.
+
+    Args:
+        topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
+        path: The path to write to. Missing folders are created, and an existing file is replaced.
+
+    Raises:
+        ValueError: The suffix is unknown, the format cannot hold several rounds, or the file
+            would be too large for `load`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> bf.topology.save(bf.topology.build("directed_ring", 3), "ring.csv")
+        >>> print(Path("ring.csv").read_text(), end="")
+        0.5,0.0,0.5
+        0.5,0.5,0.0
+        0.0,0.5,0.5
+    """
     schedule, file = as_schedule(topology), Path(path).expanduser()
     suffix, stream = file.suffix.lower(), io.BytesIO()
     if suffix not in (".json", ".npy", ".graphml", *_EDGE_LISTS, *_MATRICES):

@@ -13,32 +13,110 @@ from bluefog_lite.topology.schedule import DiGraph, Graph, Round, weighted_graph
 
 
 def ExponentialTwoGraph(size: int) -> DiGraph:
-    """Each rank sends to those 1, 2, 4, … above it."""
+    """Return the graph in which rank i sends to the ranks i + 1, i + 2, i + 4, and so on.
+
+    The offsets are the powers of two below ``size``, and ranks wrap around modulo ``size``. Each
+    rank gives equal weights to itself and its in-neighbors. This is the default topology.
+
+    Args:
+        size: The number of ranks.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops. The edge u→v means that u sends to v.
+
+    Example:
+        >>> bf.GetSendWeights(bf.ExponentialTwoGraph(8), 0)
+        (0.25, {1: 0.25, 2: 0.25, 4: 0.25})
+    """
     return ExponentialGraph(size, base=2)
 
 
 def ExponentialGraph(size: int, base: int = 2) -> DiGraph:
-    """Each rank sends to those that are a power of `base` above it."""
+    """Return the graph in which rank i sends to the ranks i + 1, i + base, i + base², and so on.
+
+    The offsets are the powers of ``base`` below ``size``, and ranks wrap around modulo ``size``.
+    Each rank gives equal weights to itself and its in-neighbors.
+
+    Args:
+        size: The number of ranks.
+        base: The base of the offsets, which is at least 2.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops. The edge u→v means that u sends to v.
+
+    Example:
+        >>> bf.GetSendWeights(bf.ExponentialGraph(12, base=3), 0)
+        (0.25, {1: 0.25, 3: 0.25, 9: 0.25})
+    """
     size, base = whole_number("size", size, 1), whole_number("base", base, 2)
     return weighted_graph(size, families.exponential(size, base))
 
 
 def SymmetricExponentialGraph(size: int, base: int = 4) -> DiGraph:
-    """Links the ranks whose distance, the short way round, is a power of `base`."""
+    """Return the graph that links two ranks if their distance on a ring is a power of ``base``.
+
+    The distance is measured the shorter way around the ring, and every link goes both ways. Each
+    rank gives equal weights to itself and its neighbors.
+
+    Args:
+        size: The number of ranks.
+        base: The base of the distances, which is at least 2.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops.
+
+    Example:
+        >>> bf.GetSendWeights(bf.SymmetricExponentialGraph(12), 0)
+        (0.2, {1: 0.2, 4: 0.2, 8: 0.2, 11: 0.2})
+    """
     size, base = whole_number("size", size, 1), whole_number("base", base, 2)
     distances = families.powers_below(size // 2 + 1, base)
     return weighted_graph(size, families.circulant(size, distances + [-d for d in distances]))
 
 
 def RingGraph(size: int, connect_style: int = 0) -> DiGraph:
-    """A ring. Style 0 sends both ways, 1 to rank − 1, and 2 to rank + 1."""
+    """Return a ring in which each rank gives equal weights to itself and its in-neighbors.
+
+    Args:
+        size: The number of ranks.
+        connect_style: The direction of the links. With 0, rank i sends to both i − 1 and i + 1.
+            With 1, it sends only to i − 1, and with 2, only to i + 1.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops. The edge u→v means that u sends to v.
+
+    Example:
+        >>> sorted(bf.RingGraph(5).successors(0))
+        [0, 1, 4]
+        >>> bf.GetSendWeights(bf.RingGraph(5, connect_style=2), 0)
+        (0.5, {1: 0.5})
+    """
     size = whole_number("size", size, 1)
     offsets = ([-1, 1], [-1], [1])[whole_number("connect_style", connect_style, 0, 2)]
     return weighted_graph(size, families.circulant(size, offsets))
 
 
 def MeshGrid2DGraph(size: int, shape: Sequence[int] | None = None) -> DiGraph:
-    """A grid, numbered row by row, with Metropolis weights; as square as can be by default."""
+    """Return a two-dimensional grid with Metropolis weights.
+
+    The ranks are numbered row by row, and the grid does not wrap around. Each link goes both ways
+    and has the weight 1 / (1 + the larger degree of its two ends). Each rank gives the remaining
+    weight to itself. To use these weights, pass ``is_weighted=True`` to `set_topology`.
+
+    Args:
+        size: The number of ranks.
+        shape: The numbers of rows and columns. By default, the grid is as square as possible.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops.
+
+    Raises:
+        ValueError: ``shape`` is not a pair whose product is ``size``.
+
+    Example:
+        >>> bf.GetRecvWeights(bf.MeshGrid2DGraph(9), 0)  # A corner of a 3 × 3 grid.
+        (0.5, {1: 0.25, 3: 0.25})
+    """
     size = whole_number("size", size, 1)
     if shape is None:
         shape = families.squarest_shape(size)
@@ -49,30 +127,104 @@ def MeshGrid2DGraph(size: int, shape: Sequence[int] | None = None) -> DiGraph:
 
 
 def StarGraph(size: int, center_rank: int = 0) -> DiGraph:
-    """Links each rank with the center, by the weight 1/size."""
+    """Return the graph that links one central rank with every other rank.
+
+    Each link goes both ways and has the weight 1 / size. Each rank gives the remaining weight to
+    itself. Pass ``is_weighted=True`` to `set_topology`, because plain averaging on a star does not
+    preserve the mean over the ranks.
+
+    Args:
+        size: The number of ranks.
+        center_rank: The rank at the center.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops.
+
+    Example:
+        >>> star = bf.StarGraph(4)
+        >>> bf.GetRecvWeights(star, 0)
+        (0.25, {1: 0.25, 2: 0.25, 3: 0.25})
+        >>> bf.GetRecvWeights(star, 1)
+        (0.75, {0: 0.25})
+    """
     size = whole_number("size", size, 1)
     center = whole_number("center_rank", center_rank, 0, size - 1)
     return weighted_graph(size, families.star(size, center))
 
 
 def FullyConnectedGraph(size: int) -> DiGraph:
-    """Every rank sends to every other."""
+    """Return the graph in which every rank sends to every other rank.
+
+    All weights are 1 / size, so one round of averaging gives the exact mean.
+
+    Args:
+        size: The number of ranks.
+
+    Returns:
+        A weighted ``networkx.DiGraph`` with self-loops.
+
+    Example:
+        >>> bf.GetRecvWeights(bf.FullyConnectedGraph(4), 0)
+        (0.25, {1: 0.25, 2: 0.25, 3: 0.25})
+    """
     size = whole_number("size", size, 1)
     return weighted_graph(size, families.circulant(size, range(size)))
 
 
 def GetRecvWeights(topo: Graph, rank: int) -> tuple[float, dict[int, float]]:
-    """The self weight of `rank`, and the weight that it gives each in-neighbor."""
+    """Return the weights that a rank gives to itself and to its in-neighbors.
+
+    Args:
+        topo: A networkx graph whose nodes are the ranks. An edge without a weight has weight 1.
+        rank: The receiving rank.
+
+    Returns:
+        A pair of the self weight, which is 0 without a self-loop, and a dict that maps each
+        in-neighbor to the weight that ``rank`` gives to that neighbor.
+
+    Example:
+        >>> bf.GetRecvWeights(bf.ExponentialTwoGraph(8), 0)
+        (0.25, {4: 0.25, 6: 0.25, 7: 0.25})
+    """
     return _split_self_loop(getattr(topo, "pred", topo.adj), rank)
 
 
 def GetSendWeights(topo: Graph, rank: int) -> tuple[float, dict[int, float]]:
-    """The self weight of `rank`, and the weight that each out-neighbor gives it."""
+    """Return the weights that a rank is given by itself and by its out-neighbors.
+
+    Args:
+        topo: A networkx graph whose nodes are the ranks. An edge without a weight has weight 1.
+        rank: The sending rank.
+
+    Returns:
+        A pair of the self weight, which is 0 without a self-loop, and a dict that maps each
+        out-neighbor to the weight that this neighbor gives to ``rank``.
+
+    Example:
+        >>> bf.GetSendWeights(bf.ExponentialTwoGraph(8), 0)
+        (0.25, {1: 0.25, 2: 0.25, 4: 0.25})
+    """
     return _split_self_loop(topo.adj, rank)
 
 
 def IsTopologyEquivalent(topo1: Graph | None, topo2: Graph | None) -> bool:
-    """Whether the two weight matrices are equal. This is not a test for isomorphism."""
+    """Return whether two graphs have the same weight matrix.
+
+    This is not a test for isomorphism: the same ranks must be linked, with exactly equal weights.
+
+    Args:
+        topo1: A networkx graph, or None.
+        topo2: The networkx graph to compare with, or None.
+
+    Returns:
+        True if the weight matrices are equal. The result is False if either argument is None.
+
+    Example:
+        >>> bf.IsTopologyEquivalent(bf.RingGraph(3), bf.FullyConnectedGraph(3))
+        True
+        >>> bf.IsTopologyEquivalent(bf.StarGraph(4), bf.StarGraph(4, center_rank=1))
+        False
+    """
     if topo1 is None or topo2 is None or len(topo1) != len(topo2):
         return False
     first, second = ([e for e in Round.from_graph(g).edges() if e[2]] for g in (topo1, topo2))
@@ -80,7 +232,18 @@ def IsTopologyEquivalent(topo1: Graph | None, topo2: Graph | None) -> bool:
 
 
 def IsRegularGraph(topo: Graph) -> bool:
-    """Whether in-degree plus out-degree is the same at every rank."""
+    """Return whether all ranks of a graph have the same degree.
+
+    Args:
+        topo: A networkx graph.
+
+    Returns:
+        True if the sum of the in-degree and the out-degree is the same at every rank.
+
+    Example:
+        >>> bf.IsRegularGraph(bf.RingGraph(4)), bf.IsRegularGraph(bf.StarGraph(4))
+        (True, False)
+    """
     return len({degree for _, degree in topo.degree}) <= 1
 
 

@@ -108,15 +108,46 @@ default_seed: Callable[[], int] = int
 
 
 def names() -> list[str]:
-    """The names that `build` takes. So it does base5, base6 and so on."""
+    """Return the names of the built-in topologies, which `build` and `set_topology` accept.
+
+    "base5", "base6" and so on are accepted too, although they are not listed. The command
+    ``bluefog topology list`` describes each name.
+
+    Returns:
+        A new list of the names.
+
+    Example:
+        >>> [name for name in bf.topology.names() if "ring" in name]
+        ['ring', 'directed_ring', 'one_peer_ring']
+    """
     return list(FAMILIES)
 
 
 def build(name: str | os.PathLike[str], n: int, seed: int | None = None) -> Schedule:
-    """The schedule of that name on n ranks, or the one in that file.
+    """Build the schedule of a named topology, or read a schedule from a file.
 
-    Some names take a parameter, as in "random_regular:6". Random ones are drawn from `seed`: by
-    default the job's, or outside a job 0.
+    Every built-in topology works for any number of ranks and preserves the mean over the ranks.
+
+    Args:
+        name: A name from `names`, or the path of a file that `load` reads. Some names take a
+            parameter after a colon, as in "random_regular:6".
+        n: The number of ranks.
+        seed: The seed from which a random topology is drawn. The default is the seed of the job,
+            or 0 outside a job.
+
+    Returns:
+        A `Schedule` for ``n`` ranks.
+
+    Raises:
+        ValueError: The name is unknown, its parameter is invalid, or the file does not have ``n``
+            nodes.
+
+    Example:
+        >>> schedule = bf.topology.build("one_peer_exponential", 8)
+        >>> schedule
+        Schedule(name='one_peer_exponential', size=8, period=3)
+        >>> [each.destinations(0) for each in schedule]
+        [[1], [2], [4]]
     """
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"a topology's name must be a string, not {type(name).__name__}")

@@ -30,7 +30,29 @@ class WrongSizeError(TypeError, ValueError):
 
 
 class Round:
-    """One mixing matrix, stored by its edges. Repeated edges add up."""
+    """The sparse mixing matrix W of one round of gossip.
+
+    With row i of X on rank i, a round computes X ← WX, so ``W[i, j]`` is the weight that rank i
+    gives to rank j. The matrix is stored as a list of edges.
+
+    Args:
+        size: The number of ranks.
+        edges: Tuples of ``(sender, receiver, weight)``. A self-loop holds the weight that a rank
+            gives to itself. The weights of repeated edges are added.
+
+    Attributes:
+        size: The number of ranks.
+
+    Raises:
+        ValueError: An edge names a rank that does not exist, or its weight is not finite.
+
+    Example:
+        >>> mixing = bf.topology.Round(2, [(0, 0, 1.0), (0, 1, 0.25), (1, 1, 0.75)])
+        >>> mixing.matrix().tolist()
+        [[1.0, 0.0], [0.25, 0.75]]
+        >>> mixing.weights(1)
+        (0.75, {0: 0.25})
+    """
 
     def __init__(self, size: int, edges: Iterable[Edge]) -> None:
         table = np.fromiter(edges, dtype=[("from", np.int64), ("to", np.int64), ("w", np.float64)])
@@ -46,7 +68,19 @@ class Round:
 
     @classmethod
     def from_graph(cls, graph: Graph, weighted: bool = True) -> Round:
-        """The graph's own weights (1 where it has none), or else the plain mean at each rank."""
+        """Create a round from a networkx graph.
+
+        Nodes become ranks in sorted order, or in the graph's order if they cannot be sorted.
+
+        Args:
+            graph: A graph in which the edge u→v means that u sends to v. An undirected edge goes
+                both ways.
+            weighted: Whether to use the graph's weights, with 1 for an edge that has none. If
+                False, each rank takes the plain mean of itself and its in-neighbors.
+
+        Returns:
+            The new round.
+        """
         rank = _number_nodes(graph)
         edges = graph.to_directed(as_view=True).edges(data="weight", default=1.0)
         if weighted:
@@ -58,7 +92,14 @@ class Round:
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike) -> Round:
-        """From W itself: row i holds the weights that rank i gives."""
+        """Create a round from a dense mixing matrix.
+
+        Args:
+            matrix: The square matrix W, whose row i holds the weights that rank i gives.
+
+        Returns:
+            The new round, with an edge for each nonzero entry.
+        """
         dense = np.asarray(matrix, dtype=np.float64)
         if dense.ndim != 2 or dense.shape[0] != dense.shape[1]:
             raise ValueError(f"a mixing matrix must be square, but its shape is {dense.shape}")
@@ -66,38 +107,55 @@ class Round:
         return cls(len(dense), zip(columns, rows, dense[rows, columns], strict=True))
 
     def edges(self) -> Iterator[Edge]:
-        """Each (sender, receiver, weight), self loops included."""
+        """Return an iterator over all ``(sender, receiver, weight)``, including self-loops."""
         columns = self._senders.tolist(), self._receivers.tolist(), self._weights.tolist()
         return zip(*columns, strict=True)
 
     def arrays(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[Any]]:
-        """The same as three arrays, which must not be changed."""
+        """Return the senders, receivers and weights of the edges as three NumPy arrays.
+
+        The arrays are not copies, and must not be modified.
+        """
         return self._senders, self._receivers, self._weights
 
     def weights(self, rank: int) -> tuple[float, dict[int, float]]:
-        """The weight that `rank` gives itself, and those that it gives its sources."""
+        """Return the weights that a rank gives to itself and to its in-neighbors.
+
+        Args:
+            rank: The receiving rank.
+
+        Returns:
+            A pair of the self weight and a dict that maps each in-neighbor to its weight.
+        """
         row = slice(*np.searchsorted(self._receivers, [rank, rank + 1]))
         sources = dict(zip(self._senders[row].tolist(), self._weights[row].tolist(), strict=True))
         return sources.pop(rank, 0.0), sources
 
     def destinations(self, rank: int) -> list[int]:
-        """The other ranks that `rank` sends to, ascending."""
+        """Return the ranks that a rank sends to.
+
+        Args:
+            rank: The sending rank.
+
+        Returns:
+            The out-neighbors in ascending order, without ``rank`` itself.
+        """
         senders, receivers = self._by_sender
         column = slice(*np.searchsorted(senders, [rank, rank + 1]))
         return [peer for peer in receivers[column].tolist() if peer != rank]
 
     def matrix(self) -> NDArray[np.float64]:
-        """W as a dense array."""
+        """Return the mixing matrix W as a dense NumPy array."""
         dense = np.zeros((self.size, self.size))
         dense[self._receivers, self._senders] = self._weights
         return dense
 
     def graph(self) -> DiGraph:
-        """The round as a new weighted graph."""
+        """Return the round as a new weighted ``networkx.DiGraph``."""
         return weighted_graph(self.size, self.edges())
 
     def keeps_mean(self) -> bool:
-        """Whether every column of W sums to 1."""
+        """Return whether the round preserves the mean, that is, every column of W sums to 1."""
         sums = np.bincount(self._senders, self._weights, self.size)
         return bool(np.allclose(sums, 1.0, rtol=0.0, atol=1e-6))
 
@@ -108,10 +166,38 @@ class Round:
 
 
 class Schedule(Sequence[Round]):
-    """Mixing rounds that repeat for ever. `len` is the period; a fixed graph has period 1.
+    """A topology as a sequence of mixing rounds that repeats forever.
 
-    Each round is given as a weighted networkx graph, a matrix W or a `Round`. `labels[rank]` is
-    the name of that rank's node, as a topology file gave it; without names, `labels` is None.
+    ``len(schedule)`` is the period, and ``schedule[t]`` is the `Round` t of the first period. A
+    fixed graph has period 1. To use a schedule, pass it to `set_topology`, and pass the number of
+    the round to each call, as in ``neighbor_allreduce(x, round=t)``.
+
+    Args:
+        rounds: The rounds of one period. Each is a weighted networkx graph, a `Round`, or a
+            matrix W whose row i holds the weights that rank i gives.
+        name: A name to display for the schedule.
+        labels: A name for the node of each rank.
+
+    Attributes:
+        size: The number of ranks.
+        name: The name of the schedule.
+        labels: The node names by rank, such as those from a topology file, or None if the nodes
+            have no names.
+
+    Raises:
+        ValueError: There are no rounds, the rounds differ in size, or the number of labels is not
+            the number of ranks.
+
+    Example:
+        >>> first = [[0.5, 0.5, 0], [0.5, 0.5, 0], [0, 0, 1]]  # Ranks 0 and 1 average.
+        >>> second = [[1, 0, 0], [0, 0.5, 0.5], [0, 0.5, 0.5]]  # Ranks 1 and 2 average.
+        >>> schedule = bf.Schedule([first, second])
+        >>> len(schedule), schedule.size
+        (2, 3)
+        >>> [each.destinations(1) for each in schedule]
+        [[0], [2]]
+        >>> schedule.keeps_mean(), schedule.is_connected()
+        (True, True)
     """
 
     labels: tuple[str, ...] | None = None
@@ -151,22 +237,37 @@ class Schedule(Sequence[Round]):
         return f"Schedule(name={self.name!r}, size={self.size}, period={len(self)})"
 
     def matrix(self, t: int = 0) -> NDArray[np.float64]:
-        """W of round t, for any t: row i holds the weights that rank i gives."""
+        """Return the mixing matrix W of a round.
+
+        Args:
+            t: The number of the round, taken modulo the period.
+
+        Returns:
+            A dense NumPy array whose row i holds the weights that rank i gives.
+        """
         return self[operator.index(t) % len(self)].matrix()
 
     def graph(self, t: int | None = None) -> DiGraph:
-        """Round t as a graph; without t, every edge of the period with its mean weight."""
+        """Return one round, or the whole period, as a graph.
+
+        Args:
+            t: The number of the round, taken modulo the period. By default, the graph has the
+                edges of all rounds, with their mean weights over the period.
+
+        Returns:
+            A new weighted ``networkx.DiGraph`` in which the edge u→v means that u sends to v.
+        """
         if t is not None:
             return self[operator.index(t) % len(self)].graph()
         edges = ((u, v, w / len(self)) for each in self for u, v, w in each.edges())
         return Round(self.size, edges).graph()
 
     def keeps_mean(self) -> bool:
-        """Whether every round leaves the mean over the ranks as it was."""
+        """Return whether every round preserves the mean over the ranks."""
         return all(each.keeps_mean() for each in self)
 
     def is_connected(self) -> bool:
-        """Whether every rank's value reaches every other, in however many periods."""
+        """Return whether each rank's value reaches every other rank, given enough periods."""
         return self._is_connected
 
     @cached_property

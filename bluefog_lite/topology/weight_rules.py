@@ -55,13 +55,37 @@ def weighted_round(size: int, links: Links, rule: str) -> Round:
 
 
 def weighted(graph: Graph | Schedule, rule: str = "metropolis") -> Schedule:
-    """The same links, with new weights.
+    """Return a schedule with the same links as a topology, and new weights from a rule.
+
+    The rules are:
+
+    - "uniform": Each rank takes the plain mean of itself and its in-neighbors.
+    - "column_stochastic": Each rank splits its value evenly among itself and its out-neighbors,
+      as push-sum requires.
+    - "metropolis": Each link has the weight 1 / (1 + the larger degree of its two ends).
+    - "laplacian": All links have the weight 1 / (1 + the largest degree in the graph).
+
+    With the last two rules, each rank gives the remaining weight to itself, and the mixing matrix
+    is doubly stochastic.
 
     Args:
-        graph: A networkx graph, or a schedule, whose rounds are weighted one by one.
-        rule: "uniform": each rank takes the plain mean. "column_stochastic": each splits its value
-            evenly, as push-sum needs. "metropolis": 1/(1 + the larger degree) on each link.
-            "laplacian": 1/(1 + the largest degree) on all. The last two are doubly stochastic.
+        graph: A networkx graph, or a schedule, whose rounds are weighted separately.
+        rule: The name of the rule.
+
+    Returns:
+        A `Schedule` with the new weights.
+
+    Raises:
+        ValueError: The rule is unknown, or it is "metropolis" or "laplacian" and a link goes only
+            one way.
+
+    Example:
+        >>> import networkx as nx
+        >>> star = nx.star_graph(3)
+        >>> bf.topology.weighted(star, "metropolis")[0].weights(1)
+        (0.75, {0: 0.25})
+        >>> bf.topology.weighted(star, "uniform")[0].weights(1)
+        (0.5, {0: 0.5})
     """
     rounds = graph if isinstance(graph, Schedule) else [Round.from_graph(graph, weighted=False)]
     reweighted = [weighted_round(each.size, links_of(each), rule) for each in rounds]
@@ -69,7 +93,29 @@ def weighted(graph: Graph | Schedule, rule: str = "metropolis") -> Schedule:
 
 
 def two_level(within: Graph | Schedule, between: Graph | Schedule) -> Schedule:
-    """W_between ⊗ W_within, for machines that hold runs of as many ranks as `within` has."""
+    """Combine a topology within machines and a topology between machines.
+
+    The mixing matrix of each round is the Kronecker product W_between ⊗ W_within. Each machine
+    holds as many consecutive ranks as ``within`` has nodes. On a graph without weights, each node
+    takes the plain mean of itself and its in-neighbors.
+
+    Args:
+        within: The graph or schedule for the ranks of one machine.
+        between: The graph or schedule for the machines.
+
+    Returns:
+        A `Schedule` whose size is the product of the two sizes, and whose period is the least
+        common multiple of the two periods.
+
+    Example:
+        >>> within = bf.topology.build("full", 2)
+        >>> between = bf.topology.build("directed_ring", 3)
+        >>> schedule = bf.topology.two_level(within, between)
+        >>> schedule.size
+        6
+        >>> schedule[0].weights(0)
+        (0.25, {1: 0.25, 4: 0.25, 5: 0.25})
+    """
     inner, outer = as_schedule(within), as_schedule(between)
     width = inner.size
 
