@@ -222,7 +222,9 @@ class Wrapper(GradientSync):
         return None
 
     def _pull_route(self) -> Route:
-        raise ValueError("`pull` cannot be used with hierarchical or global_average_every")
+        raise ValueError(
+            "`pull` cannot be used with hierarchical, global_average_every or compression"
+        )
 
     def _make_way(self) -> None:
         """For a newer wrapper of the same parameters. If synchronous, this one still works."""
