@@ -10,9 +10,9 @@ import torch
 
 from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.engine.reentry import guarded, guarded_block
-from bluefog_lite.errors import BluefogError
-from bluefog_lite.ops.allreduce import allreduce
+from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.ops.snapshots import Buckets, Correction, Void
+from bluefog_lite.optim.agreement import gather_rows
 from bluefog_lite.optim.gradient_sync import Closure, GradientSync
 from bluefog_lite.optim.gradients import GradientAverager
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
@@ -378,8 +378,16 @@ class Wrapper(GradientSync):
     def _before_checkpoint(self, is_loading: bool) -> None:
         """All ranks call it. Afterwards nothing of the models that they have now is in flight."""
         self._settle(consume=True)
-        mine = torch.tensor([bool(self._started), bool(self._failure)], device="cpu")
-        have_started, have_failed = allreduce(mine.long(), average=False).tolist()
+        rows = gather_rows([bool(self._started), bool(self._failure), self._counters["rounds"]])
+        have_started, have_failed, last_round = map(max, zip(*rows.values(), strict=True))
+        behind = [rank for rank, (began, _, round) in rows.items() if began and round < last_round]
+        if behind and self._mailboxes is None and not is_loading:
+            # Small messages need no answer, so the peers were able to finish that round alone.
+            raise MismatchError(
+                f"save_checkpoint: the ranks {behind} have begun a step that the others have "
+                "finished. If ranks have different numbers of batches, or skip some, put the "
+                "training loop in `with optimizer.join():`."
+            )
         if is_loading and have_started:
             started, self._started = self._started or self._start(self._parameters()), None
             for correction in started:

@@ -165,3 +165,18 @@ def test_peers_learn_of_an_interrupt_while_a_rank_writes(tmp_path):
         bf.save_checkpoint(tmp_path, model, optimizer)
 
     bf.simulate(main, 2)
+
+
+def test_a_round_that_only_some_ranks_have_finished_is_not_saved(tmp_path):
+    def main():
+        model, optimizer = trained()
+        model(torch.ones(3).double()).sum().backward()
+        if bf.rank() == 0:
+            optimizer.step()
+        with pytest.raises(bf.MismatchError, match=r"ranks \[1\] have begun.*optimizer.join"):
+            bf.save_checkpoint(tmp_path, model, optimizer)
+        if bf.rank() == 1:
+            optimizer.step()
+        bf.save_checkpoint(tmp_path, model, optimizer)
+
+    bf.simulate(main, 2)
