@@ -25,8 +25,8 @@ from torch.utils._pytree import tree_map
 
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
-from bluefog_lite.ops.allgather import allgather
 from bluefog_lite.ops.allreduce import allreduce
+from bluefog_lite.ops.host_gather import allgather_bytes
 from bluefog_lite.ops.parameters import WRAPPER_KEY
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.wrapper import Wrapper
@@ -157,7 +157,7 @@ def _is_committed(folder: Path, subfolder: str) -> bool:
 
 def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | None:
     """Run one stage of a save. If it fails on any rank, return an error to raise on every rank."""
-    error, report = None, b""
+    error, report = None, None
     try:
         action()
     except Exception as raised:
@@ -167,12 +167,12 @@ def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | N
         number = cause.errno if isinstance(cause, OSError) else None
         text = f"{type(raised).__name__}: {raised}" if number is None else os.strerror(number)
         where = f"rank {current().rank} on {socket.gethostname()}"
-        report = json.dumps([number, f"{where} ({text})"]).encode() + b"\n"
+        report = [number, f"{where} ({text})"]
     except BaseException:
-        with Call(_NAME):  # this tells the peers, without waiting for them
+        with Call(among=_NAME):  # this tells the peers, without waiting for them
             raise
-    reports = allgather(torch.tensor(list(report), dtype=torch.uint8, device="cpu"), name=_NAME)
-    failures = [json.loads(line) for line in reports.numpy().tobytes().splitlines()]
+    reports = map(json.loads, allgather_bytes(json.dumps(report).encode(), _NAME))
+    failures = [each for each in reports if each is not None]
     if not failures:
         return None
     number, places = failures[0][0], ", ".join(place for _, place in failures[:_MOST_RANKS_NAMED])
