@@ -8,7 +8,7 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-MODULES = ["compute._kernel", "transport._ring", "engine._shortcut", "runtime.membership._pulse"]
+MODULES = ["compute._kernel", "transport._ring", "engine._fast_path", "membership._heartbeat"]
 
 setup(
     ext_modules=[

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from harness import print_table, report, run_job, verdict
 
-JOBS = {
+NETWORK_BACKENDS = {
     "shared memory": ([], "1"),
     "MPI": ([], "0"),
     "gloo, going on after failures": (["--on-failure", "continue"], "0"),
@@ -90,9 +90,9 @@ def main(minutes: float) -> None:
         return run_job(bfrun, __file__, "--minutes", str(minutes), BLUEFOG_SHARED_MEMORY=shared)
 
     with ThreadPoolExecutor() as threads:
-        results = threads.map(run, *zip(*JOBS.values(), strict=True))
+        results = threads.map(run, *zip(*NETWORK_BACKENDS.values(), strict=True))
     rows = []
-    for name, result in zip(JOBS, results, strict=True):
+    for name, result in zip(NETWORK_BACKENDS, results, strict=True):
         (bytes_before, *before), (bytes_after, *after) = result["early"], result["late"]
         is_flat = bytes_after - bytes_before < 10e6 and after <= before
         counts = [f"{a:.0f} → {b:.0f}" for a, b in zip(before, after, strict=True)]

@@ -92,7 +92,6 @@ from bluefog_lite.optim.rules.push_diging import PushDIGing
 from bluefog_lite.optim.rules.push_sum import PushSum
 from bluefog_lite.optim.rules.quasi_global_momentum import QuasiGlobalMomentum
 from bluefog_lite.runtime.barrier import barrier
-from bluefog_lite.runtime.faults import Fault
 from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
 from bluefog_lite.runtime.neighbors import (
     in_neighbor_machine_ranks,
@@ -127,13 +126,14 @@ from bluefog_lite.runtime.ranks import (
     suspend,
     unified_mpi_window_model_supported,
 )
-from bluefog_lite.runtime.simulation import simulate
 from bluefog_lite.runtime.stats import stats
 from bluefog_lite.runtime.timeline import (
     timeline_context,
     timeline_end_activity,
     timeline_start_activity,
 )
+from bluefog_lite.simulation.faults import Fault
+from bluefog_lite.simulation.simulator import simulate
 from bluefog_lite.topology import (
     ExponentialGraph,
     ExponentialTwoGraph,

@@ -9,8 +9,8 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite.compute.buffer import EMPTY
 from bluefog_lite.optim.combinations import RULES
-from bluefog_lite.runtime.backends import JOBS
-from bluefog_lite.runtime.job import Job
+from bluefog_lite.runtime.backends import NETWORK_BACKENDS
+from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.topology import families
 from bluefog_lite.topology.named import FAMILIES, Family
 from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Transport
@@ -44,12 +44,12 @@ class Datagrams(Transport):
         self.socket.close()
 
 
-class DatagramJob(Job):
+class DatagramJob(NetworkBackend):
     def __init__(self, rank, size, address):
         self.transport = Datagrams(rank)
 
     def connect(self, meeting, timeout):
-        cards = meeting.exchange_cards({"at": self.transport.socket.getsockname().hex()}, timeout)
+        cards = meeting.exchange({"at": self.transport.socket.getsockname().hex()}, timeout)
         self.transport.addresses = [bytes.fromhex(card["at"]) for card in cards]
         return self.transport
 
@@ -66,7 +66,7 @@ def register(rank):
         "to the rank two above", lambda n, *_: [bf.topology.Round(n, families.circulant(n, [2]))]
     )
     RULES["mix_twice"] = MixTwice
-    JOBS["datagrams"] = f"{__name__}:DatagramJob"
+    NETWORK_BACKENDS["datagrams"] = f"{__name__}:DatagramJob"
 
 
 def one_step():

@@ -13,7 +13,7 @@ from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.link import Link
-from bluefog_lite.engine.parcels import PARCEL_TYPES
+from bluefog_lite.engine.messages import MESSAGE_TYPES
 from bluefog_lite.transport.base import Nowhere
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import mutations
@@ -98,10 +98,10 @@ def test_frames(good):
         link.lend(Buffer(memoryview(bytearray(64))), 1)
         link.receive_piece(1, Buffer(memoryview(bytearray(16))), lambda: None, None)
         try:
-            if frame[0] not in PARCEL_TYPES:
+            if frame[0] not in MESSAGE_TYPES:
                 link.handle(frame)
-            elif (parcel := PARCEL_TYPES[frame[0]](link, frame)).is_inline:
-                assert len(parcel.peek()) == parcel.nbytes
+            elif (message := MESSAGE_TYPES[frame[0]](link, frame)).is_inline:
+                assert len(message.peek()) == message.nbytes
         except bf.BluefogError as error:
             assert "rank 3 sent a corrupt frame" in str(error)
             return False

@@ -20,7 +20,7 @@ from bluefog_lite.cli.remote import over_ssh
 from bluefog_lite.cli.shim import shim_command
 from bluefog_lite.cli.stopping import DEFAULT_GRACE_PERIOD, Process
 from bluefog_lite.cli.supervisor import supervise
-from bluefog_lite.runtime.backends import JOBS, backend_names
+from bluefog_lite.runtime.backends import NETWORK_BACKENDS, backend_names
 
 # An outer launcher's word on this process, which is not true of the ranks.
 _OUTER_PLACES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
@@ -102,7 +102,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
             raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
         if (arguments.min_ranks or 1) > arguments.num_proc:
             raise ValueError("--min-ranks is more than -np")
-    elif hosts or backend not in JOBS:
+    elif hosts or backend not in NETWORK_BACKENDS:
         program = find_mpiexec(arguments.prefix)
         if program and (hosts or backend == "mpi" or has_mpi_library()):
             return [over_mpiexec(Process(shim, environment), program, arguments, hosts)]
@@ -129,15 +129,15 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
 
 
 def _serve_store(hosts: Hosts, interfaces: str, undo: ExitStack) -> str:
+    from bluefog_lite.rendezvous.torch_stores import TcpStore
     from bluefog_lite.runtime.hardware import address_of, outward_address  # they load torch
-    from bluefog_lite.runtime.rendezvous.torch_boards import TcpBoard
 
     other = next(host for host in hosts if not _is_here(host))
     named = (address_of(name.strip()) for name in interfaces.split(",") if name)
     address = next(filter(None, named), None) or outward_address(other.rpartition("@")[2])
     if address is None:
         raise ValueError(f"{other} cannot reach this host: name a --network-interface")
-    board = TcpBoard(address, 0, is_host=False)
+    board = TcpStore(address, 0, is_host=False)
     undo.callback(board.close)
     return board.serve()
 

@@ -14,12 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bluefog_lite.runtime.rendezvous.boards import host_and_port
-    from bluefog_lite.runtime.rendezvous.torch_boards import TcpBoard
+    from bluefog_lite.rendezvous.stores import host_and_port
+    from bluefog_lite.rendezvous.torch_stores import TcpStore
 
     if not arguments.url.startswith("tcp://"):
         raise ValueError("the store's address must be tcp://host:port")
-    board = TcpBoard(*host_and_port(arguments.url), is_host=False)
+    board = TcpStore(*host_and_port(arguments.url), is_host=False)
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell's `&` would have SIGINT ignored
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):

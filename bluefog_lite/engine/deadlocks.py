@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Refusal
+from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Rejection
 from bluefog_lite.engine.frames import Identity
 from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Operation
 
@@ -53,7 +53,7 @@ class DeadlockDetector:
     def handle(self, notice: dict[str, Any]) -> None:
         if notice["type"] == "deadlock":
             for identity in notice["on"].items():
-                self._engine.deliver(identity, Refusal(None, Failure.mismatch(notice["text"])))
+                self._engine.deliver(identity, Rejection(None, Failure.mismatch(notice["text"])))
             return
         for wait in self._prerequisites(tuple(notice["of"]), notice["step"], notice["need"]):
             if notice["origin"] == [self._engine.rank, *self._describe(wait)]:

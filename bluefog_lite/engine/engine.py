@@ -21,13 +21,13 @@ from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames
-from bluefog_lite.engine.failure import Failure, Refusal
+from bluefog_lite.engine.failure import Failure, Rejection
 from bluefog_lite.engine.frames import Identity
-from bluefog_lite.engine.link import Link, Loan
+from bluefog_lite.engine.link import Link, PendingSend
+from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.parcels import PARCEL_TYPES, Parcel
+from bluefog_lite.engine.recovery import Recovery
 from bluefog_lite.engine.stalls import StallMonitor
-from bluefog_lite.engine.survival import Survival
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.base import LONGEST_BODY
@@ -67,18 +67,18 @@ class Engine:
         self.counts: dict[str, int] = {}
         self.active: dict[Identity, Operation] = {}
         self.sent: OrderedDict[Identity, Sent] = OrderedDict()  # active, but left to the shortcut
-        self.early: dict[Identity, list[Parcel | Refusal]] = {}
+        self.early: dict[Identity, list[Message | Rejection]] = {}
         self.touched: dict[Operation, None] = {}  # those that may be able to advance
         self.urgent: set[Operation] = set()  # those that peers need this rank to keep driving
         self.history: deque[Record] = deque(maxlen=1024)
         self.loan_numbers = itertools.count(1)
         self.has_left = False
         self.error: ThreadError | None = None  # set for good, as messages may have been lost
-        self.serve: Callable[[Parcel], None] | None = None  # starts this rank's side of a request
+        self.serve: Callable[[Message], None] | None = None  # starts this rank's side of a request
         self.is_serving = False  # so requests may come at any time
         self.windowed: dict[str, torch.Tensor] = {}  # what peers may read at any time, by name
         self.make_operation: Callable[[Engine, Identity, Task], Operation] = Operation
-        self.survival: Survival | None = None  # if the job goes on after a rank is lost
+        self.recovery: Recovery | None = None  # if the job goes on after a rank is lost
         self.written_off: Container[int] = ()  # the ranks that it then does without
         self.stalls = StallMonitor(self)
         self.links: dict[int, Link] = {}
@@ -102,12 +102,12 @@ class Engine:
             return True
         return not any(map(self.router.is_local, peers))
 
-    def start(self, key: str, task: Task, lent: Sequence[Loan] | None = None) -> Operation:
+    def start(self, key: str, task: Task, lent: Sequence[PendingSend] | None = None) -> Operation:
         """`lent` says that the first messages have been sent already, with these loans."""
         self.counts[key] = count = self.counts.get(key, 0) + 1
         return self.launch(self.make_operation(self, (key, count), task), lent)
 
-    def launch(self, operation: Operation, lent: Sequence[Loan] | None = None) -> Operation:
+    def launch(self, operation: Operation, lent: Sequence[PendingSend] | None = None) -> Operation:
         self.active[operation.identity] = operation
         if len(operation.task.exchanges) > 1:
             self.urgent.add(operation)
@@ -144,9 +144,9 @@ class Engine:
                 continue
             if frame is None:
                 self.stalls.peer_lost(peer)
-            elif frame[0] in PARCEL_TYPES:
-                parcel = PARCEL_TYPES[frame[0]](self.link(peer), frame)
-                self.deliver(parcel.identity, parcel)
+            elif frame[0] in MESSAGE_TYPES:
+                message = MESSAGE_TYPES[frame[0]](self.link(peer), frame)
+                self.deliver(message.identity, message)
             elif frame[0] == frames.NOTICE:
                 self.stalls.handle(peer, json.loads(frame[1:]))
             elif frame[0] == frames.PULL:
@@ -171,7 +171,7 @@ class Engine:
             self.touched.update(touched)
             raise
 
-    def deliver(self, identity: Identity, mail: Parcel | Refusal) -> None:
+    def deliver(self, identity: Identity, mail: Message | Rejection) -> None:
         operation = self.active.get(identity)
         if operation is None and identity in self.sent:
             operation = self.sent[identity].hand_over()
@@ -179,7 +179,7 @@ class Engine:
             operation.receive(mail)
         elif self.has_begun(identity):
             self.discard(mail)
-        elif self.serve and identity[0].startswith(frames.ONE_SIDED) and isinstance(mail, Parcel):
+        elif self.serve and identity[0].startswith(frames.ONE_SIDED) and isinstance(mail, Message):
             self.early[identity] = [mail]
             self.serve(mail)
         elif self.has_left and not self.may_yet_begin(identity):
@@ -205,10 +205,10 @@ class Engine:
     def record_of(self, identity: Identity) -> Record | None:
         return next((record for record in reversed(self.history) if record[0] == identity), None)
 
-    def discard(self, mail: Parcel | Refusal) -> None:
+    def discard(self, mail: Message | Rejection) -> None:
         """Frees the sender of a message that nothing here wants."""
         mail.close()
-        if isinstance(mail, Parcel) and mail.addressed and not self._warned_of_discard:
+        if isinstance(mail, Message) and mail.addressed and not self._warned_of_discard:
             record = self.record_of(mail.identity)
             if record is None or record[3] is None:
                 self._warned_of_discard = True

@@ -43,7 +43,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class Rejection:
     """A peer's word that it will send no more for an operation."""
 
     peer: int | None  # None speaks for all

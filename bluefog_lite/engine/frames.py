@@ -1,6 +1,6 @@
 """The formats of the frames that ranks send each other. The first byte says which it is.
 
-`_shortcut.c` knows some of the numbers, where the count lies, and how a shared body begins.
+`_fast_path.c` knows some of the numbers, where the count lies, and how a shared body begins.
 """
 
 import hashlib

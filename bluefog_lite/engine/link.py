@@ -21,7 +21,7 @@ MESSAGE_COST = 512  # what keeping a message takes, beside its payload
 _CREDIT, _OWED, BYTES_SENT = range(3)  # in a link's account, in bytes of payload
 
 
-class Loan:
+class PendingSend:
     """A payload that must stay as it is, until the peer has no more use for it."""
 
     __slots__ = (
@@ -39,7 +39,7 @@ class Loan:
         self.number = number
         self.peer = peer
         self.payload = payload
-        self.on_return: Callable[[Loan], None] | None = None
+        self.on_return: Callable[[PendingSend], None] | None = None
         self.wanted = True
         self.then: list[Callback] = []  # once the peer has pulled or released it
         self.pieces_under_way = 0
@@ -51,9 +51,9 @@ class Link:
         self.peer = peer
         self.transport = transport
         self.is_cut = False
-        self.account = array("q", [CREDIT, 0, 0])  # an array, as `_shortcut.c` keeps it too
+        self.account = array("q", [CREDIT, 0, 0])  # an array, as `_fast_path.c` keeps it too
         self.seconds_waited = 0.0
-        self._loans: dict[int, Loan] = {}
+        self._loans: dict[int, PendingSend] = {}
         self._loan_numbers = loan_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
         self._awaited_seals: dict[int, Callback] = {}
@@ -64,7 +64,7 @@ class Link:
         payload: Buffer,
         weight: float,
         is_revocable: bool = False,
-    ) -> Loan | None:
+    ) -> PendingSend | None:
         """Sends a message under (label, addressed, step, count, rows). Returns its loan, if any.
 
         A payload of up to `LONGEST_BODY` bytes may be overwritten at once in either case.
@@ -92,11 +92,11 @@ class Link:
         self.transport.send(self.peer, header + label, body)
         return loan
 
-    def lend(self, payload: Buffer, number: int) -> Loan:
-        loan = self._loans[number] = Loan(self.peer, number, payload)
+    def lend(self, payload: Buffer, number: int) -> PendingSend:
+        loan = self._loans[number] = PendingSend(self.peer, number, payload)
         return loan
 
-    def cut(self) -> list[Loan]:
+    def cut(self) -> list[PendingSend]:
         """Nothing more is sent. Ends the loans that are open, and returns them."""
         self.is_cut, self.transport = True, Nowhere()
         self._awaited_seals.clear()
@@ -120,7 +120,9 @@ class Link:
     def release(self, loan: int) -> None:
         self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.RELEASE, loan))
 
-    def receive_piece(self, loan: int, piece: Buffer, done: Callback, ours: Loan | None) -> None:
+    def receive_piece(
+        self, loan: int, piece: Buffer, done: Callback, ours: PendingSend | None
+    ) -> None:
         """Readies a buffer for the next piece that is pulled. `ours` goes the other way.
 
         Its sends are posted first. Or else MPI's go-ahead for them would queue behind all the
@@ -190,13 +192,13 @@ class Link:
                 loan.then.pop(0)()
             self._settle(loan)
 
-    def _piece_sent(self, loan: Loan) -> None:
+    def _piece_sent(self, loan: PendingSend) -> None:
         loan.pieces_under_way -= 1
         if loan.needs_seal and not loan.pieces_under_way:
             self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.SEAL, loan.number))
         self._settle(loan)
 
-    def _settle(self, loan: Loan) -> None:
+    def _settle(self, loan: PendingSend) -> None:
         is_free = not loan.wanted and not loan.pieces_under_way
         if is_free and loan.number in self._loans:
             del self._loans[loan.number]

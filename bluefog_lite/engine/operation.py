@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine import frames
-from bluefog_lite.engine.failure import Failure, Refusal
-from bluefog_lite.engine.link import Loan
-from bluefog_lite.engine.parcels import Parcel, StandIn
+from bluefog_lite.engine.failure import Failure, Rejection
+from bluefog_lite.engine.link import PendingSend
+from bluefog_lite.engine.messages import Message, StandIn
 from bluefog_lite.engine.sinks import PIECE_BYTES
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.transport.base import LONGEST_BODY
@@ -33,9 +33,9 @@ class Operation:
     def __init__(self, engine: "Engine", identity: frames.Identity, task: Task) -> None:
         self.identity = identity
         self.task = task
-        self.loans: set[Loan] = set()
+        self.loans: set[PendingSend] = set()
         self._engine = engine
-        self.parcels: dict[tuple[int, int], Parcel] = {}  # by step and peer
+        self.messages: dict[tuple[int, int], Message] = {}  # by step and peer
 
     def title(self) -> str:
         key, count = self.identity
@@ -56,15 +56,15 @@ class Operation:
             if loan is not None and not self.task.gives_away:
                 self.adopt(loan)
 
-    def adopt(self, loan: Loan) -> None:
+    def adopt(self, loan: PendingSend) -> None:
         loan.on_return = self._loan_returned
         self.loans.add(loan)
         self._hurry()
 
-    def receive(self, mail: Parcel | Refusal) -> None:
+    def receive(self, mail: Message | Rejection) -> None:
         if self.failure is not None:
             mail.close()
-        elif isinstance(mail, Refusal):
+        elif isinstance(mail, Rejection):
             if not self.is_suspended:  # or else it may be of an attempt that the peer has dropped
                 self._refused(mail)
         elif not self._expects(mail.step, mail.peer):
@@ -74,7 +74,7 @@ class Operation:
             rank = self._engine.rank
             self.fail(Failure.unlike(rank, self.task.description, mail.peer, mail.description))
         else:
-            self.parcels[mail.step, mail.peer] = mail
+            self.messages[mail.step, mail.peer] = mail
             if not mail.is_inline:
                 mail.on_arrival = self.touch
                 self._hurry()
@@ -98,7 +98,7 @@ class Operation:
 
     def advance_if_inline(self) -> None:
         """What was lent may have been revoked, so that must be followed by a poll."""
-        if all(parcel.is_inline for parcel in self.parcels.values()):
+        if all(message.is_inline for message in self.messages.values()):
             self.advance()
 
     def waits(self) -> list[tuple[int, str]]:
@@ -108,9 +108,9 @@ class Operation:
         waits = [(loan.peer, RELEASE) for loan in self.loans]
         if self.failure is None and not self._drained:
             for peer in self.task.exchanges[self.step].sources:
-                parcel = self.parcels.get((self.step, peer))
-                if parcel is None or parcel.is_in_transit():
-                    waits.append((peer, DATA if parcel is None else TRANSFER))
+                message = self.messages.get((self.step, peer))
+                if message is None or message.is_in_transit():
+                    waits.append((peer, DATA if message is None else TRANSFER))
         return waits
 
     def late_peers(self) -> list[int]:
@@ -126,8 +126,8 @@ class Operation:
         if self.failure is not None or self.done:
             return
         self.failure = failure
-        for parcel in self.parcels.values():
-            parcel.close()
+        for message in self.messages.values():
+            message.close()
         later = self.task.exchanges[self.step + 1 :]
         for peer in {peer for exchange in later for peer, _, _ in exchange.sends}:
             self._engine.refuse(peer, self.identity, failure)
@@ -135,8 +135,8 @@ class Operation:
 
     def abandon(self, failure: Failure, cause: BaseException | None = None) -> None:
         """Fails and ends at once. Peers that have yet to read the user's tensor fail too."""
-        if self._engine.survival is not None:
-            self._engine.survival.mind_interrupt()
+        if self._engine.recovery is not None:
+            self._engine.recovery.mind_interrupt()
         if self.done:
             return
         if self.failure is None:
@@ -151,19 +151,25 @@ class Operation:
 
     def restart(self, identity: frames.Identity, task: Task) -> None:
         """Drops this attempt without a word to the peers, who do the same, and readies another."""
-        for parcel in self.parcels.values():
-            parcel.close()
+        for message in self.messages.values():
+            message.close()
         for loan in self.loans:
             loan.on_return = None
         self._engine.retire(self)
-        self.identity, self.task, self.step, self.loans, self.parcels = identity, task, 0, set(), {}
+        self.identity, self.task, self.step, self.loans, self.messages = (
+            identity,
+            task,
+            0,
+            set(),
+            {},
+        )
         self.is_suspended = self._opened = self._drained = False
         self.stalled_since = None
 
     def conclude_early(self) -> None:
         """For one that has its result, and no longer needs to wait for the others'."""
-        for parcel in self.parcels.values():
-            parcel.close()
+        for message in self.messages.values():
+            message.close()
         self._end()
 
     def conclude(self) -> Any:
@@ -179,14 +185,14 @@ class Operation:
         exchanges = self.task.exchanges
         return self.step <= step < len(exchanges) and peer in exchanges[step].sources
 
-    def _refused(self, refusal: Refusal) -> None:
+    def _refused(self, refusal: Rejection) -> None:
         if refusal.peer is None:
             if not self._is_committed(self.step):
                 self.fail(refusal.failure)
             return
         for step in range(self.step, len(self.task.exchanges)):
             if self._expects(step, refusal.peer) and (
-                refusal.revoked or (step, refusal.peer) not in self.parcels
+                refusal.revoked or (step, refusal.peer) not in self.messages
             ):
                 if not self._is_committed(step):
                     self.fail(refusal.failure)
@@ -204,25 +210,25 @@ class Operation:
         exchange = self.task.exchanges[self.step]
         if exchange.stand_in is not None and not self._has_whole_inputs(exchange):
             return False
-        parcels = []
+        messages = []
         for peer in exchange.sources:
-            parcel = self.parcels.get((self.step, peer))
-            if parcel is None:
+            message = self.messages.get((self.step, peer))
+            if message is None:
                 return False
-            parcels.append(parcel)
+            messages.append(message)
         if exchange.sink is not None:
             if not self._opened:
                 self._opened = True
                 for loan in self.loans:
-                    if parcel := self.parcels.get((self.step, loan.peer)):
-                        parcel.counterpart = loan
-                exchange.sink.open(parcels, self._engine.pool)
+                    if message := self.messages.get((self.step, loan.peer)):
+                        message.counterpart = loan
+                exchange.sink.open(messages, self._engine.pool)
             if not exchange.sink.drain(self._engine.mixer):
                 return False
         self._drained = inline = True
-        for parcel in parcels:
-            parcel.close()
-            inline = inline and parcel.is_inline
+        for message in messages:
+            message.close()
+            inline = inline and message.is_inline
         if not inline:
             self.touch()  # one more poll shows if a loan was revoked while it was being read
         return inline
@@ -232,14 +238,14 @@ class Operation:
         assert exchange.stand_in is not None
         is_whole = True
         for peer in exchange.sources:
-            parcel = self.parcels.get((self.step, peer))
-            if peer in self._engine.written_off and not isinstance(parcel, StandIn):
-                parcel = self.parcels[self.step, peer] = StandIn(peer, *exchange.stand_in)
+            message = self.messages.get((self.step, peer))
+            if peer in self._engine.written_off and not isinstance(message, StandIn):
+                message = self.messages[self.step, peer] = StandIn(peer, *exchange.stand_in)
                 self._opened = False
-            if parcel is not None and parcel.needs_window:
-                parcel.fetch(self._engine.pool.take(parcel.nbytes), PIECE_BYTES)
-                parcel.needs_window = False
-            is_whole = is_whole and parcel is not None and not parcel.is_in_transit()
+            if message is not None and message.needs_window:
+                message.fetch(self._engine.pool.take(message.nbytes), PIECE_BYTES)
+                message.needs_window = False
+            is_whole = is_whole and message is not None and not message.is_in_transit()
         return is_whole
 
     def _next_step(self) -> None:
@@ -253,13 +259,13 @@ class Operation:
 
     def _end(self) -> None:
         self.done = True
-        self.parcels.clear()
+        self.messages.clear()
         self._engine.retire(self)
         self.task.exchanges = ()  # frees the staged buffers, though the handle may live on
         if self.task.on_end is not None:
             self.task.on_end()
 
-    def _loan_returned(self, loan: Loan) -> None:
+    def _loan_returned(self, loan: PendingSend) -> None:
         self.loans.discard(loan)
         self.touch()
 

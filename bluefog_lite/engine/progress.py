@@ -50,7 +50,7 @@ class Progress:
         """Returns when the operation is done, or `enough` holds. An interrupt abandons it."""
         operation.is_wanted = True
         try:
-            if operation.parcels:
+            if operation.messages:
                 # A poll would take the frames of later calls too, and keep them from the shortcut.
                 with self.engine.lock:
                     operation.advance_if_inline()
@@ -112,8 +112,8 @@ class Progress:
             engine.error = error
             # It is logged too, since the script may be far from its next call.
             logger.error("rank %d cannot go on: %s", engine.rank, error, exc_info=error.__cause__)
-            if engine.survival is not None:
-                engine.survival.members.give_up(str(error))
+            if engine.recovery is not None:
+                engine.recovery.members.give_up(str(error))
             if not self._stopped:
                 engine.router.wake()
 

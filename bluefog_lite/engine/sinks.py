@@ -8,7 +8,7 @@ import torch
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, Factors, Mixer, with_senders_weights
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.parcels import Parcel
+from bluefog_lite.engine.messages import Message
 
 Segment = tuple[torch.dtype, int]  # a run of one type, and the byte at which it stops
 
@@ -17,7 +17,7 @@ ALL_WINDOWS_BYTES = 32 << 20
 
 
 class Sink(Protocol):
-    def open(self, parcels: list[Parcel], pool: Pool) -> None:
+    def open(self, messages: list[Message], pool: Pool) -> None:
         """Called once, when every source's header is here, in the order of the sources."""
 
     def drain(self, mixer: Mixer) -> bool:
@@ -27,7 +27,7 @@ class Sink(Protocol):
 class Mix:
     """out = Σ weight · input / divisor, piece by piece as the inputs arrive.
 
-    The inputs are the parcels, with the rank's own bytes inserted at `position`.
+    The inputs are the messages, with the rank's own bytes inserted at `position`.
     """
 
     def __init__(
@@ -39,27 +39,27 @@ class Mix:
         self._position = position
         self._factors = factors
         self._segments = segments
-        self._parcels: list[Parcel] = []
+        self._messages: list[Message] = []
 
-    def open(self, parcels: list[Parcel], pool: Pool) -> None:
-        self._parcels = parcels
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._messages = messages
         weighted = False
-        for parcel in parcels:
-            weighted = weighted or parcel.weight != 1
-            if parcel.needs_window:
-                pieces = parcel.link.transport.pieces_under_way
-                share = ALL_WINDOWS_BYTES // (pieces * len(parcels))
+        for message in messages:
+            weighted = weighted or message.weight != 1
+            if message.needs_window:
+                pieces = message.link.transport.pieces_under_way
+                share = ALL_WINDOWS_BYTES // (pieces * len(messages))
                 piece = min(PIECE_BYTES, 1 << max(share.bit_length() - 1, 12))
-                parcel.fetch(pool.take(min(parcel.nbytes, piece * pieces)), piece)
+                message.fetch(pool.take(min(message.nbytes, piece * pieces)), piece)
         if weighted:
-            theirs = [parcel.weight for parcel in parcels]
+            theirs = [message.weight for message in messages]
             self._factors = with_senders_weights(self._factors, self._position, theirs)
 
     def drain(self, mixer: Mixer) -> bool:
         out = self._out.view
         for dtype, stop in self._segments:
             while self._mixed < stop:
-                inputs = [parcel.peek() for parcel in self._parcels]
+                inputs = [message.peek() for message in self._messages]
                 inputs.insert(self._position, self._own.view[self._mixed : stop])
                 length = min(map(len, inputs))
                 if not length:
@@ -73,8 +73,8 @@ class Mix:
                     len(out) >= BYPASS_CACHE_FROM and self._out is not self._own,
                 )
                 self._mixed += length
-                for parcel in self._parcels:
-                    parcel.advance(length)
+                for message in self._messages:
+                    message.advance(length)
         return True
 
 
@@ -85,21 +85,21 @@ class Place:
     """
 
     def __init__(
-        self, places: Callable[[list[Parcel]], Sequence[Buffer]], is_users: bool = False
+        self, places: Callable[[list[Message]], Sequence[Buffer]], is_users: bool = False
     ) -> None:
         self._places = places
         self._is_users = is_users
-        self._pending: list[tuple[Parcel, Buffer]] = []
+        self._pending: list[tuple[Message, Buffer]] = []
 
-    def open(self, parcels: list[Parcel], pool: Pool) -> None:
-        self._pending = list(zip(parcels, self._places(parcels), strict=True))
-        for parcel, place in self._pending:
-            if parcel.needs_window:
-                parcel.fetch(pool.take(parcel.nbytes) if self._is_users else place, PIECE_BYTES)
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._pending = list(zip(messages, self._places(messages), strict=True))
+        for message, place in self._pending:
+            if message.needs_window:
+                message.fetch(pool.take(message.nbytes) if self._is_users else place, PIECE_BYTES)
 
     def drain(self, mixer: Mixer) -> bool:
-        for parcel, place in self._pending:
-            if not parcel.needs_window or (self._is_users and not parcel.is_in_transit()):
-                mixer.copy(place.view, parcel.peek())
+        for message, place in self._pending:
+            if not message.needs_window or (self._is_users and not message.is_in_transit()):
+                mixer.copy(place.view, message.peek())
         self._pending = [each for each in self._pending if each[0].is_in_transit()]
         return not self._pending

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bluefog_lite.engine.deadlocks import DeadlockDetector
-from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Refusal
+from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Rejection
 from bluefog_lite.engine.operation import DATA, Operation
 from bluefog_lite.errors import PeerLostError, StallError
 
@@ -70,7 +70,7 @@ class StallMonitor:
         self._next_check = 0.0
 
     def peer_lost(self, peer: int) -> None:
-        if self._engine.survival is not None and self._engine.survival.takes_loss(peer):
+        if self._engine.recovery is not None and self._engine.recovery.takes_loss(peer):
             return
         self.lost.add(peer)
         self._peer_absent()
@@ -81,7 +81,7 @@ class StallMonitor:
         if notice["type"] == "question":
             self._answer(peer, notice)
         elif notice["type"] == "refusal":
-            refusal = Refusal(peer, Failure(**notice["failure"]), notice["revoked"])
+            refusal = Rejection(peer, Failure(**notice["failure"]), notice["revoked"])
             self._engine.deliver(tuple(notice["of"]), refusal)
         elif notice["type"] == "left":
             self._departed.add(peer)
@@ -160,12 +160,12 @@ class StallMonitor:
         """Why this rank will send the asker no more for an operation; None if it still may."""
         engine, identity = self._engine, tuple(question["of"])
         if not engine.has_begun(identity):
-            if engine.survival and (failure := engine.survival.earlier_failure(identity)):
+            if engine.recovery and (failure := engine.recovery.earlier_failure(identity)):
                 return failure
             if not engine.has_left or engine.may_yet_begin(identity):
                 return None
-            if engine.survival is not None:
-                engine.survival.members.resign()
+            if engine.recovery is not None:
+                engine.recovery.members.resign()
                 return None
             text = (
                 f"rank {asker} needs rank {engine.rank}, which has left after "

@@ -106,15 +106,15 @@ class TracedOperation(Operation):
         if not (self._opened or self._drained):
             return is_read
         sources = list(self.task.exchanges[self.step].sources)
-        parcels = [self.parcels[self.step, peer] for peer in sources]
+        messages = [self.messages[self.step, peer] for peer in sources]
         self._opened_at = self._opened_at or start
-        if not self._arrived_at and not any(parcel.is_in_transit() for parcel in parcels):
+        if not self._arrived_at and not any(message.is_in_transit() for message in messages):
             self._arrived_at = start
         stop = self._timeline.now()
         self._mixing += stop - start
         if self._drained and sources:
             # Pieces are mixed as they arrive. All that time is shown in one span, at the end.
-            mixed_from, nbytes = stop - self._mixing, sum(parcel.nbytes for parcel in parcels)
+            mixed_from, nbytes = stop - self._mixing, sum(message.nbytes for message in messages)
             spans = [("waiting", self._since, self._opened_at)]
             spans.append(("transfer", self._opened_at, min(self._arrived_at or stop, mixed_from)))
             spans += [("mixing", mixed_from, stop)] * self._opened

@@ -10,9 +10,9 @@ from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.fast_path import FastPath, HeaderTemplate, Sent, Unfinished
 from bluefog_lite.engine.fusion import layout_for
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.shortcut import Facts, Sent, Shortcut, Unfinished
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.gpu import neighbors
@@ -124,12 +124,12 @@ def average_task(
     exchange.sink = mix = Mix(
         out, payload, mixing.position, mixing.factors, operand.layout.segments
     )
-    if engine.survival is not None:
+    if engine.recovery is not None:
         exchange.stand_in = payload, 0
     return task
 
 
-def _facts_of(tensor: Any, key: str, kind: str, addressed: bool) -> Facts | None:
+def _facts_of(tensor: Any, key: str, kind: str, addressed: bool) -> HeaderTemplate | None:
     """None for a tensor that the shortcut does not take."""
     if (
         type(tensor) in _ORDINARY
@@ -146,7 +146,7 @@ def _facts_of(tensor: Any, key: str, kind: str, addressed: bool) -> Facts | None
 @lru_cache(maxsize=4096)
 def _facts(
     key: str, kind: str, addressed: bool, dtype: torch.dtype, shape: torch.Size
-) -> Facts | None:
+) -> HeaderTemplate | None:
     layout = layout_for(((dtype, shape),))
     if dtype not in KERNEL_TYPES or dtype.is_complex or not layout.nbytes:
         return None
@@ -157,7 +157,7 @@ def _facts(
         one = _one_element(dtype)
         way, like = frames.INLINE, one.view(shape) if shape.numel() == 1 else one.expand(shape)
     head = frames.HEADER.pack(way, addressed, len(label), 0, 0, nbytes, 0, 1.0) + label
-    return Facts(key, head, nbytes, KERNEL_TYPES[dtype], like, description)
+    return HeaderTemplate(key, head, nbytes, KERNEL_TYPES[dtype], like, description)
 
 
 @cache
@@ -166,7 +166,7 @@ def _one_element(dtype: torch.dtype) -> torch.Tensor:
     return torch.empty((), dtype=dtype, device="cpu")
 
 
-def _shortcut_for(call: Call, mixing: Mixing) -> Shortcut | Literal[False]:
+def _shortcut_for(call: Call, mixing: Mixing) -> FastPath | Literal[False]:
     engine, progress, destinations = (
         call.context.engine,
         call.context.progress,
@@ -176,13 +176,13 @@ def _shortcut_for(call: Call, mixing: Mixing) -> Shortcut | Literal[False]:
         return False
     same = copy.copy(mixing)  # without the shortcut, which would make a cycle
 
-    def task_for(facts: Facts, sent: Unfinished) -> Task:
+    def task_for(facts: HeaderTemplate, sent: Unfinished) -> Task:
         kind = facts.description.partition(" ")[0]
         return average_task(engine, kind, Operand(engine, facts.like), same, True, False, sent)
 
     with engine.lock:
-        if not Shortcut.can_serve(progress, list({*destinations, *mixing.sources})):
+        if not FastPath.can_serve(progress, list({*destinations, *mixing.sources})):
             return False
-        return Shortcut(
+        return FastPath(
             progress, destinations, mixing.sources, mixing.position, mixing.factors, task_for
         )

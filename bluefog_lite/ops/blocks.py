@@ -52,5 +52,5 @@ class Blocks:
             position = bisect_left(sources, self.member)
             exchange.sink = Mix(places[0], places[0], position, factors, segments)
         elif places:
-            exchange.sink = Place(lambda parcels: places)
+            exchange.sink = Place(lambda messages: places)
         return exchange

@@ -7,14 +7,14 @@ import torch
 
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Task
+from bluefog_lite.membership.view import View
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.runtime.barrier import start_global
 from bluefog_lite.runtime.context import Call
-from bluefog_lite.runtime.membership.members import Members
 
 
 class Attempt(NamedTuple):
-    members: Members
+    members: View
     operand: Operand
     blocking: bool  # peers may read the user's tensor where it lies
     in_place: bool
@@ -36,7 +36,7 @@ def start_on_everyone(
     if not (blocking or in_place):
         operand.keep()
 
-    def attempt(members: Members) -> Task:
+    def attempt(members: View) -> Task:
         task = build(Attempt(members, operand, blocking=False, in_place=False))
         finish = task.finish
 

@@ -9,6 +9,7 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.sinks import Mix
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.membership.view import View
 from bluefog_lite.ops.everyone import Attempt, start_on_everyone
 from bluefog_lite.ops.gpu import neighbors
 from bluefog_lite.ops.gpu.calls import GpuCall, call_for
@@ -18,7 +19,6 @@ from bluefog_lite.ops.peers import one_spelling, round_of
 from bluefog_lite.ops.sliced import Sliced
 from bluefog_lite.ops.weights import Mixing, mixing_for
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.membership.members import Members
 from bluefog_lite.runtime.neighbors import machine_topology
 from bluefog_lite.runtime.topologies import Topology
 
@@ -167,7 +167,7 @@ def _task(engine: Engine, attempt: Attempt, mixing: Mixing) -> Task:
 
 def _mixing(
     context: Context,
-    members: Members,
+    members: View,
     topology: Topology,
     /,
     self_weight: Any = None,

@@ -6,7 +6,7 @@ from typing import Any
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.parcels import Parcel
+from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Task
@@ -161,13 +161,13 @@ def _task(
     peers = [peer for peer in destinations if peer != engine.rank]
     own = gathering.payload(operand, peers, blocking)
 
-    def places(parcels: list[Parcel]) -> list[Buffer]:
-        sizes = {parcel.peer: (parcel.rows, parcel.nbytes) for parcel in parcels}
+    def places(messages: list[Message]) -> list[Buffer]:
+        sizes = {message.peer: (message.rows, message.nbytes) for message in messages}
         sizes[engine.rank] = (gathering.rows, len(own.view))
         room = dict(zip(sources, gathering.make_room([sizes[s] for s in sources]), strict=True))
         if engine.rank in room:
             engine.mixer.copy(room[engine.rank].view, own.view)
-        return [room[parcel.peer] for parcel in parcels]
+        return [room[message.peer] for message in messages]
 
     exchange = Exchange(
         [(peer, own, 1.0) for peer in peers],
@@ -175,7 +175,7 @@ def _task(
         Place(places),
         gathering.rows,
     )
-    if engine.survival is not None:
+    if engine.recovery is not None:
         exchange.stand_in = (own, gathering.rows) if mirrors else (Buffer(EMPTY), 0)
     return Task(
         f"neighbor_allgather {gathering.text}",

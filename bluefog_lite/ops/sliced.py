@@ -63,7 +63,7 @@ class Sliced:
         task = Task(description, [reduce, *between, hand_out])
         out = self._input if self._in_place else work
         places = [out.part(*lane) for lane in self._lanes.values()]
-        hand_out.sink = Place(lambda parcels: places, is_users=out is not work)
+        hand_out.sink = Place(lambda messages: places, is_users=out is not work)
         if out is work:
             task.finish = lambda: operand.deliver(work, self._in_place)
         else:

@@ -18,7 +18,7 @@ from bluefog_lite.compute.scattered import Scattered
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.fusion import layout_for, type_name
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.parcels import Parcel
+from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.sinks import ALL_WINDOWS_BYTES, PIECE_BYTES, Mix
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.ops.averaging import start_average
@@ -137,7 +137,7 @@ def start_correction(call: Call, bucket: Bucket, mixing: Mixing) -> Correction:
     exchange = Exchange(
         [(peer, snapshot, w) for peer, w in mixing.destinations.items()], mixing.sources
     )
-    if engine.survival is not None:
+    if engine.recovery is not None:
         exchange.stand_in = snapshot, 0
     flat = f"{type_name(bucket.dtype)}[{bucket.nbytes // bucket.dtype.itemsize}]"
     task = Task(f"{kind} {flat}", [exchange], addressed=mixing.addressed)
@@ -198,24 +198,24 @@ class _Held:
         self._own: Buffer | None = own
         self._position = position
         self.weights = weights
-        self._parcels: list[Parcel] = []
+        self._messages: list[Message] = []
 
-    def open(self, parcels: list[Parcel], pool: Pool) -> None:
-        self._parcels = parcels
-        for parcel in parcels:
-            if parcel.needs_window:
-                parcel.fetch(pool.take(parcel.nbytes), PIECE_BYTES)
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._messages = messages
+        for message in messages:
+            if message.needs_window:
+                message.fetch(pool.take(message.nbytes), PIECE_BYTES)
 
     def drain(self, mixer: Mixer) -> bool:
-        if not self.is_due or any(parcel.is_in_transit() for parcel in self._parcels):
+        if not self.is_due or any(message.is_in_transit() for message in self._messages):
             return False
         assert self._own is not None
-        inputs, theirs = [p.peek() for p in self._parcels], [p.weight for p in self._parcels]
+        inputs, theirs = [p.peek() for p in self._messages], [p.weight for p in self._messages]
         inputs.insert(self._position, self._own.view)
         theirs.insert(self._position, 1.0)
         if any(weights := tuple(a * b for a, b in zip(self.weights, theirs, strict=True))):
             self._bucket.add(inputs, weights)
-        self.is_applied, self._own, self._parcels = True, None, []
+        self.is_applied, self._own, self._messages = True, None, []
         return True
 
 

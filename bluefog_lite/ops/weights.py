@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import Any, Literal
 
 from bluefog_lite.compute.mixing import factors
-from bluefog_lite.engine.shortcut import Shortcut
+from bluefog_lite.engine.fast_path import FastPath
 from bluefog_lite.ops.peers import checked_ranks, checked_weight, checked_weights, round_of
 from bluefog_lite.runtime.topologies import Topology
 
@@ -31,7 +31,7 @@ class Mixing:
         self.factors = factors([weights[peer] for peer in order])
         self.destinations = dict(destinations)
         self.addressed = addressed
-        self.shortcut: Shortcut | Literal[False] | None = None  # False if there can be none
+        self.shortcut: FastPath | Literal[False] | None = None  # False if there can be none
         self._node, self._weights = node, weights
 
     def among(self, live: Container[int]) -> "Mixing":

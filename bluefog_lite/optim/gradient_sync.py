@@ -31,8 +31,8 @@ from bluefog_lite.optim.agreement import checksum, gather_rows
 from bluefog_lite.optim.facade import OptimizerFacade
 from bluefog_lite.optim.gradients import GradientAverager, dense_gradients
 from bluefog_lite.optim.hooks import after_backward, is_in_backward
-from bluefog_lite.optim.joining import Event, Join
 from bluefog_lite.optim.rules.base import UpdateRule
+from bluefog_lite.optim.uneven_inputs import Event, Join
 from bluefog_lite.runtime.context import Context, slot
 
 Closure = Callable[[], Any]

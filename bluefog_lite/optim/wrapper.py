@@ -16,7 +16,6 @@ from bluefog_lite.optim.agreement import gather_rows
 from bluefog_lite.optim.gradient_sync import Closure, GradientSync
 from bluefog_lite.optim.gradients import GradientAverager
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
-from bluefog_lite.optim.joining import Event, Join
 from bluefog_lite.optim.mailboxes import Mailboxes, Shares
 from bluefog_lite.optim.models import Models, modules_of, shared_tensors
 from bluefog_lite.optim.nonfinite import NonfiniteMonitor
@@ -26,6 +25,7 @@ from bluefog_lite.optim.rules.base import UpdateRule
 from bluefog_lite.optim.rules.momentum import MomentumRule
 from bluefog_lite.optim.step import RunningStep
 from bluefog_lite.optim.torch_checkpoint import combine_state, is_initializing_step, split_state
+from bluefog_lite.optim.uneven_inputs import Event, Join
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.context import current, slot
 

@@ -1,10 +1,10 @@
 """What can connect hosts. It loads no torch, since `bfrun` needs the names."""
 
-# Beside MPI, which also introduces the ranks: each is a `Job` made as Job(rank, size, address).
-JOBS = {
-    "gloo": "bluefog_lite.runtime.gloo_job:GlooJob",
+# Each is a `NetworkBackend` made from (rank, size, address). MPI is not here: it also starts ranks.
+NETWORK_BACKENDS = {
+    "gloo": "bluefog_lite.runtime.gloo_job:GlooNetwork",
 }
 
 
 def backend_names() -> tuple[str, ...]:
-    return "auto", "mpi", *JOBS
+    return "auto", "mpi", *NETWORK_BACKENDS

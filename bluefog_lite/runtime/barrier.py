@@ -15,11 +15,11 @@ from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.sinks import Place
 from bluefog_lite.engine.task import Exchange, Redo, Task
+from bluefog_lite.membership.view import View
 from bluefog_lite.runtime.context import Call, Context
-from bluefog_lite.runtime.membership.members import Members
 from bluefog_lite.topology.families import powers_below
 
-Build = Callable[[Members], Task]  # its tasks have equally many steps on all ranks
+Build = Callable[[View], Task]  # its tasks have equally many steps on all ranks
 
 
 @guarded
@@ -49,7 +49,7 @@ def barrier() -> None:
 def meet(call: Call, description: str, word: bytes = b"") -> bytes:
     """Returns the first rank's `word`, which is short and equally long on all ranks."""
 
-    def build(members: Members) -> Task:
+    def build(members: View) -> Task:
         buffer = Buffer(memoryview(bytearray(word)))
         exchanges = barrier_exchanges(call.context.rank, members.ranks, buffer)
         return Task(description, exchanges, lambda: bytes(buffer.view))
@@ -67,7 +67,7 @@ def barrier_exchanges(
         above, below = ranks[(place + distance) % size], ranks[place - distance]
         exchange = Exchange([(above, word, 1.0)], [below])
         if word.view and distance <= place < 2 * distance:  # that source has the first's by now
-            exchange.sink = Place(lambda parcels: [word])
+            exchange.sink = Place(lambda messages: [word])
         exchanges.append(exchange)
     return exchanges or [Exchange()]
 
@@ -92,7 +92,7 @@ def launch_global(context: Context, key: str, build: Build, local: bool = False)
         membership.wait_until_settled()
         with context.engine.lock:
             if membership.is_settled():
-                return membership.survival.start_global(key, _attempt(context, build, local))
+                return membership.recovery.start_global(key, _attempt(context, build, local))
 
 
 def _attempt(context: Context, build: Build, local: bool) -> Task:

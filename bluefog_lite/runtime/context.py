@@ -12,19 +12,20 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.link import Loan
+from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline
 from bluefog_lite.engine.windows.requests import Requests
 from bluefog_lite.engine.windows.window import Window
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.membership.membership import Membership
+from bluefog_lite.membership.service import MembershipService
+from bluefog_lite.membership.view import View
+from bluefog_lite.rendezvous.base import Rendezvous
 from bluefog_lite.runtime.gpus import Gpus
-from bluefog_lite.runtime.job import Job, Meeting
+from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.machines import Machines
-from bluefog_lite.runtime.membership.agreement import Membership
-from bluefog_lite.runtime.membership.members import Members
-from bluefog_lite.runtime.membership.sentry import Sentry
 from bluefog_lite.runtime.topologies import Topology
 from bluefog_lite.topology import named
 
@@ -37,7 +38,12 @@ class Context:
     topology: Topology
 
     def __init__(
-        self, job: Job, engine: Engine, progress: Progress, machines: Machines, gpus: Gpus
+        self,
+        job: NetworkBackend,
+        engine: Engine,
+        progress: Progress,
+        machines: Machines,
+        gpus: Gpus,
     ) -> None:
         self.rank = engine.rank
         self.size = engine.size
@@ -47,10 +53,10 @@ class Context:
         self.set_machines(machines)
         self.gpus = gpus
         self.membership: Membership | None = None  # if the job goes on after a rank is lost
-        self.sentry: Sentry | None = None
+        self.membership_service: MembershipService | None = None
         self.loss_callbacks: list[Callable[[list[int]], object]] = []
         self.topologies_seen: set[str] = set()
-        self.meeting: Meeting | None = None
+        self.meeting: Rendezvous | None = None
         self.seed = secrets.randbits(32)
         self.has_called_init = False
         self.native_turn = threading.Lock()  # the library's own collectives have no names
@@ -68,9 +74,9 @@ class Context:
     def set_machines(self, machines: Machines) -> None:
         self.machines = machines
         self.machine_topology: Topology | None = None
-        self.members = Members.everyone(self.rank, machines)  # as far as the script has been told
+        self.members = View.everyone(self.rank, machines)  # as far as the script has been told
 
-    def members_of_next(self, key: str) -> Members:
+    def members_of_next(self, key: str) -> View:
         """Those of the next call under this key. All survivors see a change in the same call."""
         if self.membership is None:
             return self.members
@@ -78,7 +84,7 @@ class Context:
             pass  # a callback may have made that call
         return members
 
-    def tell_of(self, members: Members) -> bool:
+    def tell_of(self, members: View) -> bool:
         """Returns whether they were news."""
         if members.epoch <= self.members.epoch:
             return False
@@ -145,14 +151,16 @@ class Call:
             engine = self.context.engine
             failure = Failure.raised(engine.rank, error)
             with engine.lock:
-                if engine.survival is not None:
-                    engine.survival.mind_interrupt()
+                if engine.recovery is not None:
+                    engine.recovery.mind_interrupt()
                 if not self.started:
                     engine.forfeit(self.key, failure)
                 elif operation := engine.active.get((self.key, engine.counts.get(self.key, 0))):
                     operation.abandon(failure)  # an interrupt came before the wait could see it
 
-    def start(self, task: Task, blocking: bool, lent: Sequence[Loan] | None = None) -> Handle[Any]:
+    def start(
+        self, task: Task, blocking: bool, lent: Sequence[PendingSend] | None = None
+    ) -> Handle[Any]:
         """`blocking` promises that the caller waits for the handle next."""
         engine, progress = self.context.engine, self.context.progress
         with engine.lock:

@@ -8,12 +8,13 @@ import torch.distributed as dist
 
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import PeerLostError, StallError
-from bluefog_lite.runtime.job import Helpers, Job, Meeting
+from bluefog_lite.rendezvous.base import Rendezvous
+from bluefog_lite.runtime.job import Helpers, NetworkBackend
 from bluefog_lite.transport.gloo import GlooTransport
 from bluefog_lite.transport.gloo_groups import Group, new_device, new_group
 
 
-class GlooJob(Job):
+class GlooNetwork(NetworkBackend):
     """Opens no socket until `connect` or `allreduce` needs one."""
 
     backend = "gloo"
@@ -27,10 +28,10 @@ class GlooJob(Job):
         self._everyone: Group = None
         self._transport: GlooTransport | None = None
 
-    def connect(self, meeting: Meeting, timeout: float) -> GlooTransport:
+    def connect(self, meeting: Rendezvous, timeout: float) -> GlooTransport:
         self._device = new_device(self._host)
         self._transport = transport = GlooTransport(self._rank, self._host, self._device)
-        cards = meeting.exchange_cards({"address": transport.address}, timeout)
+        cards = meeting.exchange({"address": transport.address}, timeout)
         transport.addresses = [card["address"] for card in cards]
         return transport
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from bluefog_lite.engine.gpu_queue import GpuQueue
+from bluefog_lite.rendezvous.base import PeerInfo
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.job import Card
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Gpus:
         self._has_told = False
 
     @classmethod
-    def of(cls, rank: int, cards: list[Card]) -> "Gpus":
+    def of(cls, rank: int, cards: list[PeerInfo]) -> "Gpus":
         places, taken, counts = [], [], dict[str, int]()
         for card in cards:
             places.append(place := counts.get(card["host"], 0))
@@ -46,7 +46,7 @@ class Gpus:
             logger.log(level, "CUDA tensors go through host memory, not NCCL: %s", self.obstacle)
 
 
-def gpu_card() -> Card:
+def gpu_card() -> PeerInfo:
     gpus, obstacle = _visible_gpus(), None
     if settings.switch("BLUEFOG_OPS_ON_CPU", default=False):
         obstacle = "has BLUEFOG_OPS_ON_CPU set"

@@ -1,23 +1,13 @@
 """What a rank needs from the library that connects it to other hosts."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from bluefog_lite.engine.progress import Progress
+from bluefog_lite.rendezvous.base import Rendezvous
 from bluefog_lite.transport.base import Transport
-
-Card = dict[str, Any]  # what a rank tells all others when it joins; JSON
-
-
-class Meeting(Protocol):
-    """The way in which the ranks are introduced."""
-
-    def exchange_cards(self, card: Card, timeout: float) -> list[Card]:
-        """Every rank's card, in rank order."""
-
-    def close(self) -> None: ...
 
 
 class Helpers(NamedTuple):
@@ -25,13 +15,13 @@ class Helpers(NamedTuple):
     allgather: Callable[[bytes], list[bytes]]
 
 
-class Job:
+class NetworkBackend:
     """This one connects to nothing: it is a lone process's, or a simulated rank's."""
 
     backend = "none"
     has_allreduce = False
 
-    def connect(self, meeting: Meeting, timeout: float) -> Transport | None:
+    def connect(self, meeting: Rendezvous, timeout: float) -> Transport | None:
         """The transport to other hosts. All ranks call it, or none."""
         return None
 

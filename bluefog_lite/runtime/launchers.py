@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.rendezvous.stores import Store
+from bluefog_lite.rendezvous.torch_stores import TcpStore, TorchStore
+from bluefog_lite.rendezvous.urls import open_store
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.mpi_job import MpiUnusableError, place_in_world, world_size
 from bluefog_lite.runtime.options import Options
-from bluefog_lite.runtime.rendezvous.boards import Board
-from bluefog_lite.runtime.rendezvous.torch_boards import StoreBoard, TcpBoard
-from bluefog_lite.runtime.rendezvous.urls import open_board
 
 # The variables for the rank and the size. One launcher may run inside another: the inner is first.
 _TORCHRUN = ("RANK", "WORLD_SIZE")
@@ -32,9 +32,9 @@ class Launch:
     size: int
     why: str
     has_mpi: bool = False  # MPI can introduce the ranks
-    board: Callable[[], Board] | None = None  # or this can
+    board: Callable[[], Store] | None = None  # or this can
     run_id: str = ""
-    board_host: str | None = None
+    store_host: str | None = None
     store: str | None = None  # the URL of a board that outlives any rank
 
 
@@ -56,8 +56,8 @@ def find_launch(options: Options) -> Launch:
             size,
             "torch.distributed is initialized",
             has_mpi=launch.has_mpi and (launch.rank, launch.size) == (rank, size),
-            board=lambda: StoreBoard(store, "torch.distributed's store"),
-            board_host=launch.board_host,
+            board=lambda: TorchStore(store, "torch.distributed's store"),
+            store_host=launch.store_host,
             store=launch.store,
         )
     if launch.size == 1:
@@ -109,10 +109,10 @@ def _at_rendezvous(options: Options) -> Launch:
         raise ValueError("a rendezvous needs rank= and world_size=, or their BLUEFOG_ variables")
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1}, not {rank}")
-    board = open_board(options.rendezvous, rank == 0 and options.on_failure != "continue")
+    board = open_store(options.rendezvous, rank == 0 and options.on_failure != "continue")
     host = urlsplit(board.place).hostname
     why = f"the rendezvous {board.place} was given"
-    return Launch(rank, size, why, board=lambda: board, board_host=host, store=options.rendezvous)
+    return Launch(rank, size, why, board=lambda: board, store_host=host, store=options.rendezvous)
 
 
 def _from_variables() -> Launch:
@@ -126,7 +126,7 @@ def _from_variables() -> Launch:
         return launch
     if mpi and (meeting := settings.text("BLUEFOG_MEETING")):  # bfrun has set the rank's variables
         launch = Launch(*mpi, "bfrun has started it without MPI", store=meeting)
-        launch.board, launch.board_host = lambda: open_board(meeting), urlsplit(meeting).hostname
+        launch.board, launch.store_host = lambda: open_store(meeting), urlsplit(meeting).hostname
         return launch
     if srun and mpi in (None, srun):
         has_mpi = mpi is not None or "PMIX_RANK" in os.environ
@@ -182,9 +182,9 @@ def _under_unknown_launcher() -> Launch | None:
 
 
 def _meet_at_master(launch: Launch, host: str, port: int, is_host: bool) -> None:
-    launch.board_host = host = settings.text("MASTER_ADDR") or host
+    launch.store_host = host = settings.text("MASTER_ADDR") or host
     port = settings.integer("MASTER_PORT", least=1) or port
-    launch.board = lambda: TcpBoard(host, port, is_host)
+    launch.board = lambda: TcpStore(host, port, is_host)
 
 
 def first_host(nodelist: str) -> str:

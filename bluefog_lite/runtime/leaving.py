@@ -19,11 +19,11 @@ from types import TracebackType
 from bluefog_lite.engine.frames import FAREWELL
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, PeerLostError, StallError
+from bluefog_lite.membership.membership import Membership
+from bluefog_lite.membership.view import View
 from bluefog_lite.runtime.barrier import barrier_exchanges, launch_global
 from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.launchers import launched_size
-from bluefog_lite.runtime.membership.agreement import Membership
-from bluefog_lite.runtime.membership.members import Members
 from bluefog_lite.runtime.mpi_job import call_before_finalize, end_mpi
 from bluefog_lite.runtime.reporting import report
 
@@ -68,7 +68,7 @@ def leave(context: Context, patience: float = math.inf) -> bool:
     return True
 
 
-def _farewell(context: Context, members: Members) -> Task:
+def _farewell(context: Context, members: View) -> Task:
     return Task("shutdown", barrier_exchanges(context.rank, members.ranks))
 
 
@@ -93,8 +93,8 @@ def _leave_the_survivors(context: Context, membership: Membership) -> bool:
     deadline = engine.clock() + _GRACE_SECONDS
     progress.wait_until(lambda: last.done or engine.clock() > deadline)
     membership.have_all_parted = last.done and last.failure is None
-    if context.sentry is not None:
-        context.sentry.close()
+    if context.membership_service is not None:
+        context.membership_service.close()
     context.job.close(progress) if membership.have_all_parted else context.job.abort()
     engine.router.close_local()
     engine.pool.close()
@@ -104,8 +104,8 @@ def _leave_the_survivors(context: Context, membership: Membership) -> bool:
 def abort(context: Context) -> None:
     if context.membership is not None:
         context.membership.give_up("it has failed")
-    if context.sentry is not None:
-        context.sentry.close()
+    if context.membership_service is not None:
+        context.membership_service.close()
     if queue := context.gpus.queue:
         queue.close(in_order=False)
     context.progress.stop()
@@ -201,8 +201,8 @@ class _ProcessHooks:
             process_slot.join = _refuse_to_join
             context.engine.router.close_local()  # or peers would not notice the parent's death
             context.job.drop_in_child()
-            if context.sentry is not None:
-                context.sentry.drop_in_child()
+            if context.membership_service is not None:
+                context.membership_service.drop_in_child()
             # Never to be freed: gloo's objects would wait for threads that a child does not have.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
 

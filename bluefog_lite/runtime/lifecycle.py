@@ -8,9 +8,9 @@ from typing import Any, Literal
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.barrier import meet
+from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.context import SETTING_UP, Call, Context, Slot, process_slot, slot
 from bluefog_lite.runtime.interrupts import guard_against_interrupts
-from bluefog_lite.runtime.joining import join_process
 from bluefog_lite.runtime.leaving import leave, process_hooks
 from bluefog_lite.runtime.neighbors import set_topology
 from bluefog_lite.runtime.options import Options

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, StallError
-from bluefog_lite.runtime.job import Card, Helpers, Job, Meeting
+from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
+from bluefog_lite.runtime.job import Helpers, NetworkBackend
 from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
 from bluefog_lite.runtime.reporting import is_under_bfrun
 from bluefog_lite.transport.mpi import MpiTransport
@@ -94,7 +95,7 @@ def call_before_finalize(callback: Callable[[], None]) -> None:
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
 
 
-class MpiMeeting:
+class MpiRendezvous:
     """On a copy of `comm`, or of the world, so that the user's own messages are not disturbed."""
 
     def __init__(self, comm: "Comm | None", expected_size: int, timeout: float) -> None:
@@ -118,7 +119,7 @@ class MpiMeeting:
         self._finish(request, timeout)
         remove_files(mpi_segments("self"))  # all ranks have mapped them by now
 
-    def exchange_cards(self, card: Card, timeout: float) -> list[Card]:
+    def exchange(self, card: PeerInfo, timeout: float) -> list[PeerInfo]:
         text = json.dumps(card).encode()
         length, lengths = np.array([len(text)]), np.empty(self._size, np.int64)
         self._finish(self.comm.Iallgather(length, lengths), timeout)
@@ -141,15 +142,15 @@ class MpiMeeting:
             time.sleep(min(waited / 16, 0.01))
 
 
-class MpiJob(Job):
+class MpiNetwork(NetworkBackend):
     backend = "mpi"
     has_allreduce = True
 
-    def __init__(self, meeting: MpiMeeting) -> None:
+    def __init__(self, meeting: MpiRendezvous) -> None:
         self._comm, meeting.is_comm_taken = meeting.comm, True
         self.transport = MpiTransport(self._comm)
 
-    def connect(self, meeting: Meeting, timeout: float) -> MpiTransport:
+    def connect(self, meeting: Rendezvous, timeout: float) -> MpiTransport:
         return self.transport
 
     def allreduce(self, flat: torch.Tensor, helpers: Helpers) -> None:

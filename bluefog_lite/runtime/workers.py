@@ -21,7 +21,7 @@ from torch.utils.data import get_worker_info
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.link import Loan
+from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Exchange, Task
@@ -29,7 +29,7 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.gpus import Gpus
-from bluefog_lite.runtime.job import Job
+from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.launchers import launched_size, place_variables, still_give_place
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.options import Options
@@ -141,13 +141,15 @@ def _rendezvous_digest(options: Options) -> str:
 def _context_like(parent: _Parent) -> Context:
     engine = _WorkerEngine(parent.rank, parent.size, _NoRouter(parent.rank), Pool(), Mixer(1))
     gpus = Gpus(parent.gpu_place, parent.gpu_obstacle)
-    context = Context(Job(), engine, Progress(engine, False), Machines(parent.machines), gpus)
+    context = Context(
+        NetworkBackend(), engine, Progress(engine, False), Machines(parent.machines), gpus
+    )
     context.seed = parent.seed
     return context
 
 
 class _WorkerEngine(Engine):
-    def start(self, key: str, task: Task, lent: Sequence[Loan] | None = None) -> Operation:
+    def start(self, key: str, task: Task, lent: Sequence[PendingSend] | None = None) -> Operation:
         if task.description.startswith(_NEED_NO_PEERS):
             task.exchanges = [Exchange()]
         elif self.size > 1:

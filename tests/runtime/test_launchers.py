@@ -197,7 +197,7 @@ def test_the_other_mpis_launcher_is_refused(open_mpi):
 def test_unlike_protocol_versions_refuse_each_other():
     script = """
         import os, bluefog_lite as bf
-        from bluefog_lite.runtime import joining
+        from bluefog_lite.runtime import bootstrap as joining
         joining.PROTOCOL_VERSION = 7 + int(os.environ["PMI_RANK"])
         bf.init()
     """
@@ -241,7 +241,7 @@ def test_the_innermost_launcher_counts(monkeypatch, variables, place, has_mpi, h
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     launch = find_launch(Options())
-    assert ((launch.rank, launch.size), launch.has_mpi, launch.board_host) == (place, has_mpi, host)
+    assert ((launch.rank, launch.size), launch.has_mpi, launch.store_host) == (place, has_mpi, host)
 
 
 def test_the_first_host_of_a_node_list():

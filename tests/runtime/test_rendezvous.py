@@ -13,11 +13,11 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.joining import join_process
+from bluefog_lite.rendezvous.stores import MemoryStore
+from bluefog_lite.rendezvous.through_store import StoreRendezvous
+from bluefog_lite.rendezvous.urls import open_store
+from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.options import Options
-from bluefog_lite.runtime.rendezvous.boards import MemoryBoard
-from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
-from bluefog_lite.runtime.rendezvous.urls import open_board
 from tests.support import jobs, parts
 
 PASSWORD = "s3cr@t"
@@ -43,12 +43,12 @@ def url(request, tmp_path):
 
 def meet(url, places, timeout=20):
     """What each (rank, size, run_id) gets: its cards, or its error."""
-    meetings = [BoardMeeting(open_board(url, r == 0), run, r, size) for r, size, run in places]
+    meetings = [StoreRendezvous(open_store(url, r == 0), run, r, size) for r, size, run in places]
 
     def attend(index):
         time.sleep(0.05 * (len(places) - index))  # rank 0 need not be the first
         try:
-            return meetings[index].exchange_cards({"host": f"host{index}"}, timeout)
+            return meetings[index].exchange({"host": f"host{index}"}, timeout)
         except bf.BluefogError as error:
             return error
 
@@ -153,16 +153,16 @@ def test_a_store_that_freezes_during_the_rendezvous():
 
 
 def test_a_meeting_leaves_no_thread():
-    meeting = BoardMeeting(MemoryBoard(), "", 0, 1)
+    meeting = StoreRendezvous(MemoryStore(), "", 0, 1)
     before = set(threading.enumerate())
-    assert meeting.exchange_cards({}, float("inf")) == [{}]
+    assert meeting.exchange({}, float("inf")) == [{}]
     meeting.close()
     assert set(threading.enumerate()) <= before
 
 
 def test_the_tcp_store_listens_only_where_it_is_told():
     port = parts.free_port()
-    board = open_board(f"tcp://127.0.0.1:{port}", is_host=True)
+    board = open_store(f"tcp://127.0.0.1:{port}", is_host=True)
     board.put("topic", "key", b"note")
     listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
     board.close()
@@ -172,9 +172,9 @@ def test_the_tcp_store_listens_only_where_it_is_told():
 def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     script = jobs.python("""
         import os, torch, bluefog_lite as bf
-        from bluefog_lite.runtime.rendezvous import roll_call
+        from bluefog_lite.rendezvous import through_store as roll_call
         if "CRASH" in os.environ:  # with the answer still on the board
-            roll_call.BoardMeeting.close = lambda self: os.kill(os.getpid(), 9)
+            roll_call.StoreRendezvous.close = lambda self: os.kill(os.getpid(), 9)
         bf.init(timeout=60)
         print(bf.allgather(torch.tensor(bf.rank())).tolist())
     """)
@@ -183,7 +183,7 @@ def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     if not url.startswith("tcp"):  # whose store dies with its run
         crashed = [jobs.start(script, BLUEFOG_RANK=rank, CRASH="1", **common) for rank in "01"]
         assert -signal.SIGKILL in [jobs.finish(each).returncode for each in crashed]
-        board = open_board(url)
+        board = open_store(url)
         assert board.get("bluefog:again:0", "answer")
         stale = {"rank": 1, "size": 5, "card": {}, "beat": 3}  # of one that died while it waited
         board.put("bluefog:again:0", "dead", json.dumps(stale).encode())

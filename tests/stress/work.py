@@ -161,7 +161,7 @@ def threads_without_names(seed):
 
 def natively(seed):
     """Also shows that each of the shortcut's functions has been reached."""
-    from bluefog_lite.engine import _shortcut
+    from bluefog_lite.engine import _fast_path
 
     used = set()
 
@@ -169,7 +169,7 @@ def natively(seed):
         return lambda *arguments: used.add(name) or function(*arguments)
 
     for name in (names := {"send_inline", "receive_inline", "average_shared"}):
-        setattr(_shortcut, name, noting(name, getattr(_shortcut, name)))
+        setattr(_fast_path, name, noting(name, getattr(_fast_path, name)))
     everything(seed)
     many_at_once(seed)
     threads_without_names(seed)
@@ -178,7 +178,7 @@ def natively(seed):
 
 def losing(seed):
     """On 3 ranks that go on after a failure."""
-    assert sys.modules["bluefog_lite.runtime.membership._pulse"]
+    assert sys.modules["bluefog_lite.membership._heartbeat"]
     close(bf.neighbor_allreduce(mine(37, seed=seed)), average(37, seed))
     bf.barrier()
     if bf.rank() == 2:

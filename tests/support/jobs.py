@@ -14,7 +14,7 @@ BIN = Path(sys.executable).parent
 # The first lines of a rank that behaves as if no compiler had been found.
 WITHOUT_NATIVE = """
 import sys
-for module in "compute._kernel transport._ring engine._shortcut runtime.membership._pulse".split():
+for module in "compute._kernel transport._ring engine._fast_path membership._heartbeat".split():
     sys.modules[f"bluefog_lite.{module}"] = None
 """
 

@@ -19,8 +19,8 @@ from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.frames import ONE_SIDED
 from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.parcels import Parcel
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.sinks import PIECE_BYTES
 from bluefog_lite.engine.task import Exchange, Task
@@ -39,8 +39,8 @@ def _as_rows(p: float) -> int:
     return int.from_bytes(struct.pack("<d", p), "little")
 
 
-def _p_of(parcel: Parcel) -> float:
-    p: float = struct.unpack("<d", parcel.rows.to_bytes(8, "little"))[0]
+def _p_of(message: Message) -> float:
+    p: float = struct.unpack("<d", message.rows.to_bytes(8, "little"))[0]
     return p
 
 
@@ -50,26 +50,26 @@ class _Turn:
     operation: Operation
 
     def __init__(
-        self, line: "deque[_Turn]", may: Callable[[], bool], use: Callable[[Parcel], None]
+        self, line: "deque[_Turn]", may: Callable[[], bool], use: Callable[[Message], None]
     ) -> None:
         self.line = line
         self._may = may
         self._use = use
         self._is_fetching = False
 
-    def open(self, parcels: list[Parcel], pool: Pool) -> None:
-        self._parcel, self._pool = parcels[0], pool
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._message, self._pool = messages[0], pool
 
     def drain(self, mixer: Mixer) -> bool:
-        parcel = self._parcel
+        message = self._message
         if self.line[0] is not self:
             return False
-        if parcel.needs_window and not self._is_fetching:
+        if message.needs_window and not self._is_fetching:
             self._is_fetching = True
-            parcel.fetch(self._pool.take(parcel.nbytes), PIECE_BYTES)
-        if parcel.is_in_transit() or not self._may():
+            message.fetch(self._pool.take(message.nbytes), PIECE_BYTES)
+        if message.is_in_transit() or not self._may():
             return False
-        self._use(parcel)
+        self._use(message)
         return True
 
     def leave(self) -> None:
@@ -126,7 +126,7 @@ class Requests:
         def may_fill_the_slot() -> bool:
             return not (verb == GET and mutex and peer in window.held_by_senders)
 
-        def use_the_answer(answer: Parcel) -> None:
+        def use_the_answer(answer: Message) -> None:
             if verb == GET:
                 self._fill(window, answer, weight, None if p is None else _p_of(answer))
 
@@ -160,7 +160,7 @@ class Requests:
         task = Task(description, steps, gives_away=True, on_end=turn.leave)
         turn.operation = self.engine.start(key, task)
 
-    def _serve(self, request: Parcel) -> None:
+    def _serve(self, request: Message) -> None:
         (verb, number, mutex), peer = request.description.split(), request.peer
         if (window := self._windows.get(int(number))) is None:
             error = BluefogError("it has no such window")
@@ -173,7 +173,7 @@ class Requests:
                 return mutex == "0" or not window.held_there[peer]
             return (mutex == "0" and verb != LOCK) or not window.held_here[peer]
 
-        def carry_out(request: Parcel) -> None:
+        def carry_out(request: Message) -> None:
             p = None if math.isnan(_p_of(request)) else _p_of(request)
             if verb == PUT:
                 self._fill(window, request, request.weight, p)
@@ -192,8 +192,8 @@ class Requests:
         steps = [Exchange(sources=[peer], sink=turn), answer]
         self._start(request.identity[0], request.description, steps, turn)
 
-    def _fill(self, window: Window, parcel: Parcel, weight: float, p: float | None) -> None:
-        slot, (values, release) = window.slots[parcel.peer], parcel.keep()
+    def _fill(self, window: Window, message: Message, weight: float, p: float | None) -> None:
+        slot, (values, release) = window.slots[message.peer], message.keep()
         slot.put(values, weight, release)
         slot.version += 1
         slot.p = slot.p if p is None else weight * p

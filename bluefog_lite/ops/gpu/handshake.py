@@ -36,9 +36,9 @@ class _Read(Place):
         self._use = use
         self._inboxes: dict[int, bytearray] = {}
         super().__init__(
-            lambda parcels: [
+            lambda messages: [
                 Buffer(memoryview(self._inboxes.setdefault(each.peer, bytearray(each.nbytes))))
-                for each in parcels
+                for each in messages
             ]
         )
 

@@ -22,8 +22,8 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.compute.gpu import KERNEL_SOURCE
+from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.context import Slot, slot
-from bluefog_lite.runtime.joining import join_process
 from bluefog_lite.runtime.leaving import abort
 from bluefog_lite.runtime.options import Options
 from tests.gpu.stand_in import nccl, streams

@@ -13,12 +13,12 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.runtime import generators, settings
 from bluefog_lite.runtime.context import Context, Slot, slot
-from bluefog_lite.runtime.faults import Fault, FaultyTransport, Saboteur
 from bluefog_lite.runtime.gpus import Gpus
-from bluefog_lite.runtime.job import Job
+from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.lifecycle import join, shutdown
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.options import Options
+from bluefog_lite.simulation.faults import Fault, FaultyTransport, Saboteur
 from bluefog_lite.topology.families import whole_number
 from bluefog_lite.transport.in_process import Cancelled, Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.router import Router
@@ -194,7 +194,9 @@ class _Simulation(Generic[Result]):
         )
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
         gpus = Gpus(rank, "the ranks are simulated")
-        context = Context(Job(), engine, Progress(engine, threaded=False), self._machines, gpus)
+        context = Context(
+            NetworkBackend(), engine, Progress(engine, threaded=False), self._machines, gpus
+        )
         context.seed = self._seed
         if saboteur is not None:
             saboteur.attach(context, hub, job=str(self._joins[rank]))

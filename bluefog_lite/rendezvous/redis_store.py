@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS, WRONG_ANSWER, host_and_port
+from bluefog_lite.rendezvous.stores import NETWORK_SECONDS, WRONG_ANSWER, host_and_port
 
 _REDIS_KEEPS_SECONDS = 3600
 
 
-class RedisBoard:
+class RedisStore:
     """A hash for each topic, which expires by itself."""
 
     def __init__(self, url: str) -> None:

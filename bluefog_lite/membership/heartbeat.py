@@ -7,14 +7,14 @@ import socket
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 try:
-    from bluefog_lite.runtime.membership import _pulse
+    from bluefog_lite.membership import _heartbeat
 
     NATIVE = True
 except ImportError:
     NATIVE = False
 
 
-class Pulse:
+class Heartbeat:
     """Where the extension was not compiled, it stops while another thread holds the GIL."""
 
     def __init__(self, host: str, seconds: float) -> None:
@@ -28,7 +28,7 @@ class Pulse:
         self.errors: list[ThreadError] = []
         self._thread = BackgroundThread("heartbeat", self._run, self.errors.append)
         if NATIVE:
-            _pulse.start(self._listener.fileno(), self._milliseconds)
+            _heartbeat.start(self._listener.fileno(), self._milliseconds)
         else:
             self._thread.start()
 
@@ -38,7 +38,7 @@ class Pulse:
         if not in_child:
             self._listener.shutdown(socket.SHUT_RDWR)
         if NATIVE:
-            _pulse.finish(not in_child)
+            _heartbeat.finish(not in_child)
         elif not in_child:
             self._thread.join()
         for each in [*self._watchers, self._listener]:

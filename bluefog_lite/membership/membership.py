@@ -2,7 +2,7 @@
 
 A rank that misses a peer writes that into the ledger. Each survivor that reads it writes the peer
 off, begins no new call, and reports how far it has come. The lowest then writes the cut
-(`engine/survival.py`), and all go on. `work` does this, and is the only one to use the store.
+(`engine/recovery.py`), and all go on. `work` does this, and is the only one to use the store.
 """
 
 import json
@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from bluefog_lite.engine.progress import Progress
-from bluefog_lite.engine.survival import Survival, cut_from
+from bluefog_lite.engine.recovery import Recovery, cut_from
 from bluefog_lite.errors import PeerLostError, StallError
-from bluefog_lite.runtime.membership.ledger import Entry, Ledger
-from bluefog_lite.runtime.membership.members import Members
+from bluefog_lite.membership.log import Entry, MembershipLog
+from bluefog_lite.membership.view import View
 from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
 
 logger = logging.getLogger(__name__)
@@ -39,11 +39,11 @@ class Membership:
     """The engine's lock guards it, but is never held while the store is used."""
 
     def __init__(
-        self, progress: Progress, everyone: Members, ledger: Ledger, options: Options
+        self, progress: Progress, everyone: View, ledger: MembershipLog, options: Options
     ) -> None:
         self.engine = engine = progress.engine
-        self.survival = engine.survival = Survival(engine, self)
-        self.ledger = ledger
+        self.recovery = engine.recovery = Recovery(engine, self)
+        self.log = ledger
         self.break_down = progress.break_down
         self.min_ranks, self.failure_timeout = 1, DEFAULT_FAILURE_TIMEOUT
         self.follow(options)
@@ -70,12 +70,12 @@ class Membership:
         self.min_ranks = options.min_ranks or self.min_ranks
         self.failure_timeout = options.failure_timeout or self.failure_timeout
 
-    def members_of_next(self, key: str) -> Members:
+    def members_of_next(self, key: str) -> View:
         while True:
             self.wait_until_settled()
             with self.engine.lock:
                 if self.is_settled():
-                    return self.epochs[self.survival.epoch_of_next(key)]
+                    return self.epochs[self.recovery.epoch_of_next(key)]
 
     def raise_if_stopped(self) -> None:
         if self.error is not None:
@@ -84,7 +84,7 @@ class Membership:
 
     def is_settled(self) -> bool:
         self.raise_if_stopped()
-        return not self.survival.is_healing
+        return not self.recovery.is_healing
 
     def wait_until_settled(self) -> None:
         if self.is_settled():
@@ -115,15 +115,15 @@ class Membership:
             if self.error is None:
                 rank = self.engine.rank
                 self.error = PeerLostError(f"rank {rank} cannot go on: {why}.", ranks or [rank])
-                self.survival.stop(self.error)
+                self.recovery.stop(self.error)
                 self.on_stop()
                 self._wake_callers()
 
     def is_active(self) -> bool:
-        return self.error is None and not self.survival.is_over
+        return self.error is None and not self.recovery.is_over
 
     def needs_the_store(self) -> bool:
-        is_behind = self._heard_of > self._entries or self.survival.is_healing
+        is_behind = self._heard_of > self._entries or self.recovery.is_healing
         return is_behind or self._wants_end or bool(self._open_accusations())
 
     def without_the_store(self, why: str) -> None:
@@ -133,25 +133,25 @@ class Membership:
         else:
             missed = sorted(self._open_accusations() or (loss.rank for loss in self.losses))
             what = f"it misses the ranks {missed}" if missed else "the members have changed"
-            self.give_up(f"{what}, and the store {self.ledger.place} is lost ({why})", missed)
+            self.give_up(f"{what}, and the store {self.log.place} is lost ({why})", missed)
 
     def work(self) -> None:
         """Goes as far as it can without waiting for other ranks. It may raise `StoreError`."""
         while self.is_active():
             index = self._entries
-            if entry := self.ledger.read(index):
+            if entry := self.log.read(index):
                 self._adopt(entry)
             elif entry := self._proposal(index):
-                self.ledger.claim(index, entry)
+                self.log.claim(index, entry)
                 if "cut" in entry:
-                    self.ledger.clear_reports(index)
+                    self.log.clear_reports(index)
             else:
                 return
 
     def close(self) -> None:
         """After a loss the record stays, to shut out a rank that wakes up."""
         if self.have_all_parted and self.engine.rank == 0 and not self.losses:
-            self.ledger.clear(self._entries)
+            self.log.clear(self._entries)
 
     def _open_accusations(self) -> dict[int, str]:
         return {rank: cause for rank, cause in self._accused.items() if rank in self.live}
@@ -161,15 +161,15 @@ class Membership:
             return {"end": 1}
         if accused := self._open_accusations():
             return {"lost": sorted(accused.items()), "after": self.engine.clock() - self._began}
-        if not self.survival.is_healing:
+        if not self.recovery.is_healing:
             return None
         if self._reported < index:
             with self.engine.lock:
-                report = json.dumps(self.survival.report()).encode()
-            self.ledger.report(index, self.engine.rank, report)
+                report = json.dumps(self.recovery.report()).encode()
+            self.log.report(index, self.engine.rank, report)
             self._reported = index
         if self.live[0] == self.engine.rank:
-            reports = self.ledger.reports(index)
+            reports = self.log.reports(index)
             if reports.keys() >= set(self.live):
                 return {"cut": cut_from({rank: reports[rank] for rank in self.live})}
         return None
@@ -187,9 +187,9 @@ class Membership:
                 self._lose([Loss(rank, cause, entry["after"]) for rank, cause in entry["lost"]])
             elif "cut" in entry:
                 self.epochs.append(self.epochs[-1].without({loss.rank for loss in self.losses}))
-                self.survival.resume(entry["cut"])
+                self.recovery.resume(entry["cut"])
             else:
-                self.survival.end()
+                self.recovery.end()
             self._wake_callers()
 
     def _lose(self, losses: list[Loss]) -> None:
@@ -210,7 +210,7 @@ class Membership:
             fate = "have finished early" if have_finished else "are lost"
             self.give_up(f"the ranks {sorted(lost)} {fate}, and {left}", lost)
         else:
-            self.survival.write_off(lost)
+            self.recovery.write_off(lost)
 
     def _is_shut_out(self, causes: dict[int, str]) -> bool:
         if cause := causes.get(self.engine.rank):

@@ -8,19 +8,19 @@ from bluefog_lite.engine import frames
 from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback
 
 if TYPE_CHECKING:
-    from bluefog_lite.engine.link import Link, Loan
+    from bluefog_lite.engine.link import Link, PendingSend
 
 
 def _nothing() -> None:
     pass
 
 
-class Parcel:
+class Message:
     """A message whose payload came with it. It is read from the front by `peek` and `advance`."""
 
     is_inline = True
     needs_window = False
-    counterpart: "Loan | None" = None  # what this rank has lent the sender in the same step
+    counterpart: "PendingSend | None" = None  # what this rank has lent the sender in the same step
     on_arrival: Callback = staticmethod(_nothing)
     _data = EMPTY
     _consumed = 0
@@ -76,7 +76,7 @@ class Parcel:
         self.link.repay(self.nbytes)
 
 
-class StandIn(Parcel):
+class StandIn(Message):
     """Takes the place of a lost peer's message."""
 
     _open = False
@@ -87,7 +87,7 @@ class StandIn(Parcel):
         self._payload, self._data = payload, payload.view
 
 
-class SharedParcel(Parcel):
+class SharedMessage(Message):
     """The payload lies in the sender's memory."""
 
     is_inline = False
@@ -112,7 +112,7 @@ class SharedParcel(Parcel):
         self.link.release(self._loan)
 
 
-class OfferedParcel(Parcel):
+class OfferedMessage(Message):
     """The payload comes in pieces, as room for them comes free in a window.
 
     A bulk channel holds pieces back by itself, so there one pull asks for all. Pieces that travel
@@ -182,7 +182,7 @@ class OfferedParcel(Parcel):
             self._window, self.counterpart = Buffer(EMPTY), None
 
 
-class RevocableParcel(OfferedParcel):
+class RevocableMessage(OfferedMessage):
     """The pieces come from a user's tensor, which may be overwritten after an interrupt.
 
     The frame that says so can be overtaken by the pieces, but not by the seal, which is a frame
@@ -207,9 +207,9 @@ class RevocableParcel(OfferedParcel):
             super()._piece_arrived()
 
 
-PARCEL_TYPES = {
-    frames.INLINE: Parcel,
-    frames.SHARED: SharedParcel,
-    frames.OFFERED: OfferedParcel,
-    frames.REVOCABLE: RevocableParcel,
+MESSAGE_TYPES = {
+    frames.INLINE: Message,
+    frames.SHARED: SharedMessage,
+    frames.OFFERED: OfferedMessage,
+    frames.REVOCABLE: RevocableMessage,
 }

@@ -21,7 +21,7 @@ from bluefog_lite.compute.stores import StoreChoice
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.link import Loan
+from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
@@ -29,9 +29,9 @@ from bluefog_lite.engine.task import Task
 from bluefog_lite.transport.base import TICKET
 
 try:
-    from bluefog_lite.engine import _shortcut
+    from bluefog_lite.engine import _fast_path
 
-    MOST_PEERS = _shortcut.MOST_PEERS
+    MOST_PEERS = _fast_path.MOST_PEERS
 except ImportError:
     MOST_PEERS = -1
 
@@ -40,7 +40,7 @@ _empty_like = torch.empty_like
 
 
 @dataclass(frozen=True, slots=True)  # a named tuple is slower to read
-class Facts:
+class HeaderTemplate:
     """What stays the same for calls under one key, with one shape and type."""
 
     key: str
@@ -56,11 +56,11 @@ class Unfinished:
     """A call whose messages have been sent."""
 
     payload: Buffer
-    loans: list[Loan]
+    loans: list[PendingSend]
     result: torch.Tensor | None = None  # set if only the loans are left to wait for
 
 
-class Shortcut:
+class FastPath:
     """For one set of peers, all of them `can_serve`, and weights."""
 
     def __init__(
@@ -70,13 +70,13 @@ class Shortcut:
         sources: Sequence[int],
         position: int,
         factors: Factors,
-        task_for: Callable[[Facts, Unfinished], Task],
+        task_for: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> None:
         """`task_for` describes a small average for the engine."""
         self.progress = progress
         self.engine = engine = progress.engine
         self.task_for = task_for
-        self.route: _shortcut.Route | None = None
+        self.route: _fast_path.Route | None = None
         self._destinations = destinations
         self._out = [engine.link(peer) for peer in destinations]
         self._in = [engine.link(peer) for peer in sources]
@@ -89,7 +89,7 @@ class Shortcut:
         lanes = (progress.engine.router.transport(peer).lane(peer) for peer in peers)
         return len(peers) <= MOST_PEERS and all(lanes)
 
-    def send(self, facts: Facts, address: int) -> "Sent | None":
+    def send(self, facts: HeaderTemplate, address: int) -> "Sent | None":
         """Starts a small average of the bytes at this address, unless the engine must."""
         engine, key = self.engine, facts.key
         with engine.lock:
@@ -98,7 +98,7 @@ class Shortcut:
             route = (is_usual and self.route) or self._route_for(identity)
             if route is None or engine.make_operation is not Operation:  # for a timeline
                 return None
-            own = _shortcut.send_inline(
+            own = _fast_path.send_inline(
                 route, facts.head, count, facts.nbytes, facts.kernel_type, address
             )
             if own is None:
@@ -108,7 +108,9 @@ class Shortcut:
             sent = engine.sent[identity] = Sent(self, route, facts, identity, own)
         return sent
 
-    def average(self, facts: Facts, tensor: torch.Tensor) -> torch.Tensor | Unfinished | None:
+    def average(
+        self, facts: HeaderTemplate, tensor: torch.Tensor
+    ) -> torch.Tensor | Unfinished | None:
         """A large one, under the engine's lock. Unless it is done, its count is yet to be taken."""
         engine = self.engine
         key, head, nbytes, kernel_type = facts.key, facts.head, facts.nbytes, facts.kernel_type
@@ -129,7 +131,7 @@ class Shortcut:
         loan = frames.LOAN.pack(number) + TICKET.pack(*extent)
         threads, bypass_cache = engine.mixer.threads(), self._stores.bypass_cache(nbytes)
         out, start = result.data_ptr(), time.perf_counter()
-        outcome = _shortcut.average_shared(
+        outcome = _fast_path.average_shared(
             route, head, count, nbytes, kernel_type, own, out, loan, threads, bypass_cache
         )
         self._stores.record(nbytes, time.perf_counter() - start)
@@ -148,13 +150,13 @@ class Shortcut:
     def revoke(self, key: str, error: BaseException) -> None:
         """For a call that an interrupt has kept from reaching the engine. It may have lent."""
         engine = self.engine
-        if engine.survival is not None:
-            engine.survival.mind_interrupt()
+        if engine.recovery is not None:
+            engine.recovery.mind_interrupt()
         identity, failure = (key, engine.counts.get(key, 0) + 1), Failure.raised(engine.rank, error)
         for peer in self._destinations:
             engine.refuse(peer, identity, failure, revoked=True)
 
-    def _route_for(self, identity: frames.Identity) -> "_shortcut.Route | None":
+    def _route_for(self, identity: frames.Identity) -> "_fast_path.Route | None":
         """None if the call must go to the engine, as before that has connected the rings."""
         engine = self.engine
         if identity in engine.early or self._backlog or engine.error:
@@ -170,7 +172,7 @@ class Shortcut:
             sources = tuple((*lane[:4], account) for lane, account in into if lane.incoming)
             if (len(destinations), len(sources)) == (len(self._out), len(self._in)):
                 seconds = max((lane.spin_seconds for lane, _ in out + into), default=0.0)
-                self.route = _shortcut.new_route(destinations, sources, *self._weights, seconds)
+                self.route = _fast_path.new_route(destinations, sources, *self._weights, seconds)
         return self.route
 
 
@@ -181,13 +183,13 @@ class Sent(Handle[torch.Tensor]):
 
     def __init__(
         self,
-        shortcut: Shortcut,
-        route: "_shortcut.Route",
-        facts: Facts,
+        shortcut: FastPath,
+        route: "_fast_path.Route",
+        facts: HeaderTemplate,
         identity: frames.Identity,
         own: bytes,
     ) -> None:
-        self._call: tuple[Shortcut, _shortcut.Route, Facts, frames.Identity, bytes] | None
+        self._call: tuple[FastPath, _fast_path.Route, HeaderTemplate, frames.Identity, bytes] | None
         self._call = shortcut, route, facts, identity, own
         self._result = None
 
@@ -198,7 +200,7 @@ class Sent(Handle[torch.Tensor]):
         head, nbytes, kernel_type = facts.head, facts.nbytes, facts.kernel_type
         engine, result = shortcut.engine, _empty_like(facts.like)  # type: ignore[arg-type]
         count, out = identity[1], result.data_ptr()
-        if not _shortcut.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
+        if not _fast_path.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
             return False
         self._result, self._operation, self._error, self._call = result, None, None, None
         del engine.sent[identity]

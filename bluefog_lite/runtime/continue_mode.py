@@ -4,24 +4,24 @@ import secrets
 import time
 
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.membership.detector import beat_for
+from bluefog_lite.membership.heartbeat import Heartbeat
+from bluefog_lite.membership.log import MembershipLog
+from bluefog_lite.membership.membership import Membership
+from bluefog_lite.membership.service import MembershipService
+from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
+from bluefog_lite.rendezvous.deadlines import StoreWithDeadline
+from bluefog_lite.rendezvous.urls import open_store
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.job import Card, Meeting
 from bluefog_lite.runtime.launchers import Launch
-from bluefog_lite.runtime.membership.agreement import Membership
-from bluefog_lite.runtime.membership.ledger import Ledger
-from bluefog_lite.runtime.membership.pulse import Pulse
-from bluefog_lite.runtime.membership.sentry import Sentry
-from bluefog_lite.runtime.membership.watch import beat_for
 from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
-from bluefog_lite.runtime.rendezvous.deadlines import BoardWithDeadline
-from bluefog_lite.runtime.rendezvous.urls import open_board
 
 _MODE = 'bf.init: on_failure="continue"'
 _CURE = "Start the job with bfrun --on-failure continue, or give a rendezvous."
 _SERVER_SECONDS = 10.0
 
 
-def failure_card(options: Options) -> Card:
+def failure_card(options: Options) -> PeerInfo:
     """What all ranks must have alike."""
     if options.on_failure != "continue":
         return {"on_failure": "stop"}
@@ -41,7 +41,7 @@ def require_survivable(launch: Launch, options: Options) -> None:
 
 
 def _await_server(url: str, seconds: float) -> None:
-    board = BoardWithDeadline(open_board(url), time.monotonic() + seconds)
+    board = StoreWithDeadline(open_store(url), time.monotonic() + seconds)
     while True:
         try:
             board.get("bluefog", "anything")
@@ -56,15 +56,13 @@ def _await_server(url: str, seconds: float) -> None:
 
 
 def start_membership(
-    context: Context, meeting: Meeting, store: str, host: str, options: Options, timeout: float
+    context: Context, meeting: Rendezvous, store: str, host: str, options: Options, timeout: float
 ) -> None:
     failure_timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
-    pulse = Pulse(host, beat_for(failure_timeout))
+    pulse = Heartbeat(host, beat_for(failure_timeout))
     try:
-        cards = meeting.exchange_cards(
-            {"pulse": pulse.address, "job": secrets.token_hex(8)}, timeout
-        )
-        ledger = Ledger(open_board(store), cards[0]["job"])
+        cards = meeting.exchange({"pulse": pulse.address, "job": secrets.token_hex(8)}, timeout)
+        ledger = MembershipLog(open_store(store), cards[0]["job"])
         try:
             membership = Membership(context.progress, context.members, ledger, options)
         except ConnectionError as error:
@@ -73,4 +71,6 @@ def start_membership(
         pulse.stop()
         raise
     context.membership = membership
-    context.sentry = Sentry(membership, pulse, [card["pulse"] for card in cards])
+    context.membership_service = MembershipService(
+        membership, pulse, [card["pulse"] for card in cards]
+    )

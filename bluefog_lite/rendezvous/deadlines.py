@@ -10,17 +10,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from bluefog_lite.runtime.rendezvous.boards import NO_ANSWER, Board
+from bluefog_lite.rendezvous.stores import NO_ANSWER, Store
 
 T = TypeVar("T")
 
 _SHORTEST_WAIT = 2.0  # a call gets this long even after the deadline, to clean up
 
 
-class BoardWithDeadline:
+class StoreWithDeadline:
     """A call that has not returned by `deadline`, a `time.monotonic()`, raises ConnectionError."""
 
-    def __init__(self, board: Board, deadline: float = 0.0) -> None:
+    def __init__(self, board: Store, deadline: float = 0.0) -> None:
         self.place = board.place
         self.deadline = deadline
         self._board = board

@@ -54,6 +54,6 @@ static PyObject *finish(PyObject *module, PyObject *has_thread) {
 static PyMethodDef methods[] = {
     {"start", start, METH_VARARGS, NULL}, {"finish", finish, METH_O, NULL}, {NULL}};
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_pulse", NULL, -1, methods};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_heartbeat", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit__pulse(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__heartbeat(void) { return PyModule_Create(&definition); }

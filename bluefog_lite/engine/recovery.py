@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.frames import FAREWELL, Identity, first_key, key_again
-from bluefog_lite.engine.link import Loan
+from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError
@@ -33,7 +33,7 @@ class Members(Protocol):
     def give_up(self, why: str) -> None: ...
 
 
-class Survival:
+class Recovery:
     """Hold the engine's lock."""
 
     def __init__(self, engine: "Engine", members: Members) -> None:
@@ -44,7 +44,7 @@ class Survival:
         self._engine = engine
         self._promised: dict[str, int] = {}  # counts of calls that may not have started yet
         self._lost: set[int] = set()
-        self._still_read: list[Loan] = []  # after `stop`, so that the pool does not reuse them
+        self._still_read: list[PendingSend] = []  # so that the pool does not reuse them
         engine.written_off = self._lost
 
     def epoch_of_next(self, key: str) -> int:

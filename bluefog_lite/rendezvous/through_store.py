@@ -15,9 +15,9 @@ from typing import Any
 
 from bluefog_lite.engine.stalls import WARN_AFTER
 from bluefog_lite.errors import BluefogError, MismatchError, StallError
-from bluefog_lite.runtime.job import Card
-from bluefog_lite.runtime.rendezvous.boards import Board
-from bluefog_lite.runtime.rendezvous.deadlines import BoardWithDeadline
+from bluefog_lite.rendezvous.base import PeerInfo
+from bluefog_lite.rendezvous.deadlines import StoreWithDeadline
+from bluefog_lite.rendezvous.stores import Store
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +27,15 @@ _FRESH_SECONDS = 3.0  # a process whose note has not changed for so long is take
 _LINGER_SECONDS = 3.0
 
 
-class BoardMeeting:
-    def __init__(self, board: Board, run_id: str, rank: int, size: int) -> None:
+class StoreRendezvous:
+    def __init__(self, board: Store, run_id: str, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._board = BoardWithDeadline(board)
+        self._board = StoreWithDeadline(board)
         self._topic = f"bluefog:{run_id}"
         self._calls: list[_RollCall] = []
 
-    def exchange_cards(self, card: Card, timeout: float) -> list[Card]:
+    def exchange(self, card: PeerInfo, timeout: float) -> list[PeerInfo]:
         topic = f"{self._topic}:{len(self._calls)}"
         self._calls.append(_RollCall(self._board, topic, self.rank, self.size, card))
         return self._calls[-1].run(timeout)
@@ -49,7 +49,7 @@ class BoardMeeting:
 
 class _RollCall:
     def __init__(
-        self, board: BoardWithDeadline, topic: str, rank: int, size: int, card: Card
+        self, board: StoreWithDeadline, topic: str, rank: int, size: int, card: PeerInfo
     ) -> None:
         self._board = board
         self._topic = topic
@@ -62,7 +62,7 @@ class _RollCall:
         self._complete_since: float | None = None
         self._unreachable = ""
 
-    def run(self, timeout: float) -> list[Card]:
+    def run(self, timeout: float) -> list[PeerInfo]:
         start, warned = time.monotonic(), False
         leads, answer = self._mine["rank"] == 0, None
         self._board.deadline = start + timeout
@@ -97,7 +97,7 @@ class _RollCall:
             raise StallError(f"bf.init: {answer['error']}", answer["missing"])
         if "error" in answer:
             raise MismatchError(f"bf.init: {answer['error']}")
-        cards: list[Card] = answer["cards"]
+        cards: list[PeerInfo] = answer["cards"]
         return cards
 
     def clear_away(self) -> None:

@@ -7,10 +7,10 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from bluefog_lite.runtime.membership.agreement import FINISHED, LEFT_EARLY, Loss, Membership
-from bluefog_lite.runtime.membership.ledger import StoreError
-from bluefog_lite.runtime.membership.pulse import Pulse
-from bluefog_lite.runtime.membership.watch import Watch, beat_for
+from bluefog_lite.membership.detector import FailureDetector, beat_for
+from bluefog_lite.membership.heartbeat import Heartbeat
+from bluefog_lite.membership.log import StoreError
+from bluefog_lite.membership.membership import FINISHED, LEFT_EARLY, Loss, Membership
 from bluefog_lite.runtime.reporting import report
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
@@ -27,14 +27,14 @@ def _report_loss(loss: Loss) -> None:
         report(f"lost {loss.rank} {loss}")
 
 
-class Sentry:
+class MembershipService:
     def __init__(
-        self, membership: Membership, pulse: Pulse, addresses: Sequence[tuple[str, int]]
+        self, membership: Membership, pulse: Heartbeat, addresses: Sequence[tuple[str, int]]
     ) -> None:
         failure_timeout = membership.failure_timeout
         self._membership = membership
         self._pulse = pulse
-        self._watch = Watch(addresses, failure_timeout)
+        self._watch = FailureDetector(addresses, failure_timeout)
         self._tick = min(_QUIET_TICK, beat_for(failure_timeout))
         self._patience = min(failure_timeout, _STORE_PATIENCE)
         self._unanswered = 0.0  # seconds for which the store has been needed in vain
@@ -95,10 +95,10 @@ class Sentry:
                 membership.work()
                 self._unanswered = 0.0
                 if time.monotonic() > renewed + _RENEW_EVERY and membership.is_active():
-                    membership.ledger.renew()
+                    membership.log.renew()
                     renewed = time.monotonic()
             except StoreError as error:
                 self._store_error = str(error)
         with contextlib.suppress(StoreError):
             membership.close()
-            membership.ledger.close()
+            membership.log.close()

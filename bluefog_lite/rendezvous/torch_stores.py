@@ -1,4 +1,4 @@
-"""Boards on torch's own stores."""
+"""Stores on torch's own stores."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ import torch
 from torch._C._distributed_c10d import TCPStore
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.runtime.rendezvous.boards import NETWORK_SECONDS, NO_ANSWER, WRONG_ANSWER
+from bluefog_lite.rendezvous.stores import NETWORK_SECONDS, NO_ANSWER, WRONG_ANSWER
 from bluefog_lite.transport.gloo_groups import receive_exactly
 
 # From the protocol of torch's TCPStore: the greeting, and the code of `compare_set`.
@@ -21,7 +21,7 @@ _GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
 _COMPARE_SET = b"\x02"
 
 
-class StoreBoard:
+class TorchStore:
     """One of torch's stores. As those cannot list their keys, a topic has an index."""
 
     def __init__(self, store: Any, place: str) -> None:
@@ -62,7 +62,7 @@ class StoreBoard:
         yield self._store
 
 
-class TcpBoard(StoreBoard):
+class TcpStore(TorchStore):
     """torch's TCPStore, served by rank 0 until the ranks have met, unless a launcher serves it."""
 
     def __init__(self, host: str, port: int, is_host: bool) -> None:

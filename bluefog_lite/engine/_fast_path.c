@@ -1,5 +1,5 @@
 /* A neighbor average's work on the rings: send, check what comes, and mix it where it lies.
- * shortcut.py says when this is used, and _shortcut.pyi what the arguments are. */
+ * shortcut.py says when this is used, and _fast_path.pyi what the arguments are. */
 
 #include "../transport/ring.h"
 #include "../compute/kernel.h"
@@ -255,9 +255,9 @@ static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssiz
 static PyMethodDef methods[] = {{"new_route", new_route, METH_VARARGS, NULL}, FAST(send_inline),
                                 FAST(receive_inline), FAST(average_shared), {NULL}};
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_shortcut", NULL, -1, methods};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_fast_path", NULL, -1, methods};
 
-PyMODINIT_FUNC PyInit__shortcut(void) {
+PyMODINIT_FUNC PyInit__fast_path(void) {
     PyObject *kernel = PyImport_ImportModule("bluefog_lite.compute._kernel");
     PyObject *capsule = kernel ? PyObject_GetAttrString(kernel, KERNEL_CAPSULE) : NULL;
     run_kernel = capsule ? (kernel_function *)PyCapsule_GetPointer(capsule, KERNEL_CAPSULE) : NULL;

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bluefog_lite.compute.buffer import EMPTY
+from bluefog_lite.membership.log import MembershipLog
+from bluefog_lite.membership.membership import CLOSED, FINISHED, Loss, Membership
+from bluefog_lite.rendezvous.stores import MemoryStore
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.membership.agreement import CLOSED, FINISHED, Loss, Membership
-from bluefog_lite.runtime.membership.ledger import Ledger
 from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
-from bluefog_lite.runtime.rendezvous.boards import MemoryBoard
 from bluefog_lite.topology.families import whole_number
 from bluefog_lite.transport.in_process import Cancelled, Hub, InProcessTransport
 
@@ -71,10 +71,10 @@ class Saboteur:
         self.closed: set[int] = set()
         self.frozen: dict[int, float] = {}  # since when
         self.cuts: list[tuple[set[int], float]] = []
-        self._board = MemoryBoard()
+        self._board = MemoryStore()
 
     def attach(self, context: Context, hub: Hub, job: str) -> None:
-        ledger, rank = Ledger(self._board, job), context.rank
+        ledger, rank = MembershipLog(self._board, job), context.rank
         membership = Membership(context.progress, context.members, ledger, Options())
         membership.on_loss = self._note_loss
         membership.on_stop = lambda: self.closed.add(rank)

@@ -14,21 +14,22 @@ from bluefog_lite.engine.frames import PROTOCOL_VERSION
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.stalls import DEFAULT_TIMEOUT
 from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
+from bluefog_lite.rendezvous.through_store import StoreRendezvous
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.backends import JOBS
+from bluefog_lite.runtime.backends import NETWORK_BACKENDS
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.gpus import Gpus, gpu_card
-from bluefog_lite.runtime.job import Card, Job, Meeting
-from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
-from bluefog_lite.runtime.machines import Machines
-from bluefog_lite.runtime.membership.joining import (
+from bluefog_lite.runtime.continue_mode import (
     failure_card,
     require_survivable,
     start_membership,
 )
-from bluefog_lite.runtime.mpi_job import MpiJob, MpiMeeting, MpiUnusableError
+from bluefog_lite.runtime.gpus import Gpus, gpu_card
+from bluefog_lite.runtime.job import NetworkBackend
+from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
+from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.mpi_job import MpiNetwork, MpiRendezvous, MpiUnusableError
 from bluefog_lite.runtime.options import Options
-from bluefog_lite.runtime.rendezvous.roll_call import BoardMeeting
 from bluefog_lite.runtime.reporting import report
 from bluefog_lite.runtime.wiring import Wiring, choose_wiring, gloo_address
 from bluefog_lite.transport.channels import HAS_RINGS
@@ -55,14 +56,14 @@ def join_process(options: Options) -> Context:
         logger.info("rank 0 of 1, as %s", launch.why)
         engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_my_cores())))
         gpus = Gpus.of(0, [{"host": "", **gpu_card()}])
-        return Context(Job(), engine, Progress(engine), Machines([0]), gpus)
+        return Context(NetworkBackend(), engine, Progress(engine), Machines([0]), gpus)
 
     meeting, backend, wiring = _open_meeting(launch, options, timeout)
     with contextlib.ExitStack() as undo:
         local = _listen_locally(rank) if share_memory else None
         if local is not None:
             undo.callback(local.close)
-        card: Card = {
+        card: PeerInfo = {
             "protocol": PROTOCOL_VERSION,
             "host": socket.gethostname(),
             "backend": backend,
@@ -77,7 +78,7 @@ def join_process(options: Options) -> Context:
         }
         if survives:  # a communicator of NCCL's does not survive a member
             card["gpu_obstacle"] = 'has on_failure="continue"'
-        cards = meeting.exchange_cards(card, timeout)
+        cards = meeting.exchange(card, timeout)
         _require_same(cards, "protocol", "protocol version", "Install one version everywhere.")
         _require_same(cards, "backend", "backend", "Choose one with backend=.")
         _require_same(cards, "ranks_per_machine", "BLUEFOG_NODES_PER_MACHINE", "Set it alike.")
@@ -89,13 +90,13 @@ def join_process(options: Options) -> Context:
         is_one_host = len({other["network"] for other in cards}) == 1
         needs_network = len(near) < size
 
-        job: Job
+        job: NetworkBackend
         if backend == "mpi":
-            assert isinstance(meeting, MpiMeeting)
-            job = MpiJob(meeting)
+            assert isinstance(meeting, MpiRendezvous)
+            job = MpiNetwork(meeting)
         else:
-            address = gloo_address(wiring, is_one_host, launch.board_host)
-            job = pkgutil.resolve_name(JOBS[backend])(rank, size, address)
+            address = gloo_address(wiring, is_one_host, launch.store_host)
+            job = pkgutil.resolve_name(NETWORK_BACKENDS[backend])(rank, size, address)
             job.has_allreduce &= not survives
             undo.callback(job.abort)
         remote = job.connect(meeting, timeout) if needs_network else None
@@ -126,7 +127,9 @@ def join_process(options: Options) -> Context:
     return context
 
 
-def _open_meeting(launch: Launch, options: Options, timeout: float) -> tuple[Meeting, str, Wiring]:
+def _open_meeting(
+    launch: Launch, options: Options, timeout: float
+) -> tuple[Rendezvous, str, Wiring]:
     """MPI where it can introduce the ranks, as only it has RDMA in common builds; else gloo."""
 
     def wired_for(backend: str) -> Wiring:
@@ -134,12 +137,12 @@ def _open_meeting(launch: Launch, options: Options, timeout: float) -> tuple[Mee
         wiring.export()
         return wiring
 
-    chosen = options.backend if options.backend in JOBS else None
+    chosen = options.backend if options.backend in NETWORK_BACKENDS else None
     if launch.has_mpi and not (launch.board and chosen):
         backend = chosen or "mpi"
         wiring = wired_for(backend)
         try:
-            return MpiMeeting(options.comm, launch.size, timeout), backend, wiring
+            return MpiRendezvous(options.comm, launch.size, timeout), backend, wiring
         except MpiUnusableError as error:
             if launch.board is None or options.backend == "mpi":
                 raise
@@ -151,7 +154,7 @@ def _open_meeting(launch: Launch, options: Options, timeout: float) -> tuple[Mee
         )
     backend, run_id = chosen or "gloo", options.run_id or launch.run_id
     wiring = wired_for(backend)
-    return BoardMeeting(launch.board(), run_id, launch.rank, launch.size), backend, wiring
+    return StoreRendezvous(launch.board(), run_id, launch.rank, launch.size), backend, wiring
 
 
 def _network() -> str:
@@ -161,7 +164,7 @@ def _network() -> str:
     return socket.gethostname()
 
 
-def _can_share(card: Card, other: Card) -> bool:
+def _can_share(card: PeerInfo, other: PeerInfo) -> bool:
     same = all(card[field] == other[field] for field in ("network", "user"))
     return same and bool(card["address"] and other["address"])
 
@@ -182,14 +185,14 @@ def _my_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def _share_of_cores(card: Card, cards: list[Card]) -> float:
+def _share_of_cores(card: PeerInfo, cards: list[PeerInfo]) -> float:
     mine = set(card["cores"])
     kernel = card["network"].partition("/")[0]
     users = sum(c["network"].startswith(kernel) and not mine.isdisjoint(c["cores"]) for c in cards)
     return len(mine) / users
 
 
-def _require_same(cards: list[Card], field: str, title: str, cure: str) -> None:
+def _require_same(cards: list[PeerInfo], field: str, title: str, cure: str) -> None:
     for rank, card in enumerate(cards):
         if card.get(field) != cards[0].get(field):
             raise MismatchError(

@@ -9,8 +9,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from bluefog_lite.engine.survival import Report
-from bluefog_lite.runtime.rendezvous.boards import Board
+from bluefog_lite.engine.recovery import Report
+from bluefog_lite.rendezvous.stores import Store
 
 # One of {"start": size}, {"lost": [[rank, cause], …], "after": seconds}, {"cut": …} and {"end": 1}.
 Entry = dict[str, Any]
@@ -28,8 +28,8 @@ def _uses_the_store() -> Iterator[None]:
         raise StoreError(str(error)) from error
 
 
-class Ledger:
-    def __init__(self, board: Board, job: str) -> None:
+class MembershipLog:
+    def __init__(self, board: Store, job: str) -> None:
         self.place = board.place
         self._board = board
         self._topic = f"bluefog:members:{job}"

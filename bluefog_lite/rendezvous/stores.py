@@ -19,7 +19,7 @@ NO_ANSWER = "it does not answer, so its server has stopped or another program ha
 WRONG_ANSWER = "its answer makes no sense, so another program may have the port"
 
 
-class Board(Protocol):
+class Store(Protocol):
     place: str  # for messages: it has no password
 
     def put(self, topic: str, key: str, note: bytes) -> None: ...
@@ -43,7 +43,7 @@ def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
     )
 
 
-class MemoryBoard:
+class MemoryStore:
     """For simulated ranks, which take turns."""
 
     place = "of the simulation"
@@ -70,7 +70,7 @@ class MemoryBoard:
         pass
 
 
-class FileBoard:
+class FileStore:
     """A folder that all ranks can write to. Notes are files that only their user can read."""
 
     def __init__(self, folder: Path) -> None:

@@ -11,7 +11,7 @@ import selectors
 import socket
 from collections.abc import Collection, Sequence
 
-from bluefog_lite.runtime.membership.agreement import CLOSED
+from bluefog_lite.membership.membership import CLOSED
 
 _SUSPECT_AFTER_BEATS = 3
 _LOOK_AROUND_SECONDS = 0.1
@@ -22,7 +22,7 @@ def beat_for(failure_timeout: float) -> float:
     return min(failure_timeout / 20, 0.5)
 
 
-class Watch:
+class FailureDetector:
     """Its time passes only in `listen`. So a pause of this process never counts against others."""
 
     def __init__(self, addresses: Sequence[tuple[str, int]], failure_timeout: float) -> None:

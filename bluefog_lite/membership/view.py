@@ -7,7 +7,7 @@ from bluefog_lite.runtime.machines import Machines
 
 
 @dataclass(frozen=True, slots=True)
-class Members:
+class View:
     epoch: int  # how often they have changed
     ranks: Sequence[int]
     machines: Sequence[Sequence[int]]  # the ranks of each machine that has any
@@ -15,15 +15,15 @@ class Members:
     near: Sequence[int]  # the ranks of this rank's machine
 
     @classmethod
-    def everyone(cls, rank: int, machines: Machines) -> "Members":
+    def everyone(cls, rank: int, machines: Machines) -> "View":
         ranks, numbers = range(len(machines.of_rank)), range(len(machines.members))
         return cls(0, ranks, machines.members, numbers, machines.ranks_beside(rank))
 
-    def without(self, lost: Collection[int]) -> "Members":
+    def without(self, lost: Collection[int]) -> "View":
         def rest(ranks: Sequence[int]) -> tuple[int, ...]:
             return tuple(rank for rank in ranks if rank not in lost)
 
         pairs = zip(self.machine_numbers, map(rest, self.machines), strict=True)
         left = {number: ranks for number, ranks in pairs if ranks}
         machines, numbers = tuple(left.values()), tuple(left)
-        return Members(self.epoch + 1, rest(self.ranks), machines, numbers, rest(self.near))
+        return View(self.epoch + 1, rest(self.ranks), machines, numbers, rest(self.near))

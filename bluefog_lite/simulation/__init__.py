@@ -1,0 +1,1 @@
+"""Many ranks in one process, with injected faults."""
