@@ -19,8 +19,8 @@ from bluefog_lite.runtime.lifecycle import join, shutdown
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.options import Options
 from bluefog_lite.simulation.faults import Fault, FaultyTransport, Saboteur
+from bluefog_lite.simulation.in_process import Cancelled, Hub, InProcessTransport, Scheduler
 from bluefog_lite.topology.families import whole_number
-from bluefog_lite.transport.in_process import Cancelled, Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.router import Router
 
 _MOST_LINES = 64

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bluefog_lite.compute.pool import Pool
+from bluefog_lite.simulation.in_process import Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.channels import HAS_RINGS
-from bluefog_lite.transport.in_process import Hub, InProcessTransport, Scheduler
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import jobs
 from tests.transport.contract import CHECKS, End
