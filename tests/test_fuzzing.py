@@ -115,7 +115,7 @@ def test_frames(good):
 def test_tickets():
     reader, writer = ends = [SharedMemoryTransport(rank) for rank in range(2)]
     for end in ends:
-        end.introduce({rank: ends[rank].address for rank in range(2)}, False, 0)
+        end.set_peers({rank: ends[rank].address for rank in range(2)}, False, 0)
     writer.send(0, good := writer.share(lent := Pool(writer.file).take(100_000)))
     assert reader.poll() == [(1, good)]
     dice, refused = random.Random(0), 0

@@ -129,7 +129,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
 
 
 def _serve_store(hosts: Hosts, interfaces: str, undo: ExitStack) -> str:
-    from bluefog_lite.rendezvous.torch_stores import TcpStore
+    from bluefog_lite.rendezvous.stores import TcpStore
     from bluefog_lite.runtime.hardware import address_of, outward_address  # they load torch
 
     other = next(host for host in hosts if not _is_here(host))

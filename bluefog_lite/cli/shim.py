@@ -26,7 +26,7 @@ from bluefog_lite.cli.processes import (
     usable_cores,
     write_all,
 )
-from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
+from bluefog_lite.runtime.supervision import mpi_segments, remove_files
 
 MARK = b"\x1ebfrun "
 KILL_AFTER_SECONDS = 3.0

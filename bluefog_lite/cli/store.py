@@ -14,8 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from bluefog_lite.rendezvous.stores import host_and_port
-    from bluefog_lite.rendezvous.torch_stores import TcpStore
+    from bluefog_lite.rendezvous.stores import TcpStore, host_and_port
 
     if not arguments.url.startswith("tcp://"):
         raise ValueError("the store's address must be tcp://host:port")

@@ -9,8 +9,7 @@ from itertools import accumulate
 
 import torch
 
-from bluefog_lite.compute.buffer import as_tensor, is_plain, mark_changed
-from bluefog_lite.compute.devices import copy_values, on_device
+from bluefog_lite.compute.buffer import as_tensor, copy_values, is_plain, mark_changed, on_device
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
 
 if NATIVE:

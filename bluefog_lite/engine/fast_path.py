@@ -16,8 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
-from bluefog_lite.compute.mixing import Factors
-from bluefog_lite.compute.stores import StoreChoice
+from bluefog_lite.compute.mixing import CacheBypassTuner, Factors
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.handle import Handle
@@ -82,7 +81,7 @@ class FastPath:
         self._in = [engine.link(peer) for peer in sources]
         self._weights = (position, *factors)
         self._backlog = engine.router.local_backlog()
-        self._stores = StoreChoice()
+        self._stores = CacheBypassTuner()
 
     @staticmethod
     def can_serve(progress: Progress, peers: Sequence[int]) -> bool:

@@ -6,8 +6,14 @@ from functools import lru_cache
 
 import torch
 
-from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of, is_plain, mark_changed
-from bluefog_lite.compute.devices import copy_values
+from bluefog_lite.compute.buffer import (
+    Buffer,
+    as_tensor,
+    bytes_of,
+    copy_values,
+    is_plain,
+    mark_changed,
+)
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.sinks import Segment

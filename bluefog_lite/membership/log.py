@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bluefog_lite.engine.recovery import Report
-from bluefog_lite.rendezvous.stores import Store
+from bluefog_lite.rendezvous.base import Store
 
 # One of {"start": size}, {"lost": [[rank, cause], …], "after": seconds}, {"cut": …} and {"end": 1}.
 Entry = dict[str, Any]

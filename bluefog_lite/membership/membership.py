@@ -15,7 +15,7 @@ from bluefog_lite.engine.recovery import Recovery, cut_from
 from bluefog_lite.errors import PeerLostError, StallError
 from bluefog_lite.membership.log import Entry, MembershipLog
 from bluefog_lite.membership.view import View
-from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
 
 logger = logging.getLogger(__name__)
 

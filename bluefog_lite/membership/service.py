@@ -11,7 +11,7 @@ from bluefog_lite.membership.detector import FailureDetector, beat_for
 from bluefog_lite.membership.heartbeat import Heartbeat
 from bluefog_lite.membership.log import StoreError
 from bluefog_lite.membership.membership import FINISHED, LEFT_EARLY, Loss, Membership
-from bluefog_lite.runtime.reporting import report
+from bluefog_lite.runtime.supervision import report
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
 _QUIET_TICK, _BUSY_TICK = 0.1, 0.02

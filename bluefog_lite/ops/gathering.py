@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor
-from bluefog_lite.compute.devices import on_device
+from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor, on_device
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.fusion import Layout, type_name

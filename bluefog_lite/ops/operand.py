@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from bluefog_lite.compute.buffer import Buffer, bytes_of, is_plain
-from bluefog_lite.compute.devices import on_device
+from bluefog_lite.compute.buffer import Buffer, bytes_of, is_plain, on_device
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.compute.pool import POOLED_ABOVE
 from bluefog_lite.engine.engine import Engine

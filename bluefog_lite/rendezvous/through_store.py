@@ -15,9 +15,7 @@ from typing import Any
 
 from bluefog_lite.engine.stalls import WARN_AFTER
 from bluefog_lite.errors import BluefogError, MismatchError, StallError
-from bluefog_lite.rendezvous.base import PeerInfo
-from bluefog_lite.rendezvous.deadlines import StoreWithDeadline
-from bluefog_lite.rendezvous.stores import Store
+from bluefog_lite.rendezvous.base import PeerInfo, Store, StoreWithDeadline
 
 logger = logging.getLogger(__name__)
 

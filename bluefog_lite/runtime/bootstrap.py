@@ -25,16 +25,15 @@ from bluefog_lite.runtime.continue_mode import (
     start_membership,
 )
 from bluefog_lite.runtime.gpus import Gpus, gpu_card
+from bluefog_lite.runtime.hardware import DeviceChoice, choose_devices, gloo_address
 from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.mpi_job import MpiNetwork, MpiRendezvous, MpiUnusableError
-from bluefog_lite.runtime.options import Options
-from bluefog_lite.runtime.reporting import report
-from bluefog_lite.runtime.wiring import Wiring, choose_wiring, gloo_address
-from bluefog_lite.transport.channels import HAS_RINGS
+from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.supervision import report
 from bluefog_lite.transport.router import Router
-from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def join_process(options: Options) -> Context:
         require_survivable(launch, options)
     report("joining all" if size == launched_size() else "joining some")
     if size == 1:
-        choose_wiring(options.interface, options.transport, "mpi")  # only to check the arguments
+        choose_devices(options.interface, options.transport, "mpi")  # only to check the arguments
         logger.info("rank 0 of 1, as %s", launch.why)
         engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_my_cores())))
         gpus = Gpus.of(0, [{"host": "", **gpu_card()}])
@@ -108,7 +107,7 @@ def join_process(options: Options) -> Context:
     near.pop(rank, None)
     if local and near:
         use_rings = all(cards[peer]["rings"] for peer in [rank, *near])
-        local.introduce(near, use_rings, _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS)
+        local.set_peers(near, use_rings, _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS)
     elif local:
         local.close()
         local = None
@@ -122,39 +121,39 @@ def join_process(options: Options) -> Context:
     context = Context(job, engine, Progress(engine), machines, Gpus.of(rank, cards))
     context.meeting = meeting
     if survives:
-        assert launch.store is not None
-        start_membership(context, meeting, launch.store, address, options, timeout)
+        assert launch.store_url is not None
+        start_membership(context, meeting, launch.store_url, address, options, timeout)
     return context
 
 
 def _open_meeting(
     launch: Launch, options: Options, timeout: float
-) -> tuple[Rendezvous, str, Wiring]:
+) -> tuple[Rendezvous, str, DeviceChoice]:
     """MPI where it can introduce the ranks, as only it has RDMA in common builds; else gloo."""
 
-    def wired_for(backend: str) -> Wiring:
-        wiring = choose_wiring(options.interface, options.transport, backend)
+    def wired_for(backend: str) -> DeviceChoice:
+        wiring = choose_devices(options.interface, options.transport, backend)
         wiring.export()
         return wiring
 
     chosen = options.backend if options.backend in NETWORK_BACKENDS else None
-    if launch.has_mpi and not (launch.board and chosen):
+    if launch.has_mpi and not (launch.make_store and chosen):
         backend = chosen or "mpi"
         wiring = wired_for(backend)
         try:
             return MpiRendezvous(options.comm, launch.size, timeout), backend, wiring
         except MpiUnusableError as error:
-            if launch.board is None or options.backend == "mpi":
+            if launch.make_store is None or options.backend == "mpi":
                 raise
             logger.info("gloo takes the place of MPI: %s", error)
-    if launch.board is None or options.backend == "mpi":
+    if launch.make_store is None or options.backend == "mpi":
         raise BluefogError(
             f'bf.init: backend="mpi" needs ranks that MPI has started, but {launch.why}. '
             "Use bfrun --backend mpi, or mpiexec."
         )
     backend, run_id = chosen or "gloo", options.run_id or launch.run_id
     wiring = wired_for(backend)
-    return StoreRendezvous(launch.board(), run_id, launch.rank, launch.size), backend, wiring
+    return StoreRendezvous(launch.make_store(), run_id, launch.rank, launch.size), backend, wiring
 
 
 def _network() -> str:

@@ -9,12 +9,11 @@ from bluefog_lite.membership.heartbeat import Heartbeat
 from bluefog_lite.membership.log import MembershipLog
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.service import MembershipService
-from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
-from bluefog_lite.rendezvous.deadlines import StoreWithDeadline
-from bluefog_lite.rendezvous.urls import open_store
+from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous, StoreWithDeadline
+from bluefog_lite.rendezvous.stores import open_store
 from bluefog_lite.runtime.context import Context
 from bluefog_lite.runtime.launchers import Launch
-from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
 
 _MODE = 'bf.init: on_failure="continue"'
 _CURE = "Start the job with bfrun --on-failure continue, or give a rendezvous."
@@ -34,10 +33,10 @@ def require_survivable(launch: Launch, options: Options) -> None:
         raise ValueError(f"min_ranks is {options.min_ranks}, but the job has {launch.size} ranks")
     if options.backend == "mpi" or (launch.has_mpi and launch.size > 1):
         raise BluefogError(f"{_MODE} cannot run on MPI, which ends a job with any rank. {_CURE}")
-    if launch.size > 1 and launch.store is None:
+    if launch.size > 1 and launch.store_url is None:
         raise BluefogError(f"{_MODE} needs a store that no rank hosts, but {launch.why}. {_CURE}")
-    if launch.size > 1 and launch.store and launch.store.startswith("tcp:"):
-        _await_server(launch.store, min(_SERVER_SECONDS, options.timeout or _SERVER_SECONDS))
+    if launch.size > 1 and launch.store_url and launch.store_url.startswith("tcp:"):
+        _await_server(launch.store_url, min(_SERVER_SECONDS, options.timeout or _SERVER_SECONDS))
 
 
 def _await_server(url: str, seconds: float) -> None:

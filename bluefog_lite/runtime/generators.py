@@ -43,7 +43,7 @@ def _seed_all(seed: int, rank: int) -> None:
     random.seed(for_python)
 
 
-class RanksGenerators:
+class RankGenerators:
     """Seeds them for a simulated rank, and keeps their state between its turns.
 
     NumPy's would take longer to swap than a turn takes, so it is read only once it has been used.
@@ -57,7 +57,7 @@ class RanksGenerators:
             name, words, *rest = self._state["numpy"]
             self._numpy_as_seeded = name, words.tolist(), *rest  # far quicker to set than an array
 
-    def keep(self) -> None:
+    def save(self) -> None:
         is_unused = _twister_bytes() == self._bytes_as_seeded
         self._state = get_state(self._numpy_as_seeded if is_unused else None)
 

@@ -10,8 +10,7 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import PeerLostError, StallError
 from bluefog_lite.rendezvous.base import Rendezvous
 from bluefog_lite.runtime.job import Helpers, NetworkBackend
-from bluefog_lite.transport.gloo import GlooTransport
-from bluefog_lite.transport.gloo_groups import Group, new_device, new_group
+from bluefog_lite.transport.gloo import GlooGroup, GlooTransport, new_device, new_group
 
 
 class GlooNetwork(NetworkBackend):
@@ -25,7 +24,7 @@ class GlooNetwork(NetworkBackend):
         self._size = size
         self._host = host
         self._device: Any = None
-        self._everyone: Group = None
+        self._everyone: GlooGroup = None
         self._transport: GlooTransport | None = None
 
     def connect(self, meeting: Rendezvous, timeout: float) -> GlooTransport:
@@ -56,7 +55,7 @@ class GlooNetwork(NetworkBackend):
 
     def abort(self) -> None:
         if self._transport is not None:
-            self._transport.close(in_order=False)
+            self._transport.close(graceful=False)
 
     def drop_in_child(self) -> None:
         if self._transport is not None:

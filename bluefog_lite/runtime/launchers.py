@@ -9,12 +9,11 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.rendezvous.stores import Store
-from bluefog_lite.rendezvous.torch_stores import TcpStore, TorchStore
-from bluefog_lite.rendezvous.urls import open_store
+from bluefog_lite.rendezvous.base import Store
+from bluefog_lite.rendezvous.stores import TcpStore, TorchStore, open_store
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.mpi_job import MpiUnusableError, place_in_world, world_size
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 
 # The variables for the rank and the size. One launcher may run inside another: the inner is first.
 _TORCHRUN = ("RANK", "WORLD_SIZE")
@@ -32,10 +31,10 @@ class Launch:
     size: int
     why: str
     has_mpi: bool = False  # MPI can introduce the ranks
-    board: Callable[[], Store] | None = None  # or this can
+    make_store: Callable[[], Store] | None = None  # or this can
     run_id: str = ""
     store_host: str | None = None
-    store: str | None = None  # the URL of a board that outlives any rank
+    store_url: str | None = None  # the URL of a board that outlives any rank
 
 
 def find_launch(options: Options) -> Launch:
@@ -56,9 +55,9 @@ def find_launch(options: Options) -> Launch:
             size,
             "torch.distributed is initialized",
             has_mpi=launch.has_mpi and (launch.rank, launch.size) == (rank, size),
-            board=lambda: TorchStore(store, "torch.distributed's store"),
+            make_store=lambda: TorchStore(store, "torch.distributed's store"),
             store_host=launch.store_host,
-            store=launch.store,
+            store_url=launch.store_url,
         )
     if launch.size == 1:
         return _under_unknown_launcher() or launch
@@ -72,18 +71,18 @@ def launched_size() -> int:
     return world_size() if _ranks_without_size() else 1
 
 
-def place_variables() -> dict[str, str]:
+def rank_variables() -> dict[str, str]:
     """The variables by which any launcher has told this process its rank and the job's size."""
     names = [*(name for pair in _KNOWN for name in pair), *_RANK_ONLY]
     return {name: value for name in names if (value := settings.text(name))}
 
 
-def still_give_place(earlier: dict[str, str], rank: int, size: int) -> bool:
-    """Whether the `place_variables` are as they were, apart from some set to this rank or size.
+def rank_variables_unchanged(earlier: dict[str, str], rank: int, size: int) -> bool:
+    """Whether the `rank_variables` are as they were, apart from some set to this rank or size.
 
     Scripts do set RANK and WORLD_SIZE like that, for other libraries to read.
     """
-    now, sizes = place_variables(), [name for _, name in _KNOWN]
+    now, sizes = rank_variables(), [name for _, name in _KNOWN]
     return now.keys() >= earlier.keys() and all(
         value in (earlier.get(name), str(size if name in sizes else rank))
         for name, value in now.items()
@@ -112,7 +111,9 @@ def _at_rendezvous(options: Options) -> Launch:
     board = open_store(options.rendezvous, rank == 0 and options.on_failure != "continue")
     host = urlsplit(board.place).hostname
     why = f"the rendezvous {board.place} was given"
-    return Launch(rank, size, why, board=lambda: board, store_host=host, store=options.rendezvous)
+    return Launch(
+        rank, size, why, make_store=lambda: board, store_host=host, store_url=options.rendezvous
+    )
 
 
 def _from_variables() -> Launch:
@@ -125,8 +126,11 @@ def _from_variables() -> Launch:
         # No run_id: each node counts its own restarts, and the roll call ignores earlier runs.
         return launch
     if mpi and (meeting := settings.text("BLUEFOG_MEETING")):  # bfrun has set the rank's variables
-        launch = Launch(*mpi, "bfrun has started it without MPI", store=meeting)
-        launch.board, launch.store_host = lambda: open_store(meeting), urlsplit(meeting).hostname
+        launch = Launch(*mpi, "bfrun has started it without MPI", store_url=meeting)
+        launch.make_store, launch.store_host = (
+            lambda: open_store(meeting),
+            urlsplit(meeting).hostname,
+        )
         return launch
     if srun and mpi in (None, srun):
         has_mpi = mpi is not None or "PMIX_RANK" in os.environ
@@ -184,7 +188,7 @@ def _under_unknown_launcher() -> Launch | None:
 def _meet_at_master(launch: Launch, host: str, port: int, is_host: bool) -> None:
     launch.store_host = host = settings.text("MASTER_ADDR") or host
     port = settings.integer("MASTER_PORT", least=1) or port
-    launch.board = lambda: TcpStore(host, port, is_host)
+    launch.make_store = lambda: TcpStore(host, port, is_host)
 
 
 def first_host(nodelist: str) -> str:

@@ -25,7 +25,7 @@ from bluefog_lite.runtime.barrier import barrier_exchanges, launch_global
 from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.launchers import launched_size
 from bluefog_lite.runtime.mpi_job import call_before_finalize, end_mpi
-from bluefog_lite.runtime.reporting import report
+from bluefog_lite.runtime.supervision import report
 
 logger = logging.getLogger(__name__)
 

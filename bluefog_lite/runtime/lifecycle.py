@@ -13,8 +13,8 @@ from bluefog_lite.runtime.context import SETTING_UP, Call, Context, Slot, proces
 from bluefog_lite.runtime.interrupts import guard_against_interrupts
 from bluefog_lite.runtime.leaving import leave, process_hooks
 from bluefog_lite.runtime.neighbors import set_topology
-from bluefog_lite.runtime.options import Options
-from bluefog_lite.runtime.reporting import report
+from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.supervision import report
 from bluefog_lite.runtime.timeline import follow_timeline_variable
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
 from bluefog_lite.runtime.workers import (

@@ -16,8 +16,7 @@ from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
 from bluefog_lite.runtime.job import Helpers, NetworkBackend
-from bluefog_lite.runtime.leftovers import mpi_segments, remove_files
-from bluefog_lite.runtime.reporting import is_under_bfrun
+from bluefog_lite.runtime.supervision import is_under_bfrun, mpi_segments, remove_files
 from bluefog_lite.transport.mpi import MpiTransport
 
 if TYPE_CHECKING:

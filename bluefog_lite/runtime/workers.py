@@ -30,9 +30,9 @@ from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import NetworkBackend
-from bluefog_lite.runtime.launchers import launched_size, place_variables, still_give_place
+from bluefog_lite.runtime.launchers import launched_size, rank_variables, rank_variables_unchanged
 from bluefog_lite.runtime.machines import Machines
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
 from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.router import Router
@@ -74,7 +74,7 @@ def describe_to_workers(context: Context, options: Options) -> None:
         context.machines.of_rank,
         context.gpus.place,
         context.gpus.obstacle,
-        place_variables(),
+        rank_variables(),
         _rendezvous_digest(options),
     ).write()
 
@@ -118,7 +118,7 @@ def _works_for(parent: _Parent, options: Options) -> bool:
     if get_worker_info() is not None:
         return True
     has_same_place = (
-        still_give_place(parent.variables, parent.rank, parent.size)
+        rank_variables_unchanged(parent.variables, parent.rank, parent.size)
         and options.rank in (None, parent.rank)
         and options.world_size in (None, parent.size)
     )

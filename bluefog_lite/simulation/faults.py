@@ -11,7 +11,7 @@ from bluefog_lite.membership.log import MembershipLog
 from bluefog_lite.membership.membership import CLOSED, FINISHED, Loss, Membership
 from bluefog_lite.rendezvous.stores import MemoryStore
 from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.options import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
 from bluefog_lite.simulation.in_process import Cancelled, Hub, InProcessTransport
 from bluefog_lite.topology.families import whole_number
 

@@ -17,7 +17,7 @@ from bluefog_lite.runtime.gpus import Gpus
 from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.lifecycle import join, shutdown
 from bluefog_lite.runtime.machines import Machines
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 from bluefog_lite.simulation.faults import Fault, FaultyTransport, Saboteur
 from bluefog_lite.simulation.in_process import Cancelled, Hub, InProcessTransport, Scheduler
 from bluefog_lite.topology.families import whole_number
@@ -101,7 +101,7 @@ class _Simulation(Generic[Result]):
         self._scheduler = scheduler = Scheduler(size)
         scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._keep_generators
         scheduler.on_standstill = self._report_standstill
-        self._generators: dict[int, generators.RanksGenerators] = {}
+        self._generators: dict[int, generators.RankGenerators] = {}
         self._contexts: dict[int, Context] = {}
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
         self._hubs: list[Hub] = []  # ranks may shut down and join again
@@ -137,7 +137,7 @@ class _Simulation(Generic[Result]):
         try:
             self._scheduler.begin(rank)
             join(slot.get(), Options())
-            self._generators[rank] = generators.RanksGenerators(self._seed, rank)
+            self._generators[rank] = generators.RankGenerators(self._seed, rank)
             if self._saboteur is not None:
                 self._saboteur.messages[rank] = 0
             self._results[rank] = self._fn()
@@ -161,7 +161,7 @@ class _Simulation(Generic[Result]):
 
     def _keep_generators(self, rank: int) -> None:
         if rank in self._generators:
-            self._generators[rank].keep()
+            self._generators[rank].save()
 
     def _restore_generators(self, rank: int) -> None:
         if rank in self._generators:

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from bluefog_lite.compute import devices
+from bluefog_lite.compute import buffer
 
 
 @pytest.mark.parametrize("is_upload", [False, True])
@@ -21,9 +21,9 @@ def test_copies_go_through_pinned_pieces(is_upload, is_transposed):
 
     with (
         mock.patch.object(torch.Tensor, "is_cuda", property(is_cuda)),
-        mock.patch.object(devices, "_PIECE_BYTES", 80),
+        mock.patch.object(buffer, "_PIECE_BYTES", 80),
         mock.patch.object(torch, "empty", new),
     ):
-        devices.copy_values(out, source)
+        buffer.copy_values(out, source)
     assert out.equal(source.double())
     assert pinned == [True] * 4 or (is_upload and is_transposed)  # there `new_empty` is no GPU's

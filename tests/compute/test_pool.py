@@ -4,9 +4,8 @@ import os
 import pytest
 import torch
 
-from bluefog_lite.compute.memory import SharedFile
-from bluefog_lite.compute.pool import Pool
-from bluefog_lite.compute.stores import StoreChoice
+from bluefog_lite.compute.mixing import CacheBypassTuner
+from bluefog_lite.compute.pool import Pool, SharedFile
 
 MIB = 1 << 20
 
@@ -74,7 +73,7 @@ def test_a_result_outlives_its_pool():
 
 @pytest.mark.parametrize("faster", [False, True])
 def test_the_faster_kind_of_store_is_found(faster):
-    choice, chosen = StoreChoice(), []
+    choice, chosen = CacheBypassTuner(), []
     for _ in range(3000):
         chosen.append(choice.bypass_cache(MIB))
         choice.record(MIB, 1.0 if chosen[-1] == faster else 2.0)

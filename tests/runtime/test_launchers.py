@@ -9,7 +9,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.runtime.launchers import find_launch, first_host
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
 from tests.support.forked import Ranks
 

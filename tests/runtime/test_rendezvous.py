@@ -13,11 +13,10 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.rendezvous.stores import MemoryStore
+from bluefog_lite.rendezvous.stores import MemoryStore, open_store
 from bluefog_lite.rendezvous.through_store import StoreRendezvous
-from bluefog_lite.rendezvous.urls import open_store
 from bluefog_lite.runtime.bootstrap import join_process
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
 
 PASSWORD = "s3cr@t"
@@ -162,19 +161,19 @@ def test_a_meeting_leaves_no_thread():
 
 def test_the_tcp_store_listens_only_where_it_is_told():
     port = parts.free_port()
-    board = open_store(f"tcp://127.0.0.1:{port}", is_host=True)
-    board.put("topic", "key", b"note")
+    store = open_store(f"tcp://127.0.0.1:{port}", is_host=True)
+    store.put("topic", "key", b"note")
     listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-    board.close()
+    store.close()
     assert [address.ip for address in listening if address.port == port] == ["127.0.0.1"]
 
 
 def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     script = jobs.python("""
         import os, torch, bluefog_lite as bf
-        from bluefog_lite.rendezvous import through_store as roll_call
-        if "CRASH" in os.environ:  # with the answer still on the board
-            roll_call.StoreRendezvous.close = lambda self: os.kill(os.getpid(), 9)
+        from bluefog_lite.rendezvous import through_store
+        if "CRASH" in os.environ:  # with the answer still on the store
+            through_store.StoreRendezvous.close = lambda self: os.kill(os.getpid(), 9)
         bf.init(timeout=60)
         print(bf.allgather(torch.tensor(bf.rank())).tolist())
     """)
@@ -183,12 +182,12 @@ def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     if not url.startswith("tcp"):  # whose store dies with its run
         crashed = [jobs.start(script, BLUEFOG_RANK=rank, CRASH="1", **common) for rank in "01"]
         assert -signal.SIGKILL in [jobs.finish(each).returncode for each in crashed]
-        board = open_store(url)
-        assert board.get("bluefog:again:0", "answer")
+        store = open_store(url)
+        assert store.get("bluefog:again:0", "answer")
         stale = {"rank": 1, "size": 5, "card": {}, "beat": 3}  # of one that died while it waited
-        board.put("bluefog:again:0", "dead", json.dumps(stale).encode())
+        store.put("bluefog:again:0", "dead", json.dumps(stale).encode())
     for job in map(jobs.finish, [jobs.start(script, BLUEFOG_RANK=rank, **common) for rank in "10"]):
         assert (job.returncode, job.stdout) == (0, "[0, 1]\n"), job.stderr
         assert "rendezvous" in job.stderr and "s3cr" not in job.stderr
     if not url.startswith("tcp"):
-        assert board.read_all("bluefog:again:0") == board.read_all("bluefog:again:1") == {}
+        assert store.read_all("bluefog:again:0") == store.read_all("bluefog:again:1") == {}

@@ -11,7 +11,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite.runtime import workers
 from bluefog_lite.runtime.context import Slot, current, process_slot
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
 
 SCRIPT = """

@@ -115,11 +115,9 @@ CHECKS = [
 def real_ends():
     from mpi4py import MPI
 
-    from bluefog_lite.transport.channels import HAS_RINGS
-    from bluefog_lite.transport.gloo import GlooTransport
-    from bluefog_lite.transport.gloo_groups import new_device
+    from bluefog_lite.transport.gloo import GlooTransport, new_device
     from bluefog_lite.transport.mpi import MpiTransport
-    from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+    from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
 
     rank = MPI.COMM_WORLD.rank
     yield "mpi", End(MpiTransport(MPI.COMM_WORLD.Dup()), rank)
@@ -131,7 +129,7 @@ def real_ends():
     for name, use_rings in (("rings", HAS_RINGS), ("sockets", False)):
         transport = SharedMemoryTransport(rank)
         addresses = dict(enumerate(MPI.COMM_WORLD.allgather(transport.address)))
-        transport.introduce(addresses, use_rings, 1e-4)
+        transport.set_peers(addresses, use_rings, 1e-4)
         yield name, End(transport, rank, Pool(transport.file))
 
 

@@ -5,10 +5,8 @@ import socket
 
 import pytest
 
-from bluefog_lite.transport.channels import new_socket
-from bluefog_lite.transport.gloo import GlooTransport
-from bluefog_lite.transport.gloo_groups import new_device
-from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+from bluefog_lite.transport.gloo import GlooTransport, new_device
+from bluefog_lite.transport.shared_memory import SharedMemoryTransport, new_socket
 from tests.support import parts
 
 

@@ -5,8 +5,7 @@ import pytest
 
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.simulation.in_process import Hub, InProcessTransport, Scheduler
-from bluefog_lite.transport.channels import HAS_RINGS
-from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
 from tests.support import jobs
 from tests.transport.contract import CHECKS, End
 
@@ -42,7 +41,7 @@ def test_in_process(check):
 def test_blocks_that_a_peer_has_freed_are_unmapped():
     reader, writer = ends = [SharedMemoryTransport(rank) for rank in range(2)]
     for end in ends:
-        end.introduce({rank: ends[rank].address for rank in range(2)}, False, 0)
+        end.set_peers({rank: ends[rank].address for rank in range(2)}, False, 0)
     pool = Pool(writer.file)
     for _ in range(100):
         writer.send(0, writer.share(lent := pool.take(16 << 20)))
@@ -60,7 +59,7 @@ def test_blocks_that_a_peer_has_freed_are_unmapped():
 def test_shared_memory_reports_a_closed_peer_after_its_last_frame(rings, have_met, sends_first):
     ends = [SharedMemoryTransport(rank) for rank in range(2)]
     for end in ends:
-        end.introduce({rank: ends[rank].address for rank in range(2)}, rings, 0)
+        end.set_peers({rank: ends[rank].address for rank in range(2)}, rings, 0)
     for rank in range(2 * have_met):
         ends[rank].send(1 - rank, b"hello")
         assert ends[1 - rank].poll() == [(rank, b"hello")]

@@ -8,9 +8,8 @@ import time
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.transport import descriptors
-from bluefog_lite.transport.gloo import GlooTransport
-from bluefog_lite.transport.gloo_groups import new_device
+from bluefog_lite.transport import sockets
+from bluefog_lite.transport.gloo import GlooTransport, new_device
 from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
 from tests.transport.contract import End
 
@@ -23,10 +22,10 @@ def ends(request):
     else:
         pair = [SharedMemoryTransport(rank) for rank in range(2)]
         for each in pair:
-            each.introduce({rank: pair[rank].address for rank in range(2)}, HAS_RINGS, 0)
+            each.set_peers({rank: pair[rank].address for rank in range(2)}, HAS_RINGS, 0)
     yield [End(transport, rank) for rank, transport in enumerate(pair)]
     for each in pair:
-        each.close(in_order=False) if request.param == "gloo" else each.close()
+        each.close(graceful=False) if request.param == "gloo" else each.close()
 
 
 @contextlib.contextmanager
@@ -61,8 +60,8 @@ def test_the_soft_limit_is_raised(ends):
     indirect=["ends"],
 )
 def test_at_the_hard_limit_the_error_is_clear_and_no_frame_is_lost(ends, who, spare, monkeypatch):
-    monkeypatch.setattr(descriptors, "_raise_soft_limit", lambda: None)
-    monkeypatch.setattr(descriptors, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(sockets, "_raise_soft_limit", lambda: None)
+    monkeypatch.setattr(sockets, "MAX_WAIT_SECONDS", 0.01)
     sender, receiver = (end.transport for end in ends)
     if who == "receiver":
         sender.send(1, b"hello")
@@ -72,7 +71,7 @@ def test_at_the_hard_limit_the_error_is_clear_and_no_frame_is_lost(ends, who, sp
         for _ in range(2000):
             assert sender.poll() == receiver.poll() == []
             time.sleep(0.005)
-    monkeypatch.setattr(descriptors, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(sockets, "MAX_WAIT_SECONDS", 60)
     sender.poll()
     assert ends[1].receive() == b"hello"
 
@@ -80,7 +79,7 @@ def test_at_the_hard_limit_the_error_is_clear_and_no_frame_is_lost(ends, who, sp
 def test_the_death_of_a_peer_that_has_never_sent_is_noticed():
     alive, dead = pair = [SharedMemoryTransport(rank) for rank in range(2)]
     for each in pair:
-        each.introduce({rank: pair[rank].address for rank in range(2)}, HAS_RINGS, 0)
+        each.set_peers({rank: pair[rank].address for rank in range(2)}, HAS_RINGS, 0)
     alive.send(1, b"hello")
     dead.close()
     assert alive.poll() == [(1, None)]

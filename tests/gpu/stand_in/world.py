@@ -25,7 +25,7 @@ from bluefog_lite.compute.gpu import KERNEL_SOURCE
 from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.context import Slot, slot
 from bluefog_lite.runtime.leaving import abort
-from bluefog_lite.runtime.options import Options
+from bluefog_lite.runtime.settings import Options
 from tests.gpu.stand_in import nccl, streams
 from tests.gpu.stand_in.streams import here
 

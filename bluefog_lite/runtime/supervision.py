@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+from collections.abc import Iterable
 
 
 def report(event: str) -> None:
@@ -20,3 +22,16 @@ def _event_pipe() -> int | None:
         if os.fstat(int(fd)).st_ino == int(inode):  # or the number is some other file's by now
             return int(fd)
     return None
+
+
+def mpi_segments(pid: int | str) -> set[str]:
+    """The files of that kind that a process has mapped."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps") as maps:
+        return set(re.findall(r"/dev/shm/mpich_shm_\w+$", maps.read(), re.MULTILINE))
+    return set()
+
+
+def remove_files(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

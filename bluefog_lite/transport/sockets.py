@@ -7,11 +7,12 @@ would lose frames. So it waits until there is room, and a wait that lasts become
 import contextlib
 import os
 import resource
+import socket
 import time
 
 from bluefog_lite.errors import BluefogError
 
-PATIENCE_SECONDS = 2.0
+MAX_WAIT_SECONDS = 2.0
 _LEFT_TO_THE_USER = 32
 
 
@@ -37,7 +38,7 @@ class Descriptors:
     def check(self) -> None:
         """Raises if a connection has waited too long. It goes on waiting all the same."""
         since = self.short_since
-        if since is not None and time.monotonic() > since + PATIENCE_SECONDS:
+        if since is not None and time.monotonic() > since + MAX_WAIT_SECONDS:
             self.short_since = None
             raise BluefogError(
                 f"rank {self._rank} cannot connect to a peer, as it has too many open files. "
@@ -62,3 +63,12 @@ def _raise_soft_limit() -> None:
     wanted = soft + 1024 if hard == resource.RLIM_INFINITY else min(soft + 1024, hard)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def receive_exactly(link: socket.socket, nbytes: int) -> bytes:
+    data = b""
+    while len(data) < nbytes:
+        if not (more := link.recv(nbytes - len(data))):
+            raise ConnectionError("the peer hung up")
+        data += more
+    return data
