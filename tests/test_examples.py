@@ -1,7 +1,6 @@
 import os
 import re
 import runpy
-import sys
 
 import nbformat
 import numpy as np
@@ -17,7 +16,7 @@ CONSENSUS = jobs.ROOT / "examples" / "average_consensus.py"
 
 
 def test_the_demo_reaches_rounding_level_at_the_predicted_rate(tmp_path):
-    command = [*jobs.bfrun(4), sys.executable, CONSENSUS, "--virtual-topology", "ring", "base2"]
+    command = [*jobs.bfrun(4), *jobs.warm(CONSENSUS), "--virtual-topology", "ring", "base2"]
     output = jobs.succeed(command, cwd=tmp_path)
     rows = re.findall(r"^ +(\d+) +(\S+) +(\S+)$", output.partition("base2")[0], re.MULTILINE)
     for t, measured, predicted in np.array(rows[:-2], dtype=float):
@@ -38,7 +37,7 @@ def test_the_demos_dynamic_topologies_have_one_peer_and_keep_the_mean(name):
 
 
 def test_the_classifier_learns_on_unlike_shards_and_resumes(tmp_path):
-    command = [*jobs.bfrun(2), sys.executable, jobs.ROOT / "examples" / "train_classifier.py"]
+    command = [*jobs.bfrun(2), *jobs.warm(jobs.ROOT / "examples" / "train_classifier.py")]
     command += ["--label-skew", "0.9", "--output", tmp_path]
     jobs.succeed([*command, "--epochs", "2"])
     first = (tmp_path / "log.csv").read_text()
@@ -67,7 +66,7 @@ def test_the_asynchronous_examples(tmp_path):
         sys.argv[1:] = ["--seconds", "0.5"]
         runpy.run_path("{CONSENSUS.with_name("stragglers.py")}", run_name="__main__")
     """
-    output = jobs.succeed([*jobs.bfrun(3), *jobs.python(script)], cwd=tmp_path)
+    output = jobs.succeed([*jobs.bfrun(3), *jobs.warm_python(script)], cwd=tmp_path)
     assert float(re.findall(r"^ +\d+ +(\S+)$", output, re.MULTILINE)[-1]) < 1e-6
     assert output.count("steps on rank 0") == 3 and len(list(tmp_path.glob("*_plot.png"))) == 2
 

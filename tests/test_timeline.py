@@ -67,7 +67,7 @@ def test_operations_activities_and_optimizers_show(tmp_path, monkeypatch, shared
 
 
 def test_files_of_a_killed_job_are_whole_and_merge(tmp_path):
-    script = jobs.python("""
+    script = jobs.warm_python("""
         import os, time, torch, bluefog_lite as bf
         bf.init()
         for _ in range(5):

@@ -1,7 +1,5 @@
 """Two hosts of two ranks each, in network namespaces. The link's own counter is the witness."""
 
-import sys
-
 import pytest
 
 from benchmarks import namespaces
@@ -54,7 +52,7 @@ def cluster():
 def test_bfrun_across_hosts(cluster, backend):
     before = cluster.bytes_sent(cluster.hosts[1])
     bfrun = cluster.bfrun(jobs.BIN / "bfrun", [2, 2], "--backend", backend, "--tag-output")
-    output = jobs.succeed([*bfrun, sys.executable, "-c", SCRIPT, *ARGUMENTS])
+    output = jobs.succeed([*bfrun, *jobs.warm("-c", SCRIPT), *ARGUMENTS])
     assert sorted(output.splitlines()) == [f"[{rank}] checked" for rank in range(4)]
     assert 2 < (cluster.bytes_sent(cluster.hosts[1]) - before) / NBYTES < 4
 
@@ -91,7 +89,7 @@ except bf.PeerLostError as error:
 """
     )
     place = {"BLUEFOG_RENDEZVOUS": f"tcp://{cluster.hosts[0]}:29500", "BLUEFOG_WORLD_SIZE": "4"}
-    command = [sys.executable, "-c", script, *ARGUMENTS]
+    command = jobs.warm("-c", script, *ARGUMENTS)
     ranks = [
         jobs.start(cluster.on(cluster.hosts[rank % 2], command), BLUEFOG_RANK=str(rank), **place)
         for rank in range(4)

@@ -30,7 +30,9 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path):
 
 
 def test_doctor_under_bfrun_tries_the_links():
-    report = jobs.succeed([*jobs.bfrun(2), BLUEFOG, "doctor"], BLUEFOG_NODES_PER_MACHINE="1")
+    report = jobs.succeed(
+        [*jobs.bfrun(2), *jobs.warm(BLUEFOG), "doctor"], BLUEFOG_NODES_PER_MACHINE="1"
+    )
     assert report.count("MPICH") == 1 and "2 ranks on 2 machine(s); backend mpi" in report
     assert report.count("GB/s") == 2
 
@@ -39,7 +41,7 @@ def test_bench(tmp_path):
     flags = ["--op", "allreduce", "neighbor", "hierarchical", "--algorithm", "ring", "native"]
     flags += ["--sizes", "1KiB", "2x3x5", "--repeats", "1", "--json", "--plot", tmp_path / "a.png"]
     report = json.loads(
-        jobs.succeed([*jobs.bfrun(2, "--backend", "gloo"), BLUEFOG, "bench", *flags])
+        jobs.succeed([*jobs.bfrun(2, "--backend", "gloo"), *jobs.warm(BLUEFOG), "bench", *flags])
     )
     assert report["ranks"] == 2 and [row["bytes"] for row in report["results"]] == [1024, 120] * 4
     for row in report["results"]:

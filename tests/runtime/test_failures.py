@@ -7,7 +7,6 @@ import runpy
 import shutil
 import signal
 import socket
-import sys
 import threading
 import time
 from functools import partial
@@ -95,7 +94,7 @@ def test_survivors_shut_down_though_gloo_never_ends_a_half_done_transfer(tmp_pat
 
 def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
     url = f"tcp://127.0.0.1:{parts.free_port()}"
-    store = jobs.start([jobs.BIN / "bluefog", "store", url])
+    store = jobs.start(jobs.warm(jobs.BIN / "bluefog", "store", url))
     try:
         assert url in store.stdout.readline()
         with surviving(partial(train, 0, die), 4, tmp_path, rendezvous=url) as ranks:
@@ -208,7 +207,7 @@ for turn, ending in enumerate(endings):
 
 def test_bfrun_sums_up_every_kind_of_loss_and_succeeds():
     flags = ["--on-failure", "continue", "--failure-timeout", "2"]
-    job = jobs.run([*jobs.bfrun(5, *flags), *jobs.python(EVERY_ENDING)])
+    job = jobs.run([*jobs.bfrun(5, *flags), *jobs.warm_python(EVERY_ENDING)])
     assert (job.returncode, job.stdout.split()) == (0, ["4", "3", "2", "1"]), job.stderr
     lines = [line for line in job.stderr.splitlines() if line.startswith("bfrun: ")]
     causes = ["ZeroDivisionError", "it left", "silent for 2 s", "KeyboardInterrupt"]
@@ -220,7 +219,7 @@ def test_bfrun_sums_up_every_kind_of_loss_and_succeeds():
 def test_bfrun_fails_if_no_rank_finishes():
     script = "import bluefog_lite as bf; bf.init(); bf.rank() or 1 / 0; bf.barrier()"
     flags = ["--on-failure", "continue", "--min-ranks", "2"]
-    job = jobs.run([*jobs.bfrun(2, *flags), *jobs.python(script)])
+    job = jobs.run([*jobs.bfrun(2, *flags), *jobs.warm_python(script)])
     assert job.returncode == 1 and "rank 0 raised ZeroDivisionError" in job.stderr.splitlines()[-1]
 
 
@@ -229,7 +228,7 @@ def test_the_example_on_two_hosts_by_ssh(tmp_path):
     with namespaces.cluster(2) as cluster:
         hosts = ",".join(f"{host}:2" for host in cluster.hosts)
         bfrun = jobs.bfrun(4, "--on-failure", "continue", "-H", hosts)
-        command = cluster.on(cluster.hosts[0], [*bfrun, sys.executable, EXAMPLE, "--steps", "100"])
+        command = cluster.on(cluster.hosts[0], [*bfrun, *jobs.warm(EXAMPLE, "--steps", "100")])
         job = jobs.run(command, cwd=tmp_path, PATH=f"{cluster.ssh.parent}:{os.environ['PATH']}")
     assert job.returncode == 0 and "the ranks [1, 3] reached 9" in job.stdout, job.stderr
     assert job.stderr.count("killed by SIGKILL") == 2
@@ -237,5 +236,5 @@ def test_the_example_on_two_hosts_by_ssh(tmp_path):
 
 
 def test_a_short_chaos_run():
-    chaos = [sys.executable, jobs.ROOT / "benchmarks" / "chaos.py", "--kills", "15", "--seed", "3"]
+    chaos = jobs.warm(jobs.ROOT / "benchmarks" / "chaos.py", "--kills", "15", "--seed", "3")
     assert "| 15 kills in 3 jobs |" in jobs.succeed(chaos, timeout=170)

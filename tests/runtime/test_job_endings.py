@@ -21,8 +21,8 @@ x = bf.neighbor_allreduce(torch.ones(500_000))
 """
 
 
-def rank_script(source):
-    return jobs.python(PRELUDE + textwrap.dedent(source))
+def rank_script(source, python=jobs.warm_python):
+    return python(PRELUDE + textwrap.dedent(source))
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_a_rank_that_never_joins_ends_the_job():
     script = (
         "import os\nif os.environ['PMI_RANK'] == '0':\n    import bluefog_lite as bf; bf.init()"
     )
-    job = jobs.run([*jobs.bfrun(2), *jobs.python(script)])
+    job = jobs.run([*jobs.bfrun(2), *jobs.python(script)])  # bfrun looks at its child's files
     assert job.returncode == 1 and "rank 1 ended without calling bf.init()" in job.stderr
 
 
@@ -119,7 +119,7 @@ def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variable
     ],
 )
 def test_stopping_bfrun_leaves_no_process(number, launcher):
-    script = rank_script("""
+    source = """
         import subprocess
         subprocess.Popen(["sleep", "600"])
         if bf.rank() == 0:
@@ -128,8 +128,8 @@ def test_stopping_bfrun_leaves_no_process(number, launcher):
         bf.barrier()
         print("ready")
         time.sleep(600) if bf.rank() == 0 else bf.barrier()
-    """)
-    job = jobs.start([*launcher, *script])
+    """
+    job = jobs.start([*launcher, *rank_script(source, jobs.python)])  # bfrun's own descendants
     assert job.stdout.readline() == "ready\n"
     family = job.children(recursive=True)
     job.send_signal(number)

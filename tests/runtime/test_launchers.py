@@ -118,7 +118,7 @@ def test_gloo_with_torchs_lazy_connections_switched_on(tmp_path):
 
 def test_a_launcher_that_sets_only_pmi_id():
     assert reports(
-        jobs.succeed([jobs.BIN / "mpiexec", "-pmi-port", "-n", "2", *jobs.python(PLAIN)])
+        jobs.succeed([jobs.BIN / "mpiexec", "-pmi-port", "-n", "2", *jobs.warm_python(PLAIN)])
     )
 
 
@@ -158,7 +158,7 @@ def test_bfrun_hides_the_rank_that_an_outer_launcher_gave_it():
 def test_sruns_variables():
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_ID": "0"}
     step |= {"SLURM_JOB_ID": "1234", "MASTER_PORT": str(parts.free_port()), **NETWORK}
-    tasks = [jobs.start(jobs.python(PLAIN), SLURM_PROCID=str(rank), **step) for rank in (0, 1)]
+    tasks = [jobs.start(jobs.warm_python(PLAIN), SLURM_PROCID=str(rank), **step) for rank in (0, 1)]
     ended = [jobs.finish(task) for task in tasks]
     assert [each.returncode for each in ended] == [0, 0], ended
     assert reports("".join(each.stdout for each in ended)) and "srun's" in ended[0].stderr
@@ -177,7 +177,7 @@ if world.rank < 2:
 assert pair.allreduce(1) == 2
 MPI.Finalize()
 """
-    job = jobs.run([*jobs.bfrun(4), *jobs.python(CHECK + script)], **NETWORK)
+    job = jobs.run([*jobs.bfrun(4), *jobs.warm_python(CHECK + script)], **NETWORK)
     assert job.returncode == 0 and reports(job.stdout), job.stderr
     assert job.stderr.count("1 by gloo") == job.stderr.count("1 by mpi") == 2
 
@@ -201,7 +201,7 @@ def test_unlike_protocol_versions_refuse_each_other():
         joining.PROTOCOL_VERSION = 7 + int(os.environ["PMI_RANK"])
         bf.init()
     """
-    job = jobs.run([*jobs.bfrun(2, "--backend", "gloo"), *jobs.python(script)])
+    job = jobs.run([*jobs.bfrun(2, "--backend", "gloo"), *jobs.warm_python(script)])
     assert job.returncode == 1 and "version is 7 on rank 0, but 8 on rank 1" in job.stderr
 
 

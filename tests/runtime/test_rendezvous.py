@@ -169,7 +169,7 @@ def test_the_tcp_store_listens_only_where_it_is_told():
 
 
 def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
-    script = jobs.python("""
+    script = jobs.warm_python("""
         import os, torch, bluefog_lite as bf
         from bluefog_lite.rendezvous import through_store
         if "CRASH" in os.environ:  # with the answer still on the store

@@ -59,7 +59,9 @@ def run_all(place, timeout=360, **variables):
     """The names of the checks that have passed, and the job."""
     names = [name for name, (_, places) in CHECKS.items() if place in places]
     with tempfile.NamedTemporaryFile("r") as results:
-        command = [sys.executable, "-m", "tests.support.everywhere", results.name, *names]
+        arguments = ["-m", "tests.support.everywhere", results.name, *names]
+        # The ranks of one job start afresh, so that each has a hash seed of its own.
+        command = [sys.executable, *arguments] if place == "mpi" else jobs.warm(*arguments)
         job = jobs.run([*jobs.bfrun(RANKS), *command], timeout, **REAL[place], **variables)
         return json.loads(results.read() or "[]"), job
 

@@ -1,8 +1,11 @@
 """Starts real jobs, each with a time limit."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -10,6 +13,8 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+WARM = Path(__file__).with_name("warm.py")
+WARM_SERVER = "TESTS_WARM_SERVER"  # The variable that holds the server's address.
 
 # The first lines of a rank that behaves as if no compiler had been found.
 WITHOUT_NATIVE = """
@@ -24,7 +29,45 @@ def bfrun(ranks, *flags):
 
 
 def python(source):
+    """Return the command that runs `source` in a fresh interpreter."""
     return [sys.executable, "-c", textwrap.dedent(source)]
+
+
+def warm_python(source):
+    """Return the command that runs `source` with torch already imported."""
+    return warm("-c", textwrap.dedent(source))
+
+
+def warm(*arguments):
+    """Return a command like `python *arguments` that starts at once. warm.py lists its limits."""
+    if WARM_SERVER not in os.environ:
+        return [sys.executable, *arguments]
+    return [sys.executable, "-I", "-S", WARM, os.environ[WARM_SERVER], *arguments]
+
+
+@contextlib.contextmanager
+def warm_server():
+    """Run the server that `warm` needs, for this process and for those that it starts."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener,
+    ):
+        listener.bind(f"{folder}/socket")
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, "-u", WARM, "--serve", str(listener.fileno())],
+            env={**os.environ, "OMP_NUM_THREADS": "1"},  # A process with threads cannot fork.
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+        os.environ[WARM_SERVER] = listener.getsockname()
+        listener.close()
+        try:
+            yield
+        finally:
+            del os.environ[WARM_SERVER]
+            server.communicate(timeout=60)
 
 
 def start(command, cwd=ROOT, **variables):

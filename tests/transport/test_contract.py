@@ -1,4 +1,3 @@
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +11,7 @@ from tests.transport.contract import CHECKS, End
 
 @pytest.fixture(scope="module")
 def real_job():
-    return jobs.run([*jobs.bfrun(2), sys.executable, "-m", "tests.transport.contract"])
+    return jobs.run([*jobs.bfrun(2), *jobs.warm("-m", "tests.transport.contract")])
 
 
 @pytest.mark.parametrize("check", CHECKS)
