@@ -1,5 +1,5 @@
-/* A thread that accepts connections, and sends each a byte now and then. It needs no GIL, so it
- * beats for as long as the process runs, however busy that is. pulse.py has the rest. */
+/* The native thread behind Heartbeat in heartbeat.py. It accepts connections, and sends one byte on
+ * each at every interval. It never takes the GIL, so a rank that is busy does not look dead. */
 
 #include <Python.h>
 
@@ -9,45 +9,46 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define MOST_WATCHERS 16384
+#define MAX_RECEIVERS 16384
 
 static struct {
     pthread_t thread;
-    int listener, milliseconds, count, watchers[MOST_WATCHERS];
-} pulse;
+    int listener, milliseconds, count, receivers[MAX_RECEIVERS];
+} state;
 
-static void beat(void) {
-    for (int i = pulse.count - 1; i >= 0; i--) {
-        int fd = pulse.watchers[i];
+static void send_heartbeats(void) {
+    for (int i = state.count - 1; i >= 0; i--) {
+        int fd = state.receivers[i];
         if (send(fd, ".", 1, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && errno != EAGAIN && errno != EINTR) {
-            pulse.watchers[i] = pulse.watchers[--pulse.count];
+            state.receivers[i] = state.receivers[--state.count];
             close(fd);
         }
     }
 }
 
 static void *run(void *unused) {
-    for (struct pollfd listener = {pulse.listener, POLLIN};; beat()) {
-        if (poll(&listener, 1, pulse.milliseconds) <= 0) continue;
-        if (listener.revents & ~POLLIN) return NULL; /* it has been shut down */
-        int fd = pulse.count < MOST_WATCHERS ? accept4(pulse.listener, NULL, NULL, SOCK_CLOEXEC) : -1;
+    struct pollfd listener = {state.listener, POLLIN};
+    for (;; send_heartbeats()) { /* a new receiver gets its first heartbeat at once */
+        if (poll(&listener, 1, state.milliseconds) <= 0) continue;
+        if (listener.revents & ~POLLIN) return NULL; /* the listener has been shut down */
+        int fd = state.count < MAX_RECEIVERS ? accept4(state.listener, NULL, NULL, SOCK_CLOEXEC) : -1;
         if (fd >= 0)
-            pulse.watchers[pulse.count++] = fd;
+            state.receivers[state.count++] = fd;
         else
-            poll(NULL, 0, 10); /* out of descriptors */
+            poll(NULL, 0, 10); /* out of file descriptors: wait instead of spinning */
     }
 }
 
 static PyObject *start(PyObject *module, PyObject *args) {
-    if (!PyArg_ParseTuple(args, "ii", &pulse.listener, &pulse.milliseconds)) return NULL;
-    if ((errno = pthread_create(&pulse.thread, NULL, run, NULL)))
+    if (!PyArg_ParseTuple(args, "ii", &state.listener, &state.milliseconds)) return NULL;
+    if ((errno = pthread_create(&state.thread, NULL, run, NULL)))
         return PyErr_SetFromErrno(PyExc_OSError);
     Py_RETURN_NONE;
 }
 
 static PyObject *finish(PyObject *module, PyObject *has_thread) {
-    if (has_thread == Py_True) pthread_join(pulse.thread, NULL);
-    while (pulse.count) close(pulse.watchers[--pulse.count]);
+    if (has_thread == Py_True) pthread_join(state.thread, NULL);
+    while (state.count) close(state.receivers[--state.count]);
     Py_RETURN_NONE;
 }
 

@@ -1,5 +1,5 @@
 def start(listener: int, milliseconds: int, /) -> None:
-    """Starts the process's one pulse, on a nonblocking socket. It ends when that is shut down."""
+    """Start the process's one heartbeat thread. It runs until the listening socket is shut down."""
 
 def finish(has_thread: bool, /) -> None:
-    """Waits for that end, unless this is a forked child, and closes the connections."""
+    """Wait for the thread, which a forked child does not have, and close the connections."""

@@ -1,8 +1,17 @@
-"""A rank's heartbeat: a byte now and then, to whoever connects."""
+"""Both ends of the heartbeats between real ranks.
+
+Each rank listens on a TCP port of its own, and regularly sends one byte to everyone who has
+connected (`Heartbeat`). The failure detector of another rank reads those bytes through
+`HeartbeatConnections`. The connections carry no data, so a large transfer cannot delay a heartbeat.
+"""
 
 import contextlib
+import errno
 import select
+import selectors
 import socket
+import threading
+from collections.abc import Sequence
 
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
@@ -14,18 +23,31 @@ except ImportError:
     NATIVE = False
 
 
-class Heartbeat:
-    """Where the extension was not compiled, it stops while another thread holds the GIL."""
+def _address_family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
-    def __init__(self, host: str, seconds: float) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+class Heartbeat:
+    """Sends this rank's heartbeat from a background thread.
+
+    The thread is native (`_heartbeat.c`), so it runs however busy Python is. Without the compiled
+    extension a Python thread takes its place, which pauses while another thread holds the GIL.
+
+    Attributes:
+        address: The host and port to which other ranks connect.
+        errors: The exception that has ended the Python thread, if any. That thread only records
+            it, because the caller of `stop` may hold any lock while it waits for the thread.
+    """
+
+    def __init__(self, host: str, interval: float) -> None:
+        family = _address_family(host)
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self._listener.setblocking(False)
         self.address = self._listener.getsockname()[:2]
-        self._watchers: list[socket.socket] = []
-        self._milliseconds = max(1, round(seconds * 1e3))
-        # The thread only notes its error: `stop` waits for it while holding the engine's lock.
         self.errors: list[ThreadError] = []
+        self._receivers: list[socket.socket] = []
+        self._milliseconds = max(1, round(interval * 1e3))
+        self._stop_lock = threading.RLock()
         self._thread = BackgroundThread("heartbeat", self._run, self.errors.append)
         if NATIVE:
             _heartbeat.start(self._listener.fileno(), self._milliseconds)
@@ -33,28 +55,88 @@ class Heartbeat:
             self._thread.start()
 
     def stop(self, in_child: bool = False) -> None:
-        if self._listener.fileno() < 0:
-            return
-        if not in_child:
-            self._listener.shutdown(socket.SHUT_RDWR)
-        if NATIVE:
-            _heartbeat.finish(not in_child)
-        elif not in_child:
-            self._thread.join()
-        for each in [*self._watchers, self._listener]:
-            each.close()
+        """End the heartbeat and close its connections. Any thread may call this, also repeatedly.
+
+        Args:
+            in_child: Whether this process is a forked child. A child only closes its copies of the
+                sockets, and the heartbeat of its parent goes on.
+        """
+        if in_child:
+            self._stop_lock = threading.RLock()  # a thread of the parent may have held the lock
+        with self._stop_lock:
+            if self._listener.fileno() < 0:
+                return
+            if not in_child:
+                self._listener.shutdown(socket.SHUT_RDWR)  # this makes the thread return
+            if NATIVE:
+                _heartbeat.finish(not in_child)
+            elif not in_child:
+                self._thread.join()
+            for connection in [*self._receivers, self._listener]:
+                connection.close()
 
     def _run(self) -> None:
         poller = select.poll()
         poller.register(self._listener, select.POLLIN)
         while not any(events & select.POLLHUP for _, events in poller.poll(self._milliseconds)):
             with contextlib.suppress(OSError):
-                self._watchers.append(self._listener.accept()[0])
-            for watcher in list(self._watchers):
+                self._receivers.append(self._listener.accept()[0])
+            for receiver in list(self._receivers):
                 try:
-                    watcher.send(b".", socket.MSG_DONTWAIT)
+                    receiver.send(b".", socket.MSG_DONTWAIT)
                 except BlockingIOError:
                     pass
                 except OSError:
-                    self._watchers.remove(watcher)
-                    watcher.close()
+                    self._receivers.remove(receiver)
+                    receiver.close()
+
+
+class HeartbeatConnections:
+    """The failure detector's `Connections` over TCP. `addresses` has each rank's heartbeat port."""
+
+    def __init__(self, addresses: Sequence[tuple[str, int]]) -> None:
+        self._addresses = addresses
+        self._selector = selectors.DefaultSelector()
+        self._sockets: dict[int, socket.socket] = {}
+        self._refused: set[int] = set()
+
+    def peers(self) -> set[int]:
+        return set(self._sockets)
+
+    def connect(self, peer: int) -> None:
+        host, port = self._addresses[peer]
+        with contextlib.suppress(OSError):  # this process may be out of file descriptors
+            connection = socket.socket(_address_family(host))
+            connection.setblocking(False)
+            self._selector.register(connection, selectors.EVENT_READ, peer)
+            self._sockets[peer] = connection
+            if connection.connect_ex((host, port)) == errno.ECONNREFUSED:
+                self._refused.add(peer)
+
+    def disconnect(self, peer: int) -> None:
+        if connection := self._sockets.pop(peer, None):
+            self._selector.unregister(connection)
+            connection.close()
+
+    def receive(self) -> tuple[set[int], set[int]]:
+        heard: set[int] = set()
+        closed, self._refused = self._refused, set()
+        for key, _ in self._selector.select(0):
+            peer = key.data
+            try:
+                if self._sockets[peer].recv(1 << 16):
+                    heard.add(peer)
+                    continue
+                closed.add(peer)
+            except ConnectionError:
+                closed.add(peer)
+            except OSError:
+                pass  # there is no route to the peer at present, which counts as silence
+            self.disconnect(peer)
+        return heard, closed
+
+    def close(self) -> None:
+        """Close all sockets without unregistering them, as a forked child shares the selector."""
+        for connection in list(self._sockets.values()):
+            connection.close()
+        self._selector.close()

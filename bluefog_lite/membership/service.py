@@ -1,102 +1,124 @@
-"""The two threads of a real rank's membership. One listens to pulses; one uses the store.
+"""The two background threads that keep a real rank's `Membership` up to date.
 
-A store that has been cut off may block its caller for minutes, and the first thread must see that.
+One thread runs the failure detector, and the other reads and writes the membership log in the
+store. They are separate because an unreachable store can block its caller for minutes, and the
+detector's thread has to notice that.
 """
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from bluefog_lite.membership.detector import FailureDetector, beat_for
-from bluefog_lite.membership.heartbeat import Heartbeat
+from bluefog_lite.membership.detector import FailureDetector
+from bluefog_lite.membership.heartbeat import Heartbeat, HeartbeatConnections
 from bluefog_lite.membership.log import StoreError
 from bluefog_lite.membership.membership import FINISHED, LEFT_EARLY, Loss, Membership
-from bluefog_lite.runtime.supervision import report
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
-_QUIET_TICK, _BUSY_TICK = 0.1, 0.02
-_READ_STORE_EVERY = 0.5  # peers pass news on much sooner
-_RENEW_EVERY = 600.0  # Redis lets the record expire
-_STORE_PATIENCE = 10.0
+_BUSY_POLL_SECONDS = 0.02
+_QUIET_POLL_SECONDS = 0.5  # peers announce an entry of the log much sooner
+_RENEW_SECONDS = 600.0  # Redis lets the log expire unless it is renewed
+_STORE_TIMEOUT = 10.0
 
 
-def _report_loss(loss: Loss) -> None:
-    if loss.cause in (FINISHED, LEFT_EARLY):  # only its exit code can tell whether it has failed
-        report(f"resigned {loss.rank} {loss.after:.1f}")
-    else:
-        report(f"lost {loss.rank} {loss}")
+def detect_failures(membership: Membership, detector: FailureDetector, elapsed: float) -> None:
+    """Run one tick of the detector, and pass on the losses. Simulated ranks call this too."""
+    detector.timeout = membership.failure_timeout
+    if causes := detector.tick(elapsed, membership.live, list(membership.engine.links)):
+        membership.accuse(causes)
 
 
 class MembershipService:
+    """Starts and owns the two threads, and stops the rank's heartbeat when the rank stops.
+
+    Args:
+        membership: The state that the threads keep up to date.
+        heartbeat: This rank's heartbeat, which is already running.
+        addresses: The heartbeat address of every rank.
+        report: The function that tells the launcher of an event, such as a lost rank.
+    """
+
     def __init__(
-        self, membership: Membership, pulse: Heartbeat, addresses: Sequence[tuple[str, int]]
+        self,
+        membership: Membership,
+        heartbeat: Heartbeat,
+        addresses: Sequence[tuple[str, int]],
+        report: Callable[[str], None],
     ) -> None:
-        failure_timeout = membership.failure_timeout
         self._membership = membership
-        self._pulse = pulse
-        self._watch = FailureDetector(addresses, failure_timeout)
-        self._tick = min(_QUIET_TICK, beat_for(failure_timeout))
-        self._patience = min(failure_timeout, _STORE_PATIENCE)
-        self._unanswered = 0.0  # seconds for which the store has been needed in vain
+        self._heartbeat = heartbeat
+        self._report = report
+        self._connections = HeartbeatConnections(addresses)
+        rank, timeout = membership.engine.rank, membership.failure_timeout
+        self._detector = FailureDetector(rank, self._connections, timeout)
+        self._store_wait = 0.0  # the seconds for which the store has been needed without answering
         self._store_error = "it does not answer"
-        self._work = Doorbell()
+        self._detector_doorbell, self._store_doorbell = Doorbell(), Doorbell()
         self._is_closed = False
-        membership.on_work, membership.on_stop = self._work.ring, pulse.stop
-        membership.on_closed = self._watch.closed.add
-        membership.on_loss = _report_loss
+        membership.on_work, membership.on_stop = self._store_doorbell.ring, heartbeat.stop
+        membership.on_closed, membership.on_loss = self._note_closed, self._report_loss
         self._threads = [
             BackgroundThread("membership", work, membership.break_down)
-            for work in (self._keep_watch, self._keep_the_ledger)
+            for work in (self._run_detector, self._sync_with_store)
         ]
         for thread in self._threads:
             thread.start()
 
     def close(self) -> None:
+        """Stop the threads and the heartbeat. A thread that is stuck in the store is left alone."""
         self._is_closed = True
-        self._work.ring()
+        self._store_doorbell.ring()
         for thread in self._threads:
             thread.join(1.0)
-        with self._membership.engine.lock:
-            self._pulse.stop()
+        self._heartbeat.stop()
 
     def drop_in_child(self) -> None:
-        self._pulse.stop(in_child=True)
-        self._watch.close()
+        """Close a forked child's copies of the sockets, which would hide the parent's death."""
+        self._heartbeat.stop(in_child=True)
+        self._connections.close()
 
-    def _keep_watch(self) -> None:
-        with contextlib.closing(self._watch):
-            self._listen_to_pulses()
+    def _note_closed(self, peer: int) -> None:
+        self._detector.note_closed(peer)
+        self._detector_doorbell.ring()
 
-    def _listen_to_pulses(self) -> None:
-        membership, watch, last = self._membership, self._watch, time.monotonic()
-        rank = membership.engine.rank
-        while membership.is_active() and not self._is_closed:
-            time.sleep(_BUSY_TICK if watch.closed else self._tick)
-            passed, last = min(time.monotonic() - last, 3 * self._tick), time.monotonic()
-            live = membership.live
-            others = set(live) - {rank}
-            following = next((other for other in live if other > rank), min(live, default=rank))
-            watch.listen(others & {following, *list(membership.engine.links)}, others, passed)
-            if verdicts := watch.verdicts(len(live)):
-                membership.accuse(verdicts)
-            self._unanswered = self._unanswered + passed if membership.needs_the_store() else 0.0
-            if self._unanswered > self._patience:
-                membership.without_the_store(self._store_error)
-                if membership.error is not None:
-                    report("stranded")
-            if self._pulse.errors:
-                membership.break_down(self._pulse.errors[0])
+    def _report_loss(self, loss: Loss) -> None:
+        if loss.cause in (FINISHED, LEFT_EARLY):  # only the exit code tells whether the rank failed
+            self._report(f"resigned {loss.rank} {loss.after:.1f}")
+        else:
+            self._report(f"lost {loss.rank} {loss}")
 
-    def _keep_the_ledger(self) -> None:
-        membership, renewed = self._membership, time.monotonic()
+    def _run_detector(self) -> None:
+        membership, detector, last_tick = self._membership, self._detector, time.monotonic()
+        with contextlib.closing(self._connections):
+            while membership.is_active() and not self._is_closed:
+                self._detector_doorbell.sleep(detector.tick_interval())
+                now = time.monotonic()
+                detect_failures(membership, detector, now - last_tick)
+                self._check_store(detector.without_pauses(now - last_tick))
+                last_tick = now
+                if self._heartbeat.errors:
+                    membership.break_down(self._heartbeat.errors[0])
+
+    def _check_store(self, elapsed: float) -> None:
+        """Give up on the store if it is needed and has not answered for too long."""
+        membership = self._membership
+        self._store_wait = self._store_wait + elapsed if membership.needs_the_store() else 0.0
+        if self._store_wait > min(membership.failure_timeout, _STORE_TIMEOUT):
+            membership.without_the_store(self._store_error)
+            if membership.error is not None:
+                self._report("stranded")
+
+    def _sync_with_store(self) -> None:
+        membership, renewed_at = self._membership, time.monotonic()
         while not self._is_closed:
-            self._work.sleep(_BUSY_TICK if membership.needs_the_store() else _READ_STORE_EVERY)
+            is_busy = membership.needs_the_store()
+            self._store_doorbell.sleep(_BUSY_POLL_SECONDS if is_busy else _QUIET_POLL_SECONDS)
             try:
                 membership.work()
-                self._unanswered = 0.0
-                if time.monotonic() > renewed + _RENEW_EVERY and membership.is_active():
+                self._store_wait = 0.0
+                if time.monotonic() > renewed_at + _RENEW_SECONDS and membership.is_active():
                     membership.log.renew()
-                    renewed = time.monotonic()
+                    renewed_at = time.monotonic()
             except StoreError as error:
                 self._store_error = str(error)
         with contextlib.suppress(StoreError):

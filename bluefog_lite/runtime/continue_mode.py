@@ -4,7 +4,7 @@ import secrets
 import time
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.membership.detector import beat_for
+from bluefog_lite.membership.detector import heartbeat_interval
 from bluefog_lite.membership.heartbeat import Heartbeat
 from bluefog_lite.membership.log import MembershipLog
 from bluefog_lite.membership.membership import Membership
@@ -14,6 +14,7 @@ from bluefog_lite.rendezvous.stores import open_store
 from bluefog_lite.runtime.context import Context
 from bluefog_lite.runtime.launchers import Launch
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.supervision import report
 
 _MODE = 'bf.init: on_failure="continue"'
 _CURE = "Start the job with bfrun --on-failure continue, or give a rendezvous."
@@ -58,7 +59,7 @@ def start_membership(
     context: Context, meeting: Rendezvous, store: str, host: str, options: Options, timeout: float
 ) -> None:
     failure_timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
-    pulse = Heartbeat(host, beat_for(failure_timeout))
+    pulse = Heartbeat(host, heartbeat_interval(failure_timeout))
     try:
         cards = meeting.exchange({"pulse": pulse.address, "job": secrets.token_hex(8)}, timeout)
         ledger = MembershipLog(open_store(store), cards[0]["job"])
@@ -71,5 +72,5 @@ def start_membership(
         raise
     context.membership = membership
     context.membership_service = MembershipService(
-        membership, pulse, [card["pulse"] for card in cards]
+        membership, pulse, [card["pulse"] for card in cards], report
     )

@@ -1,1 +1,1 @@
-"""Many ranks in one process, with injected faults."""
+"""Runs many ranks in one process, on a virtual clock and with injected faults."""

@@ -1,4 +1,9 @@
-"""Faults for a simulation to inject, and what stands in for pulses and the store there."""
+"""Injects faults into a simulation, and lets the simulated ranks detect them.
+
+A fault strikes when its rank sends a certain message (`FaultyTransport`). `FaultInjector` records
+which ranks are dead, frozen or cut off, and `SimulatedConnections` derives from that record which
+heartbeats a rank would receive. The failure detector and the membership protocol are the real ones.
+"""
 
 import math
 import numbers
@@ -7,12 +12,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bluefog_lite.compute.buffer import EMPTY
+from bluefog_lite.membership.detector import FailureDetector
 from bluefog_lite.membership.log import MembershipLog
-from bluefog_lite.membership.membership import CLOSED, FINISHED, Loss, Membership
+from bluefog_lite.membership.membership import FINISHED, Loss, Membership
+from bluefog_lite.membership.service import detect_failures
 from bluefog_lite.rendezvous.stores import MemoryStore
 from bluefog_lite.runtime.context import Context
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
-from bluefog_lite.simulation.in_process import Cancelled, Hub, InProcessTransport
+from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
 from bluefog_lite.topology.families import whole_number
 
 
@@ -55,101 +62,144 @@ class Fault:
             raise ValueError(f"seconds must be a positive number, not {self.seconds!r}")
 
 
-class Saboteur:
-    """One simulated job's faults, and its knowledge of who can hear whom."""
+class FaultInjector:
+    """Applies the faults of one simulation, and does the work of each rank's `MembershipService`.
 
-    def __init__(self, faults: Iterable[Fault], size: int) -> None:
-        self.pending = list(faults)
-        for fault in self.pending:
+    Attributes:
+        lost: The ranks that were killed or declared lost. Their result is None.
+        running: The ranks that have neither ended nor been killed.
+        stopped: The ranks whose heartbeat has ended, because they were killed or have given up.
+        frozen: The ranks that are paused.
+        partitions: For each cut, the ranks on one side of it.
+        messages_sent: The number of messages that each rank has sent since its function began.
+    """
+
+    def __init__(self, faults: Iterable[Fault], size: int, scheduler: Scheduler) -> None:
+        self._faults: dict[tuple[int, int], list[Fault]] = {}  # by rank and number of messages
+        for fault in faults:
             if not isinstance(fault, Fault):
                 raise TypeError(f"faults must be a list of bf.Fault, not of {type(fault).__name__}")
             for rank in (fault.rank, *fault.together_with):
                 whole_number("a fault's rank", rank, 0, size - 1)
-        self.running = set(range(size))  # that have neither ended nor been killed
+            self._faults.setdefault((fault.rank, fault.after_messages), []).append(fault)
         self.lost: set[int] = set()
-        self.messages: dict[int, int] = {}  # sent by each rank, once it runs the user's function
-        self.closed: set[int] = set()
-        self.frozen: dict[int, float] = {}  # since when
-        self.cuts: list[tuple[set[int], float]] = []
-        self._board = MemoryStore()
+        self.running = set(range(size))
+        self.stopped: set[int] = set()
+        self.frozen: set[int] = set()
+        self.partitions: list[set[int]] = []
+        self.messages_sent: dict[int, int] = {}
+        self._scheduler = scheduler
+        self._store = MemoryStore()
+        self._detectors: dict[int, tuple[Membership, FailureDetector]] = {}
+        scheduler.on_timer = self._tick_detectors
 
-    def attach(self, context: Context, hub: Hub, job: str) -> None:
-        ledger, rank = MembershipLog(self._board, job), context.rank
-        membership = Membership(context.progress, context.members, ledger, Options())
-        membership.on_loss = self._note_loss
-        membership.on_stop = lambda: self.closed.add(rank)
+    def attach(self, context: Context, job: str) -> None:
+        """Give a rank that is joining a membership and a failure detector."""
+        log, rank = MembershipLog(self._store, job), context.rank
+        membership = Membership(context.progress, context.members, log, Options())
         context.membership = membership
+        connections = SimulatedConnections(self, rank)
+        detector = FailureDetector(rank, connections, membership.failure_timeout)
+        self._detectors[rank] = (membership, detector)
 
-        def check() -> None:
-            if causes := self._verdicts(membership, hub):
-                membership.accuse(causes)
-            membership.work()
+        def note_closed(peer: int) -> None:
+            detector.note_closed(peer)
+            detect_failures(membership, detector, 0.0)
 
-        context.engine.stalls.on_check.append(check)
+        membership.on_closed, membership.on_loss = note_closed, self._note_loss
+        membership.on_stop = lambda: self.stopped.add(rank)
+        # Work on the log sends messages, so it has to run in the rank's own turn.
+        context.engine.stalls.on_check.append(membership.work)
+
+    def count_message(self, rank: int, network: Network) -> None:
+        """Apply the faults that are due before the rank's next message. This may never return."""
+        if (sent := self.messages_sent.get(rank)) is None:
+            return
+        self.messages_sent[rank] = sent + 1
+        for fault in self._faults.get((rank, sent), ()):
+            if fault.kind == "cut":
+                self.partitions.append({rank, *fault.together_with})
+            elif fault.kind == "freeze":
+                self._pause(rank, fault.seconds)
+            else:
+                self.stopped.add(rank)
+                self.lost.add(rank)
+                self.running.discard(rank)
+                for peer in self.running:
+                    network.inboxes[peer].append((rank, None))  # the connection has closed
+                    self._scheduler.wake(peer)
+                # The thread ends only after all others, as peers may still read the rank's memory.
+                self._pause(rank, math.inf)
+
+    def _pause(self, rank: int, seconds: float) -> None:
+        """Let the rank sleep for this long, or raise `Cancelled` once no rank is running."""
+        scheduler = self._scheduler
+        until = scheduler.now() + seconds
+        self.frozen.add(rank)
+        while scheduler.now() < until:
+            if not self.running:
+                del self.messages_sent[rank]
+                raise Cancelled
+            if until < math.inf:
+                scheduler.note_activity()
+            scheduler.sleep(rank, min(1.0, until - scheduler.now()))
+        self.frozen.remove(rank)
+
+    def _tick_detectors(self, elapsed: float) -> float:
+        """Run one tick of every rank's detector, and return the seconds until the next is due."""
+        interval = 1.0
+        for rank, (membership, detector) in self._detectors.items():
+            if rank in self.running and membership.is_active():
+                if rank not in self.frozen:
+                    detect_failures(membership, detector, elapsed)
+                    if detector.is_suspicious:
+                        self._scheduler.note_activity()  # waiting for a timeout is no deadlock
+                interval = min(interval, detector.tick_interval())
+        return interval
 
     def _note_loss(self, loss: Loss) -> None:
         if loss.cause != FINISHED:  # a rank that has finished early keeps its result
             self.lost.add(loss.rank)
 
-    def are_parted(self, rank: int, peer: int) -> float | None:
-        """Since when."""
-        return next((at for side, at in self.cuts if (rank in side) != (peer in side)), None)
 
-    def _verdicts(self, membership: Membership, hub: Hub) -> dict[int, str]:
-        rank, live, timeout = membership.engine.rank, membership.live, membership.failure_timeout
-        if closed := [peer for peer in self.closed if peer in live and peer != rank]:
-            return dict.fromkeys(closed, CLOSED)
-        if not (self.frozen or self.cuts):
-            return {}
-        times = {peer: self.frozen.get(peer, self.are_parted(rank, peer)) for peer in live}
-        silent = {peer: hub.scheduler.now() - at for peer, at in times.items() if at is not None}
-        if silent:
-            hub.scheduler.note_activity()  # this wait is no deadlock
-        patience = timeout * (1.5 if 2 * len(silent) > len(live) else 1)
-        cause = f"it was silent for {timeout:g} s"
-        return {peer: cause for peer, seconds in silent.items() if seconds > patience}
+class SimulatedConnections:
+    """The failure detector's `Connections`: each peer that can be reached answers at once."""
+
+    def __init__(self, injector: FaultInjector, rank: int) -> None:
+        self._injector = injector
+        self._rank = rank
+        self._peers: set[int] = set()
+
+    def peers(self) -> set[int]:
+        return set(self._peers)
+
+    def connect(self, peer: int) -> None:
+        self._peers.add(peer)
+
+    def disconnect(self, peer: int) -> None:
+        self._peers.discard(peer)
+
+    def receive(self) -> tuple[set[int], set[int]]:
+        closed = self._peers & self._injector.stopped
+        self._peers -= closed
+        heard = self._peers - self._injector.frozen
+        for side in self._injector.partitions:
+            heard = heard & side if self._rank in side else heard - side
+        return heard, closed
 
 
 class FaultyTransport(InProcessTransport):
-    def __init__(self, hub: Hub, rank: int, share_memory: bool, saboteur: Saboteur) -> None:
-        super().__init__(hub, rank, share_memory)
-        self._saboteur = saboteur
+    """An in-process transport that triggers the faults, and drops messages that cross a cut."""
+
+    def __init__(
+        self, network: Network, rank: int, share_memory: bool, injector: FaultInjector
+    ) -> None:
+        super().__init__(network, rank, share_memory)
+        self._injector = injector
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
-        saboteur, rank = self._saboteur, self._rank
-        if (sent := saboteur.messages.get(rank)) is not None:
-            saboteur.messages[rank] += 1
-            for fault in [
-                f for f in saboteur.pending if (f.rank, f.after_messages) == (rank, sent)
-            ]:
-                self._suffer(fault)
-        if saboteur.are_parted(rank, peer) is None:
-            super().send(peer, head, body)
-
-    def _suffer(self, fault: Fault) -> None:
-        saboteur, rank, scheduler = self._saboteur, self._rank, self._hub.scheduler
-        if fault.kind == "cut":
-            saboteur.cuts.append(({rank, *fault.together_with}, scheduler.now()))
-        elif fault.kind == "freeze":
-            saboteur.frozen[rank] = scheduler.now()
-            self._lie_still(scheduler.now() + fault.seconds)
-            del saboteur.frozen[rank]
-        else:
-            saboteur.closed.add(rank)
-            saboteur.lost.add(rank)
-            saboteur.running.discard(rank)
-            for peer in saboteur.running:
-                self._hub.inboxes[peer].append((rank, None))
-                scheduler.wake(peer)
-            self._lie_still(math.inf)
-
-    def _lie_still(self, until: float) -> None:
-        """A killed rank unwinds only at the end, since peers may still read its memory."""
-        saboteur, scheduler = self._saboteur, self._hub.scheduler
-        while scheduler.now() < until:
-            if not saboteur.running:
-                del saboteur.messages[self._rank]
-                raise Cancelled
-            if until < math.inf:
-                scheduler.note_activity()
-            scheduler.sleep(self._rank, min(1.0, until - scheduler.now()))
+        self._injector.count_message(self._rank, self._network)
+        for side in self._injector.partitions:
+            if (self._rank in side) != (peer in side):
+                return
+        super().send(peer, head, body)

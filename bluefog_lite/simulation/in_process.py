@@ -1,127 +1,163 @@
-"""The transport between simulated ranks, and the scheduler that takes them in turns.
+"""The transport between simulated ranks, and the scheduler that lets them take turns.
 
-Each rank is a thread, but only one runs at a time, until it has to wait. So a run repeats
-exactly. Time is virtual: it jumps when every rank waits, and a stall is diagnosed at once.
+Each rank is a thread, but only one runs at a time, until it has to wait. A simulation therefore
+repeats exactly. Time is virtual: it stands still while a rank runs, and jumps ahead when all ranks
+wait, so a long timeout takes little real time.
 """
 
 import itertools
+import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.engine.frames import NOTICE
 from bluefog_lite.transport.base import Arrival, Transport
 
-_STANDSTILL_SECONDS = 10.0  # by then the engine has diagnosed all that it can
+_DEADLOCK_SECONDS = 10.0  # by then the engine has diagnosed every stall that it can
 
 
 class Cancelled(BaseException):
-    """Unwinds a simulated rank after another has failed."""
+    """Unwinds the thread of a simulated rank that must not go on, as after another's exception."""
 
 
 class Scheduler:
-    """Only the rank whose turn it is may call this, but for `begin` and `cancel`."""
+    """Decides which rank runs next, and keeps the virtual clock.
+
+    Only the rank whose turn it is may call the methods, except for `wait_for_turn` and `cancel`.
+
+    Attributes:
+        on_turn: Called with the rank as its turn begins.
+        on_pause: Called with the rank as it goes to sleep.
+        on_deadlock: Called when all ranks have slept for long without any activity.
+        on_timer: Called while all ranks sleep, in place of their background threads. It gets the
+            seconds since its previous call, and returns the seconds until its next.
+    """
 
     def __init__(self, size: int) -> None:
-        # A rank calls these as its turn begins and ends. The third is for when all wait in vain.
         self.on_turn: Callable[[int], None] = lambda rank: None
         self.on_pause: Callable[[int], None] = lambda rank: None
-        self.on_standstill: Callable[[], None] = lambda: None
-        self._now = self._active_at = 0.0
+        self.on_deadlock: Callable[[], None] = lambda: None
+        self.on_timer: Callable[[float], float] = lambda elapsed: math.inf
+        self._now = self._last_activity = 0.0
+        self._timer_due = self._timer_interval = 0.0
         self._cancelled = False
-        self._gates = [threading.Lock() for _ in range(size)]
+        self._gates = [threading.Lock() for _ in range(size)]  # released to give a rank its turn
         self._ready = deque(range(size))
-        self._asleep: dict[int, float] = {}  # until when
+        self._asleep: dict[int, float] = {}  # the time at which each sleeping rank wakes up
         for gate in self._gates:
             gate.acquire()
 
     def now(self) -> float:
+        """Return the virtual time in seconds."""
         return self._now
 
-    def begin(self, rank: int) -> None:
-        """Waits for the rank's turn."""
+    def wait_for_turn(self, rank: int) -> None:
         self._gates[rank].acquire()
         if self._cancelled:
             raise Cancelled
         self.on_turn(rank)
 
     def note_activity(self) -> None:
-        self._active_at = self._now
+        """Record that the job is getting somewhere, which postpones `on_deadlock`."""
+        self._last_activity = self._now
 
     def sleep(self, rank: int, seconds: float) -> None:
+        """Let other ranks run until this much virtual time has passed, or `wake` is called."""
         if self._cancelled:
             raise Cancelled
         self._asleep[rank] = self._now + seconds
         self.on_pause(rank)
         self.pass_turn()
-        self.begin(rank)
+        self.wait_for_turn(rank)
 
     def wake(self, rank: int) -> None:
+        """Queue the rank for a turn, if it is asleep."""
         if self._asleep.pop(rank, None) is not None:
             self._ready.append(rank)
 
     def cancel(self) -> None:
-        """Each rank raises `Cancelled` at its next turn."""
+        """Make each rank raise `Cancelled` at its next turn."""
         self._cancelled = True
 
     def pass_turn(self) -> None:
+        """Let the next rank run. If all ranks sleep, advance the clock until one wakes up."""
         if not self._ready and self._asleep:
-            self._now = max(self._now, min(self._asleep.values()))
-            if self._now - self._active_at > _STANDSTILL_SECONDS:
-                self.note_activity()
-                self.on_standstill()
-            for rank in [rank for rank, until in self._asleep.items() if until <= self._now]:
-                self.wake(rank)
+            self._advance_clock(min(self._asleep.values()))
         if self._ready:
             self._gates[self._ready.popleft()].release()
 
+    def _advance_clock(self, until: float) -> None:
+        while self._timer_due <= until and not self._cancelled:
+            self._now = self._timer_due
+            self._timer_interval = self.on_timer(self._timer_interval)
+            self._timer_due += self._timer_interval
+        self._now = until
+        if until - self._last_activity > _DEADLOCK_SECONDS:
+            self.note_activity()
+            self.on_deadlock()
+        for rank in [rank for rank, wake_at in self._asleep.items() if wake_at <= until]:
+            self.wake(rank)
 
-class Hub:
-    """What the transports of one simulated job have in common."""
+
+class Network:
+    """The state that the transports of one simulated job share.
+
+    Attributes:
+        inboxes: For each rank, the frames that it has not polled yet.
+        shared: The buffers that peers may read in place, by ticket.
+    """
 
     def __init__(self, scheduler: Scheduler, size: int) -> None:
         self.scheduler = scheduler
         self.inboxes: list[list[Arrival]] = [[] for _ in range(size)]
         self.shared: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
-        self.is_chatter: Callable[[bytes], bool] = lambda head: False  # waiting ranks send it too
         self.tickets = itertools.count()
 
 
 class InProcessTransport(Transport):
-    def __init__(self, hub: Hub, rank: int, share_memory: bool = True) -> None:
+    """One simulated rank's end of a `Network`.
+
+    With `share_memory`, peers read large payloads in place, as on one host. Without it, the engine
+    streams them in pieces, as between hosts.
+    """
+
+    def __init__(self, network: Network, rank: int, share_memory: bool = True) -> None:
         super().__init__()
-        self._hub = hub
+        self._network = network
+        self._scheduler = network.scheduler
         self._rank = rank
         self._share_memory = share_memory
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
-        self._hub.inboxes[peer].append((self._rank, head + body))
-        self._hub.scheduler.wake(peer)
-        if not self._hub.is_chatter(head):
-            self._hub.scheduler.note_activity()
+        self._network.inboxes[peer].append((self._rank, head + body))
+        self._scheduler.wake(peer)
+        if head[0] != NOTICE:  # deadlocked ranks keep sending notices too
+            self._scheduler.note_activity()
 
     def poll(self) -> list[Arrival]:
-        inboxes = self._hub.inboxes
+        inboxes = self._network.inboxes
         arrivals, inboxes[self._rank] = inboxes[self._rank], []
         return arrivals
 
     def share(self, buffer: Buffer) -> bytes | None:
         if not self._share_memory:
             return None
-        ticket = b"%d" % next(self._hub.tickets)
-        self._hub.shared[ticket] = buffer
+        ticket = b"%d" % next(self._network.tickets)
+        self._network.shared[ticket] = buffer
         return ticket
 
     def borrow(self, peer: int, ticket: memoryview, nbytes: int) -> Buffer:
-        return self._hub.shared[bytes(ticket)]
+        return self._network.shared[bytes(ticket)]
 
     def sleep(self, seconds: float, idle: float) -> None:
-        if not seconds:  # the rank only polls
-            self._hub.scheduler.note_activity()
-        if not self._hub.inboxes[self._rank]:
-            # Time must pass also for a rank that only polls, or its stall would never show.
-            self._hub.scheduler.sleep(self._rank, max(seconds, 1e-3))
+        if not seconds:  # a rank that only polls is not blocked
+            self._scheduler.note_activity()
+        if not self._network.inboxes[self._rank]:
+            # Time must also pass for a rank that only polls, or its stall would never be diagnosed.
+            self._scheduler.sleep(self._rank, max(seconds, 1e-3))
 
     def close(self) -> None:
-        self._hub.inboxes[self._rank].clear()
+        self._network.inboxes[self._rank].clear()

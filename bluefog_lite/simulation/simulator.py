@@ -1,4 +1,8 @@
-"""Runs many ranks in one process, on the same engine as real ones."""
+"""`simulate`, which runs a function on many ranks in one process.
+
+Each rank is a thread with its own engine and random number generators. The ranks take turns and
+exchange messages through `in_process.py`, and `faults.py` injects failures.
+"""
 
 import threading
 import zlib
@@ -8,7 +12,6 @@ from typing import Generic, TypeVar, cast
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import NOTICE
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.runtime import generators, settings
@@ -18,12 +21,12 @@ from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.lifecycle import join, shutdown
 from bluefog_lite.runtime.machines import Machines
 from bluefog_lite.runtime.settings import Options
-from bluefog_lite.simulation.faults import Fault, FaultyTransport, Saboteur
-from bluefog_lite.simulation.in_process import Cancelled, Hub, InProcessTransport, Scheduler
+from bluefog_lite.simulation.faults import Fault, FaultInjector, FaultyTransport
+from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
 from bluefog_lite.topology.families import whole_number
 from bluefog_lite.transport.router import Router
 
-_MOST_LINES = 64
+_MAX_RANKS_DESCRIBED = 64
 
 Result = TypeVar("Result")
 
@@ -76,16 +79,18 @@ def simulate(
     else:
         ranks_per_machine = whole_number("ranks_per_machine", ranks_per_machine, 1)
     machines = Machines([0] * whole_number("n", n, 1), ranks_per_machine)
-    callers = generators.get_state()
+    caller_state = generators.get_state()
     if (seed := Options(seed=seed).seed) is None:
-        seed = zlib.crc32(callers["torch"].numpy())
+        seed = zlib.crc32(caller_state["torch"].numpy())
     try:
         return _Simulation(fn, machines, seed, faults).run()
     finally:
-        generators.set_state(callers)
+        generators.set_state(caller_state)
 
 
 class _Simulation(Generic[Result]):
+    """One call of `simulate`: the threads of the ranks, their results and the first error."""
+
     def __init__(
         self,
         fn: Callable[[], Result],
@@ -97,19 +102,21 @@ class _Simulation(Generic[Result]):
         self._size = size = len(machines.of_rank)
         self._machines = machines
         self._seed = seed
-        self._saboteur = None if faults is None else Saboteur(faults, size)
         self._scheduler = scheduler = Scheduler(size)
-        scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._keep_generators
-        scheduler.on_standstill = self._report_standstill
+        self._injector = None if faults is None else FaultInjector(faults, size, scheduler)
+        scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._save_generators
+        scheduler.on_deadlock = self._report_deadlock
         self._generators: dict[int, generators.RankGenerators] = {}
         self._contexts: dict[int, Context] = {}
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
-        self._hubs: list[Hub] = []  # ranks may shut down and join again
-        self._joins = [0] * size
+        # Ranks may shut down and join again. The n-th join of every rank uses the n-th network.
+        self._networks: list[Network] = []
+        self._join_counts = [0] * size
         self._results: dict[int, Result] = {}
         self._error: BaseException | None = None
 
     def run(self) -> list[Result]:
+        """Run all ranks to their end. Return their results, or raise the first error."""
         threads = []
         try:
             for rank in range(self._size):
@@ -125,41 +132,42 @@ class _Simulation(Generic[Result]):
             for thread in threads:
                 thread.join()
         finally:
-            self._scheduler.cancel()  # after Ctrl-C
+            self._scheduler.cancel()  # after Ctrl-C, the ranks must not keep running
         if self._error is not None:
             raise self._error
-        lost = self._saboteur.lost if self._saboteur else ()
+        lost = self._injector.lost if self._injector else ()
         results = [None if rank in lost else self._results[rank] for rank in range(self._size)]
         return cast(list[Result], results)
 
     def _run_rank(self, rank: int) -> None:
+        """Join, call the user's function and shut down, on the rank's own thread."""
         slot.set(Slot(lambda: self._join(rank)))
         try:
-            self._scheduler.begin(rank)
+            self._scheduler.wait_for_turn(rank)
             join(slot.get(), Options())
             self._generators[rank] = generators.RankGenerators(self._seed, rank)
-            if self._saboteur is not None:
-                self._saboteur.messages[rank] = 0
+            if self._injector is not None:
+                self._injector.messages_sent[rank] = 0
             self._results[rank] = self._fn()
             del self._generators[rank]
             shutdown()
         except Cancelled:
             pass
         except BaseException as error:
-            if self._saboteur and rank in self._saboteur.lost:
-                return
+            if self._injector and rank in self._injector.lost:
+                return  # the other ranks go on without a lost rank, whatever it raises
             if self._error is None:
                 error.add_note(f"Raised on simulated rank {rank} of {self._size}.")
                 if isinstance(error, BluefogError) and "wait for each other" in str(error):
-                    error.add_note(self._who_waits(but=rank))
+                    error.add_note(self._describe_waits(omit=rank))
                 self._error = error
             self._scheduler.cancel()
         finally:
-            if self._saboteur is not None:
-                self._saboteur.running.discard(rank)
+            if self._injector is not None:
+                self._injector.running.discard(rank)
             self._scheduler.pass_turn()
 
-    def _keep_generators(self, rank: int) -> None:
+    def _save_generators(self, rank: int) -> None:
         if rank in self._generators:
             self._generators[rank].save()
 
@@ -167,38 +175,39 @@ class _Simulation(Generic[Result]):
         if rank in self._generators:
             self._generators[rank].restore()
 
-    def _report_standstill(self) -> None:
+    def _report_deadlock(self) -> None:
         if self._error is None:
-            self._error = MismatchError(f"the ranks wait for each other.\n{self._who_waits()}")
+            self._error = MismatchError(f"the ranks wait for each other.\n{self._describe_waits()}")
         self._scheduler.cancel()
 
-    def _who_waits(self, but: int | None = None) -> str:
-        lines = [
-            f"rank {rank} "
-            + ("has finished" if rank in self._results else f"waits {context.progress.waits_for()}")
-            for rank, context in sorted(self._contexts.items())
-            if rank != but
-        ]
-        return "\n".join(lines[:_MOST_LINES] + ["and so on"] * (len(lines) > _MOST_LINES))
+    def _describe_waits(self, omit: int | None = None) -> str:
+        """Return one line for each rank but `omit`, which says what the rank is waiting for."""
+        lines = []
+        for rank, context in sorted(self._contexts.items()):
+            if rank != omit:
+                waits = f"waits {context.progress.waits_for()}"
+                lines.append(f"rank {rank} {'has finished' if rank in self._results else waits}")
+        if len(lines) > _MAX_RANKS_DESCRIBED:
+            lines[_MAX_RANKS_DESCRIBED:] = ["and so on"]
+        return "\n".join(lines)
 
     def _join(self, rank: int) -> Context:
-        if self._joins[rank] == len(self._hubs):
-            self._hubs.append(Hub(self._scheduler, self._size))
-            self._hubs[-1].is_chatter = lambda head: head[0] == NOTICE
-        hub = self._hubs[self._joins[rank]]
-        self._joins[rank] += 1
-        place = (hub, rank, self._share_memory)
-        saboteur = self._saboteur
-        router = Router(
-            FaultyTransport(*place, saboteur) if saboteur else InProcessTransport(*place)
-        )
+        """Build a rank's engine and context. This replaces the rendezvous of a real job."""
+        if self._join_counts[rank] == len(self._networks):
+            self._networks.append(Network(self._scheduler, self._size))
+        network = self._networks[self._join_counts[rank]]
+        self._join_counts[rank] += 1
+        if self._injector is None:
+            router = Router(InProcessTransport(network, rank, self._share_memory))
+        else:
+            router = Router(FaultyTransport(network, rank, self._share_memory, self._injector))
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
         gpus = Gpus(rank, "the ranks are simulated")
         context = Context(
             NetworkBackend(), engine, Progress(engine, threaded=False), self._machines, gpus
         )
         context.seed = self._seed
-        if saboteur is not None:
-            saboteur.attach(context, hub, job=str(self._joins[rank]))
+        if self._injector is not None:
+            self._injector.attach(context, job=str(self._join_counts[rank]))
         self._contexts[rank] = context
         return context

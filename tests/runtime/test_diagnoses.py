@@ -11,7 +11,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.cli.verdict import Verdict
-from bluefog_lite.membership import heartbeat as pulse
+from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.context import current
 from bluefog_lite.transport.gloo import GlooTransport
 from tests.support.data import mine, next_operation_works
@@ -111,7 +111,7 @@ def fail_on_a_gloo_thread(context):
 
 
 def fail_on_the_listening_thread(context):
-    context.membership_service._watch.verdicts = fail
+    context.membership_service._detector.tick = fail
 
 
 def fail_on_the_store_thread(context):
@@ -119,7 +119,7 @@ def fail_on_the_store_thread(context):
 
 
 def fail_on_the_heartbeat_thread(context):
-    context.membership_service._pulse._watchers.append(mock.Mock(send=fail))
+    context.membership_service._heartbeat._receivers.append(mock.Mock(send=fail))
 
 
 BREAKAGES = [
@@ -132,7 +132,7 @@ BREAKAGES = [
 
 
 def beat_in_python(rank):
-    pulse.NATIVE = False
+    heartbeat.NATIVE = False
 
 
 def lose_a_thread(breakages):

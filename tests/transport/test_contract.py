@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.simulation.in_process import Hub, InProcessTransport, Scheduler
+from bluefog_lite.simulation.in_process import InProcessTransport, Network, Scheduler
 from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
 from tests.support import jobs
 from tests.transport.contract import CHECKS, End
@@ -23,12 +23,12 @@ def test_between_processes(real_job, transport, check):
 @pytest.mark.parametrize("check", CHECKS)
 def test_in_process(check):
     scheduler = Scheduler(2)
-    hub = Hub(scheduler, 2)
+    network = Network(scheduler, 2)
 
     def run(rank):
-        scheduler.begin(rank)
+        scheduler.wait_for_turn(rank)
         try:
-            check(End(InProcessTransport(hub, rank), rank))
+            check(End(InProcessTransport(network, rank), rank))
         finally:
             scheduler.pass_turn()
 
