@@ -1,52 +1,55 @@
-/* Python's way into mix.h: checks the buffers, releases the GIL once, and shares out the work. */
+/* The Python bindings for the mixing kernel of mix.h. They check the arguments, release the GIL
+ * and split the work among threads. _kernel.pyi documents each function. */
 
 #include <Python.h>
 #include <pthread.h>
 
 #include "mix.h"
 
-#define KEEP_GIL_BELOW (256 << 10) /* bytes read; taking the GIL back can cost milliseconds */
+#define KEEP_GIL_BELOW (256 << 10) /* Input bytes. Retaking the GIL can cost milliseconds. */
 #define BYTES_PER_THREAD (2 << 20)
-#define MOST_THREADS 16
+#define MAX_THREADS 16
 
 static struct instruction_set instruction_sets[3];
 static int instruction_set_count;
-static mix_function *chosen;
+static mix_function *mix_range; /* The version of the kernel that is in use. */
 
-struct share {
+/* The range of bytes that one thread works on. */
+struct slice {
     const struct mix *mix;
     size_t start, stop;
     pthread_t thread;
     int started;
 };
 
-static void *run_share(void *argument) {
-    struct share *share = argument;
-    chosen(share->mix, share->start, share->stop);
+static void *run_slice(void *argument) {
+    struct slice *slice = argument;
+    mix_range(slice->mix, slice->start, slice->stop);
     return NULL;
 }
 
+/* Splits a job among threads. The caller runs the first slice, and any that gets no thread. */
 static void run_on_threads(const struct mix *mix, size_t bytes, size_t threads) {
-    struct share shares[MOST_THREADS];
+    struct slice slices[MAX_THREADS];
     if (threads > bytes / BYTES_PER_THREAD) threads = bytes / BYTES_PER_THREAD;
-    if (threads > MOST_THREADS) threads = MOST_THREADS;
+    if (threads > MAX_THREADS) threads = MAX_THREADS;
     if (threads < 1) threads = 1;
-    size_t each = bytes / threads / 4096 * 4096;
+    size_t slice_bytes = bytes / threads / 4096 * 4096;
     for (size_t t = 0; t < threads; t++) {
-        struct share *share = &shares[t];
-        *share = (struct share){.mix = mix, .start = t * each};
-        share->stop = t + 1 < threads ? (t + 1) * each : bytes;
-        share->started = t > 0 && pthread_create(&share->thread, NULL, run_share, share) == 0;
+        struct slice *slice = &slices[t];
+        *slice = (struct slice){.mix = mix, .start = t * slice_bytes};
+        slice->stop = t + 1 < threads ? (t + 1) * slice_bytes : bytes;
+        slice->started = t > 0 && pthread_create(&slice->thread, NULL, run_slice, slice) == 0;
     }
     for (size_t t = 0; t < threads; t++) {
-        if (shares[t].started) pthread_join(shares[t].thread, NULL);
-        else run_share(&shares[t]);
+        if (slices[t].started) pthread_join(slices[t].thread, NULL);
+        else run_slice(&slices[t]);
     }
 }
 
 static void run(const struct mix *mix, size_t bytes, int threads) {
     if (bytes * mix->count < KEEP_GIL_BELOW) {
-        chosen(mix, 0, bytes);
+        mix_range(mix, 0, bytes);
         return;
     }
     Py_BEGIN_ALLOW_THREADS
@@ -54,7 +57,7 @@ static void run(const struct mix *mix, size_t bytes, int threads) {
     Py_END_ALLOW_THREADS
 }
 
-/* The caller's memoryviews keep their memory in place for the length of the call. */
+/* Returns a buffer's address and sets its size. The caller's reference keeps the memory valid. */
 static char *address_of(PyObject *object, int flags, Py_ssize_t *bytes) {
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, flags) < 0) return NULL;
@@ -64,7 +67,8 @@ static char *address_of(PyObject *object, int flags, Py_ssize_t *bytes) {
     return address;
 }
 
-/* Fills in a job's inputs and weights, and leaves room for `scatter_add`. `finish` frees it. */
+/* Fills in a job's inputs and weights, or returns 0 with an exception. A negative `*bytes` is set
+ * to the inputs' size. The arrays get spare room for `scatter_add`, and `free_job` frees them. */
 static int read_inputs(struct mix *job, PyObject *inputs, PyObject *weights, Py_ssize_t *bytes) {
     Py_ssize_t count = job->count = PyList_Size(inputs);
     double *factors = PyMem_Malloc((count + 1) * (sizeof(double) + 2 * sizeof(char *)));
@@ -84,7 +88,8 @@ static int read_inputs(struct mix *job, PyObject *inputs, PyObject *weights, Py_
     return !PyErr_Occurred();
 }
 
-static PyObject *finish(struct mix *job) {
+/* Frees the arrays of a job, and returns None, or NULL if an exception is set. */
+static PyObject *free_job(struct mix *job) {
     PyMem_Free((void *)job->weights);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
@@ -99,10 +104,10 @@ static PyObject *mix(PyObject *module, PyObject *args) {
         return NULL;
     job.out = address_of(out, PyBUF_WRITABLE, &bytes);
     if (!PyErr_Occurred() && read_inputs(&job, inputs, weights, &bytes)) run(&job, bytes, threads);
-    return finish(&job);
+    return free_job(&job);
 }
 
-/* One of many tensors, and its place in a flat buffer. */
+/* One tensor of many: its address, its offset in the flat buffer, and its size. */
 struct part {
     uint64_t address, start, bytes;
 };
@@ -124,7 +129,6 @@ static const uint64_t EXPONENTS[DTYPES] = {
     [FLOAT16] = 0x7c007c007c007c00,
 };
 
-/* Copies the parts to `out`, unless that is None. Returns whether all their values are finite. */
 static PyObject *gather(PyObject *module, PyObject *args) {
     PyObject *table, *out;
     unsigned dtype;
@@ -158,9 +162,9 @@ static PyObject *scatter_add(PyObject *module, PyObject *args) {
         return NULL;
     const struct part *parts =
         read_inputs(&flat, inputs, weights, &bytes) ? read_parts(table, bytes, &count) : NULL;
-    if (!parts) return finish(&flat);
-    struct mix job = flat; /* with the tensor itself as the last input */
-    job.inputs += ++job.count;
+    if (!parts) return free_job(&flat);
+    struct mix job = flat; /* Each tensor is an extra input of its own job, with weight 1. */
+    job.inputs += ++job.count; /* Its input pointers go into the spare room. */
     ((double *)job.weights)[flat.count] = 1;
     Py_BEGIN_ALLOW_THREADS
     for (size_t i = 0; i < count; i++) {
@@ -169,7 +173,7 @@ static PyObject *scatter_add(PyObject *module, PyObject *args) {
         run_on_threads(&job, parts[i].bytes, threads);
     }
     Py_END_ALLOW_THREADS
-    return finish(&flat);
+    return free_job(&flat);
 }
 
 static PyObject *view(PyObject *module, PyObject *args) {
@@ -188,7 +192,7 @@ static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
 static PyObject *use(PyObject *module, PyObject *name) {
     for (int i = 0; i < instruction_set_count; i++) {
         if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, instruction_sets[i].name)) {
-            chosen = instruction_sets[i].mix;
+            mix_range = instruction_sets[i].mix;
             return Py_NewRef(Py_None);
         }
     }
@@ -209,7 +213,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     instruction_set_count = find_instruction_sets(instruction_sets);
-    chosen = instruction_sets[instruction_set_count - 1].mix;
+    mix_range = instruction_sets[instruction_set_count - 1].mix;
     PyObject *module = PyModule_Create(&definition);
     PyObject *capsule = module ? PyCapsule_New((void *)run, KERNEL_CAPSULE, NULL) : NULL;
     if (!capsule || PyModule_AddObjectRef(module, KERNEL_CAPSULE, capsule) < 0) Py_CLEAR(module);

@@ -1,3 +1,9 @@
+"""The Python interface to the mixing kernel in C.
+
+`dtype` is a value of `mixing.KERNEL_TYPES`. `parts` describes many tensors with three numbers each:
+the tensor's address, its offset in a flat buffer, and its size in bytes.
+"""
+
 from array import array
 
 def mix(
@@ -9,10 +15,14 @@ def mix(
     threads: int,
     bypass_cache: bool,
     /,
-) -> None: ...
+) -> None:
+    """Compute `out = sum(weight * input) / divisor`."""
+
 def gather(
     parts: array[int], out: memoryview | None, dtype: int, threads: int, bypass_cache: bool, /
-) -> bool: ...
+) -> bool:
+    """Copy the tensors to `out`, unless it is None. Return whether all their values are finite."""
+
 def scatter_add(
     parts: array[int],
     inputs: list[memoryview],
@@ -20,7 +30,14 @@ def scatter_add(
     dtype: int,
     threads: int,
     /,
-) -> None: ...
-def view(address: int, nbytes: int, /) -> memoryview: ...
-def instruction_sets() -> list[str]: ...
-def use(instruction_set: str, /) -> None: ...
+) -> None:
+    """Add to each tensor its range of `sum(weight * input)`, where the inputs are flat buffers."""
+
+def view(address: int, nbytes: int, /) -> memoryview:
+    """Return a writable view of raw memory."""
+
+def instruction_sets() -> list[str]:
+    """Return the versions of the kernel that this processor can run, with the fastest last."""
+
+def use(instruction_set: str, /) -> None:
+    """Switch to another version of the kernel, so that tests can compare the versions."""

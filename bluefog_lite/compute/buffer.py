@@ -1,4 +1,8 @@
-"""Plain bytes, wherever they lie: in a tensor, in the pool or in a peer's memory."""
+"""Views tensors as plain bytes, and copies tensors between the host and a device.
+
+The engine and the transports handle bytes instead of tensors. A `Buffer` is such a range of bytes,
+whether it lies in a tensor, in the buffer pool, or in a peer's shared memory.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -7,8 +11,9 @@ import numpy as np
 import torch
 
 EMPTY = memoryview(bytearray())
+_PIECE_BYTES = 32 << 20
 
-# Writable bytes at an address. The caller keeps their owner alive.
+# view_at(address, nbytes) returns a writable view of raw memory, which the caller must keep alive.
 view_at: Callable[[int, int], memoryview]
 try:
     from bluefog_lite.compute import _kernel
@@ -26,10 +31,14 @@ except ImportError:
 
 
 class Buffer:
-    """A view of bytes, with the object that keeps them alive.
+    """A range of bytes, together with the object that keeps them alive.
 
-    `extent` is set for bytes in the rank's shared file: the offset and the size of their block,
-    and their start within it.
+    Attributes:
+        view: The bytes.
+        owner: The object that owns the memory, such as a tensor.
+        extent: None, unless the bytes lie in this rank's shared file, where peers can read them.
+            Then it holds the offset of their block in the file, the size of that block, and the
+            start of the bytes within the block.
     """
 
     __slots__ = ("__weakref__", "extent", "owner", "view")
@@ -42,68 +51,74 @@ class Buffer:
         self.extent = extent
 
     def part(self, start: int, stop: int) -> "Buffer":
+        """Return a buffer for the bytes from `start` to `stop`, without copying them."""
         extent = self.extent
         if extent is not None:
             extent = (extent[0], extent[1], extent[2] + start)
         return Buffer(self.view[start:stop], self.owner, extent)
 
     def holder(self) -> object:
-        """For a whole buffer from the pool: its bytes, as an object that keeps them alive."""
+        """Return an object that exposes these bytes to `torch.frombuffer` and keeps them alive.
+
+        This works only for a whole buffer from `Pool.take`, and not for a `part` of one.
+        """
         return self.owner.numpy() if type(self.owner) is torch.Tensor else self.owner
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, valid while the tensor lives."""
+    """Return the memory of a contiguous CPU tensor. The view is valid while the tensor lives."""
     nbytes = tensor.nbytes
     return view_at(tensor.data_ptr(), nbytes) if nbytes else EMPTY
 
 
 def address_of(view: memoryview) -> int:
-    """Of writable bytes that are not empty."""
+    """Return the address of a view, which must be writable and not empty."""
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def as_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:
-    """A flat tensor on these bytes, valid while their owner lives."""
+    """Return a flat tensor on these bytes, without a copy. It is valid while their owner lives."""
     if not len(view):
         return torch.empty(0, dtype=dtype, device="cpu")
-    if view.readonly:  # torch warns of read-only memory, even if it is only read
+    if view.readonly:  # torch warns about read-only memory, even if nothing writes to it.
         view = view_at(np.frombuffer(view, np.uint8).ctypes.data, len(view))
     return torch.frombuffer(view, dtype=dtype)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values are exactly the bytes at its address."""
+    """Return whether the tensor's values are exactly the bytes at its address in host memory."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
 
 
 def mark_changed(tensor: torch.Tensor) -> torch.Tensor:
-    """Tells autograd of a write that went past torch."""
+    """Tell autograd that the tensor's memory was modified outside torch, and return the tensor."""
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
     return tensor
 
 
-_PIECE_BYTES = 32 << 20  # torch keeps what it has pinned, so a large tensor goes in pieces
-
-
 def copy_values(out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`out.copy_(source)`, for one shape. A host tensor may be overwritten or read at once."""
+    """Copy `source` to `out`, which has the same shape, and return `out`.
+
+    A copy between the host and a CUDA device goes through pinned memory. It goes in pieces,
+    because torch never frees memory that it has pinned. Whichever tensor is on the host may be read
+    or overwritten as soon as this returns.
+    """
     is_download, is_upload = source.is_cuda and out.is_cpu, source.is_cpu and out.is_cuda
     if is_download == is_upload or not out.numel():
         return out.copy_(source)
     if not out.is_contiguous():
         return out.copy_(copy_values(out.new_empty(out.shape), source))
-    items = _PIECE_BYTES // out.itemsize
-    pieces = (torch.split(each.reshape(-1), items) for each in (out, source))
-    for to, piece in zip(*pieces, strict=True):
+    out_pieces = torch.split(out.reshape(-1), _PIECE_BYTES // out.itemsize)
+    source_pieces = torch.split(source.reshape(-1), _PIECE_BYTES // out.itemsize)
+    for target, piece in zip(out_pieces, source_pieces, strict=True):
         pinned = torch.empty(piece.shape, dtype=out.dtype, device="cpu", pin_memory=True)
-        to.copy_(pinned.copy_(piece), non_blocking=is_upload)
+        target.copy_(pinned.copy_(piece), non_blocking=is_upload)
     return out
 
 
 def on_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A host tensor, or its copy there."""
+    """Return a copy of a CPU tensor on `device`, or the tensor itself if `device` is the CPU."""
     if device.type == "cpu":
         return tensor
     return copy_values(torch.empty_like(tensor, device=device), tensor)

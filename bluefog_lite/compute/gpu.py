@@ -1,7 +1,11 @@
-"""One GPU: a stream of our own, its order with the caller's, and the mixing kernel.
+"""Runs the library's work on one GPU, on a CUDA stream that is separate from the user's.
 
-Nothing here waits on the host. Streams wait for each other's events, and torch's allocator is told
-of each tensor that crosses between them, so it reuses none too early.
+An operation on CUDA tensors has three steps. `take_over` marks the point on the user's stream at
+which the inputs are ready. Within `working`, transfers and the mixing kernel (mix.cu) are queued on
+the library's stream. `hand_back` makes the user's stream wait for the results.
+
+The host never waits here. The streams wait for each other through events. torch's allocator is told
+about every tensor that both streams use, so that it does not reuse the memory too early.
 """
 
 import contextlib
@@ -23,9 +27,9 @@ KERNEL_NAMES = {
 }
 VECTOR_BYTES = 16
 MOST_INPUTS = 128
-_THREADS = 256
-_BLOCK_BYTES = _THREADS * 4 * VECTOR_BYTES
-_TERMS = np.dtype(
+_THREADS_PER_BLOCK = 256
+_BLOCK_BYTES = _THREADS_PER_BLOCK * 4 * VECTOR_BYTES  # 4 is UNROLL in mix.cu.
+_TERMS_STRUCT = np.dtype(  # The layout of `struct Terms` in mix.cu.
     [
         ("inputs", np.uint64, MOST_INPUTS),
         ("weights", np.float64, MOST_INPUTS),
@@ -34,12 +38,17 @@ _TERMS = np.dtype(
     ]
 )
 
-Event = Any  # torch's stubs leave streams and events untyped
+Event = Any  # torch's stubs leave streams and events untyped.
 _cuda: Any = torch.cuda
 
 
 def compile_kernel(architecture: str, output: str = "getCUBIN") -> bytes:
-    """It must round as the CPU's does, and CuPy's RawModule would flush subnormal numbers to 0."""
+    """Compile mix.cu for an architecture such as "sm_90", and return the code.
+
+    This calls NVRTC directly, because the kernel must round exactly as the CPU kernel does, and
+    CuPy's RawModule would flush subnormal numbers to zero. `output` names the NVRTC function that
+    fetches the code.
+    """
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram(KERNEL_SOURCE.read_text(), KERNEL_SOURCE.name, [], [])
@@ -52,18 +61,23 @@ def compile_kernel(architecture: str, output: str = "getCUBIN") -> bytes:
 
 
 class Gpu:
-    """Loads CuPy, and compiles the kernel."""
+    """The library's stream and mixing kernel on one GPU. The constructor compiles the kernel.
+
+    Attributes:
+        stream: The raw handle of the library's CUDA stream.
+        identity: A text that differs between any two GPUs of a host.
+    """
 
     def __init__(self, device: torch.device) -> None:
         import cupy
 
         self.device = device
         self._cupy = cupy
-        self._stream = _cuda.Stream(device, priority=-1)  # or compute would crowd transfers out
+        self._stream = _cuda.Stream(device, priority=-1)  # High, so training cannot starve it.
         self.stream: int = self._stream.cuda_stream
         with _cuda.device(device), cupy.cuda.Device(device.index):
-            # On one host the address tells GPUs apart, but only the UUID tells the parts of one.
-            uuid = getattr(_cuda.get_device_properties(device), "uuid", None)  # since torch 2.5
+            # MIG instances of one GPU share a PCI address, so prefer the UUID (since torch 2.5).
+            uuid = getattr(_cuda.get_device_properties(device), "uuid", None)
             self.identity = str(uuid or cupy.cuda.Device(device.index).pci_bus_id)
             self._cupy_stream = cupy.cuda.Stream.from_external(self)
             module = cupy.cuda.Module()
@@ -71,16 +85,23 @@ class Gpu:
             self._kernels = {t: module.get_function(name) for t, name in KERNEL_NAMES.items()}
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.stream  # the protocol's version comes first
+        """Return the version of the CUDA stream protocol and the stream, for CuPy."""
+        return 0, self.stream
 
     def take_over(self, tensors: Sequence[torch.Tensor]) -> Event:
-        """On the caller's stream. Returns the event after which ours may use the tensors."""
+        """Return the event after which the library's stream may use the tensors.
+
+        Call this while the user's stream is current.
+        """
         for tensor in tensors:
             tensor.record_stream(self._stream)
         return _cuda.current_stream(self.device).record_event()
 
     def hand_back(self, tensors: Sequence[torch.Tensor], done: Event) -> None:
-        """On the caller's stream, which may use the tensors from here on."""
+        """Make the user's stream wait for `done`, after which it may use the tensors.
+
+        Call this while the user's stream is current.
+        """
         current = _cuda.current_stream(self.device)
         current.wait_event(done)
         for tensor in tensors:
@@ -88,7 +109,10 @@ class Gpu:
 
     @contextlib.contextmanager
     def working(self, after: Event | None = None) -> Iterator[None]:
-        """What follows needs this block, in which work and memory are our stream's."""
+        """Make the library's stream current in torch and CuPy, and let it wait for `after`.
+
+        Call `empty` and `mix` within this block, so that they use that stream.
+        """
         with (
             _cuda.device(self.device),
             _cuda.stream(self._stream),
@@ -100,28 +124,35 @@ class Gpu:
             yield
 
     def adopt_thread(self) -> None:
-        """A new thread starts on GPU 0, and would open a context there."""
+        """Make this GPU the calling thread's device. A new thread would otherwise use GPU 0."""
         _cuda.set_device(self.device)
 
     def mark(self) -> Event:
+        """Return an event that completes when all work queued so far on the stream has finished."""
         return self._stream.record_event()
 
     def empty(self, nbytes: int) -> torch.Tensor:
+        """Return `nbytes` uninitialized bytes on this GPU."""
         return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def mix(
         self, out: torch.Tensor, inputs: list[torch.Tensor], factors: Factors, dtype: torch.dtype
     ) -> None:
-        """On aligned bytes. `out` may be one of the inputs."""
+        """Queue `out = sum(weight * input) / divisor`, as `Mixer.mix` computes it on the CPU.
+
+        The tensors are flat bytes that hold values of `dtype`, and are aligned to `VECTOR_BYTES`.
+        `out` may be one of the inputs.
+        """
         weights, divisor = factors
-        if len(inputs) > MOST_INPUTS:  # more than a kernel's arguments can hold
+        if len(inputs) > MOST_INPUTS:  # The kernel's arguments cannot hold that many inputs.
             partial, rest = self.empty(len(out)), slice(MOST_INPUTS, None)
             self.mix(partial, inputs[:MOST_INPUTS], (weights[:MOST_INPUTS], 1.0), dtype)
             self.mix(out, [partial, *inputs[rest]], ((1.0, *weights[rest]), divisor), dtype)
         elif len(out):
-            terms, real = np.zeros(1, _TERMS), dtype.to_real()
+            terms, real = np.zeros(1, _TERMS_STRUCT), dtype.to_real()
             terms["inputs"][0, : len(inputs)] = [each.data_ptr() for each in inputs]
             terms["weights"][0, : len(inputs)] = weights
             terms["divisor"], terms["count"] = divisor, len(inputs)
             arguments = (np.uint64(out.data_ptr()), terms, np.uint64(len(out) // real.itemsize))
-            self._kernels[real]((-(-len(out) // _BLOCK_BYTES),), (_THREADS,), arguments)
+            blocks = (len(out) + _BLOCK_BYTES - 1) // _BLOCK_BYTES
+            self._kernels[real]((blocks,), (_THREADS_PER_BLOCK,), arguments)

@@ -1,10 +1,10 @@
-/* out = sum of weight * input, over a divisor: all inputs in one pass, in float32 or wider.
+/* The mixing kernel for GPUs: out = sum(weights[i] * inputs[i]) / divisor, in float32 or wider.
 
-   It adds in the order of the inputs, as mix_loop.h does. It includes no header, so that NVRTC can
-   compile it without a CUDA toolkit. Every pointer is aligned to 16 bytes, and `out` may be an input. */
+   It adds the inputs in the same order as the CPU kernel. It includes no header, so that NVRTC can
+   compile it without a CUDA toolkit. Pointers are 16-byte aligned, and `out` may be an input. */
 
-#define MOST_INPUTS 128 /* gpu.py knows these two */
-#define UNROLL 4        /* vectors a thread: that many loads are in flight at once */
+#define MOST_INPUTS 128 /* gpu.py relies on both of these values. */
+#define UNROLL 4        /* Each thread mixes this many vectors, so that its loads overlap. */
 
 typedef unsigned long long count_t;
 
@@ -30,7 +30,7 @@ __device__ inline float widen(float16 x) {
 __device__ inline void narrow(float16 &to, float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
 }
-#else /* the tests run this file on a CPU */
+#else /* The tests also compile this file for a CPU, and supply these two functions. */
 float widen(float16 x);
 void narrow(float16 &to, float x);
 #endif
@@ -39,14 +39,14 @@ __device__ inline float widen(bfloat16 x) { return __uint_as_float((unsigned)x.b
 __device__ inline float widen(float x) { return x; }
 __device__ inline double widen(double x) { return x; }
 
-__device__ inline void narrow(bfloat16 &to, float x) { /* to the nearest, ties to even */
+__device__ inline void narrow(bfloat16 &to, float x) { /* Round to nearest, ties to even. */
     unsigned bits = __float_as_uint(x);
     to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 __device__ inline void narrow(float &to, float x) { to = x; }
 __device__ inline void narrow(double &to, double x) { to = x; }
 
-/* Mixes RUNS packs, `stride` apart. A pack is a vector, or one item of the tail. */
+/* Mixes RUNS packs that lie `stride` packs apart. A pack is a 16-byte Vector or a Single item. */
 template <typename T, typename Wide, typename Pack, int RUNS>
 __device__ inline void mix_packs(void *out, const Terms &terms, count_t first, count_t stride) {
     const int ITEMS = sizeof(Pack) / sizeof(T);
@@ -80,6 +80,7 @@ __device__ inline void mix_packs(void *out, const Terms &terms, count_t first, c
 
 template <typename T> struct Single { T items[1]; };
 
+/* Mixes this thread's vectors. Block 0 also mixes the last items, which do not fill a vector. */
 template <typename T, typename Wide>
 __device__ inline void mix(void *out, const Terms &terms, count_t items) {
     const count_t per_vector = 16 / sizeof(T), vectors = items / per_vector;

@@ -1,17 +1,16 @@
-/* out = (sum of weights[i] * inputs[i]) / divisor, in one pass over memory.
+/* Compiles the mixing loop of mix_loop.h once for each instruction set.
  *
- * Plain C with no Python in it. The loop is written once, in mix_loop.h, and compiled here for
- * each instruction set. All of them add in the order of the inputs and give the same bits. */
+ * The loop computes out = sum(weights[i] * inputs[i]) / divisor in one pass over memory. Every
+ * version adds the inputs in the same order, so all versions give exactly the same result. */
 
-#include <stdint.h>
 #include <string.h>
 
 #include "kernel.h"
 
-/* Mixes the bytes from start to stop. */
+/* Runs a job on the bytes from `start` to `stop` of its buffers. */
 typedef void mix_function(const struct mix *, size_t start, size_t stop);
 
-/* The processor's own prefetcher stops at the end of each page. */
+/* Prefetch one page ahead, because the processor's own prefetcher stops at each page boundary. */
 #define PREFETCH_AHEAD 4096
 
 #define JOIN_(a, b) a##_##b
@@ -49,12 +48,12 @@ struct instruction_set {
     mix_function *mix;
 };
 
-/* Lists what this processor can run, the best last. */
+/* Lists the versions that this processor can run, with the fastest last. Returns their number. */
 static int find_instruction_sets(struct instruction_set found[3]) {
     int count = 0;
     found[count++] = (struct instruction_set){"portable", mix_portable};
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) /* every such processor has F16C too */
+    if (__builtin_cpu_supports("avx2")) /* Every processor with AVX2 also has F16C. */
         found[count++] = (struct instruction_set){"avx2", mix_avx2};
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
         found[count++] = (struct instruction_set){"avx512", mix_avx512};

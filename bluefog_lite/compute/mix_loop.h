@@ -1,4 +1,7 @@
-/* The mixing loop on vectors of WIDTH bytes. mix.h includes this once for each instruction set. */
+/* The mixing loop, written with the compiler's vector types. Read it from `mix` at the end upward.
+ *
+ * mix.h includes this file once for each instruction set. It first defines ISA (a suffix for all
+ * names), WIDTH (the bytes in a vector), TARGET (the compiler attribute) and some intrinsics. */
 
 #define NAME(name) JOIN(name, ISA)
 #define INLINE static inline __attribute__((always_inline)) TARGET
@@ -17,19 +20,20 @@ typedef uint16_t halves __attribute__((vector_size(WIDTH / 2)));
 
 #define SELECT(test, yes, no) (((words)(test) & (yes)) | (~(words)(test) & (no)))
 
+/* Converts float16 or bfloat16 values to float32. */
 INLINE floats NAME(widen)(enum dtype dtype, halves v) {
     words bits = __builtin_convertvector(v, words);
     if (dtype == BFLOAT16) return (floats)(bits << 16);
 #ifdef WIDEN_FLOAT16
     return (floats)WIDEN_FLOAT16(v);
 #else
-    /* Moved into place, the bits are the value times 2^-112, also when it is subnormal. */
+    /* Shifted by 13, the bits are a float32 of the value times 2^-112, even if subnormal. */
     words magnitude = bits & 0x7fff, scaled = (words)((floats)(magnitude << 13) * 0x1p112f);
     return (floats)(SELECT(magnitude >= 0x7c00, scaled | 0x7f800000, scaled) | bits >> 15 << 31);
 #endif
 }
 
-/* Rounds to the nearest, ties to even. */
+/* Converts float32 values to float16 or bfloat16, rounding to nearest with ties to even. */
 INLINE halves NAME(narrow)(enum dtype dtype, floats v) {
     words bits = (words)v, magnitude = bits & 0x7fffffff;
     if (dtype == BFLOAT16) {
@@ -41,18 +45,19 @@ INLINE halves NAME(narrow)(enum dtype dtype, floats v) {
     return (halves)NARROW_FLOAT16(v);
 #else
     words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    words tiny = (words)((floats)magnitude + 0.5f) - 0x3f000000; /* 0.5 has steps of 2^-24 */
+    words tiny = (words)((floats)magnitude + 0.5f) - 0x3f000000; /* Rounds to steps of 2^-24. */
     words rounded = SELECT(magnitude < 113u << 23, tiny, normal);
     rounded = SELECT(v != v, 0x7e00, SELECT(magnitude >= 143u << 23, 0x7c00, rounded));
     return __builtin_convertvector(rounded | bits >> 31 << 15, halves);
 #endif
 }
 
+/* Returns how many bytes of input fill one vector. 16-bit types double in size when widened. */
 INLINE size_t NAME(vector_bytes)(enum dtype dtype) {
     return dtype == BFLOAT16 || dtype == FLOAT16 ? WIDTH / 2 : WIDTH;
 }
 
-/* One vector of an input, times its weight. Doubles and bytes travel under the type `floats` too. */
+/* Loads one vector and multiplies it by its weight. Doubles and raw bytes are cast to `floats`. */
 INLINE floats NAME(term)(enum dtype dtype, const char *from, size_t bytes, double weight) {
     floats wide = {0};
     halves narrow = {0};
@@ -66,6 +71,7 @@ INLINE floats NAME(term)(enum dtype dtype, const char *from, size_t bytes, doubl
     return dtype == FLOAT64 ? (floats)((doubles)wide * weight) : wide * (float)weight;
 }
 
+/* Stores one vector as `dtype`. If `stream` is set, the store bypasses the cache. */
 INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int stream) {
     int wide = NAME(vector_bytes)(dtype) == WIDTH;
     halves narrow = wide ? (halves){0} : NAME(narrow)(dtype, v);
@@ -83,8 +89,8 @@ INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int 
 
 /* Mixes `vectors` vectors of `bytes` bytes each, keeping the sums in registers.
  *
- * NaN and infinity have all exponent bits set, so adding 1 to their exponent carries into the
- * sign bit. A copy collects these carries. */
+ * A copy of BYTES also checks for NaN and infinity. Only these have all exponent bits set, so
+ * adding 1 to their exponent carries into the sign bit. `carries` collects those bits. */
 INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int vectors,
                         size_t bytes, int stream, longs *carries) {
     const uint64_t exponents = mix->exponents, ones = exponents & ~(exponents << 1);
@@ -110,6 +116,7 @@ INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int 
     }
 }
 
+/* Mixes the short range before or after the main loop, one whole or partial vector at a time. */
 INLINE void NAME(edge)(const struct mix *mix, enum dtype dtype, size_t at, size_t stop,
                        longs *carries) {
     const size_t bytes = NAME(vector_bytes)(dtype);
@@ -118,11 +125,11 @@ INLINE void NAME(edge)(const struct mix *mix, enum dtype dtype, size_t at, size_
 }
 
 INLINE void NAME(loop)(const struct mix *shared, enum dtype dtype, size_t at, size_t stop) {
-    const struct mix mix = *shared; /* a copy, which stores to `out` cannot alias */
+    const struct mix mix = *shared; /* Stores to `out` cannot alias this local copy. */
     const size_t bytes = NAME(vector_bytes)(dtype), step = UNROLL * bytes;
     longs carries = {0};
 #ifdef STREAM
-    size_t to_line = -((uintptr_t)mix.out + at) % 64;
+    size_t to_line = -((uintptr_t)mix.out + at) % 64; /* Streaming stores must be aligned. */
     if (mix.bypass_cache && to_line % ITEM_SIZE[dtype] == 0 && at + to_line <= stop) {
         NAME(edge)(&mix, dtype, at, at + to_line, &carries);
         for (at += to_line; at + step <= stop; at += step)
@@ -137,6 +144,7 @@ INLINE void NAME(loop)(const struct mix *shared, enum dtype dtype, size_t at, si
         if (carries[i] & signs) __atomic_store_n(mix.found_nonfinite, 1, __ATOMIC_RELAXED);
 }
 
+/* The entry point. Passing a constant type makes the compiler generate one loop for each type. */
 static TARGET void NAME(mix)(const struct mix *mix, size_t start, size_t stop) {
     switch (mix->dtype) {
     case FLOAT32: NAME(loop)(mix, FLOAT32, start, stop); break;

@@ -1,6 +1,8 @@
-"""Weighted sums of buffers: by the C kernel, or by torch where that was not compiled.
+"""Computes weighted sums of buffers on the CPU, which is called *mixing*.
 
-Both add in the order of the inputs, in float32 or wider, and give the same bits.
+Every average over neighbors ends in such a sum. The C kernel computes it, or torch does if the
+kernel was not compiled or lacks the type. Both add the inputs in the given order, floating-point
+values in float32 or wider, so both give exactly the same result.
 """
 
 import math
@@ -17,7 +19,7 @@ try:
 except ImportError:
     NATIVE = False
 
-# The kernel's number for each type. A complex number is two reals.
+# The values of `enum dtype` in kernel.h. The kernel treats a complex number as two real ones.
 KERNEL_TYPES = {
     torch.float32: 0,
     torch.float64: 1,
@@ -27,37 +29,50 @@ KERNEL_TYPES = {
     torch.complex128: 1,
     torch.complex32: 3,
 }
-_KERNEL_BYTES = 4
-BYPASS_CACHE_FROM = 8 << 20  # a result this large would only push its own inputs out of the cache
+_KERNEL_RAW_BYTES = 4
+BYPASS_CACHE_FROM = 8 << 20  # A result this large would only push its inputs out of the cache.
+_TUNE_FROM = 256 << 10
 _SMALL_COPY = 256 << 10
-_TORCH_PIECE = 16 << 20  # bounds the temporaries of the torch path
+_TORCH_PIECE = 16 << 20  # This limits the size of the temporary tensors in `mix_with_torch`.
 
-Factors = tuple[tuple[float, ...], float]  # a weight for each input, and a divisor
+Factors = tuple[tuple[float, ...], float]  # A weight for each input, and a divisor for the sum.
 
 
 def headroom(terms: int) -> float:
-    """A power of two that keeps a sum of this many terms from overflowing, and rounds nothing."""
+    """Return a factor for each of `terms` values that keeps their sum from overflowing.
+
+    The factor is a power of two, so multiplying by it causes no rounding.
+    """
     return 0.5 ** (terms - 1).bit_length()
 
 
 def factors(weights: Sequence[float]) -> Factors:
-    """How to apply these weights: a plain mean is summed first and divided once."""
+    """Return the weights and the divisor with which the kernel should apply `weights`.
+
+    A weight such as 1/3 is not exact in floating point. So if the weights form a plain mean, the
+    inputs are summed first, and the sum is divided once.
+    """
     terms = len(weights)
     if all(math.isclose(weight * terms, 1.0, rel_tol=1e-15) for weight in weights):
         return (headroom(terms),) * terms, headroom(terms) * terms
     return tuple(weights), 1.0
 
 
-def with_senders_weights(mine: Factors, position: int, theirs: Sequence[float]) -> Factors:
-    """Each input's weight times its sender's. The rank's own input is at `position`."""
-    if all(weight == 1 for weight in theirs):
-        return mine
-    sent = [*theirs[:position], 1.0, *theirs[position:]]
-    return factors([a * b / mine[1] for a, b in zip(mine[0], sent, strict=True)])
+def with_senders_weights(own: Factors, position: int, senders: Sequence[float]) -> Factors:
+    """Return the factors `own`, with each weight multiplied by the weight that its sender chose.
+
+    `senders` has one weight for each received input. This rank's own input has no sender, and
+    stands at the index `position` among the inputs.
+    """
+    if all(weight == 1 for weight in senders):
+        return own
+    weights, divisor = own
+    scales = [*senders[:position], 1.0, *senders[position:]]
+    return factors([w * scale / divisor for w, scale in zip(weights, scales, strict=True)])
 
 
 class Mixer:
-    """Mixes and copies, on as many threads as torch uses, but on `cores` at most."""
+    """Mixes and copies buffers, on as many threads as torch uses but at most `cores`."""
 
     def __init__(self, cores: int = 1) -> None:
         self._cores = cores
@@ -70,7 +85,15 @@ class Mixer:
         dtype: torch.dtype,
         bypass_cache: bool = False,
     ) -> None:
-        """out = Σ weight · input / divisor. `out` may be an input. Integers take whole weights."""
+        """Compute `out = sum(weight * input) / divisor`.
+
+        Args:
+            out: The buffer for the result. It may be one of the inputs.
+            inputs: The buffers to add, each as long as `out`.
+            factors: The weights and the divisor. For integer types the weights must be whole.
+            dtype: The type of the values in all buffers.
+            bypass_cache: Whether to write the result straight to memory, past the CPU's cache.
+        """
         kernel_type = KERNEL_TYPES.get(dtype)
         if NATIVE and kernel_type is not None:
             threads = self.threads()
@@ -81,21 +104,24 @@ class Mixer:
             mix_with_torch(out[piece], [view[piece] for view in inputs], factors, dtype)
 
     def copy(self, out: memoryview, source: memoryview) -> None:
+        """Copy `source` to `out` in the fastest way for their size."""
         if len(out) < _SMALL_COPY:
             out[:] = source
         elif NATIVE:
             bypass_cache = len(out) >= BYPASS_CACHE_FROM
-            _kernel.mix(out, [source], (1.0,), 1.0, _KERNEL_BYTES, self.threads(), bypass_cache)
+            _kernel.mix(out, [source], (1.0,), 1.0, _KERNEL_RAW_BYTES, self.threads(), bypass_cache)
         else:
             as_tensor(out, torch.uint8).copy_(as_tensor(source, torch.uint8))
 
     def threads(self) -> int:
+        """Return how many threads the kernel may use."""
         return 1 if self._cores == 1 else min(self._cores, torch.get_num_threads())
 
 
 def mix_with_torch(
     out: memoryview, inputs: list[memoryview], factors: Factors, dtype: torch.dtype
 ) -> None:
+    """Do what `Mixer.mix` does, with torch operations instead of the C kernel."""
     weights, divisor = factors
     dtype = dtype.to_real()
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
@@ -109,30 +135,44 @@ def mix_with_torch(
     as_tensor(out, dtype).copy_(total if divisor == 1 else total.div_(divisor))
 
 
-_CHOOSE_FROM = 256 << 10
-_PERIOD = 256  # peers count alike, so their trials fall together
-_TRIAL = 4  # the first two calls only move the buffers into the cache or out of it
-
-
 class CacheBypassTuner:
+    """Measures whether results that peers read next are best written past the cache.
+
+    If the reader's core shares a cache with the writer's, writing through the cache is about twice
+    as fast. Across sockets or chiplets it is about twice as slow, because every cache line must be
+    taken back from the other side. The system may move a rank to another core at any time. So each
+    period of calls ends with a short trial of the other method, which is adopted if it is at least
+    10% faster. Both methods give the same result.
+
+    Only medium sizes are tuned. Small results always use the cache, and large ones never do.
+    """
+
+    _PERIOD = 256  # All ranks count the same calls, so their trials coincide.
+    _TRIAL = 4  # The first two calls of a trial only warm up, and are not measured.
+
     def __init__(self) -> None:
         self._bypass = False
-        self._calls = 0
-        self._best = [float("inf")] * 2  # seconds a byte: just before the trial, and at its end
+        self._calls_left = self._PERIOD
+        self._usual_time = self._trial_time = math.inf  # The best seconds per byte of each method.
 
     def bypass_cache(self, nbytes: int) -> bool:
-        if _CHOOSE_FROM <= nbytes < BYPASS_CACHE_FROM:
-            return self._bypass != (self._calls >= _PERIOD - _TRIAL)
+        """Return whether the next result of this size should be written past the cache."""
+        if _TUNE_FROM <= nbytes < BYPASS_CACHE_FROM:
+            is_trial = self._calls_left <= self._TRIAL
+            return not self._bypass if is_trial else self._bypass
         return nbytes >= BYPASS_CACHE_FROM
 
     def record(self, nbytes: int, seconds: float) -> None:
-        if not _CHOOSE_FROM <= nbytes < BYPASS_CACHE_FROM:
+        """Record how long a call took that followed the advice of `bypass_cache`."""
+        if not _TUNE_FROM <= nbytes < BYPASS_CACHE_FROM:
             return
-        self._calls += 1
-        left = _PERIOD - self._calls
-        if left < 2 or _TRIAL <= left < _TRIAL + 8:
-            self._best[left < 2] = min(self._best[left < 2], seconds / nbytes)
-        if left == 0:
-            usual, tried = self._best
-            self._bypass ^= tried < 0.9 * usual
-            self._calls, self._best = 0, [float("inf")] * 2
+        self._calls_left -= 1
+        if self._calls_left < 2:
+            self._trial_time = min(self._trial_time, seconds / nbytes)
+        elif self._TRIAL <= self._calls_left < self._TRIAL + 8:  # The last calls before the trial.
+            self._usual_time = min(self._usual_time, seconds / nbytes)
+        if self._calls_left == 0:
+            if self._trial_time < 0.9 * self._usual_time:
+                self._bypass = not self._bypass
+            self._calls_left = self._PERIOD
+            self._usual_time = self._trial_time = math.inf

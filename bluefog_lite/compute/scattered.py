@@ -1,6 +1,8 @@
-"""Many tensors of one type, treated as one flat array without being moved.
+"""Treats many tensors, such as the parameters of a model, as one flat array without moving them.
 
-One native call covers them all, so a model of hundreds of small tensors costs no Python loop.
+One call of the C kernel covers all the tensors, so a model with hundreds of small tensors needs no
+Python loop. Tensors that the kernel cannot read, because they are on a GPU or not contiguous, are
+handled one by one with torch.
 """
 
 import operator
@@ -19,50 +21,62 @@ _NBYTES = operator.attrgetter("nbytes")
 
 
 class Scattered:
+    """A list of tensors of one dtype, seen as if they were concatenated.
+
+    Attributes:
+        nbytes: The total size of the tensors, which is the size of a flat buffer for them.
+    """
+
     def __init__(self, tensors: list[torch.Tensor], mixer: Mixer) -> None:
         self.tensors = tensors
         self.dtype = tensors[0].dtype
         self._mixer = mixer
         self._sizes = list(map(_NBYTES, tensors))
         *self._starts, self.nbytes = accumulate(self._sizes, initial=0)
-        self._locate()
+        self._build_table()
 
     def has_moved(self) -> bool:
-        """Whether a tensor has been given other memory, as by `p.data = …` or `model.to(…)`."""
-        return self._places != self._find_places()
+        """Return whether any tensor has other memory, as after `p.data = …` or `model.to(…)`."""
+        return self._layout != self._read_layout()
 
     def gather(self, out: memoryview) -> bool:
-        """Copy the values to `out`. Return `is_finite()`, which the kernel checks on the way."""
-        for tensor, start, stop in self._others:
+        """Copy all values to the flat buffer `out`, and return what `is_finite` would return."""
+        for tensor, start, stop in self._torch_parts:
             copy_values(as_tensor(out[start:stop], self.dtype).view(tensor.shape), tensor.detach())
         return self._scan(out, bypass_cache=self.nbytes >= BYPASS_CACHE_FROM)
 
     def is_finite(self) -> bool:
-        """Tensors on a GPU are not checked, since the host would have to wait for the answer."""
+        """Return whether no value is NaN or infinite.
+
+        Tensors on a GPU are not checked, since the host would have to wait for the answer.
+        """
         return self._scan(None, bypass_cache=False)
 
     def _scan(self, out: memoryview | None, bypass_cache: bool) -> bool:
-        kind, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
-        is_finite = not self._table or _kernel.gather(self._table, out, kind, threads, bypass_cache)
-        return is_finite and not any(has_nonfinite(each.detach()) for each, _, _ in self._others)
+        """Return whether all values are finite, and copy the tensors in the table to `out`."""
+        kernel_type, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
+        if self._table and not _kernel.gather(self._table, out, kernel_type, threads, bypass_cache):
+            return False
+        return not any(has_nonfinite(tensor.detach()) for tensor, _, _ in self._torch_parts)
 
     def add(self, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
-        """tensors += Σ weight · input. The sum is formed first, in float32 or wider."""
+        """Add `sum(weight * input)` to the tensors in place, where each input is a flat buffer.
+
+        The sum is computed first, in float32 or wider, and then added.
+        """
         if self.has_moved():
-            if (
-                list(map(_NBYTES, self.tensors)) != self._sizes
-                or self.tensors[0].dtype != self.dtype
-            ):
+            sizes = list(map(_NBYTES, self.tensors))
+            if sizes != self._sizes or self.tensors[0].dtype != self.dtype:
                 raise RuntimeError(
                     "a parameter has changed its size or type in the middle of a step"
                 )
-            self._locate()
+            self._build_table()
         if self._table:
             kernel_type = KERNEL_TYPES[self.dtype]
             _kernel.scatter_add(self._table, inputs, weights, kernel_type, self._mixer.threads())
-            _mark_all_changed(self._native)
+            _mark_all_changed(self._kernel_tensors)
         wide = torch.promote_types(self.dtype, torch.float32)
-        for tensor, start, stop in self._others:
+        for tensor, start, stop in self._torch_parts:
             parts = (as_tensor(view[start:stop], self.dtype).to(wide) for view in inputs)
             terms = [part * weight for part, weight in zip(parts, weights, strict=True)]
             change = sum(terms[1:], terms[0]).view(tensor.shape)
@@ -70,50 +84,50 @@ class Scattered:
 
     @torch.no_grad()
     def flat_on(self, device: torch.device) -> torch.Tensor:
-        """`gather` by torch, for tensors that are not on the host."""
+        """Return all values as one flat tensor on `device`. This is `gather` for GPU tensors."""
         return torch.cat([each.reshape(-1).to(device) for each in self.tensors])
 
     @torch.no_grad()
     def add_flat(self, flat: torch.Tensor, factor: float) -> None:
+        """Add `factor * flat` to the tensors in place. This is `add` for GPU tensors."""
         parts = torch.split(flat, [nbytes // self.dtype.itemsize for nbytes in self._sizes])
         terms = [
             part.view(t.shape).to(t.device) for part, t in zip(parts, self.tensors, strict=True)
         ]
         torch._foreach_add_(self.tensors, terms, alpha=factor)
 
-    def _find_places(self) -> tuple[list[int], list[int], list[bool]]:
-        tensors = self.tensors
-        addresses = list(map(torch.Tensor.data_ptr, tensors))
-        return (
-            addresses,
-            list(map(_NBYTES, tensors)),
-            list(map(torch.Tensor.is_contiguous, tensors)),
-        )
+    def _read_layout(self) -> tuple[list[int], list[int], list[bool]]:
+        """Return the address, the size and the contiguity of every tensor."""
+        addresses = list(map(torch.Tensor.data_ptr, self.tensors))
+        contiguous = list(map(torch.Tensor.is_contiguous, self.tensors))
+        return addresses, list(map(_NBYTES, self.tensors)), contiguous
 
-    def _locate(self) -> None:
-        self._places = self._find_places()
-        self._table = array("Q")  # address, start in the flat array, bytes
-        self._native: list[torch.Tensor] = []
-        self._others: list[tuple[torch.Tensor, int, int]] = []
+    def _build_table(self) -> None:
+        """List the tensors that the kernel can handle in its table, and leave the rest to torch."""
+        self._layout = self._read_layout()
+        self._table = array("Q")  # For each tensor: its address, flat offset and size in bytes.
+        self._kernel_tensors: list[torch.Tensor] = []
+        self._torch_parts: list[tuple[torch.Tensor, int, int]] = []
         for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
             if NATIVE and is_plain(tensor):
                 self._table.extend((tensor.data_ptr(), start, nbytes))
-                self._native.append(tensor)
+                self._kernel_tensors.append(tensor)
             else:
-                self._others.append((tensor, start, start + nbytes))
+                self._torch_parts.append((tensor, start, start + nbytes))
 
 
 def has_nonfinite(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor on the host holds NaN or infinity."""
-    if not tensor.is_cpu or tensor.dtype is torch.complex32:  # torch cannot sum that type
+    """Return whether a CPU tensor holds NaN or infinity. Other tensors are not checked."""
+    if not tensor.is_cpu or tensor.dtype is torch.complex32:  # torch cannot sum complex32.
         return False
-    # A sum is far quicker than isfinite(), but it can also overflow.
+    # A sum is much faster than isfinite(), but finite values can overflow it, so check again.
     return not (tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
+    """Tell autograd that the kernel has modified these tensors."""
     try:
         torch.autograd.graph.increment_version(tensors)
-    except (TypeError, RuntimeError):  # before torch 2.5 it takes one at a time
+    except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
         for tensor in tensors:
             mark_changed(tensor)

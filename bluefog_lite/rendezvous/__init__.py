@@ -1,1 +1,7 @@
-"""How processes that no MPI launcher has introduced find each other."""
+"""How the ranks of a job find each other when `init` is called.
+
+In a *rendezvous*, every rank publishes its peer info, such as its host and its addresses, and gets
+that of all other ranks. Ranks that MPI has started do this through MPI. All others use a key-value
+*store* that every rank can reach. `base` has the interfaces, `stores` has the kinds of store, and
+`through_store` has the rendezvous protocol.
+"""

@@ -1,4 +1,4 @@
-"""The interface through which ranks first learn each other's addresses."""
+"""The interfaces of a rendezvous and of a store, and a wrapper that gives any store a deadline."""
 
 import threading
 import time
@@ -7,65 +7,90 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 PeerInfo = dict[str, Any]  # What a rank tells all others when it joins. It is sent as JSON.
+T = TypeVar("T")
+
+NO_ANSWER = "it does not answer, so its server has stopped or another program has the port"
+_SHORTEST_WAIT = 2.0  # Even after the deadline, a call gets this many seconds to clean up.
 
 
 class Rendezvous(Protocol):
+    """Lets all ranks exchange small dictionaries before any transport is connected."""
+
     def exchange(self, info: PeerInfo, timeout: float, /) -> list[PeerInfo]:
         """Publish this rank's info, and return the info of all ranks in rank order."""
 
-    def close(self) -> None: ...
-
-
-NO_ANSWER = "it does not answer, so its server has stopped or another program has the port"
+    def close(self) -> None:
+        """Free the resources. Call this only when every rank has finished its last `exchange`."""
 
 
 class Store(Protocol):
-    place: str  # for messages: it has no password
+    """A key-value store that all ranks can reach. Its keys are grouped into named topics.
 
-    def put(self, topic: str, key: str, note: bytes) -> None: ...
-    def claim(self, topic: str, key: str, note: bytes) -> None:
-        """As `put`, unless the key has a note already. Of several at once, one succeeds."""
+    A store may still hold values from earlier runs. If it cannot be reached at the moment, its
+    methods raise ConnectionError, and the caller may try again.
 
-    def get(self, topic: str, key: str) -> bytes | None: ...
-    def read_all(self, topic: str) -> dict[str, bytes]: ...
-    def delete(self, topic: str, key: str) -> None: ...
-    def close(self) -> None: ...
+    Attributes:
+        place: The store's location, for error messages. It never contains a password.
+    """
 
+    place: str
 
-T = TypeVar("T")
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        """Set the value of a key."""
 
-_SHORTEST_WAIT = 2.0  # a call gets this long even after the deadline, to clean up
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        """Set the value of a key only if it has none. Of several concurrent claims, one wins."""
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        """Return the value of a key, or None if it has none. This does not wait for a value."""
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        """Return all keys that were `put` in a topic, with their values."""
+
+    def delete(self, topic: str, key: str) -> None:
+        """Remove a key, if it exists."""
+
+    def close(self) -> None:
+        """Close the connection to the store, if there is one."""
 
 
 class StoreWithDeadline:
-    """A call that has not returned by `deadline`, a `time.monotonic()`, raises ConnectionError."""
+    """Wraps a store, so that a call raises ConnectionError if it has not returned by `deadline`.
 
-    def __init__(self, board: Store, deadline: float = 0.0) -> None:
-        self.place = board.place
+    torch's stores have no timeout for a reply, and a network file system has no timeout at all. So
+    each call runs on its own short-lived thread, which is abandoned if the store stops answering.
+
+    Attributes:
+        deadline: A time of `time.monotonic()`. It may be changed between calls.
+    """
+
+    def __init__(self, store: Store, deadline: float = 0.0) -> None:
+        self.place = store.place
         self.deadline = deadline
-        self._board = board
+        self._store = store
         self._thread: threading.Thread | None = None
         self._started_at = 0.0
 
-    def put(self, topic: str, key: str, note: bytes) -> None:
-        self._call(lambda: self._board.put(topic, key, note))
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        self._call(lambda: self._store.put(topic, key, value))
 
-    def claim(self, topic: str, key: str, note: bytes) -> None:
-        self._call(lambda: self._board.claim(topic, key, note))
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        self._call(lambda: self._store.claim(topic, key, value))
 
     def get(self, topic: str, key: str) -> bytes | None:
-        return self._call(lambda: self._board.get(topic, key))
+        return self._call(lambda: self._store.get(topic, key))
 
     def read_all(self, topic: str) -> dict[str, bytes]:
-        return self._call(lambda: self._board.read_all(topic))
+        return self._call(lambda: self._store.read_all(topic))
 
     def delete(self, topic: str, key: str) -> None:
-        self._call(lambda: self._board.delete(topic, key))
+        self._call(lambda: self._store.delete(topic, key))
 
     def close(self) -> None:
-        self._board.close()
+        self._store.close()
 
     def _call(self, function: Callable[[], T]) -> T:
+        """Run `function` on a thread, and return its result or raise its exception."""
         result: Future[T] = Future()
 
         def run() -> None:
@@ -74,7 +99,7 @@ class StoreWithDeadline:
             except BaseException as error:
                 result.set_exception(error)
 
-        self._wait_for_last_call()  # a board takes one call at a time
+        self._wait_for_last_call()  # A store can handle only one call at a time.
         thread = threading.Thread(target=run, name="bluefog-rendezvous", daemon=True)
         thread.start()
         self._thread, self._started_at = thread, time.monotonic()
@@ -82,6 +107,7 @@ class StoreWithDeadline:
         return result.result()
 
     def _wait_for_last_call(self) -> None:
+        """Wait for the thread of the latest call, or raise ConnectionError at the deadline."""
         if self._thread is not None:
             seconds = max(self.deadline, self._started_at + _SHORTEST_WAIT) - time.monotonic()
             self._thread.join(min(seconds, threading.TIMEOUT_MAX))

@@ -1,7 +1,8 @@
-"""Places where processes that do not know each other yet can leave notes.
+"""The kinds of key-value store through which ranks can find each other.
 
-A board has topics, and under each topic some notes by key. It may also hold notes of earlier runs.
-A board that cannot be reached for now raises ConnectionError.
+`open_store` turns a rendezvous URL into a store: a shared folder, a Redis server, or torch's
+TCPStore. `TorchStore` reuses the store of torch.distributed, and `MemoryStore` serves simulations.
+The `Store` interface in `base` documents the methods that they all have.
 """
 
 import contextlib
@@ -25,12 +26,33 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.rendezvous.base import NO_ANSWER, Store
 from bluefog_lite.transport.sockets import receive_exactly
 
-NETWORK_SECONDS = 10.0
-WRONG_ANSWER = "its answer makes no sense, so another program may have the port"
+_TIMEOUT_SECONDS = 10.0
+_REDIS_EXPIRY_SECONDS = 3600
+_WRONG_ANSWER = "its answer makes no sense, so another program may have the port"
+
+# From the wire protocol of torch's TCPStore: a client's first message, and the code of one command.
+_GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
+_COMPARE_SET = b"\x02"
+
+
+def open_store(url: str, is_host: bool = False) -> Store:
+    """Return the store at a URL. For tcp://, `is_host` says whether this process serves it."""
+    scheme, separator, rest = url.partition("://")
+    if separator and scheme == "file" and rest.startswith("/"):
+        return FileStore(Path(unquote(rest)))
+    if separator and scheme in ("redis", "rediss"):
+        return RedisStore(url)
+    if separator and scheme == "tcp":
+        return TcpStore(*host_and_port(url), is_host)
+    raise ValueError(
+        "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port"
+        + (f", not {scheme}://…" if separator and scheme.isalnum() else "")
+    )
 
 
 def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
-    with contextlib.suppress(ValueError):  # whose message would quote a part of the password
+    """Return the host and the port of a URL, or raise a ValueError that does not quote the URL."""
+    with contextlib.suppress(ValueError):  # Its message could quote a part of the password.
         parts = urlsplit(url)
         if parts.hostname and (port := parts.port or default_port):
             return parts.hostname, port
@@ -41,18 +63,18 @@ def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
 
 
 class MemoryStore:
-    """For simulated ranks, which take turns."""
+    """A store in a dictionary, for simulated ranks. They run one at a time, so it needs no lock."""
 
     place = "of the simulation"
 
     def __init__(self) -> None:
         self._topics: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
 
-    def put(self, topic: str, key: str, note: bytes) -> None:
-        self._topics[topic][key] = note
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        self._topics[topic][key] = value
 
-    def claim(self, topic: str, key: str, note: bytes) -> None:
-        self._topics[topic].setdefault(key, note)
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        self._topics[topic].setdefault(key, value)
 
     def get(self, topic: str, key: str) -> bytes | None:
         return self._topics[topic].get(key)
@@ -68,7 +90,11 @@ class MemoryStore:
 
 
 class FileStore:
-    """A folder that all ranks can write to. Notes are files that only their user can read."""
+    """A store in a folder that all ranks can write to.
+
+    Each value is a file that only its owner can read. The file is written under a temporary name
+    and then renamed or linked, so a reader never sees half a value.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.place = f"file://{folder}"
@@ -81,16 +107,16 @@ class FileStore:
                 f"cannot use {folder} for the rendezvous: {error.strerror}"
             ) from None
 
-    def put(self, topic: str, key: str, note: bytes) -> None:
-        os.replace(self._draft(note), self._path(topic, key))
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        os.replace(self._write_temporary(value), self._path(topic, key))
 
-    def claim(self, topic: str, key: str, note: bytes) -> None:
-        draft = self._draft(note)
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        temporary = self._write_temporary(value)
         try:
             with contextlib.suppress(FileExistsError):
-                os.link(draft, self._path(topic, key))
+                os.link(temporary, self._path(topic, key))
         finally:
-            os.unlink(draft)
+            os.unlink(temporary)
 
     def get(self, topic: str, key: str) -> bytes | None:
         with contextlib.suppress(OSError):
@@ -101,7 +127,7 @@ class FileStore:
         prefix = self._path(topic, "").name
         names = [name for name in os.listdir(self._folder) if name.startswith(prefix)]
         keys = [name.removeprefix(prefix) for name in names]
-        return {key: note for key in keys if (note := self.get(topic, key))}
+        return {key: value for key in keys if (value := self.get(topic, key))}
 
     def delete(self, topic: str, key: str) -> None:
         with contextlib.suppress(OSError):
@@ -110,21 +136,19 @@ class FileStore:
     def close(self) -> None:
         pass
 
-    def _draft(self, note: bytes) -> str:
-        fd, draft = tempfile.mkstemp(dir=self._folder, prefix=".bluefog-")
+    def _write_temporary(self, value: bytes) -> str:
+        """Write the value to a new file in the folder, and return the file's path."""
+        fd, temporary = tempfile.mkstemp(dir=self._folder, prefix=".bluefog-")
         with open(fd, "wb") as file:
-            file.write(note)
-        return draft
+            file.write(value)
+        return temporary
 
     def _path(self, topic: str, key: str) -> Path:
         return self._folder / f"{quote(topic, safe='')}+{key}"
 
 
-_REDIS_KEEPS_SECONDS = 3600
-
-
 class RedisStore:
-    """A hash for each topic, which expires by itself."""
+    """A store on a Redis server. Each topic is a hash that expires an hour after its last write."""
 
     def __init__(self, url: str) -> None:
         self.place = "redis://{}:{}".format(*host_and_port(url, 6379))
@@ -138,38 +162,38 @@ class RedisStore:
             ) from None
         self._errors = redis.exceptions
         self._client: Any = redis.Redis.from_url(
-            url, socket_timeout=NETWORK_SECONDS, retry=Retry(NoBackoff(), 0)
+            url, socket_timeout=_TIMEOUT_SECONDS, retry=Retry(NoBackoff(), 0)
         )
 
-    def put(self, topic: str, key: str, note: bytes) -> None:
-        with self._translated():
-            self._client.pipeline().hset(topic, key, note).expire(
-                topic, _REDIS_KEEPS_SECONDS
-            ).execute()
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        with self._translate_errors():
+            commands = self._client.pipeline().hset(topic, key, value)
+            commands.expire(topic, _REDIS_EXPIRY_SECONDS).execute()
 
-    def claim(self, topic: str, key: str, note: bytes) -> None:
-        with self._translated():
-            commands = self._client.pipeline().hsetnx(topic, key, note)
-            commands.expire(topic, _REDIS_KEEPS_SECONDS).execute()
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        with self._translate_errors():
+            commands = self._client.pipeline().hsetnx(topic, key, value)
+            commands.expire(topic, _REDIS_EXPIRY_SECONDS).execute()
 
     def get(self, topic: str, key: str) -> bytes | None:
-        with self._translated():
-            note: bytes | None = self._client.hget(topic, key)
-            return note
+        with self._translate_errors():
+            value: bytes | None = self._client.hget(topic, key)
+            return value
 
     def read_all(self, topic: str) -> dict[str, bytes]:
-        with self._translated():
-            return {key.decode(): note for key, note in self._client.hgetall(topic).items()}
+        with self._translate_errors():
+            return {key.decode(): value for key, value in self._client.hgetall(topic).items()}
 
     def delete(self, topic: str, key: str) -> None:
-        with self._translated():
+        with self._translate_errors():
             self._client.hdel(topic, key)
 
     def close(self) -> None:
         self._client.close()
 
     @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Raise ConnectionError where a retry may help, and BluefogError where it cannot."""
         try:
             yield
         except self._errors.AuthenticationError:
@@ -180,58 +204,64 @@ class RedisStore:
             raise ConnectionError(str(error)) from None
         except self._errors.ResponseError as error:
             raise BluefogError(f"{self.place} refuses a command: {error}") from None
-        except Exception as error:  # the client's parser raises many kinds
-            raise ConnectionError(f"{WRONG_ANSWER} ({type(error).__name__})") from None
-
-
-# From the protocol of torch's TCPStore: the greeting, and the code of `compare_set`.
-_GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
-_COMPARE_SET = b"\x02"
+        except Exception as error:  # The client's parser raises many types of exception.
+            raise ConnectionError(f"{_WRONG_ANSWER} ({type(error).__name__})") from None
 
 
 class TorchStore:
-    """One of torch's stores. As those cannot list their keys, a topic has an index."""
+    """Adapts a `torch.distributed.Store` to our interface.
+
+    torch's stores cannot list their keys. So each topic has an index, which is one more value that
+    names the topic's keys. An empty value stands for a deleted key.
+    """
 
     def __init__(self, store: Any, place: str) -> None:
         self.place = place
         self._store = store
         self._indexed: set[tuple[str, str]] = set()
 
-    def put(self, topic: str, key: str, note: bytes) -> None:
+    def put(self, topic: str, key: str, value: bytes) -> None:
         with self._connected() as store:
-            store.set(f"{topic}/{key}", note)
+            store.set(f"{topic}/{key}", value)
             if (topic, key) not in self._indexed:
                 store.append(topic, f"{key} ")
                 self._indexed.add((topic, key))
 
-    def claim(self, topic: str, key: str, note: bytes) -> None:
+    def claim(self, topic: str, key: str, value: bytes) -> None:
         with self._connected() as store:
-            store.compare_set(f"{topic}/{key}", b"", note)
+            store.compare_set(f"{topic}/{key}", b"", value)
 
     def get(self, topic: str, key: str) -> bytes | None:
         with self._connected() as store:
-            return (store.check([f"{topic}/{key}"]) and store.get(f"{topic}/{key}")) or None
+            if not store.check([f"{topic}/{key}"]):
+                return None
+            return store.get(f"{topic}/{key}") or None
 
     def read_all(self, topic: str) -> dict[str, bytes]:
         with self._connected() as store:
             keys = store.get(topic).decode().split() if store.check([topic]) else []
-            notes = store.multi_get([f"{topic}/{key}" for key in keys]) if keys else []
-            return {key: note for key, note in zip(keys, notes, strict=True) if note}
+            values = store.multi_get([f"{topic}/{key}" for key in keys]) if keys else []
+            return {key: value for key, value in zip(keys, values, strict=True) if value}
 
     def delete(self, topic: str, key: str) -> None:
         with self._connected() as store:
-            store.set(f"{topic}/{key}", b"")  # a `get` of a deleted key would block
+            store.set(f"{topic}/{key}", b"")  # torch's `get` would block on a key that is gone.
 
     def close(self) -> None:
         self._store = None
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
+        """Yield torch's store. `TcpStore` overrides this to connect on demand."""
         yield self._store
 
 
 class TcpStore(TorchStore):
-    """torch's TCPStore, served by rank 0 until the ranks have met, unless a launcher serves it."""
+    """torch's TCPStore at `host:port`. It connects on first use, and again after a failure.
+
+    If `is_host` is true, this process also runs the server. That is usually rank 0, until the
+    rendezvous is over. A launcher that runs the server itself calls `serve`.
+    """
 
     def __init__(self, host: str, port: int, is_host: bool) -> None:
         super().__init__(None, f"tcp://{host}:{port}")
@@ -239,7 +269,7 @@ class TcpStore(TorchStore):
         self._is_host = is_host
 
     def serve(self) -> str:
-        """Starts the server now, on any free port if none was given. Returns its URL."""
+        """Start the server at once, on any free port if `port` is 0, and return its URL."""
         listener = self._listen()
         if listener is None:
             raise BluefogError(f"cannot serve {self.place}: the port is in use")
@@ -264,24 +294,28 @@ class TcpStore(TorchStore):
         return self._open_store()
 
     def _start_server(self, listener: socket.socket) -> Any:
-        """On our own socket, because torch would listen on every interface."""
-        # Before torch 2.8, only the older server accepts a socket.
-        older = {"use_libuv": False} if torch.__version__ < "2.8" else {}
+        """Serve the store on `listener`. Left to itself, torch would listen on every interface."""
+        # Before torch 2.8, the libuv server cannot take over a socket.
+        options = {"use_libuv": False} if torch.__version__ < "2.8" else {}
         try:
-            return self._open_store(is_master=True, master_listen_fd=listener.detach(), **older)
-        except RuntimeError as error:  # the socket may stay open, so another attempt would hang
+            return self._open_store(is_master=True, master_listen_fd=listener.detach(), **options)
+        except RuntimeError as error:  # Do not retry: the socket may still be open.
             raise BluefogError(f"torch cannot serve {self.place}: {error}") from None
 
     def _open_store(self, **options: Any) -> Any:
-        timeout = timedelta(seconds=NETWORK_SECONDS)
+        timeout = timedelta(seconds=_TIMEOUT_SECONDS)
         return TCPStore(*self._address, timeout=timeout, wait_for_workers=False, **options)
 
     def _listen(self) -> socket.socket | None:
-        """None if the port is served already: perhaps by another rank 0, which will then show."""
+        """Return a socket that listens at the store's address, or None if the port is in use.
+
+        The port may be used by a second process that thinks it is rank 0. This process then
+        connects as a client, and the rendezvous reports the duplicate rank.
+        """
         host, port = self._address
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if host not in ("localhost", address[0]) and ipaddress.ip_address(address[0]).is_loopback:
-            # Debian gives a host's own name as 127.0.1.1. Other hosts know it by another address.
+            # Debian resolves a host's own name to 127.0.1.1, which other hosts cannot reach.
             family, address = socket.AF_INET, ("", port)
         try:
             return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
@@ -293,36 +327,23 @@ class TcpStore(TorchStore):
 
 
 def _require_store_at(address: tuple[str, int]) -> None:
-    """Raises OSError unless a TCPStore answers there.
+    """Raise an OSError unless a TCPStore answers at this address.
 
-    torch's client would wait for ever for another program, believe whatever that sends, and log a
-    stack trace for each failed attempt. So we ask first. For a key that does not exist,
-    `compare_set` changes nothing and returns the expected value.
+    If another program had the port, torch's client would wait forever or trust whatever that
+    program sends. It would also log a stack trace for each failed attempt. So this function first
+    sends a `compare_set` for a key that does not exist. A real store changes nothing, and returns
+    the expected value.
     """
     key, expected, desired = (
         struct.pack("=Q", len(text)) + text for text in (b"bluefog:probe", b"are you there?", b"")
     )
-    with socket.create_connection(address, NETWORK_SECONDS) as link:
+    with socket.create_connection(address, _TIMEOUT_SECONDS) as connection:
         try:
-            link.sendall(_GREETING + _COMPARE_SET + key + expected + desired)
-            answer = receive_exactly(link, len(expected))
+            connection.sendall(_GREETING + _COMPARE_SET + key + expected + desired)
+            answer = receive_exactly(connection, len(expected))
         except TimeoutError:
             raise ConnectionError(NO_ANSWER) from None
         except ConnectionError:
             raise ConnectionError("it hangs up, so another program may have the port") from None
     if answer != expected:
-        raise ConnectionError(WRONG_ANSWER)
-
-
-def open_store(url: str, is_host: bool = False) -> Store:
-    scheme, separator, rest = url.partition("://")
-    if separator and scheme == "file" and rest.startswith("/"):
-        return FileStore(Path(unquote(rest)))
-    if separator and scheme in ("redis", "rediss"):
-        return RedisStore(url)
-    if separator and scheme == "tcp":
-        return TcpStore(*host_and_port(url), is_host)
-    raise ValueError(
-        "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port"
-        + (f", not {scheme}://…" if separator and scheme.isalnum() else "")
-    )
+        raise ConnectionError(_WRONG_ANSWER)

@@ -1,8 +1,17 @@
-"""Gives every rank the cards of all, through a board that may hold anything from earlier runs.
+"""The rendezvous through a key-value store, which gives every rank the peer info of all ranks.
 
-Each process posts its card under a random key, and keeps changing that note while it waits. Only a
-note that is seen to change counts, so those of dead processes never do, and no clocks are compared.
-Rank 0 posts the answer, with the keys of those that it is for: no old answer has them.
+The store may hold anything from earlier runs that crashed, so old values must never be trusted:
+
+1. Each process writes an *entry* with its rank and its peer info, under a random key. While it
+   waits, it keeps raising a counter in that entry, as a heartbeat.
+2. Rank 0 reads all entries, and counts only those that it has seen change. So the entries of dead
+   processes never count, and the clocks of different hosts are never compared.
+3. When all ranks are present, rank 0 writes the *answer*, with the peer info of all ranks and the
+   keys of their entries. A process accepts an answer only if it lists the process's own key, which
+   no old answer can.
+
+If ranks are missing or conflict, the answer holds an error instead. Any rank can write such an
+answer, because rank 0 may be the one that is missing.
 """
 
 import contextlib
@@ -19,175 +28,209 @@ from bluefog_lite.rendezvous.base import PeerInfo, Store, StoreWithDeadline
 
 logger = logging.getLogger(__name__)
 
-_ANSWER = "answer"
+_ANSWER_KEY = "answer"
 _LONGEST_PAUSE = 0.2
-_FRESH_SECONDS = 3.0  # a process whose note has not changed for so long is taken to be gone
+_STALE_SECONDS = 3.0  # A process counts as dead if its entry has not changed for this long.
 _LINGER_SECONDS = 3.0
+
+_Entry = dict[str, Any]  # "rank", "size", "card" (the peer info) and "beat" (the counter).
+_Answer = dict[str, Any]  # "for" (the keys), and "cards" or else "error" and perhaps "missing".
 
 
 class StoreRendezvous:
-    def __init__(self, board: Store, run_id: str, rank: int, size: int) -> None:
+    """A `Rendezvous` through a store. Jobs with different `run_id`s can share one store."""
+
+    def __init__(self, store: Store, run_id: str, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self._board = StoreWithDeadline(board)
-        self._topic = f"bluefog:{run_id}"
-        self._calls: list[_RollCall] = []
+        self._store = StoreWithDeadline(store)
+        self._run_id = run_id
+        self._rounds: list[_Round] = []
 
-    def exchange(self, card: PeerInfo, timeout: float) -> list[PeerInfo]:
-        topic = f"{self._topic}:{len(self._calls)}"
-        self._calls.append(_RollCall(self._board, topic, self.rank, self.size, card))
-        return self._calls[-1].run(timeout)
+    def exchange(self, info: PeerInfo, timeout: float) -> list[PeerInfo]:
+        topic = f"bluefog:{self._run_id}:{len(self._rounds)}"
+        self._rounds.append(_Round(self._store, topic, self.rank, self.size, info))
+        return self._rounds[-1].run(timeout)
 
     def close(self) -> None:
-        """Call it when all ranks have their cards."""
-        for call in self._calls:
-            call.clear_away()
-        self._board.close()
+        if self.rank == 0:
+            for finished in self._rounds:
+                finished.delete_keys()
+        self._store.close()
 
 
-class _RollCall:
+class _Round:
+    """This process's part in one `exchange`. Each round has its own topic in the store."""
+
     def __init__(
-        self, board: StoreWithDeadline, topic: str, rank: int, size: int, card: PeerInfo
+        self, store: StoreWithDeadline, topic: str, rank: int, size: int, info: PeerInfo
     ) -> None:
-        self._board = board
+        self._store = store
         self._topic = topic
+        self._is_leader = rank == 0
+        self._size = size
         self._key = secrets.token_hex(8)
-        self._mine: dict[str, Any] = {"rank": rank, "size": size, "card": card, "beat": 0}
-        self._notes: dict[str, bytes] = {}
-        self._changed_at: dict[str, float] = {}
+        self._own_entry: _Entry = {"rank": rank, "size": size, "card": info, "beat": 0}
+        self._entries: dict[str, bytes] = {}  # All entries as they were last read, by key.
+        self._changed_at: dict[str, float] = {}  # When each entry was last seen to change.
         self._ranks_seen = {rank}
-        self._clash_since: float | None = None
+        self._conflict_since: float | None = None
         self._complete_since: float | None = None
-        self._unreachable = ""
+        self._connection_problem = ""
 
     def run(self, timeout: float) -> list[PeerInfo]:
-        start, warned = time.monotonic(), False
-        leads, answer = self._mine["rank"] == 0, None
-        self._board.deadline = start + timeout
+        """Take part in the round, and return the peer info of all ranks or raise its error."""
         try:
-            while answer is None:
-                waited = time.monotonic() - start
-                try:
-                    self._beat()
-                    # The others look too, in time, as rank 0 may be the one that is missing.
-                    looks = leads or waited > min(_FRESH_SECONDS, timeout - _FRESH_SECONDS)
-                    if looks:
-                        self._look()
-                    answer = self._read_answer() or (self._decide(leads) if looks else None)
-                    self._unreachable = ""
-                except ConnectionError as error:
-                    self._unreachable = f" It cannot be reached: {error}."
-                    waited = time.monotonic() - start
-                if answer is None and waited > timeout:
-                    answer = self._missing(waited)
-                if answer is None and waited > WARN_AFTER and not warned:
-                    warned = True
-                    logger.warning("bf.init: %s", self._missing(waited)["error"])
-                if answer is None:
-                    time.sleep(min(0.005 + waited / 16, _LONGEST_PAUSE))
-            if leads or ("error" in answer and "for" not in answer):
-                self._announce(answer)
+            answer = self._wait_for_answer(timeout)
+            is_own_error = "error" in answer and "for" not in answer
+            if self._is_leader or is_own_error:
+                self._publish(answer)
         finally:
-            self._board.deadline = time.monotonic()  # what is left is only cleaning up
+            self._store.deadline = time.monotonic()  # Only cleaning up is left.
             with contextlib.suppress(ConnectionError, BluefogError):
-                self._board.delete(self._topic, self._key)
+                self._store.delete(self._topic, self._key)
         if "missing" in answer:
             raise StallError(f"bf.init: {answer['error']}", answer["missing"])
         if "error" in answer:
             raise MismatchError(f"bf.init: {answer['error']}")
-        cards: list[PeerInfo] = answer["cards"]
-        return cards
+        infos: list[PeerInfo] = answer["cards"]
+        return infos
 
-    def clear_away(self) -> None:
+    def delete_keys(self) -> None:
+        """Delete the answer and all remaining entries, including those of earlier runs."""
         with contextlib.suppress(ConnectionError):
-            for key in [_ANSWER, *self._notes] if self._mine["rank"] == 0 else ():
-                self._board.delete(self._topic, key)
+            for key in [_ANSWER_KEY, *self._entries]:
+                self._store.delete(self._topic, key)
 
-    def _beat(self) -> None:
-        self._mine["beat"] += 1
-        self._board.put(self._topic, self._key, json.dumps(self._mine).encode())
+    def _wait_for_answer(self, timeout: float) -> _Answer:
+        """Send heartbeats until another process has written the answer, or this one knows it."""
+        start, has_warned = time.monotonic(), False
+        self._store.deadline = start + timeout
+        while True:
+            waited = time.monotonic() - start
+            # After a while the other ranks read the entries too, in case rank 0 is missing.
+            reads_entries = self._is_leader or waited > min(
+                _STALE_SECONDS, timeout - _STALE_SECONDS
+            )
+            try:
+                if answer := self._poll(reads_entries):
+                    return answer
+                self._connection_problem = ""
+            except ConnectionError as error:
+                self._connection_problem = f" It cannot be reached: {error}."
+                waited = time.monotonic() - start
+            if waited > timeout:
+                return self._timeout_answer(waited)
+            if waited > WARN_AFTER and not has_warned:
+                has_warned = True
+                logger.warning("bf.init: %s", self._timeout_answer(waited)["error"])
+            time.sleep(min(0.005 + waited / 16, _LONGEST_PAUSE))
 
-    def _look(self) -> None:
-        notes = self._board.read_all(self._topic)
-        notes.pop(_ANSWER, None)
-        for key, note in notes.items():
-            if self._notes.get(key, note) != note:
+    def _poll(self, reads_entries: bool) -> _Answer | None:
+        """Send one heartbeat, and return the answer if there is one by now."""
+        self._own_entry["beat"] += 1
+        self._store.put(self._topic, self._key, json.dumps(self._own_entry).encode())
+        if not reads_entries:
+            return self._read_answer()
+        self._read_entries()
+        return self._read_answer() or self._decide()
+
+    def _read_entries(self) -> None:
+        """Read the entries of all processes, and record which of them have changed."""
+        entries = self._store.read_all(self._topic)
+        entries.pop(_ANSWER_KEY, None)
+        for key, entry in entries.items():
+            if key in self._entries and self._entries[key] != entry:
                 self._changed_at[key] = time.monotonic()
-                self._ranks_seen.add(json.loads(note)["rank"])
-        self._notes = notes
+                self._ranks_seen.add(json.loads(entry)["rank"])
+        self._entries = entries
 
-    def _present(self, since: float | None = None) -> dict[str, dict[str, Any]]:
-        since = since or time.monotonic() - _FRESH_SECONDS
-        keys = [key for key in self._notes if self._changed_at.get(key, since) > since]
-        return {key: json.loads(self._notes[key]) for key in keys} | {self._key: self._mine}
+    def _live_entries(self, since: float | None = None) -> dict[str, _Entry]:
+        """Return our own entry and those that changed after `since`, or recently by default."""
+        since = since or time.monotonic() - _STALE_SECONDS
+        keys = [key for key in self._entries if self._changed_at.get(key, since) > since]
+        return {key: json.loads(self._entries[key]) for key in keys} | {self._key: self._own_entry}
 
-    def _read_answer(self) -> dict[str, Any] | None:
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # a crash may have torn it
-            answer: dict[str, Any] = json.loads(self._board.get(self._topic, _ANSWER) or b"")
+    def _read_answer(self) -> _Answer | None:
+        """Return the answer in the store if it is meant for this process, or else None."""
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # A crash may have damaged it.
+            answer: _Answer = json.loads(self._store.get(self._topic, _ANSWER_KEY) or b"")
             if self._key in answer["for"]:
                 return answer
         return None
 
-    def _decide(self, leads: bool) -> dict[str, Any] | None:
-        present = self._present()
-        if _clash(present) is None:
-            self._clash_since = None
-            if len(present) < self._mine["size"] or not leads:
-                self._complete_since = None
-                return None
-            # One that came early may have died since: each must beat once more.
-            self._complete_since = self._complete_since or time.monotonic()
-            if self._present(since=self._complete_since).keys() != present.keys():
-                return None
-            ordered = sorted(present.values(), key=lambda entry: entry["rank"])
-            return {"for": list(present), "cards": [entry["card"] for entry in ordered]}
-        # One of them may have died a moment ago, and been replaced: do both still beat?
-        self._clash_since = self._clash_since or time.monotonic()
-        error = _clash(self._present(since=self._clash_since + 2 * _LONGEST_PAUSE))
-        return {"error": f"at {self._board.place}, {error}"} if error else None
+    def _decide(self) -> _Answer | None:
+        """Return the answer that follows from the entries, or None if it is too early to tell."""
+        live = self._live_entries()
+        if _find_conflict(live):
+            # A process may have just died and been replaced, so check that both stay alive.
+            self._conflict_since = self._conflict_since or time.monotonic()
+            return self._conflict_answer(since=self._conflict_since + 2 * _LONGEST_PAUSE)
+        self._conflict_since = None
+        if len(live) < self._size or not self._is_leader:
+            self._complete_since = None
+            return None
+        # A process that came early may have died since, so wait for one more heartbeat from each.
+        self._complete_since = self._complete_since or time.monotonic()
+        if self._live_entries(since=self._complete_since).keys() != live.keys():
+            return None
+        ordered = sorted(live.values(), key=lambda entry: entry["rank"])
+        return {"for": list(live), "cards": [entry["card"] for entry in ordered]}
 
-    def _missing(self, waited: float) -> dict[str, Any]:
-        # Ranks that have given up a moment ago are not to blame, unless there are no others.
-        ranks, here = set(range(self._mine["size"])), {e["rank"] for e in self._present().values()}
-        missing = sorted(ranks - self._ranks_seen or ranks - here)
-        if error := _clash(self._present()):
-            return {"error": f"at {self._board.place}, {error}"}
-        return {
+    def _conflict_answer(self, since: float | None = None) -> _Answer | None:
+        """Return an error answer if the entries that changed after `since` are in conflict."""
+        conflict = _find_conflict(self._live_entries(since))
+        return {"error": f"at {self._store.place}, {conflict}"} if conflict else None
+
+    def _timeout_answer(self, waited: float) -> _Answer:
+        """Return an error answer that names a conflict, or else the ranks that are missing."""
+        ranks = set(range(self._size))
+        live_ranks = {entry["rank"] for entry in self._live_entries().values()}
+        # Blame the ranks that never came. Ranks that came and left may merely have timed out first.
+        missing = sorted(ranks - self._ranks_seen or ranks - live_ranks)
+        return self._conflict_answer() or {
             "missing": missing,
-            "error": f"after {waited:.0f} s, the ranks {missing} of {self._mine['size']} have not "
-            f"come to {self._board.place}.{self._unreachable} "
+            "error": f"after {waited:.0f} s, the ranks {missing} of {self._size} have not come to "
+            f"{self._store.place}.{self._connection_problem} "
             "All need the same rendezvous and run_id.",
         }
 
-    def _announce(self, answer: dict[str, Any]) -> None:
-        """Stays until the others have read it: if this process ends, so may the board."""
-        told, deadline = {self._key, *answer.get("for", ())}, time.monotonic() + _LINGER_SECONDS
-        expected = self._mine["size"] - len(answer.get("missing", ()))
+    def _publish(self, answer: _Answer) -> None:
+        """Write the answer, and wait a few seconds at most until the others have read it.
+
+        The wait is needed because this process may be the store's server. A process deletes its
+        entry once it has read the answer.
+        """
+        recipients = {self._key, *answer.get("for", ())}
+        expected = self._size - len(answer.get("missing", ()))
+        deadline = time.monotonic() + _LINGER_SECONDS
         with contextlib.suppress(ConnectionError):
             while time.monotonic() < deadline:
-                if "error" in answer:  # it is for latecomers too
-                    told |= set(self._present())
-                self._board.put(
-                    self._topic, _ANSWER, json.dumps(answer | {"for": [*told]}).encode()
-                )
-                self._look()
-                if len(told) >= expected and told.isdisjoint(set(self._notes) - {self._key}):
+                if "error" in answer:  # Processes that arrive late should get the error too.
+                    recipients |= set(self._live_entries())
+                text = json.dumps(answer | {"for": list(recipients)})
+                self._store.put(self._topic, _ANSWER_KEY, text.encode())
+                self._read_entries()
+                still_waiting = recipients.intersection(self._entries) - {self._key}
+                if len(recipients) >= expected and not still_waiting:
                     return
                 time.sleep(_LONGEST_PAUSE / 10)
 
 
-def _clash(present: dict[str, dict[str, Any]]) -> str | None:
-    entries = sorted(present.values(), key=lambda entry: entry["rank"])
+def _find_conflict(live: dict[str, _Entry]) -> str | None:
+    """Describe the problem if the entries differ in the world size, or if two have one rank."""
+    entries = sorted(live.values(), key=lambda entry: entry["rank"])
     sizes: dict[int, list[int]] = {}
     for entry in entries:
         sizes.setdefault(entry["size"], []).append(entry["rank"])
     if len(sizes) > 1:
         claims = ", but ".join(f"{size} on the ranks {ranks}" for size, ranks in sizes.items())
         return f"world_size is {claims}."
-    if twice := [rank for rank, n in Counter(entry["rank"] for entry in entries).items() if n > 1]:
-        hosts = [entry["card"].get("host") for entry in entries if entry["rank"] == twice[0]]
-        return (
-            f"rank {twice[0]} is taken twice, on the hosts {hosts}. Each process needs a rank of "
-            "its own, and each job a run_id."
-        )
+    for rank, count in Counter(entry["rank"] for entry in entries).items():
+        if count > 1:
+            hosts = [entry["card"].get("host") for entry in entries if entry["rank"] == rank]
+            return (
+                f"rank {rank} is taken twice, on the hosts {hosts}. Each process needs a rank of "
+                "its own, and each job a run_id."
+            )
     return None

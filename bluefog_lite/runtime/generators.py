@@ -1,4 +1,8 @@
-"""The state of the process's random generators: torch's, NumPy's and Python's."""
+"""Saves and restores the state of the global random generators of torch, NumPy and Python.
+
+Checkpoints store this state. The simulator swaps it whenever it switches between ranks, so that
+each simulated rank has its own random numbers, as a real process would.
+"""
 
 import ctypes
 import random
@@ -9,11 +13,11 @@ import torch
 
 State = dict[str, Any]
 
-_TWISTER_BYTES = 4 * 624 + 4  # its words, and its position in them
+_MT19937_BYTES = 4 * 624 + 4  # The state of NumPy's generator: 624 words and a position.
 
 
 def get_state(numpy: Any = None) -> State:
-    """`numpy` is that generator's state, if it is known."""
+    """Return the state of all generators. Pass NumPy's state as `numpy` if it is already known."""
     has_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     return {
         "torch": torch.get_rng_state(),
@@ -24,6 +28,7 @@ def get_state(numpy: Any = None) -> State:
 
 
 def set_state(state: State) -> None:
+    """Restore all generators to a state from `get_state`."""
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
@@ -32,7 +37,7 @@ def set_state(state: State) -> None:
 
 
 def _seed_all(seed: int, rank: int) -> None:
-    """Streams of their own for each rank."""
+    """Seed all generators, so that each rank and each generator gets an independent stream."""
     for_torch, for_numpy, for_python = (
         np.random.SeedSequence([seed, rank]).generate_state(3).tolist()
     )
@@ -44,29 +49,33 @@ def _seed_all(seed: int, rank: int) -> None:
 
 
 class RankGenerators:
-    """Seeds them for a simulated rank, and keeps their state between its turns.
+    """The generators' state for one simulated rank. The constructor seeds them for that rank.
 
-    NumPy's would take longer to swap than a turn takes, so it is read only once it has been used.
+    Getting and setting NumPy's state in the usual way can take longer than a rank runs between two
+    switches. So as long as the rank has not used NumPy's generator, a prepared state is reused.
     """
 
     def __init__(self, seed: int, rank: int) -> None:
         _seed_all(seed, rank)
         self._state = get_state()
-        self._bytes_as_seeded, self._numpy_as_seeded = _twister_bytes(), None
-        if self._bytes_as_seeded:
+        self._seeded_raw, self._seeded_numpy = _raw_numpy_state(), None
+        if self._seeded_raw:
             name, words, *rest = self._state["numpy"]
-            self._numpy_as_seeded = name, words.tolist(), *rest  # far quicker to set than an array
+            self._seeded_numpy = name, words.tolist(), *rest  # A list is restored much faster.
 
     def save(self) -> None:
-        is_unused = _twister_bytes() == self._bytes_as_seeded
-        self._state = get_state(self._numpy_as_seeded if is_unused else None)
+        """Remember the state of the generators, before another rank runs."""
+        is_unused = _raw_numpy_state() == self._seeded_raw
+        self._state = get_state(self._seeded_numpy if is_unused else None)
 
     def restore(self) -> None:
+        """Put the remembered state back, before this rank runs again."""
         set_state(self._state)
 
 
-def _twister_bytes() -> bytes | None:
+def _raw_numpy_state() -> bytes | None:
+    """Return the memory of NumPy's generator, which is fast to compare, or None if not MT19937."""
     generator = np.random.mtrand.get_bit_generator()
     if not isinstance(generator, np.random.MT19937):
         return None
-    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

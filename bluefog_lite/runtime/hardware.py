@@ -1,4 +1,9 @@
-"""The network interfaces and the RDMA (InfiniBand and RoCE) ports of this host, from sysfs."""
+"""Finds the network devices of this host, and chooses which of them a job uses.
+
+The first half reads the IP interfaces and the RDMA ports (InfiniBand and RoCE) from Linux's /sys
+and /proc. The second half turns the `interface=` and `transport=` of `init` into a choice of
+devices, and into the environment variables that pass this choice on to MPI, gloo and NCCL.
+"""
 
 import contextlib
 import fcntl
@@ -16,16 +21,18 @@ import torch
 from bluefog_lite.errors import BluefogError
 
 SYSFS = Path("/sys")
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # The ioctl that returns an interface's IPv4 address.
 
 
 @dataclass(frozen=True)
 class RdmaPort:
+    """One port of an InfiniBand or RoCE adapter, such as port 1 of the device "mlx5_0"."""
+
     device: str
     number: int
     state: str  # ACTIVE, INIT, DOWN, …
     kind: str  # InfiniBand or RoCE
-    interfaces: tuple[str, ...]  # the IP interfaces on the same adapter
+    interfaces: tuple[str, ...]  # The IP interfaces on the same adapter.
 
     @property
     def name(self) -> str:
@@ -36,25 +43,30 @@ class RdmaPort:
         return self.state == "ACTIVE"
 
 
-def _read(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Return the text of a file, or "" if it cannot be read."""
     with contextlib.suppress(OSError):
         return path.read_text().strip()
     return ""
 
 
 def interfaces() -> dict[str, bool]:
-    """Whether each is up. Loopback and some virtual ones have the state "unknown" when they are."""
+    """Return the names of all IP interfaces, and for each whether it is up.
+
+    Loopback and some virtual interfaces report the state "unknown" when they are up.
+    """
     folders = sorted(path for path in SYSFS.glob("class/net/*") if path.is_dir())
-    return {path.name: _read(path / "operstate") in ("up", "unknown") for path in folders}
+    return {path.name: _read_text(path / "operstate") in ("up", "unknown") for path in folders}
 
 
 def rdma_ports() -> list[RdmaPort]:
+    """Return all InfiniBand and RoCE ports of this host, whether or not they are active."""
     return [
         RdmaPort(
             device=port.parents[1].name,
             number=int(port.name),
-            state=_read(port / "state").rpartition(" ")[2] or "UNKNOWN",  # "4: ACTIVE"
-            kind="RoCE" if _read(port / "link_layer") == "Ethernet" else "InfiniBand",
+            state=_read_text(port / "state").rpartition(" ")[2] or "UNKNOWN",  # as in "4: ACTIVE"
+            kind="RoCE" if _read_text(port / "link_layer") == "Ethernet" else "InfiniBand",
             interfaces=tuple(sorted(path.name for path in port.parents[1].glob("device/net/*"))),
         )
         for port in sorted(SYSFS.glob("class/infiniband/*/ports/[0-9]*"))
@@ -62,11 +74,11 @@ def rdma_ports() -> list[RdmaPort]:
 
 
 def address_of(interface: str) -> str | None:
-    """Its IPv4 address, or else a global IPv6 one."""
+    """Return the interface's IPv4 address, or else a global IPv6 address, or else None."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()[:15]))
         return socket.inet_ntoa(reply[20:24])
-    for line in _read(Path("/proc/net/if_inet6")).splitlines():
+    for line in _read_text(Path("/proc/net/if_inet6")).splitlines():
         address, _, _, scope, _, name = line.split()
         if name == interface and scope == "00":
             return str(ipaddress.IPv6Address(bytes.fromhex(address)))
@@ -74,22 +86,31 @@ def address_of(interface: str) -> str | None:
 
 
 def outward_address(toward: str | None) -> str | None:
-    """This host's address as other hosts can reach it: on the way to `toward`, if that is known."""
+    """Return an address at which other hosts can reach this host, or None if there is none.
+
+    The address on the route to the host `toward` is preferred, then that of the default route, and
+    then that of any interface that is up.
+    """
     candidates: list[str | None] = []
     with contextlib.suppress(OSError):
         if toward is not None:
             family, *_, target = socket.getaddrinfo(toward, 9, type=socket.SOCK_DGRAM)[0]
             with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(target)  # only looks up the route: nothing is sent
+                probe.connect(target)  # For UDP this only looks up the route, and sends nothing.
                 candidates.append(probe.getsockname()[0])
-    routes = [line.split() for line in _read(Path("/proc/net/route")).splitlines()]
-    names = [route[0] for route in routes if route[1] == "00000000"]  # the default route first
-    candidates += map(address_of, [*names, *(name for name, up in interfaces().items() if up)])
+    routes = [line.split() for line in _read_text(Path("/proc/net/route")).splitlines()]
+    names = [route[0] for route in routes if route[1] == "00000000"]  # The default route.
+    names += [name for name, is_up in interfaces().items() if is_up]
+    candidates += map(address_of, names)
     return next((a for a in candidates if a and not ipaddress.ip_address(a).is_loopback), None)
 
 
 def gloo_has_ibverbs() -> bool:
-    """Only a torch built from source can. Asking gloo itself would fix its choice for good."""
+    """Return whether torch's gloo supports RDMA. Only a torch that is built from source can.
+
+    This searches torch's library for the name of the C++ namespace. Asking gloo to make such a
+    device would fix its choice of transport for the rest of the process.
+    """
     library = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
     with (
         contextlib.suppress(OSError),
@@ -102,53 +123,52 @@ def gloo_has_ibverbs() -> bool:
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    interface: str | None  # for IP traffic; None leaves the choice open
-    port: RdmaPort | None  # the first of those in use, if RDMA is used
+    """The network devices that `choose_devices` has chosen.
+
+    Attributes:
+        interface: The interface for IP traffic, or None if any will do.
+        port: The first RDMA port in use, or None if the traffic goes over TCP.
+        variables: The environment variables that tell MPI, gloo and NCCL about the choice.
+        why: A description of the choice, for the log.
+    """
+
+    interface: str | None
+    port: RdmaPort | None
     variables: dict[str, str]
     why: str
 
     def export(self) -> None:
-        """The user's own settings win."""
+        """Set the environment variables, except those that the user has already set."""
         for variable, value in self.variables.items():
             os.environ.setdefault(variable, value)
 
 
 def choose_devices(wanted: str | None, transport: str, backend: str) -> DeviceChoice:
-    ports = rdma_ports()
-    interface = None
+    """Choose the devices for the traffic between hosts, preferring RDMA to TCP.
+
+    Args:
+        wanted: The `interface=` of `init`: names of interfaces or RDMA devices, separated by
+            commas. The first that is up is used. None allows any device.
+        transport: "auto", "tcp" or "ibverbs".
+        backend: The library that will carry the traffic, such as "mpi" or "gloo".
+
+    Raises:
+        BluefogError: If this host does not have what was asked for.
+    """
+    interface, ports = None, rdma_ports()
     if wanted is not None:
         interface, ports = _first_that_is_up(wanted, ports)
     active = [port for port in ports if port.is_active]
-    port = active[0] if active else None
-    if port is not None and interface is None and transport != "tcp":
+    if active and interface is None and (wanted or transport != "tcp"):
         interface = _ip_interface(active)
-    elif port is not None and wanted and interface is None:
-        interface = _ip_interface(active) or _fail(
-            f"{port.device} has no IP interface, which TCP needs"
-        )
-
-    if transport == "tcp":
-        port, why = None, "TCP, as asked"
-    elif port is None:
-        found = ", ".join(f"{each.name} is {each.state}" for each in ports)
-        lack = found or f"there is no InfiniBand or RoCE device{f' on {wanted}' if wanted else ''}"
-        if transport == "ibverbs":
-            _fail(f'transport="ibverbs" needs an active port, but {lack}. See `ibv_devinfo`')
-        why = f"TCP, as {lack}"
-    elif backend == "gloo" and not gloo_has_ibverbs():
-        lack = "this build of torch has no ibverbs in gloo"
-        if transport == "ibverbs":
-            _fail(f'{port.name} is active, but {lack}. Use backend="mpi", or build torch with it')
-        port, why = None, f"TCP, as {lack}"
-    else:
-        used = [port] if backend == "gloo" else active  # gloo takes a single device
-        why = " and ".join(f"{each.kind} on {each.name}" for each in used)
-        why += ", which is active" if len(used) == 1 else ", which are active"
+        if interface is None and transport == "tcp":
+            _fail(f"{active[0].device} has no IP interface, which TCP needs")
+    port, why = _choose_port(ports, wanted, transport, backend)
 
     variables: dict[str, str] = {}
     if port is not None and backend == "gloo":
         variables |= {"GLOO_DEVICE_TRANSPORT": "IBVERBS", "TORCH_GLOO_IBV_NAME": port.device}
-    if port is not None and (wanted or transport == "ibverbs"):  # else they choose for themselves
+    if port is not None and (wanted or transport == "ibverbs"):  # Otherwise UCX and NCCL choose.
         names = ",".join(each.name for each in active)
         variables |= {"UCX_NET_DEVICES": names, "NCCL_IB_HCA": f"={names}"}
     if transport == "tcp":
@@ -157,17 +177,45 @@ def choose_devices(wanted: str | None, transport: str, backend: str) -> DeviceCh
         for variable in ("NCCL_SOCKET_IFNAME", "FI_TCP_IFACE", "OMPI_MCA_btl_tcp_if_include"):
             variables[variable] = interface
         variables.setdefault("UCX_NET_DEVICES", interface)
-    return DeviceChoice(
-        interface, port, variables, why + (f", through {interface}" if interface else "")
-    )
+    if interface:
+        why += f", through {interface}"
+    return DeviceChoice(interface, port, variables, why)
 
 
-def gloo_address(wiring: DeviceChoice, is_one_host: bool, toward: str | None) -> str:
-    """Where gloo listens. On one host that is loopback, unless the user has chosen."""
-    theirs = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    if not theirs and is_one_host:
+def _choose_port(
+    ports: list[RdmaPort], wanted: str | None, transport: str, backend: str
+) -> tuple[RdmaPort | None, str]:
+    """Return the first RDMA port to use, or None for TCP, and the reason for this choice."""
+    if transport == "tcp":
+        return None, "TCP, as asked"
+    active = [port for port in ports if port.is_active]
+    if not active:
+        found = ", ".join(f"{port.name} is {port.state}" for port in ports)
+        lack = found or f"there is no InfiniBand or RoCE device{f' on {wanted}' if wanted else ''}"
+        if transport == "ibverbs":
+            _fail(f'transport="ibverbs" needs an active port, but {lack}. See `ibv_devinfo`')
+        return None, f"TCP, as {lack}"
+    first = active[0]
+    if backend == "gloo" and not gloo_has_ibverbs():
+        lack = "this build of torch has no ibverbs in gloo"
+        if transport == "ibverbs":
+            _fail(f'{first.name} is active, but {lack}. Use backend="mpi", or build torch with it')
+        return None, f"TCP, as {lack}"
+    used = [first] if backend == "gloo" else active  # gloo can use only one device.
+    names = " and ".join(f"{port.kind} on {port.name}" for port in used)
+    return first, f"{names}, which {'is' if len(used) == 1 else 'are'} active"
+
+
+def gloo_address(choice: DeviceChoice, is_one_host: bool, toward: str | None) -> str:
+    """Return the address on which gloo should listen.
+
+    GLOO_SOCKET_IFNAME decides if it is set. Otherwise a job on one host uses loopback, and any
+    other job uses the chosen interface, or else the route to the host `toward`.
+    """
+    from_user = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    if not from_user and is_one_host:
         return "127.0.0.1"
-    if interface := theirs or wiring.interface:
+    if interface := from_user or choice.interface:
         return address_of(interface) or _fail(f"the interface {interface} has no address")
     return outward_address(toward) or _fail(
         "this host has no address that others could reach. Name one with interface="
@@ -175,24 +223,28 @@ def gloo_address(wiring: DeviceChoice, is_one_host: bool, toward: str | None) ->
 
 
 def _first_that_is_up(wanted: str, ports: list[RdmaPort]) -> tuple[str | None, list[RdmaPort]]:
-    """The interface, or None if an RDMA device was named; and the ports that go with it."""
-    is_up, faults = interfaces(), []
+    """Find the first name in `wanted` that is a working interface or RDMA device.
+
+    Return that interface, or None if the name is an RDMA device, and the ports that belong to it.
+    """
+    is_up, problems = interfaces(), []
     for name in filter(None, map(str.strip, wanted.split(","))):
-        own = [port for port in ports if name in (port.device, port.name)]
+        named_ports = [port for port in ports if name in (port.device, port.name)]
         if is_up.get(name):
             return name, [port for port in ports if name in port.interfaces]
-        if any(port.is_active for port in own):
-            return None, own
-        faults.append(f"{name} is down" if own or name in is_up else f"{name} does not exist")
+        if any(port.is_active for port in named_ports):
+            return None, named_ports
+        problems.append(
+            f"{name} is down" if named_ports or name in is_up else f"{name} does not exist"
+        )
     usable = [name for name, up in is_up.items() if up]
     usable += [port.device for port in ports if port.is_active]
-    _fail(
-        f"interface={wanted!r}: {', '.join(faults) or 'no name'}. These are up: {', '.join(usable)}"
-    )
+    problem = ", ".join(problems) or "no name"
+    _fail(f"interface={wanted!r}: {problem}. These are up: {', '.join(usable)}")
 
 
 def _ip_interface(ports: list[RdmaPort]) -> str | None:
-    """The first interface of these ports that is up and has an address."""
+    """Return the first IP interface of these ports that is up and has an address, or None."""
     is_up, names = interfaces(), [name for port in ports for name in port.interfaces]
     return next((name for name in names if is_up.get(name) and address_of(name)), None)
 

@@ -1,4 +1,8 @@
-"""Finds out what started this process, and so its rank and the way to meet the others."""
+"""Detects which launcher started this process: bfrun, mpiexec, torchrun, srun, another, or none.
+
+This is the first step of `init`. The result is a `Launch`, which gives the process's rank, the
+world size, and the way to find the other ranks.
+"""
 
 import os
 import re
@@ -15,35 +19,57 @@ from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.mpi_job import MpiUnusableError, place_in_world, world_size
 from bluefog_lite.runtime.settings import Options
 
-# The variables for the rank and the size. One launcher may run inside another: the inner is first.
+# The environment variables in which each launcher gives the rank and the world size.
 _TORCHRUN = ("RANK", "WORLD_SIZE")
 _MPICH = ("PMI_RANK", "PMI_SIZE")
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
-_SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")  # a batch script's own process has no step
-_KNOWN = (_TORCHRUN, _MPICH, _OPEN_MPI, _SRUN)
-# Other launchers give the rank in one of these, but not the size.
+_SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")  # A batch script itself has no step.
+_LAUNCHERS = (
+    _TORCHRUN,
+    _MPICH,
+    _OPEN_MPI,
+    _SRUN,
+)  # If launchers are nested, the inner comes first.
+# Other launchers give the rank in one of these variables, but do not give the size.
 _RANK_ONLY = ("PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK")
 
 
-@dataclass(repr=False)  # the store may have a password
+@dataclass(repr=False)  # The store's URL may contain a password.
 class Launch:
+    """How this process was started, and how it can find the other ranks.
+
+    Attributes:
+        rank, size: This process's rank, and the number of ranks in the job.
+        why: What this was concluded from, as a phrase for logs and error messages.
+        has_mpi: Whether the ranks can find each other through MPI.
+        make_store: Opens the store through which the ranks can find each other, if there is one.
+        run_id: The default for the `run_id` of `init`.
+        store_host: The host of that store. The route to it shows which interface to use.
+        store_url: The URL of a store that can outlive any rank, which continue mode needs.
+    """
+
     rank: int
     size: int
     why: str
-    has_mpi: bool = False  # MPI can introduce the ranks
-    make_store: Callable[[], Store] | None = None  # or this can
+    has_mpi: bool = False
+    make_store: Callable[[], Store] | None = None
     run_id: str = ""
     store_host: str | None = None
-    store_url: str | None = None  # the URL of a board that outlives any rank
+    store_url: str | None = None
 
 
 def find_launch(options: Options) -> Launch:
+    """Work out how this process joins its job.
+
+    In order of precedence, the sources are the `comm=` of `init`, its `rendezvous=`, an initialized
+    torch.distributed, and the environment variables of a launcher. Without any, the size is 1.
+    """
     if options.comm is not None:
         if not options.comm:
             raise ValueError("comm is MPI.COMM_NULL: this process is not in that communicator")
         return Launch(options.comm.Get_rank(), options.comm.Get_size(), "comm= was given", True)
     if options.rendezvous is not None:
-        return _at_rendezvous(options)
+        return _from_rendezvous(options)
     if options.rank is not None or options.world_size is not None:
         raise ValueError("rank and world_size need a rendezvous: give rendezvous= too")
     launch = _from_variables()
@@ -60,77 +86,86 @@ def find_launch(options: Options) -> Launch:
             store_url=launch.store_url,
         )
     if launch.size == 1:
-        return _under_unknown_launcher() or launch
+        return _from_unknown_launcher() or launch
     return launch
 
 
 def launched_size() -> int:
-    """How many processes the launcher has started, whatever part of them joins."""
-    if place := next(filter(None, map(_place, (_MPICH, _OPEN_MPI, _TORCHRUN, _SRUN))), None):
-        return place[1]
+    """Return how many processes the launcher started, even if only some of them call `init`."""
+    if found := _rank_and_size(_MPICH, _OPEN_MPI, _TORCHRUN, _SRUN):
+        return found[1]
     return world_size() if _ranks_without_size() else 1
 
 
 def rank_variables() -> dict[str, str]:
-    """The variables by which any launcher has told this process its rank and the job's size."""
-    names = [*(name for pair in _KNOWN for name in pair), *_RANK_ONLY]
+    """Return the environment variables in which any launcher has set a rank or a world size."""
+    names = [*(name for pair in _LAUNCHERS for name in pair), *_RANK_ONLY]
     return {name: value for name in names if (value := settings.text(name))}
 
 
 def rank_variables_unchanged(earlier: dict[str, str], rank: int, size: int) -> bool:
-    """Whether the `rank_variables` are as they were, apart from some set to this rank or size.
+    """Return whether `rank_variables()` still describes the same rank as `earlier` did.
 
-    Scripts do set RANK and WORLD_SIZE like that, for other libraries to read.
+    A variable may have been set to this `rank` or `size` in the meantime, because scripts often set
+    RANK and WORLD_SIZE for other libraries to read.
     """
-    now, sizes = rank_variables(), [name for _, name in _KNOWN]
-    return now.keys() >= earlier.keys() and all(
-        value in (earlier.get(name), str(size if name in sizes else rank))
-        for name, value in now.items()
-    )
+    current, size_variables = rank_variables(), [name for _, name in _LAUNCHERS]
+    for name, value in current.items():
+        if value not in (earlier.get(name), str(size if name in size_variables else rank)):
+            return False
+    return current.keys() >= earlier.keys()
 
 
 def _ranks_without_size() -> dict[str, int]:
+    """Return the variables of `_RANK_ONLY` that are set, with their values."""
     return {name: int(text) for name in _RANK_ONLY if (text := settings.text(name)).isdecimal()}
 
 
-def _place(variables: tuple[str, str]) -> tuple[int, int] | None:
-    rank, size = (settings.text(variable) for variable in variables)
-    is_job = rank.isdecimal() and size.isdecimal() and int(size) > 1  # as a shell may be one of 1
-    return (int(rank), int(size)) if is_job else None
+def _rank_and_size(*launchers: tuple[str, str]) -> tuple[int, int] | None:
+    """Return the rank and the size from the first of these launchers that has set its variables.
+
+    A size of 1 is ignored, as it may only describe an interactive shell that the launcher started.
+    """
+    for rank_variable, size_variable in launchers:
+        rank, size = settings.text(rank_variable), settings.text(size_variable)
+        if rank.isdecimal() and size.isdecimal() and int(size) > 1:
+            return int(rank), int(size)
+    return None
 
 
-def _at_rendezvous(options: Options) -> Launch:
+def _from_rendezvous(options: Options) -> Launch:
+    """Return the launch for an explicit rendezvous. A launcher may supply the rank and the size."""
     rank_only = next(iter(_ranks_without_size().values()), None)
-    known = next(filter(None, map(_place, _KNOWN)), (rank_only, None))
-    rank = known[0] if options.rank is None else options.rank
-    size = known[1] if options.world_size is None else options.world_size
+    launcher_rank, launcher_size = _rank_and_size(*_LAUNCHERS) or (rank_only, None)
+    rank = launcher_rank if options.rank is None else options.rank
+    size = launcher_size if options.world_size is None else options.world_size
     if rank is None or size is None:
         raise ValueError("a rendezvous needs rank= and world_size=, or their BLUEFOG_ variables")
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1}, not {rank}")
-    board = open_store(options.rendezvous, rank == 0 and options.on_failure != "continue")
-    host = urlsplit(board.place).hostname
-    why = f"the rendezvous {board.place} was given"
+    is_host = rank == 0 and options.on_failure != "continue"  # That mode must survive rank 0.
+    store = open_store(options.rendezvous, is_host)
+    host = urlsplit(store.place).hostname
+    why = f"the rendezvous {store.place} was given"
     return Launch(
-        rank, size, why, make_store=lambda: board, store_host=host, store_url=options.rendezvous
+        rank, size, why, make_store=lambda: store, store_host=host, store_url=options.rendezvous
     )
 
 
 def _from_variables() -> Launch:
-    torchrun, srun = _place(_TORCHRUN), _place(_SRUN)
-    mpi = _place(_MPICH) or _place(_OPEN_MPI)
+    """Return the launch that the variables of torchrun, bfrun, srun or mpiexec describe."""
+    torchrun, srun = _rank_and_size(_TORCHRUN), _rank_and_size(_SRUN)
+    mpi = _rank_and_size(_MPICH, _OPEN_MPI)
     if torchrun and torchrun != mpi and settings.text("MASTER_ADDR"):
         is_served = settings.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
         launch = Launch(*torchrun, "torchrun's variables are set")
-        _meet_at_master(launch, "", 29500, is_host=launch.rank == 0 and not is_served)
-        # No run_id: each node counts its own restarts, and the roll call ignores earlier runs.
+        _use_master_store(launch, "", 29500, is_host=launch.rank == 0 and not is_served)
+        # The restart count differs between nodes, so it cannot serve as a run_id.
         return launch
-    if mpi and (meeting := settings.text("BLUEFOG_MEETING")):  # bfrun has set the rank's variables
-        launch = Launch(*mpi, "bfrun has started it without MPI", store_url=meeting)
-        launch.make_store, launch.store_host = (
-            lambda: open_store(meeting),
-            urlsplit(meeting).hostname,
-        )
+    if mpi and (url := settings.text("BLUEFOG_MEETING")):  # bfrun sets the same variables as MPI.
+        launch = Launch(*mpi, "bfrun has started it without MPI", store_url=url)
+        launch.make_store = lambda: open_store(url)
+        launch.store_host = urlsplit(url).hostname
         return launch
     if srun and mpi in (None, srun):
         has_mpi = mpi is not None or "PMIX_RANK" in os.environ
@@ -139,7 +174,8 @@ def _from_variables() -> Launch:
         job, step = (int(settings.text(f"SLURM_{name}_ID") or 0) for name in ("JOB", "STEP"))
         is_one_node = settings.text("SLURM_STEP_NUM_NODES") == "1"
         host = "127.0.0.1" if is_one_node else first_host(settings.text("SLURM_STEP_NODELIST"))
-        _meet_at_master(launch, host, 20000 + (job * 101 + step) % 10000, launch.rank == 0)
+        port = 20000 + (job * 101 + step) % 10000  # Steps on one node should not collide.
+        _use_master_store(launch, host, port, is_host=launch.rank == 0)
         return launch
     if mpi:
         return Launch(*mpi, "an MPI launcher's variables are set", has_mpi=True)
@@ -148,23 +184,27 @@ def _from_variables() -> Launch:
     return Launch(0, 1, "no launcher has started others")
 
 
-def _under_unknown_launcher() -> Launch | None:
-    """Asks MPI for the size. Returns None if this process is known to be the only rank."""
+def _from_unknown_launcher() -> Launch | None:
+    """Ask MPI for the size if a launcher has given only the rank.
+
+    Return None if there is no such launcher, or if this process can be taken to be the only rank.
+    """
     ranks = _ranks_without_size()
     if not ranks:
         return None
-    # These say that the launcher has a server for MPI to ask. Under srun, Open MPI's own launcher
-    # or none, the PMIx server is not that of an unknown launcher.
+    # MPI can learn the size if the launcher runs a PMI or PMIx server. A PMIx server does not count
+    # if it belongs to srun, to Open MPI's own launcher, or to a process that was started alone.
     namespace = settings.text("PMIX_NAMESPACE")
     has_pmi = "PMI_ID" in ranks and bool(settings.text("PMI_PORT"))
     has_pmix = "PMIX_RANK" in ranks and bool(namespace) and not settings.text(_OPEN_MPI[1])
     has_pmix = has_pmix and not namespace.startswith(("slurm", "singleton"))
-    sizes = [settings.text(size) for _, size in _KNOWN]
+    sizes = [settings.text(size) for _, size in _LAUNCHERS]
     may_be_alone = not any(ranks.values()) and ("1" in sizes or namespace.startswith("singleton"))
     if may_be_alone and not has_pmi and not has_pmix:
         return None
 
     def fits_launcher(library: str) -> bool:
+        """Return whether the MPI library with this version text can talk to the launcher."""
         if "CRAY" in library.upper():
             return "PALS_RANKID" in ranks or "ALPS_APP_PE" in ranks
         return has_pmix if "Open MPI" in library else has_pmi
@@ -185,12 +225,13 @@ def _under_unknown_launcher() -> Launch | None:
     return Launch(rank, size, f"a launcher has set {found}", has_mpi=size > 1)
 
 
-def _meet_at_master(launch: Launch, host: str, port: int, is_host: bool) -> None:
+def _use_master_store(launch: Launch, host: str, port: int, is_host: bool) -> None:
+    """Let the launch use a TCPStore at MASTER_ADDR and MASTER_PORT, or else at `host:port`."""
     launch.store_host = host = settings.text("MASTER_ADDR") or host
     port = settings.integer("MASTER_PORT", least=1) or port
     launch.make_store = lambda: TcpStore(host, port, is_host)
 
 
 def first_host(nodelist: str) -> str:
-    """Of a SLURM node list, such as "gpu[03-05,9],cpu1"."""
+    """Return the first host of a SLURM node list, such as "gpu03" for "gpu[03-05,9],cpu1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).partition(",")[0]

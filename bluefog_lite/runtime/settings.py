@@ -1,4 +1,8 @@
-"""The environment variables, read when a rank joins."""
+"""Reads and checks the settings of a job: environment variables, and the arguments of `init`.
+
+The first functions parse one environment variable each. `Options` holds the arguments of `init`,
+and fills in those that were not given from their `BLUEFOG_` variables.
+"""
 
 import logging
 import numbers
@@ -10,6 +14,8 @@ from typing import Any
 from bluefog_lite.runtime.backends import backend_names
 from bluefog_lite.topology.families import whole_number
 
+TRANSPORTS = ("auto", "tcp", "ibverbs")
+DEFAULT_FAILURE_TIMEOUT = 30.0
 _LOG_LEVELS = {
     "trace": 5,
     "debug": logging.DEBUG,
@@ -23,10 +29,12 @@ _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off
 
 
 def text(variable: str) -> str:
+    """Return the variable's value without surrounding whitespace, or "" if it is not set."""
     return os.environ.get(variable, "").strip()
 
 
 def switch(variable: str, default: bool) -> bool:
+    """Return the variable as a boolean, or `default` if it is not set."""
     value = text(variable).lower()
     if value and value not in _SWITCH:
         raise ValueError(f"{variable} must be 0 or 1, not {value!r}")
@@ -34,6 +42,7 @@ def switch(variable: str, default: bool) -> bool:
 
 
 def integer(variable: str, least: int) -> int | None:
+    """Return the variable as an integer of at least `least`, or None if it is not set."""
     value = text(variable)
     if value and not (value.isdecimal() and int(value) >= least):
         raise ValueError(f"{variable} must be a whole number of at least {least}, not {value!r}")
@@ -41,6 +50,7 @@ def integer(variable: str, least: int) -> int | None:
 
 
 def seconds(variable: str) -> float | None:
+    """Return the variable as a positive number of seconds, or None if it is not set."""
     value = text(variable)
     if value and not (re.fullmatch(r"\d*\.?\d+(e[-+]?\d+)?|inf", value) and float(value) > 0):
         raise ValueError(f"{variable} must be a positive number of seconds, not {value!r}")
@@ -48,6 +58,7 @@ def seconds(variable: str) -> float | None:
 
 
 def apply_log_level() -> None:
+    """Apply BLUEFOG_LOG_LEVEL, and log to stderr if the program has not set up logging."""
     value = text("BLUEFOG_LOG_LEVEL").lower()
     if not value:
         return
@@ -63,12 +74,15 @@ def apply_log_level() -> None:
         logger.addHandler(handler)
 
 
-TRANSPORTS = ("auto", "tcp", "ibverbs")
-DEFAULT_FAILURE_TIMEOUT = 30.0
-
-
-@dataclass(repr=False)  # the rendezvous may hold a password
+@dataclass(repr=False)  # The rendezvous URL may contain a password.
 class Options:
+    """The arguments of `init`, which documents them, after they have been checked.
+
+    The constructor raises TypeError or ValueError for a bad argument. An argument that is None is
+    read from its environment variable, such as BLUEFOG_WORLD_SIZE for `world_size`. If that is not
+    set either, the argument stays None, except that `backend` and `transport` become "auto".
+    """
+
     backend: Any = None
     comm: Any = None
     rendezvous: Any = None
@@ -84,18 +98,19 @@ class Options:
     min_ranks: Any = None
 
     def __post_init__(self) -> None:
-        self.backend = _choice("backend", self.backend, backend_names())
-        self.transport = _choice("transport", self.transport, TRANSPORTS)
-        self.rendezvous = _text("rendezvous", self.rendezvous)
-        self.interface = _text("interface", self.interface)
-        self.run_id = _text("run_id", str(self.run_id) if type(self.run_id) is int else self.run_id)
-        self.rank = _number("rank", self.rank, 0)
-        self.world_size = _number("world_size", self.world_size, 1)
-        self.seed = _number("seed", self.seed, 0, 2**64 - 1)
-        self.timeout = _seconds("timeout", self.timeout)
-        self.failure_timeout = _seconds("failure_timeout", self.failure_timeout)
-        self.min_ranks = _number("min_ranks", self.min_ranks, 1)
-        self.on_failure = _text("on_failure", self.on_failure)
+        self.backend = _choice_option("backend", self.backend, backend_names())
+        self.transport = _choice_option("transport", self.transport, TRANSPORTS)
+        self.rendezvous = _text_option("rendezvous", self.rendezvous)
+        self.interface = _text_option("interface", self.interface)
+        run_id = str(self.run_id) if type(self.run_id) is int else self.run_id
+        self.run_id = _text_option("run_id", run_id)
+        self.rank = _integer_option("rank", self.rank, 0)
+        self.world_size = _integer_option("world_size", self.world_size, 1)
+        self.seed = _integer_option("seed", self.seed, 0, 2**64 - 1)
+        self.timeout = _seconds_option("timeout", self.timeout)
+        self.failure_timeout = _seconds_option("failure_timeout", self.failure_timeout)
+        self.min_ranks = _integer_option("min_ranks", self.min_ranks, 1)
+        self.on_failure = _text_option("on_failure", self.on_failure)
         if self.on_failure not in (None, "stop", "continue"):
             raise ValueError(f"on_failure must be stop or continue, not {self.on_failure!r}")
         if self.comm is not None and not hasattr(self.comm, "Idup"):
@@ -104,20 +119,23 @@ class Options:
             raise ValueError("run_id must be at most 64 bytes long")
 
 
-def _text(argument: str, value: Any) -> str | None:
+def _text_option(argument: str, value: Any) -> str | None:
+    """Return a string argument, or else the value of its environment variable, or else None."""
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{argument} must be a string, not {type(value).__name__}")
     return value or text(f"BLUEFOG_{argument.upper()}") or None
 
 
-def _choice(argument: str, value: Any, choices: tuple[str, ...]) -> str:
-    choice = _text(argument, None if value == "auto" else value) or "auto"
+def _choice_option(argument: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Return an argument that must be one of `choices`. For "auto", the variable decides."""
+    choice = _text_option(argument, None if value == "auto" else value) or "auto"
     if choice not in choices:
         raise ValueError(f"{argument} must be one of {', '.join(choices)}, not {choice!r}")
     return choice
 
 
-def _seconds(argument: str, value: Any) -> float | None:
+def _seconds_option(argument: str, value: Any) -> float | None:
+    """Return a positive duration from the argument or its environment variable, or None."""
     if value is None:
         return seconds(f"BLUEFOG_{argument.upper()}")
     if not isinstance(value, numbers.Real):
@@ -127,7 +145,8 @@ def _seconds(argument: str, value: Any) -> float | None:
     return float(value)
 
 
-def _number(argument: str, value: Any, least: int, most: int | None = None) -> int | None:
+def _integer_option(argument: str, value: Any, least: int, most: int | None = None) -> int | None:
+    """Return an integer within the bounds from the argument or its variable, or None."""
     if value is None:
         value = integer(f"BLUEFOG_{argument.upper()}", least)
     return None if value is None else whole_number(argument, value, least, most)

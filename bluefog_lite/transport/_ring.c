@@ -1,4 +1,4 @@
-/* Python's way into ring.h. Each function takes the ring's mapped memory. */
+/* The Python bindings for the shared-memory ring of ring.h. _ring.pyi documents each function. */
 
 #include "ring.h"
 
@@ -40,7 +40,7 @@ static PyObject *spin(PyObject *module, PyObject *args) {
     return found;
 }
 
-static PyObject *arm(PyObject *module, PyObject *args) {
+static PyObject *set_asleep(PyObject *module, PyObject *args) {
     struct ring *ring;
     int asleep;
     if (!PyArg_ParseTuple(args, "O&p", as_ring, &ring, &asleep)) return NULL;
@@ -52,7 +52,7 @@ static PyMethodDef methods[] = {
     {"push", push, METH_VARARGS, NULL},
     {"pop", pop, METH_O, NULL},
     {"spin", spin, METH_VARARGS, NULL},
-    {"arm", arm, METH_VARARGS, NULL},
+    {"set_asleep", set_asleep, METH_VARARGS, NULL},
     {NULL},
 };
 

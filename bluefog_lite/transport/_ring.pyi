@@ -1,15 +1,21 @@
+"""The Python interface to the shared-memory rings of ring.h. A ring takes `SIZE` bytes."""
+
 from mmap import mmap
 
 SIZE: int
 
 def push(ring: mmap, head: bytes, body: memoryview, /) -> int:
-    """Appends a frame: 0 if the ring is full, 1 if done, 2 if the reader must also be woken."""
+    """Append the frame `head + body`.
+
+    Return 0 if the ring is full, 1 if the frame was appended, and 2 if it was appended and the
+    caller must wake the reader.
+    """
 
 def pop(ring: mmap, /) -> bytes | None:
-    """Takes the first frame."""
+    """Remove and return the oldest frame, or return None if the ring is empty."""
 
 def spin(rings: tuple[mmap, ...], seconds: float, /) -> bool:
-    """Whether any of the rings came to have a frame in this time."""
+    """Busy-wait for at most `seconds` until a ring has a frame, and return whether one has."""
 
-def arm(ring: mmap, asleep: bool, /) -> bool:
-    """Tells the writer whether the reader sleeps. Returns whether there is a frame."""
+def set_asleep(ring: mmap, asleep: bool, /) -> bool:
+    """Tell the writer whether the reader is asleep, and return whether the ring has a frame."""

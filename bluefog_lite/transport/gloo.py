@@ -1,8 +1,15 @@
-"""The network transport on gloo, torch's own library for CPUs.
+"""The transport between hosts that is built on gloo, torch's communication library for CPUs.
 
-Each direction of each pair is a gloo group of its own, connected on first use. So starting costs
-nothing for ranks that never talk, and a lost peer touches no other connection. A rank that wants to
-send calls the peer's listener, and the two swap gloo's addresses over that socket.
+Each direction between two ranks is a *channel*: a private gloo group of two, in which the writer
+has rank 0 and the reader has rank 1. A channel is connected when it is first used. So ranks that
+never talk to each other cost nothing, and a lost peer does not affect any other connection.
+
+To connect, the writer opens a plain TCP socket to the reader's listener, and the two exchange
+gloo's addresses over that socket.
+
+gloo moves the bytes on its own thread, but it reports a finished transfer only to a thread that
+waits for that transfer. So each end of a channel has threads that do nothing but wait. They put
+their results in a queue, which `GlooTransport.poll` empties.
 """
 
 import contextlib
@@ -18,7 +25,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,330 +33,71 @@ from torch._C._distributed_c10d import Store
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor
 from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Arrival, BulkTransport, Callback
-from bluefog_lite.transport.sockets import Descriptors, receive_exactly
+from bluefog_lite.transport.sockets import DescriptorGuard, receive_exactly
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
-GlooGroup = Any  # torch's stubs lack most of ProcessGroupGloo
+GlooGroup = Any  # torch's stubs lack most of ProcessGroupGloo.
+Address = tuple[str, int, str]  # The host, port and secret of a rank's listener.
+_Pending = tuple[list[Any], Buffer | None, Callback | None]  # gloo Works, their buffer, a callback
 
-# A wait that times out closes the whole group, so the engine keeps the time instead.
-_NEVER = timedelta(days=3650)
-_UNUSED_TAG = 2**31 - 1
-_ENTRY = struct.Struct("<HH")
+_WRITER, _READER = 0, 1  # The ranks within a channel's group.
+_FRAME_TAG, _UNUSED_TAG = 0, 2**31 - 1  # Bulk streams use tags between these two.
+_HELLO = struct.Struct("<I32s")  # The writer's rank, and the secret of the reader's listener.
+_LENGTH = struct.Struct("<I")  # Precedes each frame, as gloo does not report a message's length.
+_ENTRY = struct.Struct("<HH")  # The lengths of the key and the value of a store entry.
 
-
-class _SwappingStore(Store):
-    """While a group connects, each rank sets its address, and then reads the others'."""
-
-    def __init__(self, swap: Callable[[bytes], list[bytes]]) -> None:
-        super().__init__()
-        self._swap = swap
-        self._entries: dict[str, bytes] = {}
-
-    def set(self, key: str, value: Any) -> None:
-        name = key.encode()
-        mine = _ENTRY.pack(len(name), len(value)) + name + bytes(value)
-        for entry in [mine, *self._swap(mine)]:
-            length = _ENTRY.size + _ENTRY.unpack_from(entry)[0]
-            self._entries[entry[_ENTRY.size : length].decode()] = entry[length:]
-
-    def get(self, key: str) -> bytes:
-        return self._entries[key]
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        pass
-
-    def check(self, keys: list[str]) -> bool:
-        return all(key in self._entries for key in keys)
-
-
-def new_device(host: str) -> Any:
-    """gloo's listener and its thread, on this address. Groups can share one."""
-    gloo: Any = dist.ProcessGroupGloo
-    try:
-        # Whatever TORCH_GLOO_LAZY_INIT says. Our store works only while a group is being made.
-        return gloo.create_device(hostname=host, lazy_init=False)
-    except TypeError:  # an older torch, which always connects at once
-        return gloo.create_device(hostname=host)
-
-
-def new_group(device: Any, rank: int, size: int, swap: Callable[[bytes], list[bytes]]) -> GlooGroup:
-    """Blocks until all have connected. `swap` gives the others some bytes, and returns theirs."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices, options._threads, options._timeout = [device], 1, _NEVER
-    store = _SwappingStore(swap)
-    return gloo(store, rank, size, options)
-
-
-def swap_over(link: socket.socket, mine: bytes) -> bytes:
-    link.sendall(mine)
-    head = receive_exactly(link, _ENTRY.size)
-    return head + receive_exactly(link, sum(_ENTRY.unpack(head)))
-
-
-def break_off(group: GlooGroup, other: int, patience: float = 0.001) -> None:
-    """Closes a pair, unless the other end does in time. Either ends the waits on it, at both ends.
-
-    gloo has no other way to wake a thread that waits.
-    """
-    with contextlib.suppress(RuntimeError):
-        never_sent = torch.empty(1, device="cpu")
-        group.recv([never_sent], other, _UNUSED_TAG).wait(timedelta(seconds=patience))
-
-
-WRITER, READER = 0, 1
-CONNECT_SECONDS = 120.0
-
-_FRAME_TAG = 0
-_LENGTH = struct.Struct("<I")  # gloo does not tell how long a message was; 0 says goodbye
-_POSTED_FRAMES = 16  # a send waits for its receive, so this many frames can be on the wire
-_FRAMES_A_BATCH = 32
-_GOODBYE_SECONDS = 10.0
+_DESCRIPTORS_TO_CONNECT = 8  # Two are needed, but other threads may be connecting too.
+_POSTED_RECEIVES = 16  # A send waits for its receive, so this many frames can be in flight.
+_SENDS_PER_BATCH = 32
+_CONNECT_SECONDS = 120.0
+_HELLO_SECONDS = 60.0
+_GRACEFUL_CLOSE_SECONDS = 10.0
 _LAST_FRAMES_SECONDS = 1.0
 _JOIN_SECONDS = 2.0
 
 
-class Listener(Protocol):
-    """Where the threads report. Any thread may call it."""
-
-    def wait_for_descriptors(self) -> None: ...
-    def arrived(self, peer: int, frame: bytes | None) -> None: ...
-    def cannot_send(self, peer: int) -> None: ...
-    def finished(self, callback: Callback) -> None: ...
-    def failed(self, error: ThreadError) -> None: ...
-
-
-class _End:
-    def __init__(self, peer: int, listener: Listener) -> None:
-        self.group: GlooGroup = None
-        self.link: socket.socket | None = None
-        self._peer = peer
-        self._listener = listener
-        self._works: SimpleQueue[tuple[list[Any], Buffer | None, Callback | None] | None] = (
-            SimpleQueue()
-        )
-        self._threads: list[threading.Thread] = []
-        self._is_closing = threading.Event()
-
-    def transfer(self, post: str, other: int, stream: int, piece: Buffer, done: Callback) -> None:
-        try:
-            tensor = as_tensor(piece.view, torch.uint8)
-            work = getattr(self.group, post)([tensor], other, 1 + stream % 2**30)
-            self._works.put(([work], piece, done))
-        except RuntimeError:
-            self._lost()
-
-    def join(self) -> None:
-        self._works.put(None)
-        self._is_closing.set()
-        if self.link is not None:
-            with contextlib.suppress(OSError):
-                self.link.shutdown(socket.SHUT_RDWR)
-        # If the peer died while connecting, or in the middle of a transfer, gloo never ends the
-        # wait. That thread is left asleep.
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self._threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
-        self.drop_link()
-
-    def drop_link(self) -> None:
-        if self.link is not None:
-            self.link.close()
-
-    def _connect(self, device: Any, role: int, link: socket.socket) -> GlooGroup:
-        """The socket stays, to tell of the peer's death when gloo cannot.
-
-        gloo waits for ever for a peer that dies while connecting, and a forked child of a dead
-        peer would keep gloo's own sockets open.
-        """
-
-        def watch() -> None:
-            with contextlib.suppress(OSError):
-                link.recv(1)
-            # gloo usually tells first, and then behind the peer's last frames.
-            if not self._is_closing.wait(_LAST_FRAMES_SECONDS):
-                self._listener.arrived(self._peer, None)
-
-        def swap(mine: bytes) -> list[bytes]:
-            theirs = swap_over(link, mine)
-            self._spawn(watch)
-            return [theirs]
-
-        return new_group(device, role, 2, swap)
-
-    def _spawn(self, target: Callable[[], None]) -> None:
-        thread = BackgroundThread("gloo", target, self._listener.failed)
-        thread.start()
-        self._threads.append(thread)
-
-    def _wait_for_works(self) -> None:
-        while self._wait_for(self._works.get()):
-            pass
-
-    def _wait_for(self, entry: tuple[list[Any], Buffer | None, Callback | None] | None) -> bool:
-        if entry is None:
-            return False
-        works, _, done = entry
-        try:
-            for work in works:
-                work.wait()
-            if done is not None:
-                self._listener.finished(done)
-        except RuntimeError:
-            self._lost()
-        return True
-
-    def _lost(self) -> None:
-        self._listener.cannot_send(self._peer)
-
-
-class Outlet(_End):
-    """Takes frames at once, and connects in the background."""
-
-    def __init__(
-        self, peer: int, listener: Listener, device: Any, address: tuple[str, int], hello: bytes
-    ) -> None:
-        super().__init__(peer, listener)
-        self._lock = threading.Lock()
-        self._waiting: list[bytearray] = []
-        self._sent: list[Any] = []  # a Work that is dropped takes its message with it
-        self._settled = threading.Event()
-        self._spawn(lambda: self._run(device, address, hello))
-
-    def send(self, head: bytes, body: memoryview) -> None:
-        message = bytearray().join((_LENGTH.pack(len(head) + len(body)), head, body))
-        with self._lock:
-            if self.group is None:
-                self._waiting.append(message)
-            else:
-                self._post(message)
-
-    def say_goodbye(self) -> None:
-        self.send(b"", memoryview(b""))
-
-    def close(self, graceful: bool) -> None:
-        """In order, the reader closes first, once it has read all and the goodbye."""
-        self._settled.wait(_GOODBYE_SECONDS if graceful else 0)
-        if self.group is not None:
-            break_off(self.group, READER, _GOODBYE_SECONDS if graceful else 0.001)
-        self.join()
-
-    def _run(self, device: Any, address: tuple[str, int], hello: bytes) -> None:
-        try:
-            self._listener.wait_for_descriptors()
-            self.link = link = socket.create_connection(address, CONNECT_SECONDS)
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            link.sendall(hello)
-            link.settimeout(None)  # a peer may be slow to answer, as when it is stopped
-            group = self._connect(device, WRITER, link)
-            with self._lock:
-                self.group = group
-                for message in self._waiting:
-                    self._post(message)
-                self._waiting.clear()
-        except (OSError, RuntimeError):
-            self._lost()
-        self._settled.set()
-        self._wait_for_works()
-
-    def _post(self, message: bytearray) -> None:
-        try:
-            tensor = torch.frombuffer(message, dtype=torch.uint8)
-            self._sent.append(self.group.send([tensor], READER, _FRAME_TAG))
-        except RuntimeError:
-            self._lost()
-        if len(self._sent) >= _FRAMES_A_BATCH:  # nobody needs to know sooner
-            self._works.put((self._sent, None, None))
-            self._sent = []
-
-
-class Inlet(_End):
-    def __init__(self, peer: int, listener: Listener, device: Any, link: socket.socket) -> None:
-        super().__init__(peer, listener)
-        self.link = link
-        self._device = device
-
-    def start(self) -> None:
-        self._spawn(self._wait_for_works)
-        self._spawn(self._run)
-
-    def close(self) -> None:
-        if self.group is not None:
-            break_off(self.group, WRITER)
-        self.join()
-
-    def _run(self) -> None:
-        try:
-            assert self.link is not None
-            self.group = self._connect(self._device, READER, self.link)
-            self._read_frames()
-            break_off(self.group, WRITER)
-        except (OSError, RuntimeError):
-            pass
-        self._listener.arrived(self._peer, None)
-
-    def _read_frames(self) -> None:
-        posted: deque[tuple[Any, torch.Tensor, memoryview]] = deque()
-        for _ in range(_POSTED_FRAMES):
-            inbox = torch.empty(_LENGTH.size + LONGEST_HEAD + LONGEST_BODY, dtype=torch.uint8)
-            posted.append((self.group.recv([inbox], WRITER, _FRAME_TAG), inbox, inbox.numpy().data))
-        is_open = True
-        while posted:
-            work, inbox, view = posted.popleft()
-            work.wait()
-            if not (length := _LENGTH.unpack_from(view)[0]):
-                return
-            self._listener.arrived(self._peer, bytes(view[_LENGTH.size : _LENGTH.size + length]))
-            try:
-                if is_open:
-                    posted.append((self.group.recv([inbox], WRITER, _FRAME_TAG), inbox, view))
-            except RuntimeError:  # frames that came before the end are still to be read
-                is_open = False
-
-
-_HELLO = struct.Struct("<I32s")  # the caller's rank, and the listener's secret
-_HELLO_SECONDS = 60.0
-_DESCRIPTORS_TO_CONNECT = 8  # it takes two, but other threads may be about to take theirs
-
-Address = tuple[str, int, str]  # host, port, secret
-
-
 class GlooTransport(BulkTransport):
-    """Listens on `host` at once. Set `addresses` to the ranks' before the first send."""
+    """Connects this rank to other ranks through gloo.
+
+    The transport starts to listen on `host` at once. `device` comes from `new_device`.
+
+    Attributes:
+        address: The address of this rank's listener, which the other ranks must be told.
+        addresses: The addresses of all ranks. Set this before the first `send`.
+    """
 
     def __init__(self, rank: int, host: str, device: Any) -> None:
         super().__init__()
         self.addresses: list[Address] = []
+        self.device = device
         self._rank = rank
-        self._device = device
-        self._outlets: dict[int, Outlet] = {}
-        self._inlets: dict[int, Inlet] = {}
-        self._events: deque[Arrival | Callback] = deque()
+        self._writers: dict[int, _Writer] = {}
+        self._readers: dict[int, _Reader] = {}
+        self._events: deque[Arrival | Callback] = deque()  # From the channels' threads to `poll`.
         self._lost: set[int] = set()
-        self._hanging_up: list[threading.Thread] = []
-        self._descriptors = Descriptors(rank, _DESCRIPTORS_TO_CONNECT)
+        self._closing_threads: list[threading.Thread] = []
+        self._descriptors = DescriptorGuard(rank, _DESCRIPTORS_TO_CONNECT)
         self._is_closing = threading.Event()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
         self.address: Address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
-        self._acceptor = BackgroundThread("gloo", self._accept, self.failed)
-        self._acceptor.start()
+        self._acceptor = self.start_thread(self._accept_connections)
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         if peer in self._lost:
             return
-        outlet = self._outlets.get(peer)
-        if outlet is None:
+        writer = self._writers.get(peer)
+        if writer is None:
             host, port, secret = self.addresses[peer]
             hello = _HELLO.pack(self._rank, secret.encode())
-            outlet = self._outlets[peer] = Outlet(peer, self, self._device, (host, port), hello)
-        outlet.send(head, body)
+            writer = self._writers[peer] = _Writer(self, peer, (host, port), hello)
+        writer.send(head, body)
 
     def send_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
-        self._outlets[peer].transfer("send", READER, stream, piece, done)
+        self._writers[peer].start_bulk(stream, piece, done)
 
     def receive_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
-        self._inlets[peer].transfer("recv", WRITER, stream, piece, done)
+        self._readers[peer].start_bulk(stream, piece, done)
 
     def poll(self) -> list[Arrival]:
         if self._descriptors.short_since is not None:
@@ -361,98 +109,371 @@ class GlooTransport(BulkTransport):
                 event()
             elif event[1] is not None:
                 arrivals.append(event)
-            elif event[0] not in self._lost:
+            elif event[0] not in self._lost:  # Several threads may report the same lost peer.
                 self._lost.add(event[0])
                 arrivals.append(event)
         return arrivals
 
     def forget(self, peer: int) -> None:
         self._lost.add(peer)
-        outlet, inlet = self._outlets.pop(peer, None), self._inlets.pop(peer, None)
+        ends = self._writers.pop(peer, None), self._readers.pop(peer, None)
 
-        def hang_up() -> None:
-            if outlet is not None:
-                outlet.close(graceful=False)
-            if inlet is not None:
-                inlet.close()
+        def close_ends() -> None:
+            for end in ends:
+                if end is not None:
+                    end.close()
 
-        self._hanging_up.append(BackgroundThread("gloo", hang_up, self.failed))
-        self._hanging_up[-1].start()
-
-    def wait_for_descriptors(self) -> None:
-        while not self._descriptors.have_room(promised=self._half_connected()):
-            if self._is_closing.wait(0.05):
-                raise OSError("the transport is closed")
-
-    def arrived(self, peer: int, frame: bytes | None) -> None:
-        self._events.append((peer, frame))
-        self.alarm()
-
-    def cannot_send(self, peer: int) -> None:
-        # A peer that has only finished may have frames on the way still. Its inlet then tells.
-        if peer not in self._inlets:
-            self.arrived(peer, None)
-
-    def finished(self, callback: Callback) -> None:
-        self._events.append(callback)
-        self.alarm()
-
-    def failed(self, error: ThreadError) -> None:
-        def raise_in_poll() -> None:
-            raise error
-
-        self.finished(raise_in_poll)
+        self._closing_threads.append(self.start_thread(close_ends))  # Closing can take seconds.
 
     def close(self, graceful: bool = True) -> None:
+        """Close all channels. If `graceful`, first let the peers read what was sent to them."""
         self._is_closing.set()
-        for outlet in self._outlets.values() if graceful else ():
-            outlet.say_goodbye()
-        for outlet in self._outlets.values():
-            outlet.close(graceful)
+        if graceful:
+            for writer in self._writers.values():
+                writer.send(b"", EMPTY)  # An empty frame tells the reader to close the channel.
+        for writer in self._writers.values():
+            writer.close(graceful)
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._acceptor.join()
         self._listener.close()
-        for inlet in list(self._inlets.values()):
-            inlet.close()
-        for thread in self._hanging_up:
+        for reader in list(self._readers.values()):
+            reader.close()
+        for thread in self._closing_threads:
             thread.join()
-        self._outlets.clear()
-        self._inlets.clear()
+        self._writers.clear()
+        self._readers.clear()
         self._events.clear()
 
     def drop_in_child(self) -> None:
-        """After a fork: closes the child's copies of our sockets, and tells nobody."""
+        """Close a forked child's copies of the sockets, without disturbing the parent's."""
         self._listener.close()
-        for end in [*self._outlets.values(), *self._inlets.values()]:
-            end.drop_link()
+        for end in self._ends():
+            if end.connection is not None:
+                end.connection.close()
 
-    def _half_connected(self) -> int:
-        """The ends for which gloo has yet to open its socket. If it cannot, it may abort."""
-        ends = [*self._outlets.copy().values(), *self._inlets.copy().values()]
-        return sum(end.link is not None and end.group is None for end in ends)
+    # The channels call the next methods from their own threads.
 
-    def _accept(self) -> None:
-        callers = select.poll()
-        callers.register(self._listener, select.POLLIN)
-        while callers.poll()[0][1] == select.POLLIN:  # or else it has been shut down
+    def start_thread(self, work: Callable[[], None]) -> threading.Thread:
+        """Run `work` on a background thread. If it raises an error, so does the next `poll`."""
+        thread = BackgroundThread("gloo", work, self._report_error)
+        thread.start()
+        return thread
+
+    def wait_for_descriptors(self) -> None:
+        """Block until there are enough free file descriptors for one more channel."""
+        while not self._descriptors.have_room(promised=self._count_half_connected()):
+            if self._is_closing.wait(0.05):
+                raise OSError("the transport is closed")
+
+    def report_arrival(self, peer: int, frame: bytes | None) -> None:
+        """Queue a frame for `poll` to return. None says that the peer has disconnected."""
+        self._events.append((peer, frame))
+        self.alarm()
+
+    def run_in_poll(self, callback: Callback) -> None:
+        """Queue a callback, which the next `poll` runs on the engine's thread."""
+        self._events.append(callback)
+        self.alarm()
+
+    def report_failed_transfer(self, peer: int) -> None:
+        """Report the peer as lost, unless a reader will do that after the peer's last frames."""
+        if peer not in self._readers:
+            self.report_arrival(peer, None)
+
+    def _report_error(self, error: ThreadError) -> None:
+        def raise_in_poll() -> None:
+            raise error
+
+        self.run_in_poll(raise_in_poll)
+
+    def _ends(self) -> list["_ChannelEnd"]:
+        """Return all writers and readers, from copies, as other threads may be adding some."""
+        return [*self._writers.copy().values(), *self._readers.copy().values()]
+
+    def _count_half_connected(self) -> int:
+        """Count the channels whose socket gloo has yet to open. gloo may abort if it cannot."""
+        return sum(end.connection is not None and end.group is None for end in self._ends())
+
+    def _accept_connections(self) -> None:
+        poller = select.poll()
+        poller.register(self._listener, select.POLLIN)
+        while (
+            poller.poll()[0][1] == select.POLLIN
+        ):  # Any other event means that `close` was called.
             try:
                 self.wait_for_descriptors()
-                link, _ = self._listener.accept()
-            except OSError:  # one failure must not leave all later callers waiting
+                connection, _ = self._listener.accept()
+            except OSError:  # Keep accepting, or all later peers would wait forever.
                 if self._is_closing.wait(0.05):
                     return
             else:
-                BackgroundThread("gloo", partial(self._admit, link), self.failed).start()
+                self.start_thread(partial(self._authenticate, connection))
 
-    def _admit(self, link: socket.socket) -> None:
+    def _authenticate(self, connection: socket.socket) -> None:
+        """Start a reader for the connection if the other side knows our secret, or close it."""
         with contextlib.suppress(OSError):
-            link.settimeout(_HELLO_SECONDS)
-            peer, secret = _HELLO.unpack(receive_exactly(link, _HELLO.size))
+            connection.settimeout(_HELLO_SECONDS)
+            peer, secret = _HELLO.unpack(receive_exactly(connection, _HELLO.size))
             if hmac.compare_digest(secret, self.address[2].encode()) and peer not in self._lost:
-                link.settimeout(None)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._inlets[peer] = inlet = Inlet(peer, self, self._device, link)
-                inlet.start()
+                self._readers[peer] = reader = _Reader(self, peer, connection)
+                reader.start()
                 return
-        link.close()
+        connection.close()
+
+
+class _ChannelEnd:
+    """What the writer and the reader of a channel have in common.
+
+    Attributes:
+        role: This end's rank in the channel's group.
+        group: The gloo group, or None until it is connected.
+        connection: The TCP socket over which the group was set up. It stays open, because its
+            closing reveals the death of the peer in two cases that gloo misses: the peer dies
+            while it connects, or a forked child of the dead peer keeps gloo's own sockets open.
+    """
+
+    role: int
+
+    def __init__(
+        self, transport: GlooTransport, peer: int, connection: socket.socket | None
+    ) -> None:
+        self.group: GlooGroup = None
+        self.connection = connection
+        self._transport = transport
+        self._peer = peer
+        self._pending: SimpleQueue[_Pending | None] = SimpleQueue()  # None stops the thread.
+        self._threads: list[threading.Thread] = []
+        self._is_closing = threading.Event()
+
+    def start_bulk(self, stream: int, piece: Buffer, done: Callback) -> None:
+        """Start to send the piece if this end is the writer, or else to receive it."""
+        start = self.group.send if self.role == _WRITER else self.group.recv
+        try:
+            work = start([as_tensor(piece.view, torch.uint8)], 1 - self.role, 1 + stream % 2**30)
+            self._pending.put(([work], piece, done))
+        except RuntimeError:
+            self._transport.report_failed_transfer(self._peer)
+
+    def close(self, graceful: bool = False) -> None:
+        """Close the channel. If `graceful`, give the other end some time to close it first."""
+        self._close_group(graceful)
+        self._pending.put(None)
+        self._is_closing.set()
+        if self.connection is not None:
+            with contextlib.suppress(OSError):
+                self.connection.shutdown(socket.SHUT_RDWR)
+        # If the peer died while connecting or during a transfer, a thread is stuck in gloo forever.
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        if self.connection is not None:
+            self.connection.close()
+
+    def _close_group(self, graceful: bool = False) -> None:
+        """Close the gloo group, which wakes the threads that wait on it at both ends.
+
+        gloo has no call for this, but it closes a group when a wait times out. So this method
+        waits for a message that is never sent.
+        """
+        if self.group is not None:
+            timeout = timedelta(seconds=_GRACEFUL_CLOSE_SECONDS if graceful else 0.001)
+            with contextlib.suppress(RuntimeError):
+                never_sent = torch.empty(1, device="cpu")
+                self.group.recv([never_sent], 1 - self.role, _UNUSED_TAG).wait(timeout)
+
+    def _connect_group(self, connection: socket.socket) -> GlooGroup:
+        """Make the channel's group. The other end calls this at the same time."""
+        connection.settimeout(None)  # The peer may be slow to answer, for example if it is paused.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+        def detect_disconnect() -> None:
+            with contextlib.suppress(OSError):
+                connection.recv(1)  # Nothing more is sent, so this returns when the socket closes.
+            # Wait a moment, so that the peer's last frames are reported before its loss.
+            if not self._is_closing.wait(_LAST_FRAMES_SECONDS):
+                self._transport.report_arrival(self._peer, None)
+
+        def exchange_entries(own_entry: bytes) -> list[bytes]:
+            connection.sendall(own_entry)
+            lengths = receive_exactly(connection, _ENTRY.size)
+            peer_entry = lengths + receive_exactly(connection, sum(_ENTRY.unpack(lengths)))
+            self._start_thread(detect_disconnect)
+            return [peer_entry]
+
+        return new_group(self._transport.device, self.role, 2, exchange_entries)
+
+    def _start_thread(self, work: Callable[[], None]) -> None:
+        self._threads.append(self._transport.start_thread(work))
+
+    def _wait_for_transfers(self) -> None:
+        """Wait for each pending transfer in turn and report it, until the channel is closed."""
+        while self._wait_for_next_transfer():
+            pass
+
+    def _wait_for_next_transfer(self) -> bool:
+        """Return False if the channel is closed. Returning also releases the transfer's buffer."""
+        pending = self._pending.get()
+        if pending is None:
+            return False
+        works, _, done = pending
+        try:
+            for work in works:
+                work.wait()
+            if done is not None:
+                self._transport.run_in_poll(done)
+        except RuntimeError:
+            self._transport.report_failed_transfer(self._peer)
+        return True
+
+
+class _Writer(_ChannelEnd):
+    """The sending end of a channel. It connects in the background, and queues frames until then."""
+
+    role = _WRITER
+
+    def __init__(
+        self, transport: GlooTransport, peer: int, address: tuple[str, int], hello: bytes
+    ) -> None:
+        super().__init__(transport, peer, connection=None)
+        self._lock = threading.Lock()
+        self._unsent: list[bytearray] = []
+        self._sends: list[Any] = []  # gloo drops a message if its Work object is dropped.
+        self._connect_ended = threading.Event()
+        self._start_thread(lambda: self._run(address, hello))
+
+    def send(self, head: bytes, body: memoryview) -> None:
+        message = bytearray().join((_LENGTH.pack(len(head) + len(body)), head, body))
+        with self._lock:
+            if self.group is None:
+                self._unsent.append(message)
+            else:
+                self._start_send(message)
+
+    def close(self, graceful: bool = False) -> None:
+        self._connect_ended.wait(_GRACEFUL_CLOSE_SECONDS if graceful else 0)
+        super().close(graceful)
+
+    def _run(self, address: tuple[str, int], hello: bytes) -> None:
+        """Connect, send the queued frames, and then wait for transfers until the channel closes."""
+        try:
+            self._transport.wait_for_descriptors()
+            self.connection = socket.create_connection(address, _CONNECT_SECONDS)
+            self.connection.sendall(hello)
+            group = self._connect_group(self.connection)
+            with self._lock:
+                self.group = group
+                for message in self._unsent:
+                    self._start_send(message)
+                self._unsent.clear()
+        except (OSError, RuntimeError):
+            self._transport.report_failed_transfer(self._peer)
+        self._connect_ended.set()
+        self._wait_for_transfers()
+
+    def _start_send(self, message: bytearray) -> None:
+        try:
+            tensor = torch.frombuffer(message, dtype=torch.uint8)
+            self._sends.append(self.group.send([tensor], _READER, _FRAME_TAG))
+        except RuntimeError:
+            self._transport.report_failed_transfer(self._peer)
+        if len(self._sends) >= _SENDS_PER_BATCH:  # Frames have no callback, so batches will do.
+            self._pending.put((self._sends, None, None))
+            self._sends = []
+
+
+class _Reader(_ChannelEnd):
+    """The receiving end of a channel. One thread receives frames, and another bulk pieces."""
+
+    role = _READER
+
+    def start(self) -> None:
+        self._start_thread(self._wait_for_transfers)
+        self._start_thread(self._run)
+
+    def _run(self) -> None:
+        """Connect, report frames until the channel ends, and then report that the peer is gone."""
+        assert self.connection is not None
+        with contextlib.suppress(OSError, RuntimeError):
+            self.group = self._connect_group(self.connection)
+            self._read_frames()
+            self._close_group()
+        self._transport.report_arrival(self._peer, None)
+
+    def _read_frames(self) -> None:
+        """Report each frame, until the empty frame with which the writer closes the channel."""
+        posted: deque[tuple[Any, torch.Tensor, memoryview]] = deque()
+        for _ in range(_POSTED_RECEIVES):
+            inbox = torch.empty(_LENGTH.size + LONGEST_HEAD + LONGEST_BODY, dtype=torch.uint8)
+            work = self.group.recv([inbox], _WRITER, _FRAME_TAG)
+            posted.append((work, inbox, inbox.numpy().data))
+        is_open = True
+        while posted:
+            work, inbox, view = posted.popleft()
+            work.wait()
+            (length,) = _LENGTH.unpack_from(view)
+            if length == 0:
+                return
+            frame = bytes(view[_LENGTH.size : _LENGTH.size + length])
+            self._transport.report_arrival(self._peer, frame)
+            try:
+                if is_open:
+                    posted.append((self.group.recv([inbox], _WRITER, _FRAME_TAG), inbox, view))
+            except (
+                RuntimeError
+            ):  # The group has closed, but earlier receives may still hold frames.
+                is_open = False
+
+
+def new_device(host: str) -> Any:
+    """Return a gloo device, which is a listener on `host` and its thread. Groups can share one."""
+    gloo: Any = dist.ProcessGroupGloo
+    try:
+        # Override TORCH_GLOO_LAZY_INIT, as `_ExchangeStore` works only while a group is being made.
+        return gloo.create_device(hostname=host, lazy_init=False)
+    except TypeError:  # An older torch lacks the argument, and always connects at once.
+        return gloo.create_device(hostname=host)
+
+
+def new_group(
+    device: Any, rank: int, size: int, exchange: Callable[[bytes], list[bytes]]
+) -> GlooGroup:
+    """Make a gloo group without a shared store, blocking until all its ranks have connected.
+
+    `exchange` must send the given bytes to the other ranks of the group, and return theirs.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._threads = [device], 1
+    options._timeout = timedelta(days=3650)  # A timeout closes the group, so the engine keeps time.
+    store = _ExchangeStore(exchange)
+    return gloo(store, rank, size, options)
+
+
+class _ExchangeStore(Store):
+    """A torch store that is just enough for gloo to connect a group.
+
+    gloo has each rank `set` its own address, and then `get` the addresses of the others. Here `set`
+    already exchanges the entries with the other ranks, so `get` never has to wait.
+    """
+
+    def __init__(self, exchange: Callable[[bytes], list[bytes]]) -> None:
+        super().__init__()
+        self._exchange = exchange
+        self._entries: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        name = key.encode()
+        own_entry = _ENTRY.pack(len(name), len(value)) + name + bytes(value)
+        for entry in [own_entry, *self._exchange(own_entry)]:
+            key_end = _ENTRY.size + _ENTRY.unpack_from(entry)[0]
+            self._entries[entry[_ENTRY.size : key_end].decode()] = entry[key_end:]
+
+    def get(self, key: str) -> bytes:
+        return self._entries[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        pass
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._entries for key in keys)

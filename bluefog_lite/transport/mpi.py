@@ -1,7 +1,7 @@
-"""The network transport on MPI, through mpi4py.
+"""The transport between hosts that is built on MPI, through mpi4py.
 
-Every MPI call here is nonblocking: a blocking one would spin at a whole core, and could not
-notice a peer that has left.
+Every MPI call here is nonblocking, and `poll` tests whether the calls have finished. A blocking
+call would keep a whole core busy, and could not notice that a peer has left.
 """
 
 from collections import deque
@@ -13,22 +13,28 @@ from bluefog_lite.transport.base import Arrival, BulkTransport, Callback
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Request
 
-_FRAME_TAG = 0
+_FRAME_TAG = 0  # Bulk streams use the higher tags.
 _SPIN_SECONDS = 1e-3
-_LONGEST_NAP = 25e-3
-_LONGEST_BUSY_NAP = 0.5e-3  # MPI moves no bytes between polls
+_LONGEST_SLEEP = 25e-3
+_LONGEST_BUSY_SLEEP = 0.5e-3  # Short, because MPI moves no bytes between polls.
 
 
-class _Requests:
-    """Unfinished requests, in queues. Testing only the oldest keeps the order."""
+class _RequestQueues:
+    """Unfinished MPI requests, in one queue for each key, such as a peer.
+
+    Only the oldest request of a queue is tested, so requests are reported in the order in which
+    they were added.
+    """
 
     def __init__(self) -> None:
         self.queues: dict[Any, deque[tuple[Request, Any]]] = {}
 
     def add(self, key: Any, request: "Request", attachment: Any) -> None:
+        """Queue a request. `attachment` is kept alive until the request has finished."""
         self.queues.setdefault(key, deque()).append((request, attachment))
 
-    def finished(self) -> list[tuple[Any, Any]]:
+    def pop_finished(self) -> list[tuple[Any, Any]]:
+        """Remove the finished requests, and return the key and the attachment of each."""
         finished = []
         for key, queue in list(self.queues.items()):
             while queue and queue[0][0].Test():
@@ -39,7 +45,14 @@ class _Requests:
 
 
 class MpiTransport(BulkTransport):
-    """Takes over `comm`, which nothing else may send on."""
+    """Connects this rank to the other ranks of `comm`.
+
+    The transport owns the communicator, and nothing else may send on it.
+
+    Attributes:
+        sent, received: How many frames this rank has sent and received. At shutdown, no frame is
+            in flight when the two totals over all ranks are equal.
+    """
 
     def __init__(self, comm: "Comm") -> None:
         from mpi4py import MPI
@@ -49,9 +62,9 @@ class MpiTransport(BulkTransport):
         self._status = MPI.Status()
         self._highest_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self._any_source = MPI.ANY_SOURCE
-        self._frames_out, self._frames_in = _Requests(), _Requests()
-        self._bulk_out, self._bulk_in = _Requests(), _Requests()
-        self.sent = self.received = 0  # frames; the job may end once their totals agree
+        self._frames_out, self._frames_in = _RequestQueues(), _RequestQueues()
+        self._bulk_out, self._bulk_in = _RequestQueues(), _RequestQueues()
+        self.sent = self.received = 0
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         frame = head + body
@@ -60,7 +73,7 @@ class MpiTransport(BulkTransport):
 
     def send_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
         tag = 1 + stream % self._highest_tag
-        # Synchronous mode, or MPI might buffer small pieces at the receiver.
+        # A synchronous send keeps MPI from buffering a small piece at the receiver.
         self._bulk_out.add((peer, tag), self._comm.Issend(piece.view, peer, tag), (piece, done))
 
     def receive_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
@@ -74,12 +87,12 @@ class MpiTransport(BulkTransport):
             self._frames_in.add(status.Get_source(), message.Irecv(frame), frame)
             self.received += 1
         if self._frames_out.queues:
-            self._frames_out.finished()
+            self._frames_out.pop_finished()  # This frees the frames that have been sent.
         for requests in (self._bulk_in, self._bulk_out):
             if requests.queues:
-                for _, (_, done) in requests.finished():
+                for _key, (_piece, done) in requests.pop_finished():
                     done()
-        return self._frames_in.finished() if self._frames_in.queues else []
+        return self._frames_in.pop_finished() if self._frames_in.queues else []
 
     def is_busy(self) -> bool:
         return bool(
@@ -90,9 +103,10 @@ class MpiTransport(BulkTransport):
         )
 
     def patience(self, idle: float) -> float:
+        """Poll nonstop at first and then less and less often, as MPI cannot wake a thread."""
         if idle < _SPIN_SECONDS:
             return 0.0
-        return min(idle / 16, _LONGEST_BUSY_NAP if self.is_busy() else _LONGEST_NAP)
+        return min(idle / 16, _LONGEST_BUSY_SLEEP if self.is_busy() else _LONGEST_SLEEP)
 
     def close(self) -> None:
         self._comm.Free()

@@ -1,8 +1,10 @@
-"""The transport between GPUs: one NCCL communicator, through CuPy.
+"""The transport between GPUs: a thin wrapper around one NCCL communicator, through CuPy.
 
-Unlike the others it carries no frames, and checks nothing. So the engine first has the ranks agree
-on each call over the host's transport. Then all make their calls in one order, and one at a time.
-Each call only queues work on the stream. Tensors are contiguous, and empty ones are skipped.
+This is not a `Transport`: it carries no frames, and NCCL does not check that the ranks make
+matching calls. So the ranks first agree on each call through the host's transport. Then all ranks
+make their NCCL calls in the same order, one at a time.
+
+A call only queues work on a CUDA stream. Tensors must be contiguous, and empty ones are skipped.
 """
 
 import contextlib
@@ -20,10 +22,10 @@ _TYPES = {
     torch.float64: "NCCL_FLOAT64",
 }
 
-Transfers = Iterable[tuple[int, torch.Tensor]]  # a rank, and the bytes for it or from it
+Transfers = Iterable[tuple[int, torch.Tensor]]  # Pairs of a peer and the tensor to send or fill.
 
 
-def _load() -> Any:
+def _import_nccl() -> Any:
     from cupy.cuda import nccl
 
     if not nccl.available:
@@ -32,47 +34,62 @@ def _load() -> Any:
 
 
 def new_unique_id() -> bytes:
-    unique_id: bytes = _load().get_unique_id()
+    """Return the id for a communicator. One rank makes it, and sends it to the others."""
+    unique_id: bytes = _import_nccl().get_unique_id()
     return unique_id
 
 
 class NcclTransport:
-    """Blocks until all of `ranks` have come with the same id, each with its GPU current."""
+    """An NCCL communicator among `ranks`, which queues its work on the CUDA stream `stream`.
+
+    The constructor blocks until all of `ranks` have called it with the same `unique_id`. Each must
+    have made its own GPU the current device. The methods take ranks as they appear in `ranks`, and
+    translate them to NCCL's numbering.
+    """
 
     def __init__(self, unique_id: bytes, ranks: Sequence[int], rank: int, stream: int) -> None:
-        self._nccl = _load()
-        self._members = {each: member for member, each in enumerate(ranks)}
+        self._nccl = _import_nccl()
+        self._nccl_ranks = {member: index for index, member in enumerate(ranks)}
         self._stream = stream
-        self._comm = self._nccl.NcclCommunicator(len(ranks), unique_id, self._members[rank])
+        self._comm = self._nccl.NcclCommunicator(len(ranks), unique_id, self._nccl_ranks[rank])
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        """As one group, or two ranks that send to each other would wait for ever."""
+        """Send and receive tensors.
+
+        The calls form one NCCL group. Otherwise two ranks that send to each other would deadlock.
+        """
         with self._group():
             for call, transfers in ((self._comm.send, sends), (self._comm.recv, receives)):
                 for peer, tensor in transfers:
                     if tensor.nbytes:
-                        call(*self._as_bytes(tensor), self._members[peer], self._stream)
+                        call(*self._as_bytes(tensor), self._nccl_ranks[peer], self._stream)
 
     def allreduce(self, out: torch.Tensor, tensor: torch.Tensor, average: bool) -> None:
+        """Write the sum or the mean of `tensor` over all ranks to `out`."""
         if out.nbytes:
-            self._comm.allReduce(*self._reduction(out, tensor, average))
+            self._comm.allReduce(*self._reduce_args(out, tensor, average))
 
     def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor, average: bool) -> None:
+        """Write this rank's slice of the sum or the mean of `tensor` to `out`."""
         if out.nbytes:
-            self._comm.reduceScatter(*self._reduction(out, tensor, average))
+            self._comm.reduceScatter(*self._reduce_args(out, tensor, average))
 
     def broadcast(self, out: torch.Tensor, tensor: torch.Tensor, root: int) -> None:
-        """Only the root's `tensor` is read."""
+        """Copy the `tensor` of the rank `root` to `out`. Other ranks' `tensor` is not read."""
         if out.nbytes:
             self._comm.broadcast(
-                tensor.data_ptr(), *self._as_bytes(out), self._members[root], self._stream
+                tensor.data_ptr(), *self._as_bytes(out), self._nccl_ranks[root], self._stream
             )
 
     def allgather(self, out: torch.Tensor, tensor: torch.Tensor, sizes: Sequence[int]) -> None:
-        """`out` is bytes: so many from each rank. `tensor` may be this rank's part of it."""
+        """Concatenate the `tensor` of all ranks in `out`, which is a tensor of bytes.
+
+        `sizes` gives the number of bytes from each rank. `tensor` may be this rank's own part of
+        `out`. NCCL's allgather needs equal sizes, so unequal parts are broadcast one by one.
+        """
         if len(set(sizes)) > 1:
             with self._group():
-                for root, part in zip(self._members, torch.split(out, list(sizes)), strict=True):
+                for root, part in zip(self._nccl_ranks, torch.split(out, list(sizes)), strict=True):
                     self.broadcast(part, tensor, root)
         elif out.nbytes:
             self._comm.allGather(
@@ -80,11 +97,11 @@ class NcclTransport:
             )
 
     def check(self) -> None:
-        """Raises a RuntimeError if queued work has failed."""
+        """Raise a RuntimeError if any queued work has failed."""
         self._comm.check_async_error()
 
     def abort(self) -> None:
-        """Ends the queued work, with whatever it has written so far."""
+        """Stop the queued work at once. Its outputs may be partly written."""
         self._comm.abort()
 
     def close(self) -> None:
@@ -92,6 +109,7 @@ class NcclTransport:
 
     @contextlib.contextmanager
     def _group(self) -> Iterator[None]:
+        """Make the NCCL calls within the `with` block run together."""
         self._nccl.groupStart()
         try:
             yield
@@ -99,9 +117,13 @@ class NcclTransport:
             self._nccl.groupEnd()
 
     def _as_bytes(self, tensor: torch.Tensor) -> tuple[int, int, int]:
+        """Return the address, count and type with which NCCL treats a tensor as plain bytes."""
         return tensor.data_ptr(), tensor.nbytes, self._nccl.NCCL_UINT8
 
-    def _reduction(self, out: torch.Tensor, tensor: torch.Tensor, average: bool) -> tuple[int, ...]:
+    def _reduce_args(
+        self, out: torch.Tensor, tensor: torch.Tensor, average: bool
+    ) -> tuple[int, ...]:
+        """Return NCCL's arguments for a reduction. A complex number counts as two real ones."""
         real = out.dtype.to_real()
         count, dtype = out.nbytes // real.itemsize, getattr(self._nccl, _TYPES[real])
         op = self._nccl.NCCL_AVG if average else self._nccl.NCCL_SUM

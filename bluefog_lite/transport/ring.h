@@ -1,7 +1,8 @@
-/* A queue of frames in shared memory, from one writing process to one reading process.
+/* A ring buffer of frames in shared memory, with one writing and one reading process.
  *
- * It is in C for the atomics, which Python lacks. A new ring is all zeros. Calls for one end of a
- * ring must not overlap, except those that only wait for a frame. */
+ * This is C because Python has no atomics. Zeroed memory is an empty ring. Positions count bytes
+ * and only ever grow, so a position's index in `data` is `position % CAPACITY`. Each end must be
+ * used by one thread at a time, except for the functions that only wait for a frame. */
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -12,20 +13,21 @@
 #include <time.h>
 
 #define CAPACITY (1 << 19)
-#define LINE 64
-#define PREFIX 16         /* a frame's length, padded */
-#define WRAP UINT64_MAX   /* in place of a length: the next frame is at the start */
-#define PAUSE_SECONDS 5e-6 /* after this, a spinning reader offers its core to others */
+#define LINE 64            /* Every frame starts on a cache line. */
+#define PREFIX 16          /* A frame is preceded by its length, padded to this size. */
+#define WRAP UINT64_MAX    /* This length means that the frame is at the start of `data`. */
+#define PAUSE_SECONDS 5e-6 /* After this time, a spinning reader yields its core. */
 
 struct ring {
-    _Alignas(128) _Atomic uint64_t written;
-    _Alignas(128) _Atomic uint64_t read;
+    _Alignas(128) _Atomic uint64_t written; /* The position after the newest frame. */
+    _Alignas(128) _Atomic uint64_t read;    /* The position of the oldest frame. */
     _Alignas(128) _Atomic uint64_t reader_asleep;
-    _Alignas(128) uint64_t read_as_last_seen; /* spares the writer the reader's cache line */
+    _Alignas(128) uint64_t read_as_last_seen; /* The writer's cached copy of `read`. */
     _Alignas(128) char data[CAPACITY];
 };
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "a lock would not be shared between processes");
 
+/* Gets the ring in a Python buffer. Returns 0 and sets an exception on failure. */
 static inline int as_ring(PyObject *object, struct ring **ring) {
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, PyBUF_WRITABLE) < 0) return 0;
@@ -36,6 +38,7 @@ static inline int as_ring(PyObject *object, struct ring **ring) {
     return fits;
 }
 
+/* Returns how many bytes of the ring a frame of this length takes. */
 static inline uint64_t footprint(uint64_t length) { return (PREFIX + length + LINE - 1) / LINE * LINE; }
 
 static inline int has_frame(struct ring *ring) { return ring->written != ring->read; }
@@ -58,6 +61,7 @@ static inline int spin_until(struct ring **rings, Py_ssize_t count, double deadl
     return 0;
 }
 
+/* Spins until a ring has a frame, or returns 0 after `seconds`. A long wait releases the GIL. */
 static inline int wait_for_frame(struct ring **rings, Py_ssize_t count, double seconds) {
     double start = now();
     if (spin_until(rings, count, start + (seconds > 0 ? PAUSE_SECONDS : 0), 0)) return 1;
@@ -69,7 +73,7 @@ static inline int wait_for_frame(struct ring **rings, Py_ssize_t count, double s
     return found;
 }
 
-/* The frame at a position that has one, and the position after it. */
+/* Returns the frame at `position` and sets its length and the next position, or NULL if corrupt. */
 static inline char *frame_at(struct ring *ring, uint64_t position, uint64_t *length, uint64_t *next) {
     position -= position % LINE;
     uint64_t first = position, queued = ring->written - position;
@@ -87,11 +91,12 @@ static inline char *frame_at(struct ring *ring, uint64_t position, uint64_t *len
     return ring->data + position % CAPACITY + PREFIX;
 }
 
+/* Removes the frames before the position `next`, so that the writer can reuse their space. */
 static inline void pass_frame(struct ring *ring, uint64_t next) {
     atomic_store_explicit(&ring->read, next, memory_order_release);
 }
 
-/* The bytes to leave out at the end, if a frame of this length does not fit there. */
+/* Returns how many bytes to skip at the end of `data`, which is 0 if the frame fits there. */
 static inline uint64_t skipped_for(struct ring *ring, uint64_t length) {
     uint64_t to_end = CAPACITY - ring->written / LINE * LINE % CAPACITY;
     return footprint(length) > to_end ? to_end : 0;
@@ -103,7 +108,7 @@ static inline int has_room(struct ring *ring, uint64_t length) {
     return length < CAPACITY / 2 && end - ring->read_as_last_seen <= CAPACITY;
 }
 
-/* Appends a frame, for which there is room. Returns whether the reader must be woken. */
+/* Appends a frame, after `has_room` has allowed it. Returns whether the reader must be woken. */
 static inline int push_frame(struct ring *ring, const char *head, size_t head_length,
                              const char *body, size_t body_length) {
     uint64_t length = head_length + body_length, wrap = WRAP;
@@ -113,7 +118,7 @@ static inline int push_frame(struct ring *ring, const char *head, size_t head_le
     memcpy(at, &length, sizeof length);
     memcpy(at + PREFIX, head, head_length);
     if (body_length) memcpy(at + PREFIX + head_length, body, body_length);
-    /* Sequentially consistent, as is the reader's flag: one side at least sees the other's store. */
+    /* Both fields are sequentially consistent, so the reader sees the frame or we see it asleep. */
     ring->written = position + skipped + footprint(length);
     return ring->reader_asleep && atomic_exchange(&ring->reader_asleep, 0);
 }

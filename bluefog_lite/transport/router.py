@@ -1,4 +1,8 @@
-"""Chooses the transport for each peer, and waits on all of them at once."""
+"""Presents a rank's transports to the engine as one.
+
+A rank has up to two transports: shared memory for the peers on its host, and the network for the
+others. The router picks the transport for each peer, and polls and sleeps on both at once.
+"""
 
 import os
 from collections.abc import Collection
@@ -7,7 +11,10 @@ from bluefog_lite.transport.base import Arrival, Transport
 
 
 class Router:
-    """`local` carries what goes to the `local_peers`, and `remote` the rest. Either may be None."""
+    """Routes the `local_peers` through `local`, and all other peers through `remote`.
+
+    Either transport may be None if no peer needs it.
+    """
 
     def __init__(
         self,
@@ -23,30 +30,39 @@ class Router:
             remote.alarm = self._transports[0].wake
 
     def transport(self, peer: int) -> Transport:
+        """Return the transport that reaches `peer`."""
         transport = self._local if peer in self._local_peers else self._remote
         assert transport is not None
         return transport
 
     def is_local(self, peer: int) -> bool:
+        """Return whether `peer` is reached through shared memory."""
         return peer in self._local_peers
 
     def poll(self) -> list[Arrival]:
+        """Poll every transport, and return all that arrived."""
         arrivals = []
         for transport in self._transports:
             arrivals += transport.poll()
         return arrivals
 
     def is_busy(self) -> bool:
-        for transport in self._transports:  # noqa: SIM110 (a generator costs more than the test)
+        """Return whether any transport has queued work that advances only when it is polled."""
+        for transport in self._transports:  # noqa: SIM110 (`any` with a generator is slower)
             if transport.is_busy():
                 return True
         return False
 
     def local_backlog(self) -> Collection[int]:
+        """Return the peers whose frames wait for room in a ring, as a set that stays up to date."""
         return () if self._local is None else self._local.backlogged
 
     def sleep(self, seconds: float, idle: float) -> None:
-        """Sleeps in the first transport, but no longer than any of them can go unpolled."""
+        """Block for at most `seconds`, and no longer than any transport can go without a poll.
+
+        A thread can block in only one transport, so it blocks in the first. The remote transport
+        wakes the first through its `alarm`, or else limits the sleep through its `patience`.
+        """
         for transport in self._transports:
             patience = transport.patience(idle)
             if patience == 0:
@@ -57,10 +73,11 @@ class Router:
             self._transports[0].sleep(seconds, idle)
 
     def wake(self) -> None:
+        """End the `sleep` of another thread."""
         if self._transports:
             self._transports[0].wake()
 
     def close_local(self) -> None:
-        """The remote transport belongs to the job, which closes it."""
+        """Close the local transport. The network backend owns the remote one, and closes it."""
         if self._local is not None:
             self._local.close()

@@ -1,7 +1,8 @@
-"""Keeps a transport from running out of file descriptors halfway through making a connection.
+"""Helpers for making socket connections, shared by the transports.
 
-A pair connects on first use, which can be long after `init`. A connection that was half made
-would lose frames. So it waits until there is room, and a wait that lasts becomes an error.
+Two ranks connect when one first sends to the other, which can be long after `init`. By then the
+program may have used up its file descriptors, and a connection that failed halfway would lose
+frames. So a transport asks a `DescriptorGuard` before it starts to connect.
 """
 
 import contextlib
@@ -13,11 +14,17 @@ import time
 from bluefog_lite.errors import BluefogError
 
 MAX_WAIT_SECONDS = 2.0
-_LEFT_TO_THE_USER = 32
+_RESERVED_FOR_USER = 32
 
 
-class Descriptors:
-    """`needed` is how many must be free for a connection to begin. Any thread may call."""
+class DescriptorGuard:
+    """Tells a transport whether the `needed` file descriptors for one connection are free.
+
+    Any thread may call the methods.
+
+    Attributes:
+        short_since: The time since which too few descriptors are free, or None if enough are.
+    """
 
     def __init__(self, rank: int, needed: int) -> None:
         self.short_since: float | None = None
@@ -25,18 +32,21 @@ class Descriptors:
         self._needed = needed
 
     def have_room(self, promised: int = 0) -> bool:
-        """Beside those `promised` to others. Raises the soft limit when it comes near."""
+        """Return whether a connection may start, raising the soft limit if it is nearly reached.
+
+        `promised` is the number of descriptors that unfinished connections are about to open.
+        """
         needed = self._needed + promised
-        if _can_open(needed + _LEFT_TO_THE_USER):
-            has_room = True
-        else:
+        if not _can_open(needed + _RESERVED_FOR_USER):
             _raise_soft_limit()
-            has_room = _can_open(needed)
-        self.short_since = None if has_room else self.short_since or time.monotonic()
-        return has_room
+            if not _can_open(needed):
+                self.short_since = self.short_since or time.monotonic()
+                return False
+        self.short_since = None
+        return True
 
     def check(self) -> None:
-        """Raises if a connection has waited too long. It goes on waiting all the same."""
+        """Raise an error if a connection has waited too long. The connection keeps waiting."""
         since = self.short_since
         if since is not None and time.monotonic() > since + MAX_WAIT_SECONDS:
             self.short_since = None
@@ -47,28 +57,35 @@ class Descriptors:
 
 
 def _can_open(count: int) -> bool:
-    """It only looks, as opening them could make another thread's `open` fail."""
+    """Return whether `count` more descriptors can be opened.
+
+    This counts unused descriptor numbers. Opening descriptors as a test could make the `open` of
+    another thread fail.
+    """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    for fd in reversed(range(min(limit, 2**31))):  # the highest are given out last
+    for fd in reversed(range(min(limit, 2**31))):  # The highest numbers are most likely unused.
         try:
             os.get_inheritable(fd)
-        except OSError:
-            if (count := count - 1) == 0:
+        except OSError:  # This number is unused.
+            count -= 1
+            if count == 0:
                 return True
     return limit == resource.RLIM_INFINITY
 
 
 def _raise_soft_limit() -> None:
+    """Allow this process 1024 more open files, as far as the hard limit permits."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = soft + 1024 if hard == resource.RLIM_INFINITY else min(soft + 1024, hard)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def receive_exactly(link: socket.socket, nbytes: int) -> bytes:
+def receive_exactly(connection: socket.socket, nbytes: int) -> bytes:
+    """Read `nbytes` from a blocking socket. Raise ConnectionError if the socket closes first."""
     data = b""
     while len(data) < nbytes:
-        if not (more := link.recv(nbytes - len(data))):
+        if not (more := connection.recv(nbytes - len(data))):
             raise ConnectionError("the peer hung up")
         data += more
     return data

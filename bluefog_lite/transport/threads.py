@@ -1,4 +1,8 @@
-"""The library's background threads, and a way to wake a thread that a signal cannot break."""
+"""Threading tools for the transports and the layers above them.
+
+`BackgroundThread` is the class of the library's own threads. `Doorbell` lets one thread wake
+another, and stays usable when Ctrl-C interrupts either of them.
+"""
 
 import contextlib
 import threading
@@ -8,49 +12,56 @@ from bluefog_lite.errors import BluefogError
 
 
 class Doorbell:
-    """Wakes one sleeping thread, or ends its next sleep at once.
+    """Lets one thread sleep until another thread rings. A ring before the sleep is remembered.
 
-    `threading.Event` and `threading.Condition` take and release locks in Python code, so an
-    exception from a signal handler can leave them locked, or release a lock twice. Here each
-    method is one call of a native lock. `SimpleQueue` will not do either: in Python 3.11 its `get`
-    can wait for ever if a short timeout runs out.
+    The doorbell is a lock that is normally held. `ring` releases it, and `sleep` acquires it again.
+
+    The standard classes are not safe enough. `threading.Event` and `threading.Condition` take and
+    release locks in Python code, so an exception from a signal handler can leave a lock held, or
+    release it twice. In Python 3.11, `SimpleQueue.get` can block forever when a short timeout
+    expires.
     """
 
     def __init__(self) -> None:
-        self._silent = threading.Lock()
-        self._silent.acquire()
+        self._lock = threading.Lock()
+        self._lock.acquire()
 
     def ring(self) -> None:
-        if self._silent.locked():
-            with contextlib.suppress(RuntimeError):  # another thread has just rung
-                self._silent.release()
+        """Wake the sleeping thread. If no thread sleeps, end the next `sleep` at once."""
+        if self._lock.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread has just released the lock.
+                self._lock.release()
 
     def sleep(self, seconds: float) -> None:
-        self._silent.acquire(timeout=seconds)
+        """Block until `ring` is called, but for at most `seconds`."""
+        self._lock.acquire(timeout=seconds)
 
 
 class ThreadError(BluefogError):
-    """An exception on a background thread, on its way to the user."""
+    """Wraps an exception from a background thread, so that a user's call can raise it."""
 
-    def __init__(self, job: str, cause: BaseException) -> None:
-        super().__init__(f"its {job} thread failed with {type(cause).__name__}: {cause}")
+    def __init__(self, purpose: str, cause: BaseException) -> None:
+        super().__init__(f"its {purpose} thread failed with {type(cause).__name__}: {cause}")
         self.__cause__ = cause
 
 
 class BackgroundThread(threading.Thread):
-    """A thread of the library's own.
+    """A daemon thread that the library starts to run `work`.
 
-    It never makes a call of the user's, so the deadlock detector need not wait for it. If `work`
-    raises, `on_error` must take the error to the user, or the ranks could wait for ever.
+    Such a thread never starts an operation for the user. The deadlock detector recognizes the
+    class, and does not count on this thread to make a missing call.
+
+    If `work` raises an exception, `on_error` gets it. `on_error` must pass the error on to the
+    user, or the ranks could wait forever.
     """
 
     def __init__(
-        self, job: str, work: Callable[[], object], on_error: Callable[[ThreadError], object]
+        self, purpose: str, work: Callable[[], object], on_error: Callable[[ThreadError], object]
     ) -> None:
         def run() -> None:
             try:
                 work()
             except BaseException as error:
-                on_error(ThreadError(job, error))
+                on_error(ThreadError(purpose, error))
 
-        super().__init__(target=run, name=f"bluefog-{job}", daemon=True)
+        super().__init__(target=run, name=f"bluefog-{purpose}", daemon=True)

@@ -107,7 +107,7 @@ def fail_on_the_progress_thread(context):
 
 
 def fail_on_a_gloo_thread(context):
-    GlooTransport.arrived = fail
+    GlooTransport.report_arrival = fail
 
 
 def fail_on_the_listening_thread(context):

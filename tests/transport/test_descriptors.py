@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-import bluefog_lite as bf
+from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport import sockets
 from bluefog_lite.transport.gloo import GlooTransport, new_device
 from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
@@ -65,7 +65,7 @@ def test_at_the_hard_limit_the_error_is_clear_and_no_frame_is_lost(ends, who, sp
     sender, receiver = (end.transport for end in ends)
     if who == "receiver":
         sender.send(1, b"hello")
-    with all_taken_but(spare), pytest.raises(bf.BluefogError, match="raise `ulimit -n`"):
+    with all_taken_but(spare), pytest.raises(BluefogError, match="raise `ulimit -n`"):
         if who == "sender":
             sender.send(1, b"hello")
         for _ in range(2000):
