@@ -8,7 +8,7 @@ import pytest
 
 import bluefog_lite as bf
 from bluefog_lite import topology
-from bluefog_lite.cli.hosts import parse_host_list, read_host_file
+from bluefog_lite.cli.arguments import parse_host_list, read_host_file
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames

@@ -1,1 +1,4 @@
-"""The commands: arguments in, text out. Importing this does not load torch."""
+"""The two commands: `bfrun` starts a job (see `launch/`), and `bluefog` runs a tool (see `tools/`).
+
+Modules here import torch only inside the functions that need it, so that the commands start fast.
+"""

@@ -1,4 +1,7 @@
-"""`bfrun -np N COMMAND`: starts the ranks of a job."""
+"""The `bfrun -np N COMMAND` command, which runs COMMAND as the N ranks of one job.
+
+This module parses the flags and chooses how to start the ranks. `launch/` does the rest.
+"""
 
 import argparse
 import os
@@ -13,39 +16,37 @@ from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from bluefog_lite import __version__
-from bluefog_lite.cli.arguments import positive, positive_seconds, seconds
-from bluefog_lite.cli.hosts import Hosts, deal_ranks, parse_host_list, read_host_file
-from bluefog_lite.cli.mpiexec import find_mpiexec, has_mpi_library, over_mpiexec
-from bluefog_lite.cli.remote import over_ssh
-from bluefog_lite.cli.shim import shim_command
-from bluefog_lite.cli.stopping import DEFAULT_GRACE_PERIOD, Process
-from bluefog_lite.cli.supervisor import supervise
+from bluefog_lite.cli import arguments as parsing
+from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
+from bluefog_lite.cli.launch import launchers
+from bluefog_lite.cli.launch.launchers import ProcessSpec
+from bluefog_lite.cli.launch.shim import shim_command
+from bluefog_lite.cli.launch.supervisor import supervise
 from bluefog_lite.runtime.backends import NETWORK_BACKENDS, backend_names
 
-# An outer launcher's word on this process, which is not true of the ranks.
-_OUTER_PLACES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
-_OUTER_PLACES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
-_GET_MPI = "Install one, for example with: pip install mpich"
+# If another launcher has started `bfrun`, these variables describe `bfrun`, and not its ranks.
+_LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
+_LAUNCHER_VARIABLES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
 
 
-def _parser() -> argparse.ArgumentParser:
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bfrun", description="Runs a command as the ranks of one job.", allow_abbrev=False
     )
     add, hosts = parser.add_argument, parser.add_mutually_exclusive_group()
     add("-v", "--version", action="version", version=__version__)
-    add("-np", "--num-proc", type=positive, required=True, metavar="N", help="the number of ranks")
+    add("-np", "--num-proc", type=positive_int, required=True, metavar="N", help="how many ranks")
     hosts.add_argument("-H", "--hosts", metavar="HOST:SLOTS,…", help="the hosts, filled in order")
     hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines of `host slots=N`")
-    add("-p", "--ssh-port", type=positive, metavar="PORT", help="the ssh port of all hosts")
+    add("-p", "--ssh-port", type=positive_int, metavar="PORT", help="the ssh port of all hosts")
     add("--backend", choices=backend_names(), help="by default MPI, if one is installed")
     add("--on-failure", choices=["stop", "continue"], help="when a rank is lost; by default stop")
     add("--failure-timeout", type=positive_seconds, metavar="SECONDS", help="as for bf.init")
-    add("--min-ranks", type=positive, metavar="N", help="as for bf.init")
+    add("--min-ranks", type=positive_int, metavar="N", help="as for bf.init")
     add(
         "--grace-period",
-        type=seconds,
-        default=DEFAULT_GRACE_PERIOD,
+        type=parsing.seconds,
+        default=30.0,
         metavar="SECONDS",
         help="how long ranks may take to end after SIGTERM or Ctrl-C; by default %(default)g",
     )
@@ -61,23 +62,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _hosts(arguments: argparse.Namespace) -> Hosts | None:
-    """None if all ranks run here."""
-    if arguments.hostfile is None and arguments.hosts is None:
-        return None
+def _assigned_hosts(arguments: argparse.Namespace) -> Hosts | None:
+    """Return the number of ranks on each host, or None if all ranks run on this host."""
     if arguments.hostfile is not None:
-        hosts = deal_ranks(read_host_file(arguments.hostfile), arguments.num_proc)
+        slots = parsing.read_host_file(arguments.hostfile)
+    elif arguments.hosts is not None:
+        slots = parsing.parse_host_list(arguments.hosts)
     else:
-        hosts = deal_ranks(parse_host_list(arguments.hosts), arguments.num_proc)
-    return None if all(map(_is_here, hosts)) else hosts
+        return None
+    hosts = parsing.assign_ranks(slots, arguments.num_proc)
+    return None if all(map(_is_local, hosts)) else hosts
 
 
-def _is_here(host: str) -> bool:
+def _is_local(host: str) -> bool:
     return host in ("localhost", "127.0.0.1", socket.gethostname())
 
 
-def _environment(arguments: argparse.Namespace) -> dict[str, str]:
-    # So that `python` is the one that has this package, even if its environment is not activated.
+def _rank_environment(arguments: argparse.Namespace) -> dict[str, str]:
+    """Return the ranks' environment: that of `bfrun`, with variables that carry the flags."""
+    # `python` must find this package, even if the virtual environment is not activated.
     scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
     chosen = {
         "PATH": path if scripts in path.split(os.pathsep) else scripts + os.pathsep + path,
@@ -90,12 +93,17 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
         "BLUEFOG_TIMELINE": arguments.timeline_filename,
         "BLUEFOG_LOG_LEVEL": arguments.verbose and os.environ.get("BLUEFOG_LOG_LEVEL", "info"),
     }
-    inherited = {name: value for name, value in os.environ.items() if name not in _OUTER_PLACES}
-    return {**inherited, **{name: value for name, value in chosen.items() if value}}
+    inherited = {k: v for k, v in os.environ.items() if k not in _LAUNCHER_VARIABLES}
+    return inherited | {name: value for name, value in chosen.items() if value}
 
 
-def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> list[Process]:
-    hosts, environment = _hosts(arguments), _environment(arguments)
+def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) -> list[ProcessSpec]:
+    """Return the processes that run the command `shim` once for each rank.
+
+    If MPI can be used, the result is a single mpiexec. Otherwise it has a process for each rank,
+    and the ranks find each other through a rendezvous store, which lives until `cleanup` closes.
+    """
+    hosts, environment = _assigned_hosts(arguments), _rank_environment(arguments)
     backend = environment.get("BLUEFOG_BACKEND", "auto")
     if environment.get("BLUEFOG_ON_FAILURE") == "continue":
         if backend == "mpi":
@@ -103,82 +111,88 @@ def _plan(arguments: argparse.Namespace, shim: list[str], undo: ExitStack) -> li
         if (arguments.min_ranks or 1) > arguments.num_proc:
             raise ValueError("--min-ranks is more than -np")
     elif hosts or backend not in NETWORK_BACKENDS:
-        program = find_mpiexec(arguments.prefix)
-        if program and (hosts or backend == "mpi" or has_mpi_library()):
-            return [over_mpiexec(Process(shim, environment), program, arguments, hosts)]
+        mpiexec = launchers.find_mpiexec(arguments.prefix)
+        needs_mpi = hosts or backend == "mpi"
+        if mpiexec and (needs_mpi or launchers.mpi_library_version()):
+            spec = ProcessSpec(shim, environment)
+            return [launchers.over_mpiexec(spec, mpiexec, arguments, hosts)]
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
-        if hosts or backend == "mpi":
-            raise ValueError(
-                f"{'other hosts need' if hosts else '--backend mpi needs'} an MPI. {_GET_MPI}"
-            )
+        if needs_mpi:
+            reason = "other hosts need" if hosts else "--backend mpi needs"
+            raise ValueError(f"{reason} an MPI. Install one, for example with: pip install mpich")
     if hosts:
-        meeting = _serve_store(hosts, environment.get("BLUEFOG_INTERFACE", ""), undo)
+        store_url = _serve_store(hosts, environment.get("BLUEFOG_INTERFACE", ""), cleanup)
     else:
-        meeting = "file://" + quote(undo.enter_context(TemporaryDirectory(prefix="bfrun-")))
-    environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_MEETING": meeting}
-    processes: list[Process] = []
+        store_url = "file://" + quote(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")))
+    environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_MEETING": store_url}
+    specs: list[ProcessSpec] = []
     for host, slots in (hosts or {"localhost": arguments.num_proc}).items():
         for _ in range(slots):
-            place = {"PMI_RANK": str(len(processes)), "MPI_LOCALNRANKS": str(slots)}
-            process = Process(shim, environment | place)
-            processes.append(
-                process if _is_here(host) else over_ssh(process, host, arguments.ssh_port)
-            )
-    return processes
+            own = {"PMI_RANK": str(len(specs)), "MPI_LOCALNRANKS": str(slots)}
+            spec = ProcessSpec(shim, environment | own)
+            if not _is_local(host):
+                spec = launchers.over_ssh(spec, host, arguments.ssh_port)
+            specs.append(spec)
+    return specs
 
 
-def _serve_store(hosts: Hosts, interfaces: str, undo: ExitStack) -> str:
+def _serve_store(hosts: Hosts, interfaces: str, cleanup: ExitStack) -> str:
+    """Serve a rendezvous store at an address that the other hosts can reach, and return its URL."""
     from bluefog_lite.rendezvous.stores import TcpStore
-    from bluefog_lite.runtime.hardware import address_of, outward_address  # they load torch
+    from bluefog_lite.runtime.hardware import address_of, outward_address  # These load torch.
 
-    other = next(host for host in hosts if not _is_here(host))
+    other = next(host for host in hosts if not _is_local(host))
     named = (address_of(name.strip()) for name in interfaces.split(",") if name)
     address = next(filter(None, named), None) or outward_address(other.rpartition("@")[2])
     if address is None:
         raise ValueError(f"{other} cannot reach this host: name a --network-interface")
-    board = TcpStore(address, 0, is_host=False)
-    undo.callback(board.close)
-    return board.serve()
+    store = TcpStore(address, 0, is_host=False)
+    cleanup.callback(store.close)
+    return store.serve()
 
 
-def _show(process: Process) -> str:
-    changed = [f"{k}={shlex.quote(v)}" for k, v in process.environment.items() if os.getenv(k) != v]
-    return " ".join([*changed, shlex.join(process.command)])
+def _as_shell_command(spec: ProcessSpec) -> str:
+    """Return a process's command line, preceded by the variables that `bfrun` has changed."""
+    changed = [f"{k}={shlex.quote(v)}" for k, v in spec.environment.items() if os.getenv(k) != v]
+    return " ".join([*changed, shlex.join(spec.command)])
 
 
-def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """argparse would take the value of --extra-mpi-flags for a flag, if it is a single one."""
+def _parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Parse the command line, and allow the value of --extra-mpi-flags to look like a flag.
+
+    argparse rejects `--extra-mpi-flags -verbose`, so the two words are joined with "=".
+    """
     joined = list(words)
     if "--extra-mpi-flags" in words[:-1]:
         at = words.index("--extra-mpi-flags")
         joined[at : at + 2] = ["=".join(words[at : at + 2])]
         arguments = parser.parse_args(joined)
-        if arguments.extra_mpi_flags is not None:  # or else it was in the ranks' own command
+        if arguments.extra_mpi_flags is not None:  # Otherwise the flag is part of COMMAND.
             return arguments
     return parser.parse_args(words)
 
 
 def main() -> int:
-    parser = _parser()
-    arguments = _parse(parser, sys.argv[1:])
+    """Run the job that the command line describes, and return its exit code."""
+    parser = _make_parser()
+    arguments = _parse_arguments(parser, sys.argv[1:])
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         parser.error("no command was given, as in: bfrun -np 4 python train.py")
     token = secrets.token_hex(8)
     shim = shim_command(token, arguments.tag_output, arguments.grace_period, command)
-    with ExitStack() as undo:
+    with ExitStack() as cleanup:
         try:
-            processes = _plan(arguments, shim, undo)
+            specs = _plan(arguments, shim, cleanup)
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:
             stream = sys.stdout if arguments.dry_run else sys.stderr
-            print(*map(_show, processes), sep="\n", file=stream, flush=True)
+            print(*map(_as_shell_command, specs), sep="\n", file=stream, flush=True)
         if arguments.dry_run:
             return 0
-        if not _hosts(arguments) and not shutil.which(
-            command[0], path=processes[0].environment["PATH"]
-        ):
+        path = specs[0].environment["PATH"]
+        if not _assigned_hosts(arguments) and not shutil.which(command[0], path=path):
             parser.exit(127, f"bfrun: {command[0]}: command not found\n")
-        return supervise(processes, token, arguments.num_proc, arguments.grace_period)
+        return supervise(specs, token, arguments.num_proc, arguments.grace_period)

@@ -1,13 +1,14 @@
-"""`bluefog COMMAND`: the tools."""
+"""The `bluefog COMMAND` command, which runs one of the tools in `tools/`."""
 
 import argparse
 
 from bluefog_lite import __version__
-from bluefog_lite.cli import bench, doctor, store, timeline, topology
+from bluefog_lite.cli.tools import bench, doctor, store, timeline, topology
 from bluefog_lite.errors import BluefogError
 
 
 def main() -> int:
+    """Run the tool that the command line names, and return its exit code."""
     parser = argparse.ArgumentParser(prog="bluefog", description="Tools for bluefog_lite.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 import bluefog_lite
-from bluefog_lite.cli.processes import usable_cores
-from bluefog_lite.cli.supervisor import EventFilter
-from bluefog_lite.cli.verdict import Verdict
+from bluefog_lite.cli.launch.job_status import JobStatus
+from bluefog_lite.cli.launch.shim import usable_cores
+from bluefog_lite.cli.launch.supervisor import EventFilter
 from tests.support import jobs
 
 
@@ -55,7 +55,7 @@ def test_usage(arguments, code, text):
     ],
 )
 def test_who_is_blamed_when_a_rank_cannot_leave(code, code_of_peer, culprit):
-    verdict = Verdict(2)
+    verdict = JobStatus(2)
     for event in ("joined", "leaving", "hindered PeerLostError: rank 1 is gone", f"exited {code}"):
         verdict.record(0, event)
     if code_of_peer is not None:
@@ -66,7 +66,7 @@ def test_who_is_blamed_when_a_rank_cannot_leave(code, code_of_peer, culprit):
 def test_events_are_filtered_out_wherever_the_stream_is_cut():
     stream = b"a\x1eb\n50%\x1ebfrun T 1 exited -11\nend\n"
     for cut in range(len(stream)):
-        verdict = Verdict()
+        verdict = JobStatus()
         events = EventFilter("T", verdict)
         assert events.feed(stream[:cut]) + events.feed(stream[cut:]) == b"a\x1eb\n50%end\n"
         assert verdict.culprit() == (139, "rank 1 was killed by SIGSEGV")

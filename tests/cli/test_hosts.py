@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from bluefog_lite.cli.hosts import deal_ranks, parse_host_list, read_host_file
+from bluefog_lite.cli.arguments import assign_ranks, parse_host_list, read_host_file
 from tests.support import jobs, parts
 
 
@@ -43,9 +43,9 @@ def test_a_huge_file_is_refused_in_a_short_message(tmp_path, unit, text):
 
 def test_hosts_are_filled_in_order():
     hosts = parse_host_list("a:2, b:4,c")
-    assert deal_ranks(hosts, 3) == {"a": 2, "b": 1}
+    assert assign_ranks(hosts, 3) == {"a": 2, "b": 1}
     with pytest.raises(ValueError, match="only 7 slots"):
-        deal_ranks(hosts, 8)
+        assign_ranks(hosts, 8)
 
 
 FLAGS = ["-np", "3", "-H", "a:2,b:2", "-p", "2222", "--network-interface", "lo", "--use-infiniband"]

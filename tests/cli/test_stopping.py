@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks import namespaces
-from bluefog_lite.cli.shim import KILL_AFTER_SECONDS
+from bluefog_lite.cli.launch.shim import KILL_AFTER_SECONDS
 from tests.support import jobs, parts
 
 LONGER_THAN_AFTER_A_FAILURE = KILL_AFTER_SECONDS + 1.5

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.cli import bench
 from bluefog_lite.cli.bluefog import main
+from bluefog_lite.cli.tools import bench
 from tests.support import jobs, parts
 
 BLUEFOG = jobs.BIN / "bluefog"

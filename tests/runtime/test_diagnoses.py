@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.cli.verdict import Verdict
+from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.context import current
 from bluefog_lite.transport.gloo import GlooTransport
@@ -71,7 +71,7 @@ def test_a_simulated_rank_that_finishes_early_keeps_its_result(caplog):
 
 
 def verdict_after(*events_of_rank_0):
-    verdict = Verdict(2)
+    verdict = JobStatus(2)
     for rank in range(2):
         verdict.record(rank, "joined to continue")
     for rank, event in [*events_of_rank_0, (1, "leaving"), (1, "left"), (1, "exited 0")]:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.cli import checks
+from bluefog_lite.cli.tools import doctor
 from bluefog_lite.runtime import hardware
 from bluefog_lite.runtime.hardware import choose_devices, gloo_address
 
@@ -53,7 +53,7 @@ def test_ports_that_are_not_active(sysfs):
     assert choose_devices("mlx5_0,eth0", "auto", "mpi").interface == "eth0"
     with pytest.raises(bf.BluefogError, match="mlx5_0:1 is DOWN, mlx5_1:1 is INIT"):
         choose_devices(None, "ibverbs", "mpi")
-    assert "opensm" in checks._rdma().cure
+    assert "opensm" in doctor._check_rdma().fix
 
 
 def test_an_active_port(sysfs):

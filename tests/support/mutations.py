@@ -11,7 +11,7 @@ import networkx as nx
 import numpy as np
 
 from bluefog_lite import topology
-from bluefog_lite.cli.hosts import read_host_file
+from bluefog_lite.cli.arguments import read_host_file
 
 _TOKENS = """0 1 -1 -0 1e308 1e999 1e-400 nan inf NaN Infinity 1/0 50% 0,5 18446744073709551616
     null true "" [] {} [[]] [null] "x" " ' , ; | : = @ # % < > & &x; </ { } [ ] ( ) \\ \\ud800

@@ -1,7 +1,7 @@
-"""Serves a tcp:// rendezvous until it is interrupted.
+"""Serves a tcp:// rendezvous store until it is interrupted.
 
-A job with on_failure="continue" needs one that no rank hosts. It has no password, so serve it only
-on a network that you trust.
+A job with on_failure="continue" needs a store that no rank hosts, because any rank may be lost. The
+store has no password, so serve it only on a network that you trust.
 """
 
 import argparse
@@ -18,11 +18,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not arguments.url.startswith("tcp://"):
         raise ValueError("the store's address must be tcp://host:port")
-    board = TcpStore(*host_and_port(arguments.url), is_host=False)
-    for number in (signal.SIGINT, signal.SIGTERM):  # a shell's `&` would have SIGINT ignored
+    store = TcpStore(*host_and_port(arguments.url), is_host=False)
+    for number in (signal.SIGINT, signal.SIGTERM):  # A shell's `&` makes a command ignore SIGINT.
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
-        print(f"serving {board.serve()}", flush=True)
+        print(f"serving {store.serve()}", flush=True)
         while True:
             signal.pause()
     return 0

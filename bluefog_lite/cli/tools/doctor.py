@@ -1,0 +1,217 @@
+"""Checks the installation and the hardware, and says how to fix what is wrong.
+
+Under a launcher, it checks every host, and also tests and times the links between the ranks.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import platform
+import resource
+import socket
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import bluefog_lite as bf
+from bluefog_lite.cli.arguments import add_init_arguments, init_options
+from bluefog_lite.cli.launch.launchers import find_mpiexec, mpi_library_version, open_mpi_version
+
+
+class Finding(NamedTuple):
+    """The result of one check, with advice on how to fix it if it is not ok."""
+
+    subject: str
+    level: str  # "ok", "note" (it works, but could be better) or "problem" (it does not work).
+    text: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        line = f"{self.level:<8}{self.subject:<15}{self.text}"
+        return f"{line}\n{'':<23}→ {self.fix}" if self.fix else line
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_init_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Check this rank's host, and join the job. Rank 0 prints the findings of all ranks."""
+    findings = [_check_versions(), _check_kernel(), _check_shared_memory(), _check_mpi()]
+    findings += [_check_gloo(), _check_gpus(), _check_nccl(), _check_rdma(), _check_interfaces()]
+    try:
+        bf.init(**init_options(arguments))
+    except bf.BluefogError as error:
+        findings.append(Finding("joining", "problem", str(error), "see docs/clusters.md"))
+        print(*findings, sep="\n")
+        return 1
+    seen: list[Finding] = []
+    for host, machine, rows in _allgather_json([socket.gethostname(), bf.machine_rank(), findings]):
+        unseen = [finding for row in rows if (finding := Finding(*row)) not in seen]
+        if unseen and bf.rank() == 0:
+            if bf.size() > 1:
+                print(f"{host} (machine {machine}){', where it differs' if seen else ''}:")
+            print(*unseen, sep="\n")
+        seen += unseen
+    links_work = bf.size() == 1 or _check_links()
+    return 0 if links_work and all(finding.level != "problem" for finding in seen) else 1
+
+
+def _allgather_json(value: Any) -> list[Any]:
+    """Return the `value` of every rank, in rank order. The values travel as JSON."""
+    import torch
+
+    line = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
+    return [json.loads(text) for text in bf.allgather(line).numpy().tobytes().splitlines()]
+
+
+def _check_links() -> bool:
+    """Time the link from each rank to the next, and return True if all values arrived intact.
+
+    Only one pair of ranks exchanges tensors at a time, so that the pairs do not slow each other. A
+    small tensor measures the latency, and a large one the bandwidth. Rank 0 prints the table.
+    """
+    import torch
+
+    from bluefog_lite.runtime.context import current
+
+    context, rank, size = current(), bf.rank(), bf.size()
+    result: dict[str, Any] = {"host": socket.gethostname(), "is_correct": True}
+    for first in range(size):
+        pair = [first, (first + 1) % size]
+        if rank in pair:
+            for key, length, calls in (("small", 1, 20), ("large", 1 << 20, 4)):
+                x, times = torch.full((length,), float(rank)), []
+                for _ in range(calls):
+                    start = time.perf_counter()
+                    mean = bf.pair_gossip(x, sum(pair) - rank)
+                    times.append(time.perf_counter() - start)
+                    result["is_correct"] &= bool(mean.eq(sum(pair) / 2).all())
+                if rank == first:
+                    result[key] = statistics.median(times[1:])
+        bf.barrier()
+    is_local = context.engine.router.is_local((rank + 1) % size)
+    result["transport"] = "shared memory" if is_local else context.job.backend
+    results = _allgather_json(result)
+    if rank == 0:
+        print(f"\n{size} ranks on {bf.machine_size()} machine(s); backend {context.job.backend}")
+        print("rank  machine  host              link to the next rank")
+        for each, row in enumerate(results):
+            speed = f"{row['small'] * 1e6:.0f} µs, {(4 << 20) / row['large'] / 1e9:.2f} GB/s"
+            link = f"{row['transport']}: {speed}" if row["is_correct"] else "WRONG VALUES"
+            print(f"{each:>4}  {context.machines.of_rank[each]:>7}  {row['host']:<16}  {link}")
+    return all(row["is_correct"] for row in results)
+
+
+def _installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _check_versions() -> Finding:
+    versions = [f"bluefog-lite {bf.__version__}", f"Python {platform.python_version()}"]
+    for name in ("torch", "numpy", "networkx", "mpi4py"):
+        versions.append(f"{name} {_installed_version(name)}")
+    return Finding("versions", "ok", ", ".join(versions))
+
+
+def _check_kernel() -> Finding:
+    """Check that the C extension that mixes tensors was built, and name its instruction set."""
+    from bluefog_lite.compute.mixing import NATIVE
+
+    if not NATIVE:
+        fix = "install a C compiler and Python's headers, then reinstall with --no-cache-dir"
+        return Finding("native kernel", "note", "not built: torch mixes, more slowly", fix)
+    from bluefog_lite.compute import _kernel
+
+    return Finding("native kernel", "ok", _kernel.instruction_sets()[-1])
+
+
+def _check_shared_memory() -> Finding:
+    from bluefog_lite.runtime import settings
+    from bluefog_lite.transport.shared_memory import SharedMemoryTransport
+
+    if not settings.switch("BLUEFOG_SHARED_MEMORY", default=True):
+        return Finding("shared memory", "note", "turned off", "unset BLUEFOG_SHARED_MEMORY")
+    try:
+        SharedMemoryTransport(0).close()
+    except (OSError, AttributeError) as error:
+        fix = "use Linux, and allow memfd_create and Unix sockets in any sandbox"
+        return Finding("shared memory", "note", f"unusable ({error})", fix)
+    if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < 1024:
+        text = f"only {files} files may be open, and each peer takes 5"
+        return Finding("shared memory", "note", text, "ulimit -n 4096")
+    return Finding("shared memory", "ok", "memfd and Unix sockets work")
+
+
+def _check_mpi() -> Finding:
+    """Check that mpi4py finds an MPI library, and that mpiexec belongs to the same MPI."""
+    if (version := mpi_library_version()) is None:
+        text = "no library: gloo takes its place, and bfrun cannot reach other hosts"
+        return Finding("MPI", "note", text, "pip install mpich, or load the site's MPI module")
+    library = " ".join(version.partition("\n")[0].partition(",")[0].split())
+    if (program := find_mpiexec(None)) is None:
+        return Finding("MPI", "note", f"{library}, but no mpiexec", "put its bin folder on PATH")
+    if ("Open MPI" in library) != bool(open_mpi_version(program)):
+        fix = "keep one MPI in an environment, or point MPI4PY_LIBMPI at the launcher's libmpi"
+        return Finding("MPI", "problem", f"{library}, but {program} is another MPI's", fix)
+    return Finding("MPI", "ok", f"{library}, with {program}")
+
+
+def _check_gloo() -> Finding:
+    import torch.distributed as dist
+
+    from bluefog_lite.runtime import hardware
+
+    if not dist.is_available() or not dist.is_gloo_available():
+        return Finding("gloo", "note", "not in this torch", "install an official torch wheel")
+    return Finding("gloo", "ok", "TCP and ibverbs" if hardware.gloo_has_ibverbs() else "TCP only")
+
+
+def _check_gpus() -> Finding:
+    import torch
+
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    reason = "" if torch.version.cuda else " (this torch has no CUDA)"
+    return Finding("GPUs", "ok", ", ".join(names) or f"none{reason}")
+
+
+def _check_nccl() -> Finding:
+    import torch
+    import torch.distributed as dist
+
+    cupy_versions = map(_installed_version, ("cupy-cuda13x", "cupy-cuda12x", "cupy"))
+    cupy = next(filter(None, cupy_versions), "absent")
+    nccl = "in torch" if dist.is_available() and dist.is_nccl_available() else "absent"
+    text = f"NCCL {nccl}, CuPy {cupy}"
+    if cupy == "absent" and torch.cuda.device_count():
+        fix = f"pip install cupy-cuda{str(torch.version.cuda).partition('.')[0]}x"
+        return Finding("NCCL, CuPy", "note", f"{text}: CUDA tensors go through the host", fix)
+    return Finding("NCCL, CuPy", "ok", text)
+
+
+def _check_rdma() -> Finding:
+    from bluefog_lite.runtime import hardware
+
+    ports = hardware.rdma_ports()
+    text = ", ".join(f"{port.name} ({port.kind}) {port.state}" for port in ports)
+    if ports and not any(port.is_active for port in ports):
+        fix = "check the cable if it is DOWN, and the subnet manager (opensm) if it is INIT"
+        return Finding("InfiniBand", "note", text, fix)
+    return Finding("InfiniBand", "ok", text or "no InfiniBand or RoCE device: TCP is used")
+
+
+def _check_interfaces() -> Finding:
+    from bluefog_lite.runtime import hardware
+
+    text = ", ".join(
+        f"{name} {hardware.address_of(name) or 'without address'}"
+        for name, is_up in hardware.interfaces().items()
+        if is_up
+    )
+    if hardware.outward_address(None) is None:
+        fix = "for a job on several hosts, bring an interface up and give it an address"
+        return Finding("interfaces", "note", text or "none is up", fix)
+    return Finding("interfaces", "ok", text)
