@@ -1,17 +1,31 @@
-"""Graphs, weights and schedules: pure mathematics, with no torch and no communication."""
+"""Topologies: which ranks send to which, and with what weights they average what they receive.
 
-from bluefog_lite.topology.analysis import error_after, properties, rounds_to_error, spectral_gap
-from bluefog_lite.topology.files import load, save
-from bluefog_lite.topology.generators import (
+This package is pure mathematics, with no torch and no communication. Start with `schedule`.
+
+- `schedule` defines `Round` and `Schedule`, the form that every topology is converted to.
+- `families` computes edges and weights. `named` builds the topologies that have a name, and
+  `bluefog` has the functions of the original Bluefog.
+- `healing` adapts a topology to the loss of ranks.
+- `analysis` and `plots` show how fast a topology mixes, and what it costs.
+- `files` loads and saves topologies, with the help of `file_graph`, `file_formats`, `table_cells`
+  and `table_graphs`.
+"""
+
+from bluefog_lite.topology.analysis import (
+    Projection,
+    error_after,
+    properties,
+    rounds_to_error,
+    spectral_gap,
+)
+from bluefog_lite.topology.bluefog import (
+    ExponentialGraph,
+    ExponentialTwoGraph,
+    FullyConnectedGraph,
     GetDynamicOnePeerSendRecvRanks,
     GetExp2DynamicSendRecvMachineRanks,
     GetInnerOuterExpo2DynamicSendRecvRanks,
     GetInnerOuterRingDynamicSendRecvRanks,
-)
-from bluefog_lite.topology.graphs import (
-    ExponentialGraph,
-    ExponentialTwoGraph,
-    FullyConnectedGraph,
     GetRecvWeights,
     GetSendWeights,
     IsRegularGraph,
@@ -21,10 +35,10 @@ from bluefog_lite.topology.graphs import (
     StarGraph,
     SymmetricExponentialGraph,
 )
+from bluefog_lite.topology.families import two_level, weighted
+from bluefog_lite.topology.files import load, save
 from bluefog_lite.topology.named import build, names
-from bluefog_lite.topology.projection import Projection
 from bluefog_lite.topology.schedule import Round, Schedule
-from bluefog_lite.topology.weight_rules import two_level, weighted
 
 __all__ = [
     "ExponentialGraph",

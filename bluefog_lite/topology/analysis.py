@@ -1,6 +1,11 @@
-"""How fast a topology mixes, and what it sends. J is the matrix of the exact mean."""
+"""Computes how fast a topology mixes, how much it sends, and how long a training step would take.
+
+Throughout, J is the matrix of the exact mean, whose entries are all 1 / n. The norm ‖W − J‖₂ is the
+largest fraction of the ranks' distance from their mean that can remain after mixing with W.
+"""
 
 import math
+import statistics
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,11 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bluefog_lite.topology.families import whole_number
-from bluefog_lite.topology.schedule import Round, Schedule
-from bluefog_lite.topology.weight_rules import as_schedule
+from bluefog_lite.topology.schedule import Round, Schedule, as_schedule
 
-_DENSE_UP_TO = 128
-_ROUNDING = 1e-13
+_MAX_DENSE_SIZE = 128  # Larger topologies are analyzed with sparse matrices.
+_ROUNDING_ERROR = 1e-13
+_PACKET_OVERHEAD = 1514 / 1448  # The size of an Ethernet frame, divided by its TCP payload.
+_MIXING_BYTES_PER_SECOND = 4e9  # For copying the model and mixing it, which nothing overlaps.
+_BUCKET_BYTES = 25 << 20  # The default of DistributedDataParallel.
+_BACKWARD_FRACTION = 2 / 3  # Of the computation time of a step.
 
 
 def spectral_gap(topology: Any, round: int | None = None) -> float:
@@ -43,8 +51,8 @@ def spectral_gap(topology: Any, round: int | None = None) -> float:
     schedule = as_schedule(topology)
     if round is not None:
         schedule = Schedule([schedule[round % len(schedule)]])
-    norm, shrink = _scaled_distance(schedule, len(schedule))
-    return 1 - math.pow(norm, 1 / len(schedule)) * shrink
+    norm, scale = _scaled_error(schedule, len(schedule))
+    return 1 - math.pow(norm, 1 / len(schedule)) * scale
 
 
 def error_after(topology: Any, rounds: int) -> float:
@@ -68,8 +76,8 @@ def error_after(topology: Any, rounds: int) -> float:
     """
     schedule = as_schedule(topology)
     periods, rest = divmod(whole_number("rounds", rounds, 0), len(schedule))
-    whole = _distance(schedule, len(schedule)) ** periods if periods else 1.0
-    return whole * _distance(schedule, rest)
+    after_periods = _error(schedule, len(schedule)) ** periods if periods else 1.0
+    return after_periods * _error(schedule, rest)
 
 
 def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
@@ -95,11 +103,12 @@ def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
     if not 0 < error < 1:
         raise ValueError(f"error must lie between 0 and 1, not {error}")
     schedule = as_schedule(topology)
-    period, rate = len(schedule), _distance(schedule, len(schedule))
+    period, rate = len(schedule), _error(schedule, len(schedule))
     if schedule.size == 1:
         return 0
-    if rate > 1 - _ROUNDING or not is_doubly_stochastic(schedule):
+    if rate > 1 - _ROUNDING_ERROR or not is_doubly_stochastic(schedule):
         return math.inf
+    # Skip the whole periods after which the error is still too large, and search the next one.
     before = period * max(0, math.ceil(math.log(error) / math.log(max(rate, 1e-300))) - 1)
     last = range(before, before + period)
     return before + bisect_left(last, True, key=lambda t: error_after(schedule, t) <= error)
@@ -107,7 +116,7 @@ def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
 
 @dataclass(frozen=True)
 class Properties:
-    """Bytes are for one round, as the mean over a period. Degrees are the largest in any round."""
+    """The result of `properties`, whose docstring describes the fields."""
 
     ranks: int
     period: int
@@ -157,6 +166,7 @@ def properties(
     schedule = as_schedule(topology)
     ranks = [traffic(each, 1) for each in schedule]
     machines = [traffic(each, ranks_per_machine) for each in schedule]
+    is_nonnegative = all((each.arrays()[2] >= 0).all() for each in schedule)
     return Properties(
         ranks=schedule.size,
         period=len(schedule),
@@ -166,15 +176,90 @@ def properties(
         rounds_to_error=rounds_to_error(schedule, error),
         bytes_per_rank=model_bytes * float(np.mean([sent.mean() for sent, _ in ranks])),
         bytes_across_machines=model_bytes * float(np.mean([sent.sum() for sent, _ in machines])),
-        is_row_stochastic=all(_sums_rows_to_1(each) and _is_positive(each) for each in schedule),
-        is_column_stochastic=schedule.keeps_mean() and all(map(_is_positive, schedule)),
+        is_row_stochastic=is_nonnegative and all(map(_rows_sum_to_1, schedule)),
+        is_column_stochastic=is_nonnegative and schedule.keeps_mean(),
         is_symmetric=is_symmetric(schedule),
         is_connected=schedule.is_connected(),
     )
 
 
+@dataclass(frozen=True)
+class Projection:
+    """A model that estimates the time of a training step on a given network.
+
+    The results are estimates, not measurements. Each machine has one full-duplex link with TCP's
+    overhead, and traffic within a machine is free. Stragglers and congestion are not modeled.
+
+    Args:
+        model_bytes: The size of the model, in bytes.
+        compute: The computation time of one step, in seconds.
+        bandwidth: The bandwidth of each machine's link, in bits per second.
+        latency: The latency of one message, in seconds.
+        ranks_per_machine: The number of consecutive ranks on each machine.
+
+    Raises:
+        ValueError: The model size or the bandwidth is not positive, or a time is negative.
+
+    Example:
+        >>> projection = bf.topology.Projection(model_bytes=100e6, compute=0.1, bandwidth=10e9)
+        >>> round(projection.gossip(bf.topology.build("one_peer_exponential", 64)), 3)
+        0.125
+        >>> round(projection.ring_allreduce(64), 3)
+        0.215
+    """
+
+    model_bytes: float
+    compute: float
+    bandwidth: float
+    latency: float = 0.0
+    ranks_per_machine: int = 1
+
+    def __post_init__(self) -> None:
+        if not (min(self.model_bytes, self.bandwidth) > 0 and min(self.compute, self.latency) >= 0):
+            raise ValueError("the size and the bandwidth must be positive, and no time negative")
+
+    def gossip(self, schedule: Schedule) -> float:
+        """Estimate the time of a step of adapt-with-combine gossip.
+
+        The transfer on the busiest link overlaps the computation. Copying and mixing the model
+        then add the time to process its bytes at 4 GB/s.
+
+        Args:
+            schedule: The topology to gossip on.
+
+        Returns:
+            The time of a step in seconds, averaged over the rounds of the schedule.
+        """
+        busiest = [max(map(max, traffic(each, self.ranks_per_machine))) for each in schedule]
+        transfers = (self._seconds(models) + self.latency if models else 0 for models in busiest)
+        overlapped = statistics.fmean(max(self.compute, transfer) for transfer in transfers)
+        return overlapped + self.model_bytes / _MIXING_BYTES_PER_SECOND
+
+    def ring_allreduce(self, ranks: int) -> float:
+        """Estimate the time of a step that averages the gradients with a ring allreduce.
+
+        The gradients are sent in buckets of 25 MiB. All buckets but the last can overlap the
+        backward pass, which is assumed to take two thirds of the computation time.
+
+        Args:
+            ranks: The number of ranks.
+
+        Returns:
+            The time of a step in seconds.
+        """
+        machines = -(-ranks // self.ranks_per_machine)
+        buckets = -(-self.model_bytes // _BUCKET_BYTES)
+        transfer = self._seconds(2 * (machines - 1) / machines) + 2 * (machines - 1) * self.latency
+        overlapped = (1 - 1 / buckets) * min(transfer, _BACKWARD_FRACTION * self.compute)
+        return self.compute + transfer - overlapped
+
+    def _seconds(self, models: float) -> float:
+        """Return the time to send this many copies of the model over a link, without latency."""
+        return float(models * self.model_bytes * 8 * _PACKET_OVERHEAD / self.bandwidth)
+
+
 def traffic(round: Round, ranks_per_machine: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The tensors that each machine sends to other machines, and those that it receives."""
+    """Return how many tensors each machine sends to other machines, and how many it receives."""
     width = whole_number("ranks_per_machine", ranks_per_machine, 1)
     senders, receivers = (ends // width for ends in round.arrays()[:2])
     crosses, machines = senders != receivers, -(-round.size // width)
@@ -183,20 +268,18 @@ def traffic(round: Round, ranks_per_machine: int) -> tuple[NDArray[Any], NDArray
 
 
 def is_symmetric(schedule: Schedule) -> bool:
+    """Return True if the matrix of every round equals its transpose."""
     return all(abs(w - w.T).max() < 1e-9 for w in map(_sparse, schedule))
 
 
 def is_doubly_stochastic(schedule: Schedule) -> bool:
-    return schedule.keeps_mean() and all(map(_sums_rows_to_1, schedule))
+    """Return True if all rows and columns of every round sum to 1. Signs are not checked."""
+    return schedule.keeps_mean() and all(map(_rows_sum_to_1, schedule))
 
 
-def _sums_rows_to_1(round: Round) -> bool:
+def _rows_sum_to_1(round: Round) -> bool:
     _, receivers, weights = round.arrays()
     return bool(np.allclose(np.bincount(receivers, weights, round.size), 1, rtol=0, atol=1e-6))
-
-
-def _is_positive(round: Round) -> bool:
-    return bool((round.arrays()[2] >= 0).all())
 
 
 def _sparse(round: Round) -> Any:
@@ -206,68 +289,81 @@ def _sparse(round: Round) -> Any:
     return csr_array((weights, (receivers, senders)), shape=(round.size, round.size))
 
 
-def _distance(schedule: Schedule, rounds: int) -> float:
-    """‖W(rounds − 1) ··· W(0) − J‖₂."""
-    norm, shrink = _scaled_distance(schedule, rounds)
-    return norm * shrink**rounds
+def _error(schedule: Schedule, rounds: int) -> float:
+    """Return ‖W(rounds − 1) ··· W(0) − J‖₂, for at most one period."""
+    norm, scale = _scaled_error(schedule, rounds)
+    return norm * scale**rounds
 
 
 @lru_cache(maxsize=512)
-def _scaled_distance(schedule: Schedule, rounds: int) -> tuple[float, float]:
-    """That as a norm, and a factor for each round, so that a long product does not underflow."""
+def _scaled_error(schedule: Schedule, rounds: int) -> tuple[float, float]:
+    """Return `_error` as a pair (norm, scale), whose value is norm · scale^rounds.
+
+    The product of many rounds could underflow. So `scale` estimates how much one round shrinks a
+    random vector, and each matrix is divided by it.
+    """
     if not rounds:
         return float(schedule.size > 1), 1.0
-    is_balanced, is_dense = is_doubly_stochastic(schedule), schedule.size <= _DENSE_UP_TO
+    is_balanced, is_dense = is_doubly_stochastic(schedule), schedule.size <= _MAX_DENSE_SIZE
     matrices = [each.matrix() if is_dense else _sparse(each) for each in schedule[:rounds]]
-    shrink, x = 1.0, np.random.default_rng(0).normal(size=schedule.size)
-    for matrix in matrices if is_balanced and rounds > 64 else ():
-        x = _times([matrix], x / np.linalg.norm(x), is_balanced)
-        if not x.any():
-            return 0.0, 1.0
-        shrink *= float(np.linalg.norm(x)) ** (1 / rounds)
-    matrices = [matrix / shrink for matrix in matrices]
+    scale = 1.0
+    if is_balanced and rounds > 64:
+        x = np.random.default_rng(0).normal(size=schedule.size)
+        for matrix in matrices:
+            x = _residual([matrix], x / np.linalg.norm(x), is_balanced)
+            if not x.any():
+                return 0.0, 1.0
+            scale *= float(np.linalg.norm(x)) ** (1 / rounds)
+    matrices = [matrix / scale for matrix in matrices]
     if is_dense:
-        product = _times(matrices, np.eye(schedule.size), is_balanced)
-        return float(np.linalg.norm(product, 2)), shrink
-    return _norm_by_lanczos(matrices, is_balanced), shrink
+        product = _residual(matrices, np.eye(schedule.size), is_balanced)
+        return float(np.linalg.norm(product, 2)), scale
+    return _norm_by_lanczos(matrices, is_balanced), scale
 
 
-def _times(factors: Sequence[Any], x: NDArray[Any], is_balanced: bool) -> NDArray[Any]:
-    """(The factors' product − J)x. Taking the mean out at each turn tells tiny from exactly 0."""
+def _residual(matrices: Sequence[Any], x: NDArray[Any], is_balanced: bool) -> NDArray[Any]:
+    """Return (P − J)x, where P applies the matrices in order.
+
+    `is_balanced` says that the schedule is doubly stochastic. The mean is then subtracted after
+    each matrix, so that a tiny residual stays accurate, and mere rounding error can be set to
+    exactly 0.
+    """
     mean = x.mean(axis=0)
-    for factor in factors:
-        before, x = np.linalg.norm(x), factor @ x
+    for matrix in matrices:
+        norm_before, x = np.linalg.norm(x), matrix @ x
         if is_balanced:
             x = x - x.mean(axis=0)
-            x *= np.linalg.norm(x) > _ROUNDING * before
+            x *= np.linalg.norm(x) > _ROUNDING_ERROR * norm_before
     return x if is_balanced else x - mean
 
 
 def _norm_by_lanczos(matrices: Sequence[Any], is_balanced: bool) -> float:
-    """Without restarts, as a large ring's top values lie too close together for those."""
+    """Return ‖P − J‖₂, from the largest eigenvalue of (P − J)ᵀ(P − J) by Lanczos iteration.
+
+    SciPy's solvers restart the iteration, which fails on a large ring, because the largest
+    eigenvalues lie too close together. This one never restarts.
+    """
     from scipy.linalg import eigvalsh_tridiagonal
 
     transposed, size = [each.T for each in reversed(matrices)], matrices[0].shape[0]
-    now, last = np.random.default_rng(0).normal(size=size), np.zeros(size)
-    now /= np.linalg.norm(now)
+    vector, previous = np.random.default_rng(0).normal(size=size), np.zeros(size)
+    vector /= np.linalg.norm(vector)
     diagonal: list[float] = []
-    beside, largest = [0.0], -1.0
+    off_diagonal, largest = [0.0], -1.0
     while True:
-        image = _times(transposed, _times(matrices, now, is_balanced), is_balanced)
-        image -= beside[-1] * last
-        diagonal.append(float(image @ now))
-        image -= diagonal[-1] * now
-        length, count = float(np.linalg.norm(image)), len(diagonal)
-        is_last = length <= 1e-10 * max(diagonal) or count >= 4 * size
-        if is_last or (count >= 16 and count.bit_count() == 1):
-            top = (count - 1, count - 1)
-            scale = max(diagonal) or 1.0  # LAPACK's tolerance is absolute for tiny values
-            bands = np.array(diagonal) / scale, np.array(beside[1:]) / scale
+        image = _residual(transposed, _residual(matrices, vector, is_balanced), is_balanced)
+        image -= off_diagonal[-1] * previous
+        diagonal.append(float(image @ vector))
+        image -= diagonal[-1] * vector
+        length, steps = float(np.linalg.norm(image)), len(diagonal)
+        is_last = length <= 1e-10 * max(diagonal) or steps >= 4 * size
+        if is_last or (steps >= 16 and steps.bit_count() == 1):  # Check at the powers of two.
+            top = (steps - 1, steps - 1)
+            scale = max(diagonal) or 1.0  # For tiny values, LAPACK's tolerance is absolute.
+            bands = np.array(diagonal) / scale, np.array(off_diagonal[1:]) / scale
             before, largest = largest, scale * eigvalsh_tridiagonal(*bands, "i", top)[0]
-            if (
-                is_last
-                or largest - before <= 1e-7 * min(largest, abs(1 - largest)) + 1e-15 * largest
-            ):
+            tolerance = 1e-7 * min(largest, abs(1 - largest)) + 1e-15 * largest
+            if is_last or largest - before <= tolerance:
                 return math.sqrt(max(largest, 0.0))
-        beside.append(length)
-        now, last = image / length, now
+        off_diagonal.append(length)
+        vector, previous = image / length, vector

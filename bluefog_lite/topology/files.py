@@ -1,6 +1,11 @@
-"""Topology files. An edge u, v means that u sends to v; a matrix's row i is what rank i takes.
+"""`load` and `save`, which read and write topology files.
 
-`load` recognizes the format and calls its reader, which returns a `FileGraph` for each round.
+In all formats, the edge u→v means that u sends to v, and row i of a matrix holds the weights that
+rank i gives. Loading takes three steps:
+
+1. `_read_graphs` recognizes the format, mainly from the content of the file.
+2. A reader in `file_formats` or `table_graphs` returns a `FileGraph` for each round.
+3. `file_graph.mixing_round` turns the numbers of each graph into valid weights.
 """
 
 import io
@@ -16,21 +21,18 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from bluefog_lite.topology.dot_files import read_dot
-from bluefog_lite.topology.file_graph import USE_THE_LINKS, FileGraph, mixing_round
-from bluefog_lite.topology.graph_files import FORMAT_VERSION, read_gml, read_graphml, read_json
-from bluefog_lite.topology.matrix_files import read_matrix_market, read_npy
-from bluefog_lite.topology.schedule import Round, Schedule, WrongSizeError
-from bluefog_lite.topology.tables import MOST_LINES
-from bluefog_lite.topology.text_files import read_table
-from bluefog_lite.topology.weight_rules import as_schedule
+from bluefog_lite.topology import file_formats
+from bluefog_lite.topology.file_graph import LINKS_HINT, FileGraph, mixing_round
+from bluefog_lite.topology.schedule import Round, Schedule, WrongSizeError, as_schedule
+from bluefog_lite.topology.table_cells import MAX_LINES
+from bluefog_lite.topology.table_graphs import read_table
 
-MOST_BYTES = 32_000_000
-_LONGEST_MESSAGE = 600
-_EDGE_LISTS = (".edges", ".edgelist")
-_MATRICES = {".csv": ",", ".tsv": "\t", ".txt": " "}
-# How the formats begin. Only the first characters of a file are searched for these.
-_HEAD = 65_536
+MAX_BYTES = 32_000_000
+_MAX_MESSAGE_LENGTH = 600
+_EDGE_LIST_SUFFIXES = (".edges", ".edgelist")
+_MATRIX_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
+# These patterns recognize a format by how it begins. Only the head of a file is searched.
+_HEAD_LENGTH = 65_536
 _COMMENTS = r"(?:\s|(?:#|//)[^\r\n]*|/\*.*?\*/)*+"
 _MATRIX_MARKET = re.compile(r"%\s?MatrixMarket\s", re.IGNORECASE)
 _GML = re.compile(rf'{_COMMENTS}(?:\w++\s++(?:"[^"]*+"|[\d.]++){_COMMENTS})*+graph\s*+\[')
@@ -38,7 +40,7 @@ _DOT = re.compile(
     rf'{_COMMENTS}(?:strict\s+)?(?:di)?graph\b{_COMMENTS}(?:"[^"]*+"|[\w.]++)?{_COMMENTS}\{{',
     re.IGNORECASE | re.DOTALL,
 )
-_PARSING = threading.RLock()  # simulated ranks load at once, and pydot is not thread-safe
+_PARSE_LOCK = threading.RLock()  # Simulated ranks load concurrently, and pydot is not thread-safe.
 
 PathLike = str | os.PathLike[str]
 
@@ -91,19 +93,19 @@ def load(
         status = file.stat()
     except FileNotFoundError:
         raise FileNotFoundError(f"there is no topology file {file}") from None
-    if not file.is_file() or status.st_size > MOST_BYTES:
-        raise ValueError(f"{file}: a topology must be a file of at most {MOST_BYTES // 10**6} MB")
+    if not file.is_file() or status.st_size > MAX_BYTES:
+        raise ValueError(f"{file}: a topology must be a file of at most {MAX_BYTES // 10**6} MB")
     try:
-        with _PARSING:
-            schedule, is_in_doubt = _parse(file.read_bytes(), file.name, weights, directed)
+        with _PARSE_LOCK:
+            schedule, is_ambiguous = _parse(file.read_bytes(), file.name, weights, directed)
     except ValueError as error:
         raise ValueError(f"{file}: {_shortened(str(error))}") from None
     if n not in (None, schedule.size):
         raise WrongSizeError(f"{file} has {schedule.size} nodes, but {n} are needed")
-    if is_in_doubt:
+    if is_ambiguous:
         warnings.warn(
             f"{file} does not say what its numbers are. They are taken as mixing weights, and each "
-            f"rank keeps the rest of 1. To confirm that, add a line '# weights'. {USE_THE_LINKS}.",
+            f"rank keeps the rest of 1. To confirm that, add a line '# weights'. {LINKS_HINT}.",
             stacklevel=2,
         )
     return schedule
@@ -134,16 +136,17 @@ def save(topology: Any, path: PathLike) -> None:
     """
     schedule, file = as_schedule(topology), Path(path).expanduser()
     suffix, stream = file.suffix.lower(), io.BytesIO()
-    if suffix not in (".json", ".npy", ".graphml", *_EDGE_LISTS, *_MATRICES):
+    if suffix not in (".json", ".npy", ".graphml", *_EDGE_LIST_SUFFIXES, *_MATRIX_DELIMITERS):
         raise ValueError(f"{file} must end in .json, .npy, .csv, .tsv, .txt, .edges or .graphml")
     if len(schedule) > 1 and suffix not in (".json", ".npy"):
         raise ValueError(f"only .json and .npy can hold a schedule of {len(schedule)} rounds")
-    if suffix in (".npy", *_MATRICES) and 2 * len(schedule) * schedule.size**2 > MOST_BYTES:
+    if suffix in (".npy", *_MATRIX_DELIMITERS) and 2 * len(schedule) * schedule.size**2 > MAX_BYTES:
         raise ValueError(f"the matrix of {schedule.size} nodes is too large: use .json or .edges")
     if suffix == ".json":
-        rounds = [_node_link(each, schedule.labels) for each in schedule]
-        whole = rounds[0] if len(rounds) == 1 else {"format": FORMAT_VERSION, "rounds": rounds}
-        stream.write(json.dumps(whole).replace("}, ", "},\n").encode() + b"\n")
+        rounds = [_as_node_link(each, schedule.labels) for each in schedule]
+        several = {"format": file_formats.JSON_VERSION, "rounds": rounds}
+        text = json.dumps(rounds[0] if len(rounds) == 1 else several)
+        stream.write(text.replace("}, ", "},\n").encode() + b"\n")
     elif suffix == ".npy":
         matrices = [each.matrix() for each in schedule]
         np.save(stream, matrices[0] if len(matrices) == 1 else np.stack(matrices))
@@ -151,81 +154,87 @@ def save(topology: Any, path: PathLike) -> None:
         graph = schedule.graph(0)
         nx.set_node_attributes(graph, dict(enumerate(schedule.labels or ())), "label")
         nx.write_graphml(graph, stream)
-    elif suffix in _EDGE_LISTS:
+    elif suffix in _EDGE_LIST_SUFFIXES:
         lines = [f"{u} {v} {weight!r}\n" for u, v, weight in sorted(schedule[0].edges())]
-        if len(lines) > MOST_LINES - 2:
+        if len(lines) > MAX_LINES - 2:
             raise ValueError(f"{file} would have too many lines for `load`: use .json")
         stream.write("".join(["# directed\n# sender receiver weight\n", *lines]).encode())
     else:
-        rows = (_MATRICES[suffix].join(map(repr, row)) for row in schedule.matrix().tolist())
+        rows = (
+            _MATRIX_DELIMITERS[suffix].join(map(repr, row)) for row in schedule.matrix().tolist()
+        )
         stream.write("\n".join([*rows, ""]).encode())
-    if stream.tell() > MOST_BYTES:
+    if stream.tell() > MAX_BYTES:
         raise ValueError(
-            f"{file} would be larger than the {MOST_BYTES // 10**6} MB that `load` reads"
+            f"{file} would be larger than the {MAX_BYTES // 10**6} MB that `load` reads"
         )
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(stream.getvalue())
 
 
-def _node_link(round: Round, labels: tuple[str, ...] | None) -> dict[str, Any]:
+def _as_node_link(round: Round, labels: tuple[str, ...] | None) -> dict[str, Any]:
+    """Return a round in networkx's node-link form, ready to be written as JSON."""
     edges = [{"source": u, "target": v, "weight": weight} for u, v, weight in round.edges()]
     nodes = [{"id": r} | ({"label": labels[r]} if labels else {}) for r in range(round.size)]
     return {"directed": True, "multigraph": False, "graph": {}, "nodes": nodes, "edges": edges}
 
 
 def _shortened(message: str) -> str:
-    """Messages quote cells and names, which can be megabytes long."""
-    half = _LONGEST_MESSAGE // 2
-    return message if len(message) <= _LONGEST_MESSAGE else f"{message[:half]}…{message[-half:]}"
+    """Cut the middle out of a long error message, which may quote megabytes of a file."""
+    half = _MAX_MESSAGE_LENGTH // 2
+    return message if len(message) <= _MAX_MESSAGE_LENGTH else f"{message[:half]}…{message[-half:]}"
 
 
-@lru_cache(maxsize=2)  # simulated ranks all read the same one
+@lru_cache(maxsize=2)  # Simulated ranks all read the same file.
 def _parse(
     data: bytes, name: str, rule: str | None, directed: bool | None
 ) -> tuple[Schedule, bool]:
-    """Return the schedule, and whether its weights might as well be delays or distances."""
-    graphs, has_unnamed_numbers = _read(data, Path(name).suffix.lower(), rule, directed)
+    """Return the schedule in a file's bytes, and whether the meaning of its numbers is ambiguous.
+
+    It is ambiguous if the numbers were taken as weights, but could also be delays or distances.
+    """
+    graphs, has_unnamed_numbers = _read_graphs(data, Path(name).suffix.lower(), rule, directed)
     if directed is False:
-        graphs = [each.both_ways(rule) for each in graphs]
+        graphs = [each.undirected(rule) for each in graphs]
     rounds = [mixing_round(each, rule, len(graphs) > 1) for each in graphs]
     labels = graphs[0].labels if graphs else ()
     has_names = any(label != str(rank) for rank, label in enumerate(labels))
     schedule = Schedule(rounds, name, labels if has_names else None)
-    return schedule, rule is None and has_unnamed_numbers and graphs[0].leaves_out_own_weights()
+    return schedule, rule is None and has_unnamed_numbers and graphs[0].omits_self_weights()
 
 
-def _read(
+def _read_graphs(
     data: bytes, suffix: str, rule: str | None, directed: bool | None
 ) -> tuple[list[FileGraph], bool]:
-    """Return the graph of each round, and whether the file leaves open what its numbers are."""
+    """Return the graph of each round, and True if the file does not say what its numbers are."""
     if not data:
         raise ValueError("it is empty, so it has no edges and no matrix")
     if data.startswith(np.lib.format.MAGIC_PREFIX):
-        return read_npy(data), False
-    text = _text_of(data).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
-    head = text.lstrip()[:_HEAD]
+        return file_formats.read_npy(data), False
+    text = _decode(data).rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+    head = text.lstrip()[:_HEAD_LENGTH]
     if head.startswith("<"):
-        return [read_graphml(text, rule)], False
+        return [file_formats.read_graphml(text, rule)], False
     if suffix == ".json" or head.startswith(("{", "[")):
-        return read_json(text, rule), False
-    # A table can have a title such as "graph [draft]", and any suffix.
+        return file_formats.read_json(text, rule), False
+    # A table may have any suffix, and a title such as "graph [draft]", so look for a second sign.
     if (_GML.match(head) and re.search(r"node\s*\[", head)) or (suffix == ".gml" and "[" in head):
-        return [read_gml(text, rule)], False
-    if (_DOT.match(head) and re.search("-[->]", text)) or (
-        suffix in (".dot", ".gv") and "{" in head
-    ):
-        return [read_dot(text, rule)], False
+        return [file_formats.read_gml(text, rule)], False
+    looks_like_dot = _DOT.match(head) and re.search("-[->]", text)
+    if looks_like_dot or (suffix in (".dot", ".gv") and "{" in head):
+        return [file_formats.read_dot(text, rule)], False
     if _MATRIX_MARKET.search(head[:1000]):
-        graph = read_matrix_market(text, rule)
+        graph = file_formats.read_matrix_market(text, rule)
     else:
-        graph = read_table(text, "edges" if suffix in _EDGE_LISTS else None, rule, directed)
+        graph = read_table(text, "edges" if suffix in _EDGE_LIST_SUFFIXES else None, rule, directed)
     return [graph], "weight" not in head.lower()
 
 
-def _text_of(data: bytes) -> str:
+def _decode(data: bytes) -> str:
+    """Return the text of a file in UTF-8, UTF-16, UTF-32 or a Western single-byte encoding."""
     from bs4 import UnicodeDammit
 
-    # A fixed list, because statistical detectors misread short tables that are valid UTF-8.
+    # The list is fixed, because statistical detectors misread short tables that are valid UTF-8.
     encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
     text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:

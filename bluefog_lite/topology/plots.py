@@ -1,4 +1,7 @@
-"""Pictures of topologies. They load matplotlib, and open no window."""
+"""Draws the pictures of `bluefog topology show` and `bluefog topology compare`.
+
+matplotlib is imported only when a picture is drawn. Pictures go to a file, and no window opens.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,15 +13,15 @@ import numpy as np
 from bluefog_lite.topology.analysis import error_after, rounds_to_error, traffic
 from bluefog_lite.topology.schedule import Schedule
 
-_FLOOR = 1e-12  # an exact zero has no place on a logarithmic axis
-_MOST_ARROWS = 600
-_MOST_CELLS = 256
-_MOST_LABELS = 64
-_LONGEST_LABEL = 16
+_MIN_ERROR = 1e-12  # A logarithmic axis cannot show an error of exactly 0.
+_MAX_ARROWS = 600
+_MAX_PIXELS = 256
+_MAX_LABELS = 64
+_MAX_LABEL_LENGTH = 16
 
 
 def plot_topology(schedule: Schedule, file: Path, dpi: int = 110) -> None:
-    """The graph, the matrix, and the error by round."""
+    """Save a picture of one topology: its graph, its matrix, and the error after each round."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.9), layout="constrained")
@@ -26,46 +29,42 @@ def plot_topology(schedule: Schedule, file: Path, dpi: int = 110) -> None:
     graph, matrix, errors = figure.subplots(1, 3)
     _draw_graph(graph, schedule)
     _draw_matrix(matrix, schedule)
-    rounds, left = _curve(schedule, _horizon(schedule))
-    errors.semilogy(rounds, left, ".-")
-    _label(errors, "round")
+    errors.semilogy(*_error_curve(schedule), ".-")
+    _label_error_axes(errors, "round")
     _save(figure, file, dpi)
 
 
 def plot_comparison(schedules: Mapping[str, Schedule], file: Path, dpi: int = 110) -> None:
-    """The error against rounds, and against the models that a rank has sent."""
+    """Save a picture of each topology's error, against the rounds and against the bytes sent."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     figure.suptitle(f"{next(iter(schedules.values())).size} ranks")
     by_rounds, by_bytes = figure.subplots(1, 2)
     for index, (name, schedule) in enumerate(schedules.items()):
-        rounds, left = _curve(schedule, _horizon(schedule))
+        rounds, errors = _error_curve(schedule)
         sent = np.cumsum([0, *(traffic(each, 1)[0].mean() for each in schedule)])
         models = rounds // len(schedule) * sent[-1] + sent[rounds % len(schedule)]
         style = ["-", "--", ":"][index // 10 % 3] + "o"
-        by_rounds.loglog(rounds[1:], left[1:], style, markersize=2, label=name)
-        by_bytes.loglog(models[1:], left[1:], style, markersize=2)
-    _label(by_rounds, "round")
-    _label(by_bytes, "bytes sent by a rank, in models")
+        by_rounds.loglog(rounds[1:], errors[1:], style, markersize=2, label=name)
+        by_bytes.loglog(models[1:], errors[1:], style, markersize=2)
+    _label_error_axes(by_rounds, "round")
+    _label_error_axes(by_bytes, "bytes sent by a rank, in models")
     figure.legend(loc="outside right center")
     _save(figure, file, dpi)
 
 
-def _horizon(schedule: Schedule) -> int:
-    rounds = rounds_to_error(schedule, 1e-9)
-    return 100 if math.isinf(rounds) else max(2, int(rounds))
-
-
-def _curve(schedule: Schedule, last: int) -> tuple[Any, list[float]]:
+def _error_curve(schedule: Schedule) -> tuple[Any, list[float]]:
+    """Return a sample of round numbers, until the error is negligible, and the error at each."""
+    needed = rounds_to_error(schedule, 1e-9)
+    last = 100 if math.isinf(needed) else max(2, int(needed))
     points = 60 if schedule.size <= 512 or len(schedule) == 1 else 12
-    rounds = np.unique(
-        np.r_[0, np.geomspace(1, last, points), np.linspace(1, last, points)].astype(int)
-    )
-    return rounds, [max(error_after(schedule, t), _FLOOR) for t in rounds.tolist()]
+    samples = np.r_[0, np.geomspace(1, last, points), np.linspace(1, last, points)]
+    rounds = np.unique(samples.astype(int))
+    return rounds, [max(error_after(schedule, t), _MIN_ERROR) for t in rounds.tolist()]
 
 
-def _label(axes: Any, label: str) -> None:
+def _label_error_axes(axes: Any, label: str) -> None:
     axes.set(xlabel=label, ylabel="error left, at worst")
     axes.grid(alpha=0.3)
     if axes.get_xscale() == "linear":
@@ -73,43 +72,44 @@ def _label(axes: Any, label: str) -> None:
 
 
 def _draw_graph(axes: Any, schedule: Schedule) -> None:
+    """Draw the ranks on a circle, and the links of the first four rounds in different colors."""
     size, shown = schedule.size, schedule[:4]
     angles = np.pi / 2 - 2 * np.pi * np.arange(size) / size
-    places = np.c_[np.cos(angles), np.sin(angles)]
-    labels = schedule.labels if size <= _MOST_LABELS else None
-    is_small, step = (
-        size <= (24 if labels else 32),  # labels leave less room for the circle
-        max(1, sum(len(each.arrays()[0]) for each in shown) // _MOST_ARROWS),
-    )
-    for turn, each in enumerate(shown):
+    positions = np.c_[np.cos(angles), np.sin(angles)]
+    labels = schedule.labels if size <= _MAX_LABELS else None
+    is_small = size <= (24 if labels else 32)  # Labels leave less room for the circle.
+    step = max(1, sum(len(each.arrays()[0]) for each in shown) // _MAX_ARROWS)
+    for t, each in enumerate(shown):
         links = {(u, v) for u, v, _ in each.edges() if u != v}
         for u, v in sorted(links)[::step]:
             if u < v or (v, u) not in links:
-                style = {"arrowstyle": "-" if (v, u) in links else "-|>", "color": f"C{turn}"}
-                style |= {"connectionstyle": f"arc3,rad={0.09 * turn}"}
+                style = {"arrowstyle": "-" if (v, u) in links else "-|>", "color": f"C{t}"}
+                style |= {"connectionstyle": f"arc3,rad={0.09 * t}"}
                 gaps = dict.fromkeys(("shrinkA", "shrinkB"), 8 * is_small)
-                axes.annotate("", places[v], places[u], arrowprops={**style, **gaps, "alpha": 0.7})
-        axes.plot([], [], color=f"C{turn}", label=f"round {turn}")
-    axes.scatter(*places.T, s=230 if is_small else 6, c="white", edgecolors="black", zorder=4)
+                axes.annotate(
+                    "", positions[v], positions[u], arrowprops={**style, **gaps, "alpha": 0.7}
+                )
+        axes.plot([], [], color=f"C{t}", label=f"round {t}")
+    axes.scatter(*positions.T, s=230 if is_small else 6, c="white", edgecolors="black", zorder=4)
     for rank in range(size) if is_small else ():
-        axes.text(*places[rank], rank, ha="center", va="center", fontsize=8, zorder=5)
+        axes.text(*positions[rank], rank, ha="center", va="center", fontsize=8, zorder=5)
     if labels:
-        _draw_labels(axes, labels, places, 11 if is_small else 4)
+        _draw_labels(axes, labels, positions, 11 if is_small else 4)
     if len(schedule) > 1:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     title = "links" if step == 1 else f"one in {step} links"
     title += f" of {len(shown)} of the {len(schedule)} rounds" * (len(shown) < len(schedule))
-    reach = 1.2 + 0.045 * min(max(map(len, labels)), _LONGEST_LABEL) if labels else 1.15
+    reach = 1.2 + 0.045 * min(max(map(len, labels)), _MAX_LABEL_LENGTH) if labels else 1.15
     axes.set(aspect="equal", title=title, xlim=(-reach, reach), ylim=(-reach, reach))
     axes.set_axis_off()
 
 
-def _draw_labels(axes: Any, labels: Sequence[str], places: Any, gap: float) -> None:
+def _draw_labels(axes: Any, labels: Sequence[str], positions: Any, gap: float) -> None:
     """Write each node's name along its radius, `gap` points outside the circle."""
-    for label, (x, y) in zip(labels, places, strict=True):
+    for label, (x, y) in zip(labels, positions, strict=True):
         is_left = x < -1e-9
         axes.annotate(
-            label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…",
+            label if len(label) <= _MAX_LABEL_LENGTH else label[: _MAX_LABEL_LENGTH - 1] + "…",
             (x, y),
             (gap * x, gap * y),
             textcoords="offset points",
@@ -123,12 +123,13 @@ def _draw_labels(axes: Any, labels: Sequence[str], places: Any, gap: float) -> N
 
 
 def _draw_matrix(axes: Any, schedule: Schedule) -> None:
+    """Draw the mean matrix of a period as a heat map. With many ranks, a pixel covers several."""
     size = schedule.size
-    cells = min(size, _MOST_CELLS)
-    image = np.zeros((cells, cells))
+    pixels = min(size, _MAX_PIXELS)
+    image = np.zeros((pixels, pixels))
     for senders, receivers, weights in (each.arrays() for each in schedule):
-        np.add.at(image, (receivers * cells // size, senders * cells // size), weights)
-    image *= cells / size / len(schedule)
+        np.add.at(image, (receivers * pixels // size, senders * pixels // size), weights)
+    image *= pixels / size / len(schedule)
     edges = (-0.5, size - 0.5, size - 0.5, -0.5)
     shown = axes.imshow(np.ma.masked_equal(image, 0), cmap="viridis_r", vmin=0, extent=edges)
     axes.figure.colorbar(shown, ax=axes, shrink=0.85)

@@ -1,7 +1,8 @@
-"""What every topology becomes: a `Schedule`, which is a cycle of sparse mixing `Round`s.
+"""`Round` and `Schedule`, the form to which every kind of topology is converted.
 
-A round is the matrix W of X ← WX, so W[i, j] is the weight that rank i gives rank j. A graph's
-edge u→v means that u sends to v: its weight is W[v, u].
+A `Round` is one step of gossip, X ← WX, where row i of X is the value on rank i. So W[i, j] is the
+weight that rank i gives to rank j. In a graph, the edge u→v means that u sends to v, and its weight
+is W[v, u]. A `Schedule` is a list of rounds that repeats forever.
 """
 
 from __future__ import annotations
@@ -16,17 +17,20 @@ import networkx as nx
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # networkx's classes are generic only in its type stubs.
     Graph: TypeAlias = nx.Graph[Any]
     DiGraph: TypeAlias = nx.DiGraph[Any]
 else:
     Graph, DiGraph = nx.Graph, nx.DiGraph
 
-Edge = tuple[int, int, float]  # sender, receiver, weight
+Edge = tuple[int, int, float]  # The sender, the receiver and the weight.
 
 
 class WrongSizeError(TypeError, ValueError):
-    """A TypeError, as Bluefog raised; and a ValueError, as anyone else would expect."""
+    """A topology has a different number of nodes than the job has ranks.
+
+    It is a TypeError because Bluefog raised one, and a ValueError because most callers expect one.
+    """
 
 
 class Round:
@@ -59,8 +63,10 @@ class Round:
         for end in (table["from"], table["to"]):
             if ((end < 0) | (end >= size)).any():
                 raise ValueError(f"an edge has an end outside the ranks 0 to {size - 1}")
-        for sender, receiver, weight in table[~np.isfinite(table["w"])][:1]:
+        if len(invalid := table[~np.isfinite(table["w"])]):
+            sender, receiver, weight = invalid[0]
             raise ValueError(f"the edge {sender}→{receiver} has weight {weight}; it must be finite")
+        # Sort the edges by receiver and then by sender, and add up the weights of repeated edges.
         cells, cell_of_edge = np.unique(table["to"] * size + table["from"], return_inverse=True)
         self.size = size
         self._receivers, self._senders = np.divmod(cells, size)
@@ -84,7 +90,7 @@ class Round:
         rank = _number_nodes(graph)
         edges = graph.to_directed(as_view=True).edges(data="weight", default=1.0)
         if weighted:
-            return cls(len(rank), ((rank[u], rank[v], _weight(u, v, w)) for u, v, w in edges))
+            return cls(len(rank), ((rank[u], rank[v], _as_weight(u, v, w)) for u, v, w in edges))
         sources = [{v} for v in range(len(rank))]
         for u, v, _ in edges:
             sources[rank[v]].add(rank[u])
@@ -161,6 +167,7 @@ class Round:
 
     @cached_property
     def _by_sender(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The senders and the receivers of the edges, sorted by sender."""
         order = np.argsort(self._senders, kind="stable")
         return self._senders[order], self._receivers[order]
 
@@ -281,7 +288,7 @@ class Schedule(Sequence[Round]):
 
     @cached_property
     def _fingerprint(self) -> str:
-        # Single precision, as ranks that compute weights themselves may differ in the last bit.
+        # Use single precision, because weights that each rank computes may differ in the last bit.
         digest = hashlib.blake2b(digest_size=6)
         for each in self:
             for part in (each._receivers, each._senders, each._weights.astype(np.float32)):
@@ -289,12 +296,33 @@ class Schedule(Sequence[Round]):
         return digest.hexdigest()
 
 
+def as_schedule(given: object) -> Schedule:
+    """Convert a schedule, a networkx graph or a matrix to a `Schedule`.
+
+    A graph's weights must sum to 1 at every receiver or at every sender. If a graph has no weights,
+    each rank takes the plain mean of itself and its in-neighbors.
+    """
+    if isinstance(given, Schedule):
+        return given
+    if isinstance(given, nx.Graph):
+        is_weighted = any(weight != 1 for _, _, weight in given.edges(data="weight", default=1))
+        round = Round.from_graph(given, is_weighted)
+        *ends, weights = round.arrays()
+        if not any(np.allclose(np.bincount(end, weights, round.size), 1) for end in ends):
+            raise ValueError("this graph's weights do not sum to 1: give topology.weighted(graph)")
+        return Schedule([round])
+    if isinstance(given, str):
+        raise TypeError(f"make a schedule of the name first: topology.build({given!r}, n)")
+    return Schedule([given])  # type: ignore[list-item]
+
+
 def fingerprint(schedule: Schedule) -> str:
-    """A short text that is the same for schedules with the same edges and weights."""
+    """Return a short hash of the edges and weights, with which ranks compare their schedules."""
     return schedule._fingerprint
 
 
 def weighted_graph(size: int, edges: Iterable[Edge]) -> DiGraph:
+    """Return a networkx graph with the nodes 0 to `size` − 1 and these weighted edges."""
     graph: DiGraph = nx.DiGraph()
     graph.add_nodes_from(range(size))
     graph.add_weighted_edges_from(edges)
@@ -308,7 +336,7 @@ def _as_round(source: Round | Graph | ArrayLike) -> Round:
 
 
 def _number_nodes(graph: Graph) -> dict[Any, int]:
-    """Nodes become ranks in sorted order, or in the graph's order if they do not sort."""
+    """Return each node's rank: in sorted order, or in the graph's order if nodes do not sort."""
     try:
         nodes = sorted(graph)
     except TypeError:
@@ -316,7 +344,7 @@ def _number_nodes(graph: Graph) -> dict[Any, int]:
     return {node: rank for rank, node in enumerate(nodes)}
 
 
-def _weight(sender: object, receiver: object, weight: Any) -> float:
+def _as_weight(sender: object, receiver: object, weight: Any) -> float:
     try:
         return float(weight)
     except (TypeError, ValueError):

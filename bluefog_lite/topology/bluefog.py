@@ -1,15 +1,19 @@
-"""Bluefog's graph builders and queries.
+"""The topology functions of the original Bluefog, under their original names.
 
-Builders return a weighted `networkx.DiGraph` with self loops. The edge u→v means that u sends
-to v, and its weight is what v gives u.
+There are three kinds: builders of fixed graphs, queries on a graph, and iterators that give a
+rank's peers in each round. A builder returns a weighted `networkx.DiGraph` with self-loops. The
+edge u→v means that u sends to v, and its weight is the weight that v gives to u.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bluefog_lite.topology import families
-from bluefog_lite.topology.families import whole_number
+from bluefog_lite.topology.families import powers_below, whole_number
 from bluefog_lite.topology.schedule import DiGraph, Graph, Round, weighted_graph
+
+Peers = Iterator[tuple[list[int], list[int]]]  # For each round, whom to send to and receive from.
 
 
 def ExponentialTwoGraph(size: int) -> DiGraph:
@@ -70,7 +74,7 @@ def SymmetricExponentialGraph(size: int, base: int = 4) -> DiGraph:
         (0.2, {1: 0.2, 4: 0.2, 8: 0.2, 11: 0.2})
     """
     size, base = whole_number("size", size, 1), whole_number("base", base, 2)
-    distances = families.powers_below(size // 2 + 1, base)
+    distances = powers_below(size // 2 + 1, base)
     return weighted_graph(size, families.circulant(size, distances + [-d for d in distances]))
 
 
@@ -248,6 +252,164 @@ def IsRegularGraph(topo: Graph) -> bool:
 
 
 def _split_self_loop(adjacency: Mapping[int, Any], rank: int) -> tuple[float, dict[int, float]]:
+    """Return the weight of a rank's self-loop, and the weights of its other edges by peer."""
     edges = adjacency[whole_number("rank", rank, 0, len(adjacency) - 1)]
     weights = {int(peer): float(edges[peer].get("weight", 1.0)) for peer in sorted(edges)}
     return weights.pop(rank, 0.0), weights
+
+
+def GetDynamicOnePeerSendRecvRanks(topo: Graph, self_rank: int) -> Peers:
+    """Return an iterator over a rank's peers when each rank sends to one out-neighbor per round.
+
+    Each rank cycles through its out-neighbors, starting with the nearest one above it and wrapping
+    around. Depending on the graph, a rank may receive from several ranks in a round, or from none.
+
+    Args:
+        topo: A networkx graph whose nodes are the ranks.
+        self_rank: The rank whose peers to generate.
+
+    Returns:
+        An endless iterator that gives a pair of lists, ``(send_ranks, recv_ranks)``, for each
+        round.
+
+    Example:
+        >>> peers = bf.GetDynamicOnePeerSendRecvRanks(bf.ExponentialTwoGraph(8), 0)
+        >>> [next(peers) for _ in range(4)]
+        [([1], [7]), ([2], [6]), ([4], [4]), ([1], [7])]
+    """
+    size = len(topo)
+    me = whole_number("self_rank", self_rank, 0, size - 1)
+
+    def out_neighbors(rank: int) -> list[int]:
+        """Return the ranks that `rank` sends to, in the order in which it cycles through them."""
+        return sorted(set(topo.adj[rank]) - {rank}, key=lambda peer: (peer - rank) % size)
+
+    own_cycle = out_neighbors(me)
+    in_neighbors = sorted(set(getattr(topo, "pred", topo.adj)[me]) - {me})
+    cycles = {peer: out_neighbors(peer) for peer in in_neighbors}
+    return (
+        (
+            [own_cycle[t % len(own_cycle)]] if own_cycle else [],
+            [peer for peer, cycle in cycles.items() if cycle[t % len(cycle)] == me],
+        )
+        for t in itertools.count()
+    )
+
+
+def GetExp2DynamicSendRecvMachineRanks(
+    world_size: int, local_size: int, self_rank: int, local_rank: int
+) -> Peers:
+    """Return an iterator over a machine's peers in the one-peer exponential graph of machines.
+
+    In each round, machine m sends to machine m + d and receives from machine m − d, modulo the
+    number of machines. The distance d cycles through the powers of two below that number.
+
+    Args:
+        world_size: The number of ranks, which is a multiple of ``local_size``.
+        local_size: The number of consecutive ranks on each machine.
+        self_rank: A rank on the machine whose peers to generate.
+        local_rank: The index of that rank on its machine. It does not affect the result.
+
+    Returns:
+        An endless iterator that gives a pair of lists, ``(send_machines, recv_machines)``, for
+        each round. The lists hold machine ranks, and are empty if there is only one machine.
+
+    Example:
+        >>> peers = bf.GetExp2DynamicSendRecvMachineRanks(
+        ...     world_size=8, local_size=2, self_rank=0, local_rank=0
+        ... )
+        >>> [next(peers) for _ in range(3)]
+        [([1], [3]), ([2], [2]), ([1], [3])]
+    """
+    machines = _count_machines(world_size, local_size, self_rank, min_local_size=1)
+    whole_number("local_rank", local_rank, 0, local_size - 1)
+    machine = self_rank // local_size
+    if machines == 1:
+        return (([], []) for _ in itertools.count())
+    return (
+        ([(machine + distance) % machines], [(machine - distance) % machines])
+        for distance in itertools.cycle(powers_below(machines, 2))
+    )
+
+
+def GetInnerOuterRingDynamicSendRecvRanks(
+    world_size: int, local_size: int, self_rank: int
+) -> Peers:
+    """Return an iterator over a rank's peers on rings within and between machines.
+
+    In round t, the rank with the local rank ``t % local_size`` sends to the same local rank on the
+    next machine. The other ranks of each machine form a directed ring without that rank.
+
+    Args:
+        world_size: The number of ranks, which is a multiple of ``local_size``.
+        local_size: The number of consecutive ranks on each machine, which is at least 3.
+        self_rank: The rank whose peers to generate.
+
+    Returns:
+        An endless iterator that gives a pair of lists, ``(send_ranks, recv_ranks)``, for each
+        round. Each list holds one rank.
+
+    Example:
+        >>> peers = bf.GetInnerOuterRingDynamicSendRecvRanks(12, local_size=4, self_rank=0)
+        >>> [next(peers) for _ in range(4)]
+        [([4], [8]), ([2], [3]), ([1], [3]), ([1], [2])]
+    """
+    machines = _count_machines(world_size, local_size, self_rank, min_local_size=3)
+    return _inner_outer(machines, local_size, self_rank, outer=[1], inner=[1])
+
+
+def GetInnerOuterExpo2DynamicSendRecvRanks(
+    world_size: int, local_size: int, self_rank: int
+) -> Peers:
+    """Return an iterator over a rank's peers on exponential graphs within and between machines.
+
+    In round t, the rank with the local rank ``t % local_size`` sends to the same local rank on
+    another machine. The other ranks of each machine send to each other, skipping that rank. The
+    distance between machines and the distance within a machine both cycle through the powers of
+    two.
+
+    Args:
+        world_size: The number of ranks, which is a multiple of ``local_size``.
+        local_size: The number of consecutive ranks on each machine, which is at least 3.
+        self_rank: The rank whose peers to generate.
+
+    Returns:
+        An endless iterator that gives a pair of lists, ``(send_ranks, recv_ranks)``, for each
+        round. Each list holds one rank.
+
+    Example:
+        >>> peers = bf.GetInnerOuterExpo2DynamicSendRecvRanks(16, local_size=4, self_rank=1)
+        >>> [next(peers) for _ in range(4)]
+        [([2], [3]), ([9], [9]), ([3], [0]), ([0], [2])]
+    """
+    machines = _count_machines(world_size, local_size, self_rank, min_local_size=3)
+    outer, inner = powers_below(machines, 2) or [1], powers_below(local_size - 1, 2)
+    return _inner_outer(machines, local_size, self_rank, outer, inner)
+
+
+def _inner_outer(
+    machines: int, local_size: int, rank: int, outer: list[int], inner: list[int]
+) -> Peers:
+    """Return a rank's peers, given the distances between machines (`outer`) and within one."""
+    machine, local = divmod(rank, local_size)
+
+    def peer(t: int, direction: int) -> int:
+        outside = t % local_size  # In round t, this local rank talks to another machine.
+        if local == outside:
+            return (machine + direction * outer[t % len(outer)]) % machines * local_size + local
+        distance = inner[t % len(inner)]
+        if distance >= direction * (outside - local) % local_size:
+            distance += 1  # Skip the rank that talks to another machine.
+        return machine * local_size + (local + direction * distance) % local_size
+
+    return (([peer(t, +1)], [peer(t, -1)]) for t in itertools.count())
+
+
+def _count_machines(world_size: int, local_size: int, rank: int, min_local_size: int) -> int:
+    """Check the arguments that the iterators share, and return the number of machines."""
+    world_size = whole_number("world_size", world_size, 1)
+    local_size = whole_number("local_size", local_size, min_local_size)
+    whole_number("self_rank", rank, 0, world_size - 1)
+    if world_size % local_size:
+        raise ValueError(f"world_size {world_size} must be a multiple of local_size {local_size}")
+    return world_size // local_size
