@@ -1,4 +1,4 @@
-"""The exceptions that every layer may raise."""
+"""The public exceptions of the library. Every layer may raise them, so they import nothing."""
 
 from collections.abc import Iterable
 
@@ -42,6 +42,8 @@ class MismatchError(BluefogError, ValueError):
 
 
 class _RanksError(BluefogError):
+    """An error that names the ranks that caused it."""
+
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)

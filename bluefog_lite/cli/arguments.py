@@ -47,7 +47,7 @@ def seconds(text: str) -> float:
 
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that a tool passes on to `bf.init`."""
-    group = parser.add_argument_group("joining", "as the arguments of bf.init")
+    group = parser.add_argument_group("joining the job", "these flags are passed to bf.init")
     group.add_argument("--backend", choices=backend_names(), default="auto")
     group.add_argument("--transport", choices=["auto", "tcp", "ibverbs"], default="auto")
     group.add_argument("--interface", metavar="NIC")

@@ -25,7 +25,7 @@ from bluefog_lite.cli.launch.supervisor import supervise
 from bluefog_lite.runtime.backends import NETWORK_BACKENDS, backend_names
 
 # If another launcher has started `bfrun`, these variables describe `bfrun`, and not its ranks.
-_LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_MEETING"}
+_LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_STORE_URL"}
 _LAUNCHER_VARIABLES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
 
 
@@ -125,7 +125,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) ->
         store_url = _serve_store(hosts, environment.get("BLUEFOG_INTERFACE", ""), cleanup)
     else:
         store_url = "file://" + quote(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")))
-    environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_MEETING": store_url}
+    environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_STORE_URL": store_url}
     specs: list[ProcessSpec] = []
     for host, slots in (hosts or {"localhost": arguments.num_proc}).items():
         for _ in range(slots):

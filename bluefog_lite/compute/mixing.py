@@ -31,9 +31,9 @@ KERNEL_TYPES = {
 }
 _KERNEL_RAW_BYTES = 4
 BYPASS_CACHE_FROM = 8 << 20  # A result this large would only push its inputs out of the cache.
-_TUNE_FROM = 256 << 10
-_SMALL_COPY = 256 << 10
-_TORCH_PIECE = 16 << 20  # This limits the size of the temporary tensors in `mix_with_torch`.
+_MIN_TUNED_BYTES = 256 << 10
+_SMALL_COPY_BYTES = 256 << 10
+_TORCH_PIECE_BYTES = 16 << 20  # This limits the temporary tensors of `mix_with_torch`.
 
 Factors = tuple[tuple[float, ...], float]  # A weight for each input, and a divisor for the sum.
 
@@ -99,13 +99,13 @@ class Mixer:
             threads = self.threads()
             _kernel.mix(out, inputs, factors[0], factors[1], kernel_type, threads, bypass_cache)
             return
-        for start in range(0, len(out), _TORCH_PIECE):
-            piece = slice(start, start + _TORCH_PIECE)
+        for start in range(0, len(out), _TORCH_PIECE_BYTES):
+            piece = slice(start, start + _TORCH_PIECE_BYTES)
             mix_with_torch(out[piece], [view[piece] for view in inputs], factors, dtype)
 
     def copy(self, out: memoryview, source: memoryview) -> None:
         """Copy `source` to `out` in the fastest way for their size."""
-        if len(out) < _SMALL_COPY:
+        if len(out) < _SMALL_COPY_BYTES:
             out[:] = source
         elif NATIVE:
             bypass_cache = len(out) >= BYPASS_CACHE_FROM
@@ -157,14 +157,14 @@ class CacheBypassTuner:
 
     def bypass_cache(self, nbytes: int) -> bool:
         """Return whether the next result of this size should be written past the cache."""
-        if _TUNE_FROM <= nbytes < BYPASS_CACHE_FROM:
+        if _MIN_TUNED_BYTES <= nbytes < BYPASS_CACHE_FROM:
             is_trial = self._calls_left <= self._TRIAL
             return not self._bypass if is_trial else self._bypass
         return nbytes >= BYPASS_CACHE_FROM
 
     def record(self, nbytes: int, seconds: float) -> None:
         """Record how long a call took that followed the advice of `bypass_cache`."""
-        if not _TUNE_FROM <= nbytes < BYPASS_CACHE_FROM:
+        if not _MIN_TUNED_BYTES <= nbytes < BYPASS_CACHE_FROM:
             return
         self._calls_left -= 1
         if self._calls_left < 2:

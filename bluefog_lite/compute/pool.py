@@ -108,7 +108,7 @@ class Pool:
         with self._lock:
             self._returned.extend(self._held_by_children)
             self._held_by_children.clear()
-            self._sort_returned()
+            self._recycle_returned()
             limit = time.monotonic() - idle_seconds
             for size, blocks in list(self._idle.items()):
                 blocks[:] = [block for block in blocks if block.idle_since > limit]
@@ -120,7 +120,7 @@ class Pool:
         self._closed = True
         self.trim(0)
 
-    def _give_back(self, block: "_Block") -> None:
+    def _release(self, block: "_Block") -> None:
         """Take back a block whose lease has died. The garbage collector may call this anywhere."""
         block.in_use = False
         del self._lent[block.address]
@@ -140,7 +140,7 @@ class Pool:
         """
         if rejected is not None:
             self._returned.append(rejected)
-        self._sort_returned()
+        self._recycle_returned()
         if idle := self._idle.get(size):
             return idle.pop()
         idle = [block for blocks in self._idle.values() for block in blocks]
@@ -158,7 +158,7 @@ class Pool:
         idle.clear()  # Free the dropped blocks before the new one is allocated.
         return _Block(size, nbytes, self.file)
 
-    def _sort_returned(self) -> None:
+    def _recycle_returned(self) -> None:
         """Make the returned blocks idle, except those that a forked child may still read."""
         while self._returned:
             block = self._returned.popleft()
@@ -187,7 +187,7 @@ class _Lease(np.ndarray[Any, Any]):
     pool: Pool
 
     def __del__(self) -> None:
-        self.pool._give_back(self.block)
+        self.pool._release(self.block)
 
 
 def _map(size: int, protection: int, flags: int, fd: int, offset: int, at: int = 0) -> int:

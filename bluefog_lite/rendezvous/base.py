@@ -10,7 +10,7 @@ PeerInfo = dict[str, Any]  # What a rank tells all others when it joins. It is s
 T = TypeVar("T")
 
 NO_ANSWER = "it does not answer, so its server has stopped or another program has the port"
-_SHORTEST_WAIT = 2.0  # Even after the deadline, a call gets this many seconds to clean up.
+_MIN_WAIT_SECONDS = 2.0  # Even after the deadline, a call gets this many seconds to clean up.
 
 
 class Rendezvous(Protocol):
@@ -109,7 +109,7 @@ class StoreWithDeadline:
     def _wait_for_last_call(self) -> None:
         """Wait for the thread of the latest call, or raise ConnectionError at the deadline."""
         if self._thread is not None:
-            seconds = max(self.deadline, self._started_at + _SHORTEST_WAIT) - time.monotonic()
+            seconds = max(self.deadline, self._started_at + _MIN_WAIT_SECONDS) - time.monotonic()
             self._thread.join(min(seconds, threading.TIMEOUT_MAX))
             if self._thread.is_alive():
                 raise ConnectionError(NO_ANSWER)

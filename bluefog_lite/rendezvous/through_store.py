@@ -29,10 +29,11 @@ from bluefog_lite.rendezvous.base import PeerInfo, Store, StoreWithDeadline
 logger = logging.getLogger(__name__)
 
 _ANSWER_KEY = "answer"
-_LONGEST_PAUSE = 0.2
+_MAX_POLL_SECONDS = 0.2
 _STALE_SECONDS = 3.0  # A process counts as dead if its entry has not changed for this long.
 _LINGER_SECONDS = 3.0
 
+# The field names must not change, or ranks of different releases could not compare their versions.
 _Entry = dict[str, Any]  # "rank", "size", "card" (the peer info) and "beat" (the counter).
 _Answer = dict[str, Any]  # "for" (the keys), and "cards" or else "error" and perhaps "missing".
 
@@ -109,11 +110,9 @@ class _Round:
         while True:
             waited = time.monotonic() - start
             # After a while the other ranks read the entries too, in case rank 0 is missing.
-            reads_entries = self._is_leader or waited > min(
-                _STALE_SECONDS, timeout - _STALE_SECONDS
-            )
+            is_late = waited > min(_STALE_SECONDS, timeout - _STALE_SECONDS)
             try:
-                if answer := self._poll(reads_entries):
+                if answer := self._poll(reads_entries=self._is_leader or is_late):
                     return answer
                 self._connection_problem = ""
             except ConnectionError as error:
@@ -124,7 +123,7 @@ class _Round:
             if waited > WARN_AFTER and not has_warned:
                 has_warned = True
                 logger.warning("bf.init: %s", self._timeout_answer(waited)["error"])
-            time.sleep(min(0.005 + waited / 16, _LONGEST_PAUSE))
+            time.sleep(min(0.005 + waited / 16, _MAX_POLL_SECONDS))
 
     def _poll(self, reads_entries: bool) -> _Answer | None:
         """Send one heartbeat, and return the answer if there is one by now."""
@@ -165,7 +164,7 @@ class _Round:
         if _find_conflict(live):
             # A process may have just died and been replaced, so check that both stay alive.
             self._conflict_since = self._conflict_since or time.monotonic()
-            return self._conflict_answer(since=self._conflict_since + 2 * _LONGEST_PAUSE)
+            return self._conflict_answer(since=self._conflict_since + 2 * _MAX_POLL_SECONDS)
         self._conflict_since = None
         if len(live) < self._size or not self._is_leader:
             self._complete_since = None
@@ -214,7 +213,7 @@ class _Round:
                 still_waiting = recipients.intersection(self._entries) - {self._key}
                 if len(recipients) >= expected and not still_waiting:
                     return
-                time.sleep(_LONGEST_PAUSE / 10)
+                time.sleep(_MAX_POLL_SECONDS / 10)
 
 
 def _find_conflict(live: dict[str, _Entry]) -> str | None:

@@ -38,9 +38,8 @@ def set_state(state: State) -> None:
 
 def _seed_all(seed: int, rank: int) -> None:
     """Seed all generators, so that each rank and each generator gets an independent stream."""
-    for_torch, for_numpy, for_python = (
-        np.random.SeedSequence([seed, rank]).generate_state(3).tolist()
-    )
+    seeds = np.random.SeedSequence([seed, rank]).generate_state(3)
+    for_torch, for_numpy, for_python = seeds.tolist()
     torch.default_generator.manual_seed(for_torch)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.manual_seed(for_torch)

@@ -191,16 +191,20 @@ def _choose_port(
     active = [port for port in ports if port.is_active]
     if not active:
         found = ", ".join(f"{port.name} is {port.state}" for port in ports)
-        lack = found or f"there is no InfiniBand or RoCE device{f' on {wanted}' if wanted else ''}"
+        reason = (
+            found or f"there is no InfiniBand or RoCE device{f' on {wanted}' if wanted else ''}"
+        )
         if transport == "ibverbs":
-            _fail(f'transport="ibverbs" needs an active port, but {lack}. See `ibv_devinfo`')
-        return None, f"TCP, as {lack}"
+            _fail(f'transport="ibverbs" needs an active port, but {reason}. See `ibv_devinfo`')
+        return None, f"TCP, as {reason}"
     first = active[0]
     if backend == "gloo" and not gloo_has_ibverbs():
-        lack = "this build of torch has no ibverbs in gloo"
+        reason = "this build of torch has no ibverbs in gloo"
         if transport == "ibverbs":
-            _fail(f'{first.name} is active, but {lack}. Use backend="mpi", or build torch with it')
-        return None, f"TCP, as {lack}"
+            _fail(
+                f'{first.name} is active, but {reason}. Use backend="mpi", or build torch with it'
+            )
+        return None, f"TCP, as {reason}"
     used = [first] if backend == "gloo" else active  # gloo can use only one device.
     names = " and ".join(f"{port.kind} on {port.name}" for port in used)
     return first, f"{names}, which {'is' if len(used) == 1 else 'are'} active"

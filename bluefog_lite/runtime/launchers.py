@@ -24,12 +24,7 @@ _TORCHRUN = ("RANK", "WORLD_SIZE")
 _MPICH = ("PMI_RANK", "PMI_SIZE")
 _OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _SRUN = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")  # A batch script itself has no step.
-_LAUNCHERS = (
-    _TORCHRUN,
-    _MPICH,
-    _OPEN_MPI,
-    _SRUN,
-)  # If launchers are nested, the inner comes first.
+_LAUNCHERS = (_TORCHRUN, _MPICH, _OPEN_MPI, _SRUN)  # Of nested launchers, the inner comes first.
 # Other launchers give the rank in one of these variables, but do not give the size.
 _RANK_ONLY = ("PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK")
 
@@ -40,9 +35,9 @@ class Launch:
 
     Attributes:
         rank, size: This process's rank, and the number of ranks in the job.
-        why: What this was concluded from, as a phrase for logs and error messages.
+        why: How the launcher was recognized, as a phrase for logs and error messages.
         has_mpi: Whether the ranks can find each other through MPI.
-        make_store: Opens the store through which the ranks can find each other, if there is one.
+        make_store: A function that opens the rendezvous store, or None if there is no store.
         run_id: The default for the `run_id` of `init`.
         store_host: The host of that store. The route to it shows which interface to use.
         store_url: The URL of a store that can outlive any rank, which continue mode needs.
@@ -162,7 +157,7 @@ def _from_variables() -> Launch:
         _use_master_store(launch, "", 29500, is_host=launch.rank == 0 and not is_served)
         # The restart count differs between nodes, so it cannot serve as a run_id.
         return launch
-    if mpi and (url := settings.text("BLUEFOG_MEETING")):  # bfrun sets the same variables as MPI.
+    if mpi and (url := settings.text("BLUEFOG_STORE_URL")):  # bfrun also sets MPI's variables.
         launch = Launch(*mpi, "bfrun has started it without MPI", store_url=url)
         launch.make_store = lambda: open_store(url)
         launch.store_host = urlsplit(url).hostname
@@ -180,7 +175,7 @@ def _from_variables() -> Launch:
     if mpi:
         return Launch(*mpi, "an MPI launcher's variables are set", has_mpi=True)
     if torchrun:
-        raise BluefogError("RANK and WORLD_SIZE are set, but not MASTER_ADDR: where do ranks meet?")
+        raise BluefogError("RANK and WORLD_SIZE are set, but not MASTER_ADDR, rank 0's host.")
     return Launch(0, 1, "no launcher has started others")
 
 

@@ -61,15 +61,15 @@ class Transport(ABC):
             host the number is small, so that the pieces stay in the cache. Between hosts it is
             raised, so that the network stays busy while the request for the next piece travels.
         backlogged: The peers with frames that are waiting for room in a shared-memory ring.
-        alarm: What a background thread of the transport calls when `poll` has work to do. The
-            router points it at the `wake` of the transport in which the engine sleeps.
+        notify: The function that a background thread calls when `poll` has work to do. The router
+            sets it to the `wake` method of the transport in which the engine sleeps.
     """
 
     pieces_under_way = 4
 
     def __init__(self) -> None:
         self.backlogged: set[int] = set()
-        self.alarm: Callback = self.wake
+        self.notify: Callback = self.wake
         self._doorbell = Doorbell()
 
     @abstractmethod

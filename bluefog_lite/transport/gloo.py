@@ -169,12 +169,12 @@ class GlooTransport(BulkTransport):
     def report_arrival(self, peer: int, frame: bytes | None) -> None:
         """Queue a frame for `poll` to return. None says that the peer has disconnected."""
         self._events.append((peer, frame))
-        self.alarm()
+        self.notify()
 
     def run_in_poll(self, callback: Callback) -> None:
         """Queue a callback, which the next `poll` runs on the engine's thread."""
         self._events.append(callback)
-        self.alarm()
+        self.notify()
 
     def report_failed_transfer(self, peer: int) -> None:
         """Report the peer as lost, unless a reader will do that after the peer's last frames."""
@@ -192,15 +192,13 @@ class GlooTransport(BulkTransport):
         return [*self._writers.copy().values(), *self._readers.copy().values()]
 
     def _count_half_connected(self) -> int:
-        """Count the channels whose socket gloo has yet to open. gloo may abort if it cannot."""
+        """Count the channels for which gloo must still open a socket. It may abort if it cannot."""
         return sum(end.connection is not None and end.group is None for end in self._ends())
 
     def _accept_connections(self) -> None:
         poller = select.poll()
         poller.register(self._listener, select.POLLIN)
-        while (
-            poller.poll()[0][1] == select.POLLIN
-        ):  # Any other event means that `close` was called.
+        while poller.poll()[0][1] == select.POLLIN:  # Any other event comes from `close`.
             try:
                 self.wait_for_descriptors()
                 connection, _ = self._listener.accept()
@@ -377,7 +375,7 @@ class _Writer(_ChannelEnd):
             self._sends.append(self.group.send([tensor], _READER, _FRAME_TAG))
         except RuntimeError:
             self._transport.report_failed_transfer(self._peer)
-        if len(self._sends) >= _SENDS_PER_BATCH:  # Frames have no callback, so batches will do.
+        if len(self._sends) >= _SENDS_PER_BATCH:  # Frames have no callback, so wait in batches.
             self._pending.put((self._sends, None, None))
             self._sends = []
 
@@ -419,9 +417,7 @@ class _Reader(_ChannelEnd):
             try:
                 if is_open:
                     posted.append((self.group.recv([inbox], _WRITER, _FRAME_TAG), inbox, view))
-            except (
-                RuntimeError
-            ):  # The group has closed, but earlier receives may still hold frames.
+            except RuntimeError:  # The group has closed, but earlier receives may hold frames.
                 is_open = False
 
 
@@ -445,7 +441,7 @@ def new_group(
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._threads = [device], 1
-    options._timeout = timedelta(days=3650)  # A timeout closes the group, so the engine keeps time.
+    options._timeout = timedelta(days=3650)  # The engine has its own timeouts.
     store = _ExchangeStore(exchange)
     return gloo(store, rank, size, options)
 

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _FRAME_TAG = 0  # Bulk streams use the higher tags.
 _SPIN_SECONDS = 1e-3
-_LONGEST_SLEEP = 25e-3
-_LONGEST_BUSY_SLEEP = 0.5e-3  # Short, because MPI moves no bytes between polls.
+_MAX_SLEEP_SECONDS = 25e-3
+_MAX_BUSY_SLEEP_SECONDS = 0.5e-3  # Short, because MPI moves no bytes between polls.
 
 
 class _RequestQueues:
@@ -106,7 +106,7 @@ class MpiTransport(BulkTransport):
         """Poll nonstop at first and then less and less often, as MPI cannot wake a thread."""
         if idle < _SPIN_SECONDS:
             return 0.0
-        return min(idle / 16, _LONGEST_BUSY_SLEEP if self.is_busy() else _LONGEST_SLEEP)
+        return min(idle / 16, _MAX_BUSY_SLEEP_SECONDS if self.is_busy() else _MAX_SLEEP_SECONDS)
 
     def close(self) -> None:
         self._comm.Free()

@@ -22,7 +22,7 @@ struct ring {
     _Alignas(128) _Atomic uint64_t written; /* The position after the newest frame. */
     _Alignas(128) _Atomic uint64_t read;    /* The position of the oldest frame. */
     _Alignas(128) _Atomic uint64_t reader_asleep;
-    _Alignas(128) uint64_t read_as_last_seen; /* The writer's cached copy of `read`. */
+    _Alignas(128) uint64_t cached_read; /* The writer's cached copy of `read`. */
     _Alignas(128) char data[CAPACITY];
 };
 _Static_assert(ATOMIC_LLONG_LOCK_FREE == 2, "a lock would not be shared between processes");
@@ -97,22 +97,22 @@ static inline void pass_frame(struct ring *ring, uint64_t next) {
 }
 
 /* Returns how many bytes to skip at the end of `data`, which is 0 if the frame fits there. */
-static inline uint64_t skipped_for(struct ring *ring, uint64_t length) {
+static inline uint64_t padding_for(struct ring *ring, uint64_t length) {
     uint64_t to_end = CAPACITY - ring->written / LINE * LINE % CAPACITY;
     return footprint(length) > to_end ? to_end : 0;
 }
 
 static inline int has_room(struct ring *ring, uint64_t length) {
-    uint64_t end = ring->written + skipped_for(ring, length) + footprint(length);
-    if (end - ring->read_as_last_seen > CAPACITY) ring->read_as_last_seen = ring->read;
-    return length < CAPACITY / 2 && end - ring->read_as_last_seen <= CAPACITY;
+    uint64_t end = ring->written + padding_for(ring, length) + footprint(length);
+    if (end - ring->cached_read > CAPACITY) ring->cached_read = ring->read;
+    return length < CAPACITY / 2 && end - ring->cached_read <= CAPACITY;
 }
 
 /* Appends a frame, after `has_room` has allowed it. Returns whether the reader must be woken. */
 static inline int push_frame(struct ring *ring, const char *head, size_t head_length,
                              const char *body, size_t body_length) {
     uint64_t length = head_length + body_length, wrap = WRAP;
-    uint64_t position = ring->written / LINE * LINE, skipped = skipped_for(ring, length);
+    uint64_t position = ring->written / LINE * LINE, skipped = padding_for(ring, length);
     if (skipped) memcpy(ring->data + position % CAPACITY, &wrap, sizeof wrap);
     char *at = ring->data + (position + skipped) % CAPACITY;
     memcpy(at, &length, sizeof length);

@@ -27,7 +27,7 @@ class Router:
         self._local_peers = local_peers
         self._transports = [transport for transport in (local, remote) if transport is not None]
         if remote is not None:
-            remote.alarm = self._transports[0].wake
+            remote.notify = self._transports[0].wake
 
     def transport(self, peer: int) -> Transport:
         """Return the transport that reaches `peer`."""
@@ -61,7 +61,7 @@ class Router:
         """Block for at most `seconds`, and no longer than any transport can go without a poll.
 
         A thread can block in only one transport, so it blocks in the first. The remote transport
-        wakes the first through its `alarm`, or else limits the sleep through its `patience`.
+        wakes the first by calling `notify`, or else limits the sleep with its `patience` method.
         """
         for transport in self._transports:
             patience = transport.patience(idle)

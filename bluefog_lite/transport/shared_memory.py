@@ -41,7 +41,7 @@ _RING_FULL, _WAKE_READER = 0, 2  # Results of `_ring.push`.
 _DESCRIPTORS_TO_CONNECT = 4  # The socket, the pool's file, the ring's file, and mmap's copy of it.
 _PRUNE_BYTES = 512 << 20
 _MAX_MAPPINGS = 8192
-_LONGEST_SPIN = 100e-6  # Short, because a spin does not notice `wake` or a new connection.
+_MAX_SPIN_SECONDS = 100e-6  # Short, because a spin does not notice `wake` or a new connection.
 
 
 class SharedMemoryTransport(Transport):
@@ -115,7 +115,7 @@ class SharedMemoryTransport(Transport):
             self._descriptors.check()
         for peer in list(self.backlogged):
             self._flush(peer)
-        if not self._read_rings():  # The sockets cost a system call, so they wait for a quiet poll.
+        if not self._read_rings():  # Read the sockets only when idle, as that is a system call.
             self._read_sockets()
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
@@ -170,7 +170,7 @@ class SharedMemoryTransport(Transport):
             return
         rings = tuple(self._incoming_rings.values())
         if rings and idle < self._spin_seconds:
-            _ring.spin(rings, min(seconds, _LONGEST_SPIN))
+            _ring.spin(rings, min(seconds, _MAX_SPIN_SECONDS))
             return
         # A writer that finds the reader marked as asleep wakes it through the socket.
         has_frame = [_ring.set_asleep(ring, True) for ring in rings]

@@ -67,9 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         import torch
 
         torch.cuda.set_device(devices[0])
-        bf.allreduce(
-            torch.ones(1, device=devices[0])
-        )  # The first call chooses whether to use NCCL.
+        bf.allreduce(torch.ones(1, device=devices[0]))  # The first call decides on NCCL.
         device = "cuda, by NCCL" if bf.nccl_built() else "cuda, through the host"
     bf.set_machine_topology(arguments.topology)
     cases = [

@@ -37,25 +37,25 @@ def _unit_parser(units: dict[str, Any], example: str) -> Callable[[str], float]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("list", help="the names").set_defaults(action=_list)
-    show = commands.add_parser("show", help="one topology's properties")
+    commands.add_parser("list", help="list the built-in topologies").set_defaults(action=_list)
+    show = commands.add_parser("show", help="print the properties of one topology")
     show.add_argument("names", nargs=1, metavar="NAME_OR_FILE")
     show.set_defaults(action=_show)
-    compare = commands.add_parser("compare", help="a table and a plot of several")
+    compare = commands.add_parser("compare", help="compare topologies in a table and a plot")
     compare.add_argument("names", nargs="+", metavar="NAME_OR_FILE")
     compare.set_defaults(action=_compare)
     size = _unit_parser(_SIZE_UNITS, "100MB")
     for command in (show, compare):
         add = command.add_argument
-        add("-n", type=positive_int, help="ranks; a file has its own number")
-        add("--weights", metavar="RULE", help="in place of its own: metropolis, uniform, …")
+        add("-n", type=positive_int, help="the number of ranks; optional for a file")
+        add("--weights", metavar="RULE", help="replace the weights: metropolis, uniform, …")
         one_of = command.add_mutually_exclusive_group().add_argument
         flag: dict[str, Any] = {"dest": "directed", "action": "store_const"}
         one_of("--directed", const=True, help="each line of an edge list is one direction", **flag)
         one_of("--undirected", const=False, help="a file's links go both ways", **flag)
-        add("--seed", type=int, default=0, help="for random topologies")
-        add("--error", type=float, default=1e-6, help="to count the rounds to (default: 1e-6)")
-        add("--model-size", type=size, metavar="BYTES", help="without it, bytes count models")
+        add("--seed", type=int, default=0, help="the seed for random topologies")
+        add("--error", type=float, default=1e-6, help="the target error (default: 1e-6)")
+        add("--model-size", type=size, metavar="BYTES", help="the size of the model, as in 100MB")
         add("--ranks-per-machine", type=positive_int, default=1)
         add("--json", action="store_true", help="print JSON")
     show.add_argument("--plot", nargs="?", type=Path, const=Path("topology.png"), metavar="FILE")
@@ -63,12 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     plot = Path("topologies.png")
     compare.add_argument("--plot", nargs="?", type=Path, const=plot, default=plot, metavar="FILE")
     compare.add_argument("--no-plot", dest="plot", action="store_const", const=None)
-    group = compare.add_argument_group("projection", "with --model-size, of a step's time")
+    group = compare.add_argument_group("projection", "estimates step times; needs --model-size")
     add = group.add_argument
-    add("--compute-time", type=_unit_parser(_TIME_UNITS, "200ms"), metavar="TIME", help="of a step")
-    add(
-        "--bandwidth", type=_unit_parser(_RATE_UNITS, "10Gbit"), metavar="RATE", help="of a machine"
-    )
+    duration, rate = _unit_parser(_TIME_UNITS, "200ms"), _unit_parser(_RATE_UNITS, "10Gbit")
+    add("--compute-time", type=duration, metavar="TIME", help="the computation time of one step")
+    add("--bandwidth", type=rate, metavar="RATE", help="the bandwidth of each machine's link")
     add("--latency", type=_unit_parser(_TIME_UNITS, "50us"), metavar="TIME", help="default: 0")
 
 
@@ -106,10 +105,8 @@ def _schedules(arguments: argparse.Namespace) -> dict[str, topology.Schedule]:
 
 def _properties(schedule: topology.Schedule, arguments: argparse.Namespace) -> dict[str, Any]:
     """Return `topology.properties` as a dict, with None for infinity, which JSON cannot hold."""
-    model_bytes, width = arguments.model_size or 1, arguments.ranks_per_machine
-    properties = dataclasses.asdict(
-        topology.properties(schedule, model_bytes, width, arguments.error)
-    )
+    options = arguments.model_size or 1, arguments.ranks_per_machine, arguments.error
+    properties = dataclasses.asdict(topology.properties(schedule, *options))
     return {key: None if value == math.inf else value for key, value in properties.items()}
 
 
