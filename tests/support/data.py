@@ -1,15 +1,17 @@
-"""Inputs that every rank can work out for every other, so that each can compute the truth."""
+"""Inputs that any rank can compute for any other rank, and checks of the results."""
 
 import contextlib
 import functools
+import math
 import time
 
+import numpy as np
 import pytest
 import torch
 
 import bluefog_lite as bf
 
-SMALL, LARGE = 37, 300_001  # elements: sent inline, and lent in several pieces
+SMALL, LARGE = 37, 300_001  # A tensor that is sent inline, and one that takes several pieces.
 LENGTHS = (SMALL, LARGE)
 
 
@@ -19,6 +21,12 @@ def of_rank(rank, *shape, dtype=torch.float64, seed=0):
 
 @functools.lru_cache(maxsize=64)
 def _drawn(rank, shape, dtype, seed):
+    if math.prod(shape) > 10_000:  # NumPy draws doubles several times as fast as torch.
+        generator = np.random.default_rng(1000 * seed + rank)
+        values = 10 * generator.standard_normal(shape)
+        if dtype.is_complex:
+            values = values + 10j * generator.standard_normal(shape)
+        return torch.from_numpy(values).to(dtype)
     generator = torch.Generator().manual_seed(1000 * seed + rank)
     wide = torch.complex128 if dtype.is_complex else torch.float64
     return (10 * torch.randn(shape, generator=generator, dtype=wide)).to(dtype)
@@ -45,17 +53,32 @@ def mixed(*shape, **options):
 
 
 def close(actual, expected):
-    tolerance = {"rtol": 1e-12, "atol": 1e-12} if expected.dtype == torch.float64 else {}
-    torch.testing.assert_close(actual, expected, **tolerance)
+    if expected.dtype == torch.float64:
+        if not (_alike(actual, expected) and (actual - expected).abs().le(1e-12).all()):
+            torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12)
+    elif not (_alike(actual, expected) and actual.equal(expected)):
+        torch.testing.assert_close(actual, expected)
 
 
 def same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    if not (_alike(actual, expected) and actual.equal(expected)):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def _alike(*pair):
+    """Return True for two dense tensors that differ at most in their values.
+
+    `assert_close` is slow, so such tensors first get a quicker and stricter comparison.
+    """
+    return (
+        all(type(x) is torch.Tensor and x.layout == torch.strided for x in pair)
+        and len({(x.shape, x.dtype, x.device) for x in pair}) == 1
+    )
 
 
 @contextlib.contextmanager
 def raises_soon(error, match, ranks=None):
-    """On these ranks (or all) the block raises, and not by the timeout. On the rest it does not."""
+    """Expect the block to raise long before the timeout, on `ranks` only or else on all ranks."""
     start = time.monotonic()
     if ranks is None or bf.rank() in ranks:
         with pytest.raises(error, match=match):
