@@ -1,7 +1,6 @@
 import errno
 import json
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +47,7 @@ else:
 
 
 def test_a_restart_after_a_kill_in_mid_save_continues_bit_for_bit(tmp_path):
-    command = [*jobs.bfrun(3), sys.executable, "-c", RESUMABLE, tmp_path]
+    command = [*jobs.bfrun(3), *jobs.warm_python(RESUMABLE), tmp_path]
     assert "rank 1 was killed" in jobs.run([*command, "save"]).stderr
     jobs.succeed([*command, "load"])
 

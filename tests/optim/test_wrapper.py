@@ -432,7 +432,7 @@ def test_stats_find_the_slow_rank():
 
 
 def test_gradient_allreduce_equals_distributed_data_parallel(tmp_path):
-    script = jobs.python(f"""
+    script = jobs.warm_python(f"""
         import copy, contextlib, torch, torch.distributed as dist, bluefog_lite as bf
         bf.init()
         dist.init_process_group("gloo", "file://{tmp_path}/store", rank=bf.rank(), world_size=2)

@@ -1,4 +1,4 @@
-"""Real processes, real signals and real cuts, in jobs that go on."""
+"""Jobs with on_failure="continue" whose real processes are killed, frozen or disconnected."""
 
 import ctypes
 import functools
@@ -207,7 +207,7 @@ for turn, ending in enumerate(endings):
 
 def test_bfrun_sums_up_every_kind_of_loss_and_succeeds():
     flags = ["--on-failure", "continue", "--failure-timeout", "2"]
-    job = jobs.run([*jobs.bfrun(5, *flags), *jobs.warm_python(EVERY_ENDING)])
+    job = jobs.run([*jobs.bfrun(5, *flags), *jobs.warm_python(EVERY_ENDING)], TESTS_FULL_EXIT="1")
     assert (job.returncode, job.stdout.split()) == (0, ["4", "3", "2", "1"]), job.stderr
     lines = [line for line in job.stderr.splitlines() if line.startswith("bfrun: ")]
     causes = ["ZeroDivisionError", "it left", "silent for 2 s", "KeyboardInterrupt"]

@@ -1,4 +1,4 @@
-"""How real jobs end. A job that takes 10 s from the fault to its end has broken a promise."""
+"""How real jobs end. After a fault, a job must end within 10 s."""
 
 import os
 import re
@@ -26,11 +26,16 @@ def rank_script(source, python=jobs.warm_python):
 
 
 @pytest.fixture(autouse=True)
+def warm_ranks_exit_in_full(monkeypatch):
+    monkeypatch.setenv("TESTS_FULL_EXIT", "1")
+
+
+@pytest.fixture(autouse=True)
 def nothing_is_left_in_dev_shm():
     before = set(os.listdir("/dev/shm"))
     yield
     new, deadline = set(os.listdir("/dev/shm")) - before, time.monotonic() + 60
-    while left := new & set(os.listdir("/dev/shm")):  # those of a test beside this one go in time
+    while left := new & set(os.listdir("/dev/shm")):  # The other worker's files go away in time.
         assert time.monotonic() < deadline, left
         time.sleep(0.1)
 
@@ -84,7 +89,7 @@ def test_a_rank_that_never_joins_ends_the_job():
     script = (
         "import os\nif os.environ['PMI_RANK'] == '0':\n    import bluefog_lite as bf; bf.init()"
     )
-    job = jobs.run([*jobs.bfrun(2), *jobs.python(script)])  # bfrun looks at its child's files
+    job = jobs.run([*jobs.bfrun(2), *jobs.python(script)])  # bfrun inspects its own child.
     assert job.returncode == 1 and "rank 1 ended without calling bf.init()" in job.stderr
 
 
@@ -129,7 +134,9 @@ def test_stopping_bfrun_leaves_no_process(number, launcher):
         print("ready")
         time.sleep(600) if bf.rank() == 0 else bf.barrier()
     """
-    job = jobs.start([*launcher, *rank_script(source, jobs.python)])  # bfrun's own descendants
+    job = jobs.start(
+        [*launcher, *rank_script(source, jobs.python)]
+    )  # They must descend from bfrun.
     assert job.stdout.readline() == "ready\n"
     family = job.children(recursive=True)
     job.send_signal(number)

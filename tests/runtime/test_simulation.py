@@ -95,7 +95,7 @@ def test_a_simulation_gives_the_bits_of_real_processes():
     script = (
         f"import torch, bluefog_lite as bf\n{TRAINING}\nresult = main()\nbf.rank() or print(result)"
     )
-    real = jobs.succeed([*jobs.bfrun(3), *jobs.python(script)], BLUEFOG_NODES_PER_MACHINE="2")
+    real = jobs.succeed([*jobs.bfrun(3), *jobs.warm_python(script)], BLUEFOG_NODES_PER_MACHINE="2")
     assert bf.simulate(names["main"], 3, ranks_per_machine=2)[0] == json.loads(real)
 
 

@@ -56,12 +56,12 @@ def on_real_ranks(check):
 
 @functools.cache
 def run_all(place, timeout=360, **variables):
-    """The names of the checks that have passed, and the job."""
+    """Run all checks in one real job. Return the names of those that passed, and the job."""
     names = [name for name, (_, places) in CHECKS.items() if place in places]
     with tempfile.NamedTemporaryFile("r") as results:
         arguments = ["-m", "tests.support.everywhere", results.name, *names]
-        # The ranks of one job start afresh, so that each has a hash seed of its own.
-        command = [sys.executable, *arguments] if place == "mpi" else jobs.warm(*arguments)
+        # One job has ranks with different hash seeds, as every user's job does.
+        command = (jobs.warm_except_rank_0 if place == "mpi" else jobs.warm)(*arguments)
         job = jobs.run([*jobs.bfrun(RANKS), *command], timeout, **REAL[place], **variables)
         return json.loads(results.read() or "[]"), job
 

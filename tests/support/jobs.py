@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -43,6 +44,13 @@ def warm(*arguments):
     if WARM_SERVER not in os.environ:
         return [sys.executable, *arguments]
     return [sys.executable, "-I", "-S", WARM, os.environ[WARM_SERVER], *arguments]
+
+
+def warm_except_rank_0(*arguments):
+    """Like `warm`, but MPICH's rank 0 starts afresh, and so has another hash seed than the rest."""
+    fresh, forked = (shlex.join(map(str, each)) for each in ([sys.executable], warm()))
+    script = f'if [ "$PMI_RANK" = 0 ]; then exec {fresh} "$@"; else exec {forked} "$@"; fi'
+    return ["sh", "-c", script, "-", *arguments]
 
 
 @contextlib.contextmanager
@@ -97,7 +105,7 @@ def run(command, timeout=90, **options):
 
 
 def succeed(command, **options):
-    """The output of a job that must end well."""
+    """Run a job that must succeed, and return its output."""
     job = run(command, **options)
     assert job.returncode == 0, job.stdout + job.stderr
     return job.stdout

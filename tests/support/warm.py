@@ -3,17 +3,18 @@
 One server for each test run imports the slow third-party packages, but not this library.
 `jobs.warm` gives the command of a small client, which any launcher can start in place of `python`.
 The server forks a process that takes over the client's arguments, environment, folder, open files
-and namespaces. That process runs the program, and exits as Python always does. The client passes
-on the signals that it gets, and ends with the program's exit code or by the same signal. If the
-client is killed, so is the program.
+and namespaces. That process runs the program. The client passes on the signals that it gets, and
+ends with the program's exit code or by the same signal. If the client is killed, so is the program.
 
 Use a plain `python` to test what differs:
 
 - The program is not a descendant of its launcher, and its output is never buffered.
 - Variables that are read at start-up or by an import, such as PYTHONPATH, have no effect.
 - All programs have the same hash seed.
+- At exit, the preloaded packages are not torn down, unless TESTS_FULL_EXIT is set.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -30,6 +31,7 @@ import sys
 PRELOADED = ("torch", "torch._dynamo", "networkx", "matplotlib.figure", "sklearn.datasets")
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 MOST_FILES = 200
+_MODULES_TO_LEAK = []
 
 
 def be_the_client(address, arguments):
@@ -103,7 +105,27 @@ def become(client_pid, arguments, environment, folder, numbers, files):
     _renumber(files, numbers)
     sys.modules["torch"].seed()  # Otherwise all programs would draw the same random numbers.
     importlib.import_module("numpy.random").seed()
+    if "TESTS_FULL_EXIT" not in environment:
+        _skip_teardown()
     _run(arguments)
+
+
+def _skip_teardown():
+    """Leave the preloaded packages as they are at exit, which saves a third of a second.
+
+    Python still finalizes all other modules, and the exit handlers of MPI still run.
+    """
+    standard = {"__main__", *sys.stdlib_module_names}
+    _MODULES_TO_LEAK.extend(name for name in sys.modules if name.partition(".")[0] not in standard)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # Only glibc has it.
+        libc.on_exit(libc._exit, None)  # It gets the exit code, and runs before C++ destructors.
+
+
+@atexit.register  # It is registered first, and so runs last.
+def _leak_modules():
+    leaked = [sys.modules.pop(name, None) for name in _MODULES_TO_LEAK]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked))
 
 
 def _enter_namespaces(pid):
