@@ -65,7 +65,8 @@ assert total == 2 and bf.allgather(torch.tensor(bf.rank())).tolist() == [0, 1]
 """
     )
     port = ["--master-addr", "127.0.0.1", "--master-port", str(parts.free_port())]
-    command = [jobs.BIN / "torchrun", "--nproc-per-node", "2", *port, script]
+    torchrun = jobs.warm(jobs.BIN / "torchrun", "--nproc-per-node", "2", *port, "--no-python")
+    command = [*torchrun, *jobs.warm(script)]
     job = jobs.run(command, GLOO_SOCKET_IFNAME="lo", **NETWORK)
     assert job.returncode == 0 and reports(job.stdout), job.stderr
     assert "torchrun's variables" in job.stderr and "torch.distributed is initialized" in job.stderr
@@ -189,12 +190,14 @@ def test_open_mpi(open_mpi):
     assert "1 by mpi" in job.stderr
 
 
-def test_the_other_mpis_launcher_is_refused(open_mpi):
-    job = jobs.run([jobs.BIN / "mpiexec", "-n", "2", open_mpi / "python", "-c", PLAIN])
+def test_the_other_mpis_launcher_is_refused(open_mpi, tmp_path):
+    command = [jobs.BIN / "mpiexec", "-n", "2", open_mpi / "python", "-c", PLAIN]
+    # Open MPI leaves these files behind when it aborts, and other tests check /dev/shm for leaks.
+    job = jobs.run(command, OMPI_MCA_btl_sm_backing_directory=str(tmp_path))
     assert job.returncode != 0 and "started 2 ranks, but MPI sees 1" in job.stderr
 
 
-def test_unlike_protocol_versions_refuse_each_other():
+def test_ranks_with_different_protocol_versions_refuse_each_other():
     script = """
         import os, bluefog_lite as bf
         from bluefog_lite.runtime import bootstrap as joining
