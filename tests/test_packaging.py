@@ -1,6 +1,7 @@
 """A wheel works outside the checkout, whether or not a compiler built it."""
 
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -12,13 +13,28 @@ def modules(package, pattern):
     return {str(path.relative_to(package)).partition(".")[0] for path in package.rglob(pattern)}
 
 
-@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
-def test_an_installed_copy_runs(tmp_path, compiler):
-    source, target = tmp_path / "source", tmp_path / "installed"
+def build(kind, source, folder, **variables):
+    flags = [kind, "--no-isolation", "--skip-dependency-check", "--outdir", folder]
+    jobs.succeed([sys.executable, "-m", "build", *flags, source], cwd=folder, **variables)
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    """Build an sdist from a clean copy of the checkout, with no compiler."""
+    folder = tmp_path_factory.mktemp("sdist")
     ignored = shutil.ignore_patterns(".*", "*.so", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(jobs.ROOT, source, ignore=ignored)
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]
-    jobs.succeed(build, cwd=tmp_path, CC=compiler)  # an sdist, and from that the wheel
+    shutil.copytree(jobs.ROOT, folder / "source", ignore=ignored)
+    build("--sdist", folder / "source", folder, CC="no-such-compiler")
+    (archive,) = folder.glob("*.tar.gz")
+    return archive
+
+
+@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+def test_an_installed_copy_runs(sdist, tmp_path, compiler):
+    source, target = jobs.ROOT, tmp_path / "installed"
+    subprocess.run(["tar", "-xf", sdist], cwd=tmp_path, check=True, timeout=60)
+    (unpacked,) = tmp_path.iterdir()
+    build("--wheel", unpacked, tmp_path, CC=compiler)
     (wheel,) = tmp_path.glob("*-abi3-*.whl")
     jobs.succeed([sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, wheel])
     package = target / "bluefog_lite"
@@ -30,7 +46,9 @@ def test_an_installed_copy_runs(tmp_path, compiler):
     assert (package / "py.typed").exists() and (target / "bluefog" / "py.typed").exists()
     assert any(target.glob("*.dist-info/licenses/LICENSE"))
 
-    script = jobs.python(f"""
+    script = jobs.warm_python(f"""
+        import sys
+        sys.path.insert(0, "{target}")
         import torch, bluefog_lite, bluefog.torch as bf
         from bluefog.common import topology_util
         assert all(m.__file__.startswith("{target}") for m in (bluefog_lite, bf, topology_util))

@@ -33,7 +33,7 @@ VARIANTS = [
 
 
 def random_matrix(generator, size):
-    """Any signs, and with some ranks that hear nobody, or that nobody hears."""
+    """Return weights of both signs, in which some ranks may have no sources or no destinations."""
     return generator.normal(size=(size, size)) * (generator.random((size, size)) < 0.5)
 
 
@@ -84,12 +84,14 @@ def test_every_name_follows_its_matrices():
 @everywhere
 def test_a_long_chain_of_results():
     matrix = torch.from_numpy(bf.load_schedule().matrix())
-    for length, rounds in ((1000, 600), (40_000, 300)):  # past a ring's end, and a period of credit
-        x, everyones = mine(length), of_all(length)
+    # The inline messages add up to nine ring buffers and twice the credit. The large ones are big
+    # and many enough for a whole period of CacheBypassTuner.
+    for length, rounds in ((4000, 150), (33_000, 264)):
+        x, offsets = mine(length), torch.zeros(4, dtype=torch.float64)
         for t in range(rounds):
             x = bf.neighbor_allreduce(x.add_(t * bf.rank()))
-            everyones = matrix @ (everyones + t * torch.arange(4.0)[:, None])
-        close(x, everyones[bf.rank()])
+            offsets = matrix @ (offsets + t * torch.arange(4))
+        close(x, my_row_of(matrix.matrix_power(rounds), of_all(length)) + offsets[bf.rank()])
 
 
 @everywhere
@@ -185,24 +187,25 @@ def test_outstanding_operations_in_any_order():
 
 
 @everywhere
-def test_thousands_outstanding_beyond_any_credit():
-    x, expected = mine(256), mixed(256)
-    order = range(2000) if bf.rank() % 2 else reversed(range(2000))
+def test_over_a_thousand_outstanding_with_more_than_twice_the_credit():
+    x, expected, count = mine(512), mixed(512), 1100
+    order = range(count) if bf.rank() % 2 else reversed(range(count))
     handles = {i: bf.neighbor_allreduce_nonblocking(x + i, name=str(i)) for i in order}
-    results = torch.stack([bf.wait(handles[i]) for i in range(2000)])
-    close(results, expected + torch.arange(2000)[:, None])
+    results = torch.stack([bf.wait(handles[i]) for i in range(count)])
+    close(results, expected + torch.arange(count)[:, None])
 
 
 @everywhere
 def test_small_averages_in_one_order_however_they_are_finished():
-    x, expected = mine(64), mixed(64)
-    for order in (range(1500), reversed(range(1500)), range(0, 1500, 7)):
-        handles = [bf.neighbor_allreduce_nonblocking(x + i) for i in range(1500)]
+    # Together they overfill a ring buffer, and use more than half of the credit but not all of it.
+    x, expected, count = mine(384), mixed(384), 350
+    for order in (range(count), reversed(range(count)), range(0, count, 7)):
+        handles = [bf.neighbor_allreduce_nonblocking(x + i) for i in range(count)]
         for i in order:
             while i % 5 == bf.rank() and not bf.poll(handles[i]):
                 pass
             assert abs(bf.wait(handles[i]) - i - expected).max() < 1e-9
-        close(bf.neighbor_allreduce(x.view(4, 1, 16)).view(-1), expected)
+        close(bf.neighbor_allreduce(x.view(4, 1, -1)).view(-1), expected)
 
 
 @everywhere
@@ -230,7 +233,7 @@ def test_the_input_may_be_overwritten_as_soon_as_the_call_returns():
 
 
 @everywhere
-def test_results_are_the_users_to_keep():
+def test_later_calls_do_not_overwrite_a_result_that_is_still_in_use():
     view = bf.neighbor_allreduce(mine(LARGE))[5:10]
     parameter = torch.nn.Parameter(torch.empty(0, dtype=torch.float64))
     with torch.no_grad():

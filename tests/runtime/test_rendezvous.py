@@ -1,4 +1,4 @@
-"""The roll call on real boards. Threads stand in for processes, but where one must crash."""
+"""The rendezvous on real stores. Threads stand in for processes, unless a process must crash."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
+from bluefog_lite.rendezvous import through_store
 from bluefog_lite.rendezvous.stores import MemoryStore, open_store
 from bluefog_lite.rendezvous.through_store import StoreRendezvous
 from bluefog_lite.runtime.bootstrap import join_process
@@ -41,7 +42,7 @@ def url(request, tmp_path):
 
 
 def meet(url, places, timeout=20):
-    """What each (rank, size, run_id) gets: its cards, or its error."""
+    """Run a rendezvous for each (rank, size, run_id). Return the peer info or the error of each."""
     meetings = [StoreRendezvous(open_store(url, r == 0), run, r, size) for r, size, run in places]
 
     def attend(index):
@@ -68,7 +69,6 @@ def test_run_ids_keep_jobs_apart(url):
     ("places", "text"),
     [
         ([(0, 3), (1, 3), (1, 3)], "rank 1 is taken twice"),
-        ([(0, 2), (0, 2)], "rank 0 is taken twice"),
         ([(0, 3), (1, 2), (2, 3)], "but 2 on the ranks [1]"),
     ],
 )
@@ -77,12 +77,23 @@ def test_clashes_are_named_to_all(url, places, text):
         assert isinstance(error, bf.MismatchError) and text in str(error)
 
 
+@pytest.fixture
+def short_linger(monkeypatch):
+    """Shorten the wait for latecomers, in tests where each rank can find the error by itself."""
+    monkeypatch.setattr(through_store, "_LINGER_SECONDS", 0.3)
+
+
+def test_a_clash_of_two_ranks_0_is_named_to_both(url, short_linger):
+    for error in meet(url, [(0, 2, "clash")] * 2):
+        assert isinstance(error, bf.MismatchError) and "rank 0 is taken twice" in str(error)
+
+
 def test_a_clash_is_named_without_rank_0(tmp_path):
     for error in meet(f"file://{tmp_path}", [(1, 2, ""), (1, 2, "")], timeout=3):
         assert isinstance(error, bf.MismatchError) and "rank 1 is taken twice" in str(error)
 
 
-def test_missing_ranks_are_named(url):
+def test_missing_ranks_are_named(url, short_linger):
     for error in meet(url, [(0, 4, "missing"), (2, 4, "missing")], timeout=1):
         assert isinstance(error, bf.StallError) and error.ranks == [1, 3]
         assert "s3cr" not in str(error)
@@ -151,7 +162,7 @@ def test_a_store_that_freezes_during_the_rendezvous():
         jobs.finish(store)
 
 
-def test_a_meeting_leaves_no_thread():
+def test_a_rendezvous_leaves_no_thread():
     meeting = StoreRendezvous(MemoryStore(), "", 0, 1)
     before = set(threading.enumerate())
     assert meeting.exchange({}, float("inf")) == [{}]
@@ -179,12 +190,12 @@ def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     """)
     common = {"BLUEFOG_RENDEZVOUS": url, "BLUEFOG_RUN_ID": "again", "BLUEFOG_WORLD_SIZE": "2"}
     common |= {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_LOG_LEVEL": "trace"}
-    if not url.startswith("tcp"):  # whose store dies with its run
+    if not url.startswith("tcp"):  # A TCP store dies with its run.
         crashed = [jobs.start(script, BLUEFOG_RANK=rank, CRASH="1", **common) for rank in "01"]
         assert -signal.SIGKILL in [jobs.finish(each).returncode for each in crashed]
         store = open_store(url)
         assert store.get("bluefog:again:0", "answer")
-        stale = {"rank": 1, "size": 5, "card": {}, "beat": 3}  # of one that died while it waited
+        stale = {"rank": 1, "size": 5, "card": {}, "beat": 3}  # A rank died while it waited.
         store.put("bluefog:again:0", "dead", json.dumps(stale).encode())
     for job in map(jobs.finish, [jobs.start(script, BLUEFOG_RANK=rank, **common) for rank in "10"]):
         assert (job.returncode, job.stdout) == (0, "[0, 1]\n"), job.stderr
