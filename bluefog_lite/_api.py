@@ -74,8 +74,6 @@ from bluefog_lite.optim.bluefog import (
     DistributedGradientAllreduceOptimizer,
     DistributedHierarchicalNeighborAllreduceOptimizer,
     DistributedNeighborAllreduceOptimizer,
-)
-from bluefog_lite.optim.bluefog_windows import (
     DistributedPullGetOptimizer,
     DistributedPushSumOptimizer,
     DistributedWinPutOptimizer,
@@ -84,13 +82,9 @@ from bluefog_lite.optim.checkpoints import load_checkpoint, save_checkpoint
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
 from bluefog_lite.optim.distributed import DistributedOptimizer
 from bluefog_lite.optim.models import averaged, averaged_state_dict, consensus_distance
-from bluefog_lite.optim.rules.base import Step, UpdateRule
-from bluefog_lite.optim.rules.decentlam import DecentLaM
-from bluefog_lite.optim.rules.exact_diffusion import ExactDiffusion
-from bluefog_lite.optim.rules.gradient_tracking import GradientTracking
-from bluefog_lite.optim.rules.push_diging import PushDIGing
-from bluefog_lite.optim.rules.push_sum import PushSum
-from bluefog_lite.optim.rules.quasi_global_momentum import QuasiGlobalMomentum
+from bluefog_lite.optim.rules import Step, UpdateRule
+from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking, PushDIGing, PushSum
+from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
 from bluefog_lite.runtime.barrier import barrier
 from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
 from bluefog_lite.runtime.neighbors import (

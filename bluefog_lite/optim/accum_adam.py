@@ -1,4 +1,4 @@
-"""AccumAdam (Wang et al. 2025), with decoupled weight decay."""
+"""AccumAdamW, a local optimizer that suits the small batches of decentralized training."""
 
 import math
 from collections.abc import Callable
@@ -59,9 +59,8 @@ class AccumAdamW(torch.optim.Optimizer):
                 "lr, eps, weight_decay and betas must not be negative, and betas below 1"
             )
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(
-            params, {**options, "accumulate": whole_number("accumulate", accumulate, 1)}
-        )
+        accumulate = whole_number("accumulate", accumulate, 1)
+        super().__init__(params, {**options, "accumulate": accumulate})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient.
@@ -83,20 +82,18 @@ class AccumAdamW(torch.optim.Optimizer):
         return loss
 
     def _update(self, x: torch.Tensor, g: torch.Tensor, group: dict[str, Any]) -> None:
+        """Update the parameter x with its gradient g."""
         state, (beta1, beta2), window = self.state[x], group["betas"], group["accumulate"]
         if not state:
             state.update({key: torch.zeros_like(x) for key in ("first", "second", "mean")}, step=0)
         tensors = (x, g, state["first"], state["second"], state["mean"])
-        x, g, first, second, mean = (
-            torch.view_as_real(t) if t.is_complex() else t for t in tensors
-        )
+        x, g, first, second, mean = map(torch.view_as_real, tensors) if x.is_complex() else tensors
         state["step"] = steps = int(state["step"]) + 1
         rate, exponent = float(group["lr"]), math.ceil(steps / window)
         m, v = first.lerp(g, 1 - beta1), second.lerp(g.square(), 1 - beta2)
         root = v.div_(1 - beta2**exponent).sqrt_().add_(group["eps"])
-        x.mul_(1 - rate * group["weight_decay"]).addcdiv_(
-            m, root, value=-rate / (1 - beta1**exponent)
-        )
+        x.mul_(1 - rate * group["weight_decay"])
+        x.addcdiv_(m, root, value=-rate / (1 - beta1**exponent))
         mean.add_(g, alpha=1 / window)
         if steps % window == 0:
             first.lerp_(mean, 1 - beta1)

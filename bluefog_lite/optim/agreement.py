@@ -1,4 +1,4 @@
-"""Checks that all ranks have the same: model and settings, or values."""
+"""Small collective operations by which the ranks compare their models, settings and values."""
 
 import hashlib
 import itertools
@@ -12,18 +12,20 @@ import torch
 from bluefog_lite.engine.fusion import type_name
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.ops.allgather import allgather
+from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.broadcast import broadcast_
 from bluefog_lite.runtime.context import Context, current
 
-_CHECKSUM_COLUMNS = 1021  # odd, or a row of equal values could overflow to a sum of zero
+_CHECKSUM_COLUMNS = 1021  # With an even number, equal values could overflow to a sum of zero.
 
 
 def describe(name: str, tensor: torch.Tensor) -> str:
+    """Return a tensor's name, dtype and shape, as a fact for `require_alike`."""
     return f"{name} ({type_name(tensor.dtype)}{list(tensor.shape)})"
 
 
 def require_alike(function: str, context: Context, facts: list[str]) -> None:
-    """Raises on all ranks, with the first fact in which some rank differs from rank 0."""
+    """If any rank's facts differ from the first rank's, raise on all ranks and name the fact."""
     text = json.dumps(facts).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
     summaries = gather_rows([digest, len(text)])
@@ -64,3 +66,8 @@ def gather_rows(row: Sequence[int], name: str | None = None) -> dict[int, list[i
     """Return every live rank's row of whole numbers, by rank."""
     rows = allgather(torch.tensor([row], dtype=torch.int64, device="cpu"), name=name).tolist()
     return dict(zip(current().members.ranks, rows, strict=True))
+
+
+def mean_of(value: float, name: str | None = None) -> float:
+    """Return the mean of a number over all live ranks."""
+    return allreduce(torch.tensor(value, dtype=torch.float64, device="cpu"), name=name).item()

@@ -1,23 +1,33 @@
-"""Bluefog's synchronous optimizers, on the same wrapper. They broadcast nothing."""
+"""Bluefog's optimizers, which configure the same wrapper as `DistributedOptimizer` does.
+
+They differ from it in three ways. They broadcast nothing, they count training passes instead of
+steps, and the script chooses each round's weights by setting attributes.
+"""
 
 import contextlib
 import enum
+import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from bluefog_lite.optim.asynchronous import PushSumSynchronizer, WindowSynchronizer
+from bluefog_lite.optim.codecs import Identity
+from bluefog_lite.optim.gossip import Clock, MixingMatrix
 from bluefog_lite.optim.models import Models
-from bluefog_lite.optim.routes import Neighbors, Route, everyone
-from bluefog_lite.optim.rules.adapt_then_combine import AdaptThenCombine
-from bluefog_lite.optim.rules.adapt_with_combine import AdaptWithCombine
-from bluefog_lite.optim.rules.base import UpdateRule
-from bluefog_lite.optim.rules.gradient_allreduce import GradientAllreduce
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.basic import (
+    AdaptThenCombine,
+    AdaptWithCombine,
+    AsyncPushSum,
+    GradientAllreduce,
+)
+from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
-from bluefog_lite.runtime.context import slot
 from bluefog_lite.runtime.neighbors import machine_topology
-from bluefog_lite.runtime.timeline import timeline_end_activity, timeline_start_activity
 from bluefog_lite.topology.families import whole_number
 
 _OLDER_NAMES = {
@@ -64,6 +74,45 @@ class CommunicationType(enum.Enum):
     """Do not communicate."""
 
 
+class _PassClock(Clock):
+    """Makes a step communicate once `period` training passes have run since the last round.
+
+    A pass is normally counted when its first gradient arrives. If the forward hook has never fired,
+    as under `torch.compile`, each backward pass counts.
+
+    Attributes:
+        is_skipping: Whether the script is inside `skip_synchronize`.
+    """
+
+    counts_passes = True
+    is_skipping = _has_seen_forward = _has_uncounted_pass = False
+    _last_backward = -1
+
+    def is_due(self, pass_is_coming: bool = False) -> bool:
+        # A training pass that reaches none of the parameters must count on this rank as on others.
+        passes = self.passes + (pass_is_coming or self._has_uncounted_pass)
+        return passes >= self.period and not self.is_skipping
+
+    def count_step(self, has_communicated: bool) -> None:
+        super().count_step(has_communicated)
+        if has_communicated or self.is_skipping:
+            self.passes, self._has_uncounted_pass = 0, False
+
+    def on_forward(self) -> None:
+        self._has_seen_forward = self._has_uncounted_pass = True
+
+    def on_gradient(self, modules: list[torch.nn.Module]) -> None:
+        backward = torch._C._current_graph_task_id()
+        is_unhooked = not self._has_seen_forward and any(each.training for each in modules)
+        if self._has_uncounted_pass or (is_unhooked and backward != self._last_backward):
+            self.passes += 1
+        self._has_uncounted_pass, self._last_backward = False, backward
+
+    def on_closure(self) -> None:
+        self.passes += 1
+        self._has_seen_forward, self._has_uncounted_pass = True, False
+
+
 class BluefogOptimizer(Wrapper):
     """A Bluefog optimizer is the wrapper that Bluefog's optimizer factories return.
 
@@ -95,16 +144,15 @@ class BluefogOptimizer(Wrapper):
         optimizer: Optimizer,
         model: Models,
         rule: UpdateRule,
-        kind: CommunicationType,
+        communication_type: CommunicationType,
         passes: int,
+        kind: type[Synchronizer] = Synchronizer,
     ) -> None:
-        self.communication_type = kind
-        self._passes_needed = whole_number("num_steps_per_communication", passes, 1)
-        self._last_forward: bool | None = None  # whether it is a training pass, yet to be counted
-        self._last_backward = -1
-        self._skips = self._is_on_timeline = False
-        self._step_function: Callable[..., None] | None = None
-        super().__init__(optimizer, model, rule)
+        self.communication_type = communication_type
+        self._clock = _PassClock(whole_number("num_steps_per_communication", passes, 1))
+        # The synchronizer must not keep this wrapper alive.
+        choose_matrix = partial(type(self)._choose_matrix, weakref.proxy(self))
+        super().__init__(optimizer, model, rule, self._clock, choose_matrix, Identity(), kind)
 
     def __getattr__(self, name: str) -> Any:
         return (
@@ -122,16 +170,7 @@ class BluefogOptimizer(Wrapper):
         All ranks must call this method, for example to clip the averaged gradients. Then call
         `step()` inside `skip_synchronize`. Under adapt-then-combine this method does nothing.
         """
-        if self._rule.averages_gradients and self._is_due() and not self._has_mean_gradients:
-            self._average_gradients()
-        elif self._rule.overlaps and (self._started or self._is_due()):
-            started, self._started = self._started or self._start(self._parameters()), None
-            for correction in started:
-                correction.apply()
-            for correction in started:
-                correction.wait()
-            self._counters["rounds"] += 1
-            self._counters["passes"] = 0
+        self._synchronizer.synchronize()
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -140,19 +179,19 @@ class BluefogOptimizer(Wrapper):
         Yields:
             Nothing.
         """
-        self._skips = self._rule.overlaps or self._rule.averages_gradients
+        self._clock.is_skipping = self._rule.overlaps or self._rule.averages_gradients
         try:
             yield
         finally:
-            self._skips = False
+            self._clock.is_skipping = False
 
     def turn_on_timeline(self) -> None:
         """Add this optimizer's passes and steps to the timeline, if one is being written."""
-        self._is_on_timeline = True
+        self._synchronizer.is_on_timeline = True
 
     def turn_off_timeline(self) -> None:
         """Stop adding this optimizer's passes and steps to the timeline."""
-        self._is_on_timeline = False
+        self._synchronizer.is_on_timeline = False
 
     def register_step_function(self, function: Callable[..., None]) -> None:
         """Replace the inner optimizer's step with a function that updates one parameter.
@@ -162,83 +201,66 @@ class BluefogOptimizer(Wrapper):
                 as `function(optimizer, parameter, gradient, group)`, for each parameter that has a
                 gradient.
         """
-        self._step_function = function
+        wrapper = weakref.ref(self)
+        self._inner.step_function = lambda x, group: function(wrapper(), x, x.grad, group)
 
-    def _make_way(self) -> None:
-        """It needs its hooks, to count."""
+    def _retire(self) -> None:
+        """Keep the hooks beside a newer wrapper, because counting the passes needs them."""
 
-    def _adapt(self, closure: Callable[[], Any] | None, options: dict[str, Any]) -> Any:
-        if self._step_function is None:
-            return super()._adapt(closure, options)
-        loss = None if closure is None else closure()
-        with torch.no_grad():
-            for group in self.optimizer.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._step_function(self, parameter, parameter.grad, group)
-        return loss
-
-    def _is_additive(self) -> bool:
-        return self._step_function is None and super()._is_additive()
-
-    def _step(
-        self,
-        is_due: bool,
-        adapt: Callable[[], Any] | None,
-        errors: list[Exception],
-        has_closure: bool = False,
-    ) -> Any:
-        self._counters["passes"] += has_closure  # its pass is still to come
-        self._last_forward = False if has_closure else self._last_forward
-        self._show("step")
-        try:
-            return super()._step(is_due, adapt, errors, has_closure)
-        finally:
-            self._show(None)
-
-    def _show(self, activity: str | None) -> None:
-        if self._context.timeline is not None and slot.get().context is self._context:
-            timeline_end_activity(self._name)
-            if self._is_on_timeline and activity:
-                timeline_start_activity(self._name, activity)
-
-    def _is_due(self, pass_is_coming: bool = False) -> bool:
-        # A training pass that reaches none of the parameters must count on this rank as on others.
-        passes = self._counters["passes"] + (pass_is_coming or bool(self._last_forward))
-        return passes >= self._passes_needed and not self._skips
-
-    def _count_step(self, has_communicated: bool) -> None:
-        super()._count_step(has_communicated)
-        if has_communicated or self._skips:
-            self._counters["passes"] = 0
-            self._last_forward = self._last_forward and False
-
-    def _route(self) -> Route | None:
-        kind, round, context = self.communication_type, self._counters["rounds"], self._context
+    def _choose_matrix(self, round: int) -> MixingMatrix | None:
+        """Return the mixing matrix that the script's attributes describe."""
+        kind, context = self.communication_type, self._synchronizer.context
         if kind is CommunicationType.neighbor_allreduce:
             weights = (self.self_weight, self.src_weights, self.dst_weights)
-            return Neighbors(context.topology, round, False, weights)
+            return MixingMatrix(context.topology, False, weights)
         if kind is CommunicationType.hierarchical_neighbor_allreduce:
             weights = (self.self_weight, self.src_machine_weights, self.dst_machine_weights)
-            return Neighbors(machine_topology(context), round, True, weights)
-        return everyone if kind is CommunicationType.allreduce else None
+            return MixingMatrix(machine_topology(context), True, weights)
+        return MixingMatrix(None) if kind is CommunicationType.allreduce else None
 
-    def _watches_gradients(self) -> bool:
-        return True
 
-    def _on_forward(self, module: torch.nn.Module) -> None:
-        super()._on_forward(module)
-        if self._is_training(module):
-            self._last_forward = True
-            self._show("forward and backward")
+class WindowOptimizer(BluefogOptimizer):
+    """A window optimizer is the wrapper that Bluefog's asynchronous optimizer factories return.
 
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
-        backward = torch._C._current_graph_task_id()
-        is_unhooked = self._last_forward is None and any(each.training for each in self._modules)
-        if self._last_forward or (is_unhooked and backward != self._last_backward):
-            self._counters["passes"] += 1
-        self._last_forward, self._last_backward = self._last_forward and False, backward
-        super()._on_gradient(parameter)
+    Its windows have no names, so `win_free` does not affect them.
+
+    Attributes:
+        force_barrier: Whether the ranks wait for each other in every step that communicates. Puts
+            and gets then give exactly adapt-with-combine. All ranks must set the same value.
+    """
+
+    _synchronizer: WindowSynchronizer
+
+    def __init__(
+        self, optimizer: Optimizer, model: Models, rule: UpdateRule, passes: int, gets: bool = False
+    ) -> None:
+        kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else WindowSynchronizer
+        super().__init__(optimizer, model, rule, CommunicationType.neighbor_allreduce, passes, kind)
+        self._synchronizer.open_windows(self._synchronizer.context.topology)
+        self._synchronizer.windows.gets = gets
+
+    @property
+    def force_barrier(self) -> bool:
+        return self._synchronizer.windows.force_barrier
+
+    @force_barrier.setter
+    def force_barrier(self, value: bool) -> None:
+        self._synchronizer.windows.force_barrier = value
+
+    def unregister_window(self) -> None:
+        """Free this optimizer's windows. The optimizer cannot take a step afterwards."""
+        self._synchronizer.retire()
+
+    _retire = unregister_window
+
+    def _holds_the_topology(self) -> bool:
+        return self._synchronizer.windows.is_open
+
+    def _choose_matrix(self, round: int) -> MixingMatrix | None:
+        if self.communication_type is CommunicationType.empty:
+            return None
+        weights = (None, self.src_weights, self.dst_weights)
+        return MixingMatrix(self._synchronizer.context.topology, False, weights)
 
 
 def DistributedAdaptWithCombineOptimizer(
@@ -493,3 +515,139 @@ def DistributedHierarchicalNeighborAllreduceOptimizer(
     """
     kind = CommunicationType.hierarchical_neighbor_allreduce
     return DistributedAdaptWithCombineOptimizer(optimizer, model, kind, num_steps_per_communication)
+
+
+def DistributedWinPutOptimizer(
+    optimizer: Optimizer,
+    model: Models,
+    num_steps_per_communication: int = 1,
+    window_prefix: str | None = None,
+) -> WindowOptimizer:
+    """Wrap an optimizer so that each rank sends its parameters to its neighbors asynchronously.
+
+    In each step, a rank puts its parameters into its out-neighbors' windows, averages with the
+    latest values in its own window as `win_update` does, and takes the inner optimizer's step. The
+    attribute `dst_weights` selects and scales the puts, as in `win_put`.
+
+    All ranks must make this optimizer together, but they may then take different numbers of steps.
+    It broadcasts nothing, so call `broadcast_parameters` to start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+        window_prefix: This has no effect, because the windows have no names that could clash.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns. It also has
+        the method `unregister_window`, which frees its windows. If all ranks set the attribute
+        `force_barrier` to True, they wait for each other, and the result is exactly
+        adapt-with-combine. The average always uses the topology's weights, so `self_weight` has no
+        effect.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedWinPutOptimizer(sgd, model)
+        ...     optimizer.force_barrier = True  # so that the result does not depend on timing
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.0]
+    """
+    return WindowOptimizer(optimizer, model, AdaptWithCombine(), num_steps_per_communication)
+
+
+def DistributedPullGetOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> WindowOptimizer:
+    """Wrap an optimizer so that each rank fetches its neighbors' parameters asynchronously.
+
+    In each step, a rank gets its in-neighbors' current parameters, averages with them as
+    `win_update` does, and takes the inner optimizer's step. The attribute `src_weights` selects and
+    scales the gets, as in `win_get`.
+
+    All ranks must make this optimizer together, but they may then take different numbers of steps.
+    It broadcasts nothing, so call `broadcast_parameters` to start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns. It also has
+        the method `unregister_window`, which frees its windows. If all ranks set the attribute
+        `force_barrier` to True, they wait for each other, and the result is exactly
+        adapt-with-combine. The average always uses the topology's weights, so `self_weight` has no
+        effect.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedPullGetOptimizer(sgd, model)
+        ...     optimizer.force_barrier = True  # so that the result does not depend on timing
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     return model.weight.item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.0]
+    """
+    passes = num_steps_per_communication
+    return WindowOptimizer(optimizer, model, AdaptWithCombine(), passes, gets=True)
+
+
+def DistributedPushSumOptimizer(
+    optimizer: Optimizer, model: Models, num_steps_per_communication: int = 1
+) -> WindowOptimizer:
+    """Wrap an optimizer so that the ranks train with asynchronous push-sum.
+
+    The method is stochastic gradient push (Assran et al. 2019) without rounds, so no rank waits for
+    another. A rank's parameters are X = U/w, where U holds the weighted parameters and the weight w
+    starts at 1. In each step, the rank adds the inner optimizer's update to U, adds the values that
+    have arrived to U and w, and sends a fraction of both to its out-neighbors. `averaged` gives
+    ΣU/Σw over all ranks, including the values that are still in flight.
+
+    All ranks must make this optimizer together, but they may then take different numbers of steps.
+    It broadcasts nothing, so call `broadcast_parameters` to start all ranks from the same values.
+
+    Args:
+        optimizer: The inner optimizer, which is kept as the attribute `optimizer`.
+        model: The module, or a list of modules, that the optimizer trains.
+        num_steps_per_communication: The number of training passes (forward and backward) for each
+            communication. It does not count calls of `step()`.
+
+    Returns:
+        An optimizer like the one that `DistributedAdaptWithCombineOptimizer` returns. It also has
+        the method `unregister_window`, which frees its windows. If all ranks set the attribute
+        `force_barrier` to True, they wait for each other in every step that communicates. The
+        optimizer derives its weights from the current topology's graph, and ignores weight
+        attributes such as `dst_weights`.
+
+    Example:
+        Each rank starts at x = rank, and its gradient is x, so the step halves the mean.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     torch.nn.init.constant_(model.weight, bf.rank())
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedPushSumOptimizer(sgd, model)
+        ...     (model(torch.ones(1)) ** 2 / 2).backward()
+        ...     optimizer.step()
+        ...     with bf.averaged(model):
+        ...         return round(model.weight.item(), 4)
+        >>> bf.simulate(main, 2)
+        [0.25, 0.25]
+    """
+    return WindowOptimizer(optimizer, model, AsyncPushSum(), num_steps_per_communication)

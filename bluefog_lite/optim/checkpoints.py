@@ -88,20 +88,20 @@ def save_checkpoint(
         context, folder = call.context, Path(directory)
         subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
     if isinstance(optimizer, Wrapper):
-        optimizer._before_checkpoint(is_loading=False)
+        optimizer._synchronizer.before_checkpoint(is_loading=False)
     older: set[Path] = set()
 
     def write_own_file() -> None:
         _write_state(folder / subfolder / f"rank{context.rank}.pt", model, optimizer, extra)
-        # Listed now: a rank that is frozen and wakes up later must not find newer ones.
+        # List them now, or a rank that freezes and wakes up later could delete newer checkpoints.
         older.update(each for each in folder.iterdir() if _SUBFOLDER.fullmatch(each.name))
 
     error = _run_on_all_ranks(write_own_file, folder) or _commit(context, folder, subfolder)
     outdated = {folder / subfolder} if error else older - {folder / subfolder}
-    if error and _is_committed(folder, subfolder):  # the manifest points to the new files
+    if error and _is_committed(folder, subfolder):  # The manifest points to the new files.
         outdated = set()
     with Call() as call:
-        if call.members.near[0] == context.rank:  # a machine's disk may be its own
+        if call.members.near[0] == context.rank:  # Each machine may have its own disk.
             for old in outdated:
                 shutil.rmtree(old, ignore_errors=True)
         meet(call, "save_checkpoint, tidied")
@@ -112,6 +112,7 @@ def save_checkpoint(
 def _write_state(
     file: Path, model: Models, optimizer: torch.optim.Optimizer, extra: dict[str, Any]
 ) -> None:
+    """Write this rank's file, and check that the file can be loaded again."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
     state = {
@@ -148,7 +149,7 @@ def _commit(context: Context, folder: Path, subfolder: str) -> Exception | None:
 
 
 def _is_committed(folder: Path, subfolder: str) -> bool:
-    """Return whether any rank sees a manifest that names the subfolder. All ranks call it."""
+    """Ask all ranks, and return whether any of them sees a manifest that names the subfolder."""
     is_named = False
     with contextlib.suppress(OSError):
         is_named = subfolder.encode() in (folder / _MANIFEST).read_bytes()
@@ -169,7 +170,7 @@ def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | N
         where = f"rank {current().rank} on {socket.gethostname()}"
         report = [number, f"{where} ({text})"]
     except BaseException:
-        with Call(among=_NAME):  # this tells the peers, without waiting for them
+        with Call(among=_NAME):  # This tells the peers, without waiting for them.
             raise
     reports = map(json.loads, allgather_bytes(json.dumps(report).encode(), _NAME))
     failures = [each for each in reports if each is not None]
@@ -236,13 +237,14 @@ def load_checkpoint(
             raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
         meet(call, "load_checkpoint, read")
     if isinstance(optimizer, Wrapper):
-        optimizer._before_checkpoint(is_loading=True)
+        optimizer._synchronizer.before_checkpoint(is_loading=True)
     for module, values in zip(modules, state["models"], strict=True):
         module.load_state_dict(values)
     if optimizer is not None:
         # After a rank was lost, a file may rightly be loaded under another rank's number.
         state["optimizer"].get(WRAPPER_KEY, {}).pop("rank", None)
-        optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or the file stays mapped
+        # Without the copy, the optimizer's state would keep the file mapped into memory.
+        optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
     if is_same_size:
         generators.set_state(state["random"])
     elif context.rank == live[0]:
@@ -253,7 +255,7 @@ def load_checkpoint(
 
 
 def _plain(name: str, value: Any) -> Any:
-    """An extra that will load again, with NumPy's numbers as Python's."""
+    """Turn an extra value's NumPy numbers into Python's, and check that it could be loaded."""
     value = tree_map(lambda each: each.item() if isinstance(each, np.generic) else each, value)
     stream = io.BytesIO()
     try:
@@ -280,7 +282,7 @@ def _parse_manifest(text: bytes, folder: Path) -> dict[str, Any]:
 
 
 def _write(file: Path, write: Callable[[IO[bytes]], object], draft: Path | None = None) -> None:
-    """Whole or not at all, also through a loss of power."""
+    """Write a file atomically, so that even a loss of power leaves no partial file."""
     draft = draft or file.with_suffix(".draft")
     with draft.open("wb") as stream:
         write(stream)
@@ -299,6 +301,7 @@ def _read(file: Path) -> Any:
 
 
 def _mean_state(files: list[Path]) -> dict[str, Any]:
+    """Return the mean of the saved ranks' states, without the wrapper's part."""
     states = [_read(file) for file in files]
     first = states[0]
     optimizer = {key: value for key, value in first["optimizer"].items() if key != WRAPPER_KEY}
@@ -310,7 +313,7 @@ def _mean_state(files: list[Path]) -> dict[str, Any]:
 
 
 def _mean(values: list[Any]) -> Any:
-    """Of the floating-point tensors in like dicts. Anything else is the first one's."""
+    """Average the floating-point tensors in matching dicts. Take anything else from the first."""
     first = values[0]
     if isinstance(first, dict):
         mean = first.copy()
@@ -328,4 +331,4 @@ def _mean(values: list[Any]) -> Any:
 def _random_state() -> dict[str, Any]:
     state = generators.get_state()
     name, key, *rest = state["numpy"]
-    return state | {"numpy": (name, key.tolist(), *rest)}  # an array is not plain data
+    return state | {"numpy": (name, key.tolist(), *rest)}  # `weights_only` loads no arrays.

@@ -1,14 +1,16 @@
-"""Ways to pack a flat tensor into fewer bytes. They are plain torch, and run on any device."""
+"""The compressors, which pack a flat tensor into fewer bytes for the codec `codecs.Choco`.
+
+They are written in plain torch, and so run on any device.
+"""
 
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-_BLOCK = 256  # values that share a scale; with more, a few large ones would hold `Sign` back
+_BLOCK = 256  # This many values share a scale. In larger blocks, outliers would slow `Sign` down.
 
 
 class Compressor(ABC):
@@ -133,7 +135,7 @@ class TopK(Compressor):
     """
 
     fraction: float = 0.01
-    gamma: float = 0.0  # which stands for one that suits the fraction
+    gamma: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
@@ -141,10 +143,9 @@ class TopK(Compressor):
         self.gamma = self.gamma or self.fraction
 
     def compress(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        places = (
-            flat.abs().topk(math.ceil(round(self.fraction * len(flat), 6)), sorted=False).indices
-        )
-        return [flat[places], places.int() if len(flat) <= 2**31 else places]
+        count = math.ceil(round(self.fraction * len(flat), 6))
+        indices = flat.abs().topk(count, sorted=False).indices
+        return [flat[indices], indices.int() if len(flat) <= 2**31 else indices]
 
     def decompress(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(like).index_put_((message[1],), message[0])
@@ -182,32 +183,16 @@ class Sign(Compressor):
         return _scaled(is_positive.to(like.dtype).mul_(2).sub_(1), message[1])
 
 
-def choose_compression(given: object) -> Compressor | torch.dtype | None:
-    """A type stands for the half-width exchange."""
-    if given is None or isinstance(given, Compressor):
-        if given is not None and not 0 < given.gamma <= 1:
-            raise ValueError(
-                f"a compressor's gamma must be above 0 and at most 1, not {given.gamma}"
-            )
-        return given
-    if not isinstance(given, str):
-        raise TypeError(f"compression must be a name or an instance of Compressor, not {given!r}")
-    if match := re.fullmatch(r"topk(?::(\d*\.?\d+(?:e-\d+)?))?", given):
-        return TopK(float(match[1] or 0.01))
-    named: dict[str, Compressor | torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
-    named |= {"int8": Int8(), "sign": Sign()}
-    if given not in named:
-        raise ValueError(f"compression must be one of {', '.join(named)}, topk:0.01, not {given!r}")
-    return named[given]
-
-
 def _in_blocks(flat: torch.Tensor) -> torch.Tensor:
+    """Return the values as a matrix with one block in each row, padded with zeros."""
     return torch.nn.functional.pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK)
 
 
 def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Return the values, each multiplied by the scale of its block."""
     return _in_blocks(values).mul_(scales[:, None]).view(-1)[: len(values)]
 
 
 def _bits(device: torch.device) -> torch.Tensor:
+    """Return the masks of the eight bits of a byte."""
     return torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)

@@ -1,23 +1,53 @@
-"""`bf.DistributedOptimizer`."""
+"""`bf.DistributedOptimizer`, which turns the user's options into the parts of a wrapper.
+
+This module also decides which rules, topologies and options go together. A combination that is
+known to diverge is refused when the optimizer is made.
+"""
 
 from functools import partial
+from typing import Any
 
 import torch
 
 from bluefog_lite.ops.parameters import broadcast_parameters, from_a_live_rank
 from bluefog_lite.optim.agreement import checksum, describe, gather_rows, require_alike
-from bluefog_lite.optim.combinations import choose_rule, suited
-from bluefog_lite.optim.compressors import Compressor, choose_compression
-from bluefog_lite.optim.differences import Choco, HalfWidth, Pull
-from bluefog_lite.optim.mailboxes import Shares
+from bluefog_lite.optim.asynchronous import PushSumSynchronizer
+from bluefog_lite.optim.codecs import choose_codec
+from bluefog_lite.optim.compressors import Compressor
+from bluefog_lite.optim.gossip import Clock, Codec, MixingMatrix
 from bluefog_lite.optim.models import Models, shared_tensors
-from bluefog_lite.optim.routes import Neighbors, Route, everyone, identical_mean
-from bluefog_lite.optim.rules.async_push_sum import AsyncPushSum
-from bluefog_lite.optim.rules.base import UpdateRule
-from bluefog_lite.optim.rules.outer import MakeOptimizer, Outer
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.basic import (
+    AdaptThenCombine,
+    AdaptWithCombine,
+    AsyncPushSum,
+    GradientAllreduce,
+    MakeOptimizer,
+    Outer,
+)
+from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking, PushDIGing, PushSum
+from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
+from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
+from bluefog_lite.runtime.context import current
 from bluefog_lite.runtime.topologies import Topology, TopologyLike
+from bluefog_lite.topology import Schedule, weighted
+from bluefog_lite.topology.analysis import is_doubly_stochastic, is_symmetric
 from bluefog_lite.topology.families import whole_number
+
+RULES: dict[str, type[UpdateRule]] = {
+    "awc": AdaptWithCombine,
+    "atc": AdaptThenCombine,
+    "gradient_allreduce": GradientAllreduce,
+    "async_push_sum": AsyncPushSum,
+    "exact_diffusion": ExactDiffusion,
+    "gradient_tracking": GradientTracking,
+    "push_sum": PushSum,
+    "push_diging": PushDIGing,
+    "quasi_global_momentum": QuasiGlobalMomentum,
+    "decentlam": DecentLaM,
+}
+"""The names that `algorithm` accepts."""
 
 
 class DistributedOptimizer(Wrapper):
@@ -48,6 +78,7 @@ class DistributedOptimizer(Wrapper):
             algorithms.
         hierarchical: Whether to average within each machine, and use the topology between machines.
             The default topology is then the one given to `set_machine_topology`, if there is one.
+            Any compression applies only between machines.
         local_steps: Communicate once every `local_steps` calls of `step()`.
         global_average_every: If this is k, every k-th communication takes the exact mean over all
             ranks.
@@ -97,94 +128,165 @@ class DistributedOptimizer(Wrapper):
         period = global_average_every
         period = None if period is None else whole_number("global_average_every", period, 1)
         local_steps = whole_number("local_steps", local_steps, 1)
-        packing = choose_compression(compression)
-        options = {
+        hierarchical, codec = bool(hierarchical), choose_codec(compression)
+        is_used = {
             "topology": topology is not None,
-            "hierarchical": bool(hierarchical),
-            "local_steps": local_steps > 1 and local_steps,
-            "global_average_every": period,
-            "compression": packing,
+            "hierarchical": hierarchical,
+            "local_steps": local_steps > 1,
+            "global_average_every": period is not None,
+            "compression": compression is not None,
         }
-        options = {name: value for name, value in options.items() if value}
-        rule, self._title = choose_rule(algorithm, outer_optimizer, options)
+        options = [name for name in is_used if is_used[name]]
+        rule, title = _choose_rule(algorithm, outer_optimizer, codec, options)
         rule.check(optimizer)
-        super().__init__(optimizer, model, rule)
-        context, parameters = self._context, self._parameters()
-        if packing is not None and any(each.is_complex() for each in parameters):
+        chooser = _MatrixChooser(rule, title, optimizer, topology, hierarchical, period)
+        kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else Synchronizer
+        super().__init__(optimizer, model, rule, Clock(local_steps), chooser.matrix, codec, kind)
+        synchronizer = self._synchronizer
+        synchronizer.gossip.can_pull = codec.is_exact and not (hierarchical or period)
+        if compression is not None and any(x.is_complex() for x in synchronizer.parameters()):
             raise ValueError("compression takes no complex parameters: leave it out")
-        self._local_steps, self._global_period, self._packing = local_steps, period, packing
-        self._is_hierarchical, self._is_given = bool(hierarchical), topology is not None
-        self._nodes = (
-            (len(context.machines.members), "machines") if hierarchical else (context.size, "ranks")
-        )
-        own = rule.default_topology if topology is None else topology
-        self._own_topology = Topology(own, False, *self._nodes)
-        self._suited: tuple[Topology, Topology] | None = None
-        in_force = self._topology()
 
-        tensors = shared_tensors(self._modules, context, extra=parameters)
-        gossips = set(map(id, parameters))
-        compressor = type(packing).__name__ if isinstance(packing, Compressor) else packing
-        facts = [
+        in_force = chooser.topology()
+        settings = [
             f"the algorithm {type(rule).__name__}",
             in_force.summary(),
-            f"hierarchical={bool(hierarchical)}, {local_steps=}, global_average_every={period}",
+            f"{hierarchical=}, {local_steps=}, global_average_every={period}",
             f"broadcast={bool(broadcast)}",
-            f"compression={compressor} {getattr(packing, 'gamma', '')}",
-            *(describe(name, t) + ", trained" * (id(t) in gossips) for name, t in tensors.items()),
+            f"compression={None if compression is None else codec.describe()}",
         ]
-        require_alike("DistributedOptimizer", context, facts)
+        self._compare_with_peers(settings, broadcast)
+        if isinstance(synchronizer, PushSumSynchronizer):  # It does not use the graph's weights.
+            synchronizer.open_windows(in_force)
+        elif synchronizer.context.rank == 0 and topology is not None:
+            in_force.warn_of_flaws(stacklevel=3)
+        if isinstance(rule, Outer) and topology is not None and in_force.is_full:
+            rule.compare_ranks = partial(_compare_anchors, f"the anchors of {synchronizer.name}")
+
+    def _compare_with_peers(self, settings: list[str], broadcast: bool) -> None:
+        """Check that all ranks have the same settings and model, and broadcast it if asked to."""
+        context, parameters = self._synchronizer.context, self._synchronizer.parameters()
+        tensors = shared_tensors(self._inner.modules, context, extra=parameters)
+        trained = set(map(id, parameters))
+        facts = [describe(key, x) + ", trained" * (id(x) in trained) for key, x in tensors.items()]
+        require_alike("DistributedOptimizer", context, settings + facts)
         if broadcast:
             from_a_live_rank(
                 lambda: context.members.ranks[0], partial(broadcast_parameters, tensors)
             )
-        if isinstance(rule, AsyncPushSum):  # it makes its own weights
-            self._mailboxes = Shares(context, in_force, self._buckets(parameters), self._detector)
-        elif context.rank == 0 and self._is_given:
-            in_force.warn_of_flaws(stacklevel=3)
-        if isinstance(rule, Outer) and self._is_given and in_force.is_full:
-            rule.compare_ranks = partial(_compare_anchors, f"the anchors of {self._name}")
 
-    def _is_due(self, pass_is_coming: bool = False) -> bool:
-        return (self._counters["steps"] + 1) % self._local_steps == 0
 
-    def _topology(self) -> Topology:
-        context = self._context
-        given = context.machine_topology if self._is_hierarchical else context.topology
-        if self._is_given or given is None or not given.is_chosen:
-            given = self._own_topology
-        if self._suited is not None and self._rule.needs == "fixed and symmetric":
-            return self._suited[1]  # the rule's state holds for that W alone
-        if self._suited is None or self._suited[0] is not given:
-            schedule = suited(self._rule, self._title, given.schedule)
-            self._rule.check_topology(schedule, self.optimizer)
-            is_same = schedule is given.schedule
-            self._suited = given, given if is_same else Topology(schedule, True, *self._nodes)
-        return self._suited[1]
+class _MatrixChooser:
+    """Chooses the mixing matrix of each round, from the options and the topology in force."""
 
-    def _pull_route(self) -> Route:
-        if self._is_hierarchical or self._global_period or self._packing or self._mailboxes:
-            return super()._pull_route()
-        return Pull(self._topology(), self._counters["rounds"])
+    def __init__(
+        self,
+        rule: UpdateRule,
+        title: str,
+        optimizer: torch.optim.Optimizer,
+        topology: TopologyLike,
+        hierarchical: bool,
+        global_period: int | None,
+    ) -> None:
+        self._context = context = current()
+        self._rule, self._title, self._optimizer = rule, title, optimizer
+        self._is_hierarchical, self._global_period = hierarchical, global_period
+        self._is_given = topology is not None
+        machines = len(context.machines.members)
+        self._nodes = (machines, "machines") if hierarchical else (context.size, "ranks")
+        own = rule.default_topology if topology is None else topology
+        self._own = Topology(own, False, *self._nodes)
+        self._last: tuple[Topology, Topology] | None = None  # As given, and as adapted.
 
-    def _route(self) -> Route:
-        if isinstance(self._mailboxes, Shares):
-            return self._mailboxes
-        round, topology = self._counters["rounds"], self._topology()
+    def matrix(self, round: int) -> MixingMatrix:
+        """Return W for a round."""
+        topology = self.topology()
         if isinstance(self._rule, Outer) and topology.is_full:
-            return identical_mean  # also between unequal machines, whose full graph is not exact
+            # This also holds between unequal machines, whose full graph does not give the mean.
+            return MixingMatrix(None, is_identical=True)
         if self._global_period and (round + 1) % self._global_period == 0:
-            return everyone
-        if isinstance(self._packing, Compressor):
-            return Choco(topology, round, self._packing, self._rule_state, self._detector)
-        if self._packing is not None:
-            return HalfWidth(topology, round, self._packing)
-        return Neighbors(topology, round, self._is_hierarchical)
+            return MixingMatrix(None)
+        return MixingMatrix(topology, self._is_hierarchical)
+
+    def topology(self) -> Topology:
+        """Return the topology to use now, adapted to the rule. It follows `set_topology`."""
+        if self._last is not None and self._rule.needs == "fixed and symmetric":
+            return self._last[1]  # The rule's state is valid only for that W.
+        given = self._context.machine_topology if self._is_hierarchical else self._context.topology
+        if self._is_given or given is None or not given.is_chosen:
+            given = self._own
+        if self._last is None or self._last[0] is not given:
+            schedule = _adapted(given.schedule, self._rule, self._title)
+            self._rule.check_topology(schedule, self._optimizer)
+            is_same = schedule is given.schedule
+            self._last = given, given if is_same else Topology(schedule, True, *self._nodes)
+        return self._last[1]
+
+
+def _choose_rule(
+    algorithm: Any, outer: MakeOptimizer | None, codec: Codec, options: list[str]
+) -> tuple[UpdateRule, str]:
+    """Return the rule, and its name for messages. `options` names the options that are in use."""
+    if isinstance(algorithm, UpdateRule):
+        rule, title = algorithm, type(algorithm).__name__
+    elif not isinstance(algorithm, str):
+        raise TypeError(f"algorithm must be a name or an instance of UpdateRule, not {algorithm!r}")
+    elif algorithm not in RULES:
+        raise ValueError(f"algorithm must be one of {', '.join(RULES)}, not {algorithm!r}")
+    else:
+        rule, title = RULES[algorithm](), algorithm
+    is_plain = type(rule) in (AdaptWithCombine, AdaptThenCombine)
+    if outer is not None and not is_plain:
+        raise ValueError(f"{title} takes no outer_optimizer: leave algorithm at its default")
+    if outer is not None:
+        rule, title = Outer(outer), "an outer_optimizer"
+    if rule.averages_gradients and options:
+        raise ValueError(
+            f"{title} is over all ranks in every step, so it takes no {' or '.join(options)}. "
+            'For local SGD, use algorithm="atc" with topology="full".'
+        )
+    for option in set(options).intersection(rule.refuses):
+        raise ValueError(
+            f'{title} cannot be used with {option}. Leave that out, or use it with plain "awc".'
+        )
+    if is_plain and "compression" in options:
+        # The plain rules require nothing themselves, so they take on the codec's requirements.
+        rule = AdaptWithCombine() if rule.overlaps and codec.overlaps else AdaptThenCombine()
+        rule.needs, rule.default_topology = codec.needs, codec.default_topology
+        rule.remembers_parameters = codec.has_state
+        rule._has_independent_state = not codec.has_state
+        title = "this compression"
+    return rule, title
+
+
+def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
+    """Return the schedule with the weights that the rule needs, or raise if it cannot serve."""
+    if rule.needs == "column stochastic":
+        if not schedule.is_connected():
+            raise ValueError(f'{title} needs a strongly connected graph, such as "directed_ring"')
+        has_loops = all(each.weights(rank)[0] > 0 for each in schedule for rank in range(each.size))
+        is_ready = schedule.keeps_mean() and has_loops
+        return schedule if is_ready else weighted(schedule, "column_stochastic")
+    fault = None
+    if rule.needs != "any" and not is_doubly_stochastic(schedule):
+        fault = "has weights that do not sum to 1 both ways"
+    elif rule.needs == "fixed and symmetric" and len(schedule) > 1:
+        fault = "changes from round to round"
+    elif rule.needs == "fixed and symmetric" and not is_symmetric(schedule):
+        fault = "is directed"
+    if fault is not None:
+        raise ValueError(
+            f"{title} needs a {rule.needs} W, but {schedule.name or 'this topology'} {fault}. Use "
+            f'topology="{rule.default_topology}", or bf.topology.weighted(graph) for an undirected '
+            'graph of your own. algorithm="push_diging" takes any connected graph.'
+        )
+    return schedule
 
 
 def _compare_anchors(
     name: str, anchors: list[torch.Tensor], replaced: list[bool]
 ) -> tuple[bool, list[bool]]:
+    """Return whether all ranks have the same anchors, and which ones any rank has replaced."""
     rows = gather_rows([checksum(anchors), *replaced], name).values()
     checksums, *flags = zip(*rows, strict=True)
     return len(set(checksums)) == 1, list(map(any, flags))

@@ -1,4 +1,4 @@
-"""The wrapper's part for rules that average gradients: when to average, and what else must agree.
+"""The synchronizer for gradient allreduce, and for any other rule that averages gradients.
 
 These rules keep the replicas identical only while every rank makes every update. So each average
 also counts how many ranks have had trouble, and all ranks then react in the same way:
@@ -9,118 +9,164 @@ also counts how many ranks have had trouble, and all ranks then react in the sam
 - If a rank has left out a whole `step()` that the others took, all ranks raise.
 """
 
-import contextlib
 import enum
+import itertools
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.scattered import Scattered, has_nonfinite
+from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import BluefogError, MismatchError
-from bluefog_lite.ops.allreduce import allreduce
+from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
 from bluefog_lite.ops.parameters import (
     broadcast_optimizer_state,
     broadcast_parameters,
     from_a_live_rank,
 )
-from bluefog_lite.optim.agreement import checksum, gather_rows
-from bluefog_lite.optim.facade import OptimizerFacade
-from bluefog_lite.optim.gradients import GradientAverager, dense_gradients
+from bluefog_lite.optim.agreement import checksum, gather_rows, mean_of
 from bluefog_lite.optim.hooks import after_backward, is_in_backward
-from bluefog_lite.optim.rules.base import UpdateRule
-from bluefog_lite.optim.uneven_inputs import Event, Join
-from bluefog_lite.runtime.context import Context, slot
+from bluefog_lite.optim.inner import Closure, Scaling, dense_gradients
+from bluefog_lite.optim.synchronizer import Synchronizer
+from bluefog_lite.optim.uneven_inputs import Event
+from bluefog_lite.runtime import settings
 
-Closure = Callable[[], Any]
+_BUCKET_BYTES = 4 << 20
 
 
 class _Status(NamedTuple):
-    """What a rank adds to each average of gradients. The sums over all ranks come back."""
+    """What a rank adds to each average of gradients. The sums over all ranks come back.
 
-    on_time: int = 0  # it averages before the script can edit the gradients, as by clipping
-    late: int = 0  # it averages only in `step()`
+    Attributes:
+        on_time: The rank averages before the script can edit the gradients, as by clipping.
+        late: The rank averages only in `step()`.
+        missed_update: The rank's inner optimizer has raised, so its parameters may differ.
+        has_stepped: The rank is known to have called `step()` since the last average.
+        has_not_stepped: The rank is known not to have called `step()` since then.
+        rates: A checksum of the learning rates in that step.
+        rates_squared: Its square. n numbers are equal if (their sum)² = n · the sum of the squares.
+    """
+
+    on_time: int = 0
+    late: int = 0
     missed_update: int = 0
-    has_stepped: int = 0  # since the last average
+    has_stepped: int = 0
     has_not_stepped: int = 0
-    rates: int = 0  # a checksum of the learning rates in that step
-    rates_squared: int = 0  # n numbers are all equal if (their sum)² = n · the sum of their squares
+    rates: int = 0
+    rates_squared: int = 0
 
 
-class _Standing(enum.IntEnum):
-    """When ranks disagree, all take the values of the first rank with the highest standing."""
+class _Priority(enum.IntEnum):
+    """When ranks disagree, all take the values of the first rank with the highest priority."""
 
-    RUN_OUT = 0  # of batches, inside `join`
-    TROUBLED = 1
-    SOUND = 2
+    OUT_OF_BATCHES = 0
+    SUSPECT = 1
+    HEALTHY = 2
 
 
-class GradientSync(OptimizerFacade):
-    _rule: UpdateRule
-    _context: Context
-    _join: Join
-    _number: int
-    _name: str
-    _averager: GradientAverager
-    _failure: str | None = None  # why this optimizer can take no more steps
-    _has_mean_gradients = False
-    _is_syncing = True
-    _has_stepped: bool | None = None  # since the last average; None if it is not known
-    _has_missed_update = _is_late = _has_warned_of_rates = False  # this rank
-    _are_some_late = _have_some_missed_an_update = False  # the same on all ranks
+class GradientSynchronizer(Synchronizer):
+    """Averages the gradients during the backward pass, and keeps the replicas identical.
+
+    Attributes:
+        _has_stepped: Whether `step()` was called since the last average, or None if not known.
+        _is_late: Whether this rank took part in the last average only in `step()`.
+        _are_some_late: Whether some ranks were late and others were not. All ranks agree on this.
+        _have_some_missed_an_update: Whether a repair is due. All ranks agree on this.
+    """
+
+    _has_stepped: bool | None = None
+    _has_mean_gradients = _has_missed_update = _is_late = _has_warned_of_rates = False
+    _are_some_late = _have_some_missed_an_update = False
     _rates_checksum = 0
-    _is_backward_running: Callable[[], bool] = staticmethod(lambda: False)
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Let the backward passes in a `with` block accumulate gradients without averaging them.
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self._averager = GradientAverager(self.name, self.context.engine.mixer)
+        self._is_backward_running: Callable[[], bool] = lambda: False
 
-        Only gradient allreduce needs this block, because the other algorithms do not communicate in
-        the backward pass. Run the last backward pass of a step outside the block.
+    def _prepare_gradients(
+        self, is_due: bool, closure: Closure | None, scaling: Scaling, errors: list[Exception]
+    ) -> tuple[bool, Closure | None]:
+        if is_due and closure is None:
+            return self._complete_the_mean_gradients(scaling), None
+        if is_due and closure is not None:
+            closure = partial(self._with_mean_loss, closure, errors)
+        return super()._prepare_gradients(is_due, closure, scaling, errors)
 
-        Yields:
-            Nothing.
-        """
-        before, self._is_syncing = self._is_syncing, False
+    def _run_rule(
+        self, is_due: bool, update: Closure | None, errors: list[Exception], has_closure: bool
+    ) -> Any:
+        # Look for NaN in the parameters before the update, which can spread it to all of them.
+        candidates = self.parameters() if self._averager.nonfinite else []
+        suspects = [each for each in candidates if has_nonfinite(each.detach())]
         try:
-            yield
+            loss = super()._run_rule(is_due, update, errors, has_closure)
         finally:
-            self._is_syncing = before
+            self._has_mean_gradients = False
+        if nonfinite := self._averager.take_nonfinite():
+            # It counts only if it has reached the parameters: a GradScaler skips such steps.
+            self._nonfinite.record(self._clock.steps, suspects + nonfinite[::-1])
+        if self._failure is None:
+            self._keep_replicas_equal(has_failed=bool(errors))
+        return loss
 
-    def _is_due(self, pass_is_coming: bool = False) -> bool:
-        """Whether the next step communicates."""
-        return True
+    def synchronize(self) -> None:
+        if self._clock.is_due() and not self._has_mean_gradients:
+            self._average_gradients()
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return self._all_parameters()
+    def join(self) -> Iterator[None]:
+        with self._join.block(self.number, self._follow):
+            yield
+            self._discard_failed_pass()
+        # Ranks that ran out of batches have missed updates, so they copy the rank that made most.
+        rows = gather_rows([self._clock.steps])
+        if min(rows.values()) < max(rows.values()):
+            self._take_from_the_best(rows, self._take_all_from)
+        self._has_stepped = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"missed_update": True} if self._has_missed_update else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._has_missed_update, self._has_stepped = state.get("missed_update", False), None
+
+    def _on_forward(self, module: torch.nn.Module) -> None:
+        super()._on_forward(module)
+        if self._averager.is_under_way and self._is_training(module):
+            self._discard_failed_pass()
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        is_live = slot.get().context is self._context and self._failure is None
-        if not (self._rule.averages_gradients and is_live):
+        super()._on_gradient(parameter)
+        if not self._is_live() or self._failure is not None:
             return
         self._has_mean_gradients = False
         if self._averager.is_under_way and not self._is_backward_running():
             self._discard_failed_pass()
-        if self._is_syncing and self._is_due():
+        if self.is_syncing and self._clock.is_due():
             if not self._averager.is_under_way:
                 self._is_backward_running = after_backward(self._average_gradients)
                 self._begin_averaging()
             self._averager.gradient_is_ready(parameter)
 
     def _begin_averaging(self) -> None:
-        self._join.announce(self._number, Event.GRADIENTS)
-        self._averager.begin(self._parameters())
+        self._join.announce(self.number, Event.GRADIENTS)
+        self._averager.begin(self.parameters())
 
     def _discard_failed_pass(self) -> None:
-        """End an average that a backward pass began before it raised. The peers repeat theirs."""
+        """End an average that a backward pass began before it raised. The peers then retry."""
         if self._averager.is_under_way:
             self._averager.discard(_Status())
 
     @guarded
     def _average_gradients(self, is_late: bool = False) -> None:
+        """Finish the average, and repeat it for as long as some other rank discards it."""
         if not is_in_backward():
             self._discard_failed_pass()
         rates = self._rates_checksum if self._has_stepped else 0
@@ -143,6 +189,7 @@ class GradientSync(OptimizerFacade):
         self._react_to(_Status(*sums))
 
     def _react_to(self, total: _Status) -> None:
+        """Act on the sums of all ranks' statuses."""
         if total.has_stepped and total.has_not_stepped:
             self._failure = "some ranks have left out a step() that the others took"
             raise MismatchError(
@@ -161,18 +208,18 @@ class GradientSync(OptimizerFacade):
                 stacklevel=2,
             )
 
-    def _complete_the_mean_gradients(self) -> bool:
+    def _complete_the_mean_gradients(self, scaling: Scaling) -> bool:
         """Average now if no hook has fired, and unscale. Return whether to make the update.
 
         All ranks must skip an update that a GradScaler skips on any of them.
         """
         if not self._has_mean_gradients:
             self._average_gradients(is_late=True)
-        found_inf = vars(self).get("found_inf")
-        is_finite = self._unscale_gradients()
+        is_finite = self._inner.unscale_gradients(scaling)
+        has_scaler = scaling.found_inf is not None
         if self._are_some_late:
-            are_all_finite, do_scalers_agree = self._share_final_gradients(is_finite)
-        elif found_inf is not None:
+            are_all_finite, do_scalers_agree = self._agree_on_gradients(is_finite, has_scaler)
+        elif has_scaler:
             are_all_finite = not self._mean_of(Event.OVERFLOW, float(not is_finite))
             do_scalers_agree = are_all_finite == is_finite
         else:
@@ -183,25 +230,26 @@ class GradientSync(OptimizerFacade):
                 "now differ, or will. Under gradient allreduce, use the scaler in every step, give "
                 "the local parameter groups a scaler of their own, and end each accumulation "
                 "outside no_sync().",
-                stacklevel=5,
+                stacklevel=6,
             )
         return are_all_finite
 
     @torch.no_grad()
-    def _share_final_gradients(
-        self, is_finite: bool, has_run_out: bool = False
+    def _agree_on_gradients(
+        self, is_finite: bool, has_scaler: bool = False, has_run_out: bool = False
     ) -> tuple[bool, bool]:
         """Give the late ranks the gradients of the others, whose script may have clipped them.
 
         Returns whether the gradients are finite on all ranks, and whether their scalers agree.
         """
-        self._join.announce(self._number, Event.FINAL_GRADIENTS)
+        self._join.announce(self.number, Event.FINAL_GRADIENTS)
         self._are_some_late = False
-        parameters = self._parameters()
+        parameters = self.parameters()
         gradients = dense_gradients(parameters)
-        standing = _Standing.TROUBLED if self._is_late else _Standing.SOUND
-        mine = [checksum(gradients), is_finite, "found_inf" in vars(self)]
-        rows, active = self._compare_ranks(_Standing.RUN_OUT if has_run_out else standing, mine)
+        priority = _Priority.SUSPECT if self._is_late else _Priority.HEALTHY
+        mine = [checksum(gradients), is_finite, has_scaler]
+        priority = _Priority.OUT_OF_BATCHES if has_run_out else priority
+        rows, active = self._compare_ranks(priority, mine)
         checksums, finite, have_scalers = zip(*active, strict=True)
         if all(finite) and len(set(checksums)) > 1:
             self._take_from_the_best(rows, partial(broadcast_parameters, gradients))
@@ -213,8 +261,8 @@ class GradientSync(OptimizerFacade):
     def _with_mean_loss(self, closure: Closure, errors: list[Exception]) -> Any:
         """Evaluate the closure, and return the mean loss over all ranks.
 
-        A line search must take the same turns on all ranks. So a closure that raises counts as a
-        loss and a gradient of zero, and its error waits in `errors` for the end of the step.
+        A line search must make the same decisions on all ranks. So a closure that raises counts as
+        a loss and a gradient of zero, and its error waits in `errors` for the end of the step.
         """
         try:
             loss = closure()
@@ -224,11 +272,11 @@ class GradientSync(OptimizerFacade):
             errors.append(error)
             loss = torch.zeros((), dtype=torch.float64, device="cpu")
             if not self._has_mean_gradients:
-                self.zero_grad()
+                self._inner.optimizer.zero_grad()
         if not self._has_mean_gradients:
             self._average_gradients(is_late=True)
         if self._are_some_late:
-            self._share_final_gradients(is_finite=True)
+            self._agree_on_gradients(is_finite=True)
         self._has_mean_gradients = False
         mean = self._mean_of(Event.LOSS, 0.0 if loss is None else torch.as_tensor(loss).item())
         if isinstance(loss, torch.Tensor):
@@ -236,72 +284,196 @@ class GradientSync(OptimizerFacade):
         return None if loss is None else mean
 
     def _mean_of(self, event: Event, value: float) -> float:
-        self._join.announce(self._number, event)
-        mine = torch.tensor(value, dtype=torch.float64, device="cpu")
-        return allreduce(mine, name=f"{self._name}, {event.name.lower()}").item()
+        self._join.announce(self.number, event)
+        return mean_of(value, f"{self.name}, {event.name.lower()}")
 
     def _keep_replicas_equal(self, has_failed: bool) -> None:
-        """Call it at the end of each step. `has_failed` says that this rank's update has raised."""
-        groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
+        """End a step, with a repair if due. `has_failed` means that this rank's update raised."""
+        groups = self._inner.gossiping_groups()
         rates = [each for group in groups if isinstance(each := group.get("lr"), int | float)]
         self._rates_checksum = zlib.crc32(repr(list(map(float, rates))).encode()) & 0xFFFF
         self._has_missed_update |= has_failed
         if self._have_some_missed_an_update:
-            self._repair(_Standing.TROUBLED if self._has_missed_update else _Standing.SOUND)
+            self._repair(_Priority.SUSPECT if self._has_missed_update else _Priority.HEALTHY)
         self._has_stepped = True
 
-    def _repair(self, standing: _Standing) -> None:
+    def _repair(self, priority: _Priority) -> None:
         """Give all ranks the parameters and the state of one that has made every update."""
-        self._join.announce(self._number, Event.REPAIR)
-        rows, active = self._compare_ranks(standing, [checksum(self._parameters())])
+        self._join.announce(self.number, Event.REPAIR)
+        rows, active = self._compare_ranks(priority, [checksum(self.parameters())])
         if len({value for (value,) in active}) > 1:
             self._take_from_the_best(rows, self._take_all_from)
         self._have_some_missed_an_update = False
-        self._has_missed_update &= standing is _Standing.RUN_OUT
-
-    def _end_join(self, steps: int) -> None:
-        """Ranks that had run out have made no updates, and take over from the longest."""
-        rows = gather_rows([steps])
-        if min(rows.values()) < max(rows.values()):
-            self._take_from_the_best(rows, self._take_all_from)
-        self._has_stepped = None
+        self._has_missed_update &= priority is _Priority.OUT_OF_BATCHES
 
     def _compare_ranks(
-        self, standing: _Standing, values: list[int]
+        self, priority: _Priority, values: list[int]
     ) -> tuple[dict[int, list[int]], list[list[int]]]:
-        """Return each rank's standing and values, and the values of the ranks that have batches."""
-        rows = gather_rows([standing, *values], f"the replicas of {self._name}")
-        active = [row[1:] for row in rows.values() if row[0] != _Standing.RUN_OUT]
+        """Return each rank's priority and values, and the values of the ranks that have batches."""
+        rows = gather_rows([priority, *values], f"the replicas of {self.name}")
+        active = [row[1:] for row in rows.values() if row[0] != _Priority.OUT_OF_BATCHES]
         return rows, active or [row[1:] for row in rows.values()]
 
     def _take_from_the_best(self, rows: dict[int, list[int]], take: Callable[[int], None]) -> None:
         """Call `take` with the first live rank whose row begins with the highest number."""
-        context = self._context
+        context = self.context
         from_a_live_rank(lambda: max(context.members.ranks, key=lambda rank: rows[rank][0]), take)
 
     def _take_all_from(self, root: int) -> None:
-        """The groups that stay local keep each rank's own options and state."""
-        groups, state = list(map(dict, self.optimizer.param_groups)), self.optimizer.state
+        """Copy the root's parameters and optimizer state, except for the groups that stay local."""
+        optimizer = self._inner.optimizer
+        groups, state = list(map(dict, optimizer.param_groups)), optimizer.state
         local = {i: group for i, group in enumerate(groups) if not group.get("gossip", True)}
         kept = {p: state[p] for group in local.values() for p in group["params"] if p in state}
-        broadcast_parameters(self._parameters(), root)
-        broadcast_optimizer_state(self, root)
-        self.optimizer.state.update(kept)
+        broadcast_parameters(self.parameters(), root)
+        wrapper = self.context.optimizers[self.number]  # Its state dict includes the counters.
+        broadcast_optimizer_state(wrapper, root)
+        optimizer.state.update(kept)
         for index, group in local.items():
-            self.optimizer.param_groups[index].update(group)
+            optimizer.param_groups[index].update(group)
 
-    def _follow_gradients(self, event: Event) -> None:
-        """Take part in an event for a rank that has run out of batches."""
+    def _follow(self, event: Event) -> None:
         if event is Event.GRADIENTS:
-            self.zero_grad()
-            self._averager.begin(self._parameters())
+            self._inner.optimizer.zero_grad()
+            self._averager.begin(self.parameters())
             if sums := self._averager.finish(_Status()):
                 self._react_to(_Status(*sums))
-            self.zero_grad()
+            self._inner.optimizer.zero_grad()
             self._has_mean_gradients = False
         elif event is Event.FINAL_GRADIENTS:
-            self._share_final_gradients(is_finite=True, has_run_out=True)
+            self._agree_on_gradients(is_finite=True, has_run_out=True)
         elif event is Event.REPAIR:
-            self._repair(_Standing.RUN_OUT)
+            self._repair(_Priority.OUT_OF_BATCHES)
         elif event in (Event.LOSS, Event.OVERFLOW):
             self._mean_of(event, 0.0)
+
+
+class GradientAverager:
+    """Averages gradients over all ranks, bucket by bucket, while the backward pass goes on.
+
+    One average runs at a time, from `begin` to `finish` or `discard`. The buckets start in the same
+    order on all ranks, as NCCL requires, whichever gradients come first. A final small sum, the
+    report, tells all ranks which gradients existed on any rank.
+
+    Attributes:
+        is_under_way: Whether an average has begun and has not yet ended.
+        nonfinite: The parameters whose gradients on this rank brought NaN or infinity into a mean.
+        _waiting_for: For each bucket, the ids of the parameters whose gradients are missing.
+        _stale: The ids of the parameters whose gradients grew after they were sent.
+    """
+
+    def __init__(self, name: str, mixer: Mixer) -> None:
+        self._mixer = mixer
+        self._name = f"{name}, gradients"
+        self._report_name = f"{self._name} in use"
+        threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
+        self._bucket_bytes = _BUCKET_BYTES if threshold is None else threshold
+        self._buckets: list[list[torch.Tensor]] = []
+        self._bucket_of: dict[int, int] = {}
+        self._waiting_for: list[set[int]] = []
+        self._handles: list[Handle[Sequence[torch.Tensor]]] = []
+        self._stale: set[int] = set()
+        self.is_under_way = False
+        self.nonfinite: list[torch.Tensor] = []
+        self._nonfinite_now: list[torch.Tensor] = []
+        self._were_means_finite = True
+
+    def begin(self, parameters: list[torch.Tensor]) -> None:
+        """Begin an average, and sort the parameters into buckets."""
+        self.is_under_way = True
+        self._buckets, self._handles, self._stale, self._nonfinite_now = [], [], set(), []
+        nbytes = self._bucket_bytes
+        for parameter in reversed(parameters):  # Their gradients come in roughly this order.
+            if nbytes >= self._bucket_bytes:
+                self._buckets.append([])
+                nbytes = 0
+            self._buckets[-1].append(parameter)
+            nbytes += parameter.nbytes
+        self._bucket_of = {id(p): i for i, bucket in enumerate(self._buckets) for p in bucket}
+        self._waiting_for = [set(map(id, bucket)) for bucket in self._buckets]
+
+    @torch.no_grad()
+    def gradient_is_ready(self, parameter: torch.Tensor) -> None:
+        """Record a gradient, and start every bucket that is now complete and next in order."""
+        index, handles = self._bucket_of.get(id(parameter)), self._handles
+        if index is None:
+            return
+        if index < len(handles):  # Reentrant checkpointing can add to a gradient again.
+            self._stale.add(id(parameter))
+        self._waiting_for[index].discard(id(parameter))
+        while len(handles) < len(self._buckets) and not self._waiting_for[len(handles)]:
+            handles.append(self._start(self._buckets[len(handles)]))
+
+    @torch.no_grad()
+    def finish(self, status: Sequence[int]) -> list[int] | None:
+        """Replace the gradients by their means, and return the sums of `status` over all ranks.
+
+        The status of a rank that has run out of batches is all zeros.
+
+        If another rank has called `discard`, the gradients stay as they are and the result is None.
+        """
+        buckets, handles, report = self._start_the_rest(status, is_discarded=False)
+        totals = allreduce(report, False, name=self._report_name).tolist()
+        discarded, active, nonfinite, *sums = totals
+        if discarded:
+            return None
+        # When gradients accumulate, NaN in one mean comes back from every rank in the next.
+        if self._were_means_finite or nonfinite < active:
+            self.nonfinite = self._nonfinite_now
+        self._were_means_finite = not nonfinite
+        all_counts = iter(sums[len(status) :])
+        for bucket in buckets:
+            counts = list(itertools.islice(all_counts, 3 * len(bucket)))
+            dense, sparse, stale = counts[0::3], counts[1::3], counts[2::3]
+            means = handles.pop(0).wait()
+            means = self._start(bucket).wait() if any(stale) else means
+            for entry in zip(bucket, means, dense, sparse, strict=True):
+                _set_gradient(*entry)
+        return list(map(int, sums[: len(status)]))
+
+    @torch.no_grad()
+    def discard(self, status: Sequence[int]) -> None:
+        """Make all ranks drop this average, without waiting, since they may be in another one."""
+        report = self._start_the_rest(status, is_discarded=True)[-1]
+        allreduce_nonblocking(report, False, name=self._report_name)
+
+    def take_nonfinite(self) -> list[torch.Tensor]:
+        """Return `nonfinite` at the end of a step, and start the next one without it."""
+        found, self.nonfinite, self._were_means_finite = self.nonfinite, [], True
+        return found
+
+    def _start_the_rest(
+        self, status: Sequence[int], is_discarded: bool
+    ) -> tuple[list[list[torch.Tensor]], list[Handle[Sequence[torch.Tensor]]], torch.Tensor]:
+        """Return all buckets, their handles, and the numbers that are summed beside them."""
+        buckets, handles = self._buckets, self._handles
+        self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
+        handles += map(self._start, buckets[len(handles) :])
+        flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
+        report = [is_discarded, any(status), bool(self._nonfinite_now), *status, *flags]
+        return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
+
+    def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:
+        """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
+        dense = dense_gradients(bucket)
+        handle = allreduce_nonblocking(dense, name=self._name)
+        runs = itertools.groupby(dense, key=lambda gradient: gradient.dtype)
+        if not all(Scattered(list(run), self._mixer).is_finite() for _, run in runs):
+            self._nonfinite_now += itertools.compress(bucket, map(has_nonfinite, dense))
+        return handle
+
+    def _flags(self, parameter: torch.Tensor) -> tuple[bool, bool, bool]:
+        """Return whether the gradient is dense, whether it is sparse, and whether it is stale."""
+        gradient = parameter.grad
+        is_sparse = gradient is not None and gradient.is_sparse
+        return gradient is not None and not is_sparse, is_sparse, id(parameter) in self._stale
+
+
+def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:
+    """Store a mean gradient. `dense` and `sparse` count the ranks that had each kind."""
+    if dense and parameter.grad is not None and not parameter.grad.is_sparse:
+        parameter.grad.copy_(mean)
+    elif dense:
+        parameter.grad = torch.empty_like(parameter).copy_(mean)
+    elif sparse:
+        parameter.grad = mean.to_sparse(1)

@@ -1,6 +1,6 @@
 """The wrapper's hooks on the user's model.
 
-They do not keep the wrapper alive, and a model that is copied, saved or scripted leaves them out.
+The hooks do not keep the wrapper alive. A model that is copied, saved or scripted leaves them out.
 """
 
 import contextlib
@@ -15,13 +15,16 @@ from torch.utils.hooks import RemovableHandle
 
 
 class _Hook:
-    """Models that version 0.1.0 pickled refer to this class, and make it without a method."""
+    """A hook that calls a method for as long as the method's object exists.
+
+    Models that version 0.1.0 pickled refer to this class by name, and make it without a method.
+    """
 
     def __init__(self, method: Callable[..., None] | None = None) -> None:
         self._method = method and weakref.WeakMethod(method)
 
     def __call__(self, subject: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling():  # a compiled model then trains without overlap
+        if torch.compiler.is_compiling():  # A compiled model trains without overlap.
             return
         if method := self._method and self._method():
             method(subject)
@@ -31,7 +34,7 @@ class _Hook:
 
 
 class Hooks:
-    """Removes its hooks when it is dropped."""
+    """The hooks of one optimizer. They are removed when this object is dropped."""
 
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
@@ -40,20 +43,22 @@ class Hooks:
         weakref.finalize(self, _remove, self._handles).atexit = False
 
     def remove(self) -> None:
+        """Remove all hooks, and add no more gradient hooks."""
         self._is_removed = True
         _remove(self._handles)
 
     def before_forward(
         self, modules: Iterable[torch.nn.Module], method: Callable[..., None]
     ) -> None:
+        """Call the method with a module before each forward pass of that module."""
         for module in modules:
-            with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks
+            with contextlib.suppress(RuntimeError):  # A TorchScript module accepts no hooks.
                 self._handles.append(module.register_forward_pre_hook(_Hook(method)))
                 _hide_from_copies(module._forward_pre_hooks)
                 _hide_from_torchscript(module._forward_pre_hooks)
 
     def after_load(self, modules: Iterable[torch.nn.Module], method: Callable[..., None]) -> None:
-        """On each part that has parameters, since a script may load a part by itself."""
+        """Call the method with each loaded submodule, since a script may load just one part."""
         for part in {part for module in modules for part in module.modules() if part._parameters}:
             with contextlib.suppress(RuntimeError):
                 hookable: Any = part
@@ -63,7 +68,7 @@ class Hooks:
     def after_gradient(
         self, parameters: Iterable[torch.Tensor], method: Callable[..., None]
     ) -> None:
-        """On each parameter once, as soon as it can have a gradient."""
+        """Call the method with a parameter when its gradient is ready. Each is hooked only once."""
         for parameter in parameters:
             if (
                 id(parameter) not in self._hooked
@@ -75,11 +80,12 @@ class Hooks:
                 self._handles.append(hookable.register_post_accumulate_grad_hook(_Hook(method)))
 
 
-# The next two replace methods on a module's dict of hooks. A dict of another class cannot take its
-# place, because the handles of the user's own hooks refer to it.
+# The next two functions replace methods on a module's dict of hooks. A dict of another class cannot
+# take its place, because the handles of the user's own hooks refer to the original dict.
 
 
 def _hide_from_copies(hooks: Any) -> None:
+    """Make pickling and copying see only the user's own hooks."""
     original = weakref.proxy(hooks)
     hooks.__reduce_ex__ = lambda _: (OrderedDict, (), None, None, iter(_users_hooks(original)))
 
@@ -95,6 +101,7 @@ def _users_hooks(hooks: Any) -> list[tuple[int, Any]]:
 
 
 def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
@@ -111,7 +118,7 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], bool]:
 
 
 def _queue_in_outermost_pass(callback: Callable[[], None]) -> None:
-    """Reentrant checkpointing runs a pass of its own inside a node of the outer one."""
+    """Queue the callback, skipping the nested passes that reentrant checkpointing runs."""
 
     def when_this_pass_ends() -> None:
         outer = torch._C._current_autograd_node()

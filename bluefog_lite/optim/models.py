@@ -1,4 +1,4 @@
-"""Looks at the user's models across the ranks: their mean, and their distance from it."""
+"""The functions that look at a model across all ranks: its mean, and the spread around it."""
 
 import copy
 import math
@@ -11,12 +11,14 @@ from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.ops.allreduce import allreduce
 from bluefog_lite.ops.operand import Operand
 from bluefog_lite.ops.parameters import allreduce_parameters, in_buckets
+from bluefog_lite.optim.agreement import mean_of
 from bluefog_lite.runtime.context import Context, current
 
 Models = torch.nn.Module | Iterable[torch.nn.Module]
 
 
 def modules_of(model: Models) -> list[torch.nn.Module]:
+    """Check a `model` argument, and return it as a list of modules."""
     modules = list(model) if isinstance(model, list | tuple) else [model]
     for module in modules:
         if not isinstance(module, torch.nn.Module):
@@ -29,7 +31,7 @@ def modules_of(model: Models) -> list[torch.nn.Module]:
 def shared_tensors(
     modules: list[torch.nn.Module], context: Context, extra: Iterable[torch.Tensor] = ()
 ) -> dict[str, torch.Tensor]:
-    """Parameters and buffers by name, each once, but for those that an optimizer keeps local."""
+    """Return the parameters and buffers by name, except for those that an optimizer keeps local."""
     seen = {
         id(parameter)
         for optimizer in list(context.optimizers.values())
@@ -51,7 +53,7 @@ def shared_tensors(
 
 
 def _can_be_overwritten(tensor: torch.Tensor) -> bool:
-    """A sparse or an expanded buffer is a constant of the model's making."""
+    """Return False for a sparse or an expanded buffer, which the model treats as a constant."""
     if tensor.layout is not torch.strided:
         return False
     return all(
@@ -94,18 +96,15 @@ def averaged(model: Models) -> Iterator[None]:
     tensors = shared_tensors(modules, context)
     buffers = [(part, dict(part._buffers)) for module in modules for part in module.modules()]
     shared = {id(tensor): tensor for tensor in tensors.values()}
-    pushing = [
-        optimizer
-        for optimizer in list(context.optimizers.values())
-        if any(id(parameter) in shared for parameter in optimizer._in_flight())
-    ]
-    changed = shared | {id(p): p for optimizer in pushing for p in optimizer._in_flight()}
+    synchronizers = (optimizer._synchronizer for optimizer in list(context.optimizers.values()))
+    push_sums = [each for each in synchronizers if any(id(x) in shared for x in each.in_flight())]
+    changed = shared | {id(x): x for each in push_sums for x in each.in_flight()}
     own = [tensor.detach().clone() for tensor in changed.values()]
     was_averaging, context.is_averaging = context.is_averaging, True
     try:
-        for optimizer in pushing:  # its ranks count by their weights
-            for parameters, weight in optimizer._settle(consume=False):
-                mean = allreduce(torch.tensor(weight, dtype=torch.float64, device="cpu")).item()
+        for push_sum in push_sums:  # Under push-sum, each rank counts by its weight.
+            for parameters, weight in push_sum.settle(consume=False):
+                mean = mean_of(weight)
                 for parameter in parameters:
                     if id(parameter) in shared:
                         parameter.detach().mul_(weight / mean)
@@ -113,7 +112,7 @@ def averaged(model: Models) -> Iterator[None]:
         yield
     finally:
         context.is_averaging = was_averaging
-        for part, bound in buffers:  # a pass may have put other tensors in their place
+        for part, bound in buffers:  # A forward pass may have put other tensors in their place.
             part._buffers.update(bound)
         Operand(context.engine, list(changed.values())).overwrite_with(own)
 
@@ -177,4 +176,4 @@ def consensus_distance(model: Models) -> float:
         wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in bucket]
         for mine, mean in zip(wide, allreduce(wide), strict=True):
             total += float(torch.linalg.vector_norm(mean.sub_(mine))) ** 2
-    return math.sqrt(allreduce(torch.tensor(total, dtype=torch.float64, device="cpu")))
+    return math.sqrt(mean_of(total))

@@ -1,10 +1,10 @@
 """Keeps the wrapper's state through `torch.distributed.checkpoint`.
 
 That package keeps only "state" and "param_groups" of an optimizer's state dict, and loads only the
-entries that a new optimizer already has. So our state travels as one entry, a string of bytes in
-the first parameter group. The package also calls `step()` at a rate of zero to create the inner
-optimizer's state, which must not count as a round. It offers no hook for either, so the wrapper
-looks at who is calling.
+entries that a new optimizer already has. So the wrapper's state travels as one entry, a string of
+bytes in the first parameter group. The package also calls `step()` at a learning rate of zero to
+create the inner optimizer's state, and that call must not count as a round. The package offers no
+hook for either case, so the wrapper inspects the call stack.
 """
 
 import inspect
@@ -19,6 +19,7 @@ from bluefog_lite.ops.parameters import WRAPPER_KEY
 
 
 def is_initializing_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Return whether `torch.distributed.checkpoint` is stepping only to create the state."""
     rate = optimizer.param_groups[0].get("lr", 0)
     is_on_a_gpu = isinstance(rate, torch.Tensor) and not rate.is_cpu
     return not (is_on_a_gpu or rate) and _is_called_by_dcp()

@@ -1,4 +1,8 @@
-"""Lets ranks that have run out of batches follow the others' steps, until all have run out."""
+"""The protocol of `optimizer.join()`, which lets the ranks have different numbers of batches.
+
+A rank that still trains announces each event for which it needs the other ranks. A rank that has
+run out of batches reads the announcements and takes part in each event, until all have run out.
+"""
 
 import contextlib
 import enum
@@ -13,6 +17,8 @@ _NAME = "of optimizer.join"
 
 
 class Event(enum.IntEnum):
+    """A kind of communication that a rank without batches must take part in."""
+
     GRADIENTS = 0
     LOSS = 1
     LOCAL_STEP = 2
@@ -23,33 +29,36 @@ class Event(enum.IntEnum):
 
 
 class Join:
-    """A rank announces each thing that it needs the others for, in one small sum over all ranks.
+    """Announces events, each by one small sum over all ranks.
 
-    A rank's optimizers share one, as it must follow all of them while it waits for any.
+    All optimizers of a rank use the same instance, because a rank that waits for one optimizer must
+    also follow the others.
     """
 
     def __init__(self) -> None:
-        self._followers: dict[int, Callable[[Event], None]] = {}  # by the optimizer's number
+        self._followers: dict[int, Callable[[Event], None]] = {}  # The keys are optimizer numbers.
         self._last: Handle[torch.Tensor] | None = None
         self._is_following = False
 
     def announce(self, optimizer: int, event: Event) -> None:
-        """It does not wait for this sum, only for the one before."""
+        """Announce an event if the optimizer is in a block. Only the previous sum is waited for."""
         if optimizer in self._followers and not self._is_following:
-            news = torch.tensor([1, optimizer * len(Event) + event], device="cpu")
-            last, self._last = self._last, allreduce_nonblocking(news, False, name=_NAME)
+            message = torch.tensor([1, optimizer * len(Event) + event], device="cpu")
+            last, self._last = self._last, allreduce_nonblocking(message, False, name=_NAME)
             if last is not None:
                 last.wait()
 
     @contextlib.contextmanager
     def block(self, optimizer: int, follow: Callable[[Event], None]) -> Iterator[None]:
+        """When the block ends, call `follow` with each of the optimizer's remaining events."""
         self._followers[optimizer] = follow
         try:
             yield
             self._is_following = True
+            # The sum holds the number of ranks that still train, and that many times the event.
             silent = torch.zeros(2, dtype=torch.int64, device="cpu")
-            while (news := allreduce(silent, False, name=_NAME).tolist())[0]:
-                number, event = divmod(news[1] // news[0], len(Event))
+            while (message := allreduce(silent, False, name=_NAME).tolist())[0]:
+                number, event = divmod(message[1] // message[0], len(Event))
                 self._followers[number](Event(event))
         finally:
             self._is_following = False

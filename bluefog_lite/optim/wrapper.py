@@ -1,70 +1,69 @@
-"""The one wrapper: it owns the hooks, the buckets, the overlap and the state, for every rule."""
+"""The wrapper, which stands in for the user's optimizer and is the base of all distributed ones.
 
-import copy
-import warnings
-from collections.abc import Iterator, Sequence
-from functools import partial
+To schedulers, gradient scalers and `isinstance`, a wrapper looks like the optimizer inside it. It
+has no parameter groups or state of its own, and looks them up on the inner optimizer each time.
+The work is done by two parts that it owns: an update rule says what a step computes, and a
+synchronizer runs that rule and communicates. Subclasses only choose and configure those parts.
+"""
+
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.engine.reentry import guarded, guarded_block
-from bluefog_lite.errors import BluefogError, MismatchError
-from bluefog_lite.ops.snapshots import Buckets, Correction, Void
-from bluefog_lite.optim.agreement import gather_rows
-from bluefog_lite.optim.gradient_sync import Closure, GradientSync
-from bluefog_lite.optim.gradients import GradientAverager
-from bluefog_lite.optim.hooks import Hooks, is_in_backward
-from bluefog_lite.optim.mailboxes import Mailboxes, Shares
-from bluefog_lite.optim.models import Models, modules_of, shared_tensors
-from bluefog_lite.optim.nonfinite import NonfiniteMonitor
-from bluefog_lite.optim.replacements import ReplacementDetector
-from bluefog_lite.optim.routes import Route
-from bluefog_lite.optim.rules.base import UpdateRule
+from bluefog_lite.optim.gossip import Clock, Codec
+from bluefog_lite.optim.gradient_sync import GradientSynchronizer
+from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling
+from bluefog_lite.optim.models import Models, modules_of
+from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.momentum import MomentumRule
-from bluefog_lite.optim.step import RunningStep
+from bluefog_lite.optim.synchronizer import ChooseMatrix, Synchronizer
 from bluefog_lite.optim.torch_checkpoint import combine_state, is_initializing_step, split_state
-from bluefog_lite.optim.uneven_inputs import Event, Join
-from bluefog_lite.runtime.barrier import barrier
-from bluefog_lite.runtime.context import current, slot
 
 _STATE_VERSION = 1
+_OWN_ATTRIBUTES = ("optimizer", *Scaling._fields)
 
 
-class Wrapper(GradientSync):
-    """A subclass says when to communicate (`_is_due`), and with whom (`_route`)."""
+class Wrapper(torch.optim.Optimizer):
+    """A torch optimizer that runs an update rule around the step of an inner optimizer.
+
+    Args:
+        clock: Says which steps communicate.
+        choose_matrix: Returns the mixing matrix for a round's number.
+        codec: Says in what form the values travel.
+        kind: The class of the synchronizer, unless the rule averages gradients.
+    """
+
+    # Without this flag, a GradScaler would skip `step()` after an overflow, and so the exchange.
+    _step_supports_amp_scaling = True
 
     @guarded
-    def __init__(self, optimizer: torch.optim.Optimizer, model: Models, rule: UpdateRule) -> None:
-        super().__init__(optimizer)
-        self._modules = modules_of(model)
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: Models,
+        rule: UpdateRule,
+        clock: Clock,
+        choose_matrix: ChooseMatrix,
+        codec: Codec,
+        kind: type[Synchronizer] = Synchronizer,
+    ) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+        if isinstance(optimizer, Wrapper):
+            raise ValueError("this optimizer is distributed already")
+        self.optimizer = optimizer
+        self._inner = InnerOptimizer(optimizer, modules_of(model))
         self._rule = rule
-        self._context = context = current()
-        context.optimizers_made += 1
-        self._number = context.optimizers_made
-        self._name = f"optimizer {self._number}"
-        self._counters = {"steps": 0, "rounds": 0, "passes": 0}
-        self._rule_state: dict[str, Any] = {}
-        self._ranks_in_state = len(context.members.ranks)
-        self._trained: set[int] = set()
-        self._buckets = Buckets(context.engine)
-        self._started: list[Correction] | None = None
-        self._averager = GradientAverager(self._name, context.engine.mixer)
-        self._detector = ReplacementDetector()
-        self._nonfinite = NonfiniteMonitor(context.progress, self._name)
-        self._has_begun_round = False
-        self._join = context.join = context.join or Join()
-        self._mailboxes: Mailboxes | None = None
-        self._hooks = Hooks()
-        self._hooks.before_forward(self._modules, self._on_forward)
-        self._hooks.after_load(self._modules, self._on_load)
-        self._last_load_in_a_pass: int | None = None  # its round
-        mine = set(map(id, self._parameters()))
-        for older in list(context.optimizers.values()):
-            if mine.issuperset(older._trained):
-                older._make_way()
-        context.optimizers[self._number] = self
+        kind = GradientSynchronizer if rule.averages_gradients else kind
+        self._synchronizer = synchronizer = kind(self._inner, rule, clock, choose_matrix, codec)
+        own_parameters = set(map(id, synchronizer.parameters()))
+        for older in list(synchronizer.context.optimizers.values()):
+            if own_parameters.issuperset(older._inner.trained):
+                older._retire()
+        synchronizer.context.optimizers[synchronizer.number] = self
 
     @guarded
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
@@ -90,49 +89,19 @@ class Wrapper(GradientSync):
         if closure is None and is_initializing_step(self.optimizer):
             # A rule with its own momentum never gives the inner optimizer any state.
             return None if isinstance(self._rule, MomentumRule) else self.optimizer.step()
+        scaling = Scaling(*map(vars(self).get, Scaling._fields))
         errors: list[Exception] = []
         try:
-            loss = self._take_step(closure, options, errors)
+            loss = self._synchronizer.step(closure, options, scaling, errors)
             if errors:
                 raise errors[0]
         except BaseException:
-            self._forget_scaler()
-            errors.clear()  # their tracebacks refer to this list, and would keep tensors alive
+            # A GradScaler would leave its attributes behind, and later apply both scales.
+            for name in Scaling._fields:
+                vars(self).pop(name, None)
+            errors.clear()  # The tracebacks refer to this list, and would keep tensors alive.
             raise
         return loss
-
-    def _take_step(
-        self, closure: Closure | None, options: dict[str, Any], errors: list[Exception]
-    ) -> Any:
-        if self._failure is not None:
-            raise BluefogError(
-                f"this optimizer cannot go on, because {self._failure}. Load a checkpoint or make "
-                "a new optimizer on all ranks."
-            )
-        loss = None
-        if closure is not None and self._evaluates_once():
-            with torch.enable_grad():
-                loss, closure = closure(), None
-        is_due = self._is_due(pass_is_coming=closure is not None) or bool(self._started)
-        averages_now = self._rule.averages_gradients and is_due
-        if averages_now and closure is None:
-            has_gradients = self._complete_the_mean_gradients()
-        else:
-            has_gradients = self._unscale_gradients()
-        if averages_now and closure is not None:
-            closure = partial(self._with_mean_loss, closure, errors)
-        adapt = partial(self._adapt, closure, options) if has_gradients else None
-        # Looked for before the update, which can spread it to all parameters.
-        suspects = self._nonfinite_parameters() if self._averager.nonfinite else []
-        result = self._step(is_due, adapt, errors, has_closure=closure is not None)
-        if self._rule.averages_gradients:
-            if nonfinite := self._averager.take_nonfinite():
-                # It counts only if it has reached the parameters: a GradScaler skips such steps.
-                self._record_nonfinite(self._counters["steps"], suspects + nonfinite[::-1])
-            if self._failure is None:
-                self._keep_replicas_equal(has_failed=bool(errors))
-        self._nonfinite.warn_if_first()
-        return result if loss is None else loss
 
     @guarded_block
     def join(self) -> Iterator[None]:
@@ -146,15 +115,23 @@ class Wrapper(GradientSync):
         Yields:
             Nothing.
         """
-        if self._mailboxes is not None:  # nobody waits for a rank that has run out
+        yield from self._synchronizer.join()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Let the backward passes in a `with` block accumulate gradients without averaging them.
+
+        Only gradient allreduce needs this block, because the other algorithms do not communicate in
+        the backward pass. Run the last backward pass of a step outside the block.
+
+        Yields:
+            Nothing.
+        """
+        before, self._synchronizer.is_syncing = self._synchronizer.is_syncing, False
+        try:
             yield
-            barrier()
-            return
-        with self._join.block(self._number, self._follow):
-            yield
-            self._discard_failed_pass()
-        if self._rule.averages_gradients:
-            self._end_join(self._counters["steps"])
+        finally:
+            self._synchronizer.is_syncing = before
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's optimizer state, without communicating.
@@ -163,15 +140,7 @@ class Wrapper(GradientSync):
             The inner optimizer's state dict with one more key, "bluefog", which holds the round and
             the update rule's state. A plain optimizer can load the dict too.
         """
-        own = {"version": _STATE_VERSION, **self._counters, "rule": self._rule_state}
-        own["ranks"], own["rank"] = self._ranks_in_state, self._context.rank
-        own["trained"] = [id(each) in self._trained for each in self._all_parameters()]
-        if isinstance(self._mailboxes, Shares):
-            own["weights"] = self._mailboxes.weights
-        if self._rule.remembers_parameters:
-            own["samples"] = self._detector.state_dict(self._watched())
-        if self._has_missed_update:
-            own["missed_update"] = True
+        own = {"version": _STATE_VERSION, **self._synchronizer.state_dict()}
         return combine_state(self.optimizer.state_dict(), own)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -189,227 +158,50 @@ class Wrapper(GradientSync):
         inner, own = split_state(state_dict)
         if own.get("version", _STATE_VERSION) > _STATE_VERSION:
             raise ValueError("this state is from a newer bluefog_lite: upgrade to load it")
-        gossips = [group.get("gossip", True) for group in self.optimizer.param_groups]
-        self.optimizer.load_state_dict(inner)
-        for group, gossip in zip(self.optimizer.param_groups, gossips, strict=True):
-            if not gossip:
-                group.setdefault("gossip", False)
-        self._counters = {key: own.get(key, 0) for key in self._counters}
-        self._load_rule_state(own)
-        self._has_missed_update, self._has_stepped = own.get("missed_update", False), None
-        self._ranks_in_state = own.get("ranks", len(self._context.members.ranks))
-        flagged = zip(self._all_parameters(), own.get("trained", ()), strict=False)
-        self._trained.update(id(parameter) for parameter, is_trained in flagged if is_trained)
-        self._detector.load_state_dict(own.get("samples", {}), self._watched())
-        self._void_the_snapshot()
-        if isinstance(self._mailboxes, Shares):
-            self._mailboxes.weights = own.get("weights", [])
+        self._inner.load_state_dict(inner)
+        self._synchronizer.load_state_dict(own)
 
-    def _load_rule_state(self, own: dict[str, Any]) -> None:
-        state, rank = own.get("rule", {}), self._context.rank
-        if state and own.get("rank", rank) != rank and not self._rule._has_independent_state:
-            warnings.warn(
-                f"rank {rank} is loading the optimizer state of rank {own['rank']}, but this "
-                "algorithm is only right if each rank gets its own. Use bf.save_checkpoint, or "
-                "save each rank's state under a key of its own.",
-                stacklevel=3,
-            )
-        if state is not self._rule_state:  # `broadcast_optimizer_state` hands it back unchanged
-            self._failure = None
-        self._rule_state = copy.deepcopy(state)
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Reset the gradients. The arguments go to the inner optimizer's `zero_grad()`."""
+        self.optimizer.zero_grad(*args, **kwargs)
 
-    def _route(self) -> Route | None:
-        return None
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a parameter group to the inner optimizer. All ranks must add the same group.
 
-    def _pull_route(self) -> Route:
-        raise ValueError(
-            "`pull` cannot be used with hierarchical, global_average_every or compression"
-        )
+        Args:
+            param_group: The parameters and their options. With `"gossip": False`, the group stays
+                local.
+        """
+        self.optimizer.add_param_group(param_group)
 
-    def _make_way(self) -> None:
-        """For a newer wrapper of the same parameters. If synchronous, this one still works."""
-        self._hooks.remove()
-        if self._mailboxes is not None:  # their weights and slots would be of other values
-            self._mailboxes.close()
-
-    def _parameters(self) -> list[torch.Tensor]:
-        """Those that gossip, and have ever been trainable. One that is frozen for a while stays."""
-        groups = [group for group in self.optimizer.param_groups if group.get("gossip", True)]
-        by_id = {id(each): each for group in groups for each in group["params"]}
-        parameters, trained = list(by_id.values()), self._trained
-        if not trained.issuperset(by_id):
-            trained.update(key for key, each in by_id.items() if each.requires_grad)
-            parameters = [each for each in parameters if id(each) in trained]
-        if self._watches_gradients():
-            self._hooks.after_gradient(parameters, self._on_gradient)
-        return parameters
-
-    def _watched(self) -> list[torch.Tensor | None]:
-        return [each if id(each) in self._trained else None for each in self._all_parameters()]
-
-    def _watches_gradients(self) -> bool:
-        return self._rule.averages_gradients
-
-    def _is_training(self, module: torch.nn.Module) -> bool:
-        is_live = slot.get().context is self._context  # not after a shutdown, or in a forked child
-        is_repeat = is_in_backward()  # as under activation checkpointing
-        is_aside = is_repeat or self._context.is_averaging or self._failure is not None
-        return module.training and torch.is_grad_enabled() and is_live and not is_aside
-
-    def _on_forward(self, module: torch.nn.Module) -> None:
-        if self._started is None and self._is_training(module):
-            parameters = self._parameters()
-            if self._rule.overlaps and self._is_due(pass_is_coming=True):
-                self._started = self._start(parameters)
-        if self._averager.is_under_way and self._is_training(module):  # a backward pass has raised
-            self._discard_failed_pass()
-
-    def _on_load(self, module: torch.nn.Module) -> None:
-        if self._context.is_averaging:  # the block puts the old values back
-            return
-        self._detector.note_load(module.parameters(recurse=False))
-        round, last = self._counters["rounds"], self._last_load_in_a_pass
-        if self._started and last != round:
-            self._last_load_in_a_pass = round
-            # Meta-learning restores its weights within every pass, and must still mix.
-            if last != round - 1 or self._nonfinite.knows_origin:
-                self._void_the_snapshot()
-
-    def _void_the_snapshot(self) -> None:
-        """Peers count on the exchange of the old weights, so it goes on, but is not applied."""
-        if self._started:
-            self._started = [Void(correction) for correction in self._started]
-
-    @guarded
-    def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> list[Correction]:
-        self._has_begun_round = True
-        route = self._pull_route() if pull else self._route()
-        started: list[Correction] = []
-        if route is None:
-            return started
-        try:
-            for bucket in self._buckets(tensors):
-                bucket.was_finite = None
-                started.append(route(self._name, bucket))
-                # A route that takes a snapshot has checked the values on the way.
-                if not (bucket.is_finite() if bucket.was_finite is None else bucket.was_finite):
-                    self._record_nonfinite(self._counters["steps"] + 1, self._parameters())
-        except BaseException:
-            for correction in started:
-                correction.cancel()
-            raise
-        return started
-
-    def _nonfinite_parameters(self) -> list[torch.Tensor]:
-        return [each for each in self._parameters() if has_nonfinite(each.detach())]
-
-    def _record_nonfinite(self, step: int, suspects: list[torch.Tensor]) -> None:
-        if not self._nonfinite.knows_origin:
-            culprit = next((each for each in suspects if has_nonfinite(each.detach())), None)
-            named = shared_tensors(self._modules, self._context, extra=self._parameters())
-            for name in [name for name, tensor in named.items() if tensor is culprit]:
-                self._nonfinite.record(step, name)
-        self._nonfinite.inform_peers()
-
-    def _step(
-        self,
-        is_due: bool,
-        adapt: Closure | None,
-        errors: list[Exception],
-        has_closure: bool = False,
-    ) -> Any:
-        """Run the rule. What the inner optimizer raises is added to `errors`."""
-        self._join.announce(self._number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
-        if self._ranks_in_state != len(self._context.members.ranks):
-            self._ranks_in_state = len(self._context.members.ranks)
-            self._rule.restart(self._rule_state)
-        started, self._started = self._started, []  # a closure's passes start nothing
-        self._has_begun_round = bool(started)
-        step, counts = None, True
-        try:
-            parameters = self._parameters()
-            if self._rule.remembers_parameters:
-                self._detector.before_step(self._watched())
-            if is_due and self._rule.overlaps and not started:  # no hook has fired
-                started = self._start(parameters)
-            if adapt and not is_due and isinstance(self._mailboxes, Shares):
-                adapt = partial(self._mailboxes.step_locally, self._buckets(parameters), adapt)
-            step = RunningStep(
-                self.optimizer,
-                parameters,
-                self._rule_state,
-                self._start if is_due else None,
-                started,
-                adapt,
-                has_closure,
-                self._is_additive(),
-                self._detector if self._rule.remembers_parameters else None,
-                errors,
-            )
-            with torch.no_grad():
-                self._rule.step(step) if parameters else step.adapt()
-                step.finish()
-        except BaseException as error:
-            counts = self._has_begun_round or not is_due  # else the peers still wait in this round
-            if step is not None:
-                step.cancel()
-                if not self._rule._has_independent_state:
-                    self._failure = f"an earlier step broke off halfway, with {error!r}"
-            raise
-        finally:
-            self._started, self._has_mean_gradients = None, False
-            if self._rule.remembers_parameters:
-                self._detector.after_step(self._watched())
-            if counts:
-                self._count_step(is_due)
-        return step.loss
-
-    def _count_step(self, has_communicated: bool) -> None:
-        self._counters["steps"] += 1
-        self._counters["rounds"] += has_communicated
-
-    def _follow(self, event: Event) -> None:
-        """Does its part in what the ranks that still have batches do."""
-        if self._rule.averages_gradients:
-            self._follow_gradients(event)
-        else:
-            self._step(event is Event.MIXING_STEP, adapt=None, errors=[])
-
-    def _before_checkpoint(self, is_loading: bool) -> None:
-        """All ranks call it. Afterwards nothing of the models that they have now is in flight."""
-        self._settle(consume=True)
-        rows = gather_rows([bool(self._started), bool(self._failure), self._counters["rounds"]])
-        have_started, have_failed, last_round = map(max, zip(*rows.values(), strict=True))
-        behind = [rank for rank, (began, _, round) in rows.items() if began and round < last_round]
-        if behind and self._mailboxes is None and not is_loading:
-            # Small messages need no answer, so the peers were able to finish that round alone.
-            raise MismatchError(
-                f"save_checkpoint: the ranks {behind} have begun a step that the others have "
-                "finished. If ranks have different numbers of batches, or skip some, put the "
-                "training loop in `with optimizer.join():`."
-            )
-        if is_loading and have_started:
-            started, self._started = self._started or self._start(self._parameters()), None
-            for correction in started:
-                correction.discard()
-        if have_failed:  # the ranks' states no longer fit together, and must not be saved so
-            self._rule.restart(self._rule_state)
-
-    def _in_flight(self) -> list[torch.Tensor]:
-        """The parameters of which a share may be on its way between ranks."""
-        is_pushing = isinstance(self._mailboxes, Shares) and self._mailboxes.is_open
-        return self._parameters() if is_pushing else []
+    def _retire(self) -> None:
+        """Make room for a newer wrapper of the same parameters."""
+        self._synchronizer.retire()
 
     def _holds_the_topology(self) -> bool:
+        """Return whether `set_topology` must refuse another graph while this optimizer exists."""
         return False
 
-    def _settle(self, consume: bool) -> list[tuple[list[torch.Tensor], float]]:
-        """For push-sum, as `Shares.settle`: the parameters of each type, and their weight."""
-        if not isinstance(self._mailboxes, Shares) or not self._mailboxes.is_open:
-            return []
-        buckets = self._buckets(self._parameters())
-        self._detector.check(self._watched())
-        weights = self._mailboxes.settle(buckets, consume)
-        if consume:
-            self._detector.after_step(self._watched())
-        return [(bucket.tensors, weight) for bucket, weight in zip(buckets, weights, strict=True)]
+    def __getattr__(self, name: str) -> Any:
+        if name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in _OWN_ATTRIBUTES or hasattr(type(self), name)
+        if not is_own and hasattr(vars(self).get("optimizer"), name):
+            setattr(self.optimizer, name, value)
+        else:
+            object.__setattr__(self, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        return type(self.optimizer)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.optimizer!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            "a distributed optimizer belongs to its rank: copy or save its state_dict()"
+        )

@@ -29,6 +29,7 @@ AS_ON_THE_HOST = {
     "engine.test_disagreements": "a_collective",
     "optim.test_rules": "every_rule",
     "optim.test_modern_rules": "its_equation",
+    "optim.test_gossip": "dense_equation",
     "optim.test_wrapper": "mixed_types buffers_stay",
 }
 

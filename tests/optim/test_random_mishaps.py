@@ -75,7 +75,6 @@ def draw_options(draw, size):
         else:
             coarse = draw.choice([bf.TopK(0.3), bf.Sign(), bf.Int8()])
             options["compression"] = "bf16" if kind == "bf16" else coarse
-            del extras["hierarchical"]
     is_choco = isinstance(options.get("compression"), bf.Compressor)
     if is_choco or algorithm in ("exact_diffusion", "decentlam"):
         topologies = ["ring", "full"]

@@ -142,6 +142,8 @@ UNBIASED_IN_THE_MEAN = [
     {"compression": "int8"},
     {"compression": "bf16"},
     {"hierarchical": True},
+    {"hierarchical": True, "compression": "int8"},
+    {"hierarchical": True, "compression": "bf16"},
     {"outer_optimizer": lambda tensors: torch.optim.SGD(tensors, lr=1), "topology": "full"},
 ]
 

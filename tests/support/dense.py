@@ -82,9 +82,23 @@ class Dense:
         return runs * self.inputs.rates * self.velocity
 
     def correction(self, x, w):
-        is_halved = self.options.get("compression") == "bf16" and not self.is_global_round()
-        sent = x.bfloat16().double() if is_halved else x
-        return w @ sent - sent
+        if self.options.get("compression") != "bf16" or not self.is_compressed_round():
+            return w @ x - x
+        mean = self.machine_means(x)
+        sent = mean.bfloat16().double()
+        return mean - x + w @ sent - sent
+
+    def is_compressed_round(self):
+        return self.communicates and not self.is_global_round()
+
+    def peers_of(self, rank):
+        """The ranks that average exactly with this rank before anything is compressed."""
+        if not self.options.get("hierarchical"):
+            return [rank]
+        return [r for r, machine in enumerate(self.machines) if machine == self.machines[rank]]
+
+    def machine_means(self, x):
+        return torch.stack([x[self.peers_of(rank)].mean(0) for rank in range(len(x))])
 
     def awc(self, x, g, w):
         return x + self.correction(x, w) - self.update()
@@ -145,10 +159,15 @@ class Dense:
     def choco(self, x, g, w):
         compressor, x = self.options["compression"], x - self.update()
         self.was_replaced |= self.inputs.is_replaced
-        if not self.communicates or self.is_global_round():
+        if not self.is_compressed_round():
             return w @ x
-        residuals = x - self.memory
-        coarse = [compressor.decompress(compressor.compress(row), row) for row in residuals]
-        self.memory += torch.where(self.was_replaced, residuals, torch.stack(coarse))
+        x, length = self.machine_means(x), x.shape[1]
+        slices = min(len(self.peers_of(rank)) for rank in range(len(x)))
+        for rank in range(len(x)):
+            for index, sender in enumerate(self.peers_of(rank)[:slices]):
+                part = rank, slice(length * index // slices, length * (index + 1) // slices)
+                residual = x[part] - self.memory[part]
+                coarse = compressor.decompress(compressor.compress(residual), residual)
+                self.memory[part] += residual if self.was_replaced[sender] else coarse
         self.was_replaced.fill_(False)
         return x + compressor.gamma * (w @ self.memory - self.memory)

@@ -1,0 +1,329 @@
+"""Asynchronous gossip, in which ranks write into each other's windows and never wait for a round.
+
+The windows take the place of a codec on the usual gossip path. `PutGetWindows` serves Bluefog's put
+and get optimizers, and `PushSumWindows` serves asynchronous push-sum. The synchronizers at the end
+of this module add what differs outside a round: joining, checkpoints and local steps.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import torch
+
+from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.windows.requests import ACCUMULATE, GET, NOTHING, PUT
+from bluefog_lite.engine.windows.window import Window
+from bluefog_lite.ops.snapshots import Bucket
+from bluefog_lite.ops.windows.named import CREATING, Named, close_window, open_window
+from bluefog_lite.ops.windows.transfers import AllOf
+from bluefog_lite.optim.gossip import BucketMix, Codec, GossipRound
+from bluefog_lite.optim.inner import Closure
+from bluefog_lite.optim.monitors import ReplacementDetector
+from bluefog_lite.optim.synchronizer import Synchronizer
+from bluefog_lite.runtime.barrier import barrier
+from bluefog_lite.runtime.context import Call, Context
+from bluefog_lite.runtime.topologies import Topology
+
+# An update moves X by 1/w times its size, so a rank keeps at least this much of its weight w.
+_LEAST_WEIGHT = 0.5
+
+
+@dataclass
+class _WindowMix:
+    """A bucket's pending mix through windows. `release` runs however the mix ends."""
+
+    apply: Callable[[], None]
+    release: Callable[[], None] = lambda: None
+
+    def wait(self) -> None:
+        self.release()
+
+    discard = cancel = wait
+
+
+class Windows(Codec):
+    """An unnamed window for each bucket of parameters. They are freed with the optimizer.
+
+    Attributes:
+        force_barrier: Whether the ranks wait for each other in every round after all.
+        gets: Whether a rank fetches its neighbors' values instead of sending its own values. Only
+            `PutGetWindows` offers this choice.
+    """
+
+    force_barrier = gets = False
+
+    def __init__(self, context: Context, detector: ReplacementDetector) -> None:
+        self._context = context
+        self._detector = detector
+        self._windows: dict[tuple[torch.dtype, int], Window] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._windows)
+
+    def open(self, topology: Topology, buckets: list[Bucket]) -> None:
+        """Create the windows. All ranks must call this method together."""
+        context, self._topology = self._context, topology
+        while context.orphaned_windows:
+            close_window(context, context.orphaned_windows.pop())
+        for bucket in buckets:
+            with Call(among=CREATING) as call:
+                description = f"{self.describe()} for {bucket.text}"
+                read = _reader(context, bucket)
+                window = open_window(call, description, topology, bucket.dtype, read, True)
+            self._windows[bucket.dtype, bucket.nbytes] = window
+        # The garbage collector may run inside the engine, so it only lists the windows to close.
+        weakref.finalize(self, context.orphaned_windows.extend, self._windows.values())
+
+    def close(self) -> None:
+        while self._windows:
+            close_window(self._context, self._windows.popitem()[1])
+
+    def _window(self, bucket: Bucket) -> Window:
+        if (window := self._windows.get((bucket.dtype, bucket.nbytes))) is None:
+            raise RuntimeError(
+                "this optimizer has no window for its parameters: they have changed, or it has "
+                "been unregistered. Make a new one on all ranks."
+            )
+        return window
+
+
+class PutGetWindows(Windows):
+    """Averages with the neighbors' latest values, each of which lies in a slot of the window.
+
+    A rank either puts its values into its neighbors' slots, or gets their values into its own.
+    """
+
+    def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        context, window, snapshot = self._context, self._window(bucket), bucket.snapshot()
+        _, src_weights, dst_weights = round.matrix.weights
+        named = Named(context, "of the optimizer", window, bucket.tensors[0])
+        if not self.gets:
+            verb, payload, weights = PUT, snapshot, named.weights("dst_weights", dst_weights, True)
+        else:
+            verb, payload, weights = GET, NOTHING, named.weights("src_weights", src_weights, False)
+        with context.engine.lock:
+            # Gets read the snapshot until the step ends, so that none sees half of an update.
+            window.read = lambda: snapshot
+            for slot in window.slots.values():
+                if not slot.version:  # Nothing has arrived from this neighbor yet.
+                    slot.put(snapshot)
+
+        def request() -> Handle[bool]:
+            with context.engine.lock:
+                parts = [
+                    context.requests.start(window, verb, r, payload, w) for r, w in weights.items()
+                ]
+            context.progress.hand_over()
+            return AllOf(parts)
+
+        early = None if self.force_barrier else request()
+
+        def apply() -> None:
+            if early is None:
+                barrier()  # Now all ranks have their snapshots, and have used the previous ones.
+            (early or request()).wait()
+            if early is None:
+                barrier()
+            own, sources = self._topology.mean_weights(context.rank)
+            with context.engine.lock:
+                terms = [(snapshot.view, own - 1), *window.terms(sources).values()]
+                bucket.add([view for view, _ in terms], tuple(weight for _, weight in terms))
+
+        return _WindowMix(apply, lambda: setattr(window, "read", _reader(context, bucket)))
+
+
+class PushSumWindows(Windows):
+    """Asynchronous push-sum, in which a rank's parameters are X = U/w.
+
+    In each round a rank adds its update to U, adds whatever has arrived in its slots to U and w,
+    and sends a fraction of both to its out-neighbors. Only X and w are stored, and w is the
+    window's `p`.
+
+    A rank sends nothing more to a neighbor until that neighbor has read the last message. So a slow
+    or finished rank does not collect all the weight, and no rank ever waits.
+    """
+
+    def __init__(self, context: Context, detector: ReplacementDetector) -> None:
+        super().__init__(context, detector)
+        self._sent: list[Handle[None]] = []
+
+    @property
+    def weights(self) -> list[float]:
+        """This rank's weight w for each bucket."""
+        return [window.p for window in self._windows.values()]
+
+    @weights.setter
+    def weights(self, values: list[float]) -> None:
+        for index, window in enumerate(self._windows.values()):
+            window.p = values[index] if index < len(values) else 1.0
+
+    def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        if self.force_barrier:
+            self._context.requests.wait_for_own()
+            barrier()
+        window, before = self._window(bucket), bucket.snapshot()
+
+        def apply() -> None:
+            self._context.progress.look_in()
+            done = [handle for handle in self._sent if handle.poll()]
+            self._sent = [handle for handle in self._sent if handle not in done]
+            self.receive(bucket, before, consume=True)
+            self._send(window, bucket)
+            AllOf(done).wait()  # This only raises the errors of earlier sends.
+
+        return _WindowMix(apply)
+
+    def update_locally(self, buckets: list[Bucket], update: Closure) -> Any:
+        """Run an update between rounds. It must move U, and so it moves X by 1/w times as much."""
+        before = [bucket.snapshot() for bucket in buckets]
+        try:
+            return update()
+        finally:
+            for bucket, old in zip(buckets, before, strict=True):
+                more, new = 1 / self._window(bucket).p - 1, bucket.snapshot()
+                bucket.add([new.view, old.view], (more, -more))
+
+    def receive(self, bucket: Bucket, before: Buffer | None, consume: bool) -> float:
+        """Add the slots to U and w, and return the new w. With `consume`, also empty the slots.
+
+        The new U is wS + (X − S) + the slots. S is `before`, which holds X from before this rank's
+        update, or else the current X.
+        """
+        window, now = self._window(bucket), bucket.snapshot()
+        # A parameter that the script has replaced must not be mixed with its older values.
+        replaced = compress(bucket.tensors, self._detector.which_replaced(bucket.tensors, consume))
+        kept = [(each.detach(), each.detach().clone()) for each in replaced]
+        with self._context.engine.lock:
+            slots = window.terms(dict.fromkeys(window.slots, 1.0))
+            weight = window.p + sum(slot.p for slot in window.slots.values())
+            terms = [((before or now).view, window.p - 1), (now.view, 1 - weight), *slots.values()]
+            bucket.add([view for view, _ in terms], tuple(factor / weight for _, factor in terms))
+            if consume:
+                window.p = weight
+                for slot in window.slots.values():
+                    slot.put(None)
+                    slot.p = 0.0
+                self._context.requests.tell_of_reading(window, list(slots))
+        for parameter, values in kept:
+            parameter.copy_(values)
+        return weight
+
+    def _send(self, window: Window, bucket: Bucket) -> None:
+        """Send a fraction of U and w to each out-neighbor that has read the last message."""
+        context = self._context
+        ready = [peer for peer in window.destinations if peer not in window.unread]
+        if ready and window.p > _LEAST_WEIGHT:
+            spare = (window.p - _LEAST_WEIGHT) / len(ready)
+            weight, payload = min(window.p / (len(ready) + 1), spare), bucket.snapshot()
+            with context.engine.lock:
+                window.unread.update(ready)
+                window.p -= weight * len(ready)
+                start = context.requests.start
+                self._sent += [
+                    start(window, ACCUMULATE, peer, payload, weight, 1.0) for peer in ready
+                ]
+        context.progress.hand_over()
+
+
+def _reader(context: Context, bucket: Bucket) -> Callable[[], Buffer]:
+    """Return a function by which the progress thread reads the current parameters for a get.
+
+    The function works on aliases of the tensors, which keep their memory whatever the script does.
+    """
+
+    def read() -> Buffer:
+        now = Bucket(context.engine, [tensor.detach() for tensor in bucket.tensors])
+        if (now.dtype, now.nbytes) != (bucket.dtype, bucket.nbytes):
+            raise RuntimeError("the parameters have changed their size or type")
+        return now.snapshot()
+
+    return read
+
+
+class WindowSynchronizer(Synchronizer):
+    """The synchronizer of Bluefog's put and get optimizers, and the base of push-sum's."""
+
+    is_asynchronous = True
+    _windows_type: type[Windows] = PutGetWindows
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.windows = self.gossip.codec = self._windows_type(self.context, self._detector)
+
+    def open_windows(self, topology: Topology) -> None:
+        """Create the windows, which start from the current parameters. All ranks must call this."""
+        self.windows.open(topology, self._buckets())
+
+    def retire(self) -> None:
+        """Also free the windows, whose contents would not fit what a newer optimizer trains."""
+        super().retire()
+        self.windows.close()
+
+    def join(self) -> Iterator[None]:
+        yield
+        barrier()  # No rank needs another rank's steps, so there is nothing to follow.
+
+    def _run_rule(
+        self, is_due: bool, update: Closure | None, errors: list[Exception], has_closure: bool
+    ) -> Any:
+        if not self.windows.is_open and self.parameters():
+            raise RuntimeError("this optimizer has been unregistered, or replaced by a newer one")
+        if update is not None and not is_due:
+            update = partial(self._update_locally, update)
+        return super()._run_rule(is_due, update, errors, has_closure)
+
+    def _update_locally(self, update: Closure) -> Any:
+        """Run the inner optimizer in a step that does not communicate."""
+        return update()
+
+    def _buckets(self) -> list[Bucket]:
+        return self.gossip.buckets(self.parameters())
+
+
+class PushSumSynchronizer(WindowSynchronizer):
+    """The synchronizer of asynchronous push-sum, which must account for every rank's weight w."""
+
+    _windows_type = PushSumWindows
+    windows: PushSumWindows
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "weights": self.windows.weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.windows.weights = state.get("weights", [])
+
+    def before_checkpoint(self, is_loading: bool) -> None:
+        if self.windows.is_open:
+            self.settle(consume=True)
+            self._detector.after_step()
+        super().before_checkpoint(is_loading)
+
+    def in_flight(self) -> list[torch.Tensor]:
+        return self.parameters() if self.windows.is_open else []
+
+    def settle(self, consume: bool) -> list[tuple[list[torch.Tensor], float]]:
+        """Add everything that is in transit to the parameters. All ranks must call this.
+
+        Args:
+            consume: Whether to empty the slots. If not, the caller must restore the parameters.
+
+        Returns:
+            The parameters of each bucket, with their new weight w.
+        """
+        buckets = self._buckets()
+        self._detector.check()
+        self.context.requests.wait_for_own()
+        barrier()
+        settled = [(each.tensors, self.windows.receive(each, None, consume)) for each in buckets]
+        barrier()
+        return settled
+
+    def _update_locally(self, update: Closure) -> Any:
+        return self.windows.update_locally(self._buckets(), update)

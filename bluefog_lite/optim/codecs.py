@@ -1,0 +1,167 @@
+"""The codecs, which decide in what form gossip sends the parameters, and the table of their names.
+
+A lossy codec sends an approximation qᵢ of rank i's values, and adds Σⱼ W[i, j](qⱼ − qᵢ) to the
+exact values. This form keeps the mean over the ranks, however coarse the approximation is.
+
+To add a codec, subclass `gossip.Codec` and give it an entry in `CODECS`.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from bluefog_lite.engine.fusion import type_name
+from bluefog_lite.errors import BluefogError
+from bluefog_lite.ops.snapshots import Bucket
+from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
+from bluefog_lite.optim.gossip import BucketMix, Codec, GossipRound, Span, device_of
+
+_CPU_CHUNK = 1 << 16  # The temporaries for this many values stay in the cache.
+_NUMBER = r"\d*\.?\d+(?:e-\d+)?"
+
+
+class Identity(Codec):
+    """Sends the values as they are. This is the codec of an optimizer without compression."""
+
+    is_exact = True
+
+    def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        return round.average(bucket)
+
+
+@dataclass
+class HalfPrecision(Codec):
+    """Sends the values in 16 bits. The parameters are never rounded, so small updates survive."""
+
+    dtype: torch.dtype
+
+    def describe(self) -> str:
+        return str(self.dtype)
+
+    @torch.no_grad()
+    def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        lengths = [each.numel() for each in bucket.tensors]
+        own = torch.empty(sum(lengths), dtype=self.dtype, device=device_of(bucket))
+        for part, tensor in zip(torch.split(own, lengths), bucket.tensors, strict=True):
+            part.view(tensor.shape).copy_(tensor)
+        if self.dtype == torch.float16:
+            own.clamp_(-65504, 65504)  # Larger values have become infinite.
+        wide = torch.promote_types(bucket.dtype, torch.float32)
+
+        @torch.no_grad()
+        def apply(received: torch.Tensor, weights: list[float]) -> None:
+            parts = (torch.split(each, lengths, dim=-1) for each in (own, received))
+            for tensor, mine, others in zip(bucket.tensors, *parts, strict=True):
+                chunks = [(tensor, mine, others)]
+                if tensor.is_cpu and tensor.is_contiguous():
+                    cut = (torch.split(t, _CPU_CHUNK, -1) for t in (tensor.view(-1), mine, others))
+                    chunks = list(zip(*cut, strict=True))
+                for x, q, rows in chunks:
+                    for row, weight in zip(rows, weights, strict=True):
+                        x.add_(row.to(wide).sub_(q).view(x.shape).to(x.device), alpha=weight)
+
+        return round.exchange(own[None], apply)
+
+
+class Choco(Codec):
+    """Sends compressed differences, by CHOCO (Koloskova et al. 2019)::
+
+        q = Q(X − E);  E ← E + q;  X ← X + γ(W − I)E
+
+    Q is the compressor, and E is the neighbors' estimate of X. Since W is fixed, one running sum is
+    enough to hold (W − I)E.
+
+    A parameter that the script has replaced is sent once without compression. Otherwise its jump
+    would reach E piece by piece, in another order on each rank, and pull the loaded values apart.
+    """
+
+    overlaps = False
+    has_state = True
+    needs = "fixed and symmetric"
+    default_topology = "hypercube"
+
+    def __init__(self, compressor: Compressor) -> None:
+        if not 0 < (gamma := compressor.gamma) <= 1:
+            raise ValueError(f"a compressor's gamma must be above 0 and at most 1, not {gamma}")
+        self.compressor = compressor
+
+    def describe(self) -> str:
+        return f"{type(self.compressor).__name__} {self.compressor.gamma}"
+
+    @torch.no_grad()
+    def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        wide = torch.promote_types(bucket.dtype, torch.float32)
+        x = bucket.flat_on(device_of(bucket)).to(wide)
+        state, key = round.state, f"choco {type_name(bucket.dtype)}"
+        if key not in state or state[key].shape != (2, len(x)):
+            state[key] = x.new_zeros(2, len(x))
+        estimate, pull = state[key] = state[key].to(x.device)  # These are E and (W − I)E.
+        if round.replaced and not state[key].isfinite().all():
+            raise BluefogError(
+                "the compressor's estimates hold NaN or infinity, which would spoil the weights "
+                "that were loaded. Load a whole checkpoint or make a new optimizer on all ranks."
+            )
+        message = self._encode(x.sub_(estimate), round.replaced)
+        lengths = torch.tensor([list(map(len, message))], device="cpu")
+
+        @torch.no_grad()
+        def apply(received: Sequence[torch.Tensor], weights: list[float]) -> None:
+            own = self._decode(message, estimate)
+            # Each received tensor joins one field of all neighbors' messages, so split it again.
+            fields = map(torch.split, received[:-1], received[-1].T.tolist())
+            messages = zip(*fields, strict=True) if weights else ()
+            for other, weight in zip(messages, weights, strict=True):
+                pull.add_(self._decode(other, estimate).sub_(own), alpha=weight)
+            estimate.add_(own)
+            bucket.add_flat(pull, self.compressor.gamma)
+
+        return round.exchange([*message, lengths], apply)
+
+    def _encode(self, residual: torch.Tensor, spans: list[Span]) -> list[torch.Tensor]:
+        """Compress the residual, except for the spans, which are appended as they are."""
+        exact = torch.cat([residual[:0], *(residual[start:stop] for start, stop in spans)])
+        for start, stop in spans:
+            residual[start:stop] = 0
+        message = list(self.compressor.compress(residual))
+        if not all(isinstance(each, torch.Tensor) and each.dim() == 1 for each in message):
+            raise TypeError("a compressor's message must be a list of 1-D tensors")
+        return [*message, exact, torch.tensor(spans, dtype=torch.int64, device="cpu").view(-1)]
+
+    def _decode(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+        """Return the approximate residual that a message of `_encode` stands for."""
+        *compressed, exact, spans = message
+        values = self.compressor.decompress(compressed, like)
+        for start, stop in spans.view(-1, 2).tolist():
+            values[start:stop], exact = exact[: stop - start], exact[stop - start :]
+        return values
+
+
+CODECS: dict[str, Callable[..., Codec]] = {
+    "bf16": lambda: HalfPrecision(torch.bfloat16),
+    "fp16": lambda: HalfPrecision(torch.float16),
+    "int8": lambda: Choco(Int8()),
+    "sign": lambda: Choco(Sign()),
+    "topk:0.01": lambda fraction: Choco(TopK(fraction)),
+}
+"""The names that `compression` accepts. A number after a colon is the default of an argument."""
+
+
+def choose_codec(compression: object) -> Codec:
+    """Return a new codec for the `compression` argument of `DistributedOptimizer`."""
+    if compression is None:
+        return Identity()
+    if isinstance(compression, Compressor):
+        return Choco(compression)
+    if not isinstance(compression, str):
+        raise TypeError(
+            f"compression must be a name or an instance of Compressor, not {compression!r}"
+        )
+    for entry, make in CODECS.items():
+        name, _, default = entry.partition(":")
+        if default and (match := re.fullmatch(f"{name}(?::({_NUMBER}))?", compression)):
+            return make(float(match[1] or default))
+        if compression == entry:
+            return make()
+    raise ValueError(f"compression must be one of {', '.join(CODECS)}, not {compression!r}")

@@ -1,0 +1,106 @@
+"""The wrapper's view of the user's own optimizer, which is called the inner optimizer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+Closure = Callable[[], Any]
+
+_ADDITIVE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+
+
+class Scaling(NamedTuple):
+    """What a GradScaler tells `step()`. Both fields are None if the step uses no scaler."""
+
+    found_inf: Any = None
+    grad_scale: torch.Tensor | None = None
+
+
+class InnerOptimizer:
+    """Selects the inner optimizer's parameters that gossip, and takes that optimizer's step.
+
+    Attributes:
+        modules: The modules that the optimizer trains.
+        trained: The ids of the parameters that gossip. They are in a parameter group that does not
+            stay local, and have required gradients at some time. A parameter that is frozen later
+            keeps gossiping, because its values may still differ between the ranks.
+        step_function: If set, this function replaces the optimizer's step. It is called with each
+            parameter that has a gradient, and with that parameter's group.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, modules: list[torch.nn.Module]) -> None:
+        self.optimizer = optimizer
+        self.modules = modules
+        self.trained: set[int] = set()
+        self.step_function: Callable[[torch.Tensor, dict[str, Any]], None] | None = None
+
+    def all_parameters(self) -> list[torch.Tensor]:
+        """Return the parameters of all groups, in the order of the optimizer's state dict."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def gossiping_groups(self) -> list[dict[str, Any]]:
+        """Return the parameter groups that do not stay local."""
+        return [group for group in self.optimizer.param_groups if group.get("gossip", True)]
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Return each parameter that gossips once, including any that has just been unfrozen."""
+        by_id = {id(each): each for group in self.gossiping_groups() for each in group["params"]}
+        if self.trained.issuperset(by_id):
+            return list(by_id.values())
+        self.trained.update(key for key, each in by_id.items() if each.requires_grad)
+        return [each for key, each in by_id.items() if key in self.trained]
+
+    def parameters_by_position(self) -> list[torch.Tensor | None]:
+        """Return `all_parameters()`, with None in place of each one that does not gossip."""
+        return [each if id(each) in self.trained else None for each in self.all_parameters()]
+
+    def step(self, closure: Closure | None, options: dict[str, Any]) -> Any:
+        """Update the parameters without communicating, and return the closure's loss."""
+        if self.step_function is None:
+            return self.optimizer.step(*[closure] if closure else [], **options)
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self.step_function(parameter, group)
+        return loss
+
+    def evaluates_closure_once(self) -> bool:
+        """Return whether the step is known to call a closure only once, before anything else."""
+        kind = type(self.optimizer)
+        is_known = kind.__module__.startswith(("torch.optim.", "bluefog_lite."))
+        return is_known and kind is not torch.optim.LBFGS
+
+    def is_additive(self) -> bool:
+        """Return whether the step is known to add a change that is independent of the weights."""
+        inner: Any = self.optimizer
+        if type(inner) not in _ADDITIVE or self.step_function is not None:
+            return False
+        has_hooks = inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks
+        return not (has_hooks or any(group.get("weight_decay") for group in inner.param_groups))
+
+    def unscale_gradients(self, scaling: Scaling) -> bool:
+        """Do the work that a GradScaler leaves to `step()`. Return False after an overflow."""
+        found_inf, scale = scaling
+        if found_inf is not None and found_inf:
+            return False
+        if scale is not None:
+            for parameter in dict.fromkeys(self.all_parameters()):
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale.to(parameter.device))
+        return True
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state. A local parameter group stays local unless the state says otherwise."""
+        gossips = [group.get("gossip", True) for group in self.optimizer.param_groups]
+        self.optimizer.load_state_dict(state_dict)
+        for group, gossip in zip(self.optimizer.param_groups, gossips, strict=True):
+            if not gossip:
+                group.setdefault("gossip", False)
+
+
+def dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return each parameter's gradient as a dense tensor, or zeros if it has no gradient."""
+    return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]

@@ -1,0 +1,254 @@
+"""Two monitors of the parameters, for things that happen outside the update rule's equations.
+
+`ReplacementDetector` notices when the script replaces parameters, as by loading other weights.
+`NonfiniteMonitor` finds the rank on which NaN or infinity first appeared.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from bluefog_lite.compute.scattered import has_nonfinite
+from bluefog_lite.optim.inner import InnerOptimizer
+from bluefog_lite.optim.models import shared_tensors
+from bluefog_lite.runtime.context import Context
+
+_SAMPLE_SIZE = 128
+# An edit is large if it moves most values by this fraction of their size, or this many times as far
+# as the last step moved any of them.
+_LARGE_FRACTION, _LARGE_STEPS = 0.1, 2
+# An edit is unusual if it is this many times the size of recent edits, which fade with each step.
+_UNUSUAL, _FADING = 5, 0.8
+
+
+class ReplacementDetector:
+    """Notices when the script replaces parameters between steps.
+
+    A rule that remembers older parameters would take such a jump for the result of training. Writes
+    through `.data` leave no trace in torch, so the detector compares a sample of each parameter's
+    values with the same sample at the end of the last step.
+
+    A parameter that `load_state_dict` has changed always counts as replaced. Other edits, such as
+    clipping or added noise, may be a part of training, so they count only if they are both large
+    and unusual.
+
+    Attributes:
+        _replaced: The ids of the parameters that were replaced, until a caller has acted on that.
+        _loaded: The ids of the parameters that were loaded since the last step began.
+        _loaded_when_saved: The value that `_loaded` had when the loaded state was saved.
+        _memory: The samples from "before" and "after" the last step, the "lengths" of their parts,
+            and the size of each parameter's recent "edits".
+        _lengths: The length of each parameter's part of a sample, or 0 if it does not gossip.
+    """
+
+    def __init__(self, inner: InnerOptimizer) -> None:
+        self._inner = inner
+        self._replaced: set[int] = set()
+        self._loaded: set[int] = set()
+        self._loaded_when_saved: set[int] = set()
+        self._memory: dict[str, Any] = {}
+        self._views: list[torch.Tensor] = []
+        self._lengths: list[int] = []
+        self._addresses: list[int | None] | None = None
+        self._is_on_one_device = True
+
+    def note_load(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Record that `load_state_dict` has written to these parameters."""
+        self._loaded.update(map(id, parameters))
+
+    def which_replaced(self, tensors: Sequence[torch.Tensor], forget: bool = True) -> list[bool]:
+        """Return for each tensor whether it has been replaced since a caller last acted on that."""
+        if not self._replaced:
+            return [False] * len(tensors)
+        flags = [id(each) in self._replaced for each in tensors]
+        if forget:
+            self._replaced.difference_update(map(id, tensors))
+        return flags
+
+    def check(self) -> None:
+        """Look for replacements outside a step."""
+        self._compare(self._sample())
+
+    def before_step(self) -> None:
+        """Look for replacements, and remember the values from which the step starts."""
+        sample = self._sample()
+        recent_edits = self._compare(sample) * _FADING
+        self._memory = {
+            "before": sample,
+            "after": sample,
+            "lengths": self._lengths,
+            "edits": recent_edits,
+        }
+        self._loaded.clear()
+
+    def after_step(self) -> None:
+        """Remember the values that the step has produced."""
+        sample = self._sample()
+        is_comparable = self._memory.get("lengths") == self._lengths
+        self._memory = {**self._memory, "after": sample} if is_comparable else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the detector's state, in which the parameters are known by their positions."""
+        parameters = self._inner.parameters_by_position()
+        flags = {"replaced": self._replaced, "loaded": self._loaded}
+        places = {key: [id(each) in ids for each in parameters] for key, ids in flags.items()}
+        memory = self._memory and {**self._memory, "saved": self._sample()}
+        return {"memory": memory, **places}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load the result of `state_dict`."""
+
+        def flagged(key: str) -> set[int]:
+            pairs = zip(self._inner.parameters_by_position(), state.get(key, ()), strict=False)
+            return {id(parameter) for parameter, flag in pairs if flag}
+
+        self._memory, self._replaced = state.get("memory", {}), flagged("replaced")
+        self._loaded_when_saved = flagged("loaded")
+        self._loaded |= self._loaded_when_saved
+
+    def _compare(self, now: torch.Tensor) -> torch.Tensor:
+        """Record the replaced parameters, and return the size of each one's recent edits."""
+        parameters = self._inner.parameters_by_position()
+        recent = torch.zeros(len(parameters), dtype=torch.float64, device="cpu")
+        if not self._memory:
+            return recent
+        recent[: len(self._memory["edits"])] = self._memory["edits"]
+        before, after = (self._recall(key, now) for key in ("before", "after"))
+        if _are_same(now, after):
+            return recent
+        owners = torch.repeat_interleave(torch.tensor(self._lengths, device="cpu"))
+
+        def by_parameter(values: torch.Tensor, reduce: str) -> torch.Tensor:
+            result = torch.zeros_like(recent)
+            return result.scatter_reduce_(0, owners, values.double(), reduce, include_self=False)
+
+        is_same = (now == after) | (now.isnan() & after.isnan())
+        edits = (now - after).abs().nan_to_num(torch.inf).masked_fill(is_same, 0)
+        last_step = by_parameter((after - before).abs(), "amax")[owners]
+        limits = (_LARGE_FRACTION * after.abs()).minimum(_LARGE_STEPS * last_step).nan_to_num(0)
+        size, is_large = by_parameter(edits, "amax"), by_parameter(edits > limits, "mean") > 0.5
+        # Loading the weights that were saved together with this state only resumes the run.
+        has_resumed = _are_same(now, self._memory.get("saved"))
+        loaded = self._loaded_when_saved if has_resumed else self._loaded
+        is_loaded = torch.tensor([id(each) in loaded for each in parameters], device="cpu")
+        is_replaced = (is_loaded & (size > 0)) | (is_large & (size > _UNUSUAL * recent))
+        self._replaced.update(id(parameters[index]) for index in is_replaced.nonzero().flatten())
+        return torch.maximum(recent, size.masked_fill(is_loaded | size.isinf(), 0))
+
+    def _recall(self, key: str, now: torch.Tensor) -> torch.Tensor:
+        """Return an earlier sample. Parameters that were not watched then appear unchanged."""
+        sample: torch.Tensor = self._memory[key].cpu()
+        lengths = self._lengths
+        if self._memory["lengths"] == lengths:
+            return sample
+        parts = list(torch.split(now, lengths))
+        for index, old in enumerate(torch.split(sample, self._memory["lengths"])):
+            if len(old) == lengths[index]:
+                parts[index] = old
+        return torch.cat(parts)
+
+    def _sample(self) -> torch.Tensor:
+        """Return a few values of every parameter that gossips, as one tensor on the host."""
+        parameters = self._inner.parameters_by_position()
+        addresses = [None if each is None else each.data_ptr() for each in parameters]
+        # The views keep their memory allocated, so a new tensor cannot reuse an old address.
+        if addresses != self._addresses:
+            views = list(map(_evenly_spaced, parameters))
+            self._addresses, self._lengths = addresses, list(map(len, views))
+            self._views = [view for view in views if len(view)] or [_evenly_spaced(None)]
+            self._is_on_one_device = len({view.device for view in self._views}) == 1
+        views = self._views if self._is_on_one_device else [view.cpu() for view in self._views]
+        return torch.cat(views).cpu()
+
+
+def _are_same(sample: torch.Tensor, other: torch.Tensor | None) -> bool:
+    return other is not None and sample.dtype == other.dtype and sample.equal(other.cpu())
+
+
+def _evenly_spaced(parameter: torch.Tensor | None) -> torch.Tensor:
+    """Return a view of about `_SAMPLE_SIZE` values from all over the parameter."""
+    if parameter is None:
+        return torch.empty(0, device="cpu")
+    # An odd stride does not stay in one column of a matrix whose width is a power of two.
+    stride = parameter.numel() // _SAMPLE_SIZE | 1
+    return parameter.detach().as_strided([-(-parameter.numel() // stride)], [stride])
+
+
+class _Origin(NamedTuple):
+    """Where NaN or infinity was found. Origins compare by step, so the earliest is the smallest."""
+
+    step: int
+    rank: int
+    parameter: str
+
+
+class NonfiniteMonitor:
+    """Warns once, on the rank where NaN or infinity first appeared.
+
+    Averaging spreads such a value to all ranks within a few steps. The rank that finds one tells
+    its peers, which pass the message on, so a rank that has only received the value stays silent.
+    Nothing is sent while all values are finite.
+    """
+
+    def __init__(self, context: Context, name: str, inner: InnerOptimizer) -> None:
+        self._context = context
+        self._engine = context.engine
+        # The engine keeps this monitor until shutdown, which must not keep the model alive.
+        self._inner: InnerOptimizer = weakref.proxy(inner)
+        self._notice_type = f"nonfinite in {name}"
+        self._origin: _Origin | None = None
+        self._informed_peers: set[int] = set()
+        self._may_warn = False
+        self._engine.stalls.listeners[self._notice_type] = self._receive
+
+    @property
+    def knows_origin(self) -> bool:
+        """Whether this rank has found NaN or infinity, or has heard of a rank that found it."""
+        return self._origin is not None
+
+    def record(self, step: int, suspects: list[torch.Tensor] | None = None) -> None:
+        """Take the first suspect that is not finite as the origin, unless an origin is known.
+
+        By default all parameters are suspects. Call this method in every round whose values are not
+        finite, because each round can bring a new peer that must be informed.
+        """
+        if self._origin is None:
+            parameters = self._inner.parameters()
+            culprit = next((x for x in suspects or parameters if has_nonfinite(x.detach())), None)
+            named = shared_tensors(self._inner.modules, self._context, extra=parameters)
+            name = next((name for name, tensor in named.items() if tensor is culprit), None)
+            with self._engine.lock:
+                if self._origin is None and name is not None:
+                    self._origin, self._may_warn = _Origin(step, self._engine.rank, name), True
+        self._inform_peers()
+
+    def warn_if_first(self) -> None:
+        """Warn at the end of a step, when a message about an earlier origin could have arrived."""
+        if not self._may_warn:
+            return
+        self._may_warn = False
+        self._context.progress.look_in()
+        assert self._origin is not None
+        step, rank, parameter = self._origin
+        if rank == self._engine.rank:
+            warnings.warn(
+                f"NaN or infinity first appeared on rank {rank}, in the parameter {parameter}, and "
+                f"was found in step {step}. Averaging will spread it to all ranks.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+    def _receive(self, peer: int, notice: dict[str, Any]) -> None:
+        origin = _Origin(*notice["origin"])
+        if self._origin is None or (self._may_warn and origin < self._origin):
+            self._origin, self._informed_peers = origin, {peer}
+            self._inform_peers()
+
+    def _inform_peers(self) -> None:
+        with self._engine.lock:
+            for peer in self._engine.links.keys() - self._informed_peers if self._origin else ():
+                self._informed_peers.add(peer)
+                self._engine.link(peer).notify({"type": self._notice_type, "origin": self._origin})

@@ -1,0 +1,411 @@
+"""The synchronizer, which decides when an optimizer communicates and runs its update rule.
+
+The wrapper hands each `step()` to its synchronizer, and the model's hooks report to it. The class
+in this module does synchronous gossip. Its subclasses add gradient allreduce (`gradient_sync.py`)
+and gossip through windows (`asynchronous.py`). `RunningStep` is what the update rule gets to see.
+
+No part of a synchronizer may hold a strong reference to the synchronizer or to the wrapper. An
+optimizer that the script has dropped must lose its hooks at once, and not at some later garbage
+collection that comes at a different time on each rank.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.optim.agreement import gather_rows
+from bluefog_lite.optim.gossip import Clock, Codec, Gossip, MixingMatrix, PendingMix
+from bluefog_lite.optim.hooks import Hooks, is_in_backward
+from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling, dense_gradients
+from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.uneven_inputs import Event, Join
+from bluefog_lite.runtime.context import current, slot
+from bluefog_lite.runtime.timeline import timeline_end_activity, timeline_start_activity
+
+ChooseMatrix = Callable[[int], MixingMatrix | None]
+
+
+class Synchronizer:
+    """Keeps one optimizer in step with the same optimizer on the other ranks.
+
+    Attributes:
+        number: The optimizer's number, which is the same on all ranks.
+        is_asynchronous: Whether the ranks may take different numbers of steps.
+        is_on_timeline: Whether to add the training passes and the steps to the timeline.
+        is_syncing: False inside `no_sync`, which matters only to gradient allreduce.
+        _early: The mix that a forward pass has started, until the next step takes it over. During a
+            step it is empty, and not None, so that a closure's forward passes start nothing.
+        _failure: The reason why the optimizer can take no more steps, or None.
+        _ranks_in_state: The number of live ranks that the rule's state was computed with.
+    """
+
+    is_asynchronous = is_on_timeline = False
+    is_syncing = True
+    _early: PendingMix | None = None
+    _failure: str | None = None
+    _round_of_last_load: int | None = None
+
+    def __init__(
+        self,
+        inner: InnerOptimizer,
+        rule: UpdateRule,
+        clock: Clock,
+        choose_matrix: ChooseMatrix,
+        codec: Codec,
+    ) -> None:
+        self.context = context = current()
+        context.optimizers_made += 1
+        self.number = context.optimizers_made
+        self.name = name = f"optimizer {self.number}"
+        self._inner, self._rule, self._clock = inner, rule, clock
+        self._ranks_in_state = len(context.members.ranks)
+        self._join = context.join = context.join or Join()
+        self._detector = detector = ReplacementDetector(inner)
+        self._nonfinite = nonfinite = NonfiniteMonitor(context, name, inner)
+        self.gossip = Gossip(context, name, clock, choose_matrix, codec, detector, nonfinite)
+        self._hooks = Hooks()
+        self._hooks.before_forward(inner.modules, self._on_forward)
+        self._hooks.after_load(inner.modules, self._on_load)
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Return the parameters that gossip, and add hooks to any that have just been unfrozen."""
+        parameters = self._inner.parameters()
+        if self._rule.averages_gradients or self._clock.counts_passes:
+            self._hooks.after_gradient(parameters, self._on_gradient)
+        return parameters
+
+    def step(
+        self,
+        closure: Closure | None,
+        options: dict[str, Any],
+        scaling: Scaling,
+        errors: list[Exception],
+    ) -> Any:
+        """Take one step and return the loss. The inner optimizer's exceptions go into `errors`."""
+        if self._failure is not None:
+            raise BluefogError(
+                f"this optimizer cannot go on, because {self._failure}. Load a checkpoint or make "
+                "a new optimizer on all ranks."
+            )
+        loss = None
+        if closure is not None and self._inner.evaluates_closure_once():
+            with torch.enable_grad():
+                loss, closure = closure(), None
+        is_due = self._clock.is_due(pass_is_coming=closure is not None) or bool(self._early)
+        can_update, closure = self._prepare_gradients(is_due, closure, scaling, errors)
+        update = partial(self._inner.step, closure, options) if can_update else None
+        result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
+        self._nonfinite.warn_if_first()
+        return result if loss is None else loss
+
+    def _prepare_gradients(
+        self, is_due: bool, closure: Closure | None, scaling: Scaling, errors: list[Exception]
+    ) -> tuple[bool, Closure | None]:
+        """Return whether the gradients are usable, and the closure for the inner optimizer."""
+        return self._inner.unscale_gradients(scaling), closure
+
+    def _run_rule(
+        self, is_due: bool, update: Closure | None, errors: list[Exception], has_closure: bool
+    ) -> Any:
+        """Run the update rule and count the step. Without `update`, this rank only mixes."""
+        rule, gossip = self._rule, self.gossip
+        if has_closure:
+            self._clock.on_closure()
+        self._join.announce(self.number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
+        if self._ranks_in_state != len(self.context.members.ranks):
+            self._ranks_in_state = len(self.context.members.ranks)
+            rule.restart(gossip.state)
+        early, self._early = self._early, PendingMix()
+        gossip.has_begun_round = bool(early)
+        step, counts_as_step = None, True
+        try:
+            self._show_on_timeline("step")
+            parameters = self.parameters()
+            if rule.remembers_parameters:
+                self._detector.before_step()
+            if is_due and rule.overlaps and not early:  # No forward hook has fired.
+                early = gossip.start(parameters)
+            step = RunningStep(
+                parameters, is_due, rule, self._inner, gossip, early, update, has_closure, errors
+            )
+            step.run()
+        except BaseException as error:
+            # If this rank has sent nothing, its peers still wait for it in the current round.
+            counts_as_step = gossip.has_begun_round or not is_due
+            if step is not None and not rule._has_independent_state:
+                self._failure = f"an earlier step broke off halfway, with {error!r}"
+            raise
+        finally:
+            self._early = None
+            if rule.remembers_parameters:
+                self._detector.after_step()
+            if counts_as_step:
+                self._clock.count_step(is_due)
+            self._show_on_timeline(None)
+        return step.loss
+
+    def synchronize(self) -> None:
+        """Finish now the communication that the next step would do before its update."""
+        if self._rule.overlaps and (self._early or self._clock.is_due()):
+            self._finish_early_mix(is_stale=False)
+            self._clock.rounds += 1
+            self._clock.passes = 0
+
+    def _finish_early_mix(self, is_stale: bool) -> None:
+        """Finish the mix that the forward pass has started, after starting it if necessary."""
+        mix, self._early = self._early or self.gossip.start(self.parameters()), None
+        mix.is_stale |= is_stale
+        mix.finish()
+        mix.wait()
+
+    def join(self) -> Iterator[None]:
+        """Yield to the body of `optimizer.join()`, and then follow the ranks that still train."""
+        with self._join.block(self.number, self._follow):
+            yield
+
+    def _follow(self, event: Event) -> None:
+        """Take part in another rank's step, after this rank has run out of batches."""
+        self._run_rule(event is Event.MIXING_STEP, update=None, errors=[], has_closure=False)
+
+    def retire(self) -> None:
+        """Stop reacting to the model. Synchronous gossip still works then, but without overlap."""
+        self._hooks.remove()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that the wrapper adds to the inner optimizer's state dict."""
+        clock, inner = self._clock, self._inner
+        state: dict[str, Any] = {"steps": clock.steps, "rounds": clock.rounds}
+        state.update(passes=clock.passes, rule=self.gossip.state)
+        state.update(ranks=self._ranks_in_state, rank=self.context.rank)
+        state["trained"] = [id(each) in inner.trained for each in inner.all_parameters()]
+        if self._rule.remembers_parameters:
+            state["samples"] = self._detector.state_dict()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load the result of `state_dict`. With an empty dict, gossip starts from round 0."""
+        clock, rank, rule_state = self._clock, self.context.rank, state.get("rule", {})
+        clock.steps, clock.rounds = state.get("steps", 0), state.get("rounds", 0)
+        clock.passes = state.get("passes", 0)
+        if rule_state and state.get("rank", rank) != rank and not self._rule._has_independent_state:
+            warnings.warn(
+                f"rank {rank} is loading the optimizer state of rank {state['rank']}, but this "
+                "algorithm is only right if each rank gets its own. Use bf.save_checkpoint, or "
+                "save each rank's state under a key of its own.",
+                stacklevel=3,
+            )
+        # `broadcast_optimizer_state` hands the same dict back, which does not repair a failure.
+        if rule_state is not self.gossip.state:
+            self._failure = None
+        self.gossip.state = copy.deepcopy(rule_state)
+        self._ranks_in_state = state.get("ranks", len(self.context.members.ranks))
+        flagged = zip(self._inner.all_parameters(), state.get("trained", ()), strict=False)
+        self._inner.trained.update(id(parameter) for parameter, flag in flagged if flag)
+        self._detector.load_state_dict(state.get("samples", {}))
+        if self._early:
+            self._early.is_stale = True
+
+    def before_checkpoint(self, is_loading: bool) -> None:
+        """Bring the ranks to a state that can be saved or replaced. All ranks must call this."""
+        rows = gather_rows([bool(self._early), bool(self._failure), self._clock.rounds])
+        have_started, have_failed, last_round = map(max, zip(*rows.values(), strict=True))
+        behind = [rank for rank, (began, _, round) in rows.items() if began and round < last_round]
+        if behind and not is_loading and not self.is_asynchronous:
+            # Small messages need no answer, so the peers were able to finish that round alone.
+            raise MismatchError(
+                f"save_checkpoint: the ranks {behind} have begun a step that the others have "
+                "finished. If ranks have different numbers of batches, or skip some, put the "
+                "training loop in `with optimizer.join():`."
+            )
+        if is_loading and have_started:
+            self._finish_early_mix(is_stale=True)
+        if have_failed:  # The ranks' states no longer fit together, and must not be saved so.
+            self._rule.restart(self.gossip.state)
+
+    def in_flight(self) -> list[torch.Tensor]:
+        """Return the parameters whose mean also depends on values that are still in transit."""
+        return []
+
+    def _on_forward(self, module: torch.nn.Module) -> None:
+        if not self._is_training(module):
+            return
+        if self._early is None:
+            parameters = self.parameters()
+            if self._rule.overlaps and self._clock.is_due(pass_is_coming=True):
+                self._early = self.gossip.start(parameters)
+        self._clock.on_forward()
+        self._show_on_timeline("forward and backward")
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self._clock.on_gradient(self._inner.modules)
+
+    def _on_load(self, module: torch.nn.Module) -> None:
+        if self.context.is_averaging:  # `averaged` will put the old values back.
+            return
+        self._detector.note_load(module.parameters(recurse=False))
+        round, last = self._clock.rounds, self._round_of_last_load
+        if self._early and last != round:
+            self._round_of_last_load = round
+            # Meta-learning restores its weights within every pass, and must still mix.
+            if last != round - 1 or self._nonfinite.knows_origin:
+                self._early.is_stale = True
+
+    def _is_training(self, module: torch.nn.Module) -> bool:
+        """Return whether a forward pass of the module begins a training pass."""
+        is_recomputing = is_in_backward()  # Activation checkpointing repeats forward passes.
+        is_paused = is_recomputing or self.context.is_averaging or self._failure is not None
+        return module.training and torch.is_grad_enabled() and self._is_live() and not is_paused
+
+    def _is_live(self) -> bool:
+        """Return False after a shutdown, and in a forked child process."""
+        return slot.get().context is self.context
+
+    def _show_on_timeline(self, activity: str | None) -> None:
+        """End this optimizer's current activity on the timeline, and begin the given one."""
+        if self.context.timeline is not None and self._is_live():
+            timeline_end_activity(self.name)
+            if self.is_on_timeline and activity:
+                timeline_start_activity(self.name, activity)
+
+
+@dataclass(eq=False)
+class RunningStep:
+    """One call of `optimizer.step()`. `rules.Step` documents the members that a rule may use.
+
+    Attributes:
+        _early: The mix that the forward pass has started, until `combine` takes it.
+        _update: Takes the inner optimizer's step. It is None if this rank must skip its update.
+        _has_closure: Whether the inner optimizer has yet to compute the gradients, by a closure.
+        _errors: Collects the inner optimizer's exceptions. They are raised only after the step,
+            because the peers still need this rank's exchanges.
+        _started: All mixes of this step.
+        _deferred: The mixes that must not change the parameters until the closure has run.
+    """
+
+    parameters: list[torch.Tensor]
+    communicates: bool
+    _rule: UpdateRule
+    _inner: InnerOptimizer
+    _gossip: Gossip
+    _early: PendingMix | None
+    _update: Closure | None
+    _has_closure: bool
+    _errors: list[Exception]
+    loss: Any = None
+
+    def __post_init__(self) -> None:
+        self._started = [self._early] if self._early else []
+        self._deferred: list[PendingMix] = []
+
+    def run(self) -> None:
+        """Run the rule, and wait until the peers have read this rank's snapshots."""
+        try:
+            with torch.no_grad():
+                if self.parameters:
+                    self._rule.step(self)
+                else:
+                    self.adapt()
+                self._finish_deferred()
+            if self._early:
+                raise RuntimeError(
+                    "an update rule that `overlaps` must call `combine` in every step"
+                )
+            for mix in self._started:
+                mix.wait()
+        except BaseException:
+            for mix in self._started:
+                mix.cancel()
+            raise
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._gossip.state
+
+    @property
+    def is_additive(self) -> bool:
+        return self._inner.is_additive()
+
+    @property
+    def gradients(self) -> list[torch.Tensor]:
+        if self._has_closure:
+            raise TypeError("this algorithm needs the gradient before the step, and so no closure")
+        if self._update is None:
+            return list(map(torch.zeros_like, self.parameters))
+        return dense_gradients(self.parameters)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for _, group in self._positions]
+
+    @cached_property
+    def replaced(self) -> list[bool]:
+        if not self._rule.remembers_parameters:
+            raise TypeError("set remembers_parameters = True in a rule that uses step.replaced")
+        return self._gossip.detector.which_replaced(self.parameters)
+
+    def buffers(
+        self, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
+    ) -> list[torch.Tensor]:
+        kept = self.state.setdefault(name, {})
+        for x, (position, _) in zip(self.parameters, self._positions, strict=True):
+            if position not in kept:
+                kept[position] = start(x.detach())
+            elif kept[position].device != x.device:  # A checkpoint is loaded onto the host.
+                kept[position] = kept[position].to(start(x.detach()).device)
+        return [kept[position] for position, _ in self._positions]
+
+    def adapt(self, gradients: Sequence[torch.Tensor] | None = None) -> None:
+        if self._update is not None:
+            originals = [] if gradients is None else [(x, x.grad) for x in self.parameters]
+            try:
+                for (x, _), gradient in zip(originals, gradients or (), strict=True):
+                    # The inner optimizer gets a copy, since it may overwrite its gradients.
+                    x.grad = gradient.to(x.dtype, copy=True) if x.requires_grad else None
+                with torch.set_grad_enabled(self._has_closure):
+                    self.loss = self._update()
+            except Exception as error:
+                self._errors.append(error)
+            finally:
+                for x, original in originals:
+                    x.grad = original
+        self._has_closure = False
+        self._finish_deferred()
+
+    def combine(self) -> None:
+        mix, self._early = self._early or self._start(self.parameters), None
+        self._deferred.append(mix)
+        if not self._has_closure:
+            self._finish_deferred()
+
+    def mix_(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._start(tensors).finish()
+
+    def pull(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        pulls = list(map(torch.clone if self.communicates else torch.zeros_like, tensors))
+        self._start(pulls, pull=True).finish()
+        return pulls
+
+    def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> PendingMix:
+        """Start a mix, which is empty in a local step."""
+        mix = self._gossip.start(tensors, pull) if self.communicates else PendingMix()
+        self._started.append(mix)
+        return mix
+
+    def _finish_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop(0).finish()
+
+    @cached_property
+    def _positions(self) -> list[tuple[int, dict[str, Any]]]:
+        """Each parameter's position in the optimizer, which unfreezing keeps, and its group."""
+        groups = self._inner.optimizer.param_groups
+        members = [(x, group) for group in groups for x in group["params"]]
+        by_id = {id(x): (position, group) for position, (x, group) in enumerate(members)}
+        return [by_id[id(x)] for x in self.parameters]
