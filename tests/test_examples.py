@@ -36,7 +36,7 @@ def test_the_demos_dynamic_topologies_have_one_peer_and_keep_the_mean(name):
         assert all(len(each.destinations(r)) <= most for each in schedule for r in range(size))
 
 
-def test_the_classifier_learns_on_unlike_shards_and_resumes(tmp_path):
+def test_the_classifier_learns_on_different_shards_and_resumes(tmp_path):
     command = [*jobs.bfrun(2), *jobs.warm(jobs.ROOT / "examples" / "train_classifier.py")]
     command += ["--label-skew", "0.9", "--output", tmp_path]
     jobs.succeed([*command, "--epochs", "2"])
@@ -85,7 +85,8 @@ def test_the_exact_rules_reach_the_optimum_where_plain_gossip_stalls(
     tmp_path, monkeypatch, capsys, task
 ):
     main = runpy.run_path(str(CONSENSUS.with_name("decentralized_optimization.py")))["main"]
-    flags = ["--task", task, "--max-iters", "330", "--save-plot-file", f"{tmp_path}/a.png"]
+    flags = ["--task", task, "--data-dim", "2", "--max-iters", "100"]
+    flags += ["--save-plot-file", f"{tmp_path}/a.png"]
     monkeypatch.setattr("sys.argv", ["example", *flags])
     try:
         bf.simulate(main, 4)

@@ -171,7 +171,7 @@ def test_hierarchical_consensus_on_unequal_machines_is_the_mean_over_ranks(hosts
         current().set_machines(Machines(hosts))
         bf.set_machine_topology(name)
         x, mean = mine(9), of_all(9).mean(0)
-        for t in range(150):
+        for t in range(150 if (name, len(hosts)) == ("star", 11) else 65):  # It mixes slowest.
             x = bf.hierarchical_neighbor_allreduce(x, round=t)
             if t < 3:
                 close(bf.allreduce(x), mean)

@@ -1,6 +1,8 @@
 import random
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import networkx as nx
 import pytest
@@ -99,16 +101,23 @@ def test_push_sum_keeps_its_sums_and_reaches_the_mean():
 def test_a_target_takes_no_part_and_a_reader_sees_whole_writes():
     x = torch.zeros(LARGE)
     bf.win_create(x, "x")
-    start = time.monotonic()
+    # Rank 0 makes no call until the others have finished theirs, which files tell it.
+    done = [Path(tempfile.gettempdir(), f"bluefog-test-{bf.seed()}-{rank}") for rank in range(4)]
     if bf.rank() == 0:
-        time.sleep(2)  # its neighbors are done before it wakes
+        deadline = time.monotonic() + 30
+        for file in done[1:]:
+            while not file.exists():
+                assert time.monotonic() < deadline, "a neighbor is waiting for its target"
+                time.sleep(0.01)
+            file.unlink()
         assert bf.get_win_version("x") == {2: 1, 3: 1} and slot("x", 3).eq(2).all()
     elif bf.rank() > 1:
         bf.win_put(x + 1, "x", dst_weights=[0])
         bf.win_accumulate(x + 1, "x", dst_weights=[0], require_mutex=True)
     else:
         bf.win_get("x", [0])
-    assert bf.rank() == 0 or time.monotonic() - start < 1.9
+    if bf.rank() != 0:
+        done[bf.rank()].touch()
     bf.barrier()
     for turn in range(25):
         bf.win_accumulate_nonblocking(torch.full_like(x, turn), "x")

@@ -59,7 +59,7 @@ def test_push_sum_reaches_the_mean_on_any_connected_graph(topology):
         graph = nx.DiGraph(edges) if topology == "unbalanced" else topology
         model = Quadratic(5)
         optimizer = push_sum(model, 0, topology=graph)
-        train(model, optimizer, 400)
+        train(model, optimizer, 80)
         torch.testing.assert_close(model.x(), of_all(5).mean(0))
 
     bf.simulate(main, 5)

@@ -138,11 +138,11 @@ def test_a_busy_rank_is_not_dead_and_a_quiet_job_leaves_nothing_behind(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def gossip_until_it_stops(first=None):
-    if bf.rank() == 0 and first:
-        first()
+def gossip_until_it_stops(freeze_store=None):
+    if bf.rank() == 0 and freeze_store:
+        freeze_store()
     for _ in range(20):
-        time.sleep(0.08)
+        time.sleep(0.08 if freeze_store else 0)  # In all, longer than the failure timeout.
         bf.barrier()
     if bf.rank() == 2:
         die()

@@ -1,4 +1,4 @@
-"""Ranks are lost at seeded moments, on the real engine and the real agreement."""
+"""Simulated ranks are lost at seeded moments. The engine and the recovery are the real ones."""
 
 import random
 
@@ -11,7 +11,7 @@ import bluefog_lite as bf
 from bluefog_lite import topology
 from bluefog_lite.topology.healing import healed
 
-LARGE = 20_000  # float64: lent, or in several pieces
+LARGE = 20_000  # So many doubles are read in place, or streamed in several pieces.
 
 
 def kill(rank, after):
@@ -121,7 +121,7 @@ def test_global_operations_cover_the_same_ranks_on_all_survivors(seed, either_wa
     assert all(each == first for each in others) and len(results) < 6
 
 
-def quadratic(settings, steps, lr=0.1):
+def quadratic(settings, steps, lr=0.25):
     """Rank r pulls towards r². Returns the end point and the survivors' optimum."""
     model = torch.nn.Linear(1, 300, bias=False).double()
     inner = torch.optim.SGD(model.parameters(), lr=lr)
@@ -150,8 +150,9 @@ UNBIASED_IN_THE_MEAN = [
 
 @pytest.mark.parametrize("settings", [{"algorithm": a} for a in EXACT] + UNBIASED_IN_THE_MEAN)
 def test_every_rule_goes_to_the_survivors_optimum(settings):
-    faults = [kill(4, 90), kill(0, 200)]
-    results = bf.simulate(lambda: quadratic(settings, 230), 5, faults=faults, ranks_per_machine=2)
+    faults = [kill(4, 45), kill(0, 100)]
+    steps = 200 if settings.get("algorithm") == "decentlam" else 80  # Its momentum decays slowly.
+    results = bf.simulate(lambda: quadratic(settings, steps), 5, faults=faults, ranks_per_machine=2)
     assert list(survivors(results)) == [1, 2, 3]
     for own, mean, optimum in survivors(results).values():
         assert (mean - optimum).abs().max() < 1e-3
@@ -185,7 +186,7 @@ def test_rank_0_dies_while_the_optimizer_is_made_or_a_checkpoint_saved(tmp_path,
 
 
 @pytest.mark.parametrize("after", range(12))
-def test_a_death_during_the_farewell_harms_nobody(after):
+def test_a_death_during_shutdown_harms_nobody(after):
     def main():
         return bf.allreduce_nonblocking(torch.ones(1)) and bf.rank()
 
