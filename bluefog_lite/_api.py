@@ -1,54 +1,87 @@
 """The public names of `bluefog_lite`."""
 
 from bluefog_lite import topology
-from bluefog_lite.engine.handle import Handle
-from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
-from bluefog_lite.ops.allgather import allgather, allgather_nonblocking
-from bluefog_lite.ops.allreduce import (
-    allreduce,
-    allreduce_,
-    allreduce_nonblocking,
-    allreduce_nonblocking_,
+from bluefog_lite.api.averaging import (
+    hierarchical_neighbor_allreduce,
+    hierarchical_neighbor_allreduce_nonblocking,
+    neighbor_allreduce,
+    neighbor_allreduce_,
+    neighbor_allreduce_nonblocking,
+    neighbor_allreduce_nonblocking_,
+    pair_gossip,
+    pair_gossip_nonblocking,
 )
-from bluefog_lite.ops.broadcast import (
+from bluefog_lite.api.broadcasting import (
+    barrier,
     broadcast,
     broadcast_,
     broadcast_nonblocking,
     broadcast_nonblocking_,
 )
-from bluefog_lite.ops.handles import poll, synchronize, wait
-from bluefog_lite.ops.hierarchical import (
-    hierarchical_neighbor_allreduce,
-    hierarchical_neighbor_allreduce_nonblocking,
+from bluefog_lite.api.calls import poll, synchronize, wait, win_poll, win_wait
+from bluefog_lite.api.compatibility import (
+    get_skip_negotiate_stage,
+    mpi_threads_supported,
+    resume,
+    set_skip_negotiate_stage,
+    suspend,
+    unified_mpi_window_model_supported,
 )
-from bluefog_lite.ops.infer import InferDestinationFromSourceRanks, InferSourceFromDestinationRanks
-from bluefog_lite.ops.neighbor_allgather import neighbor_allgather, neighbor_allgather_nonblocking
-from bluefog_lite.ops.neighbor_allreduce import (
-    neighbor_allreduce,
-    neighbor_allreduce_,
-    neighbor_allreduce_nonblocking,
-    neighbor_allreduce_nonblocking_,
+from bluefog_lite.api.diagnostics import (
+    stats,
+    timeline_context,
+    timeline_end_activity,
+    timeline_start_activity,
 )
-from bluefog_lite.ops.pair_gossip import pair_gossip, pair_gossip_nonblocking
-from bluefog_lite.ops.parameters import (
+from bluefog_lite.api.gathering import (
+    InferDestinationFromSourceRanks,
+    InferSourceFromDestinationRanks,
+    allgather,
+    allgather_nonblocking,
+    neighbor_allgather,
+    neighbor_allgather_nonblocking,
+)
+from bluefog_lite.api.groups import (
+    is_homogeneous,
+    live_ranks,
+    local_rank,
+    local_size,
+    machine_rank,
+    machine_size,
+    new_group,
+    on_ranks_lost,
+    rank,
+    size,
+)
+from bluefog_lite.api.lifecycle import device, init, is_initialized, nccl_built, seed, shutdown
+from bluefog_lite.api.parameters import (
     allreduce_parameters,
     broadcast_optimizer_state,
     broadcast_parameters,
 )
-from bluefog_lite.ops.reduce_scatter import reduce_scatter, reduce_scatter_nonblocking
-from bluefog_lite.ops.replicas import allreduce_replicas_
-from bluefog_lite.ops.windows.named import (
-    get_current_created_window_names,
-    get_win_version,
-    turn_off_win_ops_with_associated_p,
-    turn_on_win_ops_with_associated_p,
-    win_associated_p,
-    win_create,
-    win_free,
-    win_lock,
-    win_mutex,
+from bluefog_lite.api.reductions import (
+    allreduce,
+    allreduce_,
+    allreduce_nonblocking,
+    allreduce_nonblocking_,
+    allreduce_replicas_,
+    reduce_scatter,
+    reduce_scatter_nonblocking,
 )
-from bluefog_lite.ops.windows.transfers import (
+from bluefog_lite.api.topologies import (
+    in_neighbor_machine_ranks,
+    in_neighbor_ranks,
+    is_machine_topo_weighted,
+    is_topo_weighted,
+    load_machine_topology,
+    load_schedule,
+    load_topology,
+    out_neighbor_machine_ranks,
+    out_neighbor_ranks,
+    set_machine_topology,
+    set_topology,
+)
+from bluefog_lite.api.window_transfers import (
     neighbor_win_accumulate,
     neighbor_win_accumulate_nonblocking,
     neighbor_win_get,
@@ -59,12 +92,25 @@ from bluefog_lite.ops.windows.transfers import (
     win_accumulate_nonblocking,
     win_get,
     win_get_nonblocking,
-    win_poll,
     win_put,
     win_put_nonblocking,
-    win_wait,
+    win_update,
+    win_update_then_collect,
 )
-from bluefog_lite.ops.windows.updates import win_update, win_update_then_collect
+from bluefog_lite.api.windows import (
+    get_current_created_window_names,
+    get_win_version,
+    turn_off_win_ops_with_associated_p,
+    turn_on_win_ops_with_associated_p,
+    win_associated_p,
+    win_create,
+    win_free,
+    win_lock,
+    win_mutex,
+)
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
+from bluefog_lite.group.group import Group
 from bluefog_lite.optim.accum_adam import AccumAdamW
 from bluefog_lite.optim.bluefog import (
     CommunicationType,
@@ -85,47 +131,6 @@ from bluefog_lite.optim.models import averaged, averaged_state_dict, consensus_d
 from bluefog_lite.optim.rules import Step, UpdateRule
 from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking, PushDIGing, PushSum
 from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
-from bluefog_lite.runtime.barrier import barrier
-from bluefog_lite.runtime.lifecycle import init, is_initialized, shutdown
-from bluefog_lite.runtime.neighbors import (
-    in_neighbor_machine_ranks,
-    in_neighbor_ranks,
-    is_machine_topo_weighted,
-    is_topo_weighted,
-    load_machine_topology,
-    load_schedule,
-    load_topology,
-    out_neighbor_machine_ranks,
-    out_neighbor_ranks,
-    set_machine_topology,
-    set_topology,
-)
-from bluefog_lite.runtime.ranks import (
-    device,
-    get_skip_negotiate_stage,
-    is_homogeneous,
-    live_ranks,
-    local_rank,
-    local_size,
-    machine_rank,
-    machine_size,
-    mpi_threads_supported,
-    nccl_built,
-    on_ranks_lost,
-    rank,
-    resume,
-    seed,
-    set_skip_negotiate_stage,
-    size,
-    suspend,
-    unified_mpi_window_model_supported,
-)
-from bluefog_lite.runtime.stats import stats
-from bluefog_lite.runtime.timeline import (
-    timeline_context,
-    timeline_end_activity,
-    timeline_start_activity,
-)
 from bluefog_lite.simulation.faults import Fault
 from bluefog_lite.simulation.simulator import simulate
 from bluefog_lite.topology import (
@@ -175,6 +180,7 @@ __all__ = [
     "GetRecvWeights",
     "GetSendWeights",
     "GradientTracking",
+    "Group",
     "Handle",
     "InferDestinationFromSourceRanks",
     "InferSourceFromDestinationRanks",
@@ -250,6 +256,7 @@ __all__ = [
     "neighbor_win_get_nonblocking",
     "neighbor_win_put",
     "neighbor_win_put_nonblocking",
+    "new_group",
     "on_ranks_lost",
     "out_neighbor_machine_ranks",
     "out_neighbor_ranks",

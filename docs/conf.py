@@ -58,6 +58,8 @@ def entry(name, value):
         return [f".. autoclass:: {name}()", "   :members:", "   :undoc-members:"]
     if value is bluefog_lite.Handle:  # the rest of it is the engine's
         return [f".. autoclass:: {name}()", "   :members: poll, wait", "   :undoc-members:"]
+    if value is bluefog_lite.Group:  # Its docstring has the one attribute that is public.
+        return [f".. autoclass:: {name}()"]
     # What it inherits from our private classes is shown, as it has no entry of its own.
     public = [getattr(bluefog_lite, each) for each in bluefog_lite.__all__]
     skipped = [

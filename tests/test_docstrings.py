@@ -28,7 +28,7 @@ def section(docstring, title):
 def arguments_of(value):
     """Users do not construct exceptions, enums or protocols, nor what an operation returns."""
     if inspect.isclass(value):
-        is_special = issubclass(value, BaseException | enum.Enum) or value is bf.Handle
+        is_special = issubclass(value, BaseException | enum.Enum) or value in (bf.Handle, bf.Group)
         if is_special or getattr(value, "_is_protocol", False):
             return []
     parameters = inspect.signature(value).parameters.values()

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 
@@ -70,13 +71,10 @@ def test_the_asynchronous_examples(tmp_path):
     assert output.count("steps on rank 0") == 3 and len(list(tmp_path.glob("*_plot.png"))) == 2
 
 
-def test_the_notebook_runs():
+def test_the_notebook_runs(monkeypatch):
+    monkeypatch.setenv("PATH", f"{jobs.BIN}:{os.environ['PATH']}")  # for the kernel's python
     notebook = nbformat.read(jobs.ROOT / "examples" / "simulation.ipynb", as_version=4)
-    client = NotebookClient(notebook, timeout=120)
-    # A kernel chooses the inline backend by a variable, which a warm matplotlib no longer reads.
-    kernel = jobs.warm("-m", "ipykernel_launcher", "--matplotlib=inline", "-f", "{connection_file}")
-    client.create_kernel_manager().kernel_spec.argv = [str(word) for word in kernel]
-    client.execute()
+    NotebookClient(notebook, timeout=120).execute()
     plot, text = (cell.outputs[-1] for cell in notebook.cells if cell.get("outputs"))
     alone, together = map(int, re.findall(r"(\d+)%", text["text"]))
     assert "image/png" in plot["data"] and alone < 30 and together > 75

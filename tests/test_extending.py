@@ -11,8 +11,8 @@ from bluefog_lite.compute.buffer import EMPTY
 from bluefog_lite.optim.codecs import CODECS
 from bluefog_lite.optim.distributed import RULES
 from bluefog_lite.optim.gossip import Codec, device_of
-from bluefog_lite.runtime.backends import NETWORK_BACKENDS
-from bluefog_lite.runtime.job import NetworkBackend
+from bluefog_lite.runtime.network import NetworkBackend
+from bluefog_lite.runtime.settings import NETWORK_BACKENDS
 from bluefog_lite.topology import families
 from bluefog_lite.topology.named import FAMILIES, Family
 from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Transport
@@ -46,13 +46,13 @@ class Datagrams(Transport):
         self.socket.close()
 
 
-class DatagramJob(NetworkBackend):
+class DatagramNetwork(NetworkBackend):
     def __init__(self, rank, size, address):
         self.transport = Datagrams(rank)
 
-    def connect(self, meeting, timeout):
-        cards = meeting.exchange({"at": self.transport.socket.getsockname().hex()}, timeout)
-        self.transport.addresses = [bytes.fromhex(card["at"]) for card in cards]
+    def connect(self, rendezvous, timeout):
+        peers = rendezvous.exchange({"at": self.transport.socket.getsockname().hex()}, timeout)
+        self.transport.addresses = [bytes.fromhex(info["at"]) for info in peers]
         return self.transport
 
 
@@ -81,7 +81,7 @@ def register(rank):
         "to the rank two above", lambda n, *_: [bf.topology.Round(n, families.circulant(n, [2]))]
     )
     RULES["mix_twice"] = MixTwice
-    NETWORK_BACKENDS["datagrams"] = f"{__name__}:DatagramJob"
+    NETWORK_BACKENDS["datagrams"] = f"{__name__}:DatagramNetwork"
 
 
 def one_step():

@@ -21,7 +21,7 @@ from tests.support.mutations import check_host_file, check_topology_file, damage
 
 FILES = mutations.topology_files()
 GRAPHML = FILES[".graphml"][1]
-LABEL = frames.make_label("x", "neighbor_allreduce float32[4]")
+LABEL = frames.make_label(frames.OpKey(name="x"), "neighbor_allreduce float32[4]")
 
 
 @pytest.mark.parametrize("suffix", FILES)
@@ -87,7 +87,7 @@ def message(kind, body):
         frames.PULL_FRAME.pack(frames.PULL, 1, 0, 64, 16),
         frames.NUMBER_FRAME.pack(frames.RELEASE, 1),
         frames.NUMBER_FRAME.pack(frames.CREDIT, 1 << 20),
-        frames.NUMBER_FRAME.pack(frames.SEAL, 1),
+        frames.NUMBER_FRAME.pack(frames.CONFIRM, 1),
         bytes([frames.PIECE]) + bytes(16),
     ],
     ids=["inline", "shared", "offered", "pull", "release", "credit", "seal", "piece"],
@@ -95,7 +95,7 @@ def message(kind, body):
 def test_frames(good):
     def is_taken(frame):
         link = Link(3, Nowhere(), itertools.count(1))
-        link.lend(Buffer(memoryview(bytearray(64))), 1)
+        link.add_pending(Buffer(memoryview(bytearray(64))), 1)
         link.receive_piece(1, Buffer(memoryview(bytearray(16))), lambda: None, None)
         try:
             if frame[0] not in MESSAGE_TYPES:

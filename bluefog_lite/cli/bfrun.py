@@ -22,7 +22,7 @@ from bluefog_lite.cli.launch import launchers
 from bluefog_lite.cli.launch.launchers import ProcessSpec
 from bluefog_lite.cli.launch.shim import shim_command
 from bluefog_lite.cli.launch.supervisor import supervise
-from bluefog_lite.runtime.backends import NETWORK_BACKENDS, backend_names
+from bluefog_lite.runtime.settings import NETWORK_BACKENDS, backend_names
 
 # If another launcher has started `bfrun`, these variables describe `bfrun`, and not its ranks.
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_STORE_URL"}

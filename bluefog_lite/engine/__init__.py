@@ -1,1 +1,8 @@
-"""Runs exchanges: send these bytes to those peers, receive from others, and mix or place them."""
+"""Runs operations: matches messages with calls, controls the flow of data and diagnoses stalls.
+
+The layers above describe an operation as a `Task` (`task.py`) and pass it to the `Engine`
+(`engine.py`). All ranks in this package are ranks of the whole job, never ranks within a group.
+
+One lock guards the state of the engine. It belongs to the `Matcher`, and only this package takes
+it. Each class says whether its methods take the lock or expect the caller to hold it.
+"""

@@ -1,15 +1,16 @@
-/* A neighbor average's work on the rings: send, check what comes, and mix it where it lies.
- * shortcut.py says when this is used, and _fast_path.pyi what the arguments are. */
+/* The native part of the fast path. It writes a neighbor average's messages into the shared-memory
+ * rings, checks the frames that arrive, and mixes their payloads in place.
+ * fast_path.py says when this is used, and _fast_path.pyi describes the arguments. */
 
 #include "../transport/ring.h"
 #include "../compute/kernel.h"
 
 #include <sys/socket.h>
 
-/* As in frames.py and link.py. */
-enum { RELEASE = 5, CREDIT = 6, NOTICE = 8, NUMBER_BYTES = 8, COUNT_AT = 8, LONGEST_HEAD = 4096 };
+/* These must match frames.py and link.py. */
+enum { RELEASE = 5, CREDIT = 6, CONTROL = 8, NUMBER_BYTES = 8, COUNT_AT = 8, LONGEST_HEAD = 4096 };
 enum { MESSAGE_COST = 512, REPAY_FROM = 1 << 20 };
-struct account { int64_t credit, owed, bytes_sent; };
+struct counters { int64_t credit, owed, bytes_sent; };
 
 enum { NOT_SENT, SENT, MIXED, DONE };
 #define MOST_PEERS 64
@@ -18,30 +19,30 @@ enum { NOT_SENT, SENT, MIXED, DONE };
 static kernel_function *run_kernel;
 
 struct peer {
-    struct ring *to, *from; /* one of them may be missing */
+    struct ring *to, *from; /* One of the two may be NULL. */
     int doorbell;
-    PyObject *addresses; /* where the payloads of its known tickets lie */
-    struct account *account;
-    uint64_t next; /* the position after the frame that was found */
+    PyObject *addresses; /* A dict from each known ticket to the address of its payload. */
+    struct counters *counters;
+    uint64_t next; /* The position in the ring after the frame that was last found. */
     const char *body;
 };
 
 struct route {
-    PyObject *owner; /* of all that the peers point to */
+    PyObject *owner; /* Keeps alive everything that the peers point to. */
     Py_ssize_t targets, sources, position;
     double weights[MOST_PEERS + 1], divisor, seconds;
-    struct peer peers[]; /* the destinations, and then the sources */
+    struct peer peers[]; /* The destinations, followed by the sources. */
 };
 
 static int read_peer(PyObject *tuple, int is_source, struct peer *peer) {
     PyObject *to, *from;
-    Py_buffer account;
+    Py_buffer counters;
     if (!PyArg_ParseTuple(tuple, "OiOO!w*", &to, &peer->doorbell, &from, &PyDict_Type,
-                          &peer->addresses, &account))
+                          &peer->addresses, &counters))
         return 0;
-    peer->account = account.len == sizeof(struct account) ? account.buf : NULL;
-    PyBuffer_Release(&account);
-    if (!peer->account) return PyErr_SetString(PyExc_ValueError, "not an account"), 0;
+    peer->counters = counters.len == sizeof(struct counters) ? counters.buf : NULL;
+    PyBuffer_Release(&counters);
+    if (!peer->counters) return PyErr_SetString(PyExc_ValueError, "not the counters of a link"), 0;
     return ((to == Py_None && is_source) || as_ring(to, &peer->to)) &&
            ((from == Py_None && !is_source) || as_ring(from, &peer->from));
 }
@@ -75,7 +76,7 @@ static PyObject *new_route(PyObject *module, PyObject *args) {
     return capsule;
 }
 
-/* What every call begins with: (route, head, count, bytes of payload, kernel type). */
+/* The first arguments of every call: (route, head, count, bytes of payload, kernel type). */
 struct call {
     struct route *route;
     char head[LONGEST_HEAD];
@@ -104,21 +105,21 @@ static void push(struct peer *peer, const char *head, size_t head_length, const 
         send(peer->doorbell, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
-/* The peer's next frame that is not credit, if that comes in time. */
+/* Returns the peer's next frame, or NULL if none comes in time. Credit frames are consumed here. */
 static const char *next_frame(struct peer *peer, double seconds, uint64_t *length) {
     while (has_frame(peer->from) || (seconds > 0 && wait_for_frame(&peer->from, 1, seconds))) {
         const char *frame = frame_at(peer->from, peer->from->read, length, &peer->next);
         if (!frame || *length != 1 + NUMBER_BYTES || frame[0] != CREDIT) return frame;
         uint64_t credit;
         memcpy(&credit, frame + 1, sizeof credit);
-        if (credit > 2 * REPAY_FROM) return frame; /* corrupt, as the engine will say */
-        peer->account->credit += credit;
+        if (credit > 2 * REPAY_FROM) return frame; /* The engine reports it as corrupt. */
+        peer->counters->credit += credit;
         pass_frame(peer->from, peer->next);
     }
     return NULL;
 }
 
-/* What follows `head` in that frame, if it is such a frame. */
+/* Returns the body of the peer's next frame if that frame begins with `head`, or else NULL. */
 static const char *expect(struct peer *peer, const char *head, size_t head_length,
                           size_t body_length, double seconds) {
     uint64_t length;
@@ -145,16 +146,16 @@ static PyObject *send_inline(PyObject *module, PyObject *const *args, Py_ssize_t
     int64_t cost = call.bytes + MESSAGE_COST;
     for (Py_ssize_t i = 0; i < call.route->targets; i++) {
         uint64_t length;
-        if (peers[i].account->credit < cost && peers[i].from) next_frame(&peers[i], 0, &length);
-        if (PyErr_Occurred() || peers[i].account->credit < cost ||
+        if (peers[i].counters->credit < cost && peers[i].from) next_frame(&peers[i], 0, &length);
+        if (PyErr_Occurred() || peers[i].counters->credit < cost ||
             !has_room(peers[i].to, call.head_length + call.bytes))
             return unless_failed(Py_None);
     }
     PyObject *copy = PyBytes_FromStringAndSize(own, call.bytes);
     for (Py_ssize_t i = 0; copy && i < call.route->targets; i++) {
         push(&peers[i], call.head, call.head_length, own, call.bytes);
-        peers[i].account->credit -= cost;
-        peers[i].account->bytes_sent += call.bytes;
+        peers[i].counters->credit -= cost;
+        peers[i].counters->bytes_sent += call.bytes;
     }
     return copy;
 }
@@ -171,7 +172,7 @@ static PyObject *receive_inline(PyObject *module, PyObject *const *args, Py_ssiz
     double seconds = args[7] == Py_True ? route->seconds : 0;
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         struct peer *peer = &sources[i];
-        int must_repay = peer->account->owed + cost >= REPAY_FROM;
+        int must_repay = peer->counters->owed + cost >= REPAY_FROM;
         if (!expect(peer, call.head, call.head_length, call.bytes, seconds) ||
             (must_repay && !(peer->to && has_room(peer->to, 1 + NUMBER_BYTES))))
             return unless_failed(Py_False);
@@ -181,19 +182,19 @@ static PyObject *receive_inline(PyObject *module, PyObject *const *args, Py_ssiz
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         struct peer *peer = &sources[i];
         pass_frame(peer->from, peer->next);
-        if ((peer->account->owed += cost) >= REPAY_FROM) {
-            push(peer, (char[]){CREDIT}, 1, &peer->account->owed, NUMBER_BYTES);
-            peer->account->owed = 0;
+        if ((peer->counters->owed += cost) >= REPAY_FROM) {
+            push(peer, (char[]){CREDIT}, 1, &peer->counters->owed, NUMBER_BYTES);
+            peer->counters->owed = 0;
         }
     }
     Py_RETURN_TRUE;
 }
 
-static int holds_notice(struct ring *ring) {
-    atomic_thread_fence(memory_order_acquire); /* the answer is no older than what was mixed */
+static int holds_control_frame(struct ring *ring) {
+    atomic_thread_fence(memory_order_acquire); /* Look at the ring only after the mixing. */
     for (uint64_t length, position = ring->read, end = ring->written; position < end;) {
         const char *frame = frame_at(ring, position, &length, &position);
-        if (!frame || frame[0] == NOTICE) return 1;
+        if (!frame || frame[0] == CONTROL) return 1;
     }
     return 0;
 }
@@ -211,9 +212,9 @@ static PyObject *outcome(int stage, Py_ssize_t released) {
 
 static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     struct call call;
-    char *loan, release[] = {RELEASE};
+    char *offer, release[] = {RELEASE};
     Py_ssize_t length;
-    if (!read_call(args, given, 10, &call) || PyBytes_AsStringAndSize(args[7], &loan, &length) < 0)
+    if (!read_call(args, given, 10, &call) || PyBytes_AsStringAndSize(args[7], &offer, &length) < 0)
         return NULL;
     const char *own = PyLong_AsVoidPtr(args[5]), *inputs[MOST_PEERS + 1];
     void *out = PyLong_AsVoidPtr(args[6]);
@@ -226,8 +227,8 @@ static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssiz
         if (!targets[i].from || !has_room(targets[i].to, call.head_length + length))
             return outcome(NOT_SENT, 0);
     for (Py_ssize_t i = 0; i < route->targets; i++) {
-        push(&targets[i], call.head, call.head_length, loan, length);
-        targets[i].account->bytes_sent += call.bytes;
+        push(&targets[i], call.head, call.head_length, offer, length);
+        targets[i].counters->bytes_sent += call.bytes;
     }
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         struct peer *peer = &sources[i];
@@ -238,14 +239,14 @@ static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssiz
     }
     mix_inputs(&call, inputs, own, out, threads, args[9] == Py_True);
     for (Py_ssize_t i = 0; i < route->sources; i++)
-        if (holds_notice(sources[i].from)) return outcome(SENT, 0); /* it may revoke the loan */
+        if (holds_control_frame(sources[i].from)) return outcome(SENT, 0); /* It may be a revocation. */
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         push(&sources[i], release, 1, sources[i].body, NUMBER_BYTES);
         pass_frame(sources[i].from, sources[i].next);
     }
     for (Py_ssize_t i = 0; i < route->targets; i++) {
         const char *number = expect(&targets[i], release, 1, NUMBER_BYTES, route->seconds);
-        if (!number || memcmp(number, loan, NUMBER_BYTES)) return outcome(MIXED, i);
+        if (!number || memcmp(number, offer, NUMBER_BYTES)) return outcome(MIXED, i);
         pass_frame(targets[i].from, targets[i].next);
     }
     return outcome(DONE, 0);

@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 MOST_PEERS: int
 
-# The outgoing ring, its doorbell, the incoming ring, the addresses of tickets, the link's account.
+# The outgoing ring, its doorbell, the incoming ring, ticket addresses, and the link's counters.
 Peer: TypeAlias = tuple[mmap | None, int, mmap | None, dict[bytes, int], array[int]]
 
 class Route: ...
@@ -18,12 +18,12 @@ def new_route(
     spin_seconds: float,
     /,
 ) -> Route:
-    """`position` is this rank's among the inputs."""
+    """Bundle the peers and the weights. `position` is this rank's place among the inputs."""
 
 def send_inline(
     route: Route, head: bytes, count: int, nbytes: int, kernel_type: int, address: int, /
 ) -> bytes | None:
-    """Sends `head`, with the count filled in, and the payload, to all or none. Returns a copy."""
+    """Send the message to all destinations and return a copy of the payload, or send nothing."""
 
 def receive_inline(
     route: Route,
@@ -36,7 +36,7 @@ def receive_inline(
     spin: bool,
     /,
 ) -> bool:
-    """Mixes the sources' next frames, if they are all the like of this one. Else it takes none."""
+    """Mix the next frame of each source if all have this header. Otherwise consume nothing."""
 
 def average_shared(
     route: Route,
@@ -46,13 +46,14 @@ def average_shared(
     kernel_type: int,
     own_address: int,
     out_address: int,
-    loan: bytes,
+    offer: bytes,
     threads: int,
     bypass_cache: bool,
     /,
 ) -> int:
-    """Sends `head` and `loan`, expects the like, mixes, and waits for the loan to end.
+    """Offer a payload in the pool, mix the payloads of the sources, and wait for the releases.
 
-    Returns how far it got (0 nothing, 1 sent, 2 mixed, 3 done), plus four times the number of
-    destinations that have released the loan if it got to 2.
+    Returns:
+        The stage that was reached (0 nothing, 1 sent, 2 mixed, 3 done). At stage 2, four times the
+        number of destinations that have released the payload is added.
     """

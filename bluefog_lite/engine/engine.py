@@ -1,52 +1,37 @@
-"""Matches arriving messages with this rank's operations.
+"""The engine as the layers above see it: the entry point of this package."""
 
-There is no coordinator. An operation is known by its key and its count under that key, which are
-the same on every rank that makes the same calls. A message waits if its operation has not begun
-here, and is dropped if that is over.
-"""
-
-import itertools
-import json
-import logging
-import threading
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Container, Sequence
-from dataclasses import asdict
-from typing import Protocol
-
-import torch
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.mixing import Factors, Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.failure import Failure, Rejection
-from bluefog_lite.engine.frames import Identity
-from bluefog_lite.engine.link import Link, PendingSend
-from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
+from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.fast_path import MOST_PEERS, FastPath, HeaderTemplate, Unfinished
+from bluefog_lite.engine.frames import OpId, OpKey
+from bluefog_lite.engine.link import BYTES_SENT, PendingSend
+from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.recovery import Recovery
-from bluefog_lite.engine.stalls import StallMonitor
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.recovery import Listener, Recovery
 from bluefog_lite.engine.task import Task
-from bluefog_lite.errors import BluefogError
+from bluefog_lite.engine.timeline import Timeline, TracedOperation
+from bluefog_lite.engine.windows import WindowServer
 from bluefog_lite.transport.base import LONGEST_BODY
 from bluefog_lite.transport.router import Router
-from bluefog_lite.transport.threads import ThreadError
-
-logger = logging.getLogger(__name__)
-
-# What became of an operation: its identity, description, destinations and failure.
-Record = tuple[Identity, str, Sequence[int], Failure | None]
-
-
-class Sent(Protocol):
-    def receive(self, spin: bool) -> bool: ...
-    def hand_over(self) -> Operation: ...
 
 
 class Engine:
-    """Hold `lock` for every call. `progress.py` has the threads that drive it."""
+    """Runs the operations of one rank, for all of its groups. Any thread may call its methods.
+
+    Attributes:
+        progress: Waits for operations.
+        control: Carries control messages.
+        windows: Sends and serves one-sided requests.
+        dead_peers: The peers whose connections have closed, in a job that does not go on.
+        timeline: The trace that operations are recorded in, if there is one.
+    """
 
     def __init__(
         self,
@@ -56,6 +41,7 @@ class Engine:
         pool: Pool,
         mixer: Mixer,
         clock: Callable[[], float] = time.monotonic,
+        threaded: bool = True,
     ) -> None:
         self.rank = rank
         self.size = size
@@ -63,180 +49,86 @@ class Engine:
         self.pool = pool
         self.mixer = mixer
         self.clock = clock
-        self.lock = threading.RLock()
-        self.counts: dict[str, int] = {}
-        self.active: dict[Identity, Operation] = {}
-        self.sent: OrderedDict[Identity, Sent] = OrderedDict()  # active, but left to the shortcut
-        self.early: dict[Identity, list[Message | Rejection]] = {}
-        self.touched: dict[Operation, None] = {}  # those that may be able to advance
-        self.urgent: set[Operation] = set()  # those that peers need this rank to keep driving
-        self.history: deque[Record] = deque(maxlen=1024)
-        self.loan_numbers = itertools.count(1)
-        self.has_left = False
-        self.error: ThreadError | None = None  # set for good, as messages may have been lost
-        self.serve: Callable[[Message], None] | None = None  # starts this rank's side of a request
-        self.is_serving = False  # so requests may come at any time
-        self.windowed: dict[str, torch.Tensor] = {}  # what peers may read at any time, by name
-        self.make_operation: Callable[[Engine, Identity, Task], Operation] = Operation
-        self.recovery: Recovery | None = None  # if the job goes on after a rank is lost
-        self.written_off: Container[int] = ()  # the ranks that it then does without
-        self.stalls = StallMonitor(self)
-        self.links: dict[int, Link] = {}
-        self._warned_of_discard = False
+        self._matcher = matcher = Matcher(rank, size, router, pool, mixer, clock)
+        self.progress = Progress(matcher, threaded)
+        self.control = matcher.control
+        self.windows = WindowServer(matcher, self.progress)
+        self.dead_peers = matcher.dead
+        self.timeline: Timeline | None = None
 
-    def link(self, peer: int) -> Link:
-        link = self.links.get(peer)
-        if link is None:
-            link = self.links[peer] = Link(peer, self.router.transport(peer), self.loan_numbers)
-            if peer in self.written_off:
-                link.cut()
-        return link
+    @property
+    def timeout(self) -> float:
+        """How many seconds an operation may make no progress before it fails."""
+        return self.progress.stalls.timeout
 
-    def raise_if_broken(self) -> None:
-        if (error := self.error) is not None:
-            raise BluefogError(f"rank {self.rank} cannot go on: {error}") from error.__cause__
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self.progress.stalls.timeout = seconds
 
-    def can_lend(self, buffer: Buffer, peers: Sequence[int]) -> bool:
-        """Whether these peers can get at the buffer as fast as at a copy in the pool."""
+    def start(self, key: OpKey, task: Task, sent: Sequence[PendingSend] | None = None) -> Operation:
+        """Start a task. If the fast path has sent its first messages, `sent` holds those sends."""
+        matcher = self._matcher
+        with matcher.lock:
+            matcher.policy.raise_if_stopped()
+            return matcher.start(key, task, sent)
+
+    def count(self, key: OpKey) -> int:
+        """Return how many operations have started under a key."""
+        return self._matcher.counts.get(key, 0)
+
+    def fail_call(self, key: OpKey, error: BaseException, has_started: bool) -> None:
+        """Record that a call raised an exception, so that peers get an error and do not hang."""
+        matcher, failure = self._matcher, Failure.raised(self.rank, error)
+        with matcher.lock:
+            matcher.policy.on_abort()
+            if not has_started:
+                matcher.skip(key, failure)
+            elif operation := matcher.active.get(OpId(key, self.count(key))):
+                operation.abort(failure)  # An interrupt came between the start and the wait.
+
+    def can_send_in_place(self, buffer: Buffer, peers: Sequence[int]) -> bool:
+        """Return whether these peers can read the buffer as fast as a copy of it in the pool."""
         if buffer.extent is not None or len(buffer.view) <= LONGEST_BODY:
             return True
         return not any(map(self.router.is_local, peers))
 
-    def start(self, key: str, task: Task, lent: Sequence[PendingSend] | None = None) -> Operation:
-        """`lent` says that the first messages have been sent already, with these loans."""
-        self.counts[key] = count = self.counts.get(key, 0) + 1
-        return self.launch(self.make_operation(self, (key, count), task), lent)
+    def fast_path(
+        self,
+        destinations: Sequence[int],
+        sources: Sequence[int],
+        position: int,
+        factors: Factors,
+        make_task: Callable[[HeaderTemplate, Unfinished], Task],
+    ) -> FastPath | None:
+        """Return a `FastPath` with these arguments, or None unless all peers have shared rings."""
+        matcher, peers = self._matcher, {*destinations, *sources}
+        with matcher.lock:
+            has_rings = all(self.router.transport(peer).lane(peer) for peer in peers)
+            if len(peers) > MOST_PEERS or not has_rings:
+                return None
+            arguments = destinations, sources, position, factors, make_task
+            return FastPath(matcher, self.progress, *arguments)
 
-    def launch(self, operation: Operation, lent: Sequence[PendingSend] | None = None) -> Operation:
-        self.active[operation.identity] = operation
-        if len(operation.task.exchanges) > 1:
-            self.urgent.add(operation)
-        try:
-            if lent is None:
-                operation.send()
-            for loan in lent or ():
-                operation.adopt(loan)
-        except BaseException as error:
-            operation.abandon(Failure.raised(self.rank, error), error)
-            raise
-        finally:
-            for mail in self.early.pop(operation.identity, ()):
-                operation.receive(mail)
-        self.touched[operation] = None
-        if self.stalls.is_alert:
-            self.stalls.mind_absent_peers(operation)
-        return operation
+    def enable_recovery(self, listener: Listener) -> Recovery:
+        """Go on after a peer is lost, instead of failing the operations that need it."""
+        self._matcher.policy = recovery = Recovery(self._matcher, self.progress, listener)
+        return recovery
 
-    def forfeit(self, key: str, failure: Failure | None) -> None:
-        """Uses up a count, for a call that will send nothing."""
-        self.counts[key] = count = self.counts.get(key, 0) + 1
-        self.history.append(((key, count), "", (), failure))
-        for mail in self.early.pop((key, count), ()):
-            mail.close()
+    def record_to(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self._matcher.make_operation = partial(TracedOperation, timeline)
 
-    def step(self) -> bool:
-        """Handles what has arrived, without blocking. Returns whether anything moved."""
-        while self.sent and next(iter(self.sent.values())).receive(spin=False):
-            pass
-        arrivals, pulls = self.router.poll(), []
-        for peer, frame in arrivals:
-            if peer in self.written_off:
-                continue
-            if frame is None:
-                self.stalls.peer_lost(peer)
-            elif frame[0] in MESSAGE_TYPES:
-                message = MESSAGE_TYPES[frame[0]](self.link(peer), frame)
-                self.deliver(message.identity, message)
-            elif frame[0] == frames.NOTICE:
-                self.stalls.handle(peer, json.loads(frame[1:]))
-            elif frame[0] == frames.PULL:
-                pulls.append((peer, frame))
-            else:
-                self.link(peer).handle(frame)
-        moved = bool(arrivals or self.touched)
-        try:
-            if self.touched:
-                self.advance()
-        finally:
-            for peer, frame in pulls:  # last, or our own pulls would queue behind all this data
-                self.link(peer).handle(frame)
-        return moved
+    def traffic(self) -> dict[int, tuple[int, float]]:
+        """Return the bytes sent to each peer and the seconds spent waiting for it, by rank."""
+        with self._matcher.lock:
+            links = sorted(self._matcher.links.items())
+            return {peer: (link.counters[BYTES_SENT], link.seconds_waited) for peer, link in links}
 
-    def advance(self) -> None:
-        touched, self.touched = self.touched, {}
-        try:
-            for operation in touched:
-                operation.advance()
-        except BaseException:  # an interrupt must not strand the others
-            self.touched.update(touched)
-            raise
-
-    def deliver(self, identity: Identity, mail: Message | Rejection) -> None:
-        operation = self.active.get(identity)
-        if operation is None and identity in self.sent:
-            operation = self.sent[identity].hand_over()
-        if operation is not None:
-            operation.receive(mail)
-        elif self.has_begun(identity):
-            self.discard(mail)
-        elif self.serve and identity[0].startswith(frames.ONE_SIDED) and isinstance(mail, Message):
-            self.early[identity] = [mail]
-            self.serve(mail)
-        elif self.has_left and not self.may_yet_begin(identity):
-            mail.close()
-        else:
-            self.early.setdefault(identity, []).append(mail)
-
-    def take_over_the_sent(self) -> None:
-        for sent in list(self.sent.values()):
-            sent.hand_over()
-
-    def needs_driving(self) -> bool:
-        return bool(self.urgent) or self.is_serving or self.router.is_busy()
-
-    def has_begun(self, identity: Identity) -> bool:
-        return identity[1] <= self.counts.get(identity[0], 0)
-
-    def may_yet_begin(self, identity: Identity) -> bool:
-        """After leaving: only the farewell does, or a new attempt at what has begun."""
-        key = frames.first_key(identity[0])
-        return key.startswith(frames.FAREWELL) or self.has_begun((key, identity[1]))
-
-    def record_of(self, identity: Identity) -> Record | None:
-        return next((record for record in reversed(self.history) if record[0] == identity), None)
-
-    def discard(self, mail: Message | Rejection) -> None:
-        """Frees the sender of a message that nothing here wants."""
-        mail.close()
-        if isinstance(mail, Message) and mail.addressed and not self._warned_of_discard:
-            record = self.record_of(mail.identity)
-            if record is None or record[3] is None:
-                self._warned_of_discard = True
-                logger.warning(
-                    "rank %d dropped the data of %s from rank %d, which it had not listed as a "
-                    "source. Sources here should mirror destinations there.",
-                    *(self.rank, mail.description, mail.peer),
-                )
-
-    def refuse(
-        self, peer: int, identity: Identity, failure: Failure, revoked: bool = False
-    ) -> None:
-        self.link(peer).notify(
-            {"type": "refusal", "of": identity, "failure": asdict(failure), "revoked": revoked}
-        )
-
-    def retire(self, operation: Operation) -> None:
-        del self.active[operation.identity]
-        self.urgent.discard(operation)
-        task = operation.task
-        destinations = [send[0] for exchange in task.exchanges for send in exchange.sends]
-        self.history.append((operation.identity, task.description, destinations, operation.failure))
+    def add_bytes_sent(self, peer: int, nbytes: int) -> None:
+        """Count bytes that went to a peer outside the engine, as through NCCL."""
+        self._matcher.links[peer].counters[BYTES_SENT] += nbytes
 
     def leave(self) -> None:
-        """This rank will start nothing more. It still serves what it has started."""
-        self.has_left = True
-        for identity in [each for each in self.early if not self.may_yet_begin(each)]:
-            for mail in self.early.pop(identity):
-                mail.close()
-        for link in self.links.values():
-            link.notify({"type": "left"})
+        """Tell the peers that this rank will start nothing more. It finishes what it started."""
+        with self._matcher.lock:
+            self._matcher.leave()

@@ -1,8 +1,8 @@
-"""Why an operation has failed, and how one rank tells another."""
+"""Why an operation failed, how peers are told, and what is done about a missing peer."""
 
 from dataclasses import dataclass
 
-from bluefog_lite.engine import frames
+from bluefog_lite.engine.frames import OpId, shorten
 from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
 
 _ERRORS = {error.__name__: error for error in (PeerLostError, StallError)}
@@ -14,9 +14,9 @@ UNEVEN_INPUTS = (
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an operation failed, in words that are true on every rank."""
+    """The reason that an operation failed. It is sent to peers, so its text names the ranks."""
 
-    error: str  # the name of the exception
+    error: str  # The name of the exception class to raise.
     text: str
     ranks: tuple[int, ...] = ()
 
@@ -26,13 +26,14 @@ class Failure:
 
     @classmethod
     def raised(cls, rank: int, error: BaseException) -> "Failure":
-        cause = frames.shorten(f"{type(error).__name__}: {error}".removesuffix(": "))
+        """Describe an exception that the call raised on one rank."""
+        cause = shorten(f"{type(error).__name__}: {error}".removesuffix(": "))
         return cls.mismatch(f"the call failed on rank {rank} ({cause})")
 
     @classmethod
-    def unlike(cls, rank: int, description: str, peer: int, theirs: str) -> "Failure":
+    def different_calls(cls, rank: int, call: str, peer: int, peer_call: str) -> "Failure":
         return cls.mismatch(
-            f"rank {rank} called {description}, but rank {peer} called {theirs}. "
+            f"rank {rank} called {call}, but rank {peer} called {peer_call}. "
             "All ranks must make the same calls, with the same shapes and types."
         )
 
@@ -44,11 +45,48 @@ class Failure:
 
 @dataclass(frozen=True)
 class Rejection:
-    """A peer's word that it will send no more for an operation."""
+    """Tells an operation that a peer will send nothing more for it.
 
-    peer: int | None  # None speaks for all
+    Attributes:
+        peer: The rank that rejects the operation, or None if it fails on all ranks.
+        failure: The reason.
+        revoked: Whether the payloads that the peer has already offered are invalid too.
+    """
+
+    peer: int | None
     failure: Failure
-    revoked: bool = False  # what it has lent is void too
+    revoked: bool = False
 
     def close(self) -> None:
-        pass
+        """Do nothing. A rejection is delivered like a message, but holds no resources."""
+
+
+class PeerPolicy:
+    """Decides what happens when a peer is missing. The engine calls it with its lock held.
+
+    This default policy handles nothing, so every operation that needs a missing peer fails. With
+    ``on_failure="continue"``, `Recovery` takes its place.
+    """
+
+    substitutes_lost_peers = False
+
+    def handle_disconnect(self, peer: int) -> bool:
+        """Return True if the policy deals with the closed connection, so that nothing need fail."""
+        return False
+
+    def handle_request_after_leaving(self) -> bool:
+        """Return True if the policy deals with a peer that needs this rank after it has left."""
+        return False
+
+    def on_abort(self) -> None:
+        """Called when this rank gives up on an operation by itself."""
+
+    def on_thread_error(self, text: str) -> None:
+        """Called when a background thread has failed, so that this rank cannot go on."""
+
+    def raise_if_stopped(self) -> None:
+        """Raise an error if this rank may start no more operations."""
+
+    def earlier_failure(self, op_id: OpId) -> Failure | None:
+        """Return the reason that this rank takes no part in a retry, if there is one."""
+        return None

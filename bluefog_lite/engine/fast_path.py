@@ -1,12 +1,13 @@
-"""Averages between ranks of one host, in native calls.
+"""The fast path: a neighbor average between the ranks of one host, in a few native calls.
 
-The shortcut sends the very messages that the engine would, so a peer need not take it too. Then it
-expects the usual: that the next frame in each ring is the one it needs, and comes soon. Such a
-frame is checked by one comparison, and read where it lies. Whatever else happens, the engine takes
-the call over from the point that it has reached.
+The fast path sends exactly the messages that the engine would send, so a peer need not take it
+too. It then expects the common case, in which the next frame in each ring is the one it needs and
+arrives soon. Such a frame is checked with a single comparison and is read in place. In any other
+case, the engine takes over the call from the point that it has reached.
 
-A large average takes it only if it blocks. A small one is sent at once, and then waits in
-`engine.sent` until someone asks for it, or its frames come.
+A large average takes the fast path only if the call blocks. A small average is sent at once, and
+stays in `Matcher.fast_calls` until its frames arrive or somebody waits for it. The id of such a
+call is a plain tuple, which equals the `OpId` and is quicker to make.
 """
 
 import time
@@ -19,13 +20,15 @@ from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
 from bluefog_lite.compute.mixing import CacheBypassTuner, Factors
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.link import PendingSend
+from bluefog_lite.engine.link import Link, PendingSend
+from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
 from bluefog_lite.engine.task import Task
-from bluefog_lite.transport.base import TICKET
+from bluefog_lite.transport.base import TICKET, Lane
 
 try:
     from bluefog_lite.engine import _fast_path
@@ -34,198 +37,243 @@ try:
 except ImportError:
     MOST_PEERS = -1
 
-_NOT_SENT, _SENT, _MIXED, _DONE = range(4)
+_NOT_SENT, _SENT, _MIXED, _DONE = range(4)  # How far `_fast_path.average_shared` has come.
 _empty_like = torch.empty_like
 
 
-@dataclass(frozen=True, slots=True)  # a named tuple is slower to read
+@dataclass(frozen=True, slots=True)  # A named tuple would be slower to read.
 class HeaderTemplate:
-    """What stays the same for calls under one key, with one shape and type."""
+    """What is the same for all calls that have one key, shape and dtype.
 
-    key: str
-    head: bytes  # of its messages, but for the count
+    Attributes:
+        key: The key of the calls.
+        head: The header and the label of their messages, with the count left at zero.
+        nbytes: The size of the payload.
+        kernel_type: The kernel's code for the dtype.
+        like: A tensor of that shape and dtype if the payload travels inline, and otherwise None.
+        description: The description of the task.
+    """
+
+    key: OpKey
+    head: bytes
     nbytes: int
     kernel_type: int
-    like: torch.Tensor | None  # of that shape and type, if its messages are inline
+    like: torch.Tensor | None
     description: str
 
 
 @dataclass(slots=True)
 class Unfinished:
-    """A call whose messages have been sent."""
+    """A call whose messages the fast path has sent, and which the engine must finish."""
 
     payload: Buffer
-    loans: list[PendingSend]
-    result: torch.Tensor | None = None  # set if only the loans are left to wait for
+    pending_sends: list[PendingSend]
+    result: torch.Tensor | None = None  # Set if only the pending sends are left to wait for.
 
 
 class FastPath:
-    """For one set of peers, all of them `can_serve`, and weights."""
+    """Averages with one set of same-host peers and weights. Any thread may call its methods.
+
+    Args:
+        matcher: The matcher of this rank.
+        progress: The driver of this rank's engine.
+        destinations: The peers to send to.
+        sources: The peers to receive from.
+        position: The position of this rank's tensor among the inputs.
+        factors: The weights of the inputs, and their divisor.
+        make_task: Returns the task with which the engine can finish a small average.
+    """
 
     def __init__(
         self,
+        matcher: Matcher,
         progress: Progress,
         destinations: Sequence[int],
         sources: Sequence[int],
         position: int,
         factors: Factors,
-        task_for: Callable[[HeaderTemplate, Unfinished], Task],
+        make_task: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> None:
-        """`task_for` describes a small average for the engine."""
+        self.matcher = matcher
         self.progress = progress
-        self.engine = engine = progress.engine
-        self.task_for = task_for
-        self.route: _fast_path.Route | None = None
+        self.make_task = make_task
+        self.route: _fast_path.Route | None = None  # The rings and weights, in native form.
         self._destinations = destinations
-        self._out = [engine.link(peer) for peer in destinations]
-        self._in = [engine.link(peer) for peer in sources]
+        self._out = [matcher.links[peer] for peer in destinations]
+        self._in = [matcher.links[peer] for peer in sources]
         self._weights = (position, *factors)
-        self._backlog = engine.router.local_backlog()
-        self._stores = CacheBypassTuner()
+        self._backlog = matcher.router.local_backlog()
+        self._tuner = CacheBypassTuner()
 
-    @staticmethod
-    def can_serve(progress: Progress, peers: Sequence[int]) -> bool:
-        lanes = (progress.engine.router.transport(peer).lane(peer) for peer in peers)
-        return len(peers) <= MOST_PEERS and all(lanes)
-
-    def send(self, facts: HeaderTemplate, address: int) -> "Sent | None":
-        """Starts a small average of the bytes at this address, unless the engine must."""
-        engine, key = self.engine, facts.key
-        with engine.lock:
-            identity = key, (count := engine.counts.get(key, 0) + 1)
-            is_usual = not (engine.early or engine.written_off or self._backlog or engine.error)
-            route = (is_usual and self.route) or self._route_for(identity)
-            if route is None or engine.make_operation is not Operation:  # for a timeline
+    def start_small(self, template: HeaderTemplate, address: int) -> "SmallAverage | None":
+        """Start to average the bytes at an address. Return None if the engine must do it."""
+        matcher, key = self.matcher, template.key
+        with matcher.lock:
+            op_id = key, (count := matcher.counts.get(key, 0) + 1)
+            is_unusual = (
+                matcher.unexpected or matcher.links.excluded or self._backlog or matcher.error
+            )
+            route = (not is_unusual and self.route) or self._route_for(op_id)
+            if route is None or matcher.make_operation is not Operation:  # A timeline needs those.
                 return None
             own = _fast_path.send_inline(
-                route, facts.head, count, facts.nbytes, facts.kernel_type, address
+                route, template.head, count, template.nbytes, template.kernel_type, address
             )
             if own is None:
                 return None
-            engine.counts[key] = count
-            engine.history.append((identity, facts.description, self._destinations, None))
-            sent = engine.sent[identity] = Sent(self, route, facts, identity, own)
-        return sent
+            matcher.counts[key] = count
+            matcher.history.append((op_id, template.description, self._destinations, None))
+            call = matcher.fast_calls[op_id] = SmallAverage(self, route, template, op_id, own)
+        return call
 
-    def average(
-        self, facts: HeaderTemplate, tensor: torch.Tensor
+    def average_large(
+        self,
+        template: HeaderTemplate,
+        tensor: torch.Tensor,
+        start_in_engine: Callable[[Unfinished | None], Handle[torch.Tensor]],
+    ) -> torch.Tensor | Handle[torch.Tensor]:
+        """Return the average, or the handle from `start_in_engine` if it cannot be finished."""
+        matcher, key = self.matcher, template.key
+        with matcher.lock:
+            count = matcher.counts.get(key, 0) + 1
+            try:
+                outcome = self._try_large(template, count, tensor)
+                return outcome if isinstance(outcome, torch.Tensor) else start_in_engine(outcome)
+            except BaseException as error:
+                if not matcher.has_started(op_id := OpId(key, count)):
+                    # Peers may be reading the tensor, and no operation exists to revoke it.
+                    matcher.policy.on_abort()
+                    failure = Failure.raised(matcher.rank, error)
+                    for peer in self._destinations:
+                        matcher.control.reject(peer, op_id, failure, revoked=True)
+                raise
+
+    def _try_large(
+        self, template: HeaderTemplate, count: int, tensor: torch.Tensor
     ) -> torch.Tensor | Unfinished | None:
-        """A large one, under the engine's lock. Unless it is done, its count is yet to be taken."""
-        engine = self.engine
-        key, head, nbytes, kernel_type = facts.key, facts.head, facts.nbytes, facts.kernel_type
-        count = engine.counts.get(key, 0) + 1
+        """Go as far as possible. Only a finished call uses up its count. None means not sent."""
+        matcher, pool = self.matcher, self.matcher.pool
+        key, head, nbytes, kernel = (
+            template.key,
+            template.head,
+            template.nbytes,
+            template.kernel_type,
+        )
         route = self._route_for((key, count))
-        if route is None or engine.make_operation is not Operation:
+        if route is None or matcher.make_operation is not Operation:
             return None
         own, payload = tensor.data_ptr(), None
-        extent = engine.pool.extent_at(own)
-        if extent is None:
-            payload = engine.pool.take(nbytes)
+        extent = pool.extent_at(own)
+        if extent is None:  # Peers can read only the pool, so the tensor is copied there.
+            payload = pool.take(nbytes)
             if (extent := payload.extent) is None:
                 return None
-            engine.mixer.copy(payload.view, bytes_of(tensor))
+            matcher.mixer.copy(payload.view, bytes_of(tensor))
             own = address_of(payload.view)
-        result = engine.pool.tensor(tensor.shape, tensor.dtype, nbytes)
-        number = next(engine.loan_numbers)
-        loan = frames.LOAN.pack(number) + TICKET.pack(*extent)
-        threads, bypass_cache = engine.mixer.threads(), self._stores.bypass_cache(nbytes)
+        result = pool.tensor(tensor.shape, tensor.dtype, nbytes)
+        number = next(matcher.links.send_numbers)
+        body = frames.SEND_NUMBER.pack(number) + TICKET.pack(*extent)
+        threads, bypass_cache = matcher.mixer.threads(), self._tuner.bypass_cache(nbytes)
         out, start = result.data_ptr(), time.perf_counter()
         outcome = _fast_path.average_shared(
-            route, head, count, nbytes, kernel_type, own, out, loan, threads, bypass_cache
+            route, head, count, nbytes, kernel, own, out, body, threads, bypass_cache
         )
-        self._stores.record(nbytes, time.perf_counter() - start)
+        self._tuner.record(nbytes, time.perf_counter() - start)
         released, stage = divmod(outcome, 4)
         if stage == _DONE:
-            engine.counts[key] = count
-            engine.history.append(((key, count), facts.description, self._destinations, None))
+            matcher.counts[key] = count
+            matcher.history.append(((key, count), template.description, self._destinations, None))
             return result
-        self.route = None  # a ring may have been missing
+        self.route = None  # A ring may have been missing, so the route is built again next time.
         if stage == _NOT_SENT:
             return None
         payload = payload or Buffer(bytes_of(tensor), tensor, extent)
-        loans = [link.lend(payload, number) for link in self._out[released:]]
-        return Unfinished(payload, loans, result if stage == _MIXED else None)
+        pending = [link.add_pending(payload, number) for link in self._out[released:]]
+        return Unfinished(payload, pending, result if stage == _MIXED else None)
 
-    def revoke(self, key: str, error: BaseException) -> None:
-        """For a call that an interrupt has kept from reaching the engine. It may have lent."""
-        engine = self.engine
-        if engine.recovery is not None:
-            engine.recovery.mind_interrupt()
-        identity, failure = (key, engine.counts.get(key, 0) + 1), Failure.raised(engine.rank, error)
-        for peer in self._destinations:
-            engine.refuse(peer, identity, failure, revoked=True)
-
-    def _route_for(self, identity: frames.Identity) -> "_fast_path.Route | None":
-        """None if the call must go to the engine, as before that has connected the rings."""
-        engine = self.engine
-        if identity in engine.early or self._backlog or engine.error:
+    def _route_for(self, op_id: tuple[OpKey, int]) -> "_fast_path.Route | None":
+        """Return None if the engine must take the call, for example to connect the rings."""
+        matcher = self.matcher
+        if op_id in matcher.unexpected or self._backlog or matcher.error:
             return None
-        if engine.written_off and any(link.is_cut for link in self._out + self._in):
+        if matcher.links.excluded and any(link.is_closed for link in self._out + self._in):
             return None
         if self.route is None:
-            out, into = (
-                [(lane, link.account) for link in links if (lane := link.transport.lane(link.peer))]
-                for links in (self._out, self._in)
-            )
-            destinations = tuple((*lane[:4], account) for lane, account in out if lane.outgoing)
-            sources = tuple((*lane[:4], account) for lane, account in into if lane.incoming)
-            if (len(destinations), len(sources)) == (len(self._out), len(self._in)):
-                seconds = max((lane.spin_seconds for lane, _ in out + into), default=0.0)
+            out, into = list(map(_rings_of, self._out)), list(map(_rings_of, self._in))
+            if all(rings.outgoing for rings in out) and all(rings.incoming for rings in into):
+                destinations = tuple(map(_native_peer, self._out))
+                sources = tuple(map(_native_peer, self._in))
+                seconds = max((rings.spin_seconds for rings in out + into), default=0.0)
                 self.route = _fast_path.new_route(destinations, sources, *self._weights, seconds)
         return self.route
 
 
-class Sent(Handle[torch.Tensor]):
-    """A small average whose messages have gone. It gets an operation only if it needs one."""
+def _rings_of(link: Link) -> Lane:
+    rings = link.transport.lane(link.peer)
+    assert rings is not None
+    return rings
+
+
+def _native_peer(link: Link) -> "_fast_path.Peer":
+    return *_rings_of(link)[:4], link.counters
+
+
+class SmallAverage(Handle[torch.Tensor]):
+    """The handle of a small average that has been sent. It gets an operation only if needed."""
 
     __slots__ = ("_call",)
 
     def __init__(
         self,
-        shortcut: FastPath,
+        fast_path: FastPath,
         route: "_fast_path.Route",
-        facts: HeaderTemplate,
-        identity: frames.Identity,
+        template: HeaderTemplate,
+        op_id: tuple[OpKey, int],
         own: bytes,
     ) -> None:
-        self._call: tuple[FastPath, _fast_path.Route, HeaderTemplate, frames.Identity, bytes] | None
-        self._call = shortcut, route, facts, identity, own
+        # One tuple is quicker to store than five attributes. It is None once the call has moved on.
+        self._call: (
+            tuple[FastPath, _fast_path.Route, HeaderTemplate, tuple[OpKey, int], bytes] | None
+        )
+        self._call = fast_path, route, template, op_id, own
         self._result = None
 
     def receive(self, spin: bool) -> bool:
-        """Finishes it, if its frames are next. Hold the engine's lock, as for `hand_over`."""
+        """Finish the average if its frames are next in the rings. Hold the engine's lock."""
         assert self._call is not None
-        shortcut, route, facts, identity, own = self._call
-        head, nbytes, kernel_type = facts.head, facts.nbytes, facts.kernel_type
-        engine, result = shortcut.engine, _empty_like(facts.like)  # type: ignore[arg-type]
-        count, out = identity[1], result.data_ptr()
+        fast_path, route, template, op_id, own = self._call
+        head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
+        result = _empty_like(template.like)  # type: ignore[arg-type]
+        count, out = op_id[1], result.data_ptr()
         if not _fast_path.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
             return False
         self._result, self._operation, self._error, self._call = result, None, None, None
-        del engine.sent[identity]
+        del fast_path.matcher.fast_calls[op_id]
         return True
 
-    def hand_over(self) -> Operation:
+    def to_operation(self) -> Operation:
+        """Let the engine finish the average. Hold the engine's lock."""
         assert self._call is not None
-        shortcut, _, facts, identity, own = self._call
-        engine, shortcut.route = shortcut.engine, None  # a ring may have been missing
-        task = shortcut.task_for(facts, Unfinished(Buffer(memoryview(bytearray(own))), []))
-        del engine.sent[identity]
-        operation = engine.launch(engine.make_operation(engine, identity, task), lent=())
-        super().__init__(shortcut.progress, operation)
+        fast_path, _, template, op_id, own = self._call
+        matcher = fast_path.matcher
+        fast_path.route = None  # A ring may have been missing.
+        task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
+        del matcher.fast_calls[op_id]
+        operation = matcher.launch(matcher.make_operation(matcher, OpId(*op_id), task), sent=())
+        super().__init__(fast_path.progress, operation)
         self._call = None
         return operation
 
     def is_done(self) -> bool:
-        self._settle(spin=False)
+        self._finish_or_hand_to_engine(spin=False)
         return super().is_done()
 
     def finish(self) -> None:
-        self._settle(spin=True)
+        self._finish_or_hand_to_engine(spin=True)
         super().finish()
 
     def wait(self) -> torch.Tensor:
-        """It guards itself, since the decorator would add a twentieth to a small average."""
+        # This is `@guarded` written out, since the decorator would add 5% to a small average.
         state = this_thread.state
         if state.place is not OUTSIDE:
             return super().wait()
@@ -237,17 +285,17 @@ class Sent(Handle[torch.Tensor]):
 
     def collect(self) -> torch.Tensor:
         if (call := self._call) is not None:
-            with call[0].engine.lock:
+            with call[0].matcher.lock:
                 if self._call is not None:
                     self.receive(True)
         return super().collect() if self._result is None else self._result
 
-    def _settle(self, spin: bool) -> None:
-        """Those that were sent before it come first, as their frames do."""
+    def _finish_or_hand_to_engine(self, spin: bool) -> None:
+        """Receive the earlier calls first, because their frames are ahead in the rings."""
         if (call := self._call) is not None:
-            engine = call[0].engine
-            with engine.lock:
+            matcher = call[0].matcher
+            with matcher.lock:
                 while self._call is not None:
-                    first = next(iter(engine.sent.values()))
+                    first = next(iter(matcher.fast_calls.values()))
                     if not first.receive(spin and first is not self):
-                        self.hand_over()
+                        self.to_operation()

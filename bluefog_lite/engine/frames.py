@@ -1,78 +1,106 @@
-"""The formats of the frames that ranks send each other. The first byte says which it is.
+"""The identity of an operation, and the formats of the frames that ranks send each other.
 
-`_fast_path.c` knows some of the numbers, where the count lies, and how a shared body begins.
+The first byte of a frame gives its kind. `_fast_path.c` repeats some of these numbers, the offset
+of the count in the header, and the layout of a SHARED body.
 """
 
 import hashlib
-import re
 import struct
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 from bluefog_lite.errors import BluefogError
 
 PROTOCOL_VERSION = 2
 
-# A message: this header, its label, and a body.
-INLINE = 1  # the body is the payload
-SHARED = 2  # the body is the number of a loan, and a ticket for reading the payload in place
-OFFERED = 3  # the body is the number of a loan: the receiver pulls the payload when it has room
-REVOCABLE = 9  # the same, but the payload counts only once its SEAL has come
+# A message is a header, a label and a body. Its kind says what the body holds.
+INLINE = 1  # The payload itself.
+SHARED = 2  # The number of a pending send, and a ticket for reading the payload in place.
+OFFERED = 3  # The number of a pending send. The receiver pulls the payload when it has room.
+REVOCABLE = 9  # Like OFFERED, but the payload is valid only once its CONFIRM frame has arrived.
 # kind, addressed, length of the label, step, count, bytes of payload, rows, weight
 HEADER = struct.Struct("<B?HIQQQd8x")
-LOAN = struct.Struct("<Q")
+SEND_NUMBER = struct.Struct("<Q")
 
-PULL = 4  # loan, start, stop, bytes a piece
+PULL = 4  # Asks for a part of a pending send: its number, start, stop and piece size.
 PULL_FRAME = struct.Struct("<BQQQQ")
-RELEASE = 5  # loan
-CREDIT = 6  # bytes
-SEAL = 10  # loan: all of it has left the sender's memory
-NUMBER_KINDS = (RELEASE, CREDIT, SEAL)
+RELEASE = 5  # The receiver no longer needs the pending send with this number.
+CREDIT = 6  # The sender may send this many more bytes inline.
+CONFIRM = 10  # All of the pending send with this number has left the sender's memory.
+NUMBER_KINDS = (RELEASE, CREDIT, CONFIRM)
 NUMBER_FRAME = struct.Struct("<BQ")
-PIECE = 7  # pulled bytes, on a transport without a bulk channel
-NOTICE = 8  # JSON, for the diagnosis of stalls
+PIECE = 7  # Pulled bytes, on a transport that has no bulk channel.
+CONTROL = 8  # A JSON object for the control channel.
+
+# Operation names that start with these have a meaning to the engine. Users' names are quoted.
+SHUTDOWN = "at the end"  # The final barriers, which a rank still starts after it has left.
+ONE_SIDED = "from rank "  # Window requests, which the target answers without a call by the user.
 
 _LONGEST_TEXT = 600
 
-# An operation's key (its name, or its pair) and its count under that key, from 1.
-Identity = tuple[str, int]
-# The key of the barriers at which ranks part: the only thing that one starts after leaving.
-FAREWELL = "at the end"
-# How the keys begin under which a rank answers by itself, without a call of the user's.
-ONE_SIDED = "from rank "
+
+class OpKey(NamedTuple):
+    """Names a sequence of operations, which all participants start in the same order.
+
+    Attributes:
+        group: The id of the group. It is empty for the world.
+        name: The name of the sequence. It is empty for the user's unnamed calls.
+        epoch: Zero, except for a collective that is retried after a view change. The retry carries
+            the new epoch, so that it cannot match a message of the first attempt.
+    """
+
+    group: str = ""
+    name: str = ""
+    epoch: int = 0
+
+    def in_epoch(self, epoch: int) -> "OpKey":
+        return OpKey(self.group, self.name, epoch)
 
 
-def corrupt(peer: int, frame: bytes | bytearray, fault: str) -> BluefogError:
-    return BluefogError(
-        f"rank {peer} sent a corrupt frame ({len(frame)} bytes, from {frame[:16].hex()}): {fault}. "
-        "Do all ranks run the same version of bluefog_lite?"
-    )
+class OpId(NamedTuple):
+    """Identifies an operation on all ranks: its key, and its place under that key, from 1."""
+
+    key: OpKey
+    count: int  # type: ignore[assignment]
+
+    @classmethod
+    def from_json(cls, value: Any) -> "OpId":
+        key, count = value
+        return cls(OpKey(*key), count)
+
+    def first_attempt(self) -> "OpId":
+        return OpId(self.key.in_epoch(0), self.count)
+
+    def __str__(self) -> str:
+        group, name, epoch = self.key
+        retry = f"again in epoch {epoch}" if epoch else ""
+        return " ".join(filter(None, [name, retry, group and f"in {group}", f"#{self.count}"]))
 
 
-def key_again(key: str, epoch: int) -> str:
-    """The key of a global operation's new attempt, after the members have changed."""
-    return f"{key} again in epoch {epoch}".lstrip()
+@lru_cache(maxsize=4096)
+def make_label(key: OpKey, description: str) -> bytes:
+    """Encode what both ends of a message must agree on, padded so that the body is aligned."""
+    label = f"{key.group}\n{key.name}\n{key.epoch}\n{description}".encode()
+    return label + b"\n" * (-len(label) % 16)
 
 
-def first_key(key: str) -> str:
-    return re.sub(r" ?again in epoch \d+$", "", key)
+@lru_cache(maxsize=4096)
+def read_label(label: bytes) -> tuple[OpKey, str]:
+    group, name, epoch, description = label.decode().split("\n")[:4]
+    return OpKey(group, name, int(epoch)), description
 
 
 def shorten(text: str) -> str:
-    """Bounds a text, and keeps different texts different."""
+    """Limit the length of a text. A digest keeps different texts different."""
     if len(text) <= _LONGEST_TEXT:
         return text
     digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
     return f"{text[: _LONGEST_TEXT - 40]}... (digest {digest})"
 
 
-@lru_cache(maxsize=4096)
-def make_label(key: str, description: str) -> bytes:
-    """What both ends of a message must agree on, padded so that the body is aligned."""
-    label = f"{key}\n{description}".encode()
-    return label + b"\n" * (-len(label) % 16)
-
-
-@lru_cache(maxsize=4096)
-def read_label(label: bytes) -> tuple[str, str]:
-    key, description = label.decode().split("\n")[:2]
-    return key, description
+def corrupt(peer: int, frame: bytes | bytearray, fault: str) -> BluefogError:
+    """Return the error for a frame that cannot be right."""
+    return BluefogError(
+        f"rank {peer} sent a corrupt frame ({len(frame)} bytes, from {frame[:16].hex()}): {fault}. "
+        "Do all ranks run the same version of bluefog_lite?"
+    )

@@ -1,7 +1,11 @@
-"""What a nonblocking call returns."""
+"""The handle that a nonblocking call returns.
+
+Users call `poll` and `wait`, which are guarded against interruption (see `reentry.py`). The library
+itself is guarded already, and calls `is_done`, `finish` and `collect`.
+"""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from bluefog_lite.engine.operation import Operation
@@ -79,46 +83,75 @@ class Handle(Generic[Result]):
         return self.collect()
 
     def is_done(self) -> bool:
-        """Does the work of `poll`, for a caller that is guarded already."""
+        """Do the work of `poll`, without the guard."""
         operation = self._operation
         if operation is not None and self._progress.poll(operation):
-            self._conclude()
+            self._take_result()
         return self._operation is None
 
     def finish(self) -> None:
-        """Waits, and keeps the result or the error for `wait`."""
+        """Wait for the operation, and keep its result or its error for `wait`."""
         operation = self._operation
         if operation is not None:
             try:
                 self._progress.wait(operation)
-            finally:  # an interrupt ends the operation too, and may leave something to undo
+            finally:  # An interrupt also ends the operation, and may leave something to undo.
                 if operation.done:
-                    self._conclude()
+                    self._take_result()
 
     def resume_until(self, enough: Callable[[], bool]) -> None:
-        """For a held task whose sink may now go on. Raises if it fails before `enough` holds."""
+        """Let a held task go on, and wait until `enough()` is true. Raise if it fails first."""
         operation = self._operation
         if operation is not None:
-            with self._progress.engine.lock:
-                operation.task.is_held = False
-                operation.touch()
+            self._progress.resume(operation)
             self._progress.wait(operation, enough)
         if not enough():
             self.collect()
 
     def collect(self) -> Result:
-        """Does the work of `wait`, for a caller that is guarded already."""
+        """Do the work of `wait`, without the guard."""
         self.finish()
         if self._error is not None:
             raise self._error
         result: Result = self._result
         return result
 
-    def _conclude(self) -> None:
-        with self._lock:  # several threads may hold one handle
+    def _take_result(self) -> None:
+        with self._lock:  # Several threads may wait for one handle.
             if self._operation is not None:
                 try:
-                    self._result = self._operation.conclude()
+                    self._result = self._operation.result()
                 except BaseException as error:
                     self._error = error
                 self._operation = None
+
+
+class AllOf(Handle[bool]):
+    """The handle of a call that consists of several operations. Its result is True."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Sequence[Handle[Any]]) -> None:
+        self._parts = parts
+
+    def is_done(self) -> bool:
+        return all(part.is_done() for part in self._parts)
+
+    def finish(self) -> None:
+        for part in self._parts:
+            part.finish()
+
+    def collect(self) -> bool:
+        self.finish()
+        for part in self._parts:
+            part.collect()
+        return True
+
+
+class Completed(Handle[Result]):
+    """The handle of a call that already had its result when it returned."""
+
+    __slots__ = ()
+
+    def __init__(self, result: Result) -> None:
+        self._operation, self._result, self._error = None, result, None

@@ -1,62 +1,57 @@
-"""The protocol with one peer: how a payload travels, and how a sender is held back.
+"""The protocol between two ranks: how a payload travels, and how a fast sender is held back.
 
-A small payload goes inline, while the sender has credit. Any other is *lent*: only its header
-goes, and the peer reads it in place or pulls it when it is ready. So a rank that runs ahead
-waits for its loans, and puts no more than `CREDIT` bytes of payload into its peer's memory.
+A small payload is sent inline, as long as the sender has credit. For any other payload only the
+header is sent, and the send stays *pending* until the peer has read the payload in place or has
+pulled it. A rank that runs ahead therefore waits for its pending sends, and never puts more than
+`CREDIT` bytes of payload into the memory of its peer.
+
+The caller must hold the engine's lock for everything in this file.
 """
 
-import json
+import itertools
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine import frames
 from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, Nowhere, Transport
+from bluefog_lite.transport.router import Router
 
 CREDIT = 2 << 20
-MESSAGE_COST = 512  # what keeping a message takes, beside its payload
-_CREDIT, _OWED, BYTES_SENT = range(3)  # in a link's account, in bytes of payload
+MESSAGE_COST = 512  # The memory that a stored message takes, apart from its payload.
+_CREDIT, _OWED, BYTES_SENT = range(3)  # The indices of `Link.counters`.
 
 
+@dataclass(slots=True, eq=False)
 class PendingSend:
-    """A payload that must stay as it is, until the peer has no more use for it."""
+    """A payload that must stay unchanged until the peer no longer needs it."""
 
-    __slots__ = (
-        "needs_seal",
-        "number",
-        "on_return",
-        "payload",
-        "peer",
-        "pieces_under_way",
-        "then",
-        "wanted",
-    )
-
-    def __init__(self, peer: int, number: int, payload: Buffer) -> None:
-        self.number = number
-        self.peer = peer
-        self.payload = payload
-        self.on_return: Callable[[PendingSend], None] | None = None
-        self.wanted = True
-        self.then: list[Callback] = []  # once the peer has pulled or released it
-        self.pieces_under_way = 0
-        self.needs_seal = False
+    peer: int
+    number: int
+    payload: Buffer
+    on_done: "Callable[[PendingSend], None] | None" = None
+    is_wanted: bool = True  # False once the peer has pulled all of it, or has released it.
+    after_pull: list[Callback] = field(default_factory=list)
+    pieces_under_way: int = 0
+    needs_confirmation: bool = False
 
 
 class Link:
-    def __init__(self, peer: int, transport: Transport, loan_numbers: Iterator[int]) -> None:
+    """This rank's end of the protocol with one peer."""
+
+    def __init__(self, peer: int, transport: Transport, send_numbers: Iterator[int]) -> None:
         self.peer = peer
         self.transport = transport
-        self.is_cut = False
-        self.account = array("q", [CREDIT, 0, 0])  # an array, as `_fast_path.c` keeps it too
+        self.is_closed = False
+        self.counters = array("q", [CREDIT, 0, 0])  # An array, since `_fast_path.c` updates it too.
         self.seconds_waited = 0.0
-        self._loans: dict[int, PendingSend] = {}
-        self._loan_numbers = loan_numbers
+        self._pending: dict[int, PendingSend] = {}
+        self._send_numbers = send_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
-        self._awaited_seals: dict[int, Callback] = {}
+        self._awaited_confirmations: dict[int, Callback] = {}
 
     def send(
         self,
@@ -65,101 +60,101 @@ class Link:
         weight: float,
         is_revocable: bool = False,
     ) -> PendingSend | None:
-        """Sends a message under (label, addressed, step, count, rows). Returns its loan, if any.
+        """Send a message, and return its pending send unless the payload went inline.
 
-        A payload of up to `LONGEST_BODY` bytes may be overwritten at once in either case.
+        `envelope` holds the header's label, addressed flag, step, count and rows. A payload of up
+        to `LONGEST_BODY` bytes is always copied, so the caller may overwrite it at once.
         """
-        if self.is_cut:
+        if self.is_closed:
             return None
         label, addressed, step, count, rows = envelope
         body = payload.view
         nbytes = len(body)
-        account = self.account
-        account[BYTES_SENT] += nbytes
-        kind, loan = frames.INLINE, None
-        if nbytes <= LONGEST_BODY and account[_CREDIT] >= nbytes + MESSAGE_COST:
-            account[_CREDIT] -= nbytes + MESSAGE_COST
+        counters = self.counters
+        counters[BYTES_SENT] += nbytes
+        kind, pending = frames.INLINE, None
+        if nbytes <= LONGEST_BODY and counters[_CREDIT] >= nbytes + MESSAGE_COST:
+            counters[_CREDIT] -= nbytes + MESSAGE_COST
         else:
             if nbytes <= LONGEST_BODY:
                 payload = Buffer(memoryview(bytearray(body)))
             ticket = self.transport.share(payload)
             kind = frames.OFFERED if ticket is None else frames.SHARED
-            loan = self.lend(payload, next(self._loan_numbers))
+            pending = self.add_pending(payload, next(self._send_numbers))
             if is_revocable and nbytes > LONGEST_BODY and isinstance(self.transport, BulkTransport):
-                kind, loan.needs_seal = frames.REVOCABLE, True
-            body = memoryview(frames.LOAN.pack(loan.number) + (ticket or b""))
+                kind, pending.needs_confirmation = frames.REVOCABLE, True
+            body = memoryview(frames.SEND_NUMBER.pack(pending.number) + (ticket or b""))
         header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
         self.transport.send(self.peer, header + label, body)
-        return loan
+        return pending
 
-    def lend(self, payload: Buffer, number: int) -> PendingSend:
-        loan = self._loans[number] = PendingSend(self.peer, number, payload)
-        return loan
+    def add_pending(self, payload: Buffer, number: int) -> PendingSend:
+        pending = self._pending[number] = PendingSend(self.peer, number, payload)
+        return pending
 
-    def cut(self) -> list[PendingSend]:
-        """Nothing more is sent. Ends the loans that are open, and returns them."""
-        self.is_cut, self.transport = True, Nowhere()
-        self._awaited_seals.clear()
-        loans = list(self._loans.values())
-        for loan in loans:
-            loan.wanted, loan.pieces_under_way = False, 0
-            self._settle(loan)
-        return loans
+    def close(self) -> list[PendingSend]:
+        """Send nothing more to the peer. End the pending sends, and return them."""
+        self.is_closed, self.transport = True, Nowhere()
+        self._awaited_confirmations.clear()
+        unfinished = list(self._pending.values())
+        for pending in unfinished:
+            pending.is_wanted, pending.pieces_under_way = False, 0
+            self._finish_if_free(pending)
+        return unfinished
 
-    def notify(self, notice: dict[str, Any]) -> None:
-        text = json.dumps(notice).encode()
-        self.transport.send(self.peer, bytes([frames.NOTICE]), memoryview(text))
-
-    def repay(self, nbytes: int) -> None:
-        """Gives back the credit of an inline message, in batches."""
-        self.account[_OWED] = owed = self.account[_OWED] + nbytes + MESSAGE_COST
+    def return_credit(self, nbytes: int) -> None:
+        """Give back the credit for an inline message that has been consumed, in batches."""
+        self.counters[_OWED] = owed = self.counters[_OWED] + nbytes + MESSAGE_COST
         if owed >= CREDIT // 2:
-            self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.CREDIT, owed))
-            self.account[_OWED] = 0
+            self._send_number(frames.CREDIT, owed)
+            self.counters[_OWED] = 0
 
-    def release(self, loan: int) -> None:
-        self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.RELEASE, loan))
+    def release(self, number: int) -> None:
+        """Tell the peer that this rank no longer needs one of the peer's pending sends."""
+        self._send_number(frames.RELEASE, number)
+
+    def pull(self, number: int, start: int, stop: int, piece_bytes: int) -> None:
+        """Ask the peer for a range of bytes of one of its pending sends."""
+        frame = frames.PULL_FRAME.pack(frames.PULL, number, start, stop, piece_bytes)
+        self.transport.send(self.peer, frame)
 
     def receive_piece(
-        self, loan: int, piece: Buffer, done: Callback, ours: PendingSend | None
+        self, number: int, piece: Buffer, done: Callback, opposite: PendingSend | None
     ) -> None:
-        """Readies a buffer for the next piece that is pulled. `ours` goes the other way.
+        """Provide the buffer for the next piece that is pulled.
 
-        Its sends are posted first. Or else MPI's go-ahead for them would queue behind all the
-        peer's data, and the two would take turns on a link that can carry both.
+        `opposite` is what this rank sends to the peer in the same step. The receive is posted only
+        after its sends. Otherwise MPI's clear-to-send for them would queue behind all of the
+        peer's data, and the two ranks would take turns on a link that can carry both directions.
         """
         if not isinstance(self.transport, BulkTransport):
             self._awaited_pieces.append((piece, done))
-        elif ours is not None and ours.wanted:
-            ours.then.append(partial(self.transport.receive_bulk, self.peer, loan, piece, done))
+        elif opposite is not None and opposite.is_wanted:
+            receive = partial(self.transport.receive_bulk, self.peer, number, piece, done)
+            opposite.after_pull.append(receive)
         else:
-            self.transport.receive_bulk(self.peer, loan, piece, done)
+            self.transport.receive_bulk(self.peer, number, piece, done)
 
-    def await_seal(self, loan: int, done: Callback) -> None:
-        self._awaited_seals[loan] = done
-
-    def pull(self, loan: int, start: int, stop: int, piece: int) -> None:
-        self.transport.send(
-            self.peer, frames.PULL_FRAME.pack(frames.PULL, loan, start, stop, piece)
-        )
+    def await_confirmation(self, number: int, done: Callback) -> None:
+        self._awaited_confirmations[number] = done
 
     def handle(self, frame: bytes | bytearray) -> None:
-        """Acts on a frame that is neither a message nor a notice."""
+        """Act on a flow-control frame, which is any frame but a message or a control frame."""
         kind = frame[0]
         if kind in frames.NUMBER_KINDS and len(frame) == frames.NUMBER_FRAME.size:
             number = frames.NUMBER_FRAME.unpack(frame)[1]
             if kind == frames.RELEASE:
-                self._end_loan(number)
-            elif kind == frames.SEAL:
-                if done := self._awaited_seals.pop(number, None):
+                self._no_longer_wanted(number)
+            elif kind == frames.CONFIRM:
+                if done := self._awaited_confirmations.pop(number, None):
                     done()
             elif number <= CREDIT:
-                self.account[_CREDIT] += number
+                self.counters[_CREDIT] += number
             else:
                 raise frames.corrupt(self.peer, frame, "it repays more than can be owed")
         elif kind == frames.PULL and len(frame) == frames.PULL_FRAME.size:
-            if not self.is_cut:
-                self._serve(frame)
+            if not self.is_closed:
+                self._serve_pull(frame)
         elif kind == frames.PIECE:
             if not self._awaited_pieces or len(frame) != 1 + len(self._awaited_pieces[0][0].view):
                 raise frames.corrupt(self.peer, frame, "no such piece was pulled")
@@ -169,38 +164,57 @@ class Link:
         else:
             raise frames.corrupt(self.peer, frame, "no frame has this kind and length")
 
-    def _serve(self, pull: bytes | bytearray) -> None:
-        _, number, start, stop, piece_bytes = frames.PULL_FRAME.unpack(pull)
-        loan = self._loans.get(number)
-        if loan is None or not start <= stop <= len(loan.payload.view) or not piece_bytes:
-            raise frames.corrupt(self.peer, pull, "it pulls what has not been lent")
-        for at in range(start, stop, piece_bytes):
-            piece = loan.payload.part(at, min(at + piece_bytes, stop))
+    def _send_number(self, kind: int, number: int) -> None:
+        self.transport.send(self.peer, frames.NUMBER_FRAME.pack(kind, number))
+
+    def _serve_pull(self, frame: bytes | bytearray) -> None:
+        _, number, start, stop, piece_bytes = frames.PULL_FRAME.unpack(frame)
+        pending = self._pending.get(number)
+        if pending is None or not start <= stop <= len(pending.payload.view) or not piece_bytes:
+            raise frames.corrupt(self.peer, frame, "it pulls what has not been offered")
+        for offset in range(start, stop, piece_bytes):
+            piece = pending.payload.part(offset, min(offset + piece_bytes, stop))
             if isinstance(self.transport, BulkTransport):
-                loan.pieces_under_way += 1
-                self.transport.send_bulk(self.peer, number, piece, partial(self._piece_sent, loan))
+                pending.pieces_under_way += 1
+                sent = partial(self._piece_sent, pending)
+                self.transport.send_bulk(self.peer, number, piece, sent)
             else:
                 self.transport.send(self.peer, bytes([frames.PIECE]), piece.view)
-        if stop == len(loan.payload.view):
-            self._end_loan(number)
+        if stop == len(pending.payload.view):
+            self._no_longer_wanted(number)
 
-    def _end_loan(self, number: int) -> None:
-        loan = self._loans.get(number)  # an interrupted shortcut has recorded none
-        if loan is not None:
-            loan.wanted = False
-            while loan.then:
-                loan.then.pop(0)()
-            self._settle(loan)
+    def _no_longer_wanted(self, number: int) -> None:
+        pending = self._pending.get(number)  # An interrupted fast path has not recorded its send.
+        if pending is not None:
+            pending.is_wanted = False
+            while pending.after_pull:
+                pending.after_pull.pop(0)()
+            self._finish_if_free(pending)
 
-    def _piece_sent(self, loan: PendingSend) -> None:
-        loan.pieces_under_way -= 1
-        if loan.needs_seal and not loan.pieces_under_way:
-            self.transport.send(self.peer, frames.NUMBER_FRAME.pack(frames.SEAL, loan.number))
-        self._settle(loan)
+    def _piece_sent(self, pending: PendingSend) -> None:
+        pending.pieces_under_way -= 1
+        if pending.needs_confirmation and not pending.pieces_under_way:
+            self._send_number(frames.CONFIRM, pending.number)
+        self._finish_if_free(pending)
 
-    def _settle(self, loan: PendingSend) -> None:
-        is_free = not loan.wanted and not loan.pieces_under_way
-        if is_free and loan.number in self._loans:
-            del self._loans[loan.number]
-            if loan.on_return:
-                loan.on_return(loan)
+    def _finish_if_free(self, pending: PendingSend) -> None:
+        is_free = not pending.is_wanted and not pending.pieces_under_way
+        if is_free and pending.number in self._pending:
+            del self._pending[pending.number]
+            if pending.on_done:
+                pending.on_done(pending)
+
+
+class Links(dict[int, Link]):
+    """The link to each peer, which is created when it is first looked up."""
+
+    def __init__(self, router: Router) -> None:
+        self.excluded: Container[int] = ()  # The ranks that the job goes on without.
+        self.send_numbers = itertools.count(1)
+        self._router = router
+
+    def __missing__(self, peer: int) -> Link:
+        link = self[peer] = Link(peer, self._router.transport(peer), self.send_numbers)
+        if peer in self.excluded:
+            link.close()
+        return link

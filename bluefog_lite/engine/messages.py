@@ -1,45 +1,46 @@
-"""An arriving message, and the ways in which its payload can be read."""
+"""A message that has arrived, and the ways in which its payload is read.
+
+There is one class for each way in which `link.py` sends a payload. All have the same interface, so
+a sink need not know which one it has. The caller must hold the engine's lock.
+"""
 
 import struct
-from typing import TYPE_CHECKING
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.engine import frames
+from bluefog_lite.engine.link import Link, PendingSend
 from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback
 
-if TYPE_CHECKING:
-    from bluefog_lite.engine.link import Link, PendingSend
 
-
-def _nothing() -> None:
+def _do_nothing() -> None:
     pass
 
 
 class Message:
-    """A message whose payload came with it. It is read from the front by `peek` and `advance`."""
+    """A message whose payload came inline. Read it from the front with `peek` and `advance`."""
 
     is_inline = True
-    needs_window = False
-    counterpart: "PendingSend | None" = None  # what this rank has lent the sender in the same step
-    on_arrival: Callback = staticmethod(_nothing)
+    needs_fetch = False
+    opposite: PendingSend | None = None  # What this rank sends to the peer in the same step.
+    on_arrival: Callback = staticmethod(_do_nothing)  # Called when more of the payload is here.
     _data = EMPTY
     _consumed = 0
     _open = True
 
-    def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
+    def __init__(self, link: Link, frame: bytes | bytearray) -> None:
         try:
             _, addressed, size, step, count, nbytes, rows, weight = frames.HEADER.unpack_from(frame)
             end = frames.HEADER.size + size
             key, self.description = frames.read_label(bytes(frame[frames.HEADER.size : end]))
             if not self.is_inline:
-                (self._loan,) = frames.LOAN.unpack_from(frame, end)
+                (self._send_number,) = frames.SEND_NUMBER.unpack_from(frame, end)
         except (struct.error, ValueError):
             raise frames.corrupt(link.peer, frame, "its header cannot be read") from None
         if self.is_inline and len(frame) != end + nbytes:
             raise frames.corrupt(link.peer, frame, f"its header promises {nbytes} bytes of payload")
-        self.identity: frames.Identity = (key, count)
+        self.op_id = frames.OpId(key, count)
         self.peer = link.peer
-        self.addressed: bool = addressed  # the sender named this rank, rather than its graph
+        self.addressed: bool = addressed  # See `Task.addressed`.
         self.step: int = step
         self.nbytes: int = nbytes
         self.rows: int = rows
@@ -47,37 +48,39 @@ class Message:
         self.link = link
         self._data = memoryview(frame)[end:]
 
-    def fetch(self, window: Buffer, piece: int) -> None:
-        """Only if `needs_window`: starts the payload on its way through `window`."""
+    def fetch(self, staging: Buffer, piece_bytes: int) -> None:
+        """Start to pull the payload into a staging buffer. Call this only if `needs_fetch`."""
 
     def peek(self) -> memoryview:
-        """The next bytes, as many as are here."""
+        """Return the next bytes of the payload, as many as have arrived."""
         return self._data[self._consumed :] if self._consumed else self._data
 
     def advance(self, nbytes: int) -> None:
+        """Mark this many bytes as consumed."""
         self._consumed += nbytes
 
     def is_in_transit(self) -> bool:
+        """Return whether bytes that have been pulled are still on their way."""
         return False
 
     def keep(self) -> tuple[Buffer, Callback]:
-        """The whole payload, once it is here, and what to call when it is no longer read."""
-        return Buffer(self._data), _nothing
+        """Return the whole payload, and a function to call when it is no longer read."""
+        return Buffer(self._data), _do_nothing
 
     def close(self) -> None:
-        """Frees the sender, whether or not the payload was read."""
+        """Let the sender go on, whether or not the payload was read."""
         if self._open:
             self._open = False
             self._data = EMPTY
-            self.on_arrival = _nothing
-            self._free_sender()
+            self.on_arrival = _do_nothing
+            self._release_sender()
 
-    def _free_sender(self) -> None:
-        self.link.repay(self.nbytes)
+    def _release_sender(self) -> None:
+        self.link.return_credit(self.nbytes)
 
 
-class StandIn(Message):
-    """Takes the place of a lost peer's message."""
+class Substitute(Message):
+    """A local payload that takes the place of the message of a lost peer."""
 
     _open = False
     weight = 1.0
@@ -88,122 +91,130 @@ class StandIn(Message):
 
 
 class SharedMessage(Message):
-    """The payload lies in the sender's memory."""
+    """A message whose payload is read in place, in the sender's shared memory."""
 
     is_inline = False
 
-    def __init__(self, link: "Link", frame: bytes | bytearray) -> None:
+    def __init__(self, link: Link, frame: bytes | bytearray) -> None:
         super().__init__(link, frame)
-        self._ticket = self._data[frames.LOAN.size :]
-        self._borrowed: Buffer | None = None
+        self._ticket = self._data[frames.SEND_NUMBER.size :]
+        self._mapped: Buffer | None = None
 
     def peek(self) -> memoryview:
-        if self._borrowed is None:
-            self._borrowed = self.link.transport.borrow(self.peer, self._ticket, self.nbytes)
-            self._data = self._borrowed.view
+        if self._mapped is None:
+            self._mapped = self.link.transport.borrow(self.peer, self._ticket, self.nbytes)
+            self._data = self._mapped.view
         return super().peek()
 
     def keep(self) -> tuple[Buffer, Callback]:
-        self._open, self.on_arrival = False, _nothing  # so the sender's memory stays lent
-        return Buffer(self.peek(), self._borrowed), self._free_sender
+        self._open, self.on_arrival = False, _do_nothing  # `close` must not release the sender.
+        return Buffer(self.peek(), self._mapped), self._release_sender
 
-    def _free_sender(self) -> None:
-        self._borrowed = None
-        self.link.release(self._loan)
+    def _release_sender(self) -> None:
+        self._mapped = None
+        self.link.release(self._send_number)
 
 
 class OfferedMessage(Message):
-    """The payload comes in pieces, as room for them comes free in a window.
+    """A message whose payload is pulled in pieces, through a circular staging buffer.
 
-    A bulk channel holds pieces back by itself, so there one pull asks for all. Pieces that travel
-    as frames are pulled only when they have room.
+    A bulk channel holds each piece back until it has a buffer for it, so there a single pull asks
+    for the whole payload. Pieces that travel as frames are pulled only when there is room for them.
     """
 
     is_inline = False
-    needs_window = True
-    _window = Buffer(EMPTY)
-    _piece = _pulled = _requested = _arrived = 0
+    needs_fetch = True
+    _staging = Buffer(EMPTY)
+    _piece_bytes = 0
+    _pulled = 0  # Bytes that the sender has been asked for.
+    _posted = 0  # Bytes that have a place in the staging buffer.
+    _arrived = 0
     _is_bulk = False
 
-    def fetch(self, window: Buffer, piece: int) -> None:
-        """`piece` is a power of two. The window holds the payload, or a whole number of pieces."""
+    def fetch(self, staging: Buffer, piece_bytes: int) -> None:
+        """Start to pull the payload.
+
+        `piece_bytes` must be a power of two. `staging` must hold either the whole payload or a
+        whole number of pieces.
+        """
         self._is_bulk = isinstance(self.link.transport, BulkTransport)
-        self._window = window
-        self._piece = piece if self._is_bulk else min(piece, LONGEST_BODY)
-        self._request()
+        self._staging = staging
+        self._piece_bytes = piece_bytes if self._is_bulk else min(piece_bytes, LONGEST_BODY)
+        self._request_more()
 
     def peek(self) -> memoryview:
         if self._arrived == self._consumed:
             return EMPTY
-        start = self._consumed % len(self._window.view)
-        return self._window.view[start : start + self._arrived - self._consumed]
+        start = self._consumed % len(self._staging.view)
+        return self._staging.view[start : start + self._arrived - self._consumed]
 
     def advance(self, nbytes: int) -> None:
         self._consumed += nbytes
-        self._request()
+        self._request_more()
 
     def is_in_transit(self) -> bool:
-        return self._arrived < self._requested
+        return self._arrived < self._posted
 
     def keep(self) -> tuple[Buffer, Callback]:
-        return self._window, _nothing
+        return self._staging, _do_nothing
 
-    def _request(self) -> None:
-        room = len(self._window.view)
-        while self._requested < self.nbytes:
-            stop = min(self._requested + self._piece, self.nbytes)
+    def _request_more(self) -> None:
+        room = len(self._staging.view)
+        while self._posted < self.nbytes:
+            stop = min(self._posted + self._piece_bytes, self.nbytes)
             if stop > self._consumed + room:
                 break
-            start = self._requested % room
-            piece = self._window.part(start, start + stop - self._requested)
-            self.link.receive_piece(self._loan, piece, self._piece_arrived, self.counterpart)
-            self._requested = stop
-        wanted = self.nbytes if self._is_bulk else self._requested
+            start = self._posted % room
+            piece = self._staging.part(start, start + stop - self._posted)
+            self.link.receive_piece(self._send_number, piece, self._piece_arrived, self.opposite)
+            self._posted = stop
+        wanted = self.nbytes if self._is_bulk else self._posted
         if wanted > self._pulled:
-            self.link.pull(self._loan, self._pulled, wanted, self._piece)
+            self.link.pull(self._send_number, self._pulled, wanted, self._piece_bytes)
             self._pulled = wanted
 
     def _piece_arrived(self) -> None:
-        self._arrived = min(self._arrived + self._piece, self.nbytes)
+        self._arrived = min(self._arrived + self._piece_bytes, self.nbytes)
         self.on_arrival()
         if not self._open:
             self._drop_the_rest()
 
-    def _free_sender(self) -> None:
-        if self._pulled < self.nbytes or not self.nbytes:  # or else the last pull told it
-            self.link.release(self._loan)
+    def _release_sender(self) -> None:
+        if self._pulled < self.nbytes or not self.nbytes:  # The last pull releases it by itself.
+            self.link.release(self._send_number)
         self._drop_the_rest()
 
     def _drop_the_rest(self) -> None:
-        """What has been pulled cannot be called back, and must be received."""
-        if self._requested < self._pulled:
+        """Receive and discard the bytes that were already pulled, since a pull cannot be undone."""
+        if self._posted < self._pulled:
             self.advance(self._arrived - self._consumed)
         else:
-            self._window, self.counterpart = Buffer(EMPTY), None
+            self._staging, self.opposite = Buffer(EMPTY), None
 
 
 class RevocableMessage(OfferedMessage):
-    """The pieces come from a user's tensor, which may be overwritten after an interrupt.
+    """An offered message whose pieces come straight from a tensor of the user's.
 
-    The frame that says so can be overtaken by the pieces, but not by the seal, which is a frame
-    too. So the last piece counts only together with the seal.
+    If the sender is interrupted, the user may overwrite that tensor, so the sender revokes the
+    message. Pieces on the bulk channel can overtake the revocation. The confirmation cannot, since
+    both are frames. The last piece therefore counts only once the confirmation has arrived too.
     """
 
-    _missing = 2
+    _events_missing = 2
 
-    def fetch(self, window: Buffer, piece: int) -> None:
-        self.link.await_seal(self._loan, self._last_piece_or_seal_arrived)
-        super().fetch(window, piece)
+    def fetch(self, staging: Buffer, piece_bytes: int) -> None:
+        self.link.await_confirmation(self._send_number, self._last_piece_or_confirmation_arrived)
+        super().fetch(staging, piece_bytes)
 
     def _piece_arrived(self) -> None:
-        if self._arrived + self._piece < self.nbytes:
+        if self._arrived + self._piece_bytes < self.nbytes:
             super()._piece_arrived()
         else:
-            self._last_piece_or_seal_arrived()
+            self._last_piece_or_confirmation_arrived()
 
-    def _last_piece_or_seal_arrived(self) -> None:
-        self._missing -= 1
-        if not self._missing:
+    def _last_piece_or_confirmation_arrived(self) -> None:
+        self._events_missing -= 1
+        if not self._events_missing:
             super()._piece_arrived()
 
 

@@ -1,112 +1,136 @@
-"""One operation on one rank, from its first send to its result or its error."""
+"""One operation on one rank: the state machine that takes a task to its result or its error."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.failure import Failure, Rejection
-from bluefog_lite.engine.link import PendingSend
-from bluefog_lite.engine.messages import Message, StandIn
-from bluefog_lite.engine.sinks import PIECE_BYTES
-from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.control import ControlChannel
+from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection
+from bluefog_lite.engine.frames import OpId, make_label
+from bluefog_lite.engine.link import Links, PendingSend
+from bluefog_lite.engine.messages import Message, Substitute
+from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
 from bluefog_lite.transport.base import LONGEST_BODY
 
-if TYPE_CHECKING:
-    from bluefog_lite.engine.engine import Engine
-
-# What a rank can be waiting for from a peer: its header, its payload, or the end of a loan.
+# What an operation can be waiting for from a peer: the header of its message, the rest of its
+# payload, or the release of this rank's pending send.
 DATA, TRANSFER, RELEASE = "data", "transfer", "release"
 
 
+class Owner(Protocol):
+    """What an operation needs from the `Matcher` that runs it."""
+
+    rank: int
+    pool: Pool
+    mixer: Mixer
+    links: Links
+    control: ControlChannel
+    policy: PeerPolicy
+    runnable: dict["Operation", None]
+    urgent: set["Operation"]
+
+    def discard(self, message: Message) -> None: ...
+    def retire(self, operation: "Operation") -> None: ...
+
+
 class Operation:
-    """A task under way. The engine's lock guards it."""
+    """A task that has started. The caller must hold the engine's lock, except for `result`."""
 
     step = 0
     done = False
     failure: Failure | None = None
-    cause: BaseException | None = None  # an error of this rank's own, raised as it is
-    is_abandoned = False  # this rank has given up by itself, so its peers may not know
-    is_wanted = False  # someone waits or polls for it
-    is_suspended = False  # a rank is lost, and the others have yet to agree on what follows
-    stalled_since: float | None = None  # set by the stall monitor, and reset by any progress
-    _opened = _drained = False
+    cause: BaseException | None = None  # A local exception, which `result` raises unchanged.
+    is_aborted = False  # This rank gave up by itself, so its peers may not know of the failure.
+    is_awaited = False  # Some thread waits or polls for the result.
+    is_suspended = False  # A rank was lost, and the survivors have not agreed on a new view yet.
+    stalled_since: float | None = None  # The stall monitor sets this, and any progress clears it.
+    _is_sink_open = _is_sink_done = False
 
-    def __init__(self, engine: "Engine", identity: frames.Identity, task: Task) -> None:
-        self.identity = identity
+    def __init__(self, owner: Owner, op_id: OpId, task: Task) -> None:
+        self.op_id = op_id
         self.task = task
-        self.loans: set[PendingSend] = set()
-        self._engine = engine
-        self.messages: dict[tuple[int, int], Message] = {}  # by step and peer
+        self.pending_sends: set[PendingSend] = set()
+        self.messages: dict[tuple[int, int], Message] = {}  # By step and peer.
+        self._owner = owner
 
     def title(self) -> str:
-        key, count = self.identity
-        return " ".join(filter(None, [self.task.description.partition(" ")[0], key, f"#{count}"]))
+        """Return the name of this operation in error messages, such as "allreduce #3"."""
+        return f"{self.task.description.partition(' ')[0]} {self.op_id}"
 
     def send(self) -> None:
-        """Sends the messages of the current step."""
-        key, count = self.identity
-        exchange = self.task.exchanges[self.step]
+        """Send the messages of the current step."""
+        task, (key, count) = self.task, self.op_id
+        exchange = task.exchanges[self.step]
         prepare, exchange.prepare = exchange.prepare, None
         if prepare is not None:
             prepare()
-        label = frames.make_label(key, self.task.description)
-        envelope = (label, self.task.addressed, self.step, count, exchange.rows)
+        label = make_label(key, task.description)
+        envelope = (label, task.addressed, self.step, count, exchange.rows)
         for peer, payload, weight in exchange.sends:
-            link = self._engine.link(peer)
-            loan = link.send(envelope, payload, weight, self.task.lends_user_memory)
-            if loan is not None and not self.task.gives_away:
-                self.adopt(loan)
+            link = self._owner.links[peer]
+            pending = link.send(envelope, payload, weight, task.sends_user_memory)
+            if pending is not None and not task.peers_keep_payloads:
+                self.track(pending)
 
-    def adopt(self, loan: PendingSend) -> None:
-        loan.on_return = self._loan_returned
-        self.loans.add(loan)
-        self._hurry()
+    def track(self, pending: PendingSend) -> None:
+        """Keep the current step from ending before this send has."""
+        pending.on_done = self._send_done
+        self.pending_sends.add(pending)
+        self._mark_urgent()
 
-    def receive(self, mail: Message | Rejection) -> None:
+    def receive(self, message: Message | Rejection) -> None:
         if self.failure is not None:
-            mail.close()
-        elif isinstance(mail, Rejection):
-            if not self.is_suspended:  # or else it may be of an attempt that the peer has dropped
-                self._refused(mail)
-        elif not self._expects(mail.step, mail.peer):
-            self._engine.discard(mail)
-        elif mail.description != self.task.description:
-            mail.close()
-            rank = self._engine.rank
-            self.fail(Failure.unlike(rank, self.task.description, mail.peer, mail.description))
+            message.close()
+        elif isinstance(message, Rejection):
+            if not self.is_suspended:  # It could be about an attempt that the peer has dropped.
+                self._handle_rejection(message)
+        elif not self._expects(message.step, message.peer):
+            self._owner.discard(message)
+        elif message.description != self.task.description:
+            message.close()
+            own_call = self._owner.rank, self.task.description
+            self.fail(Failure.different_calls(*own_call, message.peer, message.description))
         else:
-            self.messages[mail.step, mail.peer] = mail
-            if not mail.is_inline:
-                mail.on_arrival = self.touch
-                self._hurry()
-            self.touch()
+            self.messages[message.step, message.peer] = message
+            if not message.is_inline:
+                message.on_arrival = self.wake
+                self._mark_urgent()
+            self.wake()
+
+    def wake(self) -> None:
+        """Have the matcher call `advance`, because something has changed."""
+        self.stalled_since = None
+        self._owner.runnable[self] = None
 
     def advance(self) -> None:
-        """Goes as far as what has arrived allows."""
+        """Run as many steps as the messages that have arrived allow."""
         try:
             while not self.done:
                 if self.failure is not None:
-                    if not (self.loans and self.task.lends_user_memory):
+                    if not (self.pending_sends and self.task.sends_user_memory):
                         self._end()
                     return
-                if self.is_suspended or not (self._drained or self._read()) or self.loans:
+                if self.is_suspended or not (self._is_sink_done or self._read()):
+                    return
+                if self.pending_sends:
                     return
                 self._next_step()
         except BaseException as error:
-            self.abandon(Failure.raised(self._engine.rank, error), error)
+            self.abort(Failure.raised(self._owner.rank, error), error)
             if not isinstance(error, Exception):
                 raise
 
     def advance_if_inline(self) -> None:
-        """What was lent may have been revoked, so that must be followed by a poll."""
+        """Advance without polling first. Only inline payloads allow it: others can be revoked."""
         if all(message.is_inline for message in self.messages.values()):
             self.advance()
 
     def waits(self) -> list[tuple[int, str]]:
-        """The peers that hold up this step, and what it needs of each."""
+        """Return the peers that hold up the current step, each with what is needed from it."""
         if self.is_suspended:
             return []
-        waits = [(loan.peer, RELEASE) for loan in self.loans]
-        if self.failure is None and not self._drained:
+        waits = [(pending.peer, RELEASE) for pending in self.pending_sends]
+        if self.failure is None and not self._is_sink_done:
             for peer in self.task.exchanges[self.step].sources:
                 message = self.messages.get((self.step, peer))
                 if message is None or message.is_in_transit():
@@ -114,66 +138,61 @@ class Operation:
         return waits
 
     def late_peers(self) -> list[int]:
-        """A peer that only has yet to read may itself be waiting for the one that is late."""
+        """Return the peers to blame for a wait.
+
+        Late senders come first, since a peer that is slow to read may be waiting for one of them.
+        """
         waits = self.waits()
-        return sorted({peer for peer, need in waits if need != RELEASE} or {p for p, _ in waits})
+        senders = {peer for peer, need in waits if need != RELEASE}
+        return sorted(senders or {peer for peer, _ in waits})
 
     def fail(self, failure: Failure) -> None:
-        """Stops, and passes the failure to the peers of later steps, and so to every rank.
+        """Stop, and reject the later steps, so that the failure reaches every rank.
 
-        If peers are still reading the user's tensor, the operation ends when they have done.
+        If peers are still reading a tensor of the user's, the operation ends when they have done.
         """
         if self.failure is not None or self.done:
             return
         self.failure = failure
-        for message in self.messages.values():
-            message.close()
+        self._close_messages()
         later = self.task.exchanges[self.step + 1 :]
         for peer in {peer for exchange in later for peer, _, _ in exchange.sends}:
-            self._engine.refuse(peer, self.identity, failure)
-        self.touch()
+            self._owner.control.reject(peer, self.op_id, failure)
+        self.wake()
 
-    def abandon(self, failure: Failure, cause: BaseException | None = None) -> None:
-        """Fails and ends at once. Peers that have yet to read the user's tensor fail too."""
-        if self._engine.recovery is not None:
-            self._engine.recovery.mind_interrupt()
+    def abort(self, failure: Failure, cause: BaseException | None = None) -> None:
+        """Fail and end at once. Peers that have yet to read the user's tensor fail too."""
+        self._owner.policy.on_abort()
         if self.done:
             return
         if self.failure is None:
-            self.cause, self.is_abandoned = cause, True
+            self.cause, self.is_aborted = cause, True
             self.fail(failure)
-        if self.task.lends_user_memory:
-            # Not by `loans`: an interrupt can come between making one and recording it.
-            sends = self.task.exchanges[self.step].sends
-            for peer in [peer for peer, payload, _ in sends if len(payload.view) > LONGEST_BODY]:
-                self._engine.refuse(peer, self.identity, self.failure or failure, revoked=True)
+        if self.task.sends_user_memory:
+            # An interrupt can keep a send out of `pending_sends`, so go by the task instead.
+            for peer, payload, _ in self.task.exchanges[self.step].sends:
+                if len(payload.view) > LONGEST_BODY:
+                    self._owner.control.reject(peer, self.op_id, self.failure or failure, True)
         self._end()
 
-    def restart(self, identity: frames.Identity, task: Task) -> None:
-        """Drops this attempt without a word to the peers, who do the same, and readies another."""
-        for message in self.messages.values():
-            message.close()
-        for loan in self.loans:
-            loan.on_return = None
-        self._engine.retire(self)
-        self.identity, self.task, self.step, self.loans, self.messages = (
-            identity,
-            task,
-            0,
-            set(),
-            {},
-        )
-        self.is_suspended = self._opened = self._drained = False
+    def restart(self, op_id: OpId, task: Task) -> None:
+        """Replace this attempt with another. The peers are not told, since they do the same."""
+        self._close_messages()
+        for pending in self.pending_sends:
+            pending.on_done = None
+        self._owner.retire(self)
+        self.op_id, self.task, self.step = op_id, task, 0
+        self.pending_sends, self.messages = set(), {}
+        self.is_suspended = self._is_sink_open = self._is_sink_done = False
         self.stalled_since = None
 
-    def conclude_early(self) -> None:
-        """For one that has its result, and no longer needs to wait for the others'."""
-        for message in self.messages.values():
-            message.close()
+    def end_early(self) -> None:
+        """End a collective that has its result, without waiting for the rest of its barrier."""
+        self._close_messages()
         self._end()
 
-    def conclude(self) -> Any:
-        """The result of an operation that is done. Call it once."""
+    def result(self) -> Any:
+        """Return the result of an operation that is done, or raise its error. Call this once."""
         task, self.task = self.task, Task(self.task.description, ())
         if self.failure is None:
             return task.finish() if task.finish else None
@@ -185,30 +204,31 @@ class Operation:
         exchanges = self.task.exchanges
         return self.step <= step < len(exchanges) and peer in exchanges[step].sources
 
-    def _refused(self, refusal: Rejection) -> None:
-        if refusal.peer is None:
+    def _handle_rejection(self, rejection: Rejection) -> None:
+        if rejection.peer is None:
             if not self._is_committed(self.step):
-                self.fail(refusal.failure)
+                self.fail(rejection.failure)
             return
         for step in range(self.step, len(self.task.exchanges)):
-            if self._expects(step, refusal.peer) and (
-                refusal.revoked or (step, refusal.peer) not in self.messages
+            if self._expects(step, rejection.peer) and (
+                rejection.revoked or (step, rejection.peer) not in self.messages
             ):
                 if not self._is_committed(step):
-                    self.fail(refusal.failure)
+                    self.fail(rejection.failure)
                     return
                 assert self.task.left_out is not None
-                self.task.left_out[refusal.peer] = refusal.failure
+                self.task.left_out[rejection.peer] = rejection.failure
                 exchange = self.task.exchanges[step]
-                exchange.sources = [peer for peer in exchange.sources if peer != refusal.peer]
-                self.touch()
+                exchange.sources = [peer for peer in exchange.sources if peer != rejection.peer]
+                self.wake()
 
     def _is_committed(self, step: int) -> bool:
         return self.task.commits_at is not None and step >= self.task.commits_at
 
     def _read(self) -> bool:
-        exchange = self.task.exchanges[self.step]
-        if exchange.stand_in is not None and not self._has_whole_inputs(exchange):
+        """Pass what has arrived to the sink, and return whether the step may end."""
+        exchange, owner = self.task.exchanges[self.step], self._owner
+        if owner.policy.substitutes_lost_peers and not self._has_whole_inputs(exchange):
             return False
         messages = []
         for peer in exchange.sources:
@@ -217,34 +237,35 @@ class Operation:
                 return False
             messages.append(message)
         if exchange.sink is not None:
-            if not self._opened:
-                self._opened = True
-                for loan in self.loans:
-                    if message := self.messages.get((self.step, loan.peer)):
-                        message.counterpart = loan
-                exchange.sink.open(messages, self._engine.pool)
-            if not exchange.sink.drain(self._engine.mixer):
+            if not self._is_sink_open:
+                self._is_sink_open = True
+                for pending in self.pending_sends:
+                    if message := self.messages.get((self.step, pending.peer)):
+                        message.opposite = pending
+                exchange.sink.open(messages, owner.pool)
+            if not exchange.sink.drain(owner.mixer):
                 return False
-        self._drained = inline = True
+        self._is_sink_done = all_inline = True
         for message in messages:
             message.close()
-            inline = inline and message.is_inline
-        if not inline:
-            self.touch()  # one more poll shows if a loan was revoked while it was being read
-        return inline
+            all_inline = all_inline and message.is_inline
+        if not all_inline:
+            self.wake()  # One more poll shows whether a payload was revoked while it was read.
+        return all_inline
 
     def _has_whole_inputs(self, exchange: Exchange) -> bool:
-        """The sink sees nothing before then, so a lost source can be replaced at any moment."""
-        assert exchange.stand_in is not None
+        """Receive all payloads before the sink sees any, so that a lost source can be replaced."""
+        if exchange.substitute is None:
+            return True
         is_whole = True
         for peer in exchange.sources:
             message = self.messages.get((self.step, peer))
-            if peer in self._engine.written_off and not isinstance(message, StandIn):
-                message = self.messages[self.step, peer] = StandIn(peer, *exchange.stand_in)
-                self._opened = False
-            if message is not None and message.needs_window:
-                message.fetch(self._engine.pool.take(message.nbytes), PIECE_BYTES)
-                message.needs_window = False
+            if peer in self._owner.links.excluded and not isinstance(message, Substitute):
+                message = self.messages[self.step, peer] = Substitute(peer, *exchange.substitute)
+                self._is_sink_open = False
+            if message is not None and message.needs_fetch:
+                message.fetch(self._owner.pool.take(message.nbytes), PIECE_BYTES)
+                message.needs_fetch = False
             is_whole = is_whole and message is not None and not message.is_in_transit()
         return is_whole
 
@@ -253,26 +274,26 @@ class Operation:
             self._end()
         else:
             self.step += 1
-            self._opened = self._drained = False
+            self._is_sink_open = self._is_sink_done = False
             self.stalled_since = None
             self.send()
 
     def _end(self) -> None:
         self.done = True
         self.messages.clear()
-        self._engine.retire(self)
-        self.task.exchanges = ()  # frees the staged buffers, though the handle may live on
+        self._owner.retire(self)
+        self.task.exchanges = ()  # This frees the staged buffers, even if the handle lives on.
         if self.task.on_end is not None:
             self.task.on_end()
 
-    def _loan_returned(self, loan: PendingSend) -> None:
-        self.loans.discard(loan)
-        self.touch()
+    def _close_messages(self) -> None:
+        for message in self.messages.values():
+            message.close()
 
-    def _hurry(self) -> None:
+    def _send_done(self, pending: PendingSend) -> None:
+        self.pending_sends.discard(pending)
+        self.wake()
+
+    def _mark_urgent(self) -> None:
         if not self.task.is_passive:
-            self._engine.urgent.add(self)
-
-    def touch(self) -> None:
-        self.stalled_since = None
-        self._engine.touched[self] = None
+            self._owner.urgent.add(self)

@@ -1,8 +1,9 @@
 """The threads that drive the engine.
 
-A blocking call drives the engine on the caller's thread. One background thread drives it when
-peers need that and no caller does, and otherwise looks in now and then to answer questions. Of
-the threads that wait, one sleeps in the transports, and the others sleep until it wakes them.
+A blocking call drives the engine on the caller's thread. One background thread drives it while
+peers depend on this rank and no caller is waiting. Otherwise that thread polls every 25 ms, to
+answer the questions of peers. Of the threads that wait, one is the *leader* and sleeps in the
+transports. The others are *followers*, and sleep until the leader wakes them.
 """
 
 import logging
@@ -11,19 +12,20 @@ import threading
 from collections.abc import Callable
 from traceback import walk_stack
 
-from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.deadlocks import DeadlockDetector
 from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.reentry import IN_ENGINE, this_thread
-from bluefog_lite.engine.stalls import CHECK_EVERY
+from bluefog_lite.engine.reentry import ASLEEP, IN_ENGINE, this_thread
+from bluefog_lite.engine.stalls import CHECK_EVERY, StallMonitor
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell, ThreadError
 
 logger = logging.getLogger(__name__)
 
-_LOOK_IN_EVERY = 0.025
+_POLL_EVERY = 0.025
 _TRIM_EVERY = 1.0
-# Other packages whose threads many processes have, and that run nothing of the user's.
+# Other packages whose threads many processes have, and which never run the user's code.
 _NEVER_CALL = (
     "tqdm.", "torch.utils.data.", "multiprocessing.queues", "multiprocessing.resource_sharer",
     "tensorboard", "wandb.",
@@ -31,33 +33,36 @@ _NEVER_CALL = (
 
 
 class Progress:
-    """With `threaded=False` there is one caller and no background thread, as in a simulation."""
+    """Waits for operations, and drives the engine meanwhile. Any thread may call its methods.
 
-    def __init__(self, engine: Engine, threaded: bool = True) -> None:
-        self.engine = engine
-        self._watcher: int | None = None  # the thread that sleeps in the transports
-        self._followers: dict[int, Doorbell] = {}  # the other sleeping threads
-        self._blocked: dict[int, Operation | None] = {}  # by thread
+    With `threaded=False` there is one caller and no background thread, as in a simulation.
+    """
+
+    def __init__(self, matcher: Matcher, threaded: bool) -> None:
+        self.stalls = StallMonitor(matcher, DeadlockDetector(matcher, self._blocking_operation))
+        self._matcher = matcher
+        self._leader: int | None = None
+        self._followers: dict[int, Doorbell] = {}
+        self._blocked: dict[int, Operation | None] = {}  # What each of the user's threads awaits.
         self._needed = Doorbell()
         self._stopped = False
         self._thread: threading.Thread | None = None
-        engine.stalls.deadlocks.blocking = self._blocking
         if threaded:
-            self._thread = BackgroundThread("progress", self._run, self.break_down)
+            self._thread = BackgroundThread("progress", self._run, self.report_error)
             self._thread.start()
 
     def wait(self, operation: Operation, enough: Callable[[], bool] = bool) -> None:
-        """Returns when the operation is done, or `enough` holds. An interrupt abandons it."""
-        operation.is_wanted = True
+        """Wait until the operation is done or `enough()` is true. An interrupt aborts it."""
+        operation.is_awaited = True
         try:
             if operation.messages:
-                # A poll would take the frames of later calls too, and keep them from the shortcut.
-                with self.engine.lock:
+                # A poll would also take the frames of later calls, away from the fast path.
+                with self._matcher.lock:
                     operation.advance_if_inline()
             self.wait_until(lambda: operation.done or enough(), operation)
         except BaseException as error:
-            with self.engine.lock:
-                operation.abandon(Failure.raised(self.engine.rank, error))
+            with self._matcher.lock:
+                operation.abort(Failure.raised(self._matcher.rank, error))
             raise
 
     def wait_until(
@@ -66,129 +71,151 @@ class Progress:
         operation: Operation | None = None,
         polled: bool = False,
     ) -> None:
-        """`polled` is for a condition that can come true without any frame arriving."""
+        """Drive the engine until `finished()` is true.
+
+        No other thread uses the engine or the transports while `finished` runs. Pass `polled` if
+        the condition can become true without a frame arriving.
+        """
         thread, state = threading.get_ident(), this_thread.state
         place = state.place
         try:
             state.place = IN_ENGINE
             self._blocked[thread] = operation
-            if self._watcher:
-                self.engine.router.wake()  # the background thread hands over
+            if self._leader:
+                self._matcher.router.wake()  # The background thread then lets this one lead.
             self._drive(finished, polled, operation=operation)
         finally:
             state.place = place
             del self._blocked[thread]
-        self.hand_over()
+        self.continue_in_background()
 
     def poll(self, operation: Operation) -> bool:
-        operation.is_wanted = True
+        """Return whether the operation is done, without waiting."""
+        operation.is_awaited = True
         if not operation.done:
-            self.look_in()
-        with self.engine.lock:  # the thread that has set `done` may have more to do
+            self.poll_once()
+        with self._matcher.lock:  # The thread that set `done` may still be ending the operation.
             return operation.done
 
-    def look_in(self) -> None:
-        """Handles what has arrived, without waiting."""
+    def poll_once(self) -> None:
+        """Handle the frames that have arrived, without waiting."""
         if self._thread is None:
-            self.engine.router.sleep(0.0, 0.0)  # gives the other simulated ranks a turn
-        with self.engine.lock:
+            self._matcher.router.sleep(0.0, 0.0)  # This gives the other simulated ranks a turn.
+        with self._matcher.lock:
             self._step()
-            self.engine.raise_if_broken()
-        self.hand_over()
+            self._matcher.raise_if_broken()
+        self.continue_in_background()
 
-    def hand_over(self) -> None:
-        """Has the background thread go on with whatever cannot wait for its next look."""
-        if self._watcher:
-            self.engine.router.wake()
-        elif self.engine.needs_driving():
+    def resume(self, operation: Operation) -> None:
+        """Let a held operation go on."""
+        with self._matcher.lock:
+            operation.task.is_held = False
+            operation.wake()
+
+    def continue_in_background(self) -> None:
+        """Wake the background thread if there is work that cannot wait for its next poll."""
+        if self._leader:
+            self._matcher.router.wake()
+        elif self._matcher.needs_driving():
             self._needed.ring()
 
-    def break_down(self, error: ThreadError) -> None:
-        """Takes a background thread's error to the user: from now on every wait raises it."""
-        engine = self.engine
-        with engine.lock:
-            if engine.error is not None:
+    def report_error(self, error: ThreadError) -> None:
+        """Record the error of a background thread. From now on, every wait raises it."""
+        matcher = self._matcher
+        with matcher.lock:
+            if matcher.error is not None:
                 return
-            engine.error = error
-            # It is logged too, since the script may be far from its next call.
-            logger.error("rank %d cannot go on: %s", engine.rank, error, exc_info=error.__cause__)
-            if engine.recovery is not None:
-                engine.recovery.members.give_up(str(error))
+            matcher.error = error
+            # The script may be far from its next call, so the error is logged too.
+            logger.error("rank %d cannot go on: %s", matcher.rank, error, exc_info=error.__cause__)
+            matcher.policy.on_thread_error(str(error))
             if not self._stopped:
-                engine.router.wake()
+                matcher.router.wake()
 
     def stop(self) -> None:
-        """Ends the background thread, and with it what is still unfinished."""
-        self._stopped = True
+        """End the background thread, and abort the operations that have not finished."""
+        matcher, self._stopped = self._matcher, True
         if self._thread is not None:
             self._needed.ring()
-            self.engine.router.wake()
+            matcher.router.wake()
             self._thread.join()
-        with self.engine.lock:
-            self.engine.take_over_the_sent()
-            for operation in list(self.engine.active.values()):
+        with matcher.lock:
+            matcher.take_over_fast_calls()
+            for operation in list(matcher.active.values()):
                 error = BluefogError(f"{operation.title()} had not finished at shutdown")
-                operation.abandon(Failure.raised(self.engine.rank, error), error)
+                operation.abort(Failure.raised(matcher.rank, error), error)
+
+    def describe_wait(self) -> str:
+        """Say where this rank waits, in words that complete "rank 0 waits ..."."""
+        for operation in self._blocked.values():
+            if operation is not None:
+                return f"in {operation.title()} for the ranks {operation.late_peers()}"
+        return "for a mutex" if self._blocked else "nowhere"
 
     def _step(self) -> bool:
-        engine = self.engine
-        engine.stalls.check(engine.clock())
+        matcher = self._matcher
+        self.stalls.check(matcher.clock())
         try:
-            moved = engine.step()
-        except ThreadError as error:  # a transport passes on the errors of its threads
-            self.break_down(error)
+            moved = matcher.step()
+        except ThreadError as error:  # A transport passes on the errors of its own threads.
+            self.report_error(error)
             moved = True
         if self._followers:
             self._wake_followers()
-        if moved and self._watcher:
-            engine.router.wake()
+        if moved and self._leader:
+            matcher.router.wake()
         return moved
 
     def _drive(
         self,
         finished: Callable[[], bool],
         polled: bool = False,
-        rested: float = 0,
+        already_idle: float = 0,
         operation: Operation | None = None,
     ) -> None:
-        """Transports spin early in a wait. `rested` seconds count as waited, and skip that.
+        """Step the engine, and sleep when nothing moves, until `finished()` is true.
 
-        A signal handler may raise anywhere in here. So the thread takes its role inside the `try`
-        that gives it up, and never sleeps with the engine's lock in an outer `with`.
+        Transports spin at the start of a wait. `already_idle` counts as seconds waited, which
+        skips the spinning.
+
+        A signal handler may raise an exception anywhere in here. The thread therefore takes its
+        role inside the `try` that gives the role up, and never sleeps inside the `with` block.
         """
-        engine, thread = self.engine, threading.get_ident()
+        matcher, thread, state = self._matcher, threading.get_ident(), this_thread.state
         idle_since = None
         while True:
             try:
-                with engine.lock:
-                    if engine.error and thread in self._blocked:
-                        engine.raise_if_broken()
+                with matcher.lock:
+                    if matcher.error and thread in self._blocked:
+                        matcher.raise_if_broken()
                     if finished():
                         return
-                    if self._watcher and not engine.touched:
+                    if self._leader and not matcher.runnable:
                         self._followers[thread] = Doorbell()
                     elif self._step() or finished():
                         idle_since = None
                         continue
-                    elif self._watcher:
+                    elif self._leader:
                         continue
                     else:
                         peers = operation.late_peers() if operation else []
-                        late = [engine.link(peer) for peer in peers]
-                        self._watcher = thread
-                if self._watcher == thread:
-                    now = engine.clock()
+                        late = [matcher.links[peer] for peer in peers]
+                        self._leader = thread
+                state.place = ASLEEP
+                if self._leader == thread:
+                    now = matcher.clock()
                     idle_since = now if idle_since is None else idle_since
-                    idle = now - idle_since + rested
-                    seconds = min(idle / 4, _LOOK_IN_EVERY) if polled else CHECK_EVERY
-                    engine.router.sleep(seconds, idle)
+                    idle = now - idle_since + already_idle
+                    seconds = min(idle / 4, _POLL_EVERY) if polled else CHECK_EVERY
+                    matcher.router.sleep(seconds, idle)
                     for link in late:
-                        link.seconds_waited += engine.clock() - now
-                elif self._watcher:  # read again: a watcher resigns before it wakes the followers
+                        link.seconds_waited += matcher.clock() - now
+                elif self._leader:  # If the leader has gone meanwhile, nobody would wake us.
                     self._followers[thread].sleep(CHECK_EVERY)
             finally:
-                if self._watcher == thread:
-                    self._watcher = None
+                state.place = IN_ENGINE
+                if self._leader == thread:
+                    self._leader = None
                     if self._followers:
                         self._wake_followers()
                 elif thread in self._followers:
@@ -199,38 +226,34 @@ class Progress:
             doorbell.ring()
 
     def _run(self) -> None:
-        engine = self.engine
+        """The loop of the background thread."""
+        matcher = self._matcher
 
-        def at_rest() -> bool:
-            is_needed = not self._blocked and engine.needs_driving()
-            return self._stopped or not is_needed or engine.clock() > trim_at
+        def may_rest() -> bool:
+            is_needed = not self._blocked and matcher.needs_driving()
+            return self._stopped or not is_needed or matcher.clock() > trim_at
 
-        looks, latest, trim_at = 0, None, 0.0
+        wakeups, latest, trim_at = 0, None, 0.0
         while not self._stopped:
-            self._needed.sleep(_LOOK_IN_EVERY * (4 if self._blocked else 1))
+            self._needed.sleep(_POLL_EVERY * (4 if self._blocked else 1))
             try:
-                looks += 1
-                # Among calls in quick succession, a look would mostly take frames from under them.
-                before, latest = latest, engine.history[-1] if engine.history else None
-                if not self._blocked and (before is latest or looks % 8 == 0):
-                    with engine.lock:
+                wakeups += 1
+                # While calls follow each other quickly, a poll would take frames away from their
+                # fast path. So poll less often if an operation has ended since the last wakeup.
+                previous, latest = latest, matcher.history[-1] if matcher.history else None
+                if not self._blocked and (previous is latest or wakeups % 8 == 0):
+                    with matcher.lock:
                         self._step()
-                self._drive(at_rest, rested=2e-3)  # the user needs the core
-                if engine.clock() > trim_at:
-                    trim_at = engine.clock() + _TRIM_EVERY
-                    engine.pool.trim()
-                    self.hand_over()
-            except Exception as error:  # the thread goes on, to answer the peers' questions
-                self.break_down(ThreadError("progress", error))
+                self._drive(may_rest, already_idle=2e-3)  # Spinning would take the user's core.
+                if matcher.clock() > trim_at:
+                    trim_at = matcher.clock() + _TRIM_EVERY
+                    matcher.pool.trim()
+                    self.continue_in_background()
+            except Exception as error:  # The thread goes on, to answer the questions of peers.
+                self.report_error(ThreadError("progress", error))
 
-    def waits_for(self) -> str:
-        """What this rank's callers are waiting in, in words."""
-        for operation in self._blocked.values():
-            if operation is not None:
-                return f"in {operation.title()} for the ranks {operation.late_peers()}"
-        return "for a mutex" if self._blocked else "nowhere"
-
-    def _blocking(self) -> Operation | None:
+    def _blocking_operation(self) -> Operation | None:
+        """Return the operation that must end before this rank can start another, if any."""
         blocked = list(self._blocked.items())
         if len(blocked) != 1:
             return None
@@ -241,6 +264,7 @@ class Progress:
 
 
 def _another_thread_may_call(caller: int) -> bool:
+    """Return whether the process has another thread that could run the user's code."""
     stacks = sys._current_frames()
     for thread in threading.enumerate():
         if isinstance(thread, BackgroundThread):

@@ -1,168 +1,270 @@
-"""What becomes of a rank's operations when a peer is lost and the job goes on.
+"""What happens to this rank's operations when a peer is lost and the job goes on.
 
-An exchange with neighbors puts its stand-in in the lost peer's place. A global operation ends with
-a barrier, so no rank returns before all have the result. After a loss each survivor suspends its
-own, and reports how far it has come. From all reports follows the *cut*: under each key, the last
-call that any survivor had begun. Later calls use the new members. A suspended operation just ends
-if all survivors have its result. Otherwise none has returned from it, and all start it again.
+A neighbor exchange uses its substitute payload in place of the lost peer's, and finishes.
+
+A collective ends with a barrier, so no rank returns from it before all ranks have the result. After
+a loss, each survivor suspends its collectives, starts no new call, and reports how far it has come.
+All reports together give the *view change*. Under each key, it names the last call that any
+survivor had started. Later calls use the new view. A suspended collective simply ends if all
+survivors have its result. Otherwise no rank has returned from it, and all of them retry it.
+
+The `membership` package decides who is lost, and carries the reports between the ranks.
 """
 
 import copy
 import sys
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.frames import FAREWELL, Identity, first_key, key_again
+from bluefog_lite.engine.failure import Failure, PeerPolicy
+from bluefog_lite.engine.frames import SHUTDOWN, OpId, OpKey
 from bluefog_lite.engine.link import PendingSend
+from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.task import Task
-from bluefog_lite.errors import BluefogError
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.task import Retry, Task
+from bluefog_lite.errors import PeerLostError, StallError
 
-if TYPE_CHECKING:
-    from bluefog_lite.engine.engine import Engine
-
-Report = dict[str, Any]  # JSON, like the next
-Cut = dict[str, Any]
-
-
-class Members(Protocol):
-    """Who decides that a rank is lost."""
-
-    def connection_closed(self, peer: int) -> None: ...
-    def resign(self) -> None: ...
-    def give_up(self, why: str) -> None: ...
+# Both travel through the store as JSON. See `Recovery.report` and `merge_reports`.
+Report = dict[str, Any]
+ViewChange = dict[str, Any]
 
 
-class Recovery:
-    """Hold the engine's lock."""
+class Listener(Protocol):
+    """What the engine tells the membership layer. It calls these with its lock held."""
 
-    def __init__(self, engine: "Engine", members: Members) -> None:
-        self.members = members
-        self.is_healing = False  # between a loss and its cut, no call may begin
-        self.is_over = False  # all ranks have left, so a closed connection is no loss
-        self.cuts: list[dict[str, int]] = []  # the n-th ends the epoch n
-        self._engine = engine
-        self._promised: dict[str, int] = {}  # counts of calls that may not have started yet
+    def connection_closed(self, peer: int) -> None:
+        """The connection to a peer has closed."""
+
+    def resign(self) -> None:
+        """This rank has left, but a peer still needs it."""
+
+    def give_up(self, why: str) -> None:
+        """This rank cannot go on."""
+
+
+class Recovery(PeerPolicy):
+    """The policy of a job that goes on after a loss. Any thread may call its own methods.
+
+    Attributes:
+        is_changing_view: True from a loss until the survivors have agreed on the new view.
+        is_over: True once all ranks have left, after which a closed connection is not a loss.
+        error: Why this rank has stopped, if it has.
+    """
+
+    substitutes_lost_peers = True
+
+    def __init__(self, matcher: Matcher, progress: Progress, listener: Listener) -> None:
+        self.is_changing_view = False
+        self.is_over = False
+        self.error: PeerLostError | None = None
+        self._matcher = matcher
+        self._progress = progress
+        self._listener = listener
+        self._last_counts: list[dict[OpKey, int]] = []  # For each past epoch, its last calls.
+        self._reserved: dict[OpKey, int] = {}  # Calls that have an epoch but may not have started.
         self._lost: set[int] = set()
-        self._still_read: list[PendingSend] = []  # so that the pool does not reuse them
-        engine.written_off = self._lost
+        self._still_read: list[PendingSend] = []  # Kept so that the pool does not reuse them.
+        matcher.links.excluded = self._lost
 
-    def epoch_of_next(self, key: str) -> int:
-        """The next call under the key belongs to this epoch, whatever happens meanwhile."""
-        count = self._promised[key] = self._engine.counts.get(key, 0) + 1
-        epoch = len(self.cuts)
-        while epoch and count <= self.cuts[epoch - 1].get(key, 0):
-            epoch -= 1
+    def is_active(self) -> bool:
+        return self.error is None and not self.is_over
+
+    def epoch_of_next(self, key: OpKey) -> int:
+        """Return the epoch of the next call under a key. A later loss does not change it."""
+
+        def reserve() -> int:
+            count = self._reserved[key] = self._matcher.counts.get(key, 0) + 1
+            epoch = len(self._last_counts)
+            while epoch and count <= self._last_counts[epoch - 1].get(key, 0):
+                epoch -= 1
+            return epoch
+
+        epoch: int = self._once_view_is_stable(reserve)
         return epoch
 
-    def start_global(self, key: str, task: Task) -> Operation:
-        """For the latest members. If others began it before the cut, this joins their new try."""
-        engine = self._engine
-        count = engine.counts.get(key, 0) + 1
-        if self.cuts and count <= self.cuts[-1].get(key, 0):
-            engine.forfeit(key, None)
-            key = key_again(key, len(self.cuts))
-            engine.counts[key] = count - 1
-        return engine.start(key, task)
+    def start_collective(self, key: OpKey, build: Callable[[int], Task]) -> Operation:
+        """Start `build(epoch)` for the latest epoch.
 
-    def write_off(self, ranks: list[int]) -> None:
-        engine = self._engine
-        self.is_healing = True
-        engine.take_over_the_sent()
-        self._lost.update(ranks)
-        for rank in ranks:
-            engine.link(rank).cut()
-            engine.router.transport(rank).forget(rank)
-        for operation in engine.active.values():
-            operation.is_suspended = operation.task.redo is not None
-            operation.touch()
+        If other ranks started this call before the last view change, it joins their retry.
+        """
+
+        def start() -> Operation:
+            matcher, epoch = self._matcher, len(self._last_counts)
+            task, count = build(epoch), matcher.counts.get(key, 0) + 1
+            if not epoch or count > self._last_counts[-1].get(key, 0):
+                return matcher.start(key, task)
+            matcher.skip(key, None)
+            matcher.counts[key.in_epoch(epoch)] = count - 1
+            return matcher.start(key.in_epoch(epoch), task)
+
+        operation: Operation = self._once_view_is_stable(start)
+        return operation
+
+    def begin_view_change(self, lost: list[int]) -> None:
+        """Stop all traffic with the lost ranks, suspend the collectives, and hold new calls."""
+        matcher = self._matcher
+        with matcher.lock:
+            if not self.is_active():
+                return
+            self.is_changing_view = True
+            matcher.take_over_fast_calls()
+            self._lost.update(lost)
+            for rank in lost:
+                matcher.links[rank].close()
+                matcher.router.transport(rank).forget(rank)
+            for operation in matcher.active.values():
+                operation.is_suspended = operation.task.retry is not None
+                operation.wake()
+            self._wake_waiters()
 
     def report(self) -> Report:
-        counts = {key: n for key, n in self._engine.counts.items() if key == first_key(key)}
-        report: Report = {"begun": counts, "promised": self._promised, "has": [], "lacks": []}
-        for identity, operation in self._suspended():
-            assert operation.task.redo is not None
-            report["has" if operation.step >= operation.task.redo.result_at else "lacks"].append(
-                identity
-            )
-        return report
+        """Return how far this rank has come, with the collectives whose result it has or lacks."""
+        with self._matcher.lock:
+            started = [OpId(*each) for each in self._matcher.counts.items() if not each[0].epoch]
+            report: Report = {"started": started, "has": [], "lacks": []}
+            report["reserved"] = list(self._reserved.items())
+            for op_id, operation, retry in self._collectives():
+                report["has" if operation.step >= retry.result_at else "lacks"].append(op_id)
+            return report
 
-    def resume(self, cut: Cut) -> None:
-        engine = self._engine
-        self.cuts.append(cut["counts"])
-        self.is_healing = False
-        lacking = {(key, count): set(ranks) for key, count, ranks in cut["lacking"]}
-        for (key, count), operation in self._suspended():
-            redo = operation.task.redo
-            assert redo is not None
-            if (key, count) in lacking and lacking[key, count].isdisjoint(redo.ranks):
-                operation.conclude_early()
-                continue
-            key = key_again(key, len(self.cuts))
-            engine.counts[key] = count
-            try:
-                operation.restart((key, count), redo.build())
-                engine.launch(operation)
-            except Exception as error:
-                operation.abandon(Failure.raised(engine.rank, error), error)
+    def finish_view_change(self, change: ViewChange) -> None:
+        """End or retry each suspended collective, and let new calls start."""
+        matcher = self._matcher
+        lacking = {OpId.from_json(op_id): set(ranks) for op_id, ranks in change["lacking"]}
+        with matcher.lock:
+            if not self.is_active():
+                return
+            self._last_counts.append(dict(map(OpId.from_json, change["last_calls"])))
+            self.is_changing_view, epoch = False, len(self._last_counts)
+            for op_id, operation, retry in self._collectives():
+                if op_id in lacking and lacking[op_id].isdisjoint(retry.ranks):
+                    operation.end_early()
+                    continue
+                key = op_id.key.in_epoch(epoch)
+                matcher.counts[key] = op_id.count
+                try:
+                    operation.restart(OpId(key, op_id.count), retry.build(epoch))
+                    matcher.launch(operation)
+                except Exception as error:
+                    operation.abort(Failure.raised(matcher.rank, error), error)
+            self._wake_waiters()
 
     def end(self) -> None:
-        """Some rank has passed the farewell, so all have left."""
-        self.is_over, self.is_healing = True, False
-        for (key, _), operation in self._suspended():
-            if key == FAREWELL:
-                operation.conclude_early()
+        """Record that some rank has passed the shutdown barrier, so that all ranks have left."""
+        with self._matcher.lock:
+            if not self.is_active():
+                return
+            self.is_over, self.is_changing_view = True, False
+            for op_id, operation, _ in self._collectives():
+                if op_id.key.name == SHUTDOWN:
+                    operation.end_early()
+            self._wake_waiters()
 
-    def stop(self, error: BluefogError | None) -> None:
-        """This rank goes no further, and falls silent: its peers must not fail with it."""
-        engine = self._engine
-        engine.take_over_the_sent()
-        engine.written_off = range(engine.size)
-        operations = list(engine.active.values())
-        for link in engine.links.values():
-            self._still_read += link.cut()
-        for operation in operations if error else ():
-            operation.abandon(Failure.mismatch(str(error)), copy.copy(error))
+    def stop(self, error: PeerLostError, on_stop: Callable[[], None]) -> None:
+        """Fail all operations, but tell no peer, since the peers must not fail with this rank.
 
-    def takes_loss(self, peer: int) -> bool:
+        Only the first call has an effect. It runs `on_stop` before any waiting thread resumes.
+        """
+        matcher = self._matcher
+        with matcher.lock:
+            if self.error is not None:
+                return
+            self.error = error
+            matcher.take_over_fast_calls()
+            matcher.links.excluded = range(matcher.size)
+            operations = list(matcher.active.values())
+            for link in matcher.links.values():
+                self._still_read += link.close()
+            for operation in operations:
+                operation.abort(Failure.mismatch(str(error)), copy.copy(error))
+            on_stop()
+            self._wake_waiters()
+
+    def handle_disconnect(self, peer: int) -> bool:
         if not self.is_over:
-            self.members.connection_closed(peer)
+            self._listener.connection_closed(peer)
         return not self.is_over
 
-    def mind_interrupt(self) -> None:
-        """Peers would get an error from a call that this rank breaks off. So it drops out."""
-        if (error := sys.exception()) is not None and not isinstance(error, Exception):
-            self.members.give_up(f"a call was interrupted by {type(error).__name__}")
+    def handle_request_after_leaving(self) -> bool:
+        self._listener.resign()
+        return True
 
-    def earlier_failure(self, identity: Identity) -> Failure | None:
-        """Why this rank takes no part in a new attempt."""
-        first = first_key(identity[0]), identity[1]
-        if first != identity:
-            for (key, count), _, _, failure in reversed(self._engine.history):
-                if failure is not None and (first_key(key), count) == first:
+    def on_abort(self) -> None:
+        """Drop out of the job after Ctrl-C, since the broken call would fail on the peers too."""
+        if (error := sys.exception()) is not None and not isinstance(error, Exception):
+            self._listener.give_up(f"a call was interrupted by {type(error).__name__}")
+
+    def on_thread_error(self, text: str) -> None:
+        self._listener.give_up(text)
+
+    def raise_if_stopped(self) -> None:
+        if self.error is not None:
+            self._matcher.raise_if_broken()
+            raise PeerLostError(str(self.error), self.error.ranks)
+
+    def earlier_failure(self, op_id: OpId) -> Failure | None:
+        if op_id.key.epoch:
+            for other, _, _, failure in reversed(self._matcher.history):
+                if failure is not None and OpId(*other).first_attempt() == op_id.first_attempt():
                     return failure
         return None
 
-    def _suspended(self) -> list[tuple[Identity, Operation]]:
-        """The global operations under way, by their first identity."""
-        found = self._engine.active.items()
-        pairs = [((first_key(key), n), each) for (key, n), each in found if each.task.redo]
-        return sorted((pair for pair in pairs if not pair[1].failure), key=lambda pair: pair[0])
+    def _once_view_is_stable(self, action: Callable[[], Any]) -> Any:
+        """Wait until no view change is in progress, and run `action` before another can begin."""
+        matcher, deadline = self._matcher, None
+        while True:
+            with matcher.lock:
+                if self._is_stable():
+                    return action()
+            timeout = self._progress.stalls.timeout
+            deadline = deadline or matcher.clock() + timeout
+            if matcher.clock() > deadline:
+                raise StallError(f"the survivors have not agreed on the members in {timeout:g} s")
+            self._wait_until_stable(deadline)
+
+    def _wait_until_stable(self, deadline: float) -> None:
+        self._progress.wait_until(lambda: self._is_stable() or self._matcher.clock() > deadline)
+
+    def _is_stable(self) -> bool:
+        self.raise_if_stopped()
+        return not self.is_changing_view
+
+    def _collectives(self) -> list[tuple[OpId, Operation, Retry]]:
+        """Return the collectives in progress, in the order of the ids of their first attempts."""
+        found = [
+            (op_id.first_attempt(), operation, operation.task.retry)
+            for op_id, operation in self._matcher.active.items()
+            if operation.task.retry is not None and operation.failure is None
+        ]
+        return sorted(found, key=lambda each: each[0])
+
+    def _wake_waiters(self) -> None:
+        self._matcher.router.wake()
+        self._progress.continue_in_background()
 
 
-def cut_from(reports: dict[int, Report]) -> Cut:
-    """With, for each operation whose result some rank has, the ranks that lack it."""
-    counts: dict[str, int] = {}
+def merge_reports(reports: dict[int, Report]) -> ViewChange:
+    """Compute the view change from the report of each survivor.
+
+    Returns:
+        A dict. "last_calls" has the id of the last call of the old view under each key. "lacking"
+        pairs each collective whose result some rank has with the ranks that lack that result.
+    """
+
+    def ids(report: Report, field: str) -> list[OpId]:
+        return [OpId.from_json(each) for each in report[field]]
+
+    last_calls: dict[OpKey, int] = {}
     for report in reports.values():
-        for key, count in [*report["begun"].items(), *report["promised"].items()]:
-            counts[key] = max(count, counts.get(key, 0))
+        for key, count in ids(report, "started") + ids(report, "reserved"):
+            last_calls[key] = max(count, last_calls.get(key, 0))
 
-    def lacks(report: Report, key: str, count: int) -> bool:
-        return [key, count] in report["lacks"] or count > report["begun"].get(key, 0)
-
-    had = sorted({(key, count) for report in reports.values() for key, count in report["has"]})
-    lacking = [
-        [key, count, [rank for rank, report in reports.items() if lacks(report, key, count)]]
-        for key, count in had
-    ]
-    return {"counts": counts, "lacking": lacking}
+    finished_somewhere = {op_id for report in reports.values() for op_id in ids(report, "has")}
+    lacking: dict[OpId, list[int]] = {op_id: [] for op_id in sorted(finished_somewhere)}
+    for rank, report in reports.items():
+        started, unfinished = dict(ids(report, "started")), ids(report, "lacks")
+        for op_id, ranks in lacking.items():
+            if op_id in unfinished or op_id.count > started.get(op_id.key, 0):
+                ranks.append(rank)
+    return {"last_calls": list(last_calls.items()), "lacking": list(lacking.items())}

@@ -1,15 +1,19 @@
-"""Refuses a call that interrupts another call on the same thread.
+"""Keeps signal handlers and finalizers from breaking a call that is in progress.
 
-Python runs signal handlers and finalizers between any two instructions. A call from one would find
-the engine half way through a change, or would take the place of the interrupted call's next
-exchange. So it is refused before it has changed anything.
+Python runs signal handlers and finalizers between any two instructions. Each thread therefore
+records whether it is inside this library, and that record has two uses.
 
-Calls also nest for good reasons: `optimizer.step` runs closures, hooks and update rules, and these
-may communicate. So each thread notes whether it is in a call, and only a nested call pays for a
-look at the stack. If a signal handler or a finalizer lies between the two calls, the inner one is
-an interruption. Handlers are recognised by their frames, and so may be installed at any time.
+A call from a handler or a finalizer would find the engine halfway through a change, or would take
+the place of the interrupted call's next exchange. `guarded` refuses such a call before it changes
+anything. Calls also nest for good reasons: `optimizer.step` runs closures, hooks and update rules,
+which may communicate. So a nested call inspects the stack, and is refused only if a handler or a
+finalizer lies between the two calls. A call that is not nested never pays for this inspection.
+
+Ctrl-C could raise KeyboardInterrupt with a lock half taken or a message half received.
+`defer_interrupts` delays it until the thread sleeps in a wait or has left the library.
 """
 
+import _thread
 import contextlib
 import functools
 import inspect
@@ -17,6 +21,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -29,11 +34,14 @@ from bluefog_lite.transport.threads import BackgroundThread
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# Where a thread is. These are no enum, as the fastest calls could not afford to look one up.
+# Where a thread is. An enum would be too slow to look up in the fastest calls.
 OUTSIDE: Final = "outside the library"
 IN_CALL: Final = "in a call, which may run the user's code"
 IN_ENGINE: Final = "in the engine, which runs none of the user's code"
+ASLEEP: Final = "in the engine, sleeping until a frame arrives"
 
+_RESEND_AFTER = 1e-3
+_LONGEST_DELAY = 2.0
 _PACKAGE = os.path.dirname(errors.__file__) + os.sep
 _DELETED = object()
 
@@ -46,29 +54,29 @@ class _State:
 
 
 class _PerThread(threading.local):
-    """A thread-local attribute is slow, so a call reads only one, and then changes that object.
+    """Gives each thread a `_State`, which is quicker to change than a thread-local attribute.
 
     Change `state.place` as the first statement of a `try`, and restore it as the first statement
     of the `finally`. Python runs no signal handler in between.
     """
 
     def __init__(self) -> None:
-        is_ours = isinstance(threading.current_thread(), BackgroundThread)
-        self.state = _State(IN_ENGINE if is_ours else OUTSIDE)
+        is_background = isinstance(threading.current_thread(), BackgroundThread)
+        self.state = _State(IN_ENGINE if is_background else OUTSIDE)
 
 
 this_thread = _PerThread()
 
 
 def guarded(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Marks a function that communicates. It can neither interrupt a call nor be interrupted."""
+    """Mark a function that communicates, so that it cannot interrupt a call or be interrupted."""
     return functools.wraps(function)(_guard(function))
 
 
 def guarded_block(
     function: Callable[Arguments, Iterator[Result]],
 ) -> Callable[Arguments, contextlib.AbstractContextManager[Result]]:
-    """Like `contextmanager`. Entering and leaving are guarded, and the user's block is not."""
+    """Act like `contextmanager`, with entry and exit guarded. The user's block is not guarded."""
     new_manager = contextlib.contextmanager(function)
 
     @contextlib.contextmanager
@@ -87,7 +95,7 @@ def _guard(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     def guard(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         state = this_thread.state
         place = state.place
-        if place is not OUTSIDE and (place is IN_ENGINE or _is_interrupting(sys._getframe(1))):
+        if place is not OUTSIDE and (place is not IN_CALL or _is_interrupting(sys._getframe(1))):
             raise errors.BluefogError(
                 "a signal handler or a finalizer cannot communicate while another call of "
                 "bluefog_lite is in progress on the same thread. Only set a flag there, and save "
@@ -102,11 +110,11 @@ def _guard(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return guard
 
 
-_GUARD_CODE = _guard(bool).__code__  # all guards share it
+_GUARD_CODE = _guard(bool).__code__  # All guards share this code object.
 
 
 def _is_interrupting(frame: FrameType | None) -> bool:
-    """Whether a handler or a finalizer lies between this frame and the call in progress."""
+    """Return whether a handler or a finalizer lies between this frame and the call in progress."""
     while frame is not None and (code := frame.f_code) is not _GUARD_CODE:
         if not code.co_filename.startswith(_PACKAGE) and _is_handler_or_finalizer(frame):
             return True
@@ -115,7 +123,10 @@ def _is_interrupting(frame: FrameType | None) -> bool:
 
 
 def _is_handler_or_finalizer(frame: FrameType) -> bool:
-    """Python gives a handler a number and a frame, and a weak reference's callback a dead one."""
+    """Recognize such a frame by its arguments, so that handlers may be installed at any time.
+
+    A signal handler gets a number and a frame. The callback of a weak reference gets a dead one.
+    """
     if frame.f_code.co_name == "__del__":
         return True
     arguments = _positional_arguments(frame)
@@ -123,7 +134,7 @@ def _is_handler_or_finalizer(frame: FrameType) -> bool:
         return True
     if arguments and type(last := arguments[-1]) is weakref.ref and last() is None:
         return True
-    # Some styles begin a handler with `del signum, frame`.
+    # Some handlers begin with `del signum, frame`, so their arguments are gone.
     return any(each is _DELETED for each in arguments) and frame.f_code in _installed_handlers()
 
 
@@ -145,3 +156,35 @@ def _installed_handlers() -> Iterator[CodeType | None]:
             if not inspect.isroutine(function):
                 function = function.__call__
             yield getattr(function, "__code__", None)
+
+
+def defer_interrupts() -> None:
+    """Wrap the SIGINT handler of the process, so that it runs only at a safe moment."""
+    handler = signal.getsignal(signal.SIGINT)
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and callable(handler) and not isinstance(handler, _DeferringHandler):
+        signal.signal(signal.SIGINT, _DeferringHandler(handler))
+
+
+class _DeferringHandler:
+    """Calls the original handler if that is safe, and otherwise sends the signal again soon."""
+
+    def __init__(self, original: Callable[[int, FrameType | None], Any]) -> None:
+        self.__wrapped__ = original
+        self._deferred_since: float | None = None
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        since, self._deferred_since = self._deferred_since or time.monotonic(), None
+        is_safe = this_thread.state.place in (OUTSIDE, ASLEEP)
+        if is_safe or time.monotonic() - since > _LONGEST_DELAY:
+            self.__wrapped__(number, frame)
+            return
+        self._deferred_since = since
+        # A `threading.Timer` would wait for its start on a lock that the next signal can break,
+        # and the deadlock detector would take it for a thread of the user's.
+        _thread.start_new_thread(_send_again, (threading.get_ident(), number))
+
+
+def _send_again(thread: int, number: int) -> None:
+    time.sleep(_RESEND_AFTER)
+    signal.pthread_kill(thread, number)

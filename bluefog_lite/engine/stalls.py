@@ -1,25 +1,24 @@
-"""Makes stalls explain themselves, at no cost to operations that finish soon.
+"""Explains why an operation is stalled, at no cost to operations that finish soon.
 
-A rank that has waited for half a second asks the peer about that operation. If the peer will
-never send, it refuses, with the reason. A refusal travels behind all that the peer has sent, so
-it cannot overtake the data that it denies. If the peer is not there yet it says nothing, and the
-question may go on as a probe for a cycle (`deadlocks.py`).
+A rank that has waited for half a second asks the late peer about the operation. If the peer will
+never send, it answers with a rejection that gives the reason. The rejection travels behind all
+data that the peer has sent, so it cannot be a false alarm. If the peer has not reached the
+operation yet, it does not answer, and the deadlock detector looks for a cycle of waits.
 """
 
 import logging
 import time
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
+from bluefog_lite.engine.control import Fields
 from bluefog_lite.engine.deadlocks import DeadlockDetector
-from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Rejection
+from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure
+from bluefog_lite.engine.frames import OpId
+from bluefog_lite.engine.matcher import QUESTION, Matcher
 from bluefog_lite.engine.operation import DATA, Operation
 from bluefog_lite.errors import PeerLostError, StallError
-
-if TYPE_CHECKING:
-    from bluefog_lite.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -28,175 +27,128 @@ CHECK_EVERY = 0.25
 WARN_AFTER = 60.0
 _ASK_AFTER = 0.5
 _ASK_EVERY = 1.0
-_LARGEST_SHARE = 0.1  # of a rank's time, or sweeps of many operations would leave none for them
-_REVOKE_AFTER = 2.0  # how long a failed call waits for peers that have yet to read its tensor
+_LARGEST_TIME_SHARE = 0.1  # With very many operations, sweeps must leave time for the work itself.
+_REVOKE_AFTER = 2.0  # How long a failed call waits for peers that have yet to read its tensor.
 
 
 @dataclass
 class _Inquiry:
-    asked_at: float = 0.0  # in seconds of waiting, like the next
-    probe_at: float = 0.0
-    warned: bool = False
+    """What has been done about one stall. Times are in seconds since the stall began."""
+
+    asked_at: float = 0.0
+    next_probe_at: float = 0.0
+    has_warned: bool = False
 
 
 class StallMonitor:
-    def __init__(self, engine: "Engine") -> None:
+    """Asks about this rank's stalls and answers peers. The caller must hold the engine's lock."""
+
+    def __init__(self, matcher: Matcher, deadlocks: DeadlockDetector) -> None:
         self.timeout = DEFAULT_TIMEOUT
-        self.is_alert = False  # whether a peer has left or died
-        self.lost: set[int] = set()
-        self.deadlocks = DeadlockDetector(engine)
-        self.on_check: list[Callable[[], None]] = []
-        self.on_loss: list[Callable[[int], None]] = []
-        self.listeners: dict[str, Callable[[int, dict[str, Any]], None]] = {}  # for other notices
-        self._engine = engine
-        self._departed: set[int] = set()
-        self._inquiries: weakref.WeakKeyDictionary[Operation, _Inquiry] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._matcher = matcher
+        self._deadlocks = deadlocks
+        self._inquiries: WeakKeyDictionary[Operation, _Inquiry] = WeakKeyDictionary()
         self._next_check = self._next_sweep = 0.0
+        matcher.control.subscribe(QUESTION, self._answer)
 
     def check(self, now: float) -> None:
-        """Call it often: it looks at the operations only every `CHECK_EVERY` seconds."""
+        """Run the periodic work if it is due. This is cheap otherwise, so call it often."""
         if now >= self._next_check:
             self._next_check = now + CHECK_EVERY
-            for callback in self.on_check:
+            for callback in self._matcher.control.on_tick:
                 callback()
             if now >= self._next_sweep:
                 start = time.thread_time()
                 self._sweep(now)
-                self._next_sweep = now + (time.thread_time() - start) / _LARGEST_SHARE
+                self._next_sweep = now + (time.thread_time() - start) / _LARGEST_TIME_SHARE
 
     def check_soon(self) -> None:
         self._next_check = 0.0
 
-    def peer_lost(self, peer: int) -> None:
-        if self._engine.recovery is not None and self._engine.recovery.takes_loss(peer):
-            return
-        self.lost.add(peer)
-        self._peer_absent()
-        for callback in self.on_loss:
-            callback(peer)
-
-    def handle(self, peer: int, notice: dict[str, Any]) -> None:
-        if notice["type"] == "question":
-            self._answer(peer, notice)
-        elif notice["type"] == "refusal":
-            refusal = Rejection(peer, Failure(**notice["failure"]), notice["revoked"])
-            self._engine.deliver(tuple(notice["of"]), refusal)
-        elif notice["type"] == "left":
-            self._departed.add(peer)
-            self._peer_absent()
-        elif notice["type"] in ("probe", "deadlock"):
-            self.deadlocks.handle(notice)
-        elif listener := self.listeners.get(notice["type"]):
-            listener(peer, notice)
-
     def _sweep(self, now: float) -> None:
-        for operation in list(self._engine.active.values()):
+        for operation in list(self._matcher.active.values()):
             if operation.stalled_since is None:
                 operation.stalled_since = now
                 self._inquiries.pop(operation, None)
             elif now - operation.stalled_since >= min(_ASK_AFTER, self.timeout):
-                self._look_into(operation, now - operation.stalled_since)
+                self._investigate(operation, now - operation.stalled_since)
 
-    def _peer_absent(self) -> None:
-        self.is_alert = True
-        for operation in list(self._engine.active.values()):
-            self.mind_absent_peers(operation)
-
-    def mind_absent_peers(self, operation: Operation) -> None:
-        for peer, need in [] if operation.done else operation.waits():
-            if peer in self.lost:
-                text = f"rank {self._engine.rank} needs rank {peer}, which has died."
-                operation.abandon(Failure(PeerLostError.__name__, text, (peer,)))
-            elif peer in self._departed and need == DATA:
-                self._ask(operation, peer)
-
-    def _look_into(self, operation: Operation, waited: float) -> None:
+    def _investigate(self, operation: Operation, waited: float) -> None:
         if operation.failure is not None:
             if waited >= _REVOKE_AFTER:
-                operation.abandon(operation.failure)
+                operation.abort(operation.failure)
             return
-        waits = operation.waits()
-        late = operation.late_peers()
-        story = f"rank {self._engine.rank} has waited {waited:.0f} s for {_ranks(late)}"
-        if waited >= self.timeout and operation.is_wanted:
-            text = f"{story}. If that is only slow, raise bf.init(timeout={self.timeout:g})."
-            operation.abandon(Failure(StallError.__name__, text, tuple(late)))
+        matcher, late = self._matcher, operation.late_peers()
+        names = f"rank {late[0]}" if len(late) == 1 else f"ranks {late}"
+        summary = f"rank {matcher.rank} has waited {waited:.0f} s for {names}"
+        if waited >= self.timeout and operation.is_awaited:
+            text = f"{summary}. If that is only slow, raise bf.init(timeout={self.timeout:g})."
+            operation.abort(Failure(StallError.__name__, text, tuple(late)))
             return
         inquiry = self._inquiries.setdefault(operation, _Inquiry())
-        if waited >= WARN_AFTER and operation.is_wanted and not inquiry.warned:
-            inquiry.warned = True
-            logger.warning("%s: %s, and gives up at %g s", operation.title(), story, self.timeout)
-        pause = _ASK_EVERY if operation.is_wanted else min(inquiry.asked_at, _ASK_EVERY * 5)
+        if waited >= WARN_AFTER and operation.is_awaited and not inquiry.has_warned:
+            inquiry.has_warned = True
+            logger.warning("%s: %s, and gives up at %g s", operation.title(), summary, self.timeout)
+        # Questions about an operation that nobody waits for become less and less frequent.
+        pause = _ASK_EVERY if operation.is_awaited else min(inquiry.asked_at, _ASK_EVERY * 5)
         if not inquiry.asked_at or waited >= inquiry.asked_at + pause:
             inquiry.asked_at = waited
-            for peer, need in waits:
+            for peer, need in operation.waits():
                 if need == DATA:
-                    self._ask(operation, peer)
-            if operation.is_wanted and waited >= inquiry.probe_at:
-                inquiry.probe_at = waited + min(waited, 30.0)  # a probe may visit every rank
-                self.deadlocks.probe(operation)
-            if self.lost:
-                self.mind_absent_peers(operation)
+                    matcher.ask(peer, operation)
+            if operation.is_awaited and waited >= inquiry.next_probe_at:
+                inquiry.next_probe_at = waited + min(waited, 30.0)  # A probe may visit every rank.
+                self._deadlocks.probe(operation)
+            if matcher.dead:
+                matcher.check_missing_peers(operation)
 
-    def _ask(self, operation: Operation, peer: int) -> None:
-        self._engine.link(peer).notify(
-            {
-                "type": "question",
-                "of": operation.identity,
-                "step": operation.step,
-                "description": operation.task.description,
-                "advice": operation.task.advice,
-            }
-        )
-
-    def _answer(self, asker: int, question: dict[str, Any]) -> None:
-        failure = self._why_not(asker, question)
+    def _answer(self, asker: int, question: Fields) -> None:
+        op_id = OpId.from_json(question["op_id"])
+        if self._matcher.has_started(op_id):
+            failure = self._why_nothing_was_sent(asker, op_id, question)
+        else:
+            failure = self._why_it_will_never_start(asker, op_id)
         if failure is not None:
-            self._engine.refuse(asker, tuple(question["of"]), failure)
+            self._matcher.control.reject(asker, op_id, failure)
 
-    def _why_not(self, asker: int, question: dict[str, Any]) -> Failure | None:
-        """Why this rank will send the asker no more for an operation; None if it still may."""
-        engine, identity = self._engine, tuple(question["of"])
-        if not engine.has_begun(identity):
-            if engine.recovery and (failure := engine.recovery.earlier_failure(identity)):
-                return failure
-            if not engine.has_left or engine.may_yet_begin(identity):
-                return None
-            if engine.recovery is not None:
-                engine.recovery.members.resign()
-                return None
-            text = (
-                f"rank {asker} needs rank {engine.rank}, which has left after "
-                f"{engine.counts.get(identity[0], 0)} such calls. Does rank {asker} make more "
-                f"calls than its peers, as with an extra batch? {UNEVEN_INPUTS}"
-            )
-            return Failure(PeerLostError.__name__, text, (engine.rank,))
+    def _why_it_will_never_start(self, asker: int, op_id: OpId) -> Failure | None:
+        """Return None if this rank may still start the operation."""
+        matcher = self._matcher
+        if failure := matcher.policy.earlier_failure(op_id):
+            return failure
+        if not matcher.has_left or matcher.may_start_after_leaving(op_id):
+            return None
+        if matcher.policy.handle_request_after_leaving():
+            return None
+        text = (
+            f"rank {asker} needs rank {matcher.rank}, which has left after "
+            f"{matcher.counts.get(op_id.key, 0)} such calls. Does rank {asker} make more "
+            f"calls than its peers, as with an extra batch? {UNEVEN_INPUTS}"
+        )
+        return Failure(PeerLostError.__name__, text, (matcher.rank,))
+
+    def _why_nothing_was_sent(self, asker: int, op_id: OpId, question: Fields) -> Failure | None:
+        """Return None if the message for the asker is on its way, or is still to be sent."""
+        matcher, rank = self._matcher, self._matcher.rank
         destinations: Sequence[int] | None = None
         description, failure = question["description"], None
-        if operation := engine.active.get(identity):
+        if operation := matcher.active.get(op_id):
             description, failure = operation.task.description, operation.failure
             exchanges = operation.task.exchanges[question["step"] :][:1]
             destinations = [send[0] for exchange in exchanges for send in exchange.sends]
-        elif record := engine.record_of(identity):
+        elif record := matcher.record_of(op_id):
             _, description, destinations, failure = record
-        if not description:  # the call failed before it came to be described
+        if not description:  # The call failed before it had a task.
             return failure
         if description != question["description"]:
-            return Failure.unlike(asker, question["description"], engine.rank, description)
+            return Failure.different_calls(asker, question["description"], rank, description)
         if destinations and asker in destinations:
-            return failure  # or else the message is on its way
-        deed = (
-            "did not send to it"
-            if destinations is None
-            else f"sent only to {sorted(set(destinations))}"
-        )
+            return failure
+        if destinations is None:
+            what_it_did = "did not send to it"
+        else:
+            what_it_did = f"sent only to {sorted(set(destinations))}"
         return Failure.mismatch(
-            f"rank {asker} expects data from rank {engine.rank}, but rank {engine.rank} {deed}. "
+            f"rank {asker} expects data from rank {rank}, but rank {rank} {what_it_did}. "
             f"{question['advice']}".rstrip()
         )
-
-
-def _ranks(ranks: list[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks}"

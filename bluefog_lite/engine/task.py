@@ -1,51 +1,191 @@
-"""How the layers above describe an operation to the engine."""
+"""How the layers above describe an operation to the engine.
+
+A `Task` is a list of exchanges. An `Exchange` sends payloads to some peers, receives payloads from
+others, and passes those to a `Sink`, which mixes them or copies them into place. A neighbor
+average is one exchange. A barrier or an allreduce is several.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.engine.sinks import Sink
+from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, Factors, Mixer, with_senders_weights
+from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.messages import Message
 
-Send = tuple[int, Buffer, float]  # a peer, the payload, and the weight that the peer applies
+Send = tuple[int, Buffer, float]  # A peer, the payload, and the weight that the peer applies to it.
+Segment = tuple[torch.dtype, int]  # The dtype of a run of bytes, and the offset of the run's end.
+
+PIECE_BYTES = 1 << 20
+STAGING_BYTES = 32 << 20  # The most that one exchange uses for streaming all of its inputs.
+
+
+class Sink(Protocol):
+    """Consumes the payloads that an exchange receives. The engine calls it with its lock held."""
+
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        """Prepare to read. All headers have arrived, and are in the order of the sources."""
+
+    def drain(self, mixer: Mixer) -> bool:
+        """Consume the bytes that have arrived, and return True if there are no more to come."""
 
 
 @dataclass(slots=True)
 class Exchange:
-    """One step. It ends when the sink has had everything, and every payload is free again."""
+    """One step of a task. It ends when the sink is done and the peers have read all payloads.
+
+    Attributes:
+        sends: What to send to each destination.
+        sources: The peers to receive from.
+        sink: Where the received payloads go. Without a sink they are dropped.
+        rows: A number that travels in the header, such as the length of a gathered tensor.
+        prepare: Runs before the step starts, and fills in what depends on earlier steps.
+        substitute: The payload and the rows to use for a lost source, if the job goes on.
+    """
 
     sends: Sequence[Send] = ()
     sources: Sequence[int] = ()
     sink: Sink | None = None
-    rows: int = 0  # for the receiver, if the length may differ between ranks
-    prepare: Callable[[], None] | None = None  # fills in what only earlier steps could tell
-    stand_in: tuple[Buffer, int] | None = None  # the payload and the rows of a source that is lost
+    rows: int = 0
+    prepare: Callable[[], None] | None = None
+    substitute: tuple[Buffer, int] | None = None
 
 
-class Redo(NamedTuple):
-    """For a task that starts again if a rank is lost before all others have their result."""
+class Retry(NamedTuple):
+    """How to restart a collective if a rank is lost before all other ranks have the result.
 
-    build: Callable[[], "Task"]
-    ranks: Sequence[int]  # that take part
-    result_at: int  # the step from which this rank has its result, and only waits for theirs
+    Attributes:
+        build: Returns the task for the view of a given epoch.
+        ranks: The ranks that take part in this attempt.
+        result_at: The step from which this rank has its result, and only waits for the others.
+    """
+
+    build: Callable[[int], "Task"]
+    ranks: Sequence[int]
+    result_at: int
 
 
 @dataclass(slots=True)
 class Task:
-    """Exchanges to run in order. A message goes from a step to the same step at its receiver."""
+    """Exchanges that run in order. A message goes from one step to the same step of its receiver.
 
-    description: str  # the kind of operation, a space, and all else that the ranks must agree on
+    Attributes:
+        description: The kind of operation, a space, and all else that the ranks must agree on.
+        exchanges: The steps.
+        finish: Makes the result. It runs on the thread that asks for the result.
+        undo: Runs instead of `finish` after a failure.
+        sends_user_memory: A payload is a tensor of the user's, which may change once the call ends.
+        peers_keep_payloads: The peers may keep reading the payloads, so no step waits for them.
+        addressed: The user named the destinations, so a destination that drops the data warns.
+        is_held: The sink waits for the user, until `Handle.resume_until` is called.
+        is_passive: The peers can finish without background work by this rank.
+        advice: What the error message suggests if a source sends nothing.
+        on_end: Runs with the engine's lock held when the task ends, whatever the outcome.
+        commits_at: From this step on, a peer's failure does not fail the task. The peer is only
+            left out.
+        left_out: Receives the failure of each peer that was left out.
+        retry: Set for a collective in a job that goes on after a rank is lost.
+    """
+
+    description: str
     exchanges: Sequence[Exchange]
-    finish: Callable[[], Any] | None = None  # makes the result, on the thread that asks for it
-    undo: Callable[[], None] | None = None  # runs in its place after a failure
-    lends_user_memory: bool = False  # a payload is not ours to keep once the call has returned
-    gives_away: bool = False  # no step waits for its payloads to be free: the peer may keep them
-    addressed: bool = False  # the user named the destinations, so each should want its message
-    is_held: bool = False  # its sink waits for the user, until `Handle.resume_until`
-    is_passive: bool = False  # peers need no background work of this rank for it
-    advice: str = ""  # what to do when a source does not send
-    on_end: Callable[[], None] | None = None  # runs under the engine's lock, whatever the outcome
-    # From this step on, a peer that has failed is only left out, and noted with its Failure.
+    finish: Callable[[], Any] | None = None
+    undo: Callable[[], None] | None = None
+    sends_user_memory: bool = False
+    peers_keep_payloads: bool = False
+    addressed: bool = False
+    is_held: bool = False
+    is_passive: bool = False
+    advice: str = ""
+    on_end: Callable[[], None] | None = None
     commits_at: int | None = None
-    left_out: dict[int, Any] | None = None
-    redo: Redo | None = None
+    left_out: dict[int, Failure] | None = None
+    retry: Retry | None = None
+
+
+class Mix:
+    """A sink that computes out = Σ weight · input / divisor, piece by piece as the inputs arrive.
+
+    The inputs are the received payloads, with this rank's own bytes inserted at `position`.
+    """
+
+    def __init__(
+        self, out: Buffer, own: Buffer, position: int, factors: Factors, segments: Sequence[Segment]
+    ) -> None:
+        self.written = 0  # How much of `out` may have changed, even if a mix was interrupted.
+        self._mixed = 0
+        self._out = out
+        self._own = own
+        self._position = position
+        self._factors = factors
+        self._segments = segments
+        self._messages: list[Message] = []
+
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._messages = messages
+        weighted = False
+        for message in messages:
+            weighted = weighted or message.weight != 1
+            if message.needs_fetch:
+                pieces = message.link.transport.pieces_under_way
+                budget = STAGING_BYTES // (pieces * len(messages))
+                piece_bytes = min(PIECE_BYTES, 1 << max(budget.bit_length() - 1, 12))
+                message.fetch(pool.take(min(message.nbytes, piece_bytes * pieces)), piece_bytes)
+        if weighted:
+            weights = [message.weight for message in messages]
+            self._factors = with_senders_weights(self._factors, self._position, weights)
+
+    def drain(self, mixer: Mixer) -> bool:
+        out = self._out.view
+        for dtype, stop in self._segments:
+            while self._mixed < stop:
+                inputs = [message.peek() for message in self._messages]
+                inputs.insert(self._position, self._own.view[self._mixed : stop])
+                length = min(map(len, inputs))
+                if not length:
+                    return False
+                self.written = self._mixed + length
+                mixer.mix(
+                    out[self._mixed : self._mixed + length],
+                    [view[:length] for view in inputs],
+                    self._factors,
+                    dtype,
+                    len(out) >= BYPASS_CACHE_FROM and self._out is not self._own,
+                )
+                self._mixed += length
+                for message in self._messages:
+                    message.advance(length)
+        return True
+
+
+class Place:
+    """A sink that copies each payload to the buffer that `places` returns for it.
+
+    The network may go on writing after a failure. If the buffers are the user's memory, payloads
+    are therefore received into the pool first.
+    """
+
+    def __init__(
+        self, places: Callable[[list[Message]], Sequence[Buffer]], is_user_memory: bool = False
+    ) -> None:
+        self._places = places
+        self._is_user_memory = is_user_memory
+        self._pending: list[tuple[Message, Buffer]] = []
+
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._pending = list(zip(messages, self._places(messages), strict=True))
+        for message, place in self._pending:
+            if message.needs_fetch:
+                staging = pool.take(message.nbytes) if self._is_user_memory else place
+                message.fetch(staging, PIECE_BYTES)
+
+    def drain(self, mixer: Mixer) -> bool:
+        for message, place in self._pending:
+            if not message.needs_fetch or (self._is_user_memory and not message.is_in_transit()):
+                mixer.copy(place.view, message.peek())
+        self._pending = [each for each in self._pending if each[0].is_in_transit()]
+        return not self._pending

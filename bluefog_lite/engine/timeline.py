@@ -1,7 +1,7 @@
-"""Writes a Chrome trace of a rank's operations. Without one, none of this code runs.
+"""Writes a Chrome trace of this rank's operations. None of this runs unless a trace is wanted.
 
-Each write ends with the closing bracket and the next begins over it, so the file is whole at any
-time, and has all events so far if the process is killed.
+Each write ends with the closing bracket, which the next write overwrites. The file is therefore
+valid at any time, and holds all events so far if the process is killed.
 """
 
 import itertools
@@ -11,20 +11,19 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bluefog_lite.engine.frames import Identity
-from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.frames import OpId
+from bluefog_lite.engine.operation import Operation, Owner
 from bluefog_lite.engine.task import Task
-
-if TYPE_CHECKING:
-    from bluefog_lite.engine.engine import Engine
 
 _END = b"\n]\n"
 _FIRST_NAMED_ROW = 1_000_000
 
 
 class Timeline:
+    """A trace file. Its rows appear as threads in a trace viewer."""
+
     def __init__(self, path: Path, rank: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
@@ -33,25 +32,25 @@ class Timeline:
         self._rank = rank
         self._length = 0
         self._lock = threading.RLock()
-        self._epoch = time.time_ns() - time.monotonic_ns()  # so that the ranks' files line up
+        self._epoch = time.time_ns() - time.monotonic_ns()  # This lines up the files of all ranks.
         self._rows: dict[str | int, int] = {}
         self._free_rows: list[int] = []
         self._numbers = itertools.count(1)
-        self.depths: dict[str, int] = {}  # of the user's open activities, by tensor name
+        self.depths: dict[str, int] = {}  # How many spans of the user's are open, by row name.
         self._write({"ph": "M", "name": "process_name", "tid": 0, "args": {"name": f"rank {rank}"}})
 
     def now(self) -> int:
         return (time.monotonic_ns() + self._epoch) // 1000
 
     def take_row(self) -> int:
-        """Operations overlap, and each needs a row to itself while it runs."""
+        """Return a free row. Operations overlap, so each needs its own row while it runs."""
         if self._free_rows:
             return self._free_rows.pop()
         row = next(self._numbers)
         self._write({"ph": "M", "name": "thread_name", "tid": row, "args": {"name": "operations"}})
         return row
 
-    def give_back(self, row: int) -> None:
+    def free_row(self, row: int) -> None:
         self._free_rows.append(row)
 
     def row_named(self, name: str) -> int:
@@ -81,15 +80,15 @@ class Timeline:
                     os.ftruncate(fd, self._length + os.pwrite(fd, _END, self._length))
                     raise OSError("the disk is full")
                 self._length += len(text)
-            except (OSError, ValueError):  # a full disk must not end the training
+            except (OSError, ValueError):  # A full disk must not end the training.
                 self._file.close()
 
 
 class TracedOperation(Operation):
-    def __init__(
-        self, timeline: Timeline, engine: "Engine", identity: Identity, task: Task
-    ) -> None:
-        super().__init__(engine, identity, task)
+    """An operation that records how long each step waited, transferred, mixed and sent."""
+
+    def __init__(self, timeline: Timeline, owner: Owner, op_id: OpId, task: Task) -> None:
+        super().__init__(owner, op_id, task)
         self._timeline = timeline
         self._row = timeline.take_row()
         title = self.title()
@@ -98,12 +97,12 @@ class TracedOperation(Operation):
 
     def _begin_step(self) -> None:
         self._since = self._timeline.now()
-        self._opened_at = self._arrived_at = self._mixing = 0
+        self._opened_at = self._arrived_at = self._mixing_time = 0
 
     def _read(self) -> bool:
         start = self._timeline.now()
         is_read = super()._read()
-        if not (self._opened or self._drained):
+        if not (self._is_sink_open or self._is_sink_done):
             return is_read
         sources = list(self.task.exchanges[self.step].sources)
         messages = [self.messages[self.step, peer] for peer in sources]
@@ -111,13 +110,17 @@ class TracedOperation(Operation):
         if not self._arrived_at and not any(message.is_in_transit() for message in messages):
             self._arrived_at = start
         stop = self._timeline.now()
-        self._mixing += stop - start
-        if self._drained and sources:
+        self._mixing_time += stop - start
+        if self._is_sink_done and sources:
             # Pieces are mixed as they arrive. All that time is shown in one span, at the end.
-            mixed_from, nbytes = stop - self._mixing, sum(message.nbytes for message in messages)
+            mixed_from, nbytes = (
+                stop - self._mixing_time,
+                sum(message.nbytes for message in messages),
+            )
             spans = [("waiting", self._since, self._opened_at)]
             spans.append(("transfer", self._opened_at, min(self._arrived_at or stop, mixed_from)))
-            spans += [("mixing", mixed_from, stop)] * self._opened
+            if self._is_sink_open:
+                spans.append(("mixing", mixed_from, stop))
             for span in spans:
                 self._timeline.span(self._row, *span, peers=sources, bytes=nbytes)
             self._since = stop
@@ -133,5 +136,5 @@ class TracedOperation(Operation):
 
     def _end(self) -> None:
         self._timeline.end(self._row, **{"error": self.failure.text} if self.failure else {})
-        self._timeline.give_back(self._row)
+        self._timeline.free_row(self._row)
         super()._end()

@@ -13,7 +13,7 @@ membership log, and only the side that writes first goes on.
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from bluefog_lite.membership.membership import CLOSED
+from bluefog_lite.membership.log import CLOSED
 
 _SUSPECT_AFTER_HEARTBEATS = 3
 _SURVEY_SECONDS = 0.1

@@ -1,75 +1,130 @@
-"""The job's record in the store: numbered entries, each written by whichever member is first.
+"""The membership log: a numbered list of entries in the store, which all ranks read in order.
 
-Only a rank that has read all entries, and is still a member, tries to write the next. So all ranks
-see one history, and of two sides of a cut only one can declare the other lost.
+Each entry is written by whichever rank claims its number first. Only a rank that has read all
+entries, and is still alive according to them, tries to write the next one. All ranks therefore see
+the same history, and only one side of a network partition can declare the other side lost.
+
+An entry is one of these JSON objects:
+
+- ``{"start": size}`` is the first entry. It stands for view 0, which has all ranks.
+- ``{"lost": [[rank, cause], ...], "after": seconds}`` declares losses. A view change begins.
+- ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
+  view, so a view can add ranks as well as remove them. `engine/recovery.py` defines the change.
+- ``{"end": 1}`` says that all ranks have left.
 """
 
 import contextlib
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from bluefog_lite.engine.recovery import Report
 from bluefog_lite.rendezvous.base import Store
 
-# One of {"start": size}, {"lost": [[rank, cause], …], "after": seconds}, {"cut": …} and {"end": 1}.
 Entry = dict[str, Any]
+
+# Causes of a loss. They complete the sentence "rank 3 was lost: ...".
+CLOSED = "its connections closed"
+LEFT_EARLY = "it left while others still needed it"  # It called `shutdown` during an exception.
+FINISHED = "it finished before the others"
+
+
+class Loss(NamedTuple):
+    rank: int
+    cause: str
+    after: float  # The seconds since the job began.
+
+    def __str__(self) -> str:
+        if self.cause == FINISHED:
+            return f"rank {self.rank} finished early, after {self.after:.1f} s"
+        return f"rank {self.rank} was lost after {self.after:.1f} s: {self.cause}"
+
+
+class History:
+    """What the entries that have been read so far say.
+
+    Attributes:
+        length: The number of those entries, which is also the number of the next one.
+        views: The live ranks in each epoch.
+        live: The ranks of the last view, without those that have been declared lost since.
+        losses: All losses, in order.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.length = 1
+        self.live: Sequence[int] = range(size)
+        self.views: list[Sequence[int]] = [self.live]
+        self.losses: list[Loss] = []
+
+    def apply(self, entry: Entry) -> list[Loss]:
+        """Take in the next entry, and return the losses that it declares."""
+        causes = dict(entry.get("lost", ()))
+        losses = [Loss(rank, cause, entry["after"]) for rank, cause in causes.items()]
+        self.losses += losses
+        self.live = tuple(rank for rank in entry.get("view", self.live) if rank not in causes)
+        if "view" in entry:
+            self.views.append(self.live)
+        self.length += 1
+        return losses
 
 
 class StoreError(ConnectionError):
-    """The store has failed. Unlike any other error of the membership, that may pass."""
+    """A call to the store has failed. The store may come back, so the caller can try again."""
 
 
 @contextlib.contextmanager
-def _uses_the_store() -> Iterator[None]:
+def _raises_store_error() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # each kind of store has its own
+    except Exception as error:  # Each kind of store has its own exceptions.
         raise StoreError(str(error)) from error
 
 
 class MembershipLog:
-    def __init__(self, board: Store, job: str) -> None:
-        self.place = board.place
-        self._board = board
+    """Reads and writes the entries of one job, and the reports that precede each view change."""
+
+    def __init__(self, store: Store, job: str) -> None:
+        self.place = store.place
+        self._store = store
         self._topic = f"bluefog:members:{job}"
 
-    @_uses_the_store()
+    @_raises_store_error()
     def read(self, index: int) -> Entry | None:
-        note = self._board.get(self._topic, str(index))
-        return json.loads(note) if note else None
+        value = self._store.get(self._topic, str(index))
+        return json.loads(value) if value else None
 
-    @_uses_the_store()
+    @_raises_store_error()
     def claim(self, index: int, entry: Entry) -> None:
-        """Writes the entry, unless another has that place."""
-        if index and self.read(index - 1) is None:  # as in a server that has restarted
+        """Write an entry, unless another rank has already written one with this number."""
+        if index and self.read(index - 1) is None:  # The server may have restarted empty.
             raise ConnectionError("it no longer has this job's record")
-        self._board.claim(self._topic, str(index), json.dumps(entry).encode())
+        self._store.claim(self._topic, str(index), json.dumps(entry).encode())
 
-    @_uses_the_store()
+    @_raises_store_error()
     def renew(self) -> None:
-        if first := self._board.get(self._topic, "0"):
-            self._board.put(self._topic, "0", first)
+        """Write the first entry again, which keeps Redis from letting the log expire."""
+        if first := self._store.get(self._topic, "0"):
+            self._store.put(self._topic, "0", first)
 
-    @_uses_the_store()
+    @_raises_store_error()
     def report(self, index: int, rank: int, report: bytes) -> None:
-        self._board.put(f"{self._topic}:{index}", str(rank), report)
+        self._store.put(f"{self._topic}:{index}", str(rank), report)
 
-    @_uses_the_store()
+    @_raises_store_error()
     def reports(self, index: int) -> dict[int, Report]:
-        notes = self._board.read_all(f"{self._topic}:{index}")
-        return {int(rank): json.loads(note) for rank, note in notes.items()}
+        values = self._store.read_all(f"{self._topic}:{index}")
+        return {int(rank): json.loads(value) for rank, value in values.items()}
 
-    @_uses_the_store()
+    @_raises_store_error()
     def clear_reports(self, index: int) -> None:
-        for rank in self._board.read_all(f"{self._topic}:{index}"):
-            self._board.delete(f"{self._topic}:{index}", rank)
+        for rank in self._store.read_all(f"{self._topic}:{index}"):
+            self._store.delete(f"{self._topic}:{index}", rank)
 
-    @_uses_the_store()
+    @_raises_store_error()
     def clear(self, entries: int) -> None:
         for index in range(entries):
-            self._board.delete(self._topic, str(index))
+            self._store.delete(self._topic, str(index))
 
-    @_uses_the_store()
+    @_raises_store_error()
     def close(self) -> None:
-        self._board.close()
+        self._store.close()

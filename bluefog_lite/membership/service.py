@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from bluefog_lite.membership.detector import FailureDetector
 from bluefog_lite.membership.heartbeat import Heartbeat, HeartbeatConnections
-from bluefog_lite.membership.log import StoreError
-from bluefog_lite.membership.membership import FINISHED, LEFT_EARLY, Loss, Membership
+from bluefog_lite.membership.log import FINISHED, LEFT_EARLY, Loss, StoreError
+from bluefog_lite.membership.membership import Membership
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
 _BUSY_POLL_SECONDS = 0.02
@@ -24,7 +24,8 @@ _STORE_TIMEOUT = 10.0
 def detect_failures(membership: Membership, detector: FailureDetector, elapsed: float) -> None:
     """Run one tick of the detector, and pass on the losses. Simulated ranks call this too."""
     detector.timeout = membership.failure_timeout
-    if causes := detector.tick(elapsed, membership.live, list(membership.engine.links)):
+    peers = membership.engine.control.connected_peers()
+    if causes := detector.tick(elapsed, membership.history.live, peers):
         membership.accuse(causes)
 
 
@@ -58,7 +59,7 @@ class MembershipService:
         membership.on_work, membership.on_stop = self._store_doorbell.ring, heartbeat.stop
         membership.on_closed, membership.on_loss = self._note_closed, self._report_loss
         self._threads = [
-            BackgroundThread("membership", work, membership.break_down)
+            BackgroundThread("membership", work, membership.engine.progress.report_error)
             for work in (self._run_detector, self._sync_with_store)
         ]
         for thread in self._threads:
@@ -90,14 +91,14 @@ class MembershipService:
     def _run_detector(self) -> None:
         membership, detector, last_tick = self._membership, self._detector, time.monotonic()
         with contextlib.closing(self._connections):
-            while membership.is_active() and not self._is_closed:
+            while membership.recovery.is_active() and not self._is_closed:
                 self._detector_doorbell.sleep(detector.tick_interval())
                 now = time.monotonic()
                 detect_failures(membership, detector, now - last_tick)
                 self._check_store(detector.without_pauses(now - last_tick))
                 last_tick = now
                 if self._heartbeat.errors:
-                    membership.break_down(self._heartbeat.errors[0])
+                    membership.engine.progress.report_error(self._heartbeat.errors[0])
 
     def _check_store(self, elapsed: float) -> None:
         """Give up on the store if it is needed and has not answered for too long."""
@@ -105,7 +106,7 @@ class MembershipService:
         self._store_wait = self._store_wait + elapsed if membership.needs_the_store() else 0.0
         if self._store_wait > min(membership.failure_timeout, _STORE_TIMEOUT):
             membership.without_the_store(self._store_error)
-            if membership.error is not None:
+            if membership.recovery.error is not None:
                 self._report("stranded")
 
     def _sync_with_store(self) -> None:
@@ -116,7 +117,10 @@ class MembershipService:
             try:
                 membership.work()
                 self._store_wait = 0.0
-                if time.monotonic() > renewed_at + _RENEW_SECONDS and membership.is_active():
+                if (
+                    time.monotonic() > renewed_at + _RENEW_SECONDS
+                    and membership.recovery.is_active()
+                ):
                     membership.log.renew()
                     renewed_at = time.monotonic()
             except StoreError as error:

@@ -4,17 +4,17 @@ import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from bluefog_lite.engine.fusion import type_name
-from bluefog_lite.errors import MismatchError
-from bluefog_lite.ops.allgather import allgather
-from bluefog_lite.ops.allreduce import allreduce
-from bluefog_lite.ops.broadcast import broadcast_
-from bluefog_lite.runtime.context import Context, current
+from bluefog_lite.api.broadcasting import broadcast_
+from bluefog_lite.api.gathering import allgather
+from bluefog_lite.api.reductions import allreduce
+from bluefog_lite.backends.layout import type_name
+from bluefog_lite.errors import MismatchError, PeerLostError
+from bluefog_lite.group.group import Group
 
 _CHECKSUM_COLUMNS = 1021  # With an even number, equal values could overflow to a sum of zero.
 
@@ -24,26 +24,26 @@ def describe(name: str, tensor: torch.Tensor) -> str:
     return f"{name} ({type_name(tensor.dtype)}{list(tensor.shape)})"
 
 
-def require_alike(function: str, context: Context, facts: list[str]) -> None:
+def require_alike(function: str, group: Group, facts: list[str]) -> None:
     """If any rank's facts differ from the first rank's, raise on all ranks and name the fact."""
     text = json.dumps(facts).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    summaries = gather_rows([digest, len(text)])
-    rank, lowest = context.rank, context.members.ranks[0]
+    summaries = gather_rows(group, [digest, len(text)])
+    rank, lowest = group.rank, group.view.ranks[0]
     odd = next((other for other, each in summaries.items() if each != summaries[lowest]), None)
     if odd is None:
         return
 
     def facts_of(root: int) -> Any:
-        mine = bytearray(text if rank == root else summaries[root][1])
-        broadcast_(torch.frombuffer(mine, dtype=torch.uint8), root)
-        return json.loads(mine)
+        data = bytearray(text if rank == root else summaries[root][1])
+        broadcast_(torch.frombuffer(data, dtype=torch.uint8), root, group=group)
+        return json.loads(data)
 
     pairs = itertools.zip_longest(facts_of(lowest), facts_of(odd), fillvalue="nothing more")
     first, second = next(pair for pair in pairs if pair[0] != pair[1])
     raise MismatchError(
-        f"{function}: rank {lowest} has {first}, where rank {odd} has {second}. "
-        "All ranks must have the same model and the same settings."
+        f"{function}: rank {group.ranks[lowest]} has {first}, where rank {group.ranks[odd]} has "
+        f"{second}. All ranks must have the same model and the same settings."
     )
 
 
@@ -62,12 +62,25 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     return zlib.crc32(torch.cat([each.to(sums[0].device) for each in sums]).cpu().numpy().data)
 
 
-def gather_rows(row: Sequence[int], name: str | None = None) -> dict[int, list[int]]:
-    """Return every live rank's row of whole numbers, by rank."""
-    rows = allgather(torch.tensor([row], dtype=torch.int64, device="cpu"), name=name).tolist()
-    return dict(zip(current().members.ranks, rows, strict=True))
+def gather_rows(group: Group, row: Sequence[int], name: str | None = None) -> dict[int, list[int]]:
+    """Return every live rank's row of whole numbers, by its rank in the group."""
+    own = torch.tensor([row], dtype=torch.int64, device="cpu")
+    rows = allgather(own, name=name, group=group).tolist()
+    return dict(zip(group.view.ranks, rows, strict=True))
 
 
-def mean_of(value: float, name: str | None = None) -> float:
+def mean_of(group: Group, value: float, name: str | None = None) -> float:
     """Return the mean of a number over all live ranks."""
-    return allreduce(torch.tensor(value, dtype=torch.float64, device="cpu"), name=name).item()
+    own = torch.tensor(value, dtype=torch.float64, device="cpu")
+    return allreduce(own, name=name, group=group).item()
+
+
+def from_a_live_rank(group: Group, choose: Callable[[], int], take: Callable[[int], None]) -> None:
+    """Call `take(choose())`, and repeat that if the chosen root is lost meanwhile."""
+    while True:
+        root = choose()
+        try:
+            return take(root)
+        except PeerLostError:
+            if root in group.view.ranks:
+                raise

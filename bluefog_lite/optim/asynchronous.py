@@ -14,20 +14,19 @@ from typing import Any
 
 import torch
 
+from bluefog_lite.api.broadcasting import barrier
+from bluefog_lite.backends.buckets import Bucket, BucketMix
+from bluefog_lite.backends.host.windows import WINDOWS, NeighborWeights, open_window
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.windows.requests import ACCUMULATE, GET, NOTHING, PUT
-from bluefog_lite.engine.windows.window import Window
-from bluefog_lite.ops.snapshots import Bucket
-from bluefog_lite.ops.windows.named import CREATING, Named, close_window, open_window
-from bluefog_lite.ops.windows.transfers import AllOf
-from bluefog_lite.optim.gossip import BucketMix, Codec, GossipRound
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.handle import AllOf, Handle
+from bluefog_lite.engine.windows import ACCUMULATE, GET, NOTHING, PUT, Window
+from bluefog_lite.group.group import Call, Group
+from bluefog_lite.group.topology import Topology
+from bluefog_lite.optim.gossip import Codec, GossipRound
 from bluefog_lite.optim.inner import Closure
 from bluefog_lite.optim.monitors import ReplacementDetector
 from bluefog_lite.optim.synchronizer import Synchronizer
-from bluefog_lite.runtime.barrier import barrier
-from bluefog_lite.runtime.context import Call, Context
-from bluefog_lite.runtime.topologies import Topology
 
 # An update moves X by 1/w times its size, so a rank keeps at least this much of its weight w.
 _LEAST_WEIGHT = 0.5
@@ -37,7 +36,7 @@ _LEAST_WEIGHT = 0.5
 class _WindowMix:
     """A bucket's pending mix through windows. `release` runs however the mix ends."""
 
-    apply: Callable[[], None]
+    finish: Callable[[], None]
     release: Callable[[], None] = lambda: None
 
     def wait(self) -> None:
@@ -57,8 +56,9 @@ class Windows(Codec):
 
     force_barrier = gets = False
 
-    def __init__(self, context: Context, detector: ReplacementDetector) -> None:
-        self._context = context
+    def __init__(self, group: Group, detector: ReplacementDetector) -> None:
+        self._group = group
+        self._server = group.engine.windows
         self._detector = detector
         self._windows: dict[tuple[torch.dtype, int], Window] = {}
 
@@ -68,21 +68,21 @@ class Windows(Codec):
 
     def open(self, topology: Topology, buckets: list[Bucket]) -> None:
         """Create the windows. All ranks must call this method together."""
-        context, self._topology = self._context, topology
-        while context.orphaned_windows:
-            close_window(context, context.orphaned_windows.pop())
+        self._topology, orphans = topology, self._server.orphans
+        while orphans:
+            self._server.free(orphans.pop())
         for bucket in buckets:
-            with Call(among=CREATING) as call:
+            with Call(self._group, scope=WINDOWS) as call:
                 description = f"{self.describe()} for {bucket.text}"
-                read = _reader(context, bucket)
+                read = _reader(call.engine, bucket)
                 window = open_window(call, description, topology, bucket.dtype, read, True)
             self._windows[bucket.dtype, bucket.nbytes] = window
         # The garbage collector may run inside the engine, so it only lists the windows to close.
-        weakref.finalize(self, context.orphaned_windows.extend, self._windows.values())
+        weakref.finalize(self, orphans.extend, self._windows.values())
 
     def close(self) -> None:
         while self._windows:
-            close_window(self._context, self._windows.popitem()[1])
+            self._server.free(self._windows.popitem()[1])
 
     def _window(self, bucket: Bucket) -> Window:
         if (window := self._windows.get((bucket.dtype, bucket.nbytes))) is None:
@@ -100,42 +100,36 @@ class PutGetWindows(Windows):
     """
 
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
-        context, window, snapshot = self._context, self._window(bucket), bucket.snapshot()
+        group, window, snapshot = self._group, self._window(bucket), bucket.snapshot()
         _, src_weights, dst_weights = round.matrix.weights
-        named = Named(context, "of the optimizer", window, bucket.tensors[0])
+        checker = NeighborWeights(group, window, "of the optimizer")
         if not self.gets:
-            verb, payload, weights = PUT, snapshot, named.weights("dst_weights", dst_weights, True)
+            verb, payload, weights = PUT, snapshot, checker.of_destinations(dst_weights)
         else:
-            verb, payload, weights = GET, NOTHING, named.weights("src_weights", src_weights, False)
-        with context.engine.lock:
+            verb, payload, weights = GET, NOTHING, checker.of_sources("src_weights", src_weights)
+        with self._server.paused():
             # Gets read the snapshot until the step ends, so that none sees half of an update.
             window.read = lambda: snapshot
             for slot in window.slots.values():
                 if not slot.version:  # Nothing has arrived from this neighbor yet.
                     slot.put(snapshot)
 
-        def request() -> Handle[bool]:
-            with context.engine.lock:
-                parts = [
-                    context.requests.start(window, verb, r, payload, w) for r, w in weights.items()
-                ]
-            context.progress.hand_over()
-            return AllOf(parts)
-
+        request = partial(self._server.request, window, verb, weights, payload)
         early = None if self.force_barrier else request()
 
-        def apply() -> None:
+        def finish() -> None:
             if early is None:
-                barrier()  # Now all ranks have their snapshots, and have used the previous ones.
+                barrier(group)  # Now all ranks have new snapshots, and have used the old ones.
             (early or request()).wait()
             if early is None:
-                barrier()
-            own, sources = self._topology.mean_weights(context.rank)
-            with context.engine.lock:
+                barrier(group)
+            own, by_rank = self._topology.mean_weights(group.rank)
+            sources = {group.ranks[rank]: weight for rank, weight in by_rank.items()}
+            with self._server.paused():
                 terms = [(snapshot.view, own - 1), *window.terms(sources).values()]
                 bucket.add([view for view, _ in terms], tuple(weight for _, weight in terms))
 
-        return _WindowMix(apply, lambda: setattr(window, "read", _reader(context, bucket)))
+        return _WindowMix(finish, lambda: setattr(window, "read", _reader(group.engine, bucket)))
 
 
 class PushSumWindows(Windows):
@@ -149,9 +143,9 @@ class PushSumWindows(Windows):
     or finished rank does not collect all the weight, and no rank ever waits.
     """
 
-    def __init__(self, context: Context, detector: ReplacementDetector) -> None:
-        super().__init__(context, detector)
-        self._sent: list[Handle[None]] = []
+    def __init__(self, group: Group, detector: ReplacementDetector) -> None:
+        super().__init__(group, detector)
+        self._sent: list[Handle[bool]] = []
 
     @property
     def weights(self) -> list[float]:
@@ -165,19 +159,19 @@ class PushSumWindows(Windows):
 
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         if self.force_barrier:
-            self._context.requests.wait_for_own()
-            barrier()
+            self._server.flush()
+            barrier(self._group)
         window, before = self._window(bucket), bucket.snapshot()
 
-        def apply() -> None:
-            self._context.progress.look_in()
+        def finish() -> None:
+            self._group.engine.progress.poll_once()
             done = [handle for handle in self._sent if handle.poll()]
             self._sent = [handle for handle in self._sent if handle not in done]
             self.receive(bucket, before, consume=True)
             self._send(window, bucket)
             AllOf(done).wait()  # This only raises the errors of earlier sends.
 
-        return _WindowMix(apply)
+        return _WindowMix(finish)
 
     def update_locally(self, buckets: list[Bucket], update: Closure) -> Any:
         """Run an update between rounds. It must move U, and so it moves X by 1/w times as much."""
@@ -199,7 +193,7 @@ class PushSumWindows(Windows):
         # A parameter that the script has replaced must not be mixed with its older values.
         replaced = compress(bucket.tensors, self._detector.which_replaced(bucket.tensors, consume))
         kept = [(each.detach(), each.detach().clone()) for each in replaced]
-        with self._context.engine.lock:
+        with self._server.paused():
             slots = window.terms(dict.fromkeys(window.slots, 1.0))
             weight = window.p + sum(slot.p for slot in window.slots.values())
             terms = [((before or now).view, window.p - 1), (now.view, 1 - weight), *slots.values()]
@@ -209,36 +203,33 @@ class PushSumWindows(Windows):
                 for slot in window.slots.values():
                     slot.put(None)
                     slot.p = 0.0
-                self._context.requests.tell_of_reading(window, list(slots))
+                self._server.report_read(window, list(slots))
         for parameter, values in kept:
             parameter.copy_(values)
         return weight
 
     def _send(self, window: Window, bucket: Bucket) -> None:
         """Send a fraction of U and w to each out-neighbor that has read the last message."""
-        context = self._context
         ready = [peer for peer in window.destinations if peer not in window.unread]
         if ready and window.p > _LEAST_WEIGHT:
             spare = (window.p - _LEAST_WEIGHT) / len(ready)
             weight, payload = min(window.p / (len(ready) + 1), spare), bucket.snapshot()
-            with context.engine.lock:
+            with self._server.paused():
                 window.unread.update(ready)
                 window.p -= weight * len(ready)
-                start = context.requests.start
-                self._sent += [
-                    start(window, ACCUMULATE, peer, payload, weight, 1.0) for peer in ready
-                ]
-        context.progress.hand_over()
+                weights = dict.fromkeys(ready, weight)
+                self._sent.append(self._server.request(window, ACCUMULATE, weights, payload, 1.0))
+        self._group.engine.progress.continue_in_background()
 
 
-def _reader(context: Context, bucket: Bucket) -> Callable[[], Buffer]:
+def _reader(engine: Engine, bucket: Bucket) -> Callable[[], Buffer]:
     """Return a function by which the progress thread reads the current parameters for a get.
 
     The function works on aliases of the tensors, which keep their memory whatever the script does.
     """
 
     def read() -> Buffer:
-        now = Bucket(context.engine, [tensor.detach() for tensor in bucket.tensors])
+        now = Bucket(engine, [tensor.detach() for tensor in bucket.tensors])
         if (now.dtype, now.nbytes) != (bucket.dtype, bucket.nbytes):
             raise RuntimeError("the parameters have changed their size or type")
         return now.snapshot()
@@ -254,7 +245,7 @@ class WindowSynchronizer(Synchronizer):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.windows = self.gossip.codec = self._windows_type(self.context, self._detector)
+        self.windows = self.gossip.codec = self._windows_type(self.group, self._detector)
 
     def open_windows(self, topology: Topology) -> None:
         """Create the windows, which start from the current parameters. All ranks must call this."""
@@ -267,7 +258,7 @@ class WindowSynchronizer(Synchronizer):
 
     def join(self) -> Iterator[None]:
         yield
-        barrier()  # No rank needs another rank's steps, so there is nothing to follow.
+        barrier(self.group)  # No rank needs the steps of another, so there are none to follow.
 
     def _run_rule(
         self, is_due: bool, update: Closure | None, errors: list[Exception], has_closure: bool
@@ -319,10 +310,10 @@ class PushSumSynchronizer(WindowSynchronizer):
         """
         buckets = self._buckets()
         self._detector.check()
-        self.context.requests.wait_for_own()
-        barrier()
+        self.group.engine.windows.flush()
+        barrier(self.group)
         settled = [(each.tensors, self.windows.receive(each, None, consume)) for each in buckets]
-        barrier()
+        barrier(self.group)
         return settled
 
     def _update_locally(self, update: Closure) -> Any:

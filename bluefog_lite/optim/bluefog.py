@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from bluefog_lite.group.weights import Weights
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer, WindowSynchronizer
 from bluefog_lite.optim.codecs import Identity
 from bluefog_lite.optim.gossip import Clock, MixingMatrix
@@ -27,7 +28,7 @@ from bluefog_lite.optim.rules.basic import (
 )
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
-from bluefog_lite.runtime.neighbors import machine_topology
+from bluefog_lite.runtime.state import current
 from bluefog_lite.topology.families import whole_number
 
 _OLDER_NAMES = {
@@ -152,7 +153,8 @@ class BluefogOptimizer(Wrapper):
         self._clock = _PassClock(whole_number("num_steps_per_communication", passes, 1))
         # The synchronizer must not keep this wrapper alive.
         choose_matrix = partial(type(self)._choose_matrix, weakref.proxy(self))
-        super().__init__(optimizer, model, rule, self._clock, choose_matrix, Identity(), kind)
+        parts = rule, self._clock, choose_matrix, Identity(), kind
+        super().__init__(optimizer, model, current().world, *parts)
 
     def __getattr__(self, name: str) -> Any:
         return (
@@ -209,13 +211,13 @@ class BluefogOptimizer(Wrapper):
 
     def _choose_matrix(self, round: int) -> MixingMatrix | None:
         """Return the mixing matrix that the script's attributes describe."""
-        kind, context = self.communication_type, self._synchronizer.context
+        kind, group = self.communication_type, self._synchronizer.group
         if kind is CommunicationType.neighbor_allreduce:
-            weights = (self.self_weight, self.src_weights, self.dst_weights)
-            return MixingMatrix(context.topology, False, weights)
+            weights = Weights(self.self_weight, self.src_weights, self.dst_weights)
+            return MixingMatrix(group.topology, False, weights)
         if kind is CommunicationType.hierarchical_neighbor_allreduce:
-            weights = (self.self_weight, self.src_machine_weights, self.dst_machine_weights)
-            return MixingMatrix(machine_topology(context), True, weights)
+            weights = Weights(self.self_weight, self.src_machine_weights, self.dst_machine_weights)
+            return MixingMatrix(group.machine_topology, True, weights)
         return MixingMatrix(None) if kind is CommunicationType.allreduce else None
 
 
@@ -236,7 +238,7 @@ class WindowOptimizer(BluefogOptimizer):
     ) -> None:
         kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else WindowSynchronizer
         super().__init__(optimizer, model, rule, CommunicationType.neighbor_allreduce, passes, kind)
-        self._synchronizer.open_windows(self._synchronizer.context.topology)
+        self._synchronizer.open_windows(self._synchronizer.group.topology)
         self._synchronizer.windows.gets = gets
 
     @property
@@ -259,8 +261,8 @@ class WindowOptimizer(BluefogOptimizer):
     def _choose_matrix(self, round: int) -> MixingMatrix | None:
         if self.communication_type is CommunicationType.empty:
             return None
-        weights = (None, self.src_weights, self.dst_weights)
-        return MixingMatrix(self._synchronizer.context.topology, False, weights)
+        weights = Weights(None, self.src_weights, self.dst_weights)
+        return MixingMatrix(self._synchronizer.group.topology, False, weights)
 
 
 def DistributedAdaptWithCombineOptimizer(

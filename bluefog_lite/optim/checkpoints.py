@@ -23,16 +23,18 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from bluefog_lite.api.parameters import WRAPPER_KEY
+from bluefog_lite.api.reductions import allreduce
+from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
-from bluefog_lite.ops.allreduce import allreduce
-from bluefog_lite.ops.host_gather import allgather_bytes
-from bluefog_lite.ops.parameters import WRAPPER_KEY
+from bluefog_lite.group.barrier import agree
+from bluefog_lite.group.group import Call, Group
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime import generators
-from bluefog_lite.runtime.barrier import meet
-from bluefog_lite.runtime.context import Call, Context, current
+from bluefog_lite.runtime.state import current
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
@@ -55,10 +57,10 @@ def save_checkpoint(
 ) -> None:
     """Save every rank's training state.
 
-    All ranks must call this function. Each rank saves its own model, optimizer and extras, and the
-    states of its torch, NumPy and `random` generators. The new checkpoint replaces the previous one
-    in the folder only when it is complete, so a save that is killed leaves the previous checkpoint
-    whole.
+    All ranks of the job must call this function, whatever groups they train in. Each rank saves its
+    own model, optimizer and extras, and the states of its torch, NumPy and `random` generators. The
+    new checkpoint replaces the previous one in the folder only when it is complete, so a save that
+    is killed leaves the previous checkpoint whole.
 
     Args:
         directory: The checkpoint's folder, which is created if necessary.
@@ -84,27 +86,27 @@ def save_checkpoint(
         >>> bf.simulate(main, 2)
         [{'epoch': 3, 'shard': 0}, {'epoch': 3, 'shard': 1}]
     """
-    with Call() as call:
-        context, folder = call.context, Path(directory)
-        subfolder = "ranks-" + meet(call, "save_checkpoint", secrets.token_bytes(8)).hex()
+    with Call(world := current().world) as call:
+        folder = Path(directory)
+        subfolder = "ranks-" + agree(call, "save_checkpoint", secrets.token_bytes(8)).hex()
     if isinstance(optimizer, Wrapper):
         optimizer._synchronizer.before_checkpoint(is_loading=False)
     older: set[Path] = set()
 
     def write_own_file() -> None:
-        _write_state(folder / subfolder / f"rank{context.rank}.pt", model, optimizer, extra)
+        _write_state(folder / subfolder / f"rank{world.rank}.pt", model, optimizer, extra)
         # List them now, or a rank that freezes and wakes up later could delete newer checkpoints.
         older.update(each for each in folder.iterdir() if _SUBFOLDER.fullmatch(each.name))
 
-    error = _run_on_all_ranks(write_own_file, folder) or _commit(context, folder, subfolder)
+    error = _run_on_all_ranks(write_own_file, folder) or _commit(world, folder, subfolder)
     outdated = {folder / subfolder} if error else older - {folder / subfolder}
     if error and _is_committed(folder, subfolder):  # The manifest points to the new files.
         outdated = set()
-    with Call() as call:
-        if call.members.near[0] == context.rank:  # Each machine may have its own disk.
+    with Call(world) as call:
+        if call.view.local[0] == world.rank:  # Each machine may have its own disk.
             for old in outdated:
                 shutil.rmtree(old, ignore_errors=True)
-        meet(call, "save_checkpoint, tidied")
+        agree(call, "save_checkpoint, tidied")
     if error:
         raise error
 
@@ -130,20 +132,20 @@ def _write_state(
         raise TypeError(f"the model or the optimizer cannot be saved: {_ONLY_DATA}") from error
 
 
-def _commit(context: Context, folder: Path, subfolder: str) -> Exception | None:
+def _commit(world: Group, folder: Path, subfolder: str) -> Exception | None:
     """Have the first live rank replace the manifest. Return the error if it cannot."""
-    lost = sorted(set(range(context.size)).difference(context.members.ranks))
-    manifest = {"format": FORMAT_VERSION, "ranks": context.size, "lost": lost, "folder": subfolder}
+    lost = sorted(set(range(world.size)).difference(world.view.ranks))
+    manifest = {"format": FORMAT_VERSION, "ranks": world.size, "lost": lost, "folder": subfolder}
     text, writer, error = json.dumps(manifest).encode(), None, None
 
     def write_manifest() -> None:
-        if context.rank == writer:
+        if world.rank == writer:
             # A draft that is left behind in the subfolder is removed together with it.
             draft = folder / subfolder / f"manifest{writer}.draft"
             _write(folder / _MANIFEST, lambda stream: stream.write(text), draft)
 
-    while writer not in context.members.ranks:
-        writer = context.members.ranks[0]
+    while writer not in world.view.ranks:
+        writer = world.view.ranks[0]
         error = _run_on_all_ranks(write_manifest, folder)
     return error
 
@@ -158,7 +160,7 @@ def _is_committed(folder: Path, subfolder: str) -> bool:
 
 def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | None:
     """Run one stage of a save. If it fails on any rank, return an error to raise on every rank."""
-    error, report = None, None
+    world, error, report = current().world, None, None
     try:
         action()
     except Exception as raised:
@@ -167,12 +169,12 @@ def _run_on_all_ranks(action: Callable[[], None], folder: Path) -> Exception | N
         cause = raised.__context__ if isinstance(raised, RuntimeError) else raised
         number = cause.errno if isinstance(cause, OSError) else None
         text = f"{type(raised).__name__}: {raised}" if number is None else os.strerror(number)
-        where = f"rank {current().rank} on {socket.gethostname()}"
+        where = f"rank {world.rank} on {socket.gethostname()}"
         report = [number, f"{where} ({text})"]
     except BaseException:
-        with Call(among=_NAME):  # This tells the peers, without waiting for them.
+        with Call(world, scope=_NAME):  # This tells the peers, without waiting for them.
             raise
-    reports = map(json.loads, allgather_bytes(json.dumps(report).encode(), _NAME))
+    reports = map(json.loads, allgather_bytes(world, json.dumps(report).encode(), _NAME))
     failures = [each for each in reports if each is not None]
     if not failures:
         return None
@@ -195,6 +197,7 @@ def load_checkpoint(
     On another number of ranks, all ranks start from the mean of the saved models and optimizer
     states, with rank 0's extras, and a warning says so. The update rule's state then starts anew,
     and the random generators are left unchanged. This case needs a folder that all hosts share.
+    It is refused for an optimizer with a ``group``, since other groups may train other models.
 
     Args:
         directory: The folder that was given to `save_checkpoint`.
@@ -220,22 +223,30 @@ def load_checkpoint(
         >>> bf.simulate(main, 2)
         [(0.0, 3), (1.0, 3)]
     """
-    with Call() as call:
-        context, folder, modules = call.context, Path(directory), modules_of(model)
+    with Call(world := current().world) as call:
+        folder, modules = Path(directory), modules_of(model)
         file = folder / _MANIFEST
-        may_be_first = context.rank == 0 or context.membership is not None
+        may_be_first = world.rank == 0 or world.membership is not None
         text = file.read_bytes() if may_be_first and file.is_file() else b""
-        text = meet(call, "load_checkpoint", text[:_LONGEST_MANIFEST].ljust(_LONGEST_MANIFEST))
+        text = agree(call, "load_checkpoint", text[:_LONGEST_MANIFEST].ljust(_LONGEST_MANIFEST))
     manifest = _parse_manifest(text.strip(), folder)
     saved = sorted(set(range(manifest["ranks"])).difference(manifest["lost"]))
     files = [folder / manifest["folder"] / f"rank{rank}.pt" for rank in saved]
-    with Call() as call:
-        live = context.members.ranks
-        is_same_size = len(files) == len(live)
-        state = _read(files[live.index(context.rank)]) if is_same_size else _mean_state(files)
+    with Call(world) as call:
+        live = world.view.ranks
+        is_same_size, index = len(files) == len(live), live.index(world.rank)
+        if isinstance(optimizer, Wrapper) and optimizer._synchronizer.group is not world:
+            # Other groups may train other models, so a rank can use only its own file.
+            if manifest["ranks"] != world.size or world.rank not in saved:
+                raise ValueError(
+                    f"{folder} is from the ranks {shorten(str(saved))} of {manifest['ranks']}. An "
+                    "optimizer with group= needs the same number of ranks, and a file for each."
+                )
+            is_same_size, index = True, saved.index(world.rank)
+        state = _read(files[index]) if is_same_size else _mean_state(files)
         if len(state["models"]) != len(modules):
             raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
-        meet(call, "load_checkpoint, read")
+        agree(call, "load_checkpoint, read")
     if isinstance(optimizer, Wrapper):
         optimizer._synchronizer.before_checkpoint(is_loading=True)
     for module, values in zip(modules, state["models"], strict=True):
@@ -247,7 +258,7 @@ def load_checkpoint(
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
     if is_same_size:
         generators.set_state(state["random"])
-    elif context.rank == live[0]:
+    elif world.rank == live[0]:
         message = f"{folder} is from {len(files)} ranks, not {len(live)}: all start from their mean"
         warnings.warn(message, stacklevel=3)
     extra: dict[str, Any] = copy.deepcopy(state["extra"])

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-from bluefog_lite.engine.fusion import type_name
+from bluefog_lite.backends.buckets import Bucket, BucketMix
+from bluefog_lite.backends.layout import type_name
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.ops.snapshots import Bucket
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
-from bluefog_lite.optim.gossip import BucketMix, Codec, GossipRound, Span, device_of
+from bluefog_lite.optim.gossip import Codec, GossipRound, Span, device_of
 
 _CPU_CHUNK = 1 << 16  # The temporaries for this many values stay in the cache.
 _NUMBER = r"\d*\.?\d+(?:e-\d+)?"

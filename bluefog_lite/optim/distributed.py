@@ -9,8 +9,16 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.ops.parameters import broadcast_parameters, from_a_live_rank
-from bluefog_lite.optim.agreement import checksum, describe, gather_rows, require_alike
+from bluefog_lite.api.parameters import broadcast_parameters
+from bluefog_lite.group.group import Group
+from bluefog_lite.group.topology import Topology, TopologyLike
+from bluefog_lite.optim.agreement import (
+    checksum,
+    describe,
+    from_a_live_rank,
+    gather_rows,
+    require_alike,
+)
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.codecs import choose_codec
 from bluefog_lite.optim.compressors import Compressor
@@ -29,8 +37,7 @@ from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking,
 from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
-from bluefog_lite.runtime.context import current
-from bluefog_lite.runtime.topologies import Topology, TopologyLike
+from bluefog_lite.runtime.state import resolve
 from bluefog_lite.topology import Schedule, weighted
 from bluefog_lite.topology.analysis import is_doubly_stochastic, is_symmetric
 from bluefog_lite.topology.families import whole_number
@@ -88,6 +95,9 @@ class DistributedOptimizer(Wrapper):
             gradient. With the topology "full", this is SlowMo or DiLoCo.
         compression: How to compress what is sent. It is a `Compressor`, or one of "bf16", "fp16",
             "int8", "sign" and "topk:0.01", where the number is the fraction to send.
+        group: The ranks that train together, from `new_group`. Only they make this optimizer, and
+            "all ranks" above means them. The default topology is that of the group. Pass the same
+            group to `averaged`.
 
     Raises:
         ValueError: If the algorithm does not support the options, the topology or the inner
@@ -124,7 +134,9 @@ class DistributedOptimizer(Wrapper):
         broadcast: bool = True,
         outer_optimizer: MakeOptimizer | None = None,
         compression: str | Compressor | None = None,
+        group: Group | None = None,
     ) -> None:
+        group = resolve(group)
         period = global_average_every
         period = None if period is None else whole_number("global_average_every", period, 1)
         local_steps = whole_number("local_steps", local_steps, 1)
@@ -139,9 +151,10 @@ class DistributedOptimizer(Wrapper):
         options = [name for name in is_used if is_used[name]]
         rule, title = _choose_rule(algorithm, outer_optimizer, codec, options)
         rule.check(optimizer)
-        chooser = _MatrixChooser(rule, title, optimizer, topology, hierarchical, period)
+        chooser = _MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
         kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else Synchronizer
-        super().__init__(optimizer, model, rule, Clock(local_steps), chooser.matrix, codec, kind)
+        clock = Clock(local_steps)
+        super().__init__(optimizer, model, group, rule, clock, chooser.matrix, codec, kind)
         synchronizer = self._synchronizer
         synchronizer.gossip.can_pull = codec.is_exact and not (hierarchical or period)
         if compression is not None and any(x.is_complex() for x in synchronizer.parameters()):
@@ -158,22 +171,22 @@ class DistributedOptimizer(Wrapper):
         self._compare_with_peers(settings, broadcast)
         if isinstance(synchronizer, PushSumSynchronizer):  # It does not use the graph's weights.
             synchronizer.open_windows(in_force)
-        elif synchronizer.context.rank == 0 and topology is not None:
+        elif group.rank == 0 and topology is not None:
             in_force.warn_of_flaws(stacklevel=3)
         if isinstance(rule, Outer) and topology is not None and in_force.is_full:
-            rule.compare_ranks = partial(_compare_anchors, f"the anchors of {synchronizer.name}")
+            name = f"the anchors of {synchronizer.name}"
+            rule.compare_ranks = partial(_compare_anchors, group, name)
 
     def _compare_with_peers(self, settings: list[str], broadcast: bool) -> None:
         """Check that all ranks have the same settings and model, and broadcast it if asked to."""
-        context, parameters = self._synchronizer.context, self._synchronizer.parameters()
-        tensors = shared_tensors(self._inner.modules, context, extra=parameters)
+        group, parameters = self._synchronizer.group, self._synchronizer.parameters()
+        tensors = shared_tensors(self._inner.modules, extra=parameters)
         trained = set(map(id, parameters))
         facts = [describe(key, x) + ", trained" * (id(x) in trained) for key, x in tensors.items()]
-        require_alike("DistributedOptimizer", context, settings + facts)
+        require_alike("DistributedOptimizer", group, settings + facts)
         if broadcast:
-            from_a_live_rank(
-                lambda: context.members.ranks[0], partial(broadcast_parameters, tensors)
-            )
+            take = partial(broadcast_parameters, tensors, group=group)
+            from_a_live_rank(group, lambda: group.view.ranks[0], take)
 
 
 class _MatrixChooser:
@@ -181,6 +194,7 @@ class _MatrixChooser:
 
     def __init__(
         self,
+        group: Group,
         rule: UpdateRule,
         title: str,
         optimizer: torch.optim.Optimizer,
@@ -188,14 +202,12 @@ class _MatrixChooser:
         hierarchical: bool,
         global_period: int | None,
     ) -> None:
-        self._context = context = current()
+        self._group = group
         self._rule, self._title, self._optimizer = rule, title, optimizer
         self._is_hierarchical, self._global_period = hierarchical, global_period
         self._is_given = topology is not None
-        machines = len(context.machines.members)
-        self._nodes = (machines, "machines") if hierarchical else (context.size, "ranks")
         own = rule.default_topology if topology is None else topology
-        self._own = Topology(own, False, *self._nodes)
+        self._own = group.make_topology(own, False, hierarchical)
         self._last: tuple[Topology, Topology] | None = None  # As given, and as adapted.
 
     def matrix(self, round: int) -> MixingMatrix:
@@ -212,14 +224,16 @@ class _MatrixChooser:
         """Return the topology to use now, adapted to the rule. It follows `set_topology`."""
         if self._last is not None and self._rule.needs == "fixed and symmetric":
             return self._last[1]  # The rule's state is valid only for that W.
-        given = self._context.machine_topology if self._is_hierarchical else self._context.topology
-        if self._is_given or given is None or not given.is_chosen:
+        group, is_hierarchical = self._group, self._is_hierarchical
+        given = group.machine_topology if is_hierarchical else group.topology
+        if self._is_given or not given.is_chosen:
             given = self._own
         if self._last is None or self._last[0] is not given:
             schedule = _adapted(given.schedule, self._rule, self._title)
             self._rule.check_topology(schedule, self._optimizer)
             is_same = schedule is given.schedule
-            self._last = given, given if is_same else Topology(schedule, True, *self._nodes)
+            adapted = given if is_same else group.make_topology(schedule, True, is_hierarchical)
+            self._last = given, adapted
         return self._last[1]
 
 
@@ -284,9 +298,9 @@ def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
 
 
 def _compare_anchors(
-    name: str, anchors: list[torch.Tensor], replaced: list[bool]
+    group: Group, name: str, anchors: list[torch.Tensor], replaced: list[bool]
 ) -> tuple[bool, list[bool]]:
     """Return whether all ranks have the same anchors, and which ones any rank has replaced."""
-    rows = gather_rows([checksum(anchors), *replaced], name).values()
+    rows = gather_rows(group, [checksum(anchors), *replaced], name).values()
     checksums, *flags = zip(*rows, strict=True)
     return len(set(checksums)) == 1, list(map(any, flags))

@@ -13,7 +13,7 @@ The tensors of one dtype form a bucket, which travels as one message.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, compress, pairwise
@@ -21,28 +21,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bluefog_lite.engine.reentry import guarded
-from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
-from bluefog_lite.ops.gpu.calls import call_for, cuda_device_of
-from bluefog_lite.ops.hierarchical import start_hierarchical
-from bluefog_lite.ops.neighbor_allgather import start_swap
-from bluefog_lite.ops.snapshots import (
+from bluefog_lite.api.calls import begin
+from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
+from bluefog_lite.backends.buckets import (
     Bucket,
+    BucketMix,
     Buckets,
-    Correction,
-    Finished,
-    start_correction,
-    start_correction_by,
+    PendingResult,
+    cuda_device_of,
+    start_mix_with,
 )
-from bluefog_lite.ops.weights import mixing_for
+from bluefog_lite.backends.operand import Operand
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.group.group import Call, Group
+from bluefog_lite.group.topology import Topology
+from bluefog_lite.group.weights import NO_WEIGHTS, Weights, machine_mixing
 from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
-from bluefog_lite.runtime.context import Call, Context
-from bluefog_lite.runtime.topologies import Topology
 
-BucketMix = Correction  # This is the pending mix of one bucket.
 Span = tuple[int, int]  # These are the start and the stop of a range in a flattened bucket.
-
-_MACHINE_WEIGHTS = ("self_weight", "src_machine_weights", "dst_machine_weights")
+Neighbors = tuple[dict[int, float], list[int]]  # The weight of each source, and the destinations.
 
 
 class Clock:
@@ -92,7 +90,7 @@ class MixingMatrix(NamedTuple):
 
     topology: Topology | None
     hierarchical: bool = False
-    weights: tuple[Any, Any, Any] = (None, None, None)
+    weights: Weights = NO_WEIGHTS
     is_identical: bool = False
 
 
@@ -107,34 +105,36 @@ class GossipRound:
             rank is lost.
         replaced: The parts of the bucket that the script has replaced, as by loading other weights.
             It is empty unless the codec sets `Codec.has_state`.
-        neighbors: If given, the sources' weights and the destinations, in place of the matrix's.
+        neighbors: If given, the neighbors to use in place of the matrix's, as job ranks.
     """
 
-    context: Context
+    group: Group
     name: str
     number: int
     matrix: MixingMatrix
     state: dict[str, Any]
     replaced: list[Span]
-    neighbors: tuple[dict[int, float], list[int]] | None = None
+    neighbors: Neighbors | None = None
 
     def average(self, bucket: Bucket) -> BucketMix:
         """Start X += (W − I)S, with the snapshot S sent as it is."""
-        (topology, hierarchical, weights, is_identical), name = self.matrix, self.name
-        if is_identical:
-            handle = allreduce_nonblocking(bucket.tensors, name=name)
-            return Finished(handle, lambda means: torch._foreach_copy_(bucket.tensors, means))
+        topology, hierarchical, weights, is_identical = self.matrix
         if topology is None:
-            return start_correction_by(bucket, lambda flat: allreduce_nonblocking(flat, name=name))
-        if hierarchical:
-            options: Any = dict(zip(_MACHINE_WEIGHTS, weights, strict=True), round=self.number)
-            return start_correction_by(
-                bucket, lambda flat: start_hierarchical(flat, name, options, False, topology)
-            )
-        with call_for(bucket.tensors, name, blocking=False) as call:
-            topology = topology.over(call.members.ranks)
-            mixing = mixing_for(topology, self.context.rank, self.number, *weights)
-            return start_correction(call, bucket, mixing)
+            start_mean = partial(allreduce_nonblocking, name=self.name, group=self.group)
+            if not is_identical:
+                return start_mix_with(bucket, start_mean)
+            overwrite = partial(torch._foreach_copy_, bucket.tensors)
+            return PendingResult(start_mean(bucket.tensors), overwrite)
+        backend, call = begin(self.group, bucket.tensors, self.name, blocking=False)
+
+        def between_machines(flat: torch.Tensor) -> Handle[Any]:
+            mixing_in = partial(machine_mixing, topology, self.number, weights)
+            return backend.hierarchical_average(call, Operand(call.engine, flat), mixing_in)
+
+        with call:
+            if hierarchical:
+                return start_mix_with(bucket, between_machines)
+            return backend.start_mix(call, bucket, call.mixing(self.number, weights, topology))
 
     def exchange(self, message: Any, apply: Callable[[Any, list[float]], None]) -> BucketMix:
         """Start sending a message to the neighbors, and receiving their messages.
@@ -145,11 +145,15 @@ class GossipRound:
                 neighbors' messages, concatenated along the first dimension, and their weights
                 W[i, j]. A neighbor that is lost seems to have sent this rank's own message.
         """
-        sources, destinations = self.neighbors or self.neighbors_of(
-            self.context.rank, Call(self.name).members.ranks
-        )
-        handle = start_swap(message, sources, destinations, self.name)
-        return Finished(handle, lambda received: apply(received, list(sources.values())))
+        group = self.group
+        backend, call = begin(group, message, self.name, blocking=False)
+        with call:
+            weights, targets = self.neighbors or self.neighbors_of(
+                group.rank, call.view.ranks, group.ranks
+            )
+            operand = Operand(call.engine, message)
+            handle = backend.neighbor_allgather(call, operand, list(weights), targets, True, True)
+        return PendingResult(handle, lambda received: apply(received, list(weights.values())))
 
     def pull(self, bucket: Bucket) -> BucketMix:
         """Start replacing X with (W − I)X. It is computed from differences, which round less."""
@@ -162,12 +166,15 @@ class GossipRound:
 
         return self.exchange(own[None], apply)
 
-    def neighbors_of(self, node: int, live: Sequence[int]) -> tuple[dict[int, float], list[int]]:
-        """Return the weights of a node's sources, and its destinations, among the live nodes."""
+    def neighbors_of(
+        self, node: int, live: Sequence[int], job_rank_of: Sequence[int] | Mapping[int, int]
+    ) -> Neighbors:
+        """Return a node's neighbors among the live nodes. `job_rank_of` stands in for each node."""
         assert self.matrix.topology is not None
         schedule = self.matrix.topology.over(live).schedule
         round = schedule[self.number % len(schedule)]
-        return round.weights(node)[1], list(round.destinations(node))
+        weights = {job_rank_of[source]: w for source, w in round.weights(node)[1].items()}
+        return weights, [job_rank_of[each] for each in round.destinations(node)]
 
 
 class Codec(ABC):
@@ -212,7 +219,9 @@ class _CompressedHierarchy:
     def __init__(self, codec: Codec, round: GossipRound, snapshot: torch.Tensor) -> None:
         self._codec = codec
         self._round = replace(round, name=f"{round.name}, between machines")
-        self._mean = allreduce_nonblocking(snapshot, is_hierarchical_local=True, name=round.name)
+        self._mean = allreduce_nonblocking(
+            snapshot, is_hierarchical_local=True, name=round.name, group=round.group
+        )
 
     def wait(self) -> torch.Tensor:
         """Return the mixed snapshot."""
@@ -220,33 +229,37 @@ class _CompressedHierarchy:
         (start, stop), round = self._own_slice(len(mean))
         part, changes = mean[start:stop].clone(), torch.zeros_like(mean)
         if start < stop:
-            mix = self._codec.start(Bucket(round.context.engine, [part]), round)
+            mix = self._codec.start(Bucket(round.group.engine, [part]), round)
         else:  # Every rank must make every call, even a rank that has no slice.
             mix = replace(round, neighbors=({}, [])).exchange(part, lambda *_: None)
-        mix.apply()
+        mix.finish()
         mix.wait()
         # Only the changes are summed, so the slice of a rank that is lost merely stays unmixed.
         torch.sub(part, mean[start:stop], out=changes[start:stop])
-        return mean.add_(allreduce(changes, False, is_hierarchical_local=True, name=round.name))
+        total = allreduce(
+            changes, False, is_hierarchical_local=True, name=round.name, group=round.group
+        )
+        return mean.add_(total)
 
     def _own_slice(self, length: int) -> tuple[Span, GossipRound]:
         """Return this rank's slice of the mean, and the round in which to mix that slice."""
-        round, context = self._round, self._round.context
-        members = Call(round.name).members
-        slices, index = min(map(len, members.machines)), members.near.index(context.rank)
+        round = self._round
+        view = Call(round.group, round.name).view  # This only looks up the view of the next call.
+        slices, index = min(map(len, view.machines)), view.local.index(round.group.engine.rank)
         if index >= slices:
             return (0, 0), round
         start, stop = length * index // slices, length * (index + 1) // slices
-        ranks = dict(zip(members.machine_numbers, members.machines, strict=True))
-        machine = context.machines.of_rank[context.rank]
-        sources, destinations = round.neighbors_of(machine, members.machine_numbers)
-        scale = slices / len(members.near)  # A larger machine moves less, which keeps the mean.
-        weights = {ranks[source][index]: scale * weight for source, weight in sources.items()}
+        owners = {
+            m: ranks[index] for m, ranks in zip(view.machine_numbers, view.machines, strict=True)
+        }
+        sources, destinations = round.neighbors_of(view.machine, view.machine_numbers, owners)
+        scale = slices / len(view.local)  # A larger machine moves less, which keeps the mean.
+        weights = {source: scale * weight for source, weight in sources.items()}
         spans = [(max(low, start) - start, min(high, stop) - start) for low, high in round.replaced]
         return (start, stop), replace(
             round,
             replaced=[(low, high) for low, high in spans if low < high],
-            neighbors=(weights, [ranks[destination][index] for destination in destinations]),
+            neighbors=(weights, destinations),
         )
 
 
@@ -266,7 +279,7 @@ class PendingMix(list[BucketMix]):
             if self.is_stale:
                 part.discard()
             else:
-                part.apply()
+                part.finish()
 
     def wait(self) -> None:
         """After `finish`, wait until the neighbors need nothing more from this rank."""
@@ -291,7 +304,7 @@ class Gossip:
         has_begun_round: Whether `start` has been called since this flag was last cleared.
     """
 
-    context: Context
+    group: Group
     name: str
     clock: Clock
     choose_matrix: Callable[[int], MixingMatrix | None]
@@ -303,7 +316,7 @@ class Gossip:
     has_begun_round: bool = False
 
     def __post_init__(self) -> None:
-        self.buckets = Buckets(self.context.engine)
+        self.buckets = Buckets(self.group.engine)
 
     @guarded
     def start(self, fragment: Sequence[torch.Tensor], pull: bool = False) -> PendingMix:
@@ -329,7 +342,7 @@ class Gossip:
         return mix
 
     def _start_bucket(self, bucket: Bucket, matrix: MixingMatrix, pull: bool) -> BucketMix:
-        round = GossipRound(self.context, self.name, self.clock.rounds, matrix, self.state, [])
+        round = GossipRound(self.group, self.name, self.clock.rounds, matrix, self.state, [])
         if pull:
             return round.pull(bucket)
         if matrix.topology is None:
@@ -339,7 +352,7 @@ class Gossip:
             round.replaced = list(compress(spans, flags))
         if matrix.hierarchical and not self.codec.is_exact:
             start_average: Any = partial(_CompressedHierarchy, self.codec, round)
-            return start_correction_by(bucket, start_average)
+            return start_mix_with(bucket, start_average)
         return self.codec.start(bucket, round)
 
 

@@ -19,18 +19,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.api.parameters import (
+    broadcast_optimizer_state,
+    broadcast_parameters,
+)
+from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
 from bluefog_lite.compute.scattered import Scattered, has_nonfinite
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import BluefogError, MismatchError
-from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
-from bluefog_lite.ops.parameters import (
-    broadcast_optimizer_state,
-    broadcast_parameters,
-    from_a_live_rank,
-)
-from bluefog_lite.optim.agreement import checksum, gather_rows, mean_of
+from bluefog_lite.group.group import Group
+from bluefog_lite.optim.agreement import checksum, from_a_live_rank, gather_rows, mean_of
 from bluefog_lite.optim.hooks import after_backward, is_in_backward
 from bluefog_lite.optim.inner import Closure, Scaling, dense_gradients
 from bluefog_lite.optim.synchronizer import Synchronizer
@@ -87,7 +86,7 @@ class GradientSynchronizer(Synchronizer):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._averager = GradientAverager(self.name, self.context.engine.mixer)
+        self._averager = GradientAverager(self.group, self.name)
         self._is_backward_running: Callable[[], bool] = lambda: False
 
     def _prepare_gradients(
@@ -125,7 +124,7 @@ class GradientSynchronizer(Synchronizer):
             yield
             self._discard_failed_pass()
         # Ranks that ran out of batches have missed updates, so they copy the rank that made most.
-        rows = gather_rows([self._clock.steps])
+        rows = gather_rows(self.group, [self._clock.steps])
         if min(rows.values()) < max(rows.values()):
             self._take_from_the_best(rows, self._take_all_from)
         self._has_stepped = None
@@ -170,7 +169,7 @@ class GradientSynchronizer(Synchronizer):
         if not is_in_backward():
             self._discard_failed_pass()
         rates = self._rates_checksum if self._has_stepped else 0
-        mine = _Status(
+        own = _Status(
             on_time=not is_late,
             late=is_late,
             missed_update=self._has_missed_update,
@@ -183,7 +182,7 @@ class GradientSynchronizer(Synchronizer):
         while sums is None:
             if not self._averager.is_under_way:
                 self._begin_averaging()
-            sums = self._averager.finish(mine)
+            sums = self._averager.finish(own)
         self._has_mean_gradients, self._has_stepped = True, False
         self._is_late = is_late
         self._react_to(_Status(*sums))
@@ -247,12 +246,14 @@ class GradientSynchronizer(Synchronizer):
         parameters = self.parameters()
         gradients = dense_gradients(parameters)
         priority = _Priority.SUSPECT if self._is_late else _Priority.HEALTHY
-        mine = [checksum(gradients), is_finite, has_scaler]
+        own = [checksum(gradients), is_finite, has_scaler]
         priority = _Priority.OUT_OF_BATCHES if has_run_out else priority
-        rows, active = self._compare_ranks(priority, mine)
+        rows, active = self._compare_ranks(priority, own)
         checksums, finite, have_scalers = zip(*active, strict=True)
         if all(finite) and len(set(checksums)) > 1:
-            self._take_from_the_best(rows, partial(broadcast_parameters, gradients))
+            self._take_from_the_best(
+                rows, partial(broadcast_parameters, gradients, group=self.group)
+            )
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     parameter.grad = gradient.to_sparse(1)
@@ -285,7 +286,7 @@ class GradientSynchronizer(Synchronizer):
 
     def _mean_of(self, event: Event, value: float) -> float:
         self._join.announce(self.number, event)
-        return mean_of(value, f"{self.name}, {event.name.lower()}")
+        return mean_of(self.group, value, f"{self.name}, {event.name.lower()}")
 
     def _keep_replicas_equal(self, has_failed: bool) -> None:
         """End a step, with a repair if due. `has_failed` means that this rank's update raised."""
@@ -310,14 +311,14 @@ class GradientSynchronizer(Synchronizer):
         self, priority: _Priority, values: list[int]
     ) -> tuple[dict[int, list[int]], list[list[int]]]:
         """Return each rank's priority and values, and the values of the ranks that have batches."""
-        rows = gather_rows([priority, *values], f"the replicas of {self.name}")
+        rows = gather_rows(self.group, [priority, *values], f"the replicas of {self.name}")
         active = [row[1:] for row in rows.values() if row[0] != _Priority.OUT_OF_BATCHES]
         return rows, active or [row[1:] for row in rows.values()]
 
     def _take_from_the_best(self, rows: dict[int, list[int]], take: Callable[[int], None]) -> None:
         """Call `take` with the first live rank whose row begins with the highest number."""
-        context = self.context
-        from_a_live_rank(lambda: max(context.members.ranks, key=lambda rank: rows[rank][0]), take)
+        group = self.group
+        from_a_live_rank(group, lambda: max(group.view.ranks, key=lambda rank: rows[rank][0]), take)
 
     def _take_all_from(self, root: int) -> None:
         """Copy the root's parameters and optimizer state, except for the groups that stay local."""
@@ -325,9 +326,9 @@ class GradientSynchronizer(Synchronizer):
         groups, state = list(map(dict, optimizer.param_groups)), optimizer.state
         local = {i: group for i, group in enumerate(groups) if not group.get("gossip", True)}
         kept = {p: state[p] for group in local.values() for p in group["params"] if p in state}
-        broadcast_parameters(self.parameters(), root)
-        wrapper = self.context.optimizers[self.number]  # Its state dict includes the counters.
-        broadcast_optimizer_state(wrapper, root)
+        broadcast_parameters(self.parameters(), root, group=self.group)
+        wrapper = self.runtime.optimizers[self.group, self.number]  # Its state has the counters.
+        broadcast_optimizer_state(wrapper, root, group=self.group)
         optimizer.state.update(kept)
         for index, group in local.items():
             optimizer.param_groups[index].update(group)
@@ -362,8 +363,9 @@ class GradientAverager:
         _stale: The ids of the parameters whose gradients grew after they were sent.
     """
 
-    def __init__(self, name: str, mixer: Mixer) -> None:
-        self._mixer = mixer
+    def __init__(self, group: Group, name: str) -> None:
+        self._group = group
+        self._mixer = group.engine.mixer
         self._name = f"{name}, gradients"
         self._report_name = f"{self._name} in use"
         threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
@@ -413,7 +415,7 @@ class GradientAverager:
         If another rank has called `discard`, the gradients stay as they are and the result is None.
         """
         buckets, handles, report = self._start_the_rest(status, is_discarded=False)
-        totals = allreduce(report, False, name=self._report_name).tolist()
+        totals = allreduce(report, False, name=self._report_name, group=self._group).tolist()
         discarded, active, nonfinite, *sums = totals
         if discarded:
             return None
@@ -435,7 +437,7 @@ class GradientAverager:
     def discard(self, status: Sequence[int]) -> None:
         """Make all ranks drop this average, without waiting, since they may be in another one."""
         report = self._start_the_rest(status, is_discarded=True)[-1]
-        allreduce_nonblocking(report, False, name=self._report_name)
+        allreduce_nonblocking(report, False, name=self._report_name, group=self._group)
 
     def take_nonfinite(self) -> list[torch.Tensor]:
         """Return `nonfinite` at the end of a step, and start the next one without it."""
@@ -456,7 +458,7 @@ class GradientAverager:
     def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:
         """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
         dense = dense_gradients(bucket)
-        handle = allreduce_nonblocking(dense, name=self._name)
+        handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
         runs = itertools.groupby(dense, key=lambda gradient: gradient.dtype)
         if not all(Scattered(list(run), self._mixer).is_finite() for _, run in runs):
             self._nonfinite_now += itertools.compress(bucket, map(has_nonfinite, dense))

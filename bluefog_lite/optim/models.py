@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from bluefog_lite.api.parameters import allreduce_parameters, in_buckets
+from bluefog_lite.api.reductions import allreduce
+from bluefog_lite.backends.operand import Operand
 from bluefog_lite.engine.reentry import guarded, guarded_block
-from bluefog_lite.ops.allreduce import allreduce
-from bluefog_lite.ops.operand import Operand
-from bluefog_lite.ops.parameters import allreduce_parameters, in_buckets
+from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import mean_of
-from bluefog_lite.runtime.context import Context, current
+from bluefog_lite.runtime.state import current, resolve
 
 Models = torch.nn.Module | Iterable[torch.nn.Module]
 
@@ -29,12 +30,12 @@ def modules_of(model: Models) -> list[torch.nn.Module]:
 
 
 def shared_tensors(
-    modules: list[torch.nn.Module], context: Context, extra: Iterable[torch.Tensor] = ()
+    modules: list[torch.nn.Module], extra: Iterable[torch.Tensor] = ()
 ) -> dict[str, torch.Tensor]:
     """Return the parameters and buffers by name, except for those that an optimizer keeps local."""
     seen = {
         id(parameter)
-        for optimizer in list(context.optimizers.values())
+        for optimizer in list(current().optimizers.values())
         for group in optimizer.param_groups
         if not group.get("gossip", True)
         for parameter in group["params"]
@@ -62,7 +63,7 @@ def _can_be_overwritten(tensor: torch.Tensor) -> bool:
 
 
 @guarded_block
-def averaged(model: Models) -> Iterator[None]:
+def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
     """Replace the model's values with their mean over all ranks inside a `with` block.
 
     All ranks must enter the block, but one rank alone may evaluate or export the model inside it.
@@ -78,6 +79,8 @@ def averaged(model: Models) -> Iterator[None]:
 
     Args:
         model: The module, or a list of modules, to average.
+        group: The group to average over, from `new_group`. Only its members make this call. The
+            default is all ranks, even if the model's optimizer has a group.
 
     Yields:
         Nothing. The model is changed in place.
@@ -91,34 +94,34 @@ def averaged(model: Models) -> Iterator[None]:
         >>> bf.simulate(main, 2)
         [(0.5, 0.0), (0.5, 1.0)]
     """
-    context = current()
+    runtime, group = current(), resolve(group)
     modules = modules_of(model)
-    tensors = shared_tensors(modules, context)
+    tensors = shared_tensors(modules)
     buffers = [(part, dict(part._buffers)) for module in modules for part in module.modules()]
     shared = {id(tensor): tensor for tensor in tensors.values()}
-    synchronizers = (optimizer._synchronizer for optimizer in list(context.optimizers.values()))
+    synchronizers = (optimizer._synchronizer for optimizer in list(runtime.optimizers.values()))
     push_sums = [each for each in synchronizers if any(id(x) in shared for x in each.in_flight())]
     changed = shared | {id(x): x for each in push_sums for x in each.in_flight()}
     own = [tensor.detach().clone() for tensor in changed.values()]
-    was_averaging, context.is_averaging = context.is_averaging, True
+    was_averaging, runtime.is_averaging = runtime.is_averaging, True
     try:
         for push_sum in push_sums:  # Under push-sum, each rank counts by its weight.
             for parameters, weight in push_sum.settle(consume=False):
-                mean = mean_of(weight)
+                mean = mean_of(group, weight)
                 for parameter in parameters:
                     if id(parameter) in shared:
                         parameter.detach().mul_(weight / mean)
-        allreduce_parameters(tensors)
+        allreduce_parameters(tensors, group=group)
         yield
     finally:
-        context.is_averaging = was_averaging
+        runtime.is_averaging = was_averaging
         for part, bound in buffers:  # A forward pass may have put other tensors in their place.
             part._buffers.update(bound)
-        Operand(context.engine, list(changed.values())).overwrite_with(own)
+        Operand(runtime.engine, list(changed.values())).overwrite_with(own)
 
 
 @guarded
-def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
+def averaged_state_dict(model: torch.nn.Module, *, group: Group | None = None) -> dict[str, Any]:
     """Return a copy of the model's state dict that holds the mean over all ranks.
 
     All ranks must call this function. The model keeps its own values, and later steps do not change
@@ -126,6 +129,7 @@ def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
 
     Args:
         model: The module to average, as in `averaged`. A list of modules is not accepted.
+        group: The group to average over, as in `averaged`.
 
     Returns:
         A state dict that can be saved, or loaded into a plain model.
@@ -140,12 +144,12 @@ def averaged_state_dict(model: torch.nn.Module) -> dict[str, Any]:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a module, not {type(model).__name__}")
-    with averaged(model):
+    with averaged(model, group=group):
         return copy.deepcopy(model.state_dict())
 
 
 @guarded
-def consensus_distance(model: Models) -> float:
+def consensus_distance(model: Models, *, group: Group | None = None) -> float:
     """Measure how far the ranks' parameters are from their mean.
 
     All ranks must call this function. The result is the root mean square distance::
@@ -158,6 +162,7 @@ def consensus_distance(model: Models) -> float:
 
     Args:
         model: The module, or a list of modules, to compare across the ranks.
+        group: The group whose members are compared, as in `averaged`.
 
     Returns:
         The distance, which is the same on all ranks.
@@ -169,11 +174,11 @@ def consensus_distance(model: Models) -> float:
         >>> bf.simulate(main, 2)
         [0.5, 0.5]
     """
-    tensors = shared_tensors(modules_of(model), current()).values()
+    group, tensors = resolve(group), shared_tensors(modules_of(model)).values()
     parameters = [each.detach() for each in tensors if isinstance(each, torch.nn.Parameter)]
     total = 0.0
     for bucket in in_buckets([p for p in parameters if p.is_floating_point() or p.is_complex()]):
         wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in bucket]
-        for mine, mean in zip(wide, allreduce(wide), strict=True):
-            total += float(torch.linalg.vector_norm(mean.sub_(mine))) ** 2
-    return math.sqrt(mean_of(total))
+        for own, mean in zip(wide, allreduce(wide, group=group), strict=True):
+            total += float(torch.linalg.vector_norm(mean.sub_(own))) ** 2
+    return math.sqrt(mean_of(group, total))

@@ -4,6 +4,7 @@
 `NonfiniteMonitor` finds the rank on which NaN or infinity first appeared.
 """
 
+import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from bluefog_lite.compute.scattered import has_nonfinite
+from bluefog_lite.group.group import Group
 from bluefog_lite.optim.inner import InnerOptimizer
 from bluefog_lite.optim.models import shared_tensors
-from bluefog_lite.runtime.context import Context
 
 _SAMPLE_SIZE = 128
 # An edit is large if it moves most values by this fraction of their size, or this many times as far
@@ -193,16 +194,17 @@ class NonfiniteMonitor:
     Nothing is sent while all values are finite.
     """
 
-    def __init__(self, context: Context, name: str, inner: InnerOptimizer) -> None:
-        self._context = context
-        self._engine = context.engine
+    def __init__(self, group: Group, name: str, inner: InnerOptimizer) -> None:
+        self._engine = group.engine
+        self._ranks = group.ranks
+        self._lock = threading.Lock()  # Messages arrive on other threads.
         # The engine keeps this monitor until shutdown, which must not keep the model alive.
         self._inner: InnerOptimizer = weakref.proxy(inner)
-        self._notice_type = f"nonfinite in {name}"
+        self._kind = f"nonfinite in {name} {group.id}"
         self._origin: _Origin | None = None
         self._informed_peers: set[int] = set()
         self._may_warn = False
-        self._engine.stalls.listeners[self._notice_type] = self._receive
+        self._engine.control.subscribe(self._kind, self._receive)
 
     @property
     def knows_origin(self) -> bool:
@@ -218,9 +220,9 @@ class NonfiniteMonitor:
         if self._origin is None:
             parameters = self._inner.parameters()
             culprit = next((x for x in suspects or parameters if has_nonfinite(x.detach())), None)
-            named = shared_tensors(self._inner.modules, self._context, extra=parameters)
+            named = shared_tensors(self._inner.modules, extra=parameters)
             name = next((name for name, tensor in named.items() if tensor is culprit), None)
-            with self._engine.lock:
+            with self._lock:
                 if self._origin is None and name is not None:
                     self._origin, self._may_warn = _Origin(step, self._engine.rank, name), True
         self._inform_peers()
@@ -230,7 +232,7 @@ class NonfiniteMonitor:
         if not self._may_warn:
             return
         self._may_warn = False
-        self._context.progress.look_in()
+        self._engine.progress.poll_once()
         assert self._origin is not None
         step, rank, parameter = self._origin
         if rank == self._engine.rank:
@@ -241,14 +243,18 @@ class NonfiniteMonitor:
                 stacklevel=5,
             )
 
-    def _receive(self, peer: int, notice: dict[str, Any]) -> None:
-        origin = _Origin(*notice["origin"])
-        if self._origin is None or (self._may_warn and origin < self._origin):
+    def _receive(self, peer: int, fields: dict[str, Any]) -> None:
+        origin = _Origin(*fields["origin"])
+        with self._lock:
+            if self._origin is not None and not (self._may_warn and origin < self._origin):
+                return
             self._origin, self._informed_peers = origin, {peer}
-            self._inform_peers()
+        self._inform_peers()
 
     def _inform_peers(self) -> None:
-        with self._engine.lock:
-            for peer in self._engine.links.keys() - self._informed_peers if self._origin else ():
-                self._informed_peers.add(peer)
-                self._engine.link(peer).notify({"type": self._notice_type, "origin": self._origin})
+        peers = set(self._engine.control.connected_peers()).intersection(self._ranks)
+        with self._lock:
+            origin, peers = self._origin, peers - self._informed_peers if self._origin else set()
+            self._informed_peers |= peers
+        for peer in peers:
+            self._engine.control.send(peer, self._kind, origin=origin)

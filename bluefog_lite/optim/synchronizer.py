@@ -18,7 +18,9 @@ from typing import Any
 
 import torch
 
+from bluefog_lite.api.diagnostics import timeline_end_activity, timeline_start_activity
 from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import gather_rows
 from bluefog_lite.optim.gossip import Clock, Codec, Gossip, MixingMatrix, PendingMix
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
@@ -26,8 +28,7 @@ from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling, dense_gra
 from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.uneven_inputs import Event, Join
-from bluefog_lite.runtime.context import current, slot
-from bluefog_lite.runtime.timeline import timeline_end_activity, timeline_start_activity
+from bluefog_lite.runtime.state import current, slot
 
 ChooseMatrix = Callable[[int], MixingMatrix | None]
 
@@ -36,7 +37,8 @@ class Synchronizer:
     """Keeps one optimizer in step with the same optimizer on the other ranks.
 
     Attributes:
-        number: The optimizer's number, which is the same on all ranks.
+        group: The ranks that train together.
+        number: The optimizer's number in its group, which is the same on all ranks.
         is_asynchronous: Whether the ranks may take different numbers of steps.
         is_on_timeline: Whether to add the training passes and the steps to the timeline.
         is_syncing: False inside `no_sync`, which matters only to gradient allreduce.
@@ -54,22 +56,22 @@ class Synchronizer:
 
     def __init__(
         self,
+        group: Group,
         inner: InnerOptimizer,
         rule: UpdateRule,
         clock: Clock,
         choose_matrix: ChooseMatrix,
         codec: Codec,
     ) -> None:
-        self.context = context = current()
-        context.optimizers_made += 1
-        self.number = context.optimizers_made
+        self.runtime, self.group = current(), group
+        self.number = group.optimizers_made = group.optimizers_made + 1
         self.name = name = f"optimizer {self.number}"
         self._inner, self._rule, self._clock = inner, rule, clock
-        self._ranks_in_state = len(context.members.ranks)
-        self._join = context.join = context.join or Join()
+        self._ranks_in_state = len(group.view.ranks)
+        self._join = group.join = group.join or Join(group)
         self._detector = detector = ReplacementDetector(inner)
-        self._nonfinite = nonfinite = NonfiniteMonitor(context, name, inner)
-        self.gossip = Gossip(context, name, clock, choose_matrix, codec, detector, nonfinite)
+        self._nonfinite = nonfinite = NonfiniteMonitor(group, name, inner)
+        self.gossip = Gossip(group, name, clock, choose_matrix, codec, detector, nonfinite)
         self._hooks = Hooks()
         self._hooks.before_forward(inner.modules, self._on_forward)
         self._hooks.after_load(inner.modules, self._on_load)
@@ -119,8 +121,8 @@ class Synchronizer:
         if has_closure:
             self._clock.on_closure()
         self._join.announce(self.number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
-        if self._ranks_in_state != len(self.context.members.ranks):
-            self._ranks_in_state = len(self.context.members.ranks)
+        if self._ranks_in_state != len(self.group.view.ranks):
+            self._ranks_in_state = len(self.group.view.ranks)
             rule.restart(gossip.state)
         early, self._early = self._early, PendingMix()
         gossip.has_begun_round = bool(early)
@@ -183,7 +185,7 @@ class Synchronizer:
         clock, inner = self._clock, self._inner
         state: dict[str, Any] = {"steps": clock.steps, "rounds": clock.rounds}
         state.update(passes=clock.passes, rule=self.gossip.state)
-        state.update(ranks=self._ranks_in_state, rank=self.context.rank)
+        state.update(ranks=self._ranks_in_state, rank=self.group.engine.rank)
         state["trained"] = [id(each) in inner.trained for each in inner.all_parameters()]
         if self._rule.remembers_parameters:
             state["samples"] = self._detector.state_dict()
@@ -191,7 +193,7 @@ class Synchronizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the result of `state_dict`. With an empty dict, gossip starts from round 0."""
-        clock, rank, rule_state = self._clock, self.context.rank, state.get("rule", {})
+        clock, rank, rule_state = self._clock, self.group.engine.rank, state.get("rule", {})
         clock.steps, clock.rounds = state.get("steps", 0), state.get("rounds", 0)
         clock.passes = state.get("passes", 0)
         if rule_state and state.get("rank", rank) != rank and not self._rule._has_independent_state:
@@ -205,7 +207,7 @@ class Synchronizer:
         if rule_state is not self.gossip.state:
             self._failure = None
         self.gossip.state = copy.deepcopy(rule_state)
-        self._ranks_in_state = state.get("ranks", len(self.context.members.ranks))
+        self._ranks_in_state = state.get("ranks", len(self.group.view.ranks))
         flagged = zip(self._inner.all_parameters(), state.get("trained", ()), strict=False)
         self._inner.trained.update(id(parameter) for parameter, flag in flagged if flag)
         self._detector.load_state_dict(state.get("samples", {}))
@@ -214,9 +216,13 @@ class Synchronizer:
 
     def before_checkpoint(self, is_loading: bool) -> None:
         """Bring the ranks to a state that can be saved or replaced. All ranks must call this."""
-        rows = gather_rows([bool(self._early), bool(self._failure), self._clock.rounds])
+        rows = gather_rows(self.group, [bool(self._early), bool(self._failure), self._clock.rounds])
         have_started, have_failed, last_round = map(max, zip(*rows.values(), strict=True))
-        behind = [rank for rank, (began, _, round) in rows.items() if began and round < last_round]
+        behind = [
+            self.group.ranks[r]
+            for r, (began, _, round) in rows.items()
+            if began and round < last_round
+        ]
         if behind and not is_loading and not self.is_asynchronous:
             # Small messages need no answer, so the peers were able to finish that round alone.
             raise MismatchError(
@@ -247,7 +253,7 @@ class Synchronizer:
         self._clock.on_gradient(self._inner.modules)
 
     def _on_load(self, module: torch.nn.Module) -> None:
-        if self.context.is_averaging:  # `averaged` will put the old values back.
+        if self.runtime.is_averaging:  # `averaged` will put the old values back.
             return
         self._detector.note_load(module.parameters(recurse=False))
         round, last = self._clock.rounds, self._round_of_last_load
@@ -260,19 +266,19 @@ class Synchronizer:
     def _is_training(self, module: torch.nn.Module) -> bool:
         """Return whether a forward pass of the module begins a training pass."""
         is_recomputing = is_in_backward()  # Activation checkpointing repeats forward passes.
-        is_paused = is_recomputing or self.context.is_averaging or self._failure is not None
+        is_paused = is_recomputing or self.runtime.is_averaging or self._failure is not None
         return module.training and torch.is_grad_enabled() and self._is_live() and not is_paused
 
     def _is_live(self) -> bool:
         """Return False after a shutdown, and in a forked child process."""
-        return slot.get().context is self.context
+        return slot.get().runtime is self.runtime
 
     def _show_on_timeline(self, activity: str | None) -> None:
         """End this optimizer's current activity on the timeline, and begin the given one."""
-        if self.context.timeline is not None and self._is_live():
-            timeline_end_activity(self.name)
+        if self.group.engine.timeline is not None and self._is_live():
+            timeline_end_activity(row := f"{self.name} {self.group.id}".rstrip())
             if self.is_on_timeline and activity:
-                timeline_start_activity(self.name, activity)
+                timeline_start_activity(row, activity)
 
 
 @dataclass(eq=False)

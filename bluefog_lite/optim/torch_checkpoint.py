@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.ops.parameters import WRAPPER_KEY
+from bluefog_lite.api.parameters import WRAPPER_KEY
 
 
 def is_initializing_step(optimizer: torch.optim.Optimizer) -> bool:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.ops.allreduce import allreduce, allreduce_nonblocking
+from bluefog_lite.group.group import Group
 
 _NAME = "of optimizer.join"
 
@@ -29,13 +30,14 @@ class Event(enum.IntEnum):
 
 
 class Join:
-    """Announces events, each by one small sum over all ranks.
+    """Announces events, each by one small sum over all ranks of a group.
 
-    All optimizers of a rank use the same instance, because a rank that waits for one optimizer must
-    also follow the others.
+    All optimizers of the group use the same instance, because a rank that waits for one optimizer
+    must also follow the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._followers: dict[int, Callable[[Event], None]] = {}  # The keys are optimizer numbers.
         self._last: Handle[torch.Tensor] | None = None
         self._is_following = False
@@ -44,7 +46,10 @@ class Join:
         """Announce an event if the optimizer is in a block. Only the previous sum is waited for."""
         if optimizer in self._followers and not self._is_following:
             message = torch.tensor([1, optimizer * len(Event) + event], device="cpu")
-            last, self._last = self._last, allreduce_nonblocking(message, False, name=_NAME)
+            last, self._last = (
+                self._last,
+                allreduce_nonblocking(message, False, name=_NAME, group=self._group),
+            )
             if last is not None:
                 last.wait()
 
@@ -57,7 +62,7 @@ class Join:
             self._is_following = True
             # The sum holds the number of ranks that still train, and that many times the event.
             silent = torch.zeros(2, dtype=torch.int64, device="cpu")
-            while (message := allreduce(silent, False, name=_NAME).tolist())[0]:
+            while (message := allreduce(silent, False, name=_NAME, group=self._group).tolist())[0]:
                 number, event = divmod(message[1] // message[0], len(Event))
                 self._followers[number](Event(event))
         finally:

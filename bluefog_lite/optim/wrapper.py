@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.engine.reentry import guarded, guarded_block
+from bluefog_lite.group.group import Group
 from bluefog_lite.optim.gossip import Clock, Codec
 from bluefog_lite.optim.gradient_sync import GradientSynchronizer
 from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling
@@ -30,6 +31,7 @@ class Wrapper(torch.optim.Optimizer):
     """A torch optimizer that runs an update rule around the step of an inner optimizer.
 
     Args:
+        group: The ranks that train together.
         clock: Says which steps communicate.
         choose_matrix: Returns the mixing matrix for a round's number.
         codec: Says in what form the values travel.
@@ -44,6 +46,7 @@ class Wrapper(torch.optim.Optimizer):
         self,
         optimizer: torch.optim.Optimizer,
         model: Models,
+        group: Group,
         rule: UpdateRule,
         clock: Clock,
         choose_matrix: ChooseMatrix,
@@ -58,12 +61,14 @@ class Wrapper(torch.optim.Optimizer):
         self._inner = InnerOptimizer(optimizer, modules_of(model))
         self._rule = rule
         kind = GradientSynchronizer if rule.averages_gradients else kind
-        self._synchronizer = synchronizer = kind(self._inner, rule, clock, choose_matrix, codec)
+        self._synchronizer = synchronizer = kind(
+            group, self._inner, rule, clock, choose_matrix, codec
+        )
         own_parameters = set(map(id, synchronizer.parameters()))
-        for older in list(synchronizer.context.optimizers.values()):
+        for older in list(synchronizer.runtime.optimizers.values()):
             if own_parameters.issuperset(older._inner.trained):
                 older._retire()
-        synchronizer.context.optimizers[synchronizer.number] = self
+        synchronizer.runtime.optimizers[group, synchronizer.number] = self
 
     @guarded
     def step(self, closure: Closure | None = None, **options: Any) -> Any:

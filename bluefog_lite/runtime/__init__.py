@@ -1,1 +1,1 @@
-"""A rank's place in its job: joining, the machines, the topology in force, and leaving."""
+"""The life of a rank's process: finding its job, joining it, its settings, and leaving it."""

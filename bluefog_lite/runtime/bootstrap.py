@@ -1,36 +1,37 @@
-"""Makes the context of a real process: meets the other ranks, and chooses the transports."""
+"""Makes the runtime of a real process: finds the other ranks, and connects the transports."""
 
 import contextlib
 import logging
 import os
 import pkgutil
+import secrets
 import socket
 import sys
+import time
 
+from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import PROTOCOL_VERSION
-from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.stalls import DEFAULT_TIMEOUT
 from bluefog_lite.errors import BluefogError, MismatchError
-from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
+from bluefog_lite.group.view import Machines
+from bluefog_lite.membership.detector import heartbeat_interval
+from bluefog_lite.membership.heartbeat import Heartbeat
+from bluefog_lite.membership.log import MembershipLog
+from bluefog_lite.membership.membership import Membership
+from bluefog_lite.membership.service import MembershipService
+from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous, StoreWithDeadline
+from bluefog_lite.rendezvous.stores import open_store
 from bluefog_lite.rendezvous.through_store import StoreRendezvous
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.backends import NETWORK_BACKENDS
-from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.continue_mode import (
-    failure_card,
-    require_survivable,
-    start_membership,
-)
-from bluefog_lite.runtime.gpus import Gpus, gpu_card
 from bluefog_lite.runtime.hardware import DeviceChoice, choose_devices, gloo_address
-from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
-from bluefog_lite.runtime.machines import Machines
-from bluefog_lite.runtime.mpi_job import MpiNetwork, MpiRendezvous, MpiUnusableError
-from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.mpi import MpiNetwork, MpiRendezvous, MpiUnusableError
+from bluefog_lite.runtime.network import NetworkBackend
+from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, NETWORK_BACKENDS, Options
+from bluefog_lite.runtime.state import Runtime
 from bluefog_lite.runtime.supervision import report
 from bluefog_lite.transport.router import Router
 from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
@@ -38,110 +39,106 @@ from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTranspor
 logger = logging.getLogger(__name__)
 
 _SPIN_SECONDS = 1e-3
-_CROWDED_SPIN_SECONDS = 100e-6  # when ranks share cores, the peer may be waiting for this one
+_CROWDED_SPIN_SECONDS = 100e-6  # When ranks share cores, the peer may be waiting for this core.
+_STORE_SECONDS = 10.0
+_CONTINUE = 'bf.init: on_failure="continue"'
+# The fields of the peer info that all ranks must share, each with its title and advice for errors.
+_MUST_MATCH = {
+    "protocol": ("protocol version", "Install one version everywhere."),
+    "backend": ("backend", "Choose one with backend=."),
+    "ranks_per_machine": ("BLUEFOG_NODES_PER_MACHINE", "Set it alike."),
+    "on_failure": ("on_failure", "Give all ranks the same."),
+}
 
 
-def join_process(options: Options) -> Context:
+def join_process(options: Options) -> Runtime:
+    """Join the job that this process was launched in."""
     ranks_per_machine = settings.integer("BLUEFOG_NODES_PER_MACHINE", least=1)
     share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
+    may_share_gpus = settings.text("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     launch = find_launch(options)
     rank, size, timeout = launch.rank, launch.size, options.timeout or DEFAULT_TIMEOUT
-    survives = options.on_failure == "continue"
-    if survives:
-        require_survivable(launch, options)
+    continues = options.on_failure == "continue"
+    if continues:
+        _require_independent_store(launch, options)
     report("joining all" if size == launched_size() else "joining some")
     if size == 1:
-        choose_devices(options.interface, options.transport, "mpi")  # only to check the arguments
+        choose_devices(options.interface, options.transport, "mpi")  # This checks the arguments.
         logger.info("rank 0 of 1, as %s", launch.why)
-        engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_my_cores())))
-        gpus = Gpus.of(0, [{"host": "", **gpu_card()}])
-        return Context(NetworkBackend(), engine, Progress(engine), Machines([0]), gpus)
+        engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_own_cores())))
+        gpus = Gpus.from_peers(0, [_describe_process()], may_share_gpus)
+        return Runtime(engine, NetworkBackend(), Machines([0]), gpus)
 
-    meeting, backend, wiring = _open_meeting(launch, options, timeout)
+    rendezvous, backend, devices = _open_rendezvous(launch, options, timeout)
     with contextlib.ExitStack() as undo:
         local = _listen_locally(rank) if share_memory else None
         if local is not None:
             undo.callback(local.close)
-        card: PeerInfo = {
-            "protocol": PROTOCOL_VERSION,
-            "host": socket.gethostname(),
-            "backend": backend,
-            "ranks_per_machine": ranks_per_machine,
-            "cores": _my_cores(),
-            "network": _network(),
-            "user": os.geteuid(),
-            "address": local and local.address,
-            "rings": HAS_RINGS,
-            **gpu_card(),
-            **failure_card(options),
-        }
-        if survives:  # a communicator of NCCL's does not survive a member
-            card["gpu_obstacle"] = 'has on_failure="continue"'
-        cards = meeting.exchange(card, timeout)
-        _require_same(cards, "protocol", "protocol version", "Install one version everywhere.")
-        _require_same(cards, "backend", "backend", "Choose one with backend=.")
-        _require_same(cards, "ranks_per_machine", "BLUEFOG_NODES_PER_MACHINE", "Set it alike.")
-        _require_same(cards, "on_failure", "on_failure", "Give all ranks the same.")
-        hosts = [(other["host"], other["network"]) for other in cards]
-        near = {
-            peer: cards[peer]["address"] for peer in range(size) if _can_share(card, cards[peer])
-        }
-        is_one_host = len({other["network"] for other in cards}) == 1
-        needs_network = len(near) < size
+        own = _describe_process() | {"backend": backend, "ranks_per_machine": ranks_per_machine}
+        own |= {"address": local and local.address, "on_failure": _describe_on_failure(options)}
+        if continues:  # An NCCL communicator does not survive the loss of a rank.
+            own["gpu_obstacle"] = 'has on_failure="continue"'
+        peers = rendezvous.exchange(own, timeout)
+        _require_matching(peers)
+        nearby = {peer: info["address"] for peer, info in enumerate(peers) if _can_share(own, info)}
+        is_one_host = len({info["network"] for info in peers}) == 1
 
-        job: NetworkBackend
+        network: NetworkBackend
         if backend == "mpi":
-            assert isinstance(meeting, MpiRendezvous)
-            job = MpiNetwork(meeting)
+            assert isinstance(rendezvous, MpiRendezvous)
+            network = MpiNetwork(rendezvous)
         else:
-            address = gloo_address(wiring, is_one_host, launch.store_host)
-            job = pkgutil.resolve_name(NETWORK_BACKENDS[backend])(rank, size, address)
-            job.has_allreduce &= not survives
-            undo.callback(job.abort)
-        remote = job.connect(meeting, timeout) if needs_network else None
+            address = gloo_address(devices, is_one_host, launch.store_host)
+            network = pkgutil.resolve_name(NETWORK_BACKENDS[backend])(rank, size, address)
+            network.has_allreduce &= not continues
+            undo.callback(network.abort)
+        remote = network.connect(rendezvous, timeout) if len(nearby) < size else None
         undo.pop_all()
     if remote is not None and not is_one_host:
         remote.pieces_under_way *= 4
 
-    cores = _share_of_cores(card, cards)
-    near.pop(rank, None)
-    if local and near:
-        use_rings = all(cards[peer]["rings"] for peer in [rank, *near])
-        local.set_peers(near, use_rings, _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS)
+    cores = _cores_per_rank(own, peers)
+    nearby.pop(rank, None)
+    if local and nearby:
+        use_rings = all(peers[peer]["rings"] for peer in [rank, *nearby])
+        local.set_peers(nearby, use_rings, _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS)
     elif local:
         local.close()
         local = None
     logger.info(
         "rank %d of %d, as %s: %d peers by shared memory, and %d by %s over %s",
-        *(rank, size, launch.why, len(near), size - 1 - len(near), backend, wiring.why),
+        *(rank, size, launch.why, len(nearby), size - 1 - len(nearby), backend, devices.why),
     )
     pool, mixer = Pool(local.file if local else None), Mixer(max(1, int(cores)))
-    engine = Engine(rank, size, Router(remote, local, near), pool, mixer)
-    machines = Machines(hosts, ranks_per_machine)
-    context = Context(job, engine, Progress(engine), machines, Gpus.of(rank, cards))
-    context.meeting = meeting
-    if survives:
+    engine = Engine(rank, size, Router(remote, local, nearby), pool, mixer)
+    machines = Machines([(info["host"], info["network"]) for info in peers], ranks_per_machine)
+    runtime = Runtime(engine, network, machines, Gpus.from_peers(rank, peers, may_share_gpus))
+    runtime.rendezvous = rendezvous
+    if continues:
         assert launch.store_url is not None
-        start_membership(context, meeting, launch.store_url, address, options, timeout)
-    return context
+        _start_membership(runtime, rendezvous, launch.store_url, address, options)
+    return runtime
 
 
-def _open_meeting(
+def _open_rendezvous(
     launch: Launch, options: Options, timeout: float
 ) -> tuple[Rendezvous, str, DeviceChoice]:
-    """MPI where it can introduce the ranks, as only it has RDMA in common builds; else gloo."""
+    """Return the rendezvous, the name of the network backend, and the devices that it will use.
 
-    def wired_for(backend: str) -> DeviceChoice:
-        wiring = choose_devices(options.interface, options.transport, backend)
-        wiring.export()
-        return wiring
+    MPI is preferred if it has started the ranks, because common builds of Gloo have no RDMA.
+    """
+
+    def devices_for(backend: str) -> DeviceChoice:
+        devices = choose_devices(options.interface, options.transport, backend)
+        devices.export()
+        return devices
 
     chosen = options.backend if options.backend in NETWORK_BACKENDS else None
     if launch.has_mpi and not (launch.make_store and chosen):
         backend = chosen or "mpi"
-        wiring = wired_for(backend)
+        devices = devices_for(backend)
         try:
-            return MpiRendezvous(options.comm, launch.size, timeout), backend, wiring
+            return MpiRendezvous(options.comm, launch.size, timeout), backend, devices
         except MpiUnusableError as error:
             if launch.make_store is None or options.backend == "mpi":
                 raise
@@ -152,20 +149,51 @@ def _open_meeting(
             "Use bfrun --backend mpi, or mpiexec."
         )
     backend, run_id = chosen or "gloo", options.run_id or launch.run_id
-    wiring = wired_for(backend)
-    return StoreRendezvous(launch.make_store(), run_id, launch.rank, launch.size), backend, wiring
+    devices = devices_for(backend)
+    return StoreRendezvous(launch.make_store(), run_id, launch.rank, launch.size), backend, devices
 
 
-def _network() -> str:
-    """The same text in processes that have one kernel and one network namespace."""
+def _describe_process() -> PeerInfo:
+    is_gpu_disabled = settings.switch("BLUEFOG_OPS_ON_CPU", default=False)
+    return {
+        "protocol": PROTOCOL_VERSION,
+        "host": socket.gethostname(),
+        "cores": _own_cores(),
+        "network": _network_id(),
+        "user": os.geteuid(),
+        "rings": HAS_RINGS,
+        **gpu_info(is_gpu_disabled, settings.text("CUDA_VISIBLE_DEVICES")),
+    }
+
+
+def _describe_on_failure(options: Options) -> str:
+    if options.on_failure != "continue":
+        return "stop"
+    timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
+    return f"continue, {timeout:g} s, at least {options.min_ranks or 1} ranks"
+
+
+def _require_matching(peers: list[PeerInfo]) -> None:
+    for field, (title, advice) in _MUST_MATCH.items():
+        for rank, info in enumerate(peers):
+            if info.get(field) != peers[0].get(field):
+                raise MismatchError(
+                    f"bf.init: the {title} is {peers[0].get(field)} on rank 0, "
+                    f"but {info.get(field)} on rank {rank}. {advice}"
+                )
+
+
+def _network_id() -> str:
+    """Return a text that is the same for processes with one kernel and one network namespace."""
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
         return f"{boot_id.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
     return socket.gethostname()
 
 
-def _can_share(card: PeerInfo, other: PeerInfo) -> bool:
-    same = all(card[field] == other[field] for field in ("network", "user"))
-    return same and bool(card["address"] and other["address"])
+def _can_share(own: PeerInfo, other: PeerInfo) -> bool:
+    """Return whether two ranks can use shared memory with each other."""
+    same = all(own[field] == other[field] for field in ("network", "user"))
+    return same and bool(own["address"] and other["address"])
 
 
 def _listen_locally(rank: int) -> SharedMemoryTransport | None:
@@ -178,23 +206,64 @@ def _listen_locally(rank: int) -> SharedMemoryTransport | None:
         return None
 
 
-def _my_cores() -> list[int]:
+def _own_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
-def _share_of_cores(card: PeerInfo, cards: list[PeerInfo]) -> float:
-    mine = set(card["cores"])
-    kernel = card["network"].partition("/")[0]
-    users = sum(c["network"].startswith(kernel) and not mine.isdisjoint(c["cores"]) for c in cards)
-    return len(mine) / users
+def _cores_per_rank(own: PeerInfo, peers: list[PeerInfo]) -> float:
+    """Return this rank's number of cores, divided by the number of ranks that may run on them."""
+    cores, kernel = set(own["cores"]), own["network"].partition("/")[0]
+    users = sum(p["network"].startswith(kernel) and not cores.isdisjoint(p["cores"]) for p in peers)
+    return len(cores) / users
 
 
-def _require_same(cards: list[PeerInfo], field: str, title: str, cure: str) -> None:
-    for rank, card in enumerate(cards):
-        if card.get(field) != cards[0].get(field):
-            raise MismatchError(
-                f"bf.init: the {title} is {cards[0].get(field)} on rank 0, "
-                f"but {card.get(field)} on rank {rank}. {cure}"
-            )
+def _require_independent_store(launch: Launch, options: Options) -> None:
+    """Raise an error unless the job can go on after any of its ranks is lost."""
+    advice = "Start the job with bfrun --on-failure continue, or give a rendezvous."
+    needs_store, url = f"{_CONTINUE} needs a store that no rank hosts", launch.store_url
+    if (options.min_ranks or 1) > launch.size:
+        raise ValueError(f"min_ranks is {options.min_ranks}, but the job has {launch.size} ranks")
+    if options.backend == "mpi" or (launch.has_mpi and launch.size > 1):
+        raise BluefogError(
+            f"{_CONTINUE} cannot run on MPI, which ends a job with any rank. {advice}"
+        )
+    if launch.size > 1 and url is None:
+        raise BluefogError(f"{needs_store}, but {launch.why}. {advice}")
+    if launch.size == 1 or url is None or not url.startswith("tcp:"):
+        return
+    seconds = min(_STORE_SECONDS, options.timeout or _STORE_SECONDS)
+    store = StoreWithDeadline(open_store(url), time.monotonic() + seconds)
+    while True:
+        try:
+            store.get("bluefog", "anything")
+            return
+        except ConnectionError as error:
+            if time.monotonic() >= store.deadline:
+                raise BluefogError(
+                    f"{needs_store}, and none answers at {url} ({error}). "
+                    f"Start one first: bluefog store {url}"
+                ) from None
+        time.sleep(0.1)
+
+
+def _start_membership(
+    runtime: Runtime, rendezvous: Rendezvous, store_url: str, host: str, options: Options
+) -> None:
+    """Start this rank's heartbeat, its failure detector, and the reading of the membership log."""
+    failure_timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
+    heartbeat = Heartbeat(host, heartbeat_interval(failure_timeout))
+    try:
+        own = {"heartbeat": heartbeat.address, "job": secrets.token_hex(8)}
+        peers = rendezvous.exchange(own, options.timeout or DEFAULT_TIMEOUT)
+        log = MembershipLog(open_store(store_url), peers[0]["job"])
+        try:
+            membership = Membership(runtime.engine, log, options.min_ranks or 1, failure_timeout)
+        except ConnectionError as error:
+            raise BluefogError(f"{_CONTINUE} cannot reach its store {log.place}: {error}") from None
+    except BaseException:
+        heartbeat.stop()
+        raise
+    runtime.world.membership, addresses = membership, [info["heartbeat"] for info in peers]
+    runtime.membership_service = MembershipService(membership, heartbeat, addresses, report)

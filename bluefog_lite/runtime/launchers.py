@@ -16,7 +16,7 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.rendezvous.base import Store
 from bluefog_lite.rendezvous.stores import TcpStore, TorchStore, open_store
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.mpi_job import MpiUnusableError, place_in_world, world_size
+from bluefog_lite.runtime.mpi import MpiUnusableError, place_in_world, world_size
 from bluefog_lite.runtime.settings import Options
 
 # The environment variables in which each launcher gives the rank and the world size.

@@ -1,7 +1,8 @@
-"""How a rank ends: in order, or by taking the job down after an uncaught exception.
+"""How a rank ends: in an orderly way, or by taking the job down after an uncaught exception.
 
-A rank that has finished stays until all have. It serves what it had started, and tells any peer
-that asks for more that it has left. So a peer that needs it raises, and others are not disturbed.
+A rank that has finished stays until all ranks have. It completes what it has started, and tells any
+peer that asks for more that it has left. A peer that still needs it therefore gets an error, and
+the other peers are not disturbed.
 """
 
 import atexit
@@ -16,15 +17,15 @@ import time
 from functools import partial
 from types import TracebackType
 
-from bluefog_lite.engine.frames import FAREWELL
+from bluefog_lite.engine.frames import SHUTDOWN, OpKey
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, PeerLostError, StallError
+from bluefog_lite.group.barrier import attempt_in_epoch, barrier_exchanges
+from bluefog_lite.group.view import View
 from bluefog_lite.membership.membership import Membership
-from bluefog_lite.membership.view import View
-from bluefog_lite.runtime.barrier import barrier_exchanges, launch_global
-from bluefog_lite.runtime.context import Context, process_slot
 from bluefog_lite.runtime.launchers import launched_size
-from bluefog_lite.runtime.mpi_job import call_before_finalize, end_mpi
+from bluefog_lite.runtime.mpi import call_before_finalize, end_mpi
+from bluefog_lite.runtime.state import Runtime, process_slot
 from bluefog_lite.runtime.supervision import report
 
 logger = logging.getLogger(__name__)
@@ -32,149 +33,151 @@ logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 3.0
 
 
-def leave(context: Context, patience: float = math.inf) -> bool:
-    """False if the job goes on, or has ended, without this rank."""
-    engine, progress = context.engine, context.progress
-    deadline = time.monotonic() + patience
+def leave(runtime: Runtime, patience: float = math.inf) -> bool:
+    """Leave the job, and wait for the other ranks for at most `patience` seconds.
 
-    def meet_the_others() -> None:
-        with engine.lock:
-            farewell = engine.start(FAREWELL, _farewell(context, context.members))
-        progress.wait_until(lambda: farewell.done or time.monotonic() > deadline)
-        if not farewell.done:
-            raise StallError(f"rank {context.rank} has waited in vain for the others to leave")
-        farewell.conclude()
+    Returns:
+        False if the job goes on, or has ended, without this rank.
+    """
+    engine, world, deadline = runtime.engine, runtime.world, time.monotonic() + patience
+
+    def wait_for_the_others() -> None:
+        barrier = engine.start(OpKey(name=SHUTDOWN), _barrier(engine.rank, world.view))
+        engine.progress.wait_until(lambda: barrier.done or time.monotonic() > deadline)
+        if not barrier.done:
+            raise StallError(f"rank {engine.rank} has waited in vain for the others to leave")
+        barrier.result()
 
     try:
-        if context.membership is not None:
-            return _leave_the_survivors(context, context.membership)
+        if world.membership is not None:
+            return _leave_with_the_survivors(runtime, world.membership)
         if patience == math.inf:
-            context.requests.wait_for_own()
-        with engine.lock:
-            engine.leave()
-        meet_the_others()
-        if queue := context.gpus.queue:
-            queue.drain()
-            queue.close(in_order=True)
-            context.gpus.queue = None
-        progress.stop()
-        meet_the_others()  # nobody reads anybody's memory any more
-        context.job.close(progress)
+            engine.windows.flush()
+        engine.leave()
+        wait_for_the_others()
+        runtime.gpus.close(graceful=True)
+        engine.progress.stop()
+        wait_for_the_others()  # After this, no rank reads the memory of another.
+        runtime.network.close(engine)
     except BaseException:
-        abort(context)
+        abort(runtime)
         raise
     engine.router.close_local()
     engine.pool.close()
     return True
 
 
-def _farewell(context: Context, members: View) -> Task:
-    return Task("shutdown", barrier_exchanges(context.rank, members.ranks))
+def _barrier(rank: int, view: View) -> Task:
+    return Task("shutdown", barrier_exchanges(rank, view.job_ranks))
 
 
-def _leave_the_survivors(context: Context, membership: Membership) -> bool:
-    """The first to pass the farewell ends the ledger, so that no exit counts as a loss."""
-    engine, progress = context.engine, context.progress
-    with engine.lock:
-        membership.has_finished = True
-        engine.leave()
+def _leave_with_the_survivors(runtime: Runtime, membership: Membership) -> bool:
+    """Do the work of `leave` in a job that goes on after a loss.
+
+    The first rank to pass the barrier ends the membership log, so that no exit counts as a loss.
+    """
+    engine, progress, recovery = runtime.engine, runtime.engine.progress, membership.recovery
+    build = partial(_barrier, engine.rank)
+    membership.has_finished = True
+    engine.leave()
     with contextlib.suppress(PeerLostError):
-        farewell = launch_global(context, FAREWELL, partial(_farewell, context))
-        progress.wait_until(lambda: farewell.done or not membership.is_active())
+        attempt = partial(attempt_in_epoch, runtime.world, build, False)
+        first = recovery.start_collective(OpKey(name=SHUTDOWN), attempt)
+        progress.wait_until(lambda: first.done or not recovery.is_active())
         membership.end()
-        progress.wait_until(lambda: not membership.is_active())
-    if membership.error is not None:
-        logger.info("%s", membership.error)
-        abort(context)
+        progress.wait_until(lambda: not recovery.is_active())
+    if recovery.error is not None:
+        logger.info("%s", recovery.error)
+        abort(runtime)
         return False
     progress.stop()
-    with engine.lock:
-        last = engine.start(f"{FAREWELL}, for good", _farewell(context, membership.epochs[-1]))
+    view = runtime.world.view_in(len(membership.history.views) - 1)
+    last = engine.start(OpKey(name=f"{SHUTDOWN}, for good"), build(view))
     deadline = engine.clock() + _GRACE_SECONDS
     progress.wait_until(lambda: last.done or engine.clock() > deadline)
-    membership.have_all_parted = last.done and last.failure is None
-    if context.membership_service is not None:
-        context.membership_service.close()
-    context.job.close(progress) if membership.have_all_parted else context.job.abort()
+    membership.have_all_left = last.done and last.failure is None
+    if runtime.membership_service is not None:
+        runtime.membership_service.close()
+    if membership.have_all_left:
+        runtime.network.close(engine)
+    else:
+        runtime.network.abort()
     engine.router.close_local()
     engine.pool.close()
     return True
 
 
-def abort(context: Context) -> None:
-    if context.membership is not None:
-        context.membership.give_up("it has failed")
-    if context.membership_service is not None:
-        context.membership_service.close()
-    if queue := context.gpus.queue:
-        queue.close(in_order=False)
-    context.progress.stop()
-    context.job.abort()
+def abort(runtime: Runtime) -> None:
+    """Stop all threads and transports after a failure, without waiting for any peer."""
+    if runtime.world.membership is not None:
+        runtime.world.membership.give_up("it has failed")
+    if runtime.membership_service is not None:
+        runtime.membership_service.close()
+    runtime.gpus.close(graceful=False)
+    runtime.engine.progress.stop()
+    runtime.network.abort()
 
 
 class _ProcessHooks:
-    """Sees the process's uncaught exception, its forks and its exit."""
+    """Makes a real rank leave or abort when its process exits, fails or forks."""
 
     def __init__(self) -> None:
         self._pid: int | None = None
         self._has_failed = self._has_lost_a_peer = False
         self._next_hook = sys.excepthook
-        self._leaving: Context | None = None
-        # Now, not in `init`: handlers run in reverse, and the user's may still communicate.
+        self._leaving: Runtime | None = None
+        # Handlers run in reverse order. Registering on import lets the user's still communicate.
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._in_forked_child)
 
     def watch(self) -> None:
-        """Call it before joining."""
-        if context := self._take_context():
-            self.leave(context)
+        """Install the hooks before the process joins a job, and finish leaving any earlier job."""
+        if runtime := self._take_runtime():
+            self.leave(runtime)
         if self._pid is None:
             self._pid = os.getpid()
             self._next_hook, sys.excepthook = sys.excepthook, self._on_uncaught
 
-    def leave(self, context: Context, patience: float = math.inf) -> None:
-        self._has_failed = True  # unless it gets to the end
+    def leave(self, runtime: Runtime, patience: float = math.inf) -> None:
+        self._has_failed = True  # This stays set if leaving raises an exception.
         report("leaving")
-        report("left" if leave(context, patience) else "dropped")
+        report("left" if leave(runtime, patience) else "dropped")
         self._has_failed = False
 
     def leave_before_mpi_ends(self) -> None:
-        """For a script that calls MPI.Finalize() itself."""
+        """Leave in time even if the script calls MPI.Finalize() itself."""
 
         def leave_now() -> None:
-            if context := self._take_context():
-                self.leave(context)
+            if runtime := self._take_runtime():
+                self.leave(runtime)
 
         call_before_finalize(leave_now)
 
-    def leave_later(self, context: Context) -> None:
-        self._leaving = context
-        with context.engine.lock:
-            context.engine.leave()
+    def leave_later(self, runtime: Runtime) -> None:
+        """Tell the peers that this rank has left, but wait for them only at exit."""
+        self._leaving = runtime
+        runtime.engine.leave()
 
-    def _take_context(self) -> Context | None:
-        context, process_slot.context, self._leaving = (
-            process_slot.context or self._leaving,
-            None,
-            None,
-        )
-        return context
+    def _take_runtime(self) -> Runtime | None:
+        runtime = process_slot.runtime or self._leaving
+        process_slot.runtime = self._leaving = None
+        return runtime
 
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         self._next_hook(kind, error, traceback)
-        context = process_slot.context or self._leaving
+        runtime = process_slot.runtime or self._leaving
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
-        is_alone = launched_size() == 1 and (context is None or context.size == 1)
+        is_alone = launched_size() == 1 and (runtime is None or runtime.engine.size == 1)
         if os.getpid() != self._pid or interactive or is_alone:
             return
         self._has_failed, self._has_lost_a_peer = True, isinstance(error, PeerLostError)
         report(f"raised {kind.__name__}: {error}")
-        if context is not None:
-            print(f"bluefog: rank {context.rank} failed", file=sys.stderr, flush=True)
-            if context.membership is not None:
-                context.membership.give_up("it has failed")
+        if runtime is not None:
+            print(f"bluefog: rank {runtime.engine.rank} failed", file=sys.stderr, flush=True)
+            if runtime.world.membership is not None:
+                runtime.world.membership.give_up("it has failed")
         # The user's other threads could keep the process from ever getting to its exit.
         last_resort = threading.Timer(2 * _GRACE_SECONDS, os._exit, [1])
         last_resort.daemon = True
@@ -183,31 +186,31 @@ class _ProcessHooks:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        context = self._take_context()
-        if context is not None and self._has_failed and not self._has_lost_a_peer:
-            abort(context)
-        elif context is not None:
-            # A peer that has left may have an exit code to give, and can only if all part in order.
+        runtime = self._take_runtime()
+        if runtime is not None and self._has_failed and not self._has_lost_a_peer:
+            abort(runtime)
+        elif runtime is not None:
+            # A peer that has left can report its exit code only if all ranks leave in order.
             try:
-                self.leave(context, _GRACE_SECONDS if self._has_lost_a_peer else math.inf)
+                self.leave(runtime, _GRACE_SECONDS if self._has_lost_a_peer else math.inf)
             except (BluefogError, KeyboardInterrupt) as error:
                 report(f"hindered {type(error).__name__}: {error}")
         end_mpi(self._has_failed)
 
     def _in_forked_child(self) -> None:
-        context = self._take_context() if self._pid else None  # a worker's holds no connections
-        if context is not None:
+        runtime = self._take_runtime() if self._pid else None  # A worker has no connections.
+        if runtime is not None:
             process_slot.why_empty = "a forked child is no rank, and cannot communicate"
             process_slot.join = _refuse_to_join
-            context.engine.router.close_local()  # or peers would not notice the parent's death
-            context.job.drop_in_child()
-            if context.membership_service is not None:
-                context.membership_service.drop_in_child()
-            # Never to be freed: gloo's objects would wait for threads that a child does not have.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
+            runtime.engine.router.close_local()  # Peers must be able to notice the parent's death.
+            runtime.network.drop_in_child()
+            if runtime.membership_service is not None:
+                runtime.membership_service.drop_in_child()
+            # Never free the runtime: Gloo would wait for threads that a child does not have.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime))
 
 
-def _refuse_to_join() -> Context:
+def _refuse_to_join() -> Runtime:
     raise BluefogError(f"bf.init: {process_slot.why_empty}")
 
 

@@ -11,9 +11,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from bluefog_lite.runtime.backends import backend_names
 from bluefog_lite.topology.families import whole_number
 
+# The `NetworkBackend` classes, which take a rank, a size and an address. They are given by name,
+# because `bfrun` must not load torch. MPI is not listed, since it also starts the ranks.
+NETWORK_BACKENDS = {
+    "gloo": "bluefog_lite.runtime.network:GlooNetwork",
+}
 TRANSPORTS = ("auto", "tcp", "ibverbs")
 DEFAULT_FAILURE_TIMEOUT = 30.0
 _LOG_LEVELS = {
@@ -26,6 +30,10 @@ _LOG_LEVELS = {
     "fatal": logging.CRITICAL,
 }
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def backend_names() -> tuple[str, ...]:
+    return "auto", "mpi", *NETWORK_BACKENDS
 
 
 def text(variable: str) -> str:

@@ -3,7 +3,7 @@
 A worker that `multiprocessing` starts by "spawn" or "forkserver" imports the main script again, and
 inherits the launcher's variables. So a `bf.init()` in it would claim its parent's rank. Each rank
 therefore describes itself in an environment variable. A worker that finds the description gets a
-context which knows the parent's place in the job, but cannot communicate.
+runtime that knows the parent's place in the job, but cannot communicate.
 """
 
 import base64
@@ -18,22 +18,22 @@ from typing import NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.frames import OpKey
 from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.group.topology import TopologyLike
+from bluefog_lite.group.view import Machines
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.context import Context, process_slot
-from bluefog_lite.runtime.gpus import Gpus
-from bluefog_lite.runtime.job import NetworkBackend
 from bluefog_lite.runtime.launchers import launched_size, rank_variables, rank_variables_unchanged
-from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import Options
-from bluefog_lite.runtime.topologies import Topology, TopologyLike
+from bluefog_lite.runtime.state import Runtime, process_slot
 from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.router import Router
 
@@ -48,11 +48,11 @@ class _Parent(NamedTuple):
     rank: int
     size: int
     seed: int
-    machines: list[int]  # the machine of each rank
-    gpu_place: int
+    machines: list[int]  # The machine of each rank.
+    gpu_index: int
     gpu_obstacle: str | None
     variables: dict[str, str]
-    rendezvous: str  # a digest, as the URL may hold a password
+    rendezvous: str  # This is a digest, because the URL may hold a password.
     has_left: bool = False
 
     @classmethod
@@ -65,36 +65,36 @@ class _Parent(NamedTuple):
         os.environ[_VARIABLE] = base64.b64encode(zlib.compress(json.dumps(self).encode())).decode()
 
 
-def describe_to_workers(context: Context, options: Options) -> None:
-    """Call it when this process has joined a job."""
+def describe_to_workers(runtime: Runtime, options: Options) -> None:
+    """Record this rank's place in its job, in a variable that child processes inherit."""
     _Parent(
-        context.rank,
-        context.size,
-        context.seed,
-        context.machines.of_rank,
-        context.gpus.place,
-        context.gpus.obstacle,
+        runtime.engine.rank,
+        runtime.engine.size,
+        runtime.seed,
+        runtime.world.machines.as_list(),
+        runtime.gpus.index,
+        runtime.gpus.obstacle(runtime.world),
         rank_variables(),
         _rendezvous_digest(options),
     ).write()
 
 
 def note_shutdown() -> None:
-    """From now on, a child process may take this rank's place in a new job."""
+    """Record that this rank has left, so that a child process may take its place in a new job."""
     if parent := _Parent.read():
         parent._replace(has_left=True).write()
 
 
-def is_worker(context: Context | None) -> bool:
-    return context is not None and isinstance(context.engine, _WorkerEngine)
+def is_worker(runtime: Runtime | None) -> bool:
+    return runtime is not None and isinstance(runtime.engine, _WorkerEngine)
 
 
 def init_in_worker(
     options: Options, topology: Callable[[int], TopologyLike] | TopologyLike, is_weighted: bool
 ) -> bool:
-    """Does the work of `bf.init` if this process is a worker, and returns whether it is."""
-    context = process_slot.context
-    if process_slot.join is not None or (context is not None and not is_worker(context)):
+    """Do the work of `bf.init` if this process is a worker, and return whether it is."""
+    runtime = process_slot.runtime
+    if process_slot.join is not None or (runtime is not None and not is_worker(runtime)):
         return False
     parent = _Parent.read()
     if parent is None and get_worker_info() and (options.rendezvous or launched_size() > 1):
@@ -103,18 +103,18 @@ def init_in_worker(
             "Call bf.init() in the rank's own process, before it starts any other."
         )
     if parent is None or not _works_for(parent, options):
-        process_slot.context = None
-        # To add a variable later, when MPI's or gloo's threads may be reading others, is not safe.
+        process_slot.runtime = None
+        # Add the variable now. That is not safe once threads of MPI or Gloo read the environment.
         os.environ.setdefault(_VARIABLE, "")
         return False
-    process_slot.context = context = context or _context_like(parent)
-    given = topology(context.size) if callable(topology) else topology
-    context.topology = Topology(given, is_weighted, context.size, "ranks")
+    process_slot.runtime = runtime = runtime or _runtime_like(parent)
+    given = topology(parent.size) if callable(topology) else topology
+    runtime.world.topology = runtime.world.make_topology(given, is_weighted)
     return True
 
 
 def _works_for(parent: _Parent, options: Options) -> bool:
-    """Whether this process is a worker of `parent`, and not a rank that the user has started."""
+    """Return whether this process is a worker of `parent`, and not a rank in its own right."""
     if get_worker_info() is not None:
         return True
     has_same_place = (
@@ -128,7 +128,7 @@ def _works_for(parent: _Parent, options: Options) -> bool:
             word.startswith("from multiprocessing.") for word in sys.orig_argv
         )
     has_same_job = _rendezvous_digest(options) == parent.rendezvous or (
-        options.rendezvous is None and is_worker(process_slot.context)
+        options.rendezvous is None and is_worker(process_slot.runtime)
     )
     return has_same_place and has_same_job and parent.size > 1 and not parent.has_left
 
@@ -138,27 +138,28 @@ def _rendezvous_digest(options: Options) -> str:
     return hashlib.sha256(repr((options.rendezvous, options.run_id, master)).encode()).hexdigest()
 
 
-def _context_like(parent: _Parent) -> Context:
-    engine = _WorkerEngine(parent.rank, parent.size, _NoRouter(parent.rank), Pool(), Mixer(1))
-    gpus = Gpus(parent.gpu_place, parent.gpu_obstacle)
-    context = Context(
-        NetworkBackend(), engine, Progress(engine, False), Machines(parent.machines), gpus
-    )
-    context.seed = parent.seed
-    return context
+def _runtime_like(parent: _Parent) -> Runtime:
+    router = _NoRouter(parent.rank)
+    engine = _WorkerEngine(parent.rank, parent.size, router, Pool(), Mixer(1), threaded=False)
+    gpus = Gpus(parent.gpu_index, parent.gpu_obstacle)
+    runtime = Runtime(engine, NetworkBackend(), Machines(parent.machines), gpus)
+    runtime.seed = parent.seed
+    return runtime
 
 
 class _WorkerEngine(Engine):
-    def start(self, key: str, task: Task, lent: Sequence[PendingSend] | None = None) -> Operation:
+    """An engine that refuses every operation that would need a peer."""
+
+    def start(self, key: OpKey, task: Task, sent: Sequence[PendingSend] | None = None) -> Operation:
         if task.description.startswith(_NEED_NO_PEERS):
             task.exchanges = [Exchange()]
         elif self.size > 1:
             raise _cannot_communicate(self.rank)
-        return super().start(key, task, lent)
+        return super().start(key, task, sent)
 
 
 class _NoRouter(Router):
-    """For the calls that look up a peer before they start an operation."""
+    """Gives the same error to the calls that look up a peer before they start an operation."""
 
     def __init__(self, rank: int) -> None:
         super().__init__(None)

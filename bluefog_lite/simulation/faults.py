@@ -13,12 +13,12 @@ from typing import Literal
 
 from bluefog_lite.compute.buffer import EMPTY
 from bluefog_lite.membership.detector import FailureDetector
-from bluefog_lite.membership.log import MembershipLog
-from bluefog_lite.membership.membership import FINISHED, Loss, Membership
+from bluefog_lite.membership.log import FINISHED, Loss, MembershipLog
+from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.service import detect_failures
 from bluefog_lite.rendezvous.stores import MemoryStore
-from bluefog_lite.runtime.context import Context
-from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
+from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT
+from bluefog_lite.runtime.state import Runtime
 from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
 from bluefog_lite.topology.families import whole_number
 
@@ -93,11 +93,11 @@ class FaultInjector:
         self._detectors: dict[int, tuple[Membership, FailureDetector]] = {}
         scheduler.on_timer = self._tick_detectors
 
-    def attach(self, context: Context, job: str) -> None:
+    def attach(self, runtime: Runtime, job: str) -> None:
         """Give a rank that is joining a membership and a failure detector."""
-        log, rank = MembershipLog(self._store, job), context.rank
-        membership = Membership(context.progress, context.members, log, Options())
-        context.membership = membership
+        log, rank = MembershipLog(self._store, job), runtime.engine.rank
+        membership = Membership(runtime.engine, log, 1, DEFAULT_FAILURE_TIMEOUT)
+        runtime.world.membership = membership
         connections = SimulatedConnections(self, rank)
         detector = FailureDetector(rank, connections, membership.failure_timeout)
         self._detectors[rank] = (membership, detector)
@@ -109,7 +109,7 @@ class FaultInjector:
         membership.on_closed, membership.on_loss = note_closed, self._note_loss
         membership.on_stop = lambda: self.stopped.add(rank)
         # Work on the log sends messages, so it has to run in the rank's own turn.
-        context.engine.stalls.on_check.append(membership.work)
+        runtime.engine.control.on_tick.append(membership.work)
 
     def count_message(self, rank: int, network: Network) -> None:
         """Apply the faults that are due before the rank's next message. This may never return."""
@@ -149,7 +149,7 @@ class FaultInjector:
         """Run one tick of every rank's detector, and return the seconds until the next is due."""
         interval = 1.0
         for rank, (membership, detector) in self._detectors.items():
-            if rank in self.running and membership.is_active():
+            if rank in self.running and membership.recovery.is_active():
                 if rank not in self.frozen:
                     detect_failures(membership, detector, elapsed)
                     if detector.is_suspicious:

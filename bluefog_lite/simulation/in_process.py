@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.engine.frames import NOTICE
+from bluefog_lite.engine.frames import CONTROL
 from bluefog_lite.transport.base import Arrival, Transport
 
 _DEADLOCK_SECONDS = 10.0  # by then the engine has diagnosed every stall that it can
@@ -134,7 +134,7 @@ class InProcessTransport(Transport):
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         self._network.inboxes[peer].append((self._rank, head + body))
         self._scheduler.wake(peer)
-        if head[0] != NOTICE:  # deadlocked ranks keep sending notices too
+        if head[0] != CONTROL:  # Even deadlocked ranks keep sending control messages.
             self._scheduler.note_activity()
 
     def poll(self) -> list[Arrival]:

@@ -9,18 +9,17 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar, cast
 
+from bluefog_lite.api.lifecycle import join, shutdown
+from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.progress import Progress
 from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.group.view import Machines
 from bluefog_lite.runtime import generators, settings
-from bluefog_lite.runtime.context import Context, Slot, slot
-from bluefog_lite.runtime.gpus import Gpus
-from bluefog_lite.runtime.job import NetworkBackend
-from bluefog_lite.runtime.lifecycle import join, shutdown
-from bluefog_lite.runtime.machines import Machines
+from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.state import Runtime, Slot, slot
 from bluefog_lite.simulation.faults import Fault, FaultInjector, FaultyTransport
 from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
 from bluefog_lite.topology.families import whole_number
@@ -107,7 +106,7 @@ class _Simulation(Generic[Result]):
         scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._save_generators
         scheduler.on_deadlock = self._report_deadlock
         self._generators: dict[int, generators.RankGenerators] = {}
-        self._contexts: dict[int, Context] = {}
+        self._runtimes: dict[int, Runtime] = {}
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
         # Ranks may shut down and join again. The n-th join of every rank uses the n-th network.
         self._networks: list[Network] = []
@@ -144,7 +143,7 @@ class _Simulation(Generic[Result]):
         slot.set(Slot(lambda: self._join(rank)))
         try:
             self._scheduler.wait_for_turn(rank)
-            join(slot.get(), Options())
+            join(Options())
             self._generators[rank] = generators.RankGenerators(self._seed, rank)
             if self._injector is not None:
                 self._injector.messages_sent[rank] = 0
@@ -183,16 +182,16 @@ class _Simulation(Generic[Result]):
     def _describe_waits(self, omit: int | None = None) -> str:
         """Return one line for each rank but `omit`, which says what the rank is waiting for."""
         lines = []
-        for rank, context in sorted(self._contexts.items()):
+        for rank, runtime in sorted(self._runtimes.items()):
             if rank != omit:
-                waits = f"waits {context.progress.waits_for()}"
+                waits = f"waits {runtime.engine.progress.describe_wait()}"
                 lines.append(f"rank {rank} {'has finished' if rank in self._results else waits}")
         if len(lines) > _MAX_RANKS_DESCRIBED:
             lines[_MAX_RANKS_DESCRIBED:] = ["and so on"]
         return "\n".join(lines)
 
-    def _join(self, rank: int) -> Context:
-        """Build a rank's engine and context. This replaces the rendezvous of a real job."""
+    def _join(self, rank: int) -> Runtime:
+        """Build a rank's engine and runtime. This replaces the rendezvous of a real job."""
         if self._join_counts[rank] == len(self._networks):
             self._networks.append(Network(self._scheduler, self._size))
         network = self._networks[self._join_counts[rank]]
@@ -201,13 +200,11 @@ class _Simulation(Generic[Result]):
             router = Router(InProcessTransport(network, rank, self._share_memory))
         else:
             router = Router(FaultyTransport(network, rank, self._share_memory, self._injector))
-        engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now)
+        engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now, False)
         gpus = Gpus(rank, "the ranks are simulated")
-        context = Context(
-            NetworkBackend(), engine, Progress(engine, threaded=False), self._machines, gpus
-        )
-        context.seed = self._seed
+        runtime = Runtime(engine, NetworkBackend(), self._machines, gpus)
+        runtime.seed = self._seed
         if self._injector is not None:
-            self._injector.attach(context, job=str(self._join_counts[rank]))
-        self._contexts[rank] = context
-        return context
+            self._injector.attach(runtime, job=str(self._join_counts[rank]))
+        self._runtimes[rank] = runtime
+        return runtime

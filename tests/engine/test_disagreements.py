@@ -13,8 +13,8 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.engine import frames
-from bluefog_lite.engine.sinks import Place
-from bluefog_lite.runtime.context import current
+from bluefog_lite.engine.task import Place
+from bluefog_lite.runtime.state import current
 from tests.support.data import (
     LARGE,
     LENGTHS,
@@ -180,13 +180,13 @@ def test_an_interrupted_call_does_not_mislead_its_peer():
 @functools.partial(everywhere, places=("mpi", "gloo"))
 def test_data_that_overtakes_its_revocation_is_not_used():
     engine, sender, x = current().engine, bf.rank() & 2, torch.ones(LARGE)
-    transport, held, notice = engine.link(sender).transport, [], bytes([frames.NOTICE])
+    transport, held, control = engine.router.transport(sender), [], bytes([frames.CONTROL])
     poll = transport.poll
 
-    def poll_with_late_notices():
+    def poll_with_late_control_messages():
         arrivals = []
         for arrival in poll():
-            (held if held or arrival[1].startswith(notice) else arrivals).append(arrival)
+            (held if held or arrival[1].startswith(control) else arrivals).append(arrival)
         while held and time.monotonic() > start + 1.5:
             arrivals.append(held.pop(0))
         return arrivals
@@ -194,11 +194,14 @@ def test_data_that_overtakes_its_revocation_is_not_used():
     bf.barrier()
     start = time.monotonic()
     if bf.rank() == sender:
-        with mock.patch.object(engine.stalls, "timeout", 0.2), contextlib.suppress(bf.StallError):
+        with (
+            mock.patch.object(engine.progress.stalls, "timeout", 0.2),
+            contextlib.suppress(bf.StallError),
+        ):
             bf.neighbor_allreduce(x, self_weight=1.0, src_weights={}, dst_weights=[sender + 1])
         x.fill_(999)
     else:
-        with mock.patch.object(transport, "poll", poll_with_late_notices):
+        with mock.patch.object(transport, "poll", poll_with_late_control_messages):
             time.sleep(1)
             with contextlib.suppress(bf.StallError):
                 options = {"self_weight": 0.5, "src_weights": {sender: 0.5}, "dst_weights": []}

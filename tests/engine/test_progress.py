@@ -16,15 +16,16 @@ import bluefog_lite as bf
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.frames import OpKey
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import CREDIT
-from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Exchange, Task
-from bluefog_lite.runtime.context import current
+from bluefog_lite.runtime.state import current
 from bluefog_lite.transport.base import Nowhere
 from bluefog_lite.transport.router import Router
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same
 from tests.support.everywhere import on_real_ranks
+from tests.support.internals import matcher
 
 
 @on_real_ranks
@@ -32,7 +33,7 @@ def test_operations_finish_while_the_caller_makes_no_call():
     x = mine(LARGE)
     handles = [bf.neighbor_allreduce_nonblocking_(x), bf.allreduce_nonblocking(mine(LARGE))]
     deadline = time.monotonic() + 30
-    while current().engine.active:
+    while matcher().active:
         assert time.monotonic() < deadline
         time.sleep(0.01)
     close(x, mixed(LARGE))
@@ -42,19 +43,18 @@ def test_operations_finish_while_the_caller_makes_no_call():
 @on_real_ranks
 def test_a_poll_does_not_overtake_the_thread_that_ends_the_operation():
     engine, is_ending = current().engine, threading.Event()
-    retire, caller = engine.retire, threading.current_thread()
+    retire, caller, key = matcher().retire, threading.current_thread(), OpKey(name="slow")
 
     def retire_slowly(operation):
-        if threading.current_thread() is not caller and operation.identity == ("ends slowly", 1):
+        if threading.current_thread() is not caller and operation.op_id.key == key:
             is_ending.set()
             time.sleep(0.2)
         retire(operation)
 
-    with mock.patch.object(engine, "retire", retire_slowly):
+    with mock.patch.object(matcher(), "retire", retire_slowly):
         ends = []
         task = Task("nothing", [Exchange()], finish=ends.copy, on_end=lambda: ends.append("end"))
-        with engine.lock:
-            handle = Handle(current().progress, engine.start("ends slowly", task))
+        handle = Handle(engine.progress, engine.start(key, task))
         assert is_ending.wait(30)
         assert bf.poll(handle)
     assert bf.wait(handle) == ["end"]
@@ -74,11 +74,11 @@ def test_several_threads_call_at_once():
 
 
 @pytest.mark.timeout(60)
-@pytest.mark.parametrize("has_company", [False, True], ids=["watching", "following"])
+@pytest.mark.parametrize("has_company", [False, True], ids=["leading", "following"])
 def test_an_interrupt_anywhere_in_a_wait_stays_itself_and_leaves_no_lock(monkeypatch, has_company):
     monkeypatch.setattr("bluefog_lite.engine.progress.CHECK_EVERY", 1e-3)
     transport, is_asleep, is_over = Nowhere(), threading.Event(), threading.Event()
-    progress = Progress(Engine(0, 1, Router(transport), Pool(), Mixer()))
+    progress = Engine(0, 1, Router(transport), Pool(), Mixer()).progress
     company = threading.Thread(target=progress.wait_until, args=[is_over.is_set], daemon=True)
     if has_company:  # it stays asleep in the transport, so that the other thread must follow
         transport.sleep = lambda *_: (is_asleep.set(), is_over.wait())
@@ -101,7 +101,7 @@ def test_an_interrupt_anywhere_in_a_wait_stays_itself_and_leaves_no_lock(monkeyp
             sys.setprofile(interrupt)
             wait_briefly()
             sys.setprofile(None)
-        assert not progress.engine.lock._is_owned()
+        assert not progress._matcher.lock._is_owned()
         wait_briefly()
         if events_left > 0:
             break

@@ -14,10 +14,11 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.ops.averaging import average, send_small
-from bluefog_lite.runtime.context import current
+from bluefog_lite.backends.host.averaging import average, try_small_average
+from bluefog_lite.runtime.state import current
 from tests.support.data import LARGE, close, mine, mixed, next_operation_works, of_all, same
 from tests.support.everywhere import on_real_ranks
+from tests.support.internals import call_counts
 from tests.support.training import ALGORITHMS, flat, network, sgd, train
 
 # The public functions that wait for no other rank, so that a handler may call them at any time.
@@ -85,7 +86,7 @@ def test_training_goes_on_rightly_wherever_a_handler_is_refused(algorithm, tmp_p
             enter(bf.averaged(model))
             bf.load_checkpoint(tmp_path, model, optimizer)
             train(model, optimizer, [1], bf.rank())
-        return flat(model).tolist(), dict(current().engine.counts)
+        return flat(model).tolist(), call_counts()
 
     undisturbed, disturbed = (bf.simulate(functools.partial(main, x), 2) for x in (False, True))
     assert disturbed == undisturbed
@@ -120,9 +121,9 @@ def test_every_call_that_communicates_is_refused():
         }
 
         def handler(number, frame):
-            counts = dict(current().engine.counts)
+            counts = call_counts()
             assert [name for name, call in calls.items() if not is_refused(call)] == []
-            assert current().engine.counts == counts
+            assert call_counts() == counts
             assert (bf.size(), bf.live_ranks()) == (2, [0, 1]) and bf.stats()
 
         hook = inner.register_step_post_hook(lambda *_: handler(10, sys._getframe()))
@@ -266,7 +267,7 @@ def test_a_handler_that_saves_while_the_rank_waits_in_step_is_refused():
     bf.set_topology("full")
     model, refusals = network(), []
     optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="atc")
-    progress, caller = current().progress, threading.get_ident()
+    progress, caller = current().engine.progress, threading.get_ident()
 
     def save(*_):
         refusals.append(is_refused(lambda: bf.save_checkpoint("unused", model, optimizer)))
@@ -292,12 +293,12 @@ def test_a_handler_that_saves_while_the_rank_waits_in_step_is_refused():
 
 
 @on_real_ranks
-def test_the_native_shortcut_is_guarded_too():
+def test_the_fast_path_is_guarded_too():
     x, large = mine(5), mine(LARGE)
     for _ in range(3):  # the first calls connect the rings
         expected, handle = bf.neighbor_allreduce(x), bf.neighbor_allreduce_nonblocking(x)
         bf.wait(handle)
-    inside = [send_small, average, type(handle).collect, bf.neighbor_allreduce_]
+    inside = [try_small_average, average, type(handle).collect, bf.neighbor_allreduce_]
     for call in (lambda: bf.neighbor_allreduce(x), handle.wait, handle.poll):
         with interrupted_everywhere(inside, call):
             results = [bf.neighbor_allreduce(x), bf.wait(bf.neighbor_allreduce_nonblocking(x))]

@@ -9,6 +9,7 @@ import torch
 
 import bluefog_lite as bf
 from tests.support.data import close, mine, mixed, of_all, of_rank, same
+from tests.support.groups import inputs_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 LENGTHS = [0, 1, 7, 4096, 70_001]
@@ -149,11 +150,40 @@ def windows_go_through_the_host(device):
     close(x.cpu(), mixed(70_001))
 
 
+def overlapping_groups(device):
+    everyone = list(range(bf.size()))
+    groups = [bf.new_group(everyone[1:] or [0]), bf.new_group(everyone[::2])]
+    started = []
+    for seed, group in enumerate(groups):
+        if (rank := bf.rank(group)) < 0:
+            continue
+        bf.set_topology("directed_ring", group=group)
+        x, inputs = mine(70_001, seed=seed).to(device), inputs_of(group, 70_001, seed=seed)
+        mean, last = inputs.mean(0), len(inputs) - 1
+        started += [
+            (
+                bf.neighbor_allreduce_nonblocking(x, group=group),
+                (inputs[rank] + inputs[rank - 1]) / 2,
+            ),
+            (bf.allreduce_nonblocking(x, group=group), mean),
+            (bf.broadcast_nonblocking(x, last, group=group), inputs[last]),
+            (bf.allgather_nonblocking(x, group=group), inputs.flatten()),
+            (bf.reduce_scatter_nonblocking(x, group=group), mean.tensor_split(last + 1)[rank]),
+        ]
+        close(
+            bf.pair_gossip(x, last - rank, group=group).cpu(),
+            (inputs[rank] + inputs[last - rank]) / 2,
+        )
+    for handle, expected in reversed(started):
+        close(bf.wait(handle).cpu(), expected)
+
+
 CHECKS = [
     idle_ranks_and_pairs,  # first, so that NCCL is set up in a round that may leave a rank idle
     averages_in_every_form,
     global_operations,
     between_machines,
+    overlapping_groups,
     streams_keep_their_order_under_load,
     disagreements_are_errors,
     training,

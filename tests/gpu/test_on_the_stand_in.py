@@ -4,21 +4,24 @@ import contextlib
 import importlib
 import logging
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
 from bluefog_lite.compute.gpu import Gpu
-from bluefog_lite.runtime.context import current, slot
-from bluefog_lite.runtime.gpus import Gpus, gpu_card
 from bluefog_lite.runtime.leaving import abort
+from bluefog_lite.runtime.state import current, slot
 from tests.gpu import checks
 from tests.gpu.kernel_checks import check_kernel
 from tests.gpu.stand_in import nccl
 from tests.gpu.stand_in.world import World, on_host
 from tests.support.data import close, mine, mixed, of_all, of_rank, raises_soon, same
 from tests.support.everywhere import CHECKS
+from tests.support.groups import grid, inputs_of
+from tests.support.internals import matcher
 
 CPU = torch.device("cpu")
 AS_ON_THE_HOST = {
@@ -26,6 +29,8 @@ AS_ON_THE_HOST = {
     "each_weight only_polled overwritten autograd bad_arguments",
     "ops.test_other_operations": "unequal_lengths scalars only_the_pair",
     "ops.test_global_operations": "every_algorithm reduce_scatter",
+    "group.test_group_operations": "disjoint_groups",
+    "optim.test_optimizer_groups": "two_models",
     "engine.test_disagreements": "a_collective",
     "optim.test_rules": "every_rule",
     "optim.test_modern_rules": "its_equation",
@@ -48,7 +53,8 @@ def test_the_kernels_source_gives_torchs_bits(world):
 def test_the_checks_for_real_gpus(world, monkeypatch, size, ranks_per_machine):
     monkeypatch.setenv("BLUEFOG_NODES_PER_MACHINE", ranks_per_machine)
     assert world.run(lambda: checks.run_all(CPU), size) == [True] * size
-    assert len(world.communicators) == size * (2 if ranks_per_machine else 1)
+    members = size + (size - 1 or 1) + (size + 1) // 2  # This counts the world and two groups.
+    assert len(world.communicators) == members * (2 if ranks_per_machine else 1)
 
 
 @pytest.mark.parametrize("module", AS_ON_THE_HOST)
@@ -61,7 +67,9 @@ def test_the_checks_for_the_host(world, module):
         for name in chosen:
             bf.init()
             CHECKS[name][0]()
-        assert current().engine.counts["on the GPU"] >= len(chosen)
+        assert sum(n for key, n in matcher().counts.items() if key.name == "on the GPU") >= len(
+            chosen
+        )
 
     world.run(main, 4)
 
@@ -166,19 +174,19 @@ def test_work_is_launched_without_a_wait_and_ends_before_shutdown(world):
 def test_a_transfer_that_cannot_end_is_aborted_on_all_ranks(world, fault):
     def main():
         bf.allreduce(mine(1))
-        context = current()
+        runtime = current()
         if bf.rank() == 2:  # it agrees to the next call, and then does not make it
-            transport = context.gpus.queue.everyone
+            transport = runtime.gpus.queues[""].everyone
             transport.allreduce = lambda *_: None
             bf.allreduce(mine(1))
             if fault == "dies":
-                context.gpus.queue._abort_everywhere = lambda failure: None
-                abort(context)
-                context.engine.router.close_local()
-                slot.get().context = None
+                runtime.gpus.queues[""]._abort_everywhere = lambda failure: None
+                abort(runtime)
+                runtime.engine.router.close_local()
+                slot.get().runtime = None
                 return
             transport._comm._error = "NCCL_ERROR_REMOTE_ERROR"
-            context.gpus.queue._running.append((context.gpus.queue.gpu.mark(), 0))
+            runtime.gpus.queues[""]._running.append((runtime.gpus.queues[""].gpu.mark(), 0))
             time.sleep(0.5)
         with raises_soon(bf.PeerLostError, "rank 2"):
             bf.allreduce(mine(1))
@@ -191,19 +199,35 @@ def test_a_transfer_that_cannot_end_is_aborted_on_all_ranks(world, fault):
     assert [each._state for each in world.communicators] == ["aborted"] * 3
 
 
+def test_an_abort_in_one_group_leaves_the_others_working(world):
+    def main():
+        row, column = grid(2)
+        for group in (row, column):
+            bf.allreduce(mine(1), group=group)
+        if bf.rank() == 0:
+            current().gpus.queues[row.id].everyone.allreduce = lambda *_: 1 / 0
+        with raises_soon(bf.PeerLostError, "rank 0", ranks=[0, 1]):
+            for _ in range(100):
+                bf.allreduce(mine(1), group=row)
+        close(bf.allreduce(mine(3), group=column), inputs_of(column, 3).mean(0))
+
+    world.run(main, 4)
+    assert [each._state for each in world.communicators].count("aborted") == 2
+
+
 def test_an_error_on_the_queues_thread_reaches_every_rank(world):
     def main():
         bf.allreduce(mine(1))
-        context = current()
+        runtime = current()
         if bf.rank() == 1:
-            context.gpus.queue._watch = lambda: 1 / 0
+            runtime.gpus.queues[""]._drop_finished_work = lambda: 1 / 0
         words = "nccl thread failed with ZeroDivisionError" if bf.rank() else "rank 1"
         with pytest.raises(bf.BluefogError, match=words):
             while True:
                 bf.allreduce(mine(1))
         with pytest.raises(bf.BluefogError):
             bf.shutdown()
-        context.engine.router.close_local()  # as the end of its process would
+        runtime.engine.router.close_local()  # as the end of its process would
 
     world.run(main, 2)
 
@@ -254,16 +278,18 @@ def test_without_nccl_tensors_go_through_the_host(
     assert "through host memory" in line and text in line and not world.communicators
 
 
-def test_each_rank_takes_its_gpu_among_the_visible_ones(world, monkeypatch):
-    def cards(*visible):
+def test_each_rank_takes_its_gpu_among_the_visible_ones(world):
+    def gpus_of(rank, *visible):
+        peers = []
         for host, listed in visible:
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
             world.gpus = len(listed.split(","))
-            yield {"host": host, **gpu_card()}
+            peers.append({"host": host, **gpu_info(False, listed)})
+        return Gpus.from_peers(rank, peers, may_share=False)
 
-    assert Gpus.of(0, list(cards(("a", "0"), ("a", "1"), ("b", "0")))).obstacle is None
-    assert "0 and 1" in Gpus.of(0, list(cards(("a", "3,1"), ("a", "1,3")))).obstacle
-    dealt = list(cards(*[(host, "4,5") for host in "abab"]))
-    assert [Gpus.of(rank, dealt).device().index for rank in range(4)] == [0, 0, 1, 1]
+    everyone = SimpleNamespace(id="")
+    assert gpus_of(0, ("a", "0"), ("a", "1"), ("b", "0")).obstacle(everyone) is None
+    assert "0 and 1" in gpus_of(0, ("a", "3,1"), ("a", "1,3")).obstacle(everyone)
+    dealt = [gpus_of(rank, *[(host, "4,5") for host in "abab"]) for rank in range(4)]
+    assert [each.device().index for each in dealt] == [0, 0, 1, 1]
     world.gpus = 0
-    assert Gpus.of(0, dealt).device() == CPU
+    assert dealt[0].device() == CPU

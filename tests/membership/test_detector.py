@@ -11,7 +11,7 @@ import pytest
 from bluefog_lite.membership import heartbeat
 from bluefog_lite.membership.detector import FailureDetector, heartbeat_interval
 from bluefog_lite.membership.heartbeat import Heartbeat, HeartbeatConnections
-from bluefog_lite.membership.membership import CLOSED
+from bluefog_lite.membership.log import CLOSED
 
 TICK = 1 / 32  # exact in binary, so that sums of ticks are exact too
 SILENT = "it was silent for 30 s"

@@ -3,10 +3,9 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.context import current
-from bluefog_lite.runtime.machines import Machines
 from tests.support.data import LARGE, LENGTHS, close, mine, of_all, of_rank, raises_soon, same
 from tests.support.everywhere import everywhere
+from tests.support.internals import set_hosts
 
 ALGORITHMS = ["auto", "halving_doubling", "ring", "native"]
 SIZES = [1, 2, 3, 5, 6, 7, 8, 13]
@@ -83,7 +82,7 @@ def test_any_number_of_ranks_and_any_length(size):
 @pytest.mark.parametrize("hosts", ["aaab", "ababa", "aabbcc", "abcab"])
 def test_any_spread_over_machines(hosts):
     def main():
-        current().set_machines(Machines(hosts))
+        set_hosts(hosts)
         check_allreduce("auto", [3, 20_001])
         check_the_others([1, 9002, 9003])
         near = [rank for rank, host in enumerate(hosts) if host == hosts[bf.rank()]]
@@ -146,29 +145,31 @@ def test_replicas_are_reduced_within_the_process_and_across_ranks(size):
 
 
 def machine_means(hosts, length):
-    members = Machines(hosts).members
+    members = [
+        [rank for rank, at in enumerate(hosts) if at == host] for host in dict.fromkeys(hosts)
+    ]
     return torch.stack([of_all(length)[ranks].mean(0) for ranks in members])
 
 
 @everywhere
 def test_hierarchical_average_on_equal_machines():
-    context, real = current(), current().machines
+    real = set_hosts("aaaa")
     try:
         for hosts in ("aabb", "abab", "abcd", "aaaa"):
-            context.set_machines(Machines(hosts))
+            set_hosts(hosts)
             matrix = torch.from_numpy(bf.topology.build("exponential", bf.machine_size()).matrix())
             for length in LENGTHS:
                 expected = (matrix @ machine_means(hosts, length))[bf.machine_rank()]
                 close(bf.hierarchical_neighbor_allreduce(mine(length)), expected)
     finally:
-        context.set_machines(real)
+        set_hosts(real)
 
 
 @pytest.mark.parametrize("hosts", ["aaab", "abcaba", "aaabbbccccd"])
 @pytest.mark.parametrize("name", ["exponential", "base2", "star"])
 def test_hierarchical_consensus_on_unequal_machines_is_the_mean_over_ranks(hosts, name):
     def main():
-        current().set_machines(Machines(hosts))
+        set_hosts(hosts)
         bf.set_machine_topology(name)
         x, mean = mine(9), of_all(9).mean(0)
         for t in range(150 if (name, len(hosts)) == ("star", 11) else 65):  # It mixes slowest.
@@ -182,7 +183,7 @@ def test_hierarchical_consensus_on_unequal_machines_is_the_mean_over_ranks(hosts
 
 def test_hierarchical_weights_that_are_given_are_used_as_they_are():
     def main():
-        current().set_machines(Machines("abcaab"))
+        set_hosts("abcaab")
         me = bf.machine_rank()
         for length in (5, 20_000):
             means = machine_means("abcaab", length)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.context import current
+from bluefog_lite.runtime.state import current
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, of_rank, same
 from tests.support.everywhere import everywhere, on_real_ranks
+from tests.support.internals import matcher
 
 
 def slot(name, source):
@@ -264,6 +265,6 @@ def test_mistakes_are_explained():
         bf.init()
         assert bf.win_put(x, "x") and bf.win_free() and bf.set_topology("ring")
         bf.barrier()
-        return current().engine.is_serving
+        return matcher().serve is not None
 
     assert bf.simulate(main, 6) == [False] * 6

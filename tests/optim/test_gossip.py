@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.context import current
-from bluefog_lite.runtime.machines import Machines
 from tests.optim.test_modern_rules import step, wrapped
 from tests.optim.test_rules import Quadratic
 from tests.support.data import close, mine, of_all, same
 from tests.support.dense import MOMENTUM, Dense, Inputs
 from tests.support.everywhere import everywhere
+from tests.support.internals import set_hosts
 
 COMPRESSIONS = ["bf16", bf.Int8(), bf.Sign(), bf.TopK(0.3)]
 
@@ -32,11 +31,10 @@ def check_between_machines(machines, length, **options):
 
 @everywhere
 def test_compression_between_machines_follows_the_dense_equation():
-    real_machines = current().machines
-    current().set_machines(Machines("aabb"))
+    real_hosts = set_hosts("aabb")
     for algorithm, compression in [("awc", "bf16"), ("atc", "bf16"), ("awc", bf.Int8())]:
         check_between_machines([0, 0, 1, 1], 20_001, algorithm=algorithm, compression=compression)
-    current().set_machines(real_machines)
+    set_hosts(real_hosts)
 
 
 @pytest.mark.parametrize(("size", "ranks_per_machine"), [(3, 1), (3, 3), (5, 2), (8, 3)])

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.context import current
-from bluefog_lite.runtime.machines import Machines
 from tests.support import jobs
 from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.everywhere import everywhere
+from tests.support.internals import set_hosts
 
 RATE, MOMENTUM = 0.1, 0.5
 
@@ -105,7 +104,7 @@ def test_many_large_sources_are_mixed_as_they_come():
 @pytest.mark.parametrize("algorithm", ["awc", "atc"])
 def test_between_machines(algorithm):
     def main():
-        current().set_machines(Machines("aabbcc"))
+        set_hosts("aabbcc")
         between = bf.topology.build("base2", 3).matrix
         check(algorithm, lambda t: np.kron(between(t), np.full((2, 2), 0.5)), hierarchical=True)
 

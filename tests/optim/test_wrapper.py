@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.context import current
 from tests.support import jobs
 from tests.support.data import close, mine, of_all, same
 from tests.support.everywhere import everywhere, on_real_ranks
+from tests.support.internals import call_counts, matcher
 from tests.support.training import (
     batch,
     equals_plain_torch,
@@ -116,7 +116,7 @@ def test_two_optimizers_each_mix_once_a_step(algorithm):
             train(lambda x: judge(maker(x)), first, [step], bf.rank())
             judge.requires_grad_(True)
             train(judge, second, [step], bf.rank())
-        return current().engine.counts["'optimizer 1'"], current().engine.counts["'optimizer 2'"]
+        return call_counts()["'optimizer 1'"], call_counts()["'optimizer 2'"]
 
     assert bf.simulate(main, 2) == [(3, 3)] * 2
 
@@ -143,7 +143,7 @@ def test_reuse_checkpointing_and_a_lone_evaluation_make_one_exchange(algorithm):
                     model(batch(0))
                 model.eval()(batch(0))
                 model.train()
-        assert not bf.is_initialized() or (exchanges() == 3 and not current().engine.active)
+        assert not bf.is_initialized() or (exchanges() == 3 and not matcher().active)
 
     equals_plain_torch(algorithm, script, lambda: seeded(Awkward()))
 

@@ -12,7 +12,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.membership import heartbeat
-from bluefog_lite.runtime.context import current
+from bluefog_lite.runtime.state import current
 from bluefog_lite.transport.gloo import GlooTransport
 from tests.support.data import mine, next_operation_works
 from tests.support.forked import Ranks
@@ -102,24 +102,24 @@ def fail(*_):
     raise ZeroDivisionError("a bug")
 
 
-def fail_on_the_progress_thread(context):
-    context.engine.pool.trim = fail
+def fail_on_the_progress_thread(runtime):
+    runtime.engine.pool.trim = fail
 
 
-def fail_on_a_gloo_thread(context):
+def fail_on_a_gloo_thread(runtime):
     GlooTransport.report_arrival = fail
 
 
-def fail_on_the_listening_thread(context):
-    context.membership_service._detector.tick = fail
+def fail_on_the_listening_thread(runtime):
+    runtime.membership_service._detector.tick = fail
 
 
-def fail_on_the_store_thread(context):
-    context.membership._proposal = fail
+def fail_on_the_store_thread(runtime):
+    runtime.world.membership._propose = fail
 
 
-def fail_on_the_heartbeat_thread(context):
-    context.membership_service._heartbeat._receivers.append(mock.Mock(send=fail))
+def fail_on_the_heartbeat_thread(runtime):
+    runtime.membership_service._heartbeat._receivers.append(mock.Mock(send=fail))
 
 
 BREAKAGES = [

@@ -78,8 +78,8 @@ def test_an_exception_on_its_way_through_shutdown_ends_the_job():
 
 def test_a_frame_that_went_uncounted_does_not_hold_up_the_end():
     script = rank_script("""
-        from bluefog_lite.runtime.context import current
-        current().job.transport.sent -= bf.rank()
+        from bluefog_lite.runtime.state import current
+        current().network.transport.sent -= bf.rank()
     """)
     job = jobs.run([*MPIEXEC, *script], timeout=40, **NETWORK)
     assert (job.returncode, job.stderr) == (0, "")

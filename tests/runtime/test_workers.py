@@ -10,8 +10,8 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.runtime import workers
-from bluefog_lite.runtime.context import Slot, current, process_slot
 from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.state import Slot, current, process_slot
 from tests.support import jobs, parts
 
 SCRIPT = """

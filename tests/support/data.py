@@ -36,8 +36,8 @@ def mine(*shape, **options):
     return of_rank(bf.rank(), *shape, **options)
 
 
-def of_all(*shape, dtype=torch.float64, seed=0):
-    return torch.stack([_drawn(rank, shape, dtype, seed) for rank in range(bf.size())])
+def of_all(*shape, **options):
+    return torch.stack([of_rank(rank, *shape, **options) for rank in range(bf.size())])
 
 
 def my_row_of(matrix, stacked):

@@ -7,7 +7,9 @@ import time
 from collections import Counter
 
 _PAUSE = 1e-3
-_SHARED_BY_THREADS = ("engine", "transport", "compute", "ops", "runtime", "optim")
+_SHARED_BY_THREADS = (
+    "api", "backends", "compute", "engine", "group", "membership", "optim", "runtime", "transport",
+)  # fmt: skip
 
 
 class Preemption:

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.context import current
 from tests.support.data import of_rank
+from tests.support.internals import call_counts
 
 ALGORITHMS = ["awc", "atc", "gradient_allreduce"]
 on_two_ranks = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -55,5 +55,5 @@ def equals_plain_torch(algorithm, script, make_model=network, make_optimizer=sgd
 
 
 def exchanges():
-    counts = current().engine.counts.items()
+    counts = call_counts().items()
     return sum(n for key, n in counts if key.startswith("'optimizer") and "in use" not in key)

@@ -110,7 +110,7 @@ def choose_devices(arguments: argparse.Namespace) -> list[str]:
     """
     import torch
 
-    from bluefog_lite.runtime.context import current
+    from bluefog_lite.runtime.state import current
 
     wants_gpus = bool(arguments.gpus or arguments.num_gpus or arguments.gpu_direct)
     if arguments.device == "cpu" and wants_gpus:
@@ -123,7 +123,7 @@ def choose_devices(arguments: argparse.Namespace) -> list[str]:
         raise ValueError(f"{per_rank} of the GPUs {gpus} cannot be had: this host has {found}")
     if per_rank > 1 and arguments.op != ["allreduce"]:
         raise ValueError("--num-gpus above 1 is for --op allreduce")
-    first = current().gpus.place * per_rank
+    first = current().gpus.index * per_rank
     return [f"cuda:{gpus[index % len(gpus)]}" for index in range(first, first + per_rank)]
 
 

@@ -73,9 +73,9 @@ def _check_links() -> bool:
     """
     import torch
 
-    from bluefog_lite.runtime.context import current
+    from bluefog_lite.runtime.state import current
 
-    context, rank, size = current(), bf.rank(), bf.size()
+    runtime, rank, size = current(), bf.rank(), bf.size()
     result: dict[str, Any] = {"host": socket.gethostname(), "is_correct": True}
     for first in range(size):
         pair = [first, (first + 1) % size]
@@ -90,16 +90,20 @@ def _check_links() -> bool:
                 if rank == first:
                     result[key] = statistics.median(times[1:])
         bf.barrier()
-    is_local = context.engine.router.is_local((rank + 1) % size)
-    result["transport"] = "shared memory" if is_local else context.job.backend
+    is_local = runtime.engine.router.is_local((rank + 1) % size)
+    result["transport"] = "shared memory" if is_local else runtime.network.backend
     results = _allgather_json(result)
     if rank == 0:
-        print(f"\n{size} ranks on {bf.machine_size()} machine(s); backend {context.job.backend}")
+        print(
+            f"\n{size} ranks on {bf.machine_size()} machine(s); backend {runtime.network.backend}"
+        )
         print("rank  machine  host              link to the next rank")
         for each, row in enumerate(results):
             speed = f"{row['small'] * 1e6:.0f} µs, {(4 << 20) / row['large'] / 1e9:.2f} GB/s"
             link = f"{row['transport']}: {speed}" if row["is_correct"] else "WRONG VALUES"
-            print(f"{each:>4}  {context.machines.of_rank[each]:>7}  {row['host']:<16}  {link}")
+            print(
+                f"{each:>4}  {runtime.world.machines.of_rank[each]:>7}  {row['host']:<16}  {link}"
+            )
     return all(row["is_correct"] for row in results)
 
 

@@ -21,11 +21,12 @@ import numpy as np
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.backends.host import averaging
 from bluefog_lite.compute.gpu import KERNEL_SOURCE
 from bluefog_lite.runtime.bootstrap import join_process
-from bluefog_lite.runtime.context import Slot, slot
 from bluefog_lite.runtime.leaving import abort
 from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.state import Slot, slot
 from tests.gpu.stand_in import nccl, streams
 from tests.gpu.stand_in.streams import here
 
@@ -139,6 +140,8 @@ class World(contextlib.ExitStack):
         self.enter_context(
             mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, record_stream=record_stream)
         )
+        # These tensors still have `is_cpu`, but the host's fast path would refuse real CUDA ones.
+        self.enter_context(mock.patch.object(averaging, "_ORDINARY", ()))
         sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
         self.callback(lambda: [sys.modules.pop(name) for name in ("cupy", "cupy.cuda")])
         nccl.world = self
@@ -160,9 +163,9 @@ class World(contextlib.ExitStack):
                 return result
             except BaseException as error:
                 errors.append(error)
-                if mine.context is not None:
-                    abort(mine.context)
-                    mine.context.engine.router.close_local()
+                if mine.runtime is not None:
+                    abort(mine.runtime)
+                    mine.runtime.engine.router.close_local()
 
         with ThreadPoolExecutor(size) as threads:
             results = list(threads.map(be_a_rank, range(size)))

@@ -1,0 +1,170 @@
+"""The broadcast of a tensor from one rank to all, and the barrier."""
+
+from bluefog_lite.api.calls import begin
+from bluefog_lite.backends.operand import Operand, Tensors
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.group.barrier import agree
+from bluefog_lite.group.group import Call, Group
+from bluefog_lite.group.weights import checked_rank
+from bluefog_lite.runtime.state import resolve
+
+
+@guarded
+def broadcast(
+    tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
+) -> Tensors:
+    """Return a copy of the root rank's tensor on every rank.
+
+    All ranks must call this function. It blocks until this rank has its result.
+
+    Args:
+        tensor: A tensor of any dtype, or a list of tensors. The other ranks pass the same shapes
+            and dtypes as the root, and their values are ignored.
+        root_rank: The rank that sends its tensor. All ranks must name the same root.
+        name: An optional name that matches this call with the same call on the other ranks. Calls
+            with different names may start in different orders on different ranks.
+        group: The group whose members make this call, from `new_group`. By default, all ranks do.
+
+    Returns:
+        A new tensor with the root's values, or a list of such tensors if the input is a list.
+
+    Raises:
+        MismatchError: The ranks disagree on the root, the shape or the dtype.
+        PeerLostError: The root has left the job or died.
+
+    Example:
+        >>> def main():
+        ...     return bf.broadcast(torch.tensor(10 * bf.rank()), root_rank=2).item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
+    return _broadcast(tensor, root_rank, name, group, blocking=True, in_place=False).collect()
+
+
+@guarded
+def broadcast_(
+    tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
+) -> Tensors:
+    """Overwrite a tensor on every rank with the root rank's tensor.
+
+    This is the in-place variant of `broadcast`. All ranks must call this function. It blocks until
+    this rank has its result. If the call raises an error, the tensor is unchanged.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
+        root_rank: The rank that sends its tensor.
+        name: An optional name for the operation, as in `broadcast`.
+        group: The group whose members make this call, from `new_group`. By default, all ranks do.
+
+    Returns:
+        `tensor`, which now holds the root's values.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(10 * bf.rank())
+        ...     bf.broadcast_(x, root_rank=2)
+        ...     return x.item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
+    return _broadcast(tensor, root_rank, name, group, blocking=True, in_place=True).collect()
+
+
+@guarded
+def broadcast_nonblocking(
+    tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
+) -> Handle[Tensors]:
+    """Start a `broadcast` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result, and the input may be
+    overwritten as soon as the call returns.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
+        root_rank: The rank that sends its tensor.
+        name: An optional name for the operation, as in `broadcast`.
+        group: The group whose members make this call, from `new_group`. By default, all ranks do.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get the result.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.broadcast_nonblocking(torch.tensor(10 * bf.rank()), root_rank=2)
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
+    return _broadcast(tensor, root_rank, name, group, blocking=False, in_place=False)
+
+
+@guarded
+def broadcast_nonblocking_(
+    tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
+) -> Handle[Tensors]:
+    """Start an in-place `broadcast_` and return a handle to it.
+
+    All ranks must start the operation. The call does not wait for the result. Do not read or change
+    the tensor until the operation has finished.
+
+    Args:
+        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
+        root_rank: The rank that sends its tensor.
+        name: An optional name for the operation, as in `broadcast`.
+        group: The group whose members make this call, from `new_group`. By default, all ranks do.
+
+    Returns:
+        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
+
+    Example:
+        >>> def main():
+        ...     x = torch.tensor(10 * bf.rank())
+        ...     handle = bf.broadcast_nonblocking_(x, root_rank=2)
+        ...     bf.wait(handle)
+        ...     return x.item()
+        >>> bf.simulate(main, 3)
+        [20, 20, 20]
+    """
+    return _broadcast(tensor, root_rank, name, group, blocking=False, in_place=True)
+
+
+def _broadcast(
+    tensor: Tensors,
+    root_rank: int,
+    name: str | None,
+    group: Group | None,
+    blocking: bool,
+    in_place: bool,
+) -> Handle[Tensors]:
+    backend, call = begin(group, tensor, name, blocking)
+    with call:
+        root = call.group.ranks[checked_rank("root_rank", root_rank, call.group.size)]
+        return backend.broadcast(call, Operand(call.engine, tensor, in_place), root)
+
+
+@guarded
+def barrier(group: Group | None = None) -> None:
+    """Block until all ranks have called this function.
+
+    With ``on_failure="continue"``, the barrier does not wait for ranks that have been lost.
+
+    Args:
+        group: The group whose members make this call, from `new_group`. By default, all ranks do.
+
+    Raises:
+        MismatchError: Another rank called a different operation at this point.
+        PeerLostError: A rank that the barrier needs has left the job or died.
+        StallError: A rank did not arrive before the timeout.
+
+    Example:
+        >>> arrived = []  # Simulated ranks share global variables.
+        >>> def main():
+        ...     arrived.append(bf.rank())
+        ...     bf.barrier()
+        ...     return len(arrived)
+        >>> bf.simulate(main, 4)
+        [4, 4, 4, 4]
+    """
+    with Call(resolve(group)) as call:
+        agree(call, "barrier")

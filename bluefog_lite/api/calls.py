@@ -1,0 +1,90 @@
+"""The two ends of an operation: choosing its backend, and waiting for its handle."""
+
+from typing import Any
+
+from bluefog_lite.backends import Backend, host, nccl
+from bluefog_lite.backends.buckets import cuda_device_of
+from bluefog_lite.backends.nccl.queue import GpuCall
+from bluefog_lite.engine.handle import Handle, Result
+from bluefog_lite.group.group import Call, Group
+from bluefog_lite.runtime.state import current, resolve
+
+
+def begin(
+    group: Group | None, tensor: Any, name: str | None, blocking: bool, pair: str = ""
+) -> tuple[Backend, Call]:
+    """Begin a call, and choose the backend for its tensor or list of tensors.
+
+    Use the call as a `with` block at once. `pair` is the scope of a call that only two ranks make.
+    """
+    group, gpus = resolve(group), current().gpus
+    call = Call(group, name, pair, blocking)
+    if gpus.are_present and (device := cuda_device_of(tensor)) is not None:
+        queue = gpus.queue_for(group, device, may_connect=not pair)
+        if queue is not None:
+            return nccl, GpuCall(queue, name, pair, blocking)
+    return host, call
+
+
+def poll(handle: Handle[Result]) -> bool:
+    """Return whether a nonblocking operation has finished.
+
+    This function does not block. If the operation has failed, `wait` raises the error. `win_poll`
+    is another name for this function.
+
+    Args:
+        handle: The `Handle` that a nonblocking call returned.
+
+    Returns:
+        True if the operation has succeeded or failed, so that `wait` will not block.
+
+    Raises:
+        TypeError: `handle` is not a `Handle`.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+        ...     while not bf.poll(handle):
+        ...         pass  # Do other work here.
+        ...     return bf.poll(handle), bf.wait(handle).item()
+        >>> bf.simulate(main, 2)
+        [(True, 0.5), (True, 0.5)]
+    """
+    return _checked(handle).poll()
+
+
+def wait(handle: Handle[Result]) -> Result:
+    """Wait for a nonblocking operation to finish, and return its result.
+
+    If the operation has failed, this function raises its error. Waiting for the same handle again
+    gives the same result or error. `synchronize` and `win_wait` are other names for this function.
+
+    Args:
+        handle: The `Handle` that a nonblocking call returned.
+
+    Returns:
+        The value that the blocking variant of the operation would return.
+
+    Raises:
+        TypeError: `handle` is not a `Handle`.
+        BluefogError: The operation failed, for example with a `MismatchError`, a `PeerLostError` or
+            a `StallError`.
+
+    Example:
+        >>> def main():
+        ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
+        ...     return bf.wait(handle).item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
+    return (handle if isinstance(handle, Handle) else _checked(handle)).wait()
+
+
+synchronize = win_wait = wait
+win_poll = poll
+
+
+def _checked(handle: Handle[Result]) -> Handle[Result]:
+    if not isinstance(handle, Handle):
+        raise TypeError(f"expected the handle of a nonblocking call, not {type(handle).__name__}")
+    return handle

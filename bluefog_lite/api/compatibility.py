@@ -1,0 +1,98 @@
+"""Functions that Bluefog's scripts call, and that have nothing to do in this library."""
+
+from bluefog_lite.runtime.state import current
+
+
+def mpi_threads_supported() -> bool:
+    """Return whether operations may be called from any thread.
+
+    Returns:
+        Always True, on every backend.
+
+    Example:
+        >>> bf.mpi_threads_supported()
+        True
+    """
+    return True
+
+
+def unified_mpi_window_model_supported() -> bool:
+    """Return True, for compatibility with Bluefog scripts.
+
+    The window operations of this library do not use MPI windows, so they do not depend on MPI's
+    memory model.
+
+    Returns:
+        Always True.
+
+    Example:
+        >>> bf.unified_mpi_window_model_supported()
+        True
+    """
+    return True
+
+
+def suspend() -> None:
+    """Do nothing, for compatibility with Bluefog scripts.
+
+    An idle rank sleeps automatically, so there is nothing to suspend.
+
+    Example:
+        >>> def main():
+        ...     bf.suspend()  # Operations still work.
+        ...     return bf.allreduce(torch.tensor(float(bf.rank()))).item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
+
+
+def resume() -> None:
+    """Do nothing, for compatibility with Bluefog scripts.
+
+    `suspend` has no effect, so there is nothing to resume.
+
+    Example:
+        >>> def main():
+        ...     bf.suspend()
+        ...     bf.resume()
+        ...     return bf.allreduce(torch.tensor(float(bf.rank()))).item()
+        >>> bf.simulate(main, 2)
+        [0.5, 0.5]
+    """
+
+
+def set_skip_negotiate_stage(value: bool) -> None:
+    """Store a flag that has no effect, for compatibility with Bluefog scripts.
+
+    This library has no negotiation stage to skip.
+
+    Args:
+        value: The value that `get_skip_negotiate_stage` will return on this rank.
+
+    Example:
+        >>> def main():
+        ...     bf.set_skip_negotiate_stage(True)
+        ...     return bf.get_skip_negotiate_stage()
+        >>> bf.simulate(main, 2)
+        [True, True]
+    """
+    current().skips_negotiation = bool(value)
+
+
+def get_skip_negotiate_stage() -> bool:
+    """Return the flag that `set_skip_negotiate_stage` stored.
+
+    The flag has no effect, and exists for compatibility with Bluefog scripts.
+
+    Returns:
+        The value that was last set on this rank, or False if none was set.
+
+    Example:
+        >>> def main():
+        ...     before = bf.get_skip_negotiate_stage()
+        ...     bf.set_skip_negotiate_stage(True)
+        ...     return before, bf.get_skip_negotiate_stage()
+        >>> bf.simulate(main, 2)
+        [(False, True), (False, True)]
+    """
+    return current().skips_negotiation

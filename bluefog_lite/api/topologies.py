@@ -1,0 +1,321 @@
+"""The functions that set a group's topologies, and that ask about them."""
+
+import gc
+
+from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.group.barrier import agree
+from bluefog_lite.group.group import SETUP, Call, Group
+from bluefog_lite.group.topology import Topology, TopologyLike
+from bluefog_lite.runtime.state import current, resolve
+from bluefog_lite.topology import IsTopologyEquivalent, Schedule
+from bluefog_lite.topology.schedule import DiGraph
+
+
+@guarded
+def set_topology(
+    topology: TopologyLike = None, is_weighted: bool = False, *, group: Group | None = None
+) -> bool:
+    """Set the topology, which determines the neighbors that each rank averages with.
+
+    All ranks must call this function with the same topology. Rank 0 warns once if the weights do
+    not preserve the mean over the ranks, or if the topology is not connected.
+
+    Args:
+        topology: A name from `topology.names`, the path of a topology file, a `Schedule`, or a
+            networkx graph in which the edge u→v means that u sends to v. The default is the
+            exponential graph.
+        is_weighted: Whether to use the edge weights of a graph. If False, each rank takes the
+            plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
+            its own weights.
+        group: The group whose members make this call, and whose topology is set. By default, it is
+            the topology of the whole job.
+
+    Returns:
+        True if the topology was set. If windows exist and the new graph differs from the current
+        one, nothing changes and the result is False.
+
+    Raises:
+        MismatchError: The ranks gave different topologies. The old topology stays in effect.
+        ValueError: The name is unknown, or the topology does not have one node for each rank.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("directed_ring")  # Each rank sends to the next one.
+        ...     return bf.neighbor_allreduce(torch.tensor(float(bf.rank()))).item()
+        >>> bf.simulate(main, 4)
+        [1.5, 0.5, 1.5, 2.5]
+    """
+    with Call(group := resolve(group), scope=SETUP) as call:
+        new = group.make_topology(topology, is_weighted)
+        if _has_windows(group) and not IsTopologyEquivalent(new.graph(), group.topology.graph()):
+            agree(call, "set_topology while it has windows")
+            return False
+        _agree_on(new, call, "set_topology")
+    group.topology = new
+    return True
+
+
+def load_topology(group: Group | None = None) -> DiGraph:
+    """Return the current topology as a graph.
+
+    This is the graph that was set, or the repaired graph after a rank has been lost. A graph that
+    was set without ``is_weighted=True`` may carry weights that are not used; `load_schedule`
+    always has the weights that are in effect.
+
+    Args:
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        A ``networkx.DiGraph`` in which the edge u→v means that u sends to v. For a schedule of
+        several rounds, the graph has the edges of all rounds, with their mean weights over a
+        period.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("directed_ring")
+        ...     return sorted(bf.load_topology().edges)
+        >>> bf.simulate(main, 3)[0]
+        [(0, 0), (0, 1), (1, 1), (1, 2), (2, 0), (2, 2)]
+    """
+    return _between_ranks(group).graph()
+
+
+def load_schedule(group: Group | None = None) -> Schedule:
+    """Return the current topology as a schedule.
+
+    Args:
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        The `Schedule` with the rounds and weights that are in effect. A fixed graph is a schedule
+        of one round.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("one_peer_exponential")
+        ...     x = torch.tensor(float(bf.rank()))
+        ...     for t in range(len(bf.load_schedule())):
+        ...         x = bf.neighbor_allreduce(x, round=t)
+        ...     return x.item()
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
+    return _between_ranks(group).schedule
+
+
+def is_topo_weighted(group: Group | None = None) -> bool:
+    """Return whether the topology's own weights are in effect.
+
+    Args:
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        True if the topology was set with ``is_weighted=True``, was given as a name, a file or a
+        schedule, or was repaired after a rank was lost. Otherwise False, and each rank takes the
+        plain mean of itself and its in-neighbors.
+
+    Example:
+        >>> def main():
+        ...     before = bf.is_topo_weighted()
+        ...     bf.set_topology(bf.StarGraph(bf.size()), is_weighted=True)
+        ...     return before, bf.is_topo_weighted()
+        >>> bf.simulate(main, 4)[0]
+        (False, True)
+    """
+    return _between_ranks(group).is_weighted
+
+
+def in_neighbor_ranks(round: int | None = None, *, group: Group | None = None) -> list[int]:
+    """Return the ranks that send to this rank in the current topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            in-neighbors of all rounds.
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        The in-neighbors in ascending order, without this rank itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("one_peer_exponential")
+        ...     return bf.in_neighbor_ranks(round=0), bf.in_neighbor_ranks()
+        >>> bf.simulate(main, 8)[0]
+        ([7], [4, 6, 7])
+    """
+    return _between_ranks(group).sources(resolve(group).rank, round)
+
+
+def out_neighbor_ranks(round: int | None = None, *, group: Group | None = None) -> list[int]:
+    """Return the ranks that this rank sends to in the current topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            out-neighbors of all rounds.
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        The out-neighbors in ascending order, without this rank itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_topology("one_peer_exponential")
+        ...     return bf.out_neighbor_ranks(round=0), bf.out_neighbor_ranks()
+        >>> bf.simulate(main, 8)[0]
+        ([1], [1, 2, 4])
+    """
+    return _between_ranks(group).destinations(resolve(group).rank, round)
+
+
+@guarded
+def set_machine_topology(
+    topology: TopologyLike = None, is_weighted: bool = False, *, group: Group | None = None
+) -> bool:
+    """Set the topology between machines, which `hierarchical_neighbor_allreduce` uses.
+
+    All ranks must call this function with the same topology. It works like `set_topology`, except
+    that the nodes are machines, numbered as by `machine_rank`.
+
+    Args:
+        topology: A name, the path of a topology file, a `Schedule` or a networkx graph, with one
+            node for each machine. The default is the exponential graph.
+        is_weighted: Whether to use the edge weights of a graph. If False, each machine takes the
+            plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
+            its own weights.
+        group: The group whose members make this call, and whose topology is set. By default, it is
+            the topology of the whole job.
+
+    Returns:
+        Always True.
+
+    Raises:
+        MismatchError: The ranks gave different topologies. The old topology stays in effect.
+        ValueError: The name is unknown, or the topology does not have one node for each machine.
+
+    Example:
+        >>> def main():
+        ...     bf.set_machine_topology("directed_ring")
+        ...     x = torch.tensor(float(bf.machine_rank()))
+        ...     return bf.hierarchical_neighbor_allreduce(x).item()
+        >>> bf.simulate(main, 6, ranks_per_machine=2)
+        [1.0, 1.0, 0.5, 0.5, 1.5, 1.5]
+    """
+    with Call(group := resolve(group), scope=SETUP) as call:
+        new = group.make_topology(topology, is_weighted, of_machines=True)
+        _agree_on(new, call, "set_machine_topology")
+    group.machine_topology = new
+    return True
+
+
+def load_machine_topology(group: Group | None = None) -> DiGraph:
+    """Return the current topology between machines as a graph.
+
+    The machine topology is the exponential graph until `set_machine_topology` is called.
+
+    Args:
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        A ``networkx.DiGraph`` like that of `load_topology`, with one node for each machine.
+
+    Example:
+        >>> def main():
+        ...     return sorted(bf.load_machine_topology().edges)
+        >>> bf.simulate(main, 4, ranks_per_machine=2)[0]
+        [(0, 0), (0, 1), (1, 0), (1, 1)]
+    """
+    return _between_machines(group).graph()
+
+
+def is_machine_topo_weighted(group: Group | None = None) -> bool:
+    """Return whether the machine topology's own weights are in effect.
+
+    Args:
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        True if the machine topology was set with ``is_weighted=True``, was given as a name, a
+        file or a schedule, or was repaired after a machine was lost. Otherwise False.
+
+    Example:
+        >>> def main():
+        ...     before = bf.is_machine_topo_weighted()
+        ...     bf.set_machine_topology("ring")
+        ...     return before, bf.is_machine_topo_weighted()
+        >>> bf.simulate(main, 4, ranks_per_machine=2)[0]
+        (False, True)
+    """
+    return _between_machines(group).is_weighted
+
+
+def in_neighbor_machine_ranks(round: int | None = None, *, group: Group | None = None) -> list[int]:
+    """Return the machines that send to this machine in the machine topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            in-neighbors of all rounds.
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        The machine ranks of the in-neighbors in ascending order, without this machine itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_machine_topology("directed_ring")
+        ...     return bf.in_neighbor_machine_ranks()
+        >>> bf.simulate(main, 6, ranks_per_machine=2)
+        [[2], [2], [0], [0], [1], [1]]
+    """
+    return _between_machines(group).sources(resolve(group).view.machine, round)
+
+
+def out_neighbor_machine_ranks(
+    round: int | None = None, *, group: Group | None = None
+) -> list[int]:
+    """Return the machines that this machine sends to in the machine topology.
+
+    Args:
+        round: The round of the schedule, taken modulo the period. By default, the result has the
+            out-neighbors of all rounds.
+        group: The group to ask about, from `new_group`. The default is the whole job.
+
+    Returns:
+        The machine ranks of the out-neighbors in ascending order, without this machine itself.
+
+    Example:
+        >>> def main():
+        ...     bf.set_machine_topology("directed_ring")
+        ...     return bf.out_neighbor_machine_ranks()
+        >>> bf.simulate(main, 6, ranks_per_machine=2)
+        [[1], [1], [2], [2], [0], [0]]
+    """
+    return _between_machines(group).destinations(resolve(group).view.machine, round)
+
+
+def _between_ranks(group: Group | None) -> Topology:
+    """Return the topology that is in effect, which is a repaired one after a loss."""
+    group = resolve(group)
+    return group.topology.over(group.view.ranks)
+
+
+def _between_machines(group: Group | None) -> Topology:
+    group = resolve(group)
+    return group.machine_topology.over(group.view.machine_numbers)
+
+
+def _has_windows(group: Group) -> bool:
+    def an_optimizer_has_one() -> bool:
+        optimizers = list(current().optimizers.items())
+        return any(owner is group and each._holds_the_topology() for (owner, _), each in optimizers)
+
+    if an_optimizer_has_one():
+        gc.collect()  # Otherwise a dropped optimizer could still exist on some ranks only.
+    return any(owner is group for owner, _ in current().windows) or an_optimizer_has_one()
+
+
+def _agree_on(topology: Topology, call: Call, function: str) -> None:
+    group, summary = call.group, topology.summary()
+    agree(call, f"{function} with {summary}")
+    if group.rank == 0 and summary not in group.checked_topologies:
+        group.checked_topologies.add(summary)
+        topology.warn_of_flaws(stacklevel=5)

@@ -1,0 +1,159 @@
+"""A weighted average with peers. It takes the engine's fast path if it can, or else is a task."""
+
+import copy
+from functools import cache, lru_cache
+from typing import Any, Literal
+
+import torch
+
+from bluefog_lite.backends.layout import layout_for
+from bluefog_lite.backends.operand import Operand
+from bluefog_lite.compute.buffer import mark_changed
+from bluefog_lite.compute.mixing import KERNEL_TYPES
+from bluefog_lite.engine import frames
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.fast_path import FastPath, HeaderTemplate, Unfinished
+from bluefog_lite.engine.handle import Completed, Handle
+from bluefog_lite.engine.task import Exchange, Mix, Task
+from bluefog_lite.group.group import Call, Group
+from bluefog_lite.group.weights import Mixing
+from bluefog_lite.transport.base import LONGEST_BODY
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_STRIDED = torch.strided  # Looking this up in torch is slow.
+_UNNAMED = frames.OpKey()
+
+
+def try_small_average(world: Group, tensor: Any) -> Handle[Any] | None:
+    """Start a `neighbor_allreduce` that has no options, if the fast path can send it inline.
+
+    This is the most common call. It needs no `Call`, because nothing in it can fail.
+    """
+    mixing = world.topology.fixed_mixing
+    if mixing and world.membership is None and (fast_path := mixing.fast_path):
+        template = _template_for(tensor, _UNNAMED, "neighbor_allreduce", False)
+        if template and template.like is not None:
+            handle: Handle[Any] | None = fast_path.start_small(template, tensor.data_ptr())
+            return handle
+    return None
+
+
+def average(
+    call: Call, kind: str, tensor: Any, mixing: Mixing, in_place: bool = False
+) -> Handle[Any]:
+    """Implement `Backend.average`."""
+
+    def start_in_engine(sent: Unfinished | None) -> Handle[Any]:
+        operand = Operand(call.engine, tensor, in_place)
+        operand.require_averageable()
+        task = average_task(call.engine, kind, operand, mixing, call.blocking, in_place, sent)
+        return call.start(task, None if sent is None else sent.pending_sends)
+
+    if mixing.fast_path is None and not in_place:
+        mixing.fast_path = _new_fast_path(call.engine, mixing)
+    fast_path = not in_place and mixing.fast_path
+    if fast_path and (template := _template_for(tensor, call.key, kind, mixing.addressed)):
+        if template.like is not None:
+            if small := fast_path.start_small(template, tensor.data_ptr()):
+                call.has_started = True
+                return small
+        elif call.blocking and tensor.data_ptr():
+            outcome = fast_path.average_large(template, tensor, start_in_engine)
+            call.has_started = True
+            return call.proceed(outcome) if isinstance(outcome, Handle) else Completed(outcome)
+    return call.proceed(start_in_engine(None))
+
+
+def average_task(
+    engine: Engine,
+    kind: str,
+    operand: Operand,
+    mixing: Mixing,
+    blocking: bool,
+    in_place: bool,
+    sent: Unfinished | None = None,
+) -> Task:
+    """Return the task of an average. With `sent`, it goes on from where the fast path stopped."""
+    tensor = operand.given
+    if sent is None:
+        payload = operand.for_sending(list(mixing.destinations), blocking and not in_place)
+    else:
+        payload = sent.payload
+    exchange = Exchange([(peer, payload, weight) for peer, weight in mixing.destinations.items()])
+    task = Task(
+        f"{kind} {operand.layout.text}",
+        [exchange],
+        sends_user_memory=payload.owner is tensor,
+        addressed=mixing.addressed,
+        advice="src_weights here must mirror dst_weights there.",
+    )
+    if sent is not None and sent.result is not None:
+        task.finish = lambda: sent.result
+        return task
+
+    mix: Mix
+    if not in_place:
+        out, task.finish = operand.new_result()
+    elif operand.is_plain:
+        out = operand.own_bytes()
+        task.finish = lambda: mark_changed(tensor)
+        task.undo = lambda: engine.mixer.copy(out.view[: mix.written], payload.view[: mix.written])
+    else:
+        out = engine.pool.take(operand.layout.nbytes)
+        task.finish = lambda: operand.deliver(out, in_place=True)
+    exchange.sources, exchange.substitute = mixing.sources, (payload, 0)
+    segments = operand.layout.segments
+    exchange.sink = mix = Mix(out, payload, mixing.position, mixing.factors, segments)
+    return task
+
+
+def _new_fast_path(engine: Engine, mixing: Mixing) -> FastPath | Literal[False]:
+    if any(weight != 1 for weight in mixing.destinations.values()):
+        return False
+    same = copy.copy(mixing)  # This copy has no fast path, so there is no reference cycle.
+
+    def make_task(template: HeaderTemplate, sent: Unfinished) -> Task:
+        operand = Operand(engine, template.like)
+        kind = template.description.removesuffix(f" {operand.layout.text}")
+        return average_task(engine, kind, operand, same, True, False, sent)
+
+    peers = list(mixing.destinations), mixing.sources
+    return engine.fast_path(*peers, mixing.position, mixing.factors, make_task) or False
+
+
+def _template_for(
+    tensor: Any, key: frames.OpKey, kind: str, addressed: bool
+) -> HeaderTemplate | None:
+    """Return the header template for a call, or None if the fast path cannot take the tensor."""
+    if (
+        type(tensor) in _ORDINARY
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+    ):
+        return _make_template(key, kind, addressed, tensor.dtype, tensor.shape)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _make_template(
+    key: frames.OpKey, kind: str, addressed: bool, dtype: torch.dtype, shape: torch.Size
+) -> HeaderTemplate | None:
+    layout = layout_for(((dtype, shape),))
+    if dtype not in KERNEL_TYPES or dtype.is_complex or not layout.nbytes:
+        return None
+    description, nbytes = f"{kind} {layout.text}", layout.nbytes
+    label, frame_kind, like = frames.make_label(key, description), frames.SHARED, None
+    if nbytes <= LONGEST_BODY:
+        one, frame_kind = _one_element(dtype), frames.INLINE
+        like = one.view(shape) if shape.numel() == 1 else one.expand(shape)
+    head = frames.HEADER.pack(frame_kind, addressed, len(label), 0, 0, nbytes, 0, 1.0) + label
+    return HeaderTemplate(key, head, nbytes, KERNEL_TYPES[dtype], like, description)
+
+
+@cache
+def _one_element(dtype: torch.dtype) -> torch.Tensor:
+    """Return one element for all templates. Thousands of small storages would fragment the heap."""
+    return torch.empty((), dtype=dtype, device="cpu")

@@ -1,0 +1,25 @@
+"""The `Backend` that sends CUDA tensors with NCCL.
+
+NCCL checks nothing, and hangs if the ranks make different calls. So each operation has two parts:
+an *agreement*, which is a small task on the host that compares the calls, and a *launch*, which
+queues the transfers on the GPU once the agreement has succeeded.
+"""
+
+from bluefog_lite.backends.nccl.collectives import allgather, allreduce, broadcast, reduce_scatter
+from bluefog_lite.backends.nccl.neighbors import (
+    average,
+    hierarchical_average,
+    neighbor_allgather,
+    start_mix,
+)
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "average",
+    "broadcast",
+    "hierarchical_average",
+    "neighbor_allgather",
+    "reduce_scatter",
+    "start_mix",
+]

@@ -1,0 +1,428 @@
+"""One-sided communication: a rank writes to or reads from a peer that makes no matching call.
+
+A window has a *slot* for each in-neighbor, to which that neighbor can write at any time. A request,
+such as a put, is an operation of two steps: the request itself, and the answer that it has taken
+effect. The target's side of the operation starts when the request arrives.
+
+The requests between two ranks for one window wait in a queue, and only the first one fetches its
+payload. A target therefore holds at most one incoming payload for each slot.
+"""
+
+import contextlib
+import math
+import struct
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.control import Fields
+from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.frames import ONE_SIDED, OpKey
+from bluefog_lite.engine.handle import AllOf, Handle
+from bluefog_lite.engine.matcher import Matcher
+from bluefog_lite.engine.messages import Message
+from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
+from bluefog_lite.errors import BluefogError, StallError
+from bluefog_lite.transport.base import Callback
+
+PUT, ACCUMULATE, GET, LOCK, UNLOCK = "win_put", "win_accumulate", "win_get", "win_mutex", "unlock"
+NOTHING = Buffer(EMPTY)
+
+_LONGEST_QUEUE = 8
+_FREED, _READ = "window freed", "slot read"
+
+
+@dataclass(slots=True)
+class Slot:
+    """What one in-neighbor has written: `weight` times `values`, or zeros if `values` is None.
+
+    Keeping the weight apart lets a put copy nothing at its target. On one host, `values` is the
+    sender's own staged copy, and `release` gives that copy back to the sender.
+    """
+
+    values: Buffer | None = None
+    weight: float = 1.0
+    release: Callback | None = None
+    is_writable: bool = False
+    p: float = 0.0  # The push-sum weight.
+    version: int = 0
+
+    def put(
+        self, values: Buffer | None, weight: float = 1.0, release: Callback | None = None
+    ) -> None:
+        if self.release is not None:
+            self.release()
+        self.values, self.weight, self.release, self.is_writable = values, weight, release, False
+
+
+class Window:
+    """This rank's part of one window. Use its slots only inside `WindowServer.paused`.
+
+    Args:
+        window_id: The same text on all ranks that share the window.
+        dtype: The dtype of the values.
+        sources: The in-neighbors.
+        destinations: The out-neighbors.
+        read: Returns this rank's own values, in a buffer that nothing will write to.
+        zero_init: Whether the slots start as zeros, instead of as this rank's own values.
+    """
+
+    def __init__(
+        self,
+        window_id: str,
+        dtype: torch.dtype,
+        sources: Sequence[int],
+        destinations: Sequence[int],
+        read: Callable[[], Buffer],
+        zero_init: bool,
+    ) -> None:
+        self.id = window_id
+        self.dtype = dtype
+        self.destinations = destinations
+        self.read = read
+        start = None if zero_init or not sources else read()
+        self.slots = {source: Slot(start) for source in sources}
+        self.p = 1.0
+        self.neighbors = {*sources, *destinations}
+        self.users = set(self.neighbors)  # The neighbors that have not freed the window yet.
+        self.is_freed = False
+        self.unread: set[int] = set()  # The destinations that have yet to call `report_read`.
+        # The requests in progress, by peer. This rank sent the outgoing ones.
+        self.outgoing: defaultdict[int, deque[_Request]] = defaultdict(deque)
+        self.incoming: defaultdict[int, deque[_Request]] = defaultdict(deque)
+        # Each slot has a reentrant mutex, which its sender or its owner can hold.
+        self.held_here: Counter[int] = Counter()  # This rank's holds on local slots, by sender.
+        self.held_by_senders: set[int] = set()  # The senders that hold their local slot.
+        self.held_there: Counter[int] = Counter()  # This rank's holds on remote slots, by owner.
+        self.wanted_there: Counter[int] = Counter()  # The same, with the threads that still wait.
+
+    def terms(self, weights: Mapping[int, float]) -> dict[int, tuple[memoryview, float]]:
+        """Return the bytes and the factor of each of these slots that is not zeros, by source."""
+        return {
+            source: (slot.values.view, weights[source] * slot.weight)
+            for source, slot in self.slots.items()
+            if source in weights and slot.values is not None
+        }
+
+
+class _Request:
+    """The sink of a request. It waits for its turn, receives the whole message, and then uses it.
+
+    Args:
+        queue: The queue in which the request waits.
+        is_allowed: Returns False while a mutex keeps the request from taking effect.
+        use: Takes the complete message.
+    """
+
+    operation: Operation
+
+    def __init__(
+        self,
+        queue: "deque[_Request]",
+        is_allowed: Callable[[], bool],
+        use: Callable[[Message], None],
+    ) -> None:
+        self.queue = queue
+        self._is_allowed = is_allowed
+        self._use = use
+        self._is_fetching = False
+
+    def open(self, messages: list[Message], pool: Pool) -> None:
+        self._message, self._pool = messages[0], pool
+
+    def drain(self, mixer: Mixer) -> bool:
+        message = self._message
+        if self.queue[0] is not self:
+            return False
+        if message.needs_fetch and not self._is_fetching:
+            self._is_fetching = True
+            message.fetch(self._pool.take(message.nbytes), PIECE_BYTES)
+        if message.is_in_transit() or not self._is_allowed():
+            return False
+        self._use(message)
+        return True
+
+    def leave_queue(self) -> None:
+        self.queue.remove(self)
+        _wake_first(self.queue)
+
+
+class WindowServer:
+    """Sends this rank's window requests and serves those of its peers. Any thread may call it.
+
+    Attributes:
+        tensors: The user's tensors that peers may read at any time, by window id.
+        orphans: The windows whose owners were garbage-collected, and which are yet to be freed.
+    """
+
+    def __init__(self, matcher: Matcher, progress: Progress) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.orphans: list[Window] = []
+        self._matcher = matcher
+        self._progress = progress
+        self._windows: dict[str, Window] = {}
+        matcher.control.on_disconnect.append(self._on_disconnect)
+        matcher.control.subscribe(_FREED, self._on_freed)
+        matcher.control.subscribe(_READ, self._on_read)
+
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        """Serve no request during a `with` block, so that peers never see a change half made."""
+        return self._matcher.lock
+
+    def add(self, window: Window) -> None:
+        with self._matcher.lock:
+            self._windows[window.id] = window
+            self._matcher.serve = self._serve
+
+    def free(self, window: Window) -> None:
+        """Finish this rank's requests. The window is served until the neighbors free it too."""
+        self.flush(window)
+        with self._matcher.lock:
+            window.is_freed = True
+            for peer in window.neighbors:
+                self._matcher.control.send(peer, _FREED, window=window.id)
+            self._drop_if_unused(window)
+        self._progress.continue_in_background()
+
+    def report_read(self, window: Window, sources: Iterable[int]) -> None:
+        """Tell these sources that their slots were read, which updates their `Window.unread`."""
+        for peer in sources:
+            self._matcher.control.send(peer, _READ, window=window.id)
+
+    def request(
+        self,
+        window: Window,
+        verb: str,
+        weights: Mapping[int, float],
+        payload: Buffer = NOTHING,
+        p: float | None = None,
+        mutex: bool = False,
+    ) -> AllOf:
+        """Start a request to each peer in `weights`, with that peer's weight.
+
+        For a put or an accumulate, `p` is the push-sum weight to send. For a get, any number asks
+        for the peer's push-sum weight. With `mutex`, each request waits for its slot's mutex.
+        """
+        with self._matcher.lock:
+            parts = [
+                self._send(window, verb, peer, payload, weight, p, mutex)
+                for peer, weight in weights.items()
+            ]
+        self._progress.continue_in_background()
+        return AllOf(parts)
+
+    def wait_for_room(self, window: Window, peers: Iterable[int]) -> None:
+        """Wait until fewer than `_LONGEST_QUEUE` requests to each of these peers are pending."""
+        for peer in peers:
+            while True:
+                with self._matcher.lock:
+                    if len(window.outgoing[peer]) < _LONGEST_QUEUE:
+                        break
+                    first = window.outgoing[peer][0].operation
+                self._progress.wait(first)
+
+    def flush(self, window: Window | None = None) -> None:
+        """Wait until this rank's requests have ended, for one window or for all."""
+        with self._matcher.lock:
+            windows = self._windows.values() if window is None else [window]
+            queues = [queue for each in windows for queue in each.outgoing.values()]
+            operations = [request.operation for queue in queues for request in queue]
+        for operation in operations:
+            self._progress.wait(operation)
+
+    @contextlib.contextmanager
+    def holding_mutexes(self, window: Window, peers: Iterable[int], local: bool) -> Iterator[None]:
+        """Hold the local slots of these peers if `local`, or else this rank's slot on each peer.
+
+        All ranks take mutexes in ascending order, which prevents deadlocks.
+        """
+        hold = self._hold_local if local else self._hold_remote
+        with contextlib.ExitStack() as held:
+            for peer in sorted(peers):
+                held.enter_context(hold(window, peer))
+            yield
+
+    @contextlib.contextmanager
+    def _hold_local(self, window: Window, sender: int) -> Iterator[None]:
+        matcher, is_held = self._matcher, False
+        deadline = matcher.clock() + self._progress.stalls.timeout
+
+        def try_to_take() -> bool:  # This runs under the lock, so the sender cannot come between.
+            nonlocal is_held
+            if not is_held and sender not in window.held_by_senders:
+                window.held_here[sender] += 1
+                is_held = True
+            return is_held or matcher.clock() > deadline
+
+        try:
+            self._progress.wait_until(try_to_take)
+            if not is_held:
+                text = f"rank {sender} has held its mutex at rank {matcher.rank} until the timeout"
+                raise StallError(text, [sender])
+            yield
+        finally:
+            with matcher.lock:
+                window.held_here[sender] -= is_held
+                self._retry_requests(window)
+
+    @contextlib.contextmanager
+    def _hold_remote(self, window: Window, owner: int) -> Iterator[None]:
+        lock, is_held = self._matcher.lock, False
+        with lock:
+            window.wanted_there[owner] += 1
+            granted = None if window.held_there[owner] else self._send(window, LOCK, owner)
+        try:
+            if granted is not None:
+                granted.wait()
+            with lock:
+                window.held_there[owner] += 1
+                is_held = True
+            yield
+        finally:
+            with lock:
+                window.held_there[owner] -= is_held
+                window.wanted_there[owner] -= 1
+                if not window.wanted_there[owner]:  # Even after a failure, it may yet be granted.
+                    self._send(window, UNLOCK, owner)
+                self._retry_requests(window)
+
+    def _retry_requests(self, window: Window) -> None:
+        """Let the requests go on that were waiting for a mutex."""
+        for queue in [*window.incoming.values(), *window.outgoing.values()]:
+            _wake_first(queue)
+        self._matcher.advance()
+        self._progress.continue_in_background()
+
+    def _send(
+        self,
+        window: Window,
+        verb: str,
+        peer: int,
+        payload: Buffer = NOTHING,
+        weight: float = 1.0,
+        p: float | None = None,
+        mutex: bool = False,
+    ) -> Handle[None]:
+        def is_allowed() -> bool:
+            return not (verb == GET and mutex and peer in window.held_by_senders)
+
+        def use_answer(answer: Message) -> None:
+            if verb == GET:
+                _fill_slot(window, answer, weight, None if p is None else _decode_p(answer))
+
+        request = _Request(window.outgoing[peer], is_allowed, use_answer)
+        steps = [
+            Exchange([(peer, payload, weight)], rows=_encode_p(p)),
+            Exchange(sources=[peer], sink=request),
+        ]
+        key = OpKey(name=f"{ONE_SIDED}{self._matcher.rank} to rank {peer}")
+        self._start(key, f"{verb} {mutex:d} {window.id}", steps, request)
+        return Handle(self._progress, request.operation)
+
+    def _serve(self, message: Message) -> None:
+        """Start the target's side of a request that has arrived."""
+        (verb, mutex, window_id), peer = message.description.split(" ", 2), message.peer
+        if (window := self._windows.get(window_id)) is None:
+            error = BluefogError("it has no such window")
+            self._matcher.skip(message.op_id.key, Failure.raised(self._matcher.rank, error))
+            return
+
+        def is_allowed() -> bool:
+            if verb == GET:  # The slot that a get fills is on the peer.
+                return mutex == "0" or not window.held_there[peer]
+            return (mutex == "0" and verb != LOCK) or not window.held_here[peer]
+
+        answer = Exchange([(peer, NOTHING, 1.0)])
+        carry_out = partial(self._carry_out, window, verb, answer)
+        request = _Request(window.incoming[peer], is_allowed, carry_out)
+        steps = [Exchange(sources=[peer], sink=request), answer]
+        self._start(message.op_id.key, message.description, steps, request)
+
+    def _start(self, key: OpKey, description: str, steps: list[Exchange], sink: _Request) -> None:
+        sink.queue.append(sink)
+        task = Task(description, steps, peers_keep_payloads=True, on_end=sink.leave_queue)
+        sink.operation = self._matcher.start(key, task)
+
+    def _carry_out(self, window: Window, verb: str, answer: Exchange, message: Message) -> None:
+        peer = message.peer
+        if verb == PUT:
+            _fill_slot(window, message, message.weight, _decode_p(message))
+        elif verb == ACCUMULATE:
+            self._accumulate(window, message)
+        elif verb == GET:
+            answer.sends, answer.rows = [(peer, window.read(), 1.0)], _encode_p(window.p)
+        elif verb == LOCK:
+            window.held_by_senders.add(peer)
+        else:
+            _release_sender_mutex(window, peer)
+
+    def _accumulate(self, window: Window, message: Message) -> None:
+        slot, (values, release) = window.slots[message.peer], message.keep()
+        if slot.values is None:
+            slot.put(values, message.weight, release)
+        else:
+            total = slot.values if slot.is_writable else self._matcher.pool.take(len(values.view))
+            inputs, weights = [slot.values.view, values.view], (slot.weight, message.weight)
+            self._matcher.mixer.mix(total.view, inputs, (weights, 1.0), window.dtype)
+            release()
+            slot.put(total)
+            slot.is_writable = True
+        slot.p += message.weight * (_decode_p(message) or 0.0)
+
+    def _on_read(self, peer: int, fields: Fields) -> None:
+        if window := self._windows.get(fields["window"]):
+            window.unread.discard(peer)
+
+    def _on_freed(self, peer: int, fields: Fields) -> None:
+        if window := self._windows.get(fields["window"]):
+            window.users.discard(peer)
+            self._drop_if_unused(window)
+
+    def _on_disconnect(self, peer: int) -> None:
+        for window in list(self._windows.values()):
+            _release_sender_mutex(window, peer)
+            window.users.discard(peer)
+            self._drop_if_unused(window)
+
+    def _drop_if_unused(self, window: Window) -> None:
+        if window.is_freed and not window.users:
+            for slot in window.slots.values():
+                slot.put(None)
+            self._windows.pop(window.id, None)
+            if not self._windows:
+                self._matcher.serve = None
+
+
+def _fill_slot(window: Window, message: Message, weight: float, p: float | None) -> None:
+    slot, (values, release) = window.slots[message.peer], message.keep()
+    slot.put(values, weight, release)
+    slot.version += 1
+    slot.p = slot.p if p is None else weight * p
+
+
+def _release_sender_mutex(window: Window, peer: int) -> None:
+    window.held_by_senders.discard(peer)
+    _wake_first(window.outgoing[peer])
+
+
+def _wake_first(queue: deque[_Request]) -> None:
+    if queue:
+        queue[0].operation.wake()
+
+
+def _encode_p(p: float | None) -> int:
+    """Pack the push-sum weight into the header's `rows` field. NaN stands for no weight."""
+    return int.from_bytes(struct.pack("<d", math.nan if p is None else p), "little")
+
+
+def _decode_p(message: Message) -> float | None:
+    p: float = struct.unpack("<d", message.rows.to_bytes(8, "little"))[0]
+    return None if math.isnan(p) else p

@@ -1,1 +1,0 @@
-"""One-sided operations: a rank writes to, or reads from, another that takes no part."""

@@ -1,0 +1,195 @@
+"""`Group`, which holds all that a set of ranks shares, and `Call`, which is one call in a group."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.frames import OpKey, shorten
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.link import PendingSend
+from bluefog_lite.engine.task import Task
+from bluefog_lite.group.topology import Topology, TopologyLike
+from bluefog_lite.group.view import Machines, View
+from bluefog_lite.group.weights import NO_WEIGHTS, Mixing, Weights, mixing_for
+from bluefog_lite.membership.membership import Membership
+
+SETUP = "of the set-up"  # The scope of calls such as `set_topology`, which carry no tensors.
+
+AllgatherBytes = Callable[[bytes], list[bytes]]
+
+
+class Group:
+    """A set of ranks that communicate among themselves, with their own topology.
+
+    `new_group` returns a group, so you do not construct one yourself. Pass it to an operation or
+    an optimizer as ``group=``.
+
+    Attributes:
+        ranks: The rank in the whole job of each member. Rank i of the group is ``ranks[i]``.
+
+    Example:
+        >>> def main():
+        ...     group = bf.new_group([0, 2] if bf.rank() in (0, 2) else [1, 3])
+        ...     return group.ranks[bf.rank(group)] == bf.rank(), list(group.ranks)
+        >>> bf.simulate(main, 4)
+        [(True, [0, 2]), (True, [1, 3]), (True, [0, 2]), (True, [1, 3])]
+    """
+
+    def __init__(
+        self,
+        group_id: str,
+        ranks: Sequence[int],
+        engine: Engine,
+        machines: Machines,
+        membership: Membership | None = None,
+    ) -> None:
+        self.id = group_id  # This is part of the id of each operation. It is empty for the world.
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.rank = ranks.index(engine.rank) if engine.rank in ranks else -1
+        self.engine = engine
+        self.membership = membership  # This is None unless the job goes on after a rank is lost.
+        self.subgroups_made = self.optimizers_made = 0  # The members number these alike.
+        self.loss_callbacks: list[Callable[[list[int]], object]] = []
+        self.checked_topologies: set[str] = set()  # These have had their warnings already.
+        self.join: Any = None  # The state that the group's optimizers share for uneven inputs.
+        # The in-place sum of MPI or Gloo. Only the world can have one.
+        self.native_allreduce: Callable[[torch.Tensor, AllgatherBytes], None] | None = None
+        self.set_machines(machines)
+
+    def __repr__(self) -> str:
+        return f"<bluefog_lite.Group of the ranks {list(self.ranks)}>"
+
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self  # A copy of a model that holds a group must communicate in the same group.
+
+    @cached_property
+    def topology(self) -> Topology:
+        """The topology between the ranks. `set_topology` replaces this default."""
+        return self.make_topology(None)
+
+    @cached_property
+    def machine_topology(self) -> Topology:
+        """The topology between the machines. `set_machine_topology` replaces this default."""
+        return self.make_topology(None, of_machines=True)
+
+    def make_topology(
+        self, given: TopologyLike, is_weighted: bool = False, of_machines: bool = False
+    ) -> Topology:
+        """Build a topology for the ranks or the machines of this group, without setting it."""
+        nodes = (len(self.machines.members), "machines") if of_machines else (self.size, "ranks")
+        return Topology(given, is_weighted, *nodes, owner="group" if self.id else "job")
+
+    def set_machines(self, machines: Machines) -> None:
+        self.machines = machines
+        self.full_view = View.full(self.engine.rank, self.ranks, machines)
+        self.view = self.full_view  # The latest view that the user's script has been told of.
+        self._views = {0: self.full_view}
+        vars(self).pop("machine_topology", None)
+
+    def view_in(self, epoch: int) -> View:
+        """Return the view of an epoch. It is the same object until the group's own ranks change."""
+        while (new := len(self._views)) <= epoch:
+            assert self.membership is not None
+            last = self._views[new - 1]
+            view = self.full_view.restricted_to(set(self.membership.history.views[new]), new)
+            self._views.setdefault(new, last if view.ranks == tuple(last.ranks) else view)
+        return self._views[epoch]
+
+    def view_of_next(self, key: OpKey) -> View:
+        """Return the view of the next call under a key. All ranks get the same answer."""
+        if self.membership is None:
+            return self.view
+        while self.announce(view := self.view_in(self.membership.recovery.epoch_of_next(key))):
+            pass  # A callback may have made that call itself, so look again.
+        return view
+
+    def announce(self, view: View) -> bool:
+        """Tell the user's script of a view. Return False if it knows this or a later one."""
+        if view.epoch <= self.view.epoch:
+            return False
+        lost, self.view = sorted(set(self.view.ranks).difference(view.ranks)), view
+        for callback in list(self.loss_callbacks) if lost else ():
+            callback(list(lost))
+        return True
+
+
+class Call:
+    """One call of an operation in a group. Use it as a `with` block around all that can fail.
+
+    Ranks match their calls by counting them. If the block raises an exception, the call still uses
+    up its count, and the peers get an error instead of waiting.
+
+    Args:
+        group: The group in which the call is made.
+        name: The user's name for the call. Calls with different names are counted separately.
+        scope: Separates the library's own calls from the user's, in the same way as a name.
+        blocking: Whether the caller waits for the result before it returns to the user.
+
+    Attributes:
+        view: The ranks that take part.
+        has_started: Whether the call has used up its count.
+    """
+
+    __slots__ = ("blocking", "engine", "group", "has_started", "key", "view")
+
+    def __init__(
+        self, group: Group, name: str | None = None, scope: str = "", blocking: bool = True
+    ) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string or None, not {type(name).__name__}")
+        self.group = group
+        self.engine = group.engine
+        self.blocking = blocking
+        self.has_started = False
+        self.key = key_of(group.id, name, scope)
+        self.view = group.view_of_next(self.key) if group.membership else group.view
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is not None:
+            self.engine.fail_call(self.key, error, self.has_started)
+
+    def mixing(
+        self, round: int | None, weights: Weights = NO_WEIGHTS, topology: Topology | None = None
+    ) -> Mixing:
+        """Return this rank's mixing in a round, by default on the group's topology."""
+        group = self.group
+        topology = (topology or group.topology).over(self.view.ranks)
+        return mixing_for(topology, group.rank, round, weights, group.ranks if group.id else None)
+
+    def start(self, task: Task, sent: Sequence[PendingSend] | None = None) -> Handle[Any]:
+        """Start the task of this call. `sent` is as in `Engine.start`."""
+        self.has_started = True
+        return Handle(self.engine.progress, self.engine.start(self.key, task, sent))
+
+    def run(self, task: Task) -> Handle[Any]:
+        """Start the task of this call, and pass its handle through `proceed`."""
+        return self.proceed(self.start(task))
+
+    def proceed(self, handle: Handle[Any]) -> Handle[Any]:
+        """Wait for the operation if the call blocks, and otherwise leave it to the background.
+
+        The wait is inside the `with` block, so that peers stop reading the user's tensor if an
+        exception ends the call early. An error of the operation itself stays in the handle.
+        """
+        if self.blocking:
+            handle.finish()
+        else:
+            self.engine.progress.continue_in_background()
+        return handle
+
+
+@lru_cache(maxsize=4096)
+def key_of(group_id: str, name: str | None, scope: str) -> OpKey:
+    """Return the key of a call. The user's name is quoted, so that it cannot pass for a scope."""
+    quoted = "" if name is None else shorten(repr(str(name)))
+    return OpKey(group_id, f"{quoted} {scope}".strip())

@@ -1,0 +1,79 @@
+"""Which ranks of a group are alive, and which of them share a machine."""
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+
+
+class Machines:
+    """Sorts ranks into machines, which are numbered in the order of their first ranks.
+
+    Args:
+        hosts: The host of each rank of the job.
+        ranks_per_machine: If given, each block of this many consecutive ranks counts as one host.
+        ranks: The job ranks to sort, in the order of their group. The default is all ranks.
+
+    Attributes:
+        members: The job ranks of each machine.
+        of_rank: The number of the machine of each job rank.
+    """
+
+    def __init__(
+        self,
+        hosts: Sequence[Hashable],
+        ranks_per_machine: int | None = None,
+        ranks: Sequence[int] | None = None,
+    ) -> None:
+        by_host: dict[Hashable, list[int]] = {}
+        for rank in range(len(hosts)) if ranks is None else ranks:
+            host = hosts[rank] if ranks_per_machine is None else rank // ranks_per_machine
+            by_host.setdefault(host, []).append(rank)
+        self.members = list(by_host.values())
+        self.of_rank = {rank: number for number, each in enumerate(self.members) for rank in each}
+
+    def as_list(self) -> list[int]:
+        """Return the machine of each rank of the job. This needs the machines of the world."""
+        return [self.of_rank[rank] for rank in range(len(self.of_rank))]
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The live ranks of a group, as one rank sees them. All lists are in the order of the group.
+
+    Attributes:
+        epoch: The epoch of the job in which these became the live ranks. The first epoch is 0.
+        ranks: The live group ranks.
+        job_ranks: The same ranks, as job ranks.
+        machines: The live job ranks of each machine that has any.
+        machine_numbers: The numbers of those machines.
+        machine: The number of this rank's machine.
+        local: The live job ranks of this rank's machine.
+    """
+
+    epoch: int
+    ranks: Sequence[int]
+    job_ranks: Sequence[int]
+    machines: Sequence[Sequence[int]]
+    machine_numbers: Sequence[int]
+    machine: int
+    local: Sequence[int]
+
+    @classmethod
+    def full(cls, job_rank: int, job_ranks: Sequence[int], machines: Machines) -> "View":
+        """Return the view in which all ranks of the group are alive."""
+        ranks, numbers = range(len(job_ranks)), range(len(machines.members))
+        machine = machines.of_rank.get(job_rank, -1)
+        local = machines.members[machine] if machine >= 0 else []
+        return cls(0, ranks, job_ranks, machines.members, numbers, machine, local)
+
+    def restricted_to(self, live: Collection[int], epoch: int) -> "View":
+        """Return the part of this view that consists of the `live` job ranks."""
+
+        def alive(job_ranks: Sequence[int]) -> tuple[int, ...]:
+            return tuple(rank for rank in job_ranks if rank in live)
+
+        pairs = zip(self.ranks, self.job_ranks, strict=True)
+        ranks = tuple(rank for rank, job_rank in pairs if job_rank in live)
+        numbered = zip(self.machine_numbers, map(alive, self.machines), strict=True)
+        left = {number: members for number, members in numbered if members}
+        machines = tuple(left.values()), tuple(left), self.machine, alive(self.local)
+        return View(epoch, ranks, alive(self.job_ranks), *machines)

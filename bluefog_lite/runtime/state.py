@@ -1,0 +1,115 @@
+"""`Runtime`, which holds all the state of one rank, and the way in which a call finds it."""
+
+import secrets
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from bluefog_lite.backends.host.windows import TensorWindow
+from bluefog_lite.backends.nccl.setup import Gpus
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.timeline import Timeline
+from bluefog_lite.errors import BluefogError
+from bluefog_lite.group.group import Group
+from bluefog_lite.group.view import Machines
+from bluefog_lite.membership.service import MembershipService
+from bluefog_lite.rendezvous.base import Rendezvous
+from bluefog_lite.runtime.network import NetworkBackend
+from bluefog_lite.topology import named
+
+
+class NotInitializedError(BluefogError, ValueError):
+    """This is also a ValueError, because that is what Bluefog raised."""
+
+
+class Runtime:
+    """What a rank has once, whatever its groups. Each simulated rank has its own runtime.
+
+    Attributes:
+        world: The group of all ranks.
+        rendezvous: How the ranks have found each other. It is closed once all have joined.
+        membership_service: The threads that follow losses, in a real job that goes on after them.
+        windows: The user's windows, by group and name.
+        optimizers: The distributed optimizers that exist, by group and number.
+        is_averaging: Whether this rank is inside a `bf.averaged` block.
+    """
+
+    def __init__(
+        self, engine: Engine, network: NetworkBackend, machines: Machines, gpus: Gpus
+    ) -> None:
+        self.engine = engine
+        self.network = network
+        self.gpus = gpus
+        self.world = Group("", range(engine.size), engine, machines)
+        if network.has_allreduce:
+            self.world.native_allreduce = partial(network.allreduce, engine)
+        self.rendezvous: Rendezvous | None = None
+        self.membership_service: MembershipService | None = None
+        self.seed = secrets.randbits(32)
+        self.has_called_init = False
+        self.windows: dict[tuple[Group, str], TensorWindow] = {}
+        self.windows_carry_p = False
+        self.optimizers: WeakValueDictionary[tuple[Group, int], Any] = WeakValueDictionary()
+        self.is_averaging = False
+        self.skips_negotiation = False
+
+
+class Slot:
+    """Holds a rank's runtime between `init` and `shutdown`.
+
+    Attributes:
+        join: Makes the runtime, in place of joining the real job of the process.
+        timeline: The rank's trace file, which a later `init` goes on writing.
+        why_empty: What to tell a user who makes a call while there is no runtime.
+    """
+
+    def __init__(self, join: Callable[[], Runtime] | None = None) -> None:
+        self.runtime: Runtime | None = None
+        self.join = join
+        self.timeline: Timeline | None = None
+        self.why_empty = "call bf.init() first"
+
+
+process_slot = Slot()
+slot: ContextVar[Slot] = ContextVar("bluefog_slot", default=process_slot)  # The simulator sets it.
+
+
+def current() -> Runtime:
+    """Return the runtime of the calling rank."""
+    runtime = slot.get().runtime
+    if runtime is None:
+        raise NotInitializedError(f"bluefog_lite is not initialized: {slot.get().why_empty}")
+    return runtime
+
+
+def resolve(group: Group | None, must_be_member: bool = True) -> Group:
+    """Check the `group` argument of a public function, and return the group that it stands for."""
+    runtime = current()
+    if group is None:
+        return runtime.world
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"group must be None or come from bf.new_group, not be a {type(group).__name__}. "
+            "bf.new_group takes a list of ranks, a ProcessGroup or a DeviceMesh."
+        )
+    if group.engine is not runtime.engine:
+        raise ValueError(
+            "this group was made before bf.shutdown, or by another simulated rank. "
+            "Make it again with bf.new_group."
+        )
+    if must_be_member and group.rank < 0:
+        raise ValueError(
+            f"rank {runtime.engine.rank} is not in the group of the ranks {list(group.ranks)}. "
+            "Only members may use a group: check for bf.rank(group) >= 0."
+        )
+    return group
+
+
+def _job_seed() -> int:
+    runtime = slot.get().runtime
+    return 0 if runtime is None else runtime.seed
+
+
+named.default_seed = _job_seed  # Random topologies must come out the same on all ranks.
