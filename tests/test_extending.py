@@ -15,7 +15,7 @@ from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import NETWORK_BACKENDS
 from bluefog_lite.topology import families
 from bluefog_lite.topology.named import FAMILIES, Family
-from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Transport
+from bluefog_lite.transport.base import MAX_BODY_BYTES, MAX_HEAD_BYTES, Transport
 from tests.support.forked import Ranks
 
 
@@ -35,11 +35,13 @@ class Datagrams(Transport):
     def poll(self):
         arrivals = []
         with contextlib.suppress(BlockingIOError):
-            while frame := self.socket.recv(1 + LONGEST_HEAD + LONGEST_BODY, socket.MSG_DONTWAIT):
+            while frame := self.socket.recv(
+                1 + MAX_HEAD_BYTES + MAX_BODY_BYTES, socket.MSG_DONTWAIT
+            ):
                 arrivals.append((frame[0], frame[1:]))
         return arrivals
 
-    def patience(self, idle):
+    def max_sleep(self, idle):
         return 1e-3
 
     def close(self):

@@ -14,7 +14,7 @@ from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.link import Link
 from bluefog_lite.engine.messages import MESSAGE_TYPES
-from bluefog_lite.transport.base import Nowhere
+from bluefog_lite.transport.base import NullTransport
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import mutations
 from tests.support.mutations import check_host_file, check_topology_file, damage, mutants
@@ -94,7 +94,7 @@ def message(kind, body):
 )
 def test_frames(good):
     def is_taken(frame):
-        link = Link(3, Nowhere(), itertools.count(1))
+        link = Link(3, NullTransport(), itertools.count(1))
         link.add_pending(Buffer(memoryview(bytearray(64))), 1)
         link.receive_piece(1, Buffer(memoryview(bytearray(16))), lambda: None, None)
         try:

@@ -26,13 +26,13 @@ KERNEL_NAMES = {
     torch.bfloat16: "mix_bfloat16",
 }
 VECTOR_BYTES = 16
-MOST_INPUTS = 128
+MAX_INPUTS = 128
 _THREADS_PER_BLOCK = 256
 _BLOCK_BYTES = _THREADS_PER_BLOCK * 4 * VECTOR_BYTES  # 4 is UNROLL in mix.cu.
 _TERMS_STRUCT = np.dtype(  # The layout of `struct Terms` in mix.cu.
     [
-        ("inputs", np.uint64, MOST_INPUTS),
-        ("weights", np.float64, MOST_INPUTS),
+        ("inputs", np.uint64, MAX_INPUTS),
+        ("weights", np.float64, MAX_INPUTS),
         ("divisor", np.float64),
         ("count", np.uint64),
     ]
@@ -144,9 +144,9 @@ class Gpu:
         `out` may be one of the inputs.
         """
         weights, divisor = factors
-        if len(inputs) > MOST_INPUTS:  # The kernel's arguments cannot hold that many inputs.
-            partial, rest = self.empty(len(out)), slice(MOST_INPUTS, None)
-            self.mix(partial, inputs[:MOST_INPUTS], (weights[:MOST_INPUTS], 1.0), dtype)
+        if len(inputs) > MAX_INPUTS:  # The kernel's arguments cannot hold that many inputs.
+            partial, rest = self.empty(len(out)), slice(MAX_INPUTS, None)
+            self.mix(partial, inputs[:MAX_INPUTS], (weights[:MAX_INPUTS], 1.0), dtype)
             self.mix(out, [partial, *inputs[rest]], ((1.0, *weights[rest]), divisor), dtype)
         elif len(out):
             terms, real = np.zeros(1, _TERMS_STRUCT), dtype.to_real()

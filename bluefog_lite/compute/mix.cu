@@ -3,14 +3,14 @@
    It adds the inputs in the same order as the CPU kernel. It includes no header, so that NVRTC can
    compile it without a CUDA toolkit. Pointers are 16-byte aligned, and `out` may be an input. */
 
-#define MOST_INPUTS 128 /* gpu.py relies on both of these values. */
+#define MAX_INPUTS 128 /* gpu.py relies on both of these values. */
 #define UNROLL 4        /* Each thread mixes this many vectors, so that its loads overlap. */
 
 typedef unsigned long long count_t;
 
 struct Terms {
-    const void *inputs[MOST_INPUTS];
-    double weights[MOST_INPUTS];
+    const void *inputs[MAX_INPUTS];
+    double weights[MAX_INPUTS];
     double divisor;
     count_t count;
 };

@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 
 /* These must match frames.py and link.py. */
-enum { RELEASE = 5, CREDIT = 6, CONTROL = 8, NUMBER_BYTES = 8, COUNT_AT = 8, LONGEST_HEAD = 4096 };
+enum { RELEASE = 5, CREDIT = 6, CONTROL = 8, NUMBER_BYTES = 8, COUNT_AT = 8, MAX_HEAD_BYTES = 4096 };
 enum { MESSAGE_COST = 512, REPAY_FROM = 1 << 20 };
 struct counters { int64_t credit, owed, bytes_sent; };
 
@@ -79,7 +79,7 @@ static PyObject *new_route(PyObject *module, PyObject *args) {
 /* The first arguments of every call: (route, head, count, bytes of payload, kernel type). */
 struct call {
     struct route *route;
-    char head[LONGEST_HEAD];
+    char head[MAX_HEAD_BYTES];
     size_t head_length, bytes;
     long dtype;
 };
@@ -93,7 +93,7 @@ static int read_call(PyObject *const *args, Py_ssize_t given, Py_ssize_t wanted,
     uint64_t count = PyLong_AsUnsignedLongLong(args[2]);
     call->bytes = PyLong_AsSize_t(args[3]), call->dtype = PyLong_AsLong(args[4]);
     if (PyErr_Occurred()) return 0;
-    if (length < COUNT_AT + NUMBER_BYTES || length > LONGEST_HEAD || call->dtype < 0 || call->dtype >= BYTES)
+    if (length < COUNT_AT + NUMBER_BYTES || length > MAX_HEAD_BYTES || call->dtype < 0 || call->dtype >= BYTES)
         return PyErr_SetString(PyExc_ValueError, "not a message"), 0;
     memcpy(call->head, head, call->head_length = length);
     memcpy(call->head + COUNT_AT, &count, sizeof count);
@@ -114,7 +114,7 @@ static const char *next_frame(struct peer *peer, double seconds, uint64_t *lengt
         memcpy(&credit, frame + 1, sizeof credit);
         if (credit > 2 * REPAY_FROM) return frame; /* The engine reports it as corrupt. */
         peer->counters->credit += credit;
-        pass_frame(peer->from, peer->next);
+        consume_frames(peer->from, peer->next);
     }
     return NULL;
 }
@@ -181,7 +181,7 @@ static PyObject *receive_inline(PyObject *module, PyObject *const *args, Py_ssiz
     mix_inputs(&call, inputs, own, out, 1, 0);
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         struct peer *peer = &sources[i];
-        pass_frame(peer->from, peer->next);
+        consume_frames(peer->from, peer->next);
         if ((peer->counters->owed += cost) >= REPAY_FROM) {
             push(peer, (char[]){CREDIT}, 1, &peer->counters->owed, NUMBER_BYTES);
             peer->counters->owed = 0;
@@ -242,12 +242,12 @@ static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssiz
         if (holds_control_frame(sources[i].from)) return outcome(SENT, 0); /* It may be a revocation. */
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         push(&sources[i], release, 1, sources[i].body, NUMBER_BYTES);
-        pass_frame(sources[i].from, sources[i].next);
+        consume_frames(sources[i].from, sources[i].next);
     }
     for (Py_ssize_t i = 0; i < route->targets; i++) {
         const char *number = expect(&targets[i], release, 1, NUMBER_BYTES, route->seconds);
         if (!number || memcmp(number, offer, NUMBER_BYTES)) return outcome(MIXED, i);
-        pass_frame(targets[i].from, targets[i].next);
+        consume_frames(targets[i].from, targets[i].next);
     }
     return outcome(DONE, 0);
 }

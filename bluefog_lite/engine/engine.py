@@ -18,8 +18,7 @@ from bluefog_lite.engine.recovery import Listener, Recovery
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
 from bluefog_lite.engine.windows import WindowServer
-from bluefog_lite.transport.base import LONGEST_BODY
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import MAX_BODY_BYTES, Router
 
 
 class Engine:
@@ -88,7 +87,7 @@ class Engine:
 
     def can_send_in_place(self, buffer: Buffer, peers: Sequence[int]) -> bool:
         """Return whether these peers can read the buffer as fast as a copy of it in the pool."""
-        if buffer.extent is not None or len(buffer.view) <= LONGEST_BODY:
+        if buffer.extent is not None or len(buffer.view) <= MAX_BODY_BYTES:
             return True
         return not any(map(self.router.is_local, peers))
 
@@ -103,7 +102,7 @@ class Engine:
         """Return a `FastPath` with these arguments, or None unless all peers have shared rings."""
         matcher, peers = self._matcher, {*destinations, *sources}
         with matcher.lock:
-            has_rings = all(self.router.transport(peer).lane(peer) for peer in peers)
+            has_rings = all(self.router.transport(peer).rings(peer) for peer in peers)
             if len(peers) > MOST_PEERS or not has_rings:
                 return None
             arguments = destinations, sources, position, factors, make_task

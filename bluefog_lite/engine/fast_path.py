@@ -28,7 +28,7 @@ from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
 from bluefog_lite.engine.task import Task
-from bluefog_lite.transport.base import TICKET, Lane
+from bluefog_lite.transport.base import TICKET, RingPair
 
 try:
     from bluefog_lite.engine import _fast_path
@@ -208,8 +208,8 @@ class FastPath:
         return self.route
 
 
-def _rings_of(link: Link) -> Lane:
-    rings = link.transport.lane(link.peer)
+def _rings_of(link: Link) -> RingPair:
+    rings = link.transport.rings(link.peer)
     assert rings is not None
     return rings
 

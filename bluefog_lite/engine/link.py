@@ -17,8 +17,14 @@ from functools import partial
 
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine import frames
-from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback, Nowhere, Transport
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import (
+    MAX_BODY_BYTES,
+    BulkTransport,
+    Callback,
+    NullTransport,
+    Router,
+    Transport,
+)
 
 CREDIT = 2 << 20
 MESSAGE_COST = 512  # The memory that a stored message takes, apart from its payload.
@@ -35,7 +41,7 @@ class PendingSend:
     on_done: "Callable[[PendingSend], None] | None" = None
     is_wanted: bool = True  # False once the peer has pulled all of it, or has released it.
     after_pull: list[Callback] = field(default_factory=list)
-    pieces_under_way: int = 0
+    pieces_in_flight: int = 0
     needs_confirmation: bool = False
 
 
@@ -63,7 +69,7 @@ class Link:
         """Send a message, and return its pending send unless the payload went inline.
 
         `envelope` holds the header's label, addressed flag, step, count and rows. A payload of up
-        to `LONGEST_BODY` bytes is always copied, so the caller may overwrite it at once.
+        to `MAX_BODY_BYTES` bytes is always copied, so the caller may overwrite it at once.
         """
         if self.is_closed:
             return None
@@ -73,15 +79,19 @@ class Link:
         counters = self.counters
         counters[BYTES_SENT] += nbytes
         kind, pending = frames.INLINE, None
-        if nbytes <= LONGEST_BODY and counters[_CREDIT] >= nbytes + MESSAGE_COST:
+        if nbytes <= MAX_BODY_BYTES and counters[_CREDIT] >= nbytes + MESSAGE_COST:
             counters[_CREDIT] -= nbytes + MESSAGE_COST
         else:
-            if nbytes <= LONGEST_BODY:
+            if nbytes <= MAX_BODY_BYTES:
                 payload = Buffer(memoryview(bytearray(body)))
             ticket = self.transport.share(payload)
             kind = frames.OFFERED if ticket is None else frames.SHARED
             pending = self.add_pending(payload, next(self._send_numbers))
-            if is_revocable and nbytes > LONGEST_BODY and isinstance(self.transport, BulkTransport):
+            if (
+                is_revocable
+                and nbytes > MAX_BODY_BYTES
+                and isinstance(self.transport, BulkTransport)
+            ):
                 kind, pending.needs_confirmation = frames.REVOCABLE, True
             body = memoryview(frames.SEND_NUMBER.pack(pending.number) + (ticket or b""))
         header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
@@ -94,11 +104,11 @@ class Link:
 
     def close(self) -> list[PendingSend]:
         """Send nothing more to the peer. End the pending sends, and return them."""
-        self.is_closed, self.transport = True, Nowhere()
+        self.is_closed, self.transport = True, NullTransport()
         self._awaited_confirmations.clear()
         unfinished = list(self._pending.values())
         for pending in unfinished:
-            pending.is_wanted, pending.pieces_under_way = False, 0
+            pending.is_wanted, pending.pieces_in_flight = False, 0
             self._finish_if_free(pending)
         return unfinished
 
@@ -175,7 +185,7 @@ class Link:
         for offset in range(start, stop, piece_bytes):
             piece = pending.payload.part(offset, min(offset + piece_bytes, stop))
             if isinstance(self.transport, BulkTransport):
-                pending.pieces_under_way += 1
+                pending.pieces_in_flight += 1
                 sent = partial(self._piece_sent, pending)
                 self.transport.send_bulk(self.peer, number, piece, sent)
             else:
@@ -192,13 +202,13 @@ class Link:
             self._finish_if_free(pending)
 
     def _piece_sent(self, pending: PendingSend) -> None:
-        pending.pieces_under_way -= 1
-        if pending.needs_confirmation and not pending.pieces_under_way:
+        pending.pieces_in_flight -= 1
+        if pending.needs_confirmation and not pending.pieces_in_flight:
             self._send_number(frames.CONFIRM, pending.number)
         self._finish_if_free(pending)
 
     def _finish_if_free(self, pending: PendingSend) -> None:
-        is_free = not pending.is_wanted and not pending.pieces_under_way
+        is_free = not pending.is_wanted and not pending.pieces_in_flight
         if is_free and pending.number in self._pending:
             del self._pending[pending.number]
             if pending.on_done:

@@ -22,7 +22,7 @@ from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
 from bluefog_lite.engine.operation import DATA, Operation, Owner
 from bluefog_lite.engine.task import Task
 from bluefog_lite.errors import BluefogError, PeerLostError
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import Router
 from bluefog_lite.transport.threads import ThreadError
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import struct
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.engine import frames
 from bluefog_lite.engine.link import Link, PendingSend
-from bluefog_lite.transport.base import LONGEST_BODY, BulkTransport, Callback
+from bluefog_lite.transport.base import MAX_BODY_BYTES, BulkTransport, Callback
 
 
 def _do_nothing() -> None:
@@ -139,7 +139,7 @@ class OfferedMessage(Message):
         """
         self._is_bulk = isinstance(self.link.transport, BulkTransport)
         self._staging = staging
-        self._piece_bytes = piece_bytes if self._is_bulk else min(piece_bytes, LONGEST_BODY)
+        self._piece_bytes = piece_bytes if self._is_bulk else min(piece_bytes, MAX_BODY_BYTES)
         self._request_more()
 
     def peek(self) -> memoryview:

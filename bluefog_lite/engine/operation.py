@@ -10,7 +10,7 @@ from bluefog_lite.engine.frames import OpId, make_label
 from bluefog_lite.engine.link import Links, PendingSend
 from bluefog_lite.engine.messages import Message, Substitute
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
-from bluefog_lite.transport.base import LONGEST_BODY
+from bluefog_lite.transport.base import MAX_BODY_BYTES
 
 # What an operation can be waiting for from a peer: the header of its message, the rest of its
 # payload, or the release of this rank's pending send.
@@ -171,7 +171,7 @@ class Operation:
         if self.task.sends_user_memory:
             # An interrupt can keep a send out of `pending_sends`, so go by the task instead.
             for peer, payload, _ in self.task.exchanges[self.step].sends:
-                if len(payload.view) > LONGEST_BODY:
+                if len(payload.view) > MAX_BODY_BYTES:
                     self._owner.control.reject(peer, self.op_id, self.failure or failure, True)
         self._end()
 

@@ -131,7 +131,7 @@ class Mix:
         for message in messages:
             weighted = weighted or message.weight != 1
             if message.needs_fetch:
-                pieces = message.link.transport.pieces_under_way
+                pieces = message.link.transport.pieces_in_flight
                 budget = STAGING_BYTES // (pieces * len(messages))
                 piece_bytes = min(PIECE_BYTES, 1 << max(budget.bit_length() - 1, 12))
                 message.fetch(pool.take(min(message.nbytes, piece_bytes * pieces)), piece_bytes)

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bluefog_lite.engine.recovery import Report
-from bluefog_lite.rendezvous.base import Store
+from bluefog_lite.rendezvous.stores import Store
 
 Entry = dict[str, Any]
 

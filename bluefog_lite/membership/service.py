@@ -84,7 +84,7 @@ class MembershipService:
 
     def _report_loss(self, loss: Loss) -> None:
         if loss.cause in (FINISHED, LEFT_EARLY):  # only the exit code tells whether the rank failed
-            self._report(f"resigned {loss.rank} {loss.after:.1f}")
+            self._report(f"left_early {loss.rank} {loss.after:.1f}")
         else:
             self._report(f"lost {loss.rank} {loss}")
 
@@ -107,7 +107,7 @@ class MembershipService:
         if self._store_wait > min(membership.failure_timeout, _STORE_TIMEOUT):
             membership.without_the_store(self._store_error)
             if membership.recovery.error is not None:
-                self._report("stranded")
+                self._report("store_lost")
 
     def _sync_with_store(self) -> None:
         membership, renewed_at = self._membership, time.monotonic()

@@ -2,6 +2,6 @@
 
 In a *rendezvous*, every rank publishes its peer info, such as its host and its addresses, and gets
 that of all other ranks. Ranks that MPI has started do this through MPI. All others use a key-value
-*store* that every rank can reach. `base` has the interfaces, `stores` has the kinds of store, and
-`through_store` has the rendezvous protocol.
+*store* that every rank can reach. `stores` has the kinds of store, and `protocol` has the
+rendezvous itself.
 """

@@ -2,7 +2,7 @@
 
 `open_store` turns a rendezvous URL into a store: a shared folder, a Redis server, or torch's
 TCPStore. `TorchStore` reuses the store of torch.distributed, and `MemoryStore` serves simulations.
-The `Store` interface in `base` documents the methods that they all have.
+`Store` is the interface of them all, and `StoreWithDeadline` gives any store a deadline.
 """
 
 import contextlib
@@ -12,27 +12,125 @@ import os
 import socket
 import struct
 import tempfile
+import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 import torch
 from torch._C._distributed_c10d import TCPStore
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.rendezvous.base import NO_ANSWER, Store
 from bluefog_lite.transport.sockets import receive_exactly
 
 _TIMEOUT_SECONDS = 10.0
 _REDIS_EXPIRY_SECONDS = 3600
+_NO_ANSWER = "it does not answer, so its server has stopped or another program has the port"
+_MIN_WAIT_SECONDS = 2.0  # Even after the deadline, a call gets this many seconds to clean up.
 _WRONG_ANSWER = "its answer makes no sense, so another program may have the port"
 
 # From the wire protocol of torch's TCPStore: a client's first message, and the code of one command.
 _GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
 _COMPARE_SET = b"\x02"
+
+T = TypeVar("T")
+
+
+class Store(Protocol):
+    """A key-value store that all ranks can reach. Its keys are grouped into named topics.
+
+    A store may still hold values from earlier runs. If it cannot be reached at the moment, its
+    methods raise ConnectionError, and the caller may try again.
+
+    Attributes:
+        place: The store's location, for error messages. It never contains a password.
+    """
+
+    place: str
+
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        """Set the value of a key."""
+
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        """Set the value of a key only if it has none. Of several concurrent claims, one wins."""
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        """Return the value of a key, or None if it has none. This does not wait for a value."""
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        """Return all keys that were `put` in a topic, with their values."""
+
+    def delete(self, topic: str, key: str) -> None:
+        """Remove a key, if it exists."""
+
+    def close(self) -> None:
+        """Close the connection to the store, if there is one."""
+
+
+class StoreWithDeadline:
+    """Wraps a store, so that a call raises ConnectionError if it has not returned by `deadline`.
+
+    torch's stores have no timeout for a reply, and a network file system has no timeout at all. So
+    each call runs on its own short-lived thread, which is abandoned if the store stops answering.
+
+    Attributes:
+        deadline: A time of `time.monotonic()`. It may be changed between calls.
+    """
+
+    def __init__(self, store: Store, deadline: float = 0.0) -> None:
+        self.place = store.place
+        self.deadline = deadline
+        self._store = store
+        self._thread: threading.Thread | None = None
+        self._started_at = 0.0
+
+    def put(self, topic: str, key: str, value: bytes) -> None:
+        self._call(lambda: self._store.put(topic, key, value))
+
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        self._call(lambda: self._store.claim(topic, key, value))
+
+    def get(self, topic: str, key: str) -> bytes | None:
+        return self._call(lambda: self._store.get(topic, key))
+
+    def read_all(self, topic: str) -> dict[str, bytes]:
+        return self._call(lambda: self._store.read_all(topic))
+
+    def delete(self, topic: str, key: str) -> None:
+        self._call(lambda: self._store.delete(topic, key))
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _call(self, function: Callable[[], T]) -> T:
+        """Run `function` on a thread, and return its result or raise its exception."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
+
+        self._wait_for_last_call()  # A store can handle only one call at a time.
+        thread = threading.Thread(target=run, name="bluefog-rendezvous", daemon=True)
+        thread.start()
+        self._thread, self._started_at = thread, time.monotonic()
+        self._wait_for_last_call()
+        return result.result()
+
+    def _wait_for_last_call(self) -> None:
+        """Wait for the thread of the latest call, or raise ConnectionError at the deadline."""
+        if self._thread is not None:
+            seconds = max(self.deadline, self._started_at + _MIN_WAIT_SECONDS) - time.monotonic()
+            self._thread.join(min(seconds, threading.TIMEOUT_MAX))
+            if self._thread.is_alive():
+                raise ConnectionError(_NO_ANSWER)
 
 
 def open_store(url: str, is_host: bool = False) -> Store:
@@ -342,7 +440,7 @@ def _require_store_at(address: tuple[str, int]) -> None:
             connection.sendall(_GREETING + _COMPARE_SET + key + expected + desired)
             answer = receive_exactly(connection, len(expected))
         except TimeoutError:
-            raise ConnectionError(NO_ANSWER) from None
+            raise ConnectionError(_NO_ANSWER) from None
         except ConnectionError:
             raise ConnectionError("it hangs up, so another program may have the port") from None
     if answer != expected:

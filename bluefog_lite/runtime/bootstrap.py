@@ -22,9 +22,8 @@ from bluefog_lite.membership.heartbeat import Heartbeat
 from bluefog_lite.membership.log import MembershipLog
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.service import MembershipService
-from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous, StoreWithDeadline
-from bluefog_lite.rendezvous.stores import open_store
-from bluefog_lite.rendezvous.through_store import StoreRendezvous
+from bluefog_lite.rendezvous.protocol import PeerInfo, Rendezvous, StoreRendezvous
+from bluefog_lite.rendezvous.stores import StoreWithDeadline, open_store
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.hardware import DeviceChoice, choose_devices, gloo_address
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
@@ -33,7 +32,7 @@ from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, NETWORK_BACKENDS, Options
 from bluefog_lite.runtime.state import Runtime
 from bluefog_lite.runtime.supervision import report
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import Router
 from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
 
 logger = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ def join_process(options: Options) -> Runtime:
         remote = network.connect(rendezvous, timeout) if len(nearby) < size else None
         undo.pop_all()
     if remote is not None and not is_one_host:
-        remote.pieces_under_way *= 4
+        remote.pieces_in_flight *= 4
 
     cores = _cores_per_rank(own, peers)
     nearby.pop(rank, None)

@@ -34,7 +34,7 @@ _GRACE_SECONDS = 3.0
 
 
 def leave(runtime: Runtime, patience: float = math.inf) -> bool:
-    """Leave the job, and wait for the other ranks for at most `patience` seconds.
+    """Leave the job, and wait for the other ranks for at most `max_sleep` seconds.
 
     Returns:
         False if the job goes on, or has ended, without this rank.
@@ -194,7 +194,7 @@ class _ProcessHooks:
             try:
                 self.leave(runtime, _GRACE_SECONDS if self._has_lost_a_peer else math.inf)
             except (BluefogError, KeyboardInterrupt) as error:
-                report(f"hindered {type(error).__name__}: {error}")
+                report(f"shutdown_error {type(error).__name__}: {error}")
         end_mpi(self._has_failed)
 
     def _in_forked_child(self) -> None:

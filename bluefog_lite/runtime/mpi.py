@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.group.group import AllgatherBytes
-from bluefog_lite.rendezvous.base import PeerInfo, Rendezvous
+from bluefog_lite.rendezvous.protocol import PeerInfo, Rendezvous
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.supervision import is_under_bfrun, mpi_segments, remove_files
 from bluefog_lite.transport.mpi import MpiTransport

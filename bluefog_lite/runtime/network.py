@@ -12,7 +12,7 @@ import torch.distributed as dist
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import PeerLostError, StallError
 from bluefog_lite.group.group import AllgatherBytes
-from bluefog_lite.rendezvous.base import Rendezvous
+from bluefog_lite.rendezvous.protocol import Rendezvous
 from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.gloo import GlooGroup, GlooTransport, new_device, new_group
 

@@ -15,7 +15,7 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.view import Machines
 from bluefog_lite.membership.service import MembershipService
-from bluefog_lite.rendezvous.base import Rendezvous
+from bluefog_lite.rendezvous.protocol import Rendezvous
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.topology import named
 

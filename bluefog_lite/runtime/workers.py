@@ -34,8 +34,7 @@ from bluefog_lite.runtime.launchers import launched_size, rank_variables, rank_v
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, process_slot
-from bluefog_lite.transport.base import Transport
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import Router, Transport
 
 _VARIABLE = "_BLUEFOG_PARENT"
 # These calls carry no data, and the parent has made them already.

@@ -23,7 +23,7 @@ from bluefog_lite.runtime.state import Runtime, Slot, slot
 from bluefog_lite.simulation.faults import Fault, FaultInjector, FaultyTransport
 from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
 from bluefog_lite.topology.families import whole_number
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import Router
 
 _MAX_RANKS_DESCRIBED = 64
 

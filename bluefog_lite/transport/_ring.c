@@ -22,7 +22,7 @@ static PyObject *pop(PyObject *module, PyObject *object) {
     if (!has_frame(ring)) Py_RETURN_NONE;
     char *frame = frame_at(ring, ring->read, &length, &next);
     PyObject *copy = frame ? PyBytes_FromStringAndSize(frame, length) : NULL;
-    if (copy) pass_frame(ring, next);
+    if (copy) consume_frames(ring, next);
     return copy;
 }
 

@@ -7,22 +7,26 @@ A transport also offers one of two ways to move a large payload. Within a host, 
 the sender's memory in place (`share` and `borrow`). Between hosts, the payload is sent in pieces
 straight into the receiver's buffers (`BulkTransport`).
 
-Only `sleep` blocks. The engine calls one method at a time, except that `sleep`, `patience` and
+A rank has up to two transports: shared memory for the peers on its host, and the network for the
+others. `Router` picks the transport for each peer, and polls and sleeps on both at once.
+
+Only `sleep` blocks. The engine calls one method at a time, except that `sleep`, `max_sleep` and
 `wake` may run at the same time as the other methods.
 """
 
 import math
+import os
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from mmap import mmap
 from typing import NamedTuple
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.transport.threads import Doorbell
 
-LONGEST_HEAD = 4 << 10
-LONGEST_BODY = 64 << 10
+MAX_HEAD_BYTES = 4 << 10
+MAX_BODY_BYTES = 64 << 10
 
 TICKET = struct.Struct("<QQQ")  # A shared-memory ticket is a packed `Buffer.extent`.
 
@@ -30,7 +34,7 @@ Arrival = tuple[int, bytes | bytearray | None]  # (peer, frame), or (peer, None)
 Callback = Callable[[], None]
 
 
-class Lane(NamedTuple):
+class RingPair(NamedTuple):
     """The pair of shared-memory rings between this rank and one peer.
 
     The engine's fast path, which is written in C, uses the rings without calling the transport.
@@ -57,7 +61,7 @@ class Transport(ABC):
     A subclass must implement `send`, `poll` and `close`. The other methods have defaults.
 
     Attributes:
-        pieces_under_way: How many pieces of a large payload the engine keeps in flight. Within a
+        pieces_in_flight: How many pieces of a large payload the engine keeps in flight. Within a
             host the number is small, so that the pieces stay in the cache. Between hosts it is
             raised, so that the network stays busy while the request for the next piece travels.
         backlogged: The peers with frames that are waiting for room in a shared-memory ring.
@@ -65,7 +69,7 @@ class Transport(ABC):
             sets it to the `wake` method of the transport in which the engine sleeps.
     """
 
-    pieces_under_way = 4
+    pieces_in_flight = 4
 
     def __init__(self) -> None:
         self.backlogged: set[int] = set()
@@ -91,7 +95,7 @@ class Transport(ABC):
         """Return whether something is queued that advances only when `poll` is called."""
         return False
 
-    def patience(self, idle: float) -> float:
+    def max_sleep(self, idle: float) -> float:
         """Return how many seconds the engine may sleep before it must call `poll` again.
 
         `idle` is the number of seconds for which nothing has happened.
@@ -114,12 +118,12 @@ class Transport(ABC):
         """Return the bytes that `peer` shared under `ticket`. They must not be written to."""
         raise TypeError(f"{type(self).__name__} shares no memory")
 
-    def lane(self, peer: int) -> Lane | None:
+    def rings(self, peer: int) -> RingPair | None:
         """Return the rings to and from `peer`, or None if this transport does not use rings."""
         return None
 
 
-class Nowhere(Transport):
+class NullTransport(Transport):
     """A transport that discards every frame. It replaces the transport to a lost peer."""
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -150,3 +154,76 @@ class BulkTransport(Transport):
     @abstractmethod
     def receive_bulk(self, peer: int, stream: int, piece: Buffer, done: Callback) -> None:
         """Start to receive into `piece`. `done` is called when the piece has been filled."""
+
+
+class Router:
+    """Routes the `local_peers` through `local`, and all other peers through `remote`.
+
+    Either transport may be None if no peer needs it.
+    """
+
+    def __init__(
+        self,
+        remote: Transport | None,
+        local: Transport | None = None,
+        local_peers: Collection[int] = (),
+    ) -> None:
+        self._remote = remote
+        self._local = local
+        self._local_peers = local_peers
+        self._transports = [transport for transport in (local, remote) if transport is not None]
+        if remote is not None:
+            remote.notify = self._transports[0].wake
+
+    def transport(self, peer: int) -> Transport:
+        """Return the transport that reaches `peer`."""
+        transport = self._local if peer in self._local_peers else self._remote
+        assert transport is not None
+        return transport
+
+    def is_local(self, peer: int) -> bool:
+        """Return whether `peer` is reached through shared memory."""
+        return peer in self._local_peers
+
+    def poll(self) -> list[Arrival]:
+        """Poll every transport, and return all that arrived."""
+        arrivals = []
+        for transport in self._transports:
+            arrivals += transport.poll()
+        return arrivals
+
+    def is_busy(self) -> bool:
+        """Return whether any transport has queued work that advances only when it is polled."""
+        for transport in self._transports:  # noqa: SIM110 (`any` with a generator is slower)
+            if transport.is_busy():
+                return True
+        return False
+
+    def local_backlog(self) -> Collection[int]:
+        """Return the peers whose frames wait for room in a ring, as a set that stays up to date."""
+        return () if self._local is None else self._local.backlogged
+
+    def sleep(self, seconds: float, idle: float) -> None:
+        """Block for at most `seconds`, and no longer than any transport can go without a poll.
+
+        A thread can block in only one transport, so it blocks in the first. The remote transport
+        wakes the first by calling `notify`, or else limits the sleep with its `max_sleep` method.
+        """
+        for transport in self._transports:
+            limit = transport.max_sleep(idle)
+            if limit == 0:
+                os.sched_yield()
+                return
+            seconds = min(seconds, limit)
+        if self._transports:
+            self._transports[0].sleep(seconds, idle)
+
+    def wake(self) -> None:
+        """End the `sleep` of another thread."""
+        if self._transports:
+            self._transports[0].wake()
+
+    def close_local(self) -> None:
+        """Close the local transport. The network backend owns the remote one, and closes it."""
+        if self._local is not None:
+            self._local.close()

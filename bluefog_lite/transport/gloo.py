@@ -32,7 +32,13 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor
-from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, Arrival, BulkTransport, Callback
+from bluefog_lite.transport.base import (
+    MAX_BODY_BYTES,
+    MAX_HEAD_BYTES,
+    Arrival,
+    BulkTransport,
+    Callback,
+)
 from bluefog_lite.transport.sockets import DescriptorGuard, receive_exactly
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
@@ -402,7 +408,7 @@ class _Reader(_ChannelEnd):
         """Report each frame, until the empty frame with which the writer closes the channel."""
         posted: deque[tuple[Any, torch.Tensor, memoryview]] = deque()
         for _ in range(_POSTED_RECEIVES):
-            inbox = torch.empty(_LENGTH.size + LONGEST_HEAD + LONGEST_BODY, dtype=torch.uint8)
+            inbox = torch.empty(_LENGTH.size + MAX_HEAD_BYTES + MAX_BODY_BYTES, dtype=torch.uint8)
             work = self.group.recv([inbox], _WRITER, _FRAME_TAG)
             posted.append((work, inbox, inbox.numpy().data))
         is_open = True

@@ -102,7 +102,7 @@ class MpiTransport(BulkTransport):
             or self._bulk_in.queues
         )
 
-    def patience(self, idle: float) -> float:
+    def max_sleep(self, idle: float) -> float:
         """Poll nonstop at first and then less and less often, as MPI cannot wake a thread."""
         if idle < _SPIN_SECONDS:
             return 0.0

@@ -92,7 +92,7 @@ static inline char *frame_at(struct ring *ring, uint64_t position, uint64_t *len
 }
 
 /* Removes the frames before the position `next`, so that the writer can reuse their space. */
-static inline void pass_frame(struct ring *ring, uint64_t next) {
+static inline void consume_frames(struct ring *ring, uint64_t next) {
     atomic_store_explicit(&ring->read, next, memory_order_release);
 }
 

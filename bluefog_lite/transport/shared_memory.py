@@ -25,7 +25,14 @@ from collections import defaultdict, deque
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.compute.pool import Mapping, SharedFile, is_freed
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, TICKET, Arrival, Lane, Transport
+from bluefog_lite.transport.base import (
+    MAX_BODY_BYTES,
+    MAX_HEAD_BYTES,
+    TICKET,
+    Arrival,
+    RingPair,
+    Transport,
+)
 from bluefog_lite.transport.sockets import DescriptorGuard
 
 try:
@@ -70,7 +77,9 @@ class SharedMemoryTransport(Transport):
         self._pool_fds: dict[int, int] = {}  # by peer
         self._mappings: dict[tuple[int, int], Mapping] = {}  # by peer and offset in its pool
         self._bytes_until_pruning = _PRUNE_BYTES
-        self._ticket_addresses: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # See Lane.
+        self._ticket_addresses: defaultdict[int, dict[bytes, int]] = defaultdict(
+            dict
+        )  # See RingPair.
         self._lost: set[int] = set()
         self._arrivals: list[Arrival] = []
         self._listener = new_socket()
@@ -120,12 +129,14 @@ class SharedMemoryTransport(Transport):
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
-    def lane(self, peer: int) -> Lane | None:
+    def rings(self, peer: int) -> RingPair | None:
         if not self._use_rings:
             return None
         writer, incoming = self._writers.get(peer), self._incoming_rings.get(peer)
         outgoing, doorbell = (None, -1) if writer is None else (writer.ring, writer.socket.fileno())
-        return Lane(outgoing, doorbell, incoming, self._ticket_addresses[peer], self._spin_seconds)
+        return RingPair(
+            outgoing, doorbell, incoming, self._ticket_addresses[peer], self._spin_seconds
+        )
 
     def share(self, buffer: Buffer) -> bytes | None:
         return None if buffer.extent is None else TICKET.pack(*buffer.extent)
@@ -160,7 +171,7 @@ class SharedMemoryTransport(Transport):
     def is_busy(self) -> bool:
         return bool(self.backlogged)
 
-    def patience(self, idle: float) -> float:
+    def max_sleep(self, idle: float) -> float:
         """Keep polling while frames are queued, as nothing signals that a ring has room again."""
         return min(idle / 4, 10e-3) if self.backlogged else math.inf
 
@@ -378,7 +389,7 @@ class _Reader:
         try:
             if self.peer < 0:
                 self._read_hello()
-            longest = 1 if self.ring else LONGEST_HEAD + LONGEST_BODY
+            longest = 1 if self.ring else MAX_HEAD_BYTES + MAX_BODY_BYTES
             while not self.ended and (frame := self.socket.recv(longest)):
                 frames.append(frame)
             self.ended = True

@@ -56,7 +56,12 @@ def test_usage(arguments, code, text):
 )
 def test_who_is_blamed_when_a_rank_cannot_leave(code, code_of_peer, culprit):
     verdict = JobStatus(2)
-    for event in ("joined", "leaving", "hindered PeerLostError: rank 1 is gone", f"exited {code}"):
+    for event in (
+        "joined",
+        "leaving",
+        "shutdown_error PeerLostError: rank 1 is gone",
+        f"exited {code}",
+    ):
         verdict.record(0, event)
     if code_of_peer is not None:
         verdict.record(1, f"exited {code_of_peer}")

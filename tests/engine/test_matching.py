@@ -11,7 +11,7 @@ from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.link import CREDIT, MESSAGE_COST
 from bluefog_lite.engine.stalls import WARN_AFTER
 from bluefog_lite.engine.task import PIECE_BYTES
-from bluefog_lite.transport.base import LONGEST_BODY
+from bluefog_lite.transport.base import MAX_BODY_BYTES
 from tests.support.engines import Cluster
 
 KEYS = [OpKey(), OpKey(name="'a'"), OpKey("group 1"), OpKey("group 1", "'a'"), OpKey(epoch=1)]
@@ -74,8 +74,8 @@ def test_a_large_payload_stays_with_its_sender_and_then_comes_a_few_pieces_at_a_
     cluster.engines[1].progress.poll_once()
     cluster.frozen = {1}
     cluster.run()
-    frames_per_piece = PIECE_BYTES // LONGEST_BODY
-    assert cluster.frames[0, frames.PIECE] == cluster.wires[1].pieces_under_way * frames_per_piece
+    frames_per_piece = PIECE_BYTES // MAX_BODY_BYTES
+    assert cluster.frames[0, frames.PIECE] == cluster.wires[1].pieces_in_flight * frames_per_piece
     cluster.frozen = set()
     cluster.run()
     assert receive.result() == 8 and send.done

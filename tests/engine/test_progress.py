@@ -21,8 +21,7 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import CREDIT
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.runtime.state import current
-from bluefog_lite.transport.base import Nowhere
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import NullTransport, Router
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same
 from tests.support.everywhere import on_real_ranks
 from tests.support.internals import matcher
@@ -77,7 +76,7 @@ def test_several_threads_call_at_once():
 @pytest.mark.parametrize("has_company", [False, True], ids=["leading", "following"])
 def test_an_interrupt_anywhere_in_a_wait_stays_itself_and_leaves_no_lock(monkeypatch, has_company):
     monkeypatch.setattr("bluefog_lite.engine.progress.CHECK_EVERY", 1e-3)
-    transport, is_asleep, is_over = Nowhere(), threading.Event(), threading.Event()
+    transport, is_asleep, is_over = NullTransport(), threading.Event(), threading.Event()
     progress = Engine(0, 1, Router(transport), Pool(), Mixer()).progress
     company = threading.Thread(target=progress.wait_until, args=[is_over.is_set], daemon=True)
     if has_company:  # it stays asleep in the transport, so that the other thread must follow

@@ -3,7 +3,7 @@
 import torch
 
 from bluefog_lite.compute.buffer import bytes_of
-from bluefog_lite.compute.gpu import KERNEL_NAMES, MOST_INPUTS
+from bluefog_lite.compute.gpu import KERNEL_NAMES, MAX_INPUTS
 from bluefog_lite.compute.mixing import factors, mix_with_torch
 from tests.support.data import of_rank, same
 
@@ -33,5 +33,5 @@ def check_kernel(gpu):
                 )
                 result = on_gpu(inputs, factors(weights), in_place=turn % 2)
                 torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
-    many = [torch.full((5,), float(r)) for r in range(2 * MOST_INPUTS + 3)]
-    same(on_gpu(many, factors([1 / len(many)] * len(many)), True), many[MOST_INPUTS + 1])
+    many = [torch.full((5,), float(r)) for r in range(2 * MAX_INPUTS + 3)]
+    same(on_gpu(many, factors([1 / len(many)] * len(many)), True), many[MAX_INPUTS + 1])

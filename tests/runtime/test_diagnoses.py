@@ -84,7 +84,7 @@ def test_bfrun_waits_for_a_rank_that_has_finished_early_and_says_so():
         (0, ["rank 0 finished early, after 1.5 s", "2 of 2 ranks have finished"]),
         (3, ["rank 0 was lost after 1.5 s: it left", "1 of 2 ranks have finished"]),
     ]:
-        verdict = verdict_after((0, "leaving"), (1, "resigned 0 1.5"), (0, "dropped"))
+        verdict = verdict_after((0, "leaving"), (1, "left_early 0 1.5"), (0, "dropped"))
         assert not verdict.is_decided()
         verdict.record(0, f"exited {code}")
         assert verdict.is_decided() and verdict.culprit() is None

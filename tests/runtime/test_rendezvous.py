@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.rendezvous import through_store
+from bluefog_lite.rendezvous import protocol
+from bluefog_lite.rendezvous.protocol import StoreRendezvous
 from bluefog_lite.rendezvous.stores import MemoryStore, open_store
-from bluefog_lite.rendezvous.through_store import StoreRendezvous
 from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
@@ -80,7 +80,7 @@ def test_clashes_are_named_to_all(url, places, text):
 @pytest.fixture
 def short_linger(monkeypatch):
     """Shorten the wait for latecomers, in tests where each rank can find the error by itself."""
-    monkeypatch.setattr(through_store, "_LINGER_SECONDS", 0.3)
+    monkeypatch.setattr(protocol, "_LINGER_SECONDS", 0.3)
 
 
 def test_a_clash_of_two_ranks_0_is_named_to_both(url, short_linger):
@@ -182,9 +182,9 @@ def test_the_tcp_store_listens_only_where_it_is_told():
 def test_real_ranks_after_a_crashed_run_of_the_same_name(url):
     script = jobs.warm_python("""
         import os, torch, bluefog_lite as bf
-        from bluefog_lite.rendezvous import through_store
+        from bluefog_lite.rendezvous import protocol
         if "CRASH" in os.environ:  # with the answer still on the store
-            through_store.StoreRendezvous.close = lambda self: os.kill(os.getpid(), 9)
+            protocol.StoreRendezvous.close = lambda self: os.kill(os.getpid(), 9)
         bf.init(timeout=60)
         print(bf.allgather(torch.tensor(bf.rank())).tolist())
     """)

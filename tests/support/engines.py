@@ -10,8 +10,7 @@ from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.frames import OpKey
 from bluefog_lite.engine.task import Exchange, Mix, Task
-from bluefog_lite.transport.base import Transport
-from bluefog_lite.transport.router import Router
+from bluefog_lite.transport.base import Router, Transport
 
 TICK = 0.25
 

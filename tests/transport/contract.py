@@ -5,7 +5,7 @@ import sys
 import time
 
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.transport.base import LONGEST_BODY, LONGEST_HEAD, BulkTransport
+from bluefog_lite.transport.base import MAX_BODY_BYTES, MAX_HEAD_BYTES, BulkTransport
 
 
 class End:
@@ -23,7 +23,7 @@ class End:
             assert all(peer == self.peer for peer, _ in arrivals)
             self.frames += [frame for _, frame in arrivals if frame is not None]
             if not arrivals and not condition():
-                self.transport.sleep(min(20, self.transport.patience(idle)), idle)
+                self.transport.sleep(min(20, self.transport.max_sleep(idle)), idle)
 
     def receive(self):
         self.wait_until(lambda: self.frames)
@@ -38,7 +38,7 @@ class End:
 def frames_arrive_whole_and_in_order(end):
     def frames(rank):
         generator = random.Random(rank)
-        lengths = [(1, 0), (LONGEST_HEAD, LONGEST_BODY)]
+        lengths = [(1, 0), (MAX_HEAD_BYTES, MAX_BODY_BYTES)]
         lengths += [(generator.randint(1, 99), generator.randint(0, 40_000)) for _ in range(200)]
         return [(generator.randbytes(head), generator.randbytes(body)) for head, body in lengths]
 

@@ -24,7 +24,7 @@ from bluefog_lite.group.barrier import barrier_exchanges
 from bluefog_lite.group.group import Call
 from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
-from bluefog_lite.transport.base import LONGEST_BODY
+from bluefog_lite.transport.base import MAX_BODY_BYTES
 
 _ALL_TO_ALL_RANKS = 8
 _native_lock = threading.Lock()  # The collectives of MPI and Gloo have no names to tell them apart.
@@ -104,7 +104,7 @@ class _Reduction:
 
     def by_the_fastest(self) -> Task:
         view, size, layout = self._attempt.view, len(self._ranks), self._operand.layout
-        is_small, is_one_machine = self._wide.nbytes <= LONGEST_BODY, len(view.local) == size
+        is_small, is_one_machine = self._wide.nbytes <= MAX_BODY_BYTES, len(view.local) == size
         few_messages = size == 2 or (is_small and is_one_machine and size <= _ALL_TO_ALL_RANKS)
         if few_messages and all(dtype in KERNEL_TYPES for dtype, _ in layout.segments):
             return self._by_all_to_all()

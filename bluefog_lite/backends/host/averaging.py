@@ -17,7 +17,7 @@ from bluefog_lite.engine.handle import Completed, Handle
 from bluefog_lite.engine.task import Exchange, Mix, Task
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.weights import Mixing
-from bluefog_lite.transport.base import LONGEST_BODY
+from bluefog_lite.transport.base import MAX_BODY_BYTES
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _STRIDED = torch.strided  # Looking this up in torch is slow.
@@ -146,7 +146,7 @@ def _make_template(
         return None
     description, nbytes = f"{kind} {layout.text}", layout.nbytes
     label, frame_kind, like = frames.make_label(key, description), frames.SHARED, None
-    if nbytes <= LONGEST_BODY:
+    if nbytes <= MAX_BODY_BYTES:
         one, frame_kind = _one_element(dtype), frames.INLINE
         like = one.view(shape) if shape.numel() == 1 else one.expand(shape)
     head = frames.HEADER.pack(frame_kind, addressed, len(label), 0, 0, nbytes, 0, 1.0) + label

@@ -23,7 +23,7 @@ from bluefog_lite.compute.gpu import Gpu
 from bluefog_lite.engine.handle import Result
 from bluefog_lite.errors import BluefogError, PeerLostError, StallError
 from bluefog_lite.group.group import Group
-from bluefog_lite.rendezvous.base import PeerInfo
+from bluefog_lite.rendezvous.protocol import PeerInfo
 from bluefog_lite.transport.nccl import NcclTransport, new_unique_id
 from bluefog_lite.transport.threads import BackgroundThread
 

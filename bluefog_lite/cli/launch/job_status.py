@@ -8,14 +8,14 @@ An event is a line of text that a rank or its shim sends to `bfrun`:
 - "leaving": The rank has begun to shut down, and waits for the other ranks.
 - "left", "dropped": The rank has shut down together with the others, or without them.
 - "raised ERROR": The rank has an uncaught exception.
-- "hindered ERROR": The rank's script has ended, but its shutdown has raised an error.
+- "shutdown_error ERROR": The rank's script has ended, but its shutdown has raised an error.
 - "exited CODE": The rank's process has ended. A negative code is the number of a signal.
 
 Three more events occur only in continue mode:
 
 - "lost RANK MESSAGE": Another rank has failed.
-- "resigned RANK SECONDS": Another rank has left early, while the others still needed it.
-- "stranded": The rank cannot go on, because it cannot reach the rendezvous store.
+- "left_early RANK SECONDS": Another rank has left early, while the others still needed it.
+- "store_lost": The rank cannot go on, because it cannot reach the rendezvous store.
 """
 
 import signal
@@ -70,13 +70,13 @@ class JobStatus:
         if kind == "lost":
             peer, _, message = detail.partition(" ")
             self._lost[int(peer)] = message
-        elif kind == "resigned":
+        elif kind == "left_early":
             peer, _, seconds = detail.partition(" ")
             self._left_early[int(peer)] = seconds
             self._lost[int(peer)] = (
                 f"rank {peer} was lost after {seconds} s: it left while others still needed it"
             )
-        elif kind == "stranded":  # With several hosts, only this rank's host may be cut off.
+        elif kind == "store_lost":  # With several hosts, only this rank's host may be cut off.
             self._is_store_lost = self._is_one_host
         else:
             self.continues |= event == "joined to continue" and self._processes > 1
@@ -90,7 +90,7 @@ class JobStatus:
             self._ranks[rank] = self._ranks.pop(rank)  # It begins to end, so it moves to the back.
         if kind == "raised":
             status.exception = detail
-        elif kind == "hindered":
+        elif kind == "shutdown_error":
             status.shutdown_error = detail
         elif kind == "exited":
             status.exit_code = int(detail)

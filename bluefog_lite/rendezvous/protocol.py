@@ -1,4 +1,4 @@
-"""The rendezvous through a key-value store, which gives every rank the peer info of all ranks.
+"""The `Rendezvous` interface, and the protocol that implements it through a key-value store.
 
 The store may hold anything from earlier runs that crashed, so old values must never be trusted:
 
@@ -20,11 +20,11 @@ import logging
 import secrets
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, Protocol
 
 from bluefog_lite.engine.stalls import WARN_AFTER
 from bluefog_lite.errors import BluefogError, MismatchError, StallError
-from bluefog_lite.rendezvous.base import PeerInfo, Store, StoreWithDeadline
+from bluefog_lite.rendezvous.stores import Store, StoreWithDeadline
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +33,21 @@ _MAX_POLL_SECONDS = 0.2
 _STALE_SECONDS = 3.0  # A process counts as dead if its entry has not changed for this long.
 _LINGER_SECONDS = 3.0
 
+PeerInfo = dict[str, Any]  # What a rank tells all others when it joins. It is sent as JSON.
+
 # The field names must not change, or ranks of different releases could not compare their versions.
 _Entry = dict[str, Any]  # "rank", "size", "card" (the peer info) and "beat" (the counter).
 _Answer = dict[str, Any]  # "for" (the keys), and "cards" or else "error" and perhaps "missing".
+
+
+class Rendezvous(Protocol):
+    """Lets all ranks exchange small dictionaries before any transport is connected."""
+
+    def exchange(self, info: PeerInfo, timeout: float, /) -> list[PeerInfo]:
+        """Publish this rank's info, and return the info of all ranks in rank order."""
+
+    def close(self) -> None:
+        """Free the resources. Call this only when every rank has finished its last `exchange`."""
 
 
 class StoreRendezvous:
