@@ -17,8 +17,9 @@ else:
         if name == "topology":
             return importlib.import_module("bluefog_lite.topology")
         if name == "__all__" or not name.startswith("_"):
-            api = importlib.import_module("bluefog_lite._api")
-            globals().update({key: getattr(api, key) for key in [*api.__all__, "__all__"]})
+            api = vars(importlib.import_module("bluefog_lite._api"))
+            public = sorted(key for key in api if not key.startswith("_"))
+            globals().update({key: api[key] for key in public}, __all__=public)
         if name in globals():
             return globals()[name]
         raise AttributeError(f"module 'bluefog_lite' has no attribute {name!r}")

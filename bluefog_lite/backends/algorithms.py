@@ -109,25 +109,21 @@ def tree_broadcast(index: int, size: int, root: int) -> list[Step]:
     return steps
 
 
+@dataclass
 class Blocks:
     """A buffer in which the bytes from `cuts[i]` to `cuts[i + 1]` are the block of `ranks[i]`.
 
     `rank` is this rank. `segments` gives the dtypes, and is needed only for steps that add.
     """
 
-    def __init__(
-        self,
-        buffer: Buffer,
-        cuts: Sequence[int],
-        ranks: Sequence[int],
-        rank: int,
-        segments: Sequence[Segment] = (),
-    ) -> None:
-        self.index = ranks.index(rank)
-        self._buffer = buffer
-        self._cuts = cuts
-        self._ranks = ranks
-        self._segments = segments
+    buffer: Buffer
+    cuts: Sequence[int]
+    ranks: Sequence[int]
+    rank: int
+    segments: Sequence[Segment] = ()
+
+    def __post_init__(self) -> None:
+        self.index = self.ranks.index(self.rank)
 
     def exchanges(self, steps: Sequence[Step], divisor: float = 1.0) -> list[Exchange]:
         """Return an exchange for each step. A sum is divided by `divisor` when it is complete."""
@@ -135,14 +131,14 @@ class Blocks:
 
     def fill(self, exchange: Exchange, step: Step, divisor: float = 1.0) -> Exchange:
         """Make an existing exchange carry out a step."""
-        part, ranks = self._buffer.part, self._ranks
+        part, ranks = self.buffer.part, self.ranks
         exchange.sends = [(ranks[to], part(*self._bounds(run)), 1.0) for to, run in step.sends]
         sources = [source for source, _ in step.receives]
         exchange.sources = [ranks[source] for source in sources]
         places = [part(*self._bounds(run)) for _, run in step.receives]
         if places and step.adds:
             factors = ((1.0,) * (len(places) + 1), divisor if step.completes else 1.0)
-            segments = segments_within(self._segments, *self._bounds(step.receives[0][1]))
+            segments = segments_within(self.segments, *self._bounds(step.receives[0][1]))
             position = bisect_left(sources, self.index)
             exchange.sink = Mix(places[0], places[0], position, factors, segments)
         elif places:
@@ -150,4 +146,4 @@ class Blocks:
         return exchange
 
     def _bounds(self, blocks: range) -> tuple[int, int]:
-        return self._cuts[blocks.start], self._cuts[blocks.stop]
+        return self.cuts[blocks.start], self.cuts[blocks.stop]

@@ -66,10 +66,7 @@ class Progress:
             raise
 
     def wait_until(
-        self,
-        finished: Callable[[], bool],
-        operation: Operation | None = None,
-        polled: bool = False,
+        self, finished: Callable[[], bool], operation: Operation | None = None, polled: bool = False
     ) -> None:
         """Drive the engine until `finished()` is true.
 

@@ -19,10 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bluefog_lite.api.parameters import (
-    broadcast_optimizer_state,
-    broadcast_parameters,
-)
+from bluefog_lite.api.parameters import broadcast_optimizer_state, broadcast_parameters
 from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
 from bluefog_lite.compute.scattered import Scattered, has_nonfinite
 from bluefog_lite.engine.handle import Handle

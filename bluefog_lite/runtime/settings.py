@@ -15,9 +15,7 @@ from bluefog_lite.topology.families import whole_number
 
 # The `NetworkBackend` classes, which take a rank, a size and an address. They are given by name,
 # because `bfrun` must not load torch. MPI is not listed, since it also starts the ranks.
-NETWORK_BACKENDS = {
-    "gloo": "bluefog_lite.runtime.network:GlooNetwork",
-}
+NETWORK_BACKENDS = {"gloo": "bluefog_lite.runtime.network:GlooNetwork"}
 TRANSPORTS = ("auto", "tcp", "ibverbs")
 DEFAULT_FAILURE_TIMEOUT = 30.0
 _LOG_LEVELS = {

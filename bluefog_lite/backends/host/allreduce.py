@@ -5,6 +5,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -81,26 +82,21 @@ def _halving_doubling(index: int, size: int) -> list[Step]:
     return algorithms.halving(index, size) + algorithms.doubling(index, size)
 
 
+@dataclass
 class _Reduction:
-    """Builds the task for one attempt at an allreduce."""
+    """Builds the task for one attempt at an allreduce. `_kind` describes it without the tensors."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        operand: Operand,
-        kind: str,
-        average: bool,
-        local: bool,
-        attempt: Attempt,
-    ) -> None:
-        self._engine = engine
-        self._operand = operand
-        self._kind = kind
-        self._description = f"{kind} {operand.layout.text}"
-        self._average = average
-        self._attempt = attempt
-        self._ranks = attempt.view.local if local else attempt.view.job_ranks
-        self._wide = operand.layout.widened
+    _engine: Engine
+    _operand: Operand
+    _kind: str
+    _average: bool
+    _local: bool
+    _attempt: Attempt
+
+    def __post_init__(self) -> None:
+        self._description = f"{self._kind} {self._operand.layout.text}"
+        self._ranks = self._attempt.view.local if self._local else self._attempt.view.job_ranks
+        self._wide = self._operand.layout.widened
 
     def by_the_fastest(self) -> Task:
         view, size, layout = self._attempt.view, len(self._ranks), self._operand.layout
