@@ -1,4 +1,12 @@
-"""The weighted averages: with neighbors, between machines, and with one partner."""
+"""The weighted averages: with neighbors, between machines, and with one partner.
+
+Each function gets a backend and a `Call` from `begin`, works out the `Mixing` (this rank's peers
+and weights), and starts the operation. A blocking function then waits with `Handle.collect`.
+
+`@guarded` records that the thread is inside the library, so that a call from a signal handler is
+refused. The plain `neighbor_allreduce` does the same by setting `state.place`, and tries the native
+shortcut `try_small_average` first. `slot` holds the runtime of this process or simulated rank.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -245,7 +253,7 @@ def _average(
 ) -> Handle[Tensors]:
     backend, call = begin(group, tensor, name, blocking)
     with call:
-        # A call without options reuses the mixing that the first such call has prepared.
+        # Until a rank is lost (epoch 0), calls without options reuse the first one's mixing.
         mixing = not options and not call.view.epoch and call.group.topology.fixed_mixing
         mixing = mixing or call.mixing(*_parse("neighbor_allreduce", options, _RANK_NAMES))
         return backend.average(call, "neighbor_allreduce", tensor, mixing, in_place)

@@ -1,4 +1,8 @@
-"""The broadcast of a tensor from one rank to all, and the barrier."""
+"""The broadcast of a tensor from one rank to all, and the barrier.
+
+`begin` chooses the backend and returns a `Call`, whose `with` block tells the peers if this rank
+raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
+"""
 
 from bluefog_lite.api.calls import begin
 from bluefog_lite.backends.operand import Operand, Tensors

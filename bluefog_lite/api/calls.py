@@ -15,7 +15,10 @@ def begin(
 ) -> tuple[Backend, Call]:
     """Begin a call, and choose the backend for its tensor or list of tensors.
 
-    Use the call as a `with` block at once. `pair` is the scope of a call that only two ranks make.
+    Use the call as a `with` block at once. `pair` names the two ranks if only they make the call.
+
+    The backend is NCCL for CUDA tensors if the group can use it, and otherwise the host. The `Call`
+    holds the operation's place in the sequence by which ranks match their calls.
     """
     group, gpus = resolve(group), current().gpus
     call = Call(group, name, pair, blocking)

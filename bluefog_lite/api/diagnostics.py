@@ -1,4 +1,8 @@
-"""The functions that show where a rank's time and bytes go: its statistics and its timeline."""
+"""The functions that show where a rank's time and bytes go: its statistics and its timeline.
+
+The timeline is a trace file with named rows of time spans. `timeline.depths` counts the user's open
+spans in each row.
+"""
 
 import contextlib
 from collections.abc import Iterator

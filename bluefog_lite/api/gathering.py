@@ -1,4 +1,8 @@
-"""The operations that concatenate tensors, and those that find a rank's neighbors by gathering."""
+"""The operations that concatenate tensors, and those that find a rank's neighbors by gathering.
+
+`begin` chooses the backend and returns a `Call`, whose `with` block tells the peers if this rank
+raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
+"""
 
 from collections.abc import Iterable
 from typing import Any

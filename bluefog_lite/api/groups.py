@@ -1,4 +1,8 @@
-"""The functions that make groups, and that say where this rank is in a group or in the job."""
+"""The functions that make groups, and that say where this rank is in a group or in the job.
+
+The *world* is the group of all ranks. A group's `view` lists its ranks that are still alive, and
+its `full_view` includes the lost ones. `resolve` turns None into the world.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -102,7 +106,7 @@ def _members_of(given: object, world: Group) -> list[int]:
 
 def _require_agreement(passed: dict[int, list[int]]) -> None:
     """Raise an error unless each rank that is listed in a group has passed that very group."""
-    first_to_pass: dict[tuple[int, ...], int] = {}  # Ranks compare faster than their lists do.
+    first_to_pass: dict[tuple[int, ...], int] = {}  # Each list gets a rank as a cheap id.
     same_as = {rank: first_to_pass.setdefault(tuple(each), rank) for rank, each in passed.items()}
     for members, rank in first_to_pass.items():
         for member in members:

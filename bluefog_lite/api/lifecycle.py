@@ -1,4 +1,10 @@
-"""`init` and `shutdown`, and the functions that tell what `init` has found."""
+"""`init` and `shutdown`, and the functions that tell what `init` has found.
+
+A `Runtime` is all the state of a rank that has joined, and a *slot* holds it. A real process uses
+`process_slot`, and each simulated rank has a slot of its own, whose `join` makes its runtime. A
+*worker* is a child process, such as a DataLoader's, which knows its rank but cannot communicate.
+`membership` exists only if the job goes on after a rank is lost.
+"""
 
 import sys
 import warnings
@@ -144,7 +150,7 @@ def join(options: Options) -> Runtime:
     own_slot.runtime = runtime = own_slot.join() if own_slot.join else join_process(options)
     _apply_settings(runtime, options)
     _agree_on_seed(runtime, None)
-    if runtime.rendezvous is not None:  # That was a barrier, so no rank needs this any more.
+    if runtime.rendezvous is not None:  # Agreeing was a barrier, so all ranks have joined.
         runtime.rendezvous.close()
     if own_slot is process_slot:
         report("joined to continue" if runtime.world.membership else "joined")
@@ -169,6 +175,7 @@ def _apply_settings(runtime: Runtime, options: Options) -> None:
 
 
 def _agree_on_seed(runtime: Runtime, asked: int | None) -> None:
+    """Give all ranks the seed of rank 0, which is `asked` if rank 0 passed one."""
     with Call(runtime.world, scope=SETUP) as call:
         offer = (runtime.seed if asked is None else asked).to_bytes(8)
         runtime.seed = int.from_bytes(agree(call, "init", offer))

@@ -1,4 +1,8 @@
-"""The operations that take the mean or the sum over all ranks."""
+"""The operations that take the mean or the sum over all ranks.
+
+`begin` chooses the backend and returns a `Call`, whose `with` block tells the peers if this rank
+raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, get_args

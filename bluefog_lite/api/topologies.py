@@ -1,4 +1,8 @@
-"""The functions that set a group's topologies, and that ask about them."""
+"""The functions that set a group's topologies, and that ask about them.
+
+A *window* has a receive buffer for each in-neighbor, so the graph cannot change while the user or
+an optimizer has one. A group's `view` lists its ranks that are still alive.
+"""
 
 import gc
 
@@ -293,7 +297,7 @@ def out_neighbor_machine_ranks(
 
 
 def _between_ranks(group: Group | None) -> Topology:
-    """Return the topology that is in effect, which is a repaired one after a loss."""
+    """Return the topology that is in effect, which is a repaired one if ranks were lost."""
     group = resolve(group)
     return group.topology.over(group.view.ranks)
 
@@ -314,6 +318,7 @@ def _has_windows(group: Group) -> bool:
 
 
 def _agree_on(topology: Topology, call: Call, function: str) -> None:
+    """Check that all ranks set the same topology. Rank 0 also warns once of its flaws."""
     group, summary = call.group, topology.summary()
     agree(call, f"{function} with {summary}")
     if group.rank == 0 and summary not in group.checked_topologies:

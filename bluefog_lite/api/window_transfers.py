@@ -1,4 +1,9 @@
-"""The functions that move values between windows: put, accumulate, get, and update."""
+"""The functions that move values between windows: put, accumulate, get, and update.
+
+A *window* is a named tensor with one *slot*, a receive buffer, for each in-neighbor. Neighbors
+write to their slots without a matching call by this rank. If `windows_carry_p` is set, the
+operations also apply to p, the scalar weight of push-sum.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,4 +1,8 @@
-"""The functions that create, inspect, lock and free windows."""
+"""The functions that create, inspect, lock and free windows.
+
+A *window* is a named tensor with one *slot*, a receive buffer, for each in-neighbor. Neighbors
+write to their slots without a matching call by this rank. `window_transfers.py` moves the values.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager

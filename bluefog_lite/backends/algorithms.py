@@ -98,7 +98,7 @@ def ring_allreduce(index: int, size: int) -> list[Step]:
 
 
 def tree_broadcast(index: int, size: int, root: int) -> list[Step]:
-    """Return a binomial tree: in each step, all that have the buffer send it to one more."""
+    """Return a binomial tree: in each step, each holder of the buffer sends it to one more."""
     whole, place, steps = range(size), (index - root) % size, []
     for distance in powers_below(size, 2):
         steps.append(step := Step())
@@ -130,7 +130,12 @@ class Blocks:
         return [self.fill(Exchange(), step, divisor) for step in steps]
 
     def fill(self, exchange: Exchange, step: Step, divisor: float = 1.0) -> Exchange:
-        """Make an existing exchange carry out a step."""
+        """Make an existing exchange carry out a step.
+
+        An exchange is one step as the engine runs it. Each of its sends is (peer, bytes, weight).
+        Its *sink* consumes what arrives: `Mix` adds that to this rank's blocks in the order of the
+        participants, with this rank's term at `position`, and `Place` copies it over the blocks.
+        """
         part, ranks = self.buffer.part, self.ranks
         exchange.sends = [(ranks[to], part(*self._bounds(run)), 1.0) for to, run in step.sends]
         sources = [source for source, _ in step.receives]

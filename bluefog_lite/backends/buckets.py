@@ -3,6 +3,10 @@
 An optimizer sends a snapshot S of its tensors X, goes on training, and later applies X += (W − I)S.
 Only the snapshot is exchanged. The tensors keep their storage, and nothing but the user's own code
 changes them until the pending mix is finished.
+
+W is the mixing matrix and I is the identity, so WS is the weighted average of the neighbors'
+snapshots. A *bucket* holds the tensors of one dtype. Its base class `Scattered` reads and updates
+them as one flat vector, although they lie apart in memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -39,17 +43,18 @@ class Bucket(Scattered):
 
     @cached_property
     def kind(self) -> str:
-        """The start of the description of a mix, which the dtype and length of S then complete."""
+        """The start of the text that peers compare for a mix. The dtype and length of S follow."""
         return f"optimizer.step for {self.text}, as"
 
     def snapshot(self) -> Buffer:
+        """Copy the tensors into one new buffer, and set `was_finite` on the way."""
         snapshot = self._pool.take(self.nbytes)
         self.was_finite = self.gather(snapshot.view)
         return snapshot
 
 
 class Buckets:
-    """Sorts tensors into buckets. It keeps the latest result, since each step brings the same."""
+    """Sorts tensors into buckets, and reuses the result while it is given the same tensors."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

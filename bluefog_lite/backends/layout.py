@@ -1,4 +1,9 @@
-"""Lays several tensors out in one buffer, so that they travel as one message."""
+"""Lays several tensors out in one buffer, so that they travel as one message.
+
+A tensor is *plain* if it is contiguous and on the CPU, so that its bytes can be copied directly.
+`Mixer.copy` is a fast memory copy. It bypasses torch, so `mark_changed` then tells autograd of the
+write.
+"""
 
 import math
 from collections.abc import Sequence
@@ -39,10 +44,14 @@ def summed_type(dtype: torch.dtype) -> torch.dtype:
 
 
 class Layout:
-    """The place of each tensor in a buffer. Tensors of one dtype are adjacent, and mixed together.
+    """The place of each tensor in a buffer.
+
+    Tensors of one dtype are adjacent, so that one call of the averaging kernel covers them all.
+    Each tensor of a list is padded to a multiple of `ALIGNMENT` bytes. A single tensor is not, so
+    that its own memory already has this layout and can be sent or filled without a copy.
 
     Attributes:
-        text: The dtypes and shapes, as they appear in the description of a call.
+        text: The dtypes and shapes, as text that ranks compare to check that their calls match.
         spans: The first and the last-plus-one byte of each tensor.
         segments: Each dtype, with the offset at which its tensors end.
     """
@@ -86,7 +95,11 @@ class Layout:
                     copy_values(tensor.detach(), values)
 
     def tensors_on(self, buffer: Buffer) -> list[torch.Tensor]:
-        """Return tensors on the buffer's memory. They keep it alive, and share no storage."""
+        """Return tensors that use the buffer's memory and keep it alive, to hand to the user.
+
+        Each has a torch storage object of its own, which covers only its own bytes. `resize_` only
+        sets the shape: unlike `view`, it does not make the result a view of another tensor.
+        """
         holder = buffer.holder()
         return [
             torch.frombuffer(holder, dtype=dtype, count=math.prod(shape), offset=start).resize_(
@@ -98,7 +111,7 @@ class Layout:
         ]
 
     def views_of(self, view: memoryview) -> list[torch.Tensor]:
-        """Return tensors on these bytes, which are valid only while the bytes' owner lives."""
+        """Return tensors on these bytes for brief use. They do not keep the bytes alive."""
         return [
             as_tensor(view[start:stop], dtype).view(shape)
             for (dtype, shape), (start, stop) in zip(self.specs, self.spans, strict=True)
@@ -114,7 +127,10 @@ layout_for = lru_cache(maxsize=1024)(Layout)
 
 
 def segments_within(segments: Sequence[Segment], start: int, stop: int) -> list[Segment]:
-    """Return the segments of the bytes from `start` to `stop`, with offsets from `start`."""
+    """Return the segments of the bytes from `start` to `stop`, with offsets from `start`.
+
+    Segments that begin after `stop` are still listed, but are empty.
+    """
     return [(dtype, min(end, stop) - start) for dtype, end in segments if end > start]
 
 

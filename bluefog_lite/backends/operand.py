@@ -1,4 +1,9 @@
-"""Checks the user's tensor, or list of tensors, and converts it to bytes and back."""
+"""Checks the user's tensor, or list of tensors, and converts it to bytes and back.
+
+The *pool* is this rank's store of reusable buffers, which peers on the same host can read. To
+*stage* tensors is to copy them into one such buffer, at the places that a `Layout` gives. A
+*window* is a tensor that peers may read at any time, by `win_get`.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -20,13 +25,13 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Operand:
-    """The input of one call.
+    """The tensor, or list of tensors, that the user passed to one call.
 
     Attributes:
         given: What the user passed.
         tensors: The same, always as a list.
         in_place: Whether the result overwrites the tensors.
-        is_plain: Whether it is one contiguous CPU tensor whose bytes can be used where they are.
+        is_plain: Whether `given` is one contiguous CPU tensor, whose bytes need no copy.
     """
 
     def __init__(self, engine: Engine, given: Any, in_place: bool = False) -> None:
@@ -54,6 +59,7 @@ class Operand:
         self._kept, self.is_plain = self.staged(), False
 
     def values(self) -> list[torch.Tensor]:
+        """Return the input values, from the copy that `keep` made if there is one."""
         return self.tensors if self._kept is None else self.layout.views_of(self._kept.view)
 
     def require_averageable(self) -> None:
@@ -84,7 +90,7 @@ class Operand:
         return [shape[0] for _, shape in shapes], specs, text
 
     def own_bytes(self) -> Buffer:
-        """Return the tensor's own memory. This requires `is_plain`."""
+        """Return the tensor's own memory. Call this only if `is_plain` is true."""
         return self._engine.pool.buffer_of(self.given)
 
     def staged(self, layout: Layout | None = None) -> Buffer:
@@ -128,7 +134,7 @@ class Operand:
             with windows.paused() if windows.tensors else contextlib.nullcontext():
                 layout.unpack(source, self.tensors, self._engine.mixer)
             return self.given
-        if not self.is_list and layout.nbytes <= POOLED_ABOVE:  # Torch's own memory can be resized.
+        if not self.is_list and layout.nbytes <= POOLED_ABOVE:  # A copy is cheap, and resizable.
             result = layout.views_of(source.view)[0].to(self.given.dtype, copy=True)
             return on_device(result, self.given.device)
         pairs = zip(layout.tensors_on(source), self.tensors, strict=True)

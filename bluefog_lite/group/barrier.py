@@ -5,7 +5,9 @@ last step of each rank then depends on the first step of every other rank. So al
 they describe the call in the same way, and all fail if any does not.
 
 `agree` uses this to check that the ranks make the same call. `run_collective` uses it to commit a
-collective in a job that goes on after a loss, as `engine/recovery.py` explains.
+collective in a job that goes on after a rank is lost: no rank returns before all have the result,
+so the survivors can retry together. Only such a job has a `group.membership`. A *view* lists the
+ranks that are alive, and an *epoch* numbers the views, starting at 0.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +27,7 @@ Build = Callable[[View], Task]  # The task must have equally many steps on all r
 def barrier_exchanges(
     rank: int, ranks: Sequence[int], value: Buffer | None = None
 ) -> list[Exchange]:
-    """Return one rank's steps of a barrier. They also overwrite `value` with the first rank's."""
+    """Return one rank's steps of a barrier. They also broadcast the first rank's `value`."""
     index, size, value = ranks.index(rank), len(ranks), value or Buffer(EMPTY)
     exchanges = []
     for distance in powers_below(size, 2):
@@ -56,7 +58,7 @@ def agree(call: Call, description: str, value: bytes = b"") -> bytes:
 def run_collective(call: Call, build: Build, local: bool = False) -> Handle[Any]:
     """Run a task among all live ranks of the group, or with `local` among those of this machine.
 
-    After a loss, `build` may be called again with the new view, on any thread.
+    After a rank is lost, `build` may be called again with the new view, on any thread.
     """
     group = call.group
     if group.membership is None:
@@ -80,7 +82,7 @@ def attempt_in_epoch(group: Group, build: Build, local: bool, epoch: int) -> Tas
             group.announce(view)
 
     for exchange in task.exchanges:
-        exchange.substitute = None  # A loss restarts the collective instead.
+        exchange.substitute = None  # Nothing stands in for a lost rank: the collective restarts.
     task.retry = Retry(partial(attempt_in_epoch, group, build, local), ranks, len(task.exchanges))
     task.finish = finish_and_announce
     task.exchanges = [*task.exchanges, *barrier_exchanges(group.engine.rank, ranks)]

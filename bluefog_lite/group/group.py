@@ -1,4 +1,10 @@
-"""`Group`, which holds all that a set of ranks shares, and `Call`, which is one call in a group."""
+"""`Group`, which holds all that a set of ranks shares, and `Call`, which is one call in a group.
+
+A `View` lists the ranks of a group that are alive. Each time ranks are lost, the job enters a new
+*epoch* with a new view. This has nothing to do with training epochs. A call's *key* is its group
+and name, and its *count* is its sequence number under that key. The *world* is the group of all
+ranks.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -53,9 +59,9 @@ class Group:
         self.rank = ranks.index(engine.rank) if engine.rank in ranks else -1
         self.engine = engine
         self.membership = membership  # This is None unless the job goes on after a rank is lost.
-        self.subgroups_made = self.optimizers_made = 0  # The members number these alike.
+        self.subgroups_made = self.optimizers_made = 0  # Counters that yield ids on all ranks.
         self.loss_callbacks: list[Callable[[list[int]], object]] = []
-        self.checked_topologies: set[str] = set()  # These have had their warnings already.
+        self.checked_topologies: set[str] = set()  # Summaries of those checked for flaws.
         self.join: Any = None  # The state that the group's optimizers share for uneven inputs.
         # The in-place sum of MPI or Gloo. Only the world can have one.
         self.native_allreduce: Callable[[torch.Tensor, AllgatherBytes], None] | None = None
@@ -109,7 +115,7 @@ class Group:
         return view
 
     def announce(self, view: View) -> bool:
-        """Tell the user's script of a view. Return False if it knows this or a later one."""
+        """Adopt a view and run the callbacks for lost ranks. Return False if it is not newer."""
         if view.epoch <= self.view.epoch:
             return False
         lost, self.view = sorted(set(self.view.ranks).difference(view.ranks)), view
@@ -161,13 +167,13 @@ class Call:
     def mixing(
         self, round: int | None, weights: Weights = NO_WEIGHTS, topology: Topology | None = None
     ) -> Mixing:
-        """Return this rank's mixing in a round, by default on the group's topology."""
+        """Return this rank's peers and weights in a round, by default on the group's topology."""
         group = self.group
         topology = (topology or group.topology).over(self.view.ranks)
         return mixing_for(topology, group.rank, round, weights, group.ranks if group.id else None)
 
     def start(self, task: Task, sent: Sequence[PendingSend] | None = None) -> Handle[Any]:
-        """Start the task of this call. `sent` is as in `Engine.start`."""
+        """Start the task of this call. `sent` lists sends that the fast path already made."""
         self.has_started = True
         return Handle(self.engine.progress, self.engine.start(self.key, task, sent))
 

@@ -1,4 +1,9 @@
-"""Turns what the user gave as a topology into the schedule of weights that a group mixes with."""
+"""Turns what the user gave as a topology into the schedule of weights that a group mixes with.
+
+The weights are those of the mixing matrix. A `Schedule` is a repeating list of rounds, each with
+its own edges and weights, and its length is its *period*. A round's `weights(node)` is the node's
+self weight and a dict of its sources' weights.
+"""
 
 import operator
 import os

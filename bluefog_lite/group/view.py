@@ -1,4 +1,8 @@
-"""Which ranks of a group are alive, and which of them share a machine."""
+"""Which ranks of a group are alive, and which of them share a machine.
+
+A *job rank* is a rank in the whole job, and a *group rank* is a position within a group. An *epoch*
+here is not a training epoch: it is a number that grows each time ranks are lost.
+"""
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
@@ -31,7 +35,7 @@ class Machines:
         self.of_rank = {rank: number for number, each in enumerate(self.members) for rank in each}
 
     def as_list(self) -> list[int]:
-        """Return the machine of each rank of the job. This needs the machines of the world."""
+        """Return the machine of each rank of the job. Call this only if all ranks were sorted."""
         return [self.of_rank[rank] for rank in range(len(self.of_rank))]
 
 

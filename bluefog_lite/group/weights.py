@@ -1,6 +1,10 @@
 """Checks the ranks and weights that a call names, and works out one rank's row of the mixing.
 
 A *node* is a vertex of a topology, so it is a group rank or the number of a machine.
+
+The weights are those of the mixing matrix W, and the *self weight* is the one on the diagonal. A
+*job rank* is a rank in the whole job. A *view* lists the ranks still alive, and a topology is
+*healed* if it was rebuilt without lost nodes.
 """
 
 import math
@@ -32,7 +36,7 @@ class Mixing:
         node: This node.
         self_weight: The weight of this node's own tensor.
         sources: The weight of the tensor of each node to receive from.
-        destinations: The nodes to send to, each with a weight that it applies on top of its own.
+        destinations: The nodes to send to, each with a factor by which it scales this tensor.
         addressed: Whether the user named the destinations, so that each should expect the data.
         job_ranks: The job rank of each node. If given, the attributes hold job ranks.
 
@@ -95,7 +99,7 @@ def mixing_for(
         edges = topology.schedule[topology.index_of(round)]
         neighbors = edges.weights(node)[1]
         others = sorted(sources.keys() - neighbors.keys())
-        if topology.is_healed:  # The script may have computed its weights before the loss.
+        if topology.is_healed:  # The script's weights may still name ranks that were lost.
             own += sum(sources.pop(other) for other in others)
         elif others:
             raise ValueError(

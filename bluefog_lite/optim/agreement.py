@@ -1,4 +1,8 @@
-"""Small collective operations by which the ranks compare their models, settings and values."""
+"""Small collective operations by which the ranks compare their models, settings and values.
+
+All ranks of the group must call a function that takes `group`. `group.view.ranks` lists the ranks
+that are still alive.
+"""
 
 import hashlib
 import itertools
@@ -25,7 +29,11 @@ def describe(name: str, tensor: torch.Tensor) -> str:
 
 
 def require_alike(function: str, group: Group, facts: list[str]) -> None:
-    """If any rank's facts differ from the first rank's, raise on all ranks and name the fact."""
+    """If any rank's facts differ from the first rank's, raise on all ranks and name the fact.
+
+    A fact is a short text, such as a setting or a tensor's shape. Only hashes are gathered at
+    first. The texts themselves are sent only if the hashes differ.
+    """
     text = json.dumps(facts).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
     summaries = gather_rows(group, [digest, len(text)])
@@ -76,7 +84,7 @@ def mean_of(group: Group, value: float, name: str | None = None) -> float:
 
 
 def from_a_live_rank(group: Group, choose: Callable[[], int], take: Callable[[int], None]) -> None:
-    """Call `take(choose())`, and repeat that if the chosen root is lost meanwhile."""
+    """Call `take(root)` with the rank that `choose` returns, and retry if that rank is lost."""
     while True:
         root = choose()
         try:

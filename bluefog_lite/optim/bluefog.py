@@ -2,6 +2,9 @@
 
 They differ from it in three ways. They broadcast nothing, they count training passes instead of
 steps, and the script chooses each round's weights by setting attributes.
+
+A training pass is one forward and backward pass. Bluefog is the library whose interface these
+classes keep, and the weights are those of the mixing matrix.
 """
 
 import contextlib
@@ -207,7 +210,7 @@ class BluefogOptimizer(Wrapper):
         self._inner.step_function = lambda x, group: function(wrapper(), x, x.grad, group)
 
     def _retire(self) -> None:
-        """Keep the hooks beside a newer wrapper, because counting the passes needs them."""
+        """Do nothing when a newer wrapper takes over, since counting passes needs the hooks."""
 
     def _choose_matrix(self, round: int) -> MixingMatrix | None:
         """Return the mixing matrix that the script's attributes describe."""

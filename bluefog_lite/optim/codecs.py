@@ -1,7 +1,13 @@
 """The codecs, which decide in what form gossip sends the parameters, and the table of their names.
 
 A lossy codec sends an approximation qᵢ of rank i's values, and adds Σⱼ W[i, j](qⱼ − qᵢ) to the
-exact values. This form keeps the mean over the ranks, however coarse the approximation is.
+exact values. W is the mixing matrix, so W[i, j] is the weight that rank i gives to rank j. If W is
+doubly stochastic, this form keeps the mean over the ranks, however coarse the approximation is.
+
+A codec's `start` gets a `Bucket`, which is some tensors of one dtype, and a `GossipRound`, which
+sends to this round's neighbors. It returns a `BucketMix`, the exchange in progress. Finishing that
+exchange calls the codec's `apply` with the neighbors' messages, concatenated along dimension 0,
+and with the neighbors' weights in W.
 
 To add a codec, subclass `gossip.Codec` and give it an entry in `CODECS`.
 """
@@ -47,7 +53,7 @@ class HalfPrecision(Codec):
         for part, tensor in zip(torch.split(own, lengths), bucket.tensors, strict=True):
             part.view(tensor.shape).copy_(tensor)
         if self.dtype == torch.float16:
-            own.clamp_(-65504, 65504)  # Larger values have become infinite.
+            own.clamp_(-65504, 65504)  # The cast turned values beyond this range into infinity.
         wide = torch.promote_types(bucket.dtype, torch.float32)
 
         @torch.no_grad()
@@ -58,11 +64,11 @@ class HalfPrecision(Codec):
                 if tensor.is_cpu and tensor.is_contiguous():
                     cut = (torch.split(t, _CPU_CHUNK, -1) for t in (tensor.view(-1), mine, others))
                     chunks = list(zip(*cut, strict=True))
-                for x, q, rows in chunks:
-                    for row, weight in zip(rows, weights, strict=True):
-                        x.add_(row.to(wide).sub_(q).view(x.shape).to(x.device), alpha=weight)
+                for x, sent, by_neighbor in chunks:
+                    for row, weight in zip(by_neighbor, weights, strict=True):
+                        x.add_(row.to(wide).sub_(sent).view(x.shape).to(x.device), alpha=weight)
 
-        return round.exchange(own[None], apply)
+        return round.exchange(own[None], apply)  # As one row, so `received` has a row per neighbor.
 
 
 class Choco(Codec):
@@ -70,11 +76,15 @@ class Choco(Codec):
 
         q = Q(X − E);  E ← E + q;  X ← X + γ(W − I)E
 
-    Q is the compressor, and E is the neighbors' estimate of X. Since W is fixed, one running sum is
-    enough to hold (W − I)E.
+    X holds the parameters, Q is the compressor, γ is its step size `gamma`, and E is the neighbors'
+    estimate of X. Since W is fixed, one running sum, `pull`, is enough to hold (W − I)E. Each dtype
+    has one bucket, so the state is kept by dtype. `overlaps` is False because the difference must
+    be taken after the inner optimizer's step, and not before the forward pass.
 
-    A parameter that the script has replaced is sent once without compression. Otherwise its jump
-    would reach E piece by piece, in another order on each rank, and pull the loaded values apart.
+    If the script overwrites a parameter, as by loading a model, X − E is suddenly large. With
+    compression, E would catch up over many rounds and differently on each rank, and mixing would
+    drive the loaded values apart. So those index ranges of the flat bucket, which `round.replaced`
+    lists, are sent once without compression.
     """
 
     overlaps = False
@@ -92,6 +102,11 @@ class Choco(Codec):
 
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        """Send Q(X − E) as a list of 1-D tensors, called fields, and then the fields' lengths.
+
+        The lengths arrive as `received[-1]`, with a row for each neighbor and a column for each
+        field. `x` is a flat copy of the bucket, so it may be overwritten with X − E.
+        """
         wide = torch.promote_types(bucket.dtype, torch.float32)
         x = bucket.flat_on(device_of(bucket)).to(wide)
         state, key = round.state, f"choco {type_name(bucket.dtype)}"
@@ -145,11 +160,14 @@ CODECS: dict[str, Callable[..., Codec]] = {
     "sign": lambda: Choco(Sign()),
     "topk:0.01": lambda fraction: Choco(TopK(fraction)),
 }
-"""The names that `compression` accepts. A number after a colon is the default of an argument."""
+"""The names that `compression` accepts. After a colon, any number may replace the default."""
 
 
 def choose_codec(compression: object) -> Codec:
-    """Return a new codec for the `compression` argument of `DistributedOptimizer`."""
+    """Return a new codec for the `compression` argument of `DistributedOptimizer`.
+
+    The key "topk:0.01" of `CODECS` also matches "topk:0.05", and plain "topk" means 0.01.
+    """
     if compression is None:
         return Identity()
     if isinstance(compression, Compressor):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-_BLOCK = 256  # This many values share a scale. In larger blocks, outliers would slow `Sign` down.
+_BLOCK = 256  # This many values share a scale. With more, outliers make `Sign` converge slowly.
 
 
 class Compressor(ABC):

@@ -2,6 +2,10 @@
 
 This module also decides which rules, topologies and options go together. A combination that is
 known to diverge is refused when the optimizer is made.
+
+The parts are an update rule (what a step computes), a `Clock` (which steps communicate), a mixing
+matrix W for each round, a codec (how the parameters are compressed), and a `Synchronizer`, which
+runs them.
 """
 
 from functools import partial
@@ -169,7 +173,7 @@ class DistributedOptimizer(Wrapper):
             f"compression={None if compression is None else codec.describe()}",
         ]
         self._compare_with_peers(settings, broadcast)
-        if isinstance(synchronizer, PushSumSynchronizer):  # It does not use the graph's weights.
+        if isinstance(synchronizer, PushSumSynchronizer):  # Push-sum ignores the edge weights.
             synchronizer.open_windows(in_force)
         elif group.rank == 0 and topology is not None:
             in_force.warn_of_flaws(stacklevel=3)
@@ -190,7 +194,12 @@ class DistributedOptimizer(Wrapper):
 
 
 class _MatrixChooser:
-    """Chooses the mixing matrix of each round, from the options and the topology in force."""
+    """Chooses the mixing matrix of each round, from the options and the topology in force.
+
+    The topology in force is the optimizer's `topology` argument, or else the one that the script
+    has set for the group, or else the rule's default. `title` names the rule in error messages.
+    `MixingMatrix(None)` stands for the exact mean over all ranks.
+    """
 
     def __init__(
         self,
@@ -208,13 +217,13 @@ class _MatrixChooser:
         self._is_given = topology is not None
         own = rule.default_topology if topology is None else topology
         self._own = group.make_topology(own, False, hierarchical)
-        self._last: tuple[Topology, Topology] | None = None  # As given, and as adapted.
+        self._last: tuple[Topology, Topology] | None = None  # The topology, and its adapted form.
 
     def matrix(self, round: int) -> MixingMatrix:
         """Return W for a round."""
         topology = self.topology()
         if isinstance(self._rule, Outer) and topology.is_full:
-            # This also holds between unequal machines, whose full graph does not give the mean.
+            # Take the exact mean, which the full graph between unequal machines would not give.
             return MixingMatrix(None, is_identical=True)
         if self._global_period and (round + 1) % self._global_period == 0:
             return MixingMatrix(None)
@@ -300,7 +309,10 @@ def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
 def _compare_anchors(
     group: Group, name: str, anchors: list[torch.Tensor], replaced: list[bool]
 ) -> tuple[bool, list[bool]]:
-    """Return whether all ranks have the same anchors, and which ones any rank has replaced."""
+    """Return whether all ranks have the same anchors, and which ones any rank has replaced.
+
+    The anchors are the outer optimizer's copies of the parameters, from the last communication.
+    """
     rows = gather_rows(group, [checksum(anchors), *replaced], name).values()
     checksums, *flags = zip(*rows, strict=True)
     return len(set(checksums)) == 1, list(map(any, flags))

@@ -3,6 +3,8 @@
 `Gossip.start(fragment)` takes a snapshot S of some tensors X, starts exchanging it, and returns a
 `PendingMix`. Calling `finish()` on that object applies X += (W − I)S. The caller chooses which
 tensors to mix and how long to wait before finishing, and may train on the tensors in between.
+W is the mixing matrix and I is the identity. A *fragment* is any list of tensors mixed together.
+
 Three independent parts decide the rest:
 
 - A `Clock` says which steps communicate.
@@ -103,7 +105,7 @@ class GossipRound:
         number: The number of earlier rounds, which selects the round of the topology's schedule.
         state: A dict for the codec's own tensors. Checkpoints keep it, and it is cleared when a
             rank is lost.
-        replaced: The parts of the bucket that the script has replaced, as by loading other weights.
+        replaced: The parts of the bucket that the script has replaced, as by loading a model.
             It is empty unless the codec sets `Codec.has_state`.
         neighbors: If given, the neighbors to use in place of the matrix's, as job ranks.
     """
@@ -139,6 +141,8 @@ class GossipRound:
     def exchange(self, message: Any, apply: Callable[[Any, list[float]], None]) -> BucketMix:
         """Start sending a message to the neighbors, and receiving their messages.
 
+        The message goes by `neighbor_allgather`, with both `addressed` and `replace_lost` set.
+
         Args:
             message: A tensor, or a list of tensors.
             apply: The function that changes the bucket when the mix is finished. It gets the
@@ -169,7 +173,11 @@ class GossipRound:
     def neighbors_of(
         self, node: int, live: Sequence[int], job_rank_of: Sequence[int] | Mapping[int, int]
     ) -> Neighbors:
-        """Return a node's neighbors among the live nodes. `job_rank_of` stands in for each node."""
+        """Return a node's neighbors among the live nodes, as job ranks.
+
+        A node of the topology is a rank of the group, or a machine. `job_rank_of` gives the rank in
+        the whole job that communicates for each node.
+        """
         assert self.matrix.topology is not None
         schedule = self.matrix.topology.over(live).schedule
         round = schedule[self.number % len(schedule)]
@@ -185,7 +193,7 @@ class Codec(ABC):
 
     Attributes:
         is_exact: Whether `start` only calls `GossipRound.average`, which handles hierarchy itself.
-        overlaps: Whether "awc" may take the snapshot before the forward pass.
+        overlaps: Whether adapt-with-combine may take the snapshot before the forward pass.
         has_state: Whether the codec keeps estimates of the parameters in `GossipRound.state`, which
             must stay consistent with the neighbors' estimates.
         needs: What the codec requires of W, as in `UpdateRule.needs`.
@@ -242,7 +250,12 @@ class _CompressedHierarchy:
         return mean.add_(total)
 
     def _own_slice(self, length: int) -> tuple[Span, GossipRound]:
-        """Return this rank's slice of the mean, and the round in which to mix that slice."""
+        """Return this rank's slice of the mean, and the round in which to mix that slice.
+
+        There are as many slices as the smallest machine has ranks, so a rank of a larger machine
+        may get an empty one. `view` lists the ranks that are alive, and `owners` maps each machine
+        to the rank that holds the same slice there.
+        """
         round = self._round
         view = Call(round.group, round.name).view  # This only looks up the view of the next call.
         slices, index = min(map(len, view.machines)), view.local.index(round.group.engine.rank)
@@ -253,7 +266,7 @@ class _CompressedHierarchy:
             m: ranks[index] for m, ranks in zip(view.machine_numbers, view.machines, strict=True)
         }
         sources, destinations = round.neighbors_of(view.machine, view.machine_numbers, owners)
-        scale = slices / len(view.local)  # A larger machine moves less, which keeps the mean.
+        scale = slices / len(view.local)  # Larger machines move less, to keep the global mean.
         weights = {source: scale * weight for source, weight in sources.items()}
         spans = [(max(low, start) - start, min(high, stop) - start) for low, high in round.replaced]
         return (start, stop), replace(
@@ -267,7 +280,7 @@ class PendingMix(list[BucketMix]):
     """A mix that has been started. It is a list of the mixes of the fragment's buckets.
 
     Attributes:
-        is_stale: Whether the script has loaded other weights since the snapshot. The exchange then
+        is_stale: Whether the script has loaded other values since the snapshot. The exchange then
             goes on, because the neighbors count on it, but it does not change this rank's tensors.
     """
 
@@ -333,7 +346,7 @@ class Gossip:
             for bucket in self.buckets(fragment):
                 bucket.was_finite = None
                 mix.append(self._start_bucket(bucket, matrix, pull))
-                # If the codec took a snapshot, the kernel has checked the values on the way.
+                # If the codec took a snapshot, that copy has already checked for NaN and infinity.
                 if not (bucket.is_finite() if bucket.was_finite is None else bucket.was_finite):
                     self.nonfinite.record(self.clock.steps + 1)
         except BaseException:
@@ -342,6 +355,7 @@ class Gossip:
         return mix
 
     def _start_bucket(self, bucket: Bucket, matrix: MixingMatrix, pull: bool) -> BucketMix:
+        """Start one bucket's mix. A matrix without a topology is the exact, uncompressed mean."""
         round = GossipRound(self.group, self.name, self.clock.rounds, matrix, self.state, [])
         if pull:
             return round.pull(bucket)

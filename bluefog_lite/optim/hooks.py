@@ -1,4 +1,4 @@
-"""The wrapper's hooks on the user's model.
+"""The PyTorch hooks by which the distributed optimizer, the *wrapper*, watches the user's model.
 
 The hooks do not keep the wrapper alive. A model that is copied, saved or scripted leaves them out.
 """
@@ -40,7 +40,7 @@ class Hooks:
         self._handles: list[RemovableHandle] = []
         self._hooked: set[int] = set()
         self._is_removed = False
-        weakref.finalize(self, _remove, self._handles).atexit = False
+        weakref.finalize(self, _remove, self._handles).atexit = False  # No need at process exit.
 
     def remove(self) -> None:
         """Remove all hooks, and add no more gradient hooks."""
@@ -91,7 +91,10 @@ def _hide_from_copies(hooks: Any) -> None:
 
 
 def _hide_from_torchscript(hooks: Any) -> None:
-    """A module calls its forward hooks through `items()`, while TorchScript compiles `values()`."""
+    """Make TorchScript see only the user's own hooks.
+
+    A module calls its forward hooks through `items()`, while TorchScript compiles `values()`.
+    """
     original = weakref.proxy(hooks)
     hooks.values = lambda: [hook for _, hook in _users_hooks(original)]
 
@@ -118,7 +121,11 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], bool]:
 
 
 def _queue_in_outermost_pass(callback: Callable[[], None]) -> None:
-    """Queue the callback, skipping the nested passes that reentrant checkpointing runs."""
+    """Queue the callback, skipping the nested passes that reentrant checkpointing runs.
+
+    If an autograd node is still running when a pass ends, that pass was nested in the node. The
+    callback is then queued again from the first of the outer pass's next nodes that runs.
+    """
 
     def when_this_pass_ends() -> None:
         outer = torch._C._current_autograd_node()

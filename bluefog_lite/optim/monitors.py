@@ -1,6 +1,6 @@
 """Two monitors of the parameters, for things that happen outside the update rule's equations.
 
-`ReplacementDetector` notices when the script replaces parameters, as by loading other weights.
+`ReplacementDetector` notices when the script replaces parameters, as by loading a model.
 `NonfiniteMonitor` finds the rank on which NaN or infinity first appeared.
 """
 
@@ -111,7 +111,12 @@ class ReplacementDetector:
         self._loaded |= self._loaded_when_saved
 
     def _compare(self, now: torch.Tensor) -> torch.Tensor:
-        """Record the replaced parameters, and return the size of each one's recent edits."""
+        """Record the replaced parameters, and return the size of each one's recent edits.
+
+        `now` is the current sample, and `owners` gives the parameter of each of its values. An
+        *edit* is the change of a value since the last step ended. Loads and infinite edits are left
+        out of the returned sizes, so that they do not make later edits look usual.
+        """
         parameters = self._inner.parameters_by_position()
         recent = torch.zeros(len(parameters), dtype=torch.float64, device="cpu")
         if not self._memory:
@@ -173,7 +178,7 @@ def _evenly_spaced(parameter: torch.Tensor | None) -> torch.Tensor:
     """Return a view of about `_SAMPLE_SIZE` values from all over the parameter."""
     if parameter is None:
         return torch.empty(0, device="cpu")
-    # An odd stride does not stay in one column of a matrix whose width is a power of two.
+    # An odd stride (`| 1`) does not stay in one column of a matrix whose width is a power of two.
     stride = parameter.numel() // _SAMPLE_SIZE | 1
     return parameter.detach().as_strided([-(-parameter.numel() // stride)], [stride])
 
@@ -244,6 +249,7 @@ class NonfiniteMonitor:
             )
 
     def _receive(self, peer: int, fields: dict[str, Any]) -> None:
+        """Adopt and pass on a peer's origin if none is known, or if it averts a wrong warning."""
         origin = _Origin(*fields["origin"])
         with self._lock:
             if self._origin is not None and not (self._may_warn and origin < self._origin):
@@ -252,6 +258,7 @@ class NonfiniteMonitor:
         self._inform_peers()
 
     def _inform_peers(self) -> None:
+        """Send the origin, if one is known, to the connected peers that have not had it yet."""
         peers = set(self._engine.control.connected_peers()).intersection(self._ranks)
         with self._lock:
             origin, peers = self._origin, peers - self._informed_peers if self._origin else set()

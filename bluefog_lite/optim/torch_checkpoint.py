@@ -1,4 +1,4 @@
-"""Keeps the wrapper's state through `torch.distributed.checkpoint`.
+"""Keeps the optimizer wrapper's own state through `torch.distributed.checkpoint`.
 
 That package keeps only "state" and "param_groups" of an optimizer's state dict, and loads only the
 entries that a new optimizer already has. So the wrapper's state travels as one entry, a string of
@@ -19,7 +19,10 @@ from bluefog_lite.api.parameters import WRAPPER_KEY
 
 
 def is_initializing_step(optimizer: torch.optim.Optimizer) -> bool:
-    """Return whether `torch.distributed.checkpoint` is stepping only to create the state."""
+    """Return whether `torch.distributed.checkpoint` is stepping only to create the state.
+
+    A learning rate on a GPU is taken to be nonzero, because reading it would wait for the GPU.
+    """
     rate = optimizer.param_groups[0].get("lr", 0)
     is_on_a_gpu = isinstance(rate, torch.Tensor) and not rate.is_cpu
     return not (is_on_a_gpu or rate) and _is_called_by_dcp()
@@ -53,5 +56,6 @@ def split_state(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _is_called_by_dcp() -> bool:
+    """Return whether `torch.distributed.checkpoint` (DCP) is on the call stack."""
     names = (frame.f_globals.get("__name__") for frame, _ in walk_stack(inspect.currentframe()))
     return any(str(name).startswith("torch.distributed.checkpoint") for name in names)

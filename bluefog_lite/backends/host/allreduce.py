@@ -1,6 +1,11 @@
 """The ways to carry out an allreduce, and the hierarchical average, which shares one of them.
 
 `docs/operations.md` says when each way is chosen, and `docs/performance.md` has the measurements.
+
+Each way builds a `Task`, which is a list of exchanges for the engine. An exchange sends (peer,
+bytes, weight) triples, and passes what it receives to a *sink*: `Mix` takes a weighted sum, and
+`Place` copies. An `Attempt` is one try among the ranks of a *view*, which are those still alive.
+`view.local` lists the ones on this machine.
 """
 
 import threading
@@ -55,7 +60,11 @@ def allreduce(
 def hierarchical_average(
     call: Call, operand: Operand, mixing_in: Callable[[View], Mixing]
 ) -> Handle[Any]:
-    """Implement `Backend.hierarchical_average`. The owners of a slice mix it together."""
+    """Implement `Backend.hierarchical_average`.
+
+    Each machine's mean is cut into slices, as `_Slices` describes. The rank that owns a slice
+    averages it with the owners of the same slice on the neighboring machines.
+    """
     engine = call.engine
 
     def build(attempt: Attempt) -> Task:
@@ -84,7 +93,11 @@ def _halving_doubling(index: int, size: int) -> list[Step]:
 
 @dataclass
 class _Reduction:
-    """Builds the task for one attempt at an allreduce. `_kind` describes it without the tensors."""
+    """Builds the task for one attempt at an allreduce.
+
+    `_kind` is the text that the ranks compare, without the dtypes and shapes. `_local` limits the
+    sum to this machine. `_wide` is the tensors' layout with half precision widened to float32.
+    """
 
     _engine: Engine
     _operand: Operand
@@ -99,6 +112,7 @@ class _Reduction:
         self._wide = self._operand.layout.widened
 
     def by_the_fastest(self) -> Task:
+        """Choose a way by the size of the tensors, and by the numbers of ranks and machines."""
         view, size, layout = self._attempt.view, len(self._ranks), self._operand.layout
         is_small, is_one_machine = self._wide.nbytes <= MAX_BODY_BYTES, len(view.local) == size
         few_messages = size == 2 or (is_small and is_one_machine and size <= _ALL_TO_ALL_RANKS)
@@ -113,6 +127,7 @@ class _Reduction:
         return self.by_steps(_halving_doubling)
 
     def by_steps(self, algorithm: Callable[[int, int], list[Step]]) -> Task:
+        """Run one of the algorithms in `algorithms.py` on a copy of the tensors."""
         engine, wide, size = self._engine, self._wide, len(self._ranks)
         work = self._operand.staged(wide)
         divisor = scale_for_mean(work, wide.segments, size, engine.mixer) if self._average else 1
@@ -154,7 +169,10 @@ class _Reduction:
         return average_task(self._engine, self._kind, self._operand, mixing, is_stable, in_place)
 
     def _by_slices(self, machines: Sequence[Sequence[int]]) -> Task:
-        """Reduce within each machine, and then each slice between machines."""
+        """Reduce within each machine, and then each slice between machines.
+
+        For a mean, the terms are scaled by `headroom`, a power of two that prevents overflow.
+        """
         rank, size, local = self._engine.rank, len(self._ranks), self._attempt.view.local
         slices = _Slices(self._engine, self._operand, self._attempt, machines)
         scale = headroom(size) if self._average else 1.0
@@ -229,9 +247,11 @@ class _Slices:
         return task
 
     def _finish_in_place(self) -> Any:
+        """Copy this rank's slice of the result into the user's tensor, which has the others."""
         self._engine.mixer.copy(self._input.view[slice(*self.bounds or (0, 0))], self.own.view)
         return mark_changed(self._operand.given)
 
     def _undo_in_place(self) -> None:
+        """After a failure, restore the user's tensor from the copy that was made for sending."""
         for start, stop in self._others.values():
             self._engine.mixer.copy(self._input.view[start:stop], self._work.view[start:stop])

@@ -1,4 +1,14 @@
-"""A weighted average with peers. It takes the engine's fast path if it can, or else is a task."""
+"""A weighted average with peers. It takes the engine's fast path if it can, or else is a task.
+
+The *fast path* is native code that averages one contiguous CPU tensor with peers on the same host.
+A payload of up to `MAX_BODY_BYTES` (64 KiB) is small, and travels *inline*, in the same message as
+its header. A larger one takes the fast path only in a blocking call. A `Task` is the general form,
+which the engine runs. The fast path can hand a half-done call over to a task, as an `Unfinished`.
+
+A `Mixing` holds this rank's peers and weights. Its `fast_path` is None until it is first needed,
+and False if there can be none. A `HeaderTemplate` is a prebuilt message header. Its `like`, a
+tensor of the payload's shape and dtype, is set only if the payload is small.
+"""
 
 import copy
 from functools import cache, lru_cache
@@ -73,7 +83,11 @@ def average_task(
     in_place: bool,
     sent: Unfinished | None = None,
 ) -> Task:
-    """Return the task of an average. With `sent`, it goes on from where the fast path stopped."""
+    """Return the task of an average. With `sent`, it goes on from where the fast path stopped.
+
+    The exchange's *sink* computes the weighted sum of what arrives. Its `substitute` makes this
+    rank's own payload stand in for that of a lost source.
+    """
     tensor = operand.given
     if sent is None:
         payload = operand.for_sending(list(mixing.destinations), blocking and not in_place)
@@ -108,6 +122,7 @@ def average_task(
 
 
 def _new_fast_path(engine: Engine, mixing: Mixing) -> FastPath | Literal[False]:
+    """Return a fast path for a mixing, or False if its peers or send weights rule that out."""
     if any(weight != 1 for weight in mixing.destinations.values()):
         return False
     same = copy.copy(mixing)  # This copy has no fast path, so there is no reference cycle.
@@ -141,6 +156,12 @@ def _template_for(
 def _make_template(
     key: frames.OpKey, kind: str, addressed: bool, dtype: torch.dtype, shape: torch.Size
 ) -> HeaderTemplate | None:
+    """Build the template, or return None for an empty tensor or an unsupported dtype.
+
+    The *label* holds the call's key and description, which the receiver checks. The zeros in the
+    header are the step, the call's sequence number (filled in later) and the rows. The 1.0 is the
+    sender's weight.
+    """
     layout = layout_for(((dtype, shape),))
     if dtype not in KERNEL_TYPES or dtype.is_complex or not layout.nbytes:
         return None

@@ -1,4 +1,10 @@
-"""What all collectives on the host share, and two of them: broadcast and reduce-scatter."""
+"""What all collectives on the host share, and two of them: broadcast and reduce-scatter.
+
+A collective builds a `Task`, which is a list of exchanges (steps of sending and receiving) for the
+engine. An `Operand` holds the user's tensors, and a `View` lists the ranks still alive. A group has
+a `membership` only if the job goes on after a rank is lost. *Segments* give the dtype and the end
+offset of each run of bytes in a buffer.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -21,7 +27,7 @@ from bluefog_lite.topology.families import powers_below
 
 
 class Attempt(NamedTuple):
-    """One attempt at a collective. There are further ones only after a rank is lost.
+    """One attempt at a collective. It is repeated only after a rank is lost.
 
     Attributes:
         view: The ranks that take part.

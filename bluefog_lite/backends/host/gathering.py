@@ -1,4 +1,10 @@
-"""Concatenates the tensors of several ranks along dimension 0, where their lengths may differ."""
+"""Concatenates the tensors of several ranks along dimension 0, where their lengths may differ.
+
+An `Operand` holds the user's tensors, and a *row* is one index of dimension 0. An exchange is one
+step of sending and receiving. Its sink, a `Place`, copies each received payload to a buffer that is
+chosen once the sizes are known. Its `substitute` is the payload and the number of rows that stand
+in for a lost source.
+"""
 
 import math
 import struct
@@ -60,7 +66,11 @@ def neighbor_allgather(
 
 
 def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[Any]:
-    """Implement `Backend.allgather`, by recursive doubling of the sizes and then of the data."""
+    """Implement `Backend.allgather`, by recursive doubling of the sizes and then of the data.
+
+    The data's steps cannot be laid out before the sizes have arrived. So `for_data` starts as a
+    placeholder, which `redirect_to_the_result` fills in just before its first step.
+    """
     engine, rank = call.engine, call.engine.rank
 
     def build(attempt: Attempt) -> Task:
@@ -87,7 +97,11 @@ def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[A
 
 
 def allgather_bytes(group: Group, own: bytes, purpose: str) -> list[bytes]:
-    """Return the bytes of each live rank. These calls are counted apart from the user's."""
+    """Return the bytes of each live rank.
+
+    Ranks match calls by their sequence numbers. Each `purpose` has a sequence of its own, so these
+    calls do not disturb the user's.
+    """
     with Call(group, scope=purpose) as call:
         return gather_bytes_in(call, own)
 

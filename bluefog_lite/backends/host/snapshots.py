@@ -2,6 +2,10 @@
 
 The snapshots of the peers are kept until the optimizer asks for the mix. One pass then reads all of
 them, in place if the peers are on the same host, and writes X. No buffer for WS is needed.
+
+W is the mixing matrix and I is the identity. A *bucket* holds the tensors of one dtype. A *sink*
+consumes the payloads that an exchange receives: the engine calls `open` when the headers have
+arrived, and then `drain` until that returns True.
 """
 
 from typing import Any
@@ -26,7 +30,12 @@ from bluefog_lite.group.weights import Mixing
 
 
 def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
-    """Implement `Backend.start_mix`."""
+    """Implement `Backend.start_mix`.
+
+    `weights` is this rank's row of W − I, with its own entry at `mixing.position`. `mixing.factors`
+    holds the row of W as (numerators, divisor). A *held* task waits for the optimizer before it
+    mixes. A *passive* one needs no background work, as all its peers read the snapshot in place.
+    """
     if cuda_device_of(bucket.tensors):
         return start_mix_with(bucket, lambda flat: average(call, bucket.kind, flat, mixing))
     engine, snapshot = call.engine, bucket.snapshot()
@@ -100,6 +109,7 @@ class _HeldMix:
         self.wait()
 
     def cancel(self) -> None:
+        """Let the sink run with zero weights, which only releases the peers' snapshots."""
         self._sink.weights = [0.0] * len(self._sink.weights)
         self._sink.is_due = True
         self._handle.resume_until(lambda: True)

@@ -2,6 +2,12 @@
 
 Windows always use the host, even for CUDA tensors, so they are not part of `Backend`. Their methods
 take the user's unchecked arguments, in which ranks are group ranks.
+
+A *window* lets neighbors write to and read from a rank without a matching call by that rank. It has
+one *slot*, a receive buffer, for each in-neighbor. A put or an accumulate writes to this rank's
+slot on a neighbor, a get copies a neighbor's tensor into a local slot, and an update mixes the
+slots into the tensor. A slot's `version` counts its overwrites since the last update. `p` is
+push-sum's scalar weight, which can travel and be mixed along with the tensor.
 """
 
 import contextlib
@@ -21,7 +27,7 @@ from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.weights import checked_ranks, checked_weight, checked_weights
 
-WINDOWS = "of the windows"  # The scope of the calls that create windows.
+WINDOWS = "of the windows"  # Calls that create windows are numbered apart, under this scope.
 
 
 def open_window(
@@ -32,7 +38,11 @@ def open_window(
     read: Callable[[], Buffer],
     zero_init: bool,
 ) -> Window:
-    """Create a window together with the other ranks. No rank returns before all can serve it."""
+    """Create a window together with the other ranks. No rank returns before all can serve it.
+
+    `read` returns a copy of the values that a neighbor's get receives. The window's id comes from
+    the call's sequence number, so it is the same on all ranks.
+    """
     group, engine = call.group, call.engine
     if group.membership is not None:
         raise ValueError(
@@ -127,7 +137,7 @@ class TensorWindow:
     def free(self) -> None:
         """Give up this rank's part. A neighbor's later get reads the tensor as it is now."""
         del self._server.tensors[self.window.id]
-        with contextlib.suppress(ValueError):  # A later get then gets this error.
+        with contextlib.suppress(ValueError):  # If reading fails, a later get fails likewise.
             last = self._read()
             self.window.read = lambda: last
         self._server.free(self.window)
@@ -214,6 +224,7 @@ class TensorWindow:
         return self._operand().staged()
 
     def _mix(self, own: float, weights: dict[int, float], clone: bool) -> torch.Tensor:
+        """Return own · tensor + Σ weight · slot, in place unless `clone` is set."""
         engine, operand = self._engine, self._operand()
         values = operand.own_bytes() if operand.is_plain else operand.staged()
         out = engine.pool.take(len(values.view)) if clone and operand.is_plain else values

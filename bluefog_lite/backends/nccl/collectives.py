@@ -1,4 +1,11 @@
-"""The collectives on the GPU. The agreement of most is a barrier, and NCCL does the rest."""
+"""The collectives on the GPU.
+
+NCCL hangs if the ranks' calls differ, so each call starts with an *agreement*: a small task on the
+host, mostly a barrier, that compares descriptions of the calls. `call.enqueue` then runs `launch`,
+which queues the NCCL work, and later `finish`, which makes the user's result from the outputs of
+`launch`. An `Operand` holds the user's tensors. `queue.everyone` and `queue.machine` are the NCCL
+communicators of the whole group and of its ranks on this machine.
+"""
 
 import math
 from array import array
@@ -140,7 +147,10 @@ def allgather(call: GpuCall, operand: Operand) -> Handle[Any]:
 
 
 def reduce_scatter(call: GpuCall, operand: Operand, average: bool) -> Handle[Any]:
-    """Implement `Backend.reduce_scatter`. NCCL needs equal parts, so short ones are padded."""
+    """Implement `Backend.reduce_scatter`. NCCL needs equal parts, so short ones are padded.
+
+    Each rank gets `short` rows, and the first `longer` ranks get one more.
+    """
     queue, rank, size = call.queue, call.group.rank, call.group.size
     description = f"reduce_scatter {operand.describe_sum(average)} {operand.layout.text}"
     inputs, lengths = [], []

@@ -65,7 +65,12 @@ class Handshake:
         self._advice = ""
 
     def task(self, description: str, advice: str, team: Sequence[int] | None = None) -> Task:
-        """Return the agreement, which commits at the step with the confirmations."""
+        """Return the handshake as a task for the engine.
+
+        The task *commits* at the step with the confirmations. From then on, a peer's failure does
+        not fail the task, and is only recorded in `_unconfirmed`. `advice` ends the error message
+        for offers that do not fit.
+        """
         self._advice, peers = advice, list(self._own_offers)
         offers = [(peer, Buffer(memoryview(each)), 1.0) for peer, each in self._own_offers.items()]
         offer, confirm = Exchange(offers, peers, _ReadAll(self._check_offers)), signal(peers)
@@ -99,13 +104,14 @@ class Handshake:
         return next(own, None) or next(of_the_team, None)
 
     def require_all_sources(self, kind: str) -> None:
+        """Raise an error if a source of this rank or of its team has not confirmed."""
         for peer in self._unconfirmed.keys() & self._sources:
             raise self._unconfirmed[peer].exception(kind)
         if problem := self.problem():
             raise MismatchError(f"{kind}: {problem}")
 
     def require_team(self, team: Sequence[int]) -> None:
-        """Raise an error if a rank of the team gave up late, as its collectives would hang."""
+        """Raise an error if a team mate did not confirm, as the team's collectives would hang."""
         for mate in self._unconfirmed.keys() & team:
             raise BluefogError(self._unconfirmed[mate].text)
 
@@ -120,7 +126,7 @@ class Handshake:
 
 
 class _ReadAll(Place):
-    """A sink that passes the payloads of all sources to a function, as a dict by rank."""
+    """Receives the payloads of all sources, and passes them to a function as a dict by rank."""
 
     def __init__(self, use: Callable[[dict[int, bytes]], None]) -> None:
         self._use = use

@@ -1,4 +1,10 @@
-"""The neighbor operations on the GPU. Their agreement is a `Handshake` with each peer."""
+"""The neighbor operations on the GPU.
+
+An NCCL send hangs without its receive, so each call starts with an *agreement* on the host, which
+here is a `Handshake` with each peer. `call.enqueue` then runs `launch`, which queues the GPU work,
+and later `finish`, which makes the user's result. `GpuBytes` holds the user's tensors as flat
+bytes, and a `Mixing` holds this rank's peers and weights.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -32,7 +38,7 @@ def average(
     in_place: bool = False,
     may_alias: bool | None = None,
 ) -> Handle[Any]:
-    """Implement `Backend.average`. `may_alias` is as in `GpuBytes`."""
+    """Implement `Backend.average`. With `may_alias`, the tensor is sent without a copy."""
     operand = Operand(call.engine, tensor, in_place)
     operand.require_averageable()
     flat = GpuBytes(call, operand, may_alias)
@@ -52,7 +58,11 @@ def average(
 
 
 def start_mix(call: GpuCall, bucket: Bucket, mixing: Mixing) -> BucketMix:
-    """Implement `Backend.start_mix`. Nothing changes the snapshot, so it needs no second copy."""
+    """Implement `Backend.start_mix`.
+
+    Nothing changes the snapshot, so `average` runs out of place with `may_alias`, which saves a
+    copy.
+    """
     return start_mix_with(
         bucket, lambda flat: average(call, bucket.kind, flat, mixing, False, True)
     )
@@ -147,7 +157,11 @@ def _mix_with_peers(
     segments: Sequence[Segment],
     may_overwrite: bool,
 ) -> torch.Tensor:
-    """Queue the transfers and the mix. The result overwrites `own`, or else a received tensor."""
+    """Queue the transfers and the mix. The result overwrites `own`, or else a received tensor.
+
+    If a source has failed, the other transfers are still made, but `own` is returned unmixed. The
+    call's `finish` then raises the error.
+    """
     gpu, sources = call.queue.gpu, handshake.sources()
     inputs = [gpu.empty(len(own)) for _ in sources]
     receives = list(zip(sources, inputs, strict=True))

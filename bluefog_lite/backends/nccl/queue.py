@@ -1,5 +1,9 @@
 """Launches a group's work on the GPU in the order of the calls, each after its agreement.
 
+A call's *agreement* is a small task on the host, which checks that the ranks make the same call. To
+*launch* the call is to queue its transfers and kernels on the library's CUDA stream. Work is *due*
+once its agreement and all earlier ones have ended.
+
 A thread that waits for a result launches the work that is due. Otherwise the queue's own thread
 does. Neither holds the engine's lock meanwhile, because NCCL blocks while it connects two ranks,
 and peers must still get their answers. The queue's thread also watches the work that has been
@@ -75,7 +79,12 @@ class GpuCall(Call):
 
 @dataclass(eq=False)
 class _Work:
-    """One call in the queue. `ready` marks its inputs on the user's stream, `done` its outputs."""
+    """One call in the queue.
+
+    `ready` is a CUDA event after which the inputs are valid, and `done` is one for the outputs.
+    `commits_at` is the step of the agreement after which this rank cannot withdraw. It is None if
+    the agreement has no such step, as in a barrier.
+    """
 
     number: int
     agreement: Operation
@@ -149,7 +158,7 @@ class GpuQueue:
             work = _Work(number, operation, agreement.commits_at, launch, ready, nbytes)
             self._waiting.append(work)
         agreement.finish = lambda: finish(*self._collect(work))
-        if operation.done and not call.blocking:  # It may have rung before the work was added.
+        if operation.done and not call.blocking:  # `on_end` may have rung too early.
             self._due.ring()
         agreements = partial(self._agreements, number)
         return _GpuHandle(
@@ -168,7 +177,7 @@ class GpuQueue:
         self._launch_due()
 
     def drain(self) -> None:
-        """Wait until all work has run on the GPU. Call this once no rank will start more."""
+        """Wait until all work has run on the GPU. Call this only when no rank will add work."""
         self.launch_all()
         self._progress.wait_until(lambda: not self._running or bool(self.failure), polled=True)
 
@@ -193,6 +202,7 @@ class GpuQueue:
         return outputs
 
     def _launch_due(self) -> None:
+        """Launch the work at the front whose agreements have ended, and drop work that failed."""
         with self._nccl_lock:
             while self._waiting and (work := self._waiting[0]).agreement.done:
                 launch, work.launch = work.launch, None
@@ -251,7 +261,7 @@ class GpuQueue:
             self._due.ring()
 
     def _check_timeout(self) -> None:
-        """Runs on the engine's thread, since the queue's own may be stuck in a call to NCCL."""
+        """Abort if GPU work has stalled. The engine calls this, as `_thread` may hang in NCCL."""
         timeout = self._engine.timeout
         since = self._launching_since or (self._oldest_running_since if self._running else None)
         if since is not None and not self._stopped and time.monotonic() - since > timeout:
@@ -287,7 +297,7 @@ class GpuQueue:
                 "rank %d aborts NCCL, and GPU results still under way are void: %s",
                 *(self._engine.rank, failure.text),
             )
-        has_lock = self._nccl_lock.acquire(timeout=1.0)  # Otherwise a call hangs, which this ends.
+        has_lock = self._nccl_lock.acquire(timeout=1.0)  # Fails if NCCL hangs. Abort anyway.
         try:
             # The communicators share a stream, so each abort may wait for the other's work to end.
             threads = [BackgroundThread("nccl", t.abort, _log_error) for t in self._transports]

@@ -1,7 +1,8 @@
 """Finds each rank's GPU, decides whether NCCL can be used, and connects a group when it is needed.
 
 An *obstacle* is the reason that NCCL cannot be used, so that CUDA tensors go through the host. All
-ranks of a group arrive at the same one. CUDA is not started before the first call on a CUDA tensor.
+ranks of a group find the same obstacle. CUDA is not started before the first call on a CUDA tensor.
+A group's *queue* holds its NCCL communicators, and runs its GPU calls in order.
 """
 
 import importlib.util
@@ -79,7 +80,7 @@ class Gpus:
     def queue_for(self, group: Group, device: torch.device, may_connect: bool) -> GpuQueue | None:
         """Return a group's queue, or None if it must use the host.
 
-        Connecting takes all ranks of the group, so a call that only some make passes False.
+        Connecting takes all ranks of the group, so `may_connect` is False if only some call.
         """
         state = self._state_of(group)
         with state.lock:
@@ -105,7 +106,11 @@ class Gpus:
         return state or self._states.setdefault(group.id, _GroupState(self._first_obstacle))
 
     def _connect(self, group: Group, device: torch.device) -> str | None:
-        """Make the group's communicators and queue, or return the obstacle to that."""
+        """Make the group's communicators and queue, or return the obstacle to that.
+
+        There is one communicator for the whole group and, if the group spans machines, one for this
+        machine. `members` lists the ranks of each. The first of those ranks makes its NCCL id.
+        """
         rank, local = group.engine.rank, group.full_view.local
         members = [group.ranks, local] if len(local) < group.size else [group.ranks]
         own: dict[str, Any] = {"gpu": "", "obstacle": None}
@@ -157,7 +162,7 @@ def _visible_gpus(listed: str | None) -> list[str]:
 
 
 def _obstacle_among(peers: Mapping[int, PeerInfo], may_share: bool) -> str | None:
-    """Return the obstacle of these ranks, given the own "obstacle" and the "gpu" of each."""
+    """Return the obstacle of these ranks, given each rank's "obstacle" and "gpu"."""
     for rank, info in peers.items():
         if info["obstacle"] is not None:
             return f"rank {rank} {info['obstacle']}"

@@ -2,6 +2,10 @@
 
 In the equations, row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the
 learning rate, W is the mixing matrix, and J is the matrix that takes the mean over all ranks.
+
+To *adapt* is to take the inner optimizer's step, and to *combine* is to mix the parameters with the
+neighbors' parameters. A *local step* adapts without communicating. `UpdateRule` explains the class
+attributes. For example, `refuses` lists the optimizer options that a rule does not support.
 """
 
 import itertools
@@ -72,7 +76,7 @@ class AsyncPushSum(UpdateRule):
     overlaps = True  # The early snapshot separates the inner optimizer's update from the old X.
     default_topology = "exponential"
     refuses = ("hierarchical", "global_average_every", "compression")
-    remembers_parameters = True  # Older values wait in the windows.
+    remembers_parameters = True  # Older values wait in the neighbors' receive buffers.
     _has_independent_state = True
 
     def step(self, step: Step) -> None:
@@ -87,6 +91,9 @@ class Outer(UpdateRule):
     steps, the rule computes::
 
         Δ = W(X₀ − X);  X₀ ← WX₀;  the outer optimizer steps X₀ with the gradient Δ;  X ← X₀
+
+    A parameter counts as *replaced* if the script has overwritten it, as by loading a model. Its
+    anchor and its outer momentum then start afresh.
 
     Attributes:
         compare_ranks: A function that takes this rank's anchors and a flag for each replaced
@@ -116,7 +123,7 @@ class Outer(UpdateRule):
 
     def step(self, step: Step) -> None:
         anchors = wide_buffers(step, "start", torch.clone)
-        replaced = step.state.setdefault("replaced", [])  # Indices, since the last round.
+        replaced = step.state.setdefault("replaced", [])  # Indices replaced since the last round.
         for index in itertools.compress(itertools.count(), step.replaced):
             anchors[index].copy_(step.parameters[index])
             replaced.append(index)
@@ -142,14 +149,14 @@ class Outer(UpdateRule):
         replaced: list[bool],
     ) -> None:
         """Step the anchors with the mixed changes as their gradients, and save the state."""
-        # The anchors are other tensors in the first round, and after a checkpoint is loaded.
+        # The anchors are new tensor objects in the first round, and after a checkpoint is loaded.
         if list(map(id, anchors)) != list(map(id, self._anchors)):
             self._outer: torch.optim.Optimizer = self._make(anchors)
             if step.state.get("outer_size") == len(anchors):
                 self._outer.load_state_dict(step.state["outer"])
             self._anchors = anchors
         for anchor in itertools.compress(anchors, replaced):
-            self._outer.state.pop(anchor, None)  # The momentum belongs to the old weights.
+            self._outer.state.pop(anchor, None)  # The momentum belongs to the old values.
         for x, anchor, change in zip(step.parameters, anchors, changes, strict=True):
             anchor.grad = change.to(anchor.dtype) if x.requires_grad else None
         self._outer.step()

@@ -2,6 +2,11 @@
 
 Exact diffusion and gradient tracking remove the bias that comes from differences between the ranks'
 data. Push-sum removes the bias of an unbalanced directed graph, and Push-DIGing removes both.
+
+A bias here is a lasting distance from the optimum. `Step.adapt` takes the inner optimizer's step,
+`Step.mix_` replaces tensors T with WT, and `Step.pull` returns (W − I)T. `wide_buffers` keeps one
+tensor for each parameter between steps, in float32 or wider. A rule's `needs` says what it requires
+of W, and `refuses` lists the optimizer options that it does not support.
 """
 
 from collections.abc import Sequence
@@ -107,7 +112,7 @@ class GradientTracking(UpdateRule):
         _require_dense_first_order(self, optimizer)
 
     def step(self, step: Step) -> None:
-        tracked, gradients = wide_buffers(step, "tracked"), step.gradients  # It stores Y − G.
+        tracked, gradients = wide_buffers(step, "tracked"), step.gradients  # Y − G between steps.
         torch._foreach_add_(tracked, gradients)
         step.adapt(tracked)
         step.mix_([*step.parameters, *tracked])
@@ -195,14 +200,17 @@ class PushDIGing(PushSum):
         _require_dense_first_order(self, optimizer)
 
     def step(self, step: Step) -> None:
-        tracked, gradients = wide_buffers(step, "tracked"), step.gradients  # It stores Y − G.
+        tracked, gradients = wide_buffers(step, "tracked"), step.gradients  # Y − G between steps.
         torch._foreach_add_(tracked, gradients)
         _push(step, tracked)
         torch._foreach_sub_(tracked, gradients)
 
 
 def _push(step: Step, tracked: Sequence[torch.Tensor] | None = None) -> None:
-    """Take a step of push-sum. If given, `tracked` serves as the gradient and is mixed too."""
+    """Take a step of push-sum. If given, `tracked` serves as the gradient and is mixed too.
+
+    U is not stored, because it equals wX. `weight` is w.
+    """
     first, before = step.parameters[0], [x.clone() for x in step.parameters]
     wide = torch.promote_types(first.dtype.to_real(), torch.float32)
     weight = step.state["weight"] = step.state.get("weight", torch.ones(())).to(first.device, wide)

@@ -1,4 +1,14 @@
-"""Update rules that replace SGD's momentum, because plain momentum magnifies the bias of gossip."""
+"""Update rules that replace SGD's momentum, because plain momentum magnifies the bias of gossip.
+
+When the ranks' data differ, gossip at a constant learning rate settles a little away from the
+optimum. That error is the bias. The rules here take the inner SGD's step (`Step.adapt`) with its
+momentum switched off, and keep their own momentum M in `wide_buffers`: one tensor for each
+parameter, in float32 or wider. `Step.groups` gives the `param_groups` entry of each parameter.
+
+A rule's `needs` says what it requires of the mixing matrix, and `refuses` lists the optimizer
+options that it does not support. The topology "base2" changes from round to round, and reaches the
+exact mean in a few rounds for any number of ranks.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -170,7 +180,7 @@ class DecentLaM(MomentumRule):
         by_parameter = zip(step.parameters, before, momenta, betas, step.groups, strict=True)
         for x, old, m, beta, group in by_parameter:
             rate, moved = float(group["lr"]), old.to(m.dtype).sub_(x)
-            x.sub_(m.mul_(beta), alpha=rate * x.requires_grad)
+            x.sub_(m.mul_(beta), alpha=rate * x.requires_grad)  # A frozen x gets no momentum.
             if rate:
                 m += moved.div_(rate)
 
@@ -180,6 +190,10 @@ def _is_unstable(schedule: Schedule, beta: float) -> bool:
     """Return whether quasi-global momentum diverges on this schedule even with zero gradients.
 
     M feeds the effect of mixing back into X, which can oscillate and grow on a directed graph.
+
+    Without gradients, a step is linear in X and aM. The loop applies one period of the schedule to
+    the identity, so that `x` stacked on `m` becomes the transition matrix of that period. An
+    eigenvalue of magnitude above 1 means divergence, at any learning rate.
     """
     x, m = np.eye(2 * schedule.size).reshape(2, schedule.size, -1)
     for round in schedule:
