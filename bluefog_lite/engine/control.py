@@ -48,7 +48,10 @@ class ControlChannel:
             self._links[peer].transport.send(peer, bytes([CONTROL]), body)
 
     def reject(self, peer: int, op_id: OpId, failure: Failure, revoked: bool = False) -> None:
-        """Tell a peer that this rank will send nothing more for an operation."""
+        """Tell a peer that this rank will send nothing more for an operation.
+
+        With `revoked`, the payloads that this rank has already offered are invalid too.
+        """
         self.send(peer, REJECTION, op_id=op_id, failure=asdict(failure), revoked=revoked)
 
     def connected_peers(self) -> list[int]:
@@ -57,6 +60,7 @@ class ControlChannel:
             return list(self._links)
 
     def dispatch(self, peer: int, frame: bytes | bytearray) -> None:
+        """Pass a control frame that has arrived to the handler of its kind."""
         kind, fields = json.loads(frame[1:])
         if handler := self._handlers.get(kind):
             handler(peer, fields)

@@ -7,6 +7,11 @@ sending probes around the same cycle, a rank with a higher priority replaces a p
 
 The operations on the cycle then fail on all ranks. A rank that has not called one of them yet gets
 the error when it does, instead of mixing the data that its peers sent before the error.
+
+A *probe* is a control message. It holds the wait that it started from, the wait that it has just
+followed, the operations that it has visited, and their descriptions for the error text. A wait
+needs either DATA, which is the peer's message, or RELEASE, which is that the peer reads this rank's
+payload.
 """
 
 import math
@@ -100,6 +105,7 @@ class DeadlockDetector:
         self._matcher.control.send(peer, _PROBE, **fields)
 
     def _announce(self, probe: Fields) -> None:
+        """Tell all ranks that the operations which this probe has visited are deadlocked."""
         path = probe["path"]
         if len(path) > _WAITS_IN_MESSAGE:
             path = [*path[:_WAITS_IN_MESSAGE], "and so on"]

@@ -24,11 +24,15 @@ from bluefog_lite.transport.base import MAX_BODY_BYTES, Router
 class Engine:
     """Runs the operations of one rank, for all of its groups. Any thread may call its methods.
 
+    An operation is a `Task` that has started. Its *key* names a sequence of calls, which all ranks
+    make in the same order. The `router` picks the transport for each peer, the `pool` recycles
+    buffers, and the `mixer` computes weighted sums.
+
     Attributes:
         progress: Waits for operations.
         control: Carries control messages.
         windows: Sends and serves one-sided requests.
-        dead_peers: The peers whose connections have closed, in a job that does not go on.
+        dead_peers: The peers whose connections have closed, except with on_failure="continue".
         timeline: The trace that operations are recorded in, if there is one.
     """
 
@@ -76,7 +80,11 @@ class Engine:
         return self._matcher.counts.get(key, 0)
 
     def fail_call(self, key: OpKey, error: BaseException, has_started: bool) -> None:
-        """Record that a call raised an exception, so that peers get an error and do not hang."""
+        """Record that a call raised an exception, so that peers get an error and do not hang.
+
+        `has_started` says whether the call got as far as `start`. If not, it is counted here, so
+        that later calls still match those of the peers.
+        """
         matcher, failure = self._matcher, Failure.raised(self.rank, error)
         with matcher.lock:
             matcher.policy.on_abort()
@@ -99,7 +107,7 @@ class Engine:
         factors: Factors,
         make_task: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> FastPath | None:
-        """Return a `FastPath` with these arguments, or None unless all peers have shared rings."""
+        """Return a `FastPath` with these arguments, or None unless all peers share memory."""
         matcher, peers = self._matcher, {*destinations, *sources}
         with matcher.lock:
             has_rings = all(self.router.transport(peer).rings(peer) for peer in peers)
@@ -114,6 +122,7 @@ class Engine:
         return recovery
 
     def record_to(self, timeline: Timeline) -> None:
+        """Trace all later operations in this timeline."""
         self.timeline = timeline
         self._matcher.make_operation = partial(TracedOperation, timeline)
 

@@ -88,5 +88,5 @@ class PeerPolicy:
         """Raise an error if this rank may start no more operations."""
 
     def earlier_failure(self, op_id: OpId) -> Failure | None:
-        """Return the reason that this rank takes no part in a retry, if there is one."""
+        """If `op_id` retries a collective that has already failed here, return that failure."""
         return None

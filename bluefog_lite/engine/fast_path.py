@@ -1,13 +1,20 @@
 """The fast path: a neighbor average between the ranks of one host, in a few native calls.
 
-The fast path sends exactly the messages that the engine would send, so a peer need not take it
-too. It then expects the common case, in which the next frame in each ring is the one it needs and
-arrives soon. Such a frame is checked with a single comparison and is read in place. In any other
-case, the engine takes over the call from the point that it has reached.
+Normally the *engine*, which is the Python code in the rest of this package, runs each call as an
+`Operation`. The fast path (`_fast_path.c`) skips that. It uses the shared-memory ring buffers
+between the ranks directly, and writes exactly the *frames* (header and body) that the engine would,
+so a peer need not take it too. It then expects the common case, in which the next frame in each
+ring buffer is the one it needs and arrives soon. Such a frame is checked with a single comparison
+and is read in place. In any other case, the engine takes over from the point that was reached.
 
-A large average takes the fast path only if the call blocks. A small average is sent at once, and
-stays in `Matcher.fast_calls` until its frames arrive or somebody waits for it. The id of such a
-call is a plain tuple, which equals the `OpId` and is quicker to make.
+A *small* tensor, of up to 64 KiB, travels inside its frame. It is sent at once, and the call stays
+in `fast_calls` of the `Matcher`, which holds the engine's state, until its frames arrive or
+somebody waits for it. A *large* tensor takes the fast path only if the call blocks. Peers read it
+from this rank's pool of shared memory.
+
+A call's id is its *key*, which names a sequence of calls, and its *count*, which is its sequence
+number. Here the id is a plain tuple, which equals the `OpId` and is quicker to make. Each call is
+noted in `Matcher.history` as (id, description, destinations, failure), with None as the failure.
 """
 
 import time
@@ -35,7 +42,7 @@ try:
 
     MOST_PEERS = _fast_path.MOST_PEERS
 except ImportError:
-    MOST_PEERS = -1
+    MOST_PEERS = -1  # Every call has more peers than this, so none takes the fast path.
 
 _NOT_SENT, _SENT, _MIXED, _DONE = range(4)  # How far `_fast_path.average_shared` has come.
 _empty_like = torch.empty_like
@@ -47,11 +54,12 @@ class HeaderTemplate:
 
     Attributes:
         key: The key of the calls.
-        head: The header and the label of their messages, with the count left at zero.
+        head: The start of their frames: the header, with the count left at zero, and the label,
+            which encodes the key and the description.
         nbytes: The size of the payload.
         kernel_type: The kernel's code for the dtype.
-        like: A tensor of that shape and dtype if the payload travels inline, and otherwise None.
-        description: The description of the task.
+        like: For a small tensor, the model for `empty_like`. None marks the tensor as large.
+        description: The text that all ranks must agree on, such as the operation, dtype and shape.
     """
 
     key: OpKey
@@ -97,16 +105,22 @@ class FastPath:
         self.matcher = matcher
         self.progress = progress
         self.make_task = make_task
-        self.route: _fast_path.Route | None = None  # The rings and weights, in native form.
+        self.route: _fast_path.Route | None = None  # The ring buffers and weights, for C.
         self._destinations = destinations
         self._out = [matcher.links[peer] for peer in destinations]
         self._in = [matcher.links[peer] for peer in sources]
         self._weights = (position, *factors)
-        self._backlog = matcher.router.local_backlog()
-        self._tuner = CacheBypassTuner()
+        self._backlog = matcher.router.local_backlog()  # A live set of peers with a full ring.
+        self._tuner = CacheBypassTuner()  # Decides whether results are written past the CPU cache.
 
     def start_small(self, template: HeaderTemplate, address: int) -> "SmallAverage | None":
-        """Start to average the bytes at an address. Return None if the engine must do it."""
+        """Start to average the bytes at an address. Return None if the engine must do it.
+
+        The cached route is used unchecked unless something is unusual: a message has come before
+        its call, a rank is lost, a ring buffer is full, or a thread has failed. Then `_route_for`
+        decides. While a timeline is recorded, `make_operation` is replaced, and the engine runs
+        every call so that it is traced.
+        """
         matcher, key = self.matcher, template.key
         with matcher.lock:
             op_id = key, (count := matcher.counts.get(key, 0) + 1)
@@ -114,16 +128,16 @@ class FastPath:
                 matcher.unexpected or matcher.links.excluded or self._backlog or matcher.error
             )
             route = (not is_unusual and self.route) or self._route_for(op_id)
-            if route is None or matcher.make_operation is not Operation:  # A timeline needs those.
+            if route is None or matcher.make_operation is not Operation:
                 return None
-            own = _fast_path.send_inline(
+            own_copy = _fast_path.send_inline(
                 route, template.head, count, template.nbytes, template.kernel_type, address
             )
-            if own is None:
+            if own_copy is None:
                 return None
             matcher.counts[key] = count
             matcher.history.append((op_id, template.description, self._destinations, None))
-            call = matcher.fast_calls[op_id] = SmallAverage(self, route, template, op_id, own)
+            call = matcher.fast_calls[op_id] = SmallAverage(self, route, template, op_id, own_copy)
         return call
 
     def average_large(
@@ -132,7 +146,11 @@ class FastPath:
         tensor: torch.Tensor,
         start_in_engine: Callable[[Unfinished | None], Handle[torch.Tensor]],
     ) -> torch.Tensor | Handle[torch.Tensor]:
-        """Return the average, or the handle from `start_in_engine` if it cannot be finished."""
+        """Return the average, or the handle from `start_in_engine` if it cannot be finished.
+
+        After an exception such as Ctrl-C, the user may overwrite the tensor while peers still read
+        it. The payload is therefore *revoked*: the peers are told to fail, and not to use it.
+        """
         matcher, key = self.matcher, template.key
         with matcher.lock:
             count = matcher.counts.get(key, 0) + 1
@@ -151,7 +169,16 @@ class FastPath:
     def _try_large(
         self, template: HeaderTemplate, count: int, tensor: torch.Tensor
     ) -> torch.Tensor | Unfinished | None:
-        """Go as far as possible. Only a finished call uses up its count. None means not sent."""
+        """Send, mix, and wait for the destinations to finish reading, as far as possible.
+
+        The frame carries a *ticket*, which is the payload's place (*extent*) in the pool. The
+        native call returns 4 * released + stage, where the first `released` destinations have
+        finished reading.
+
+        Returns:
+            The average if all is done, None if nothing was sent, and otherwise what is left to do.
+                Only in the first case is the count recorded here. Otherwise the engine records it.
+        """
         matcher, pool = self.matcher, self.matcher.pool
         key, head, nbytes, kernel = (
             template.key,
@@ -162,21 +189,21 @@ class FastPath:
         route = self._route_for((key, count))
         if route is None or matcher.make_operation is not Operation:
             return None
-        own, payload = tensor.data_ptr(), None
-        extent = pool.extent_at(own)
+        address, payload = tensor.data_ptr(), None
+        extent = pool.extent_at(address)
         if extent is None:  # Peers can read only the pool, so the tensor is copied there.
             payload = pool.take(nbytes)
             if (extent := payload.extent) is None:
                 return None
             matcher.mixer.copy(payload.view, bytes_of(tensor))
-            own = address_of(payload.view)
+            address = address_of(payload.view)
         result = pool.tensor(tensor.shape, tensor.dtype, nbytes)
         number = next(matcher.links.send_numbers)
         body = frames.SEND_NUMBER.pack(number) + TICKET.pack(*extent)
         threads, bypass_cache = matcher.mixer.threads(), self._tuner.bypass_cache(nbytes)
         out, start = result.data_ptr(), time.perf_counter()
         outcome = _fast_path.average_shared(
-            route, head, count, nbytes, kernel, own, out, body, threads, bypass_cache
+            route, head, count, nbytes, kernel, address, out, body, threads, bypass_cache
         )
         self._tuner.record(nbytes, time.perf_counter() - start)
         released, stage = divmod(outcome, 4)
@@ -184,7 +211,7 @@ class FastPath:
             matcher.counts[key] = count
             matcher.history.append(((key, count), template.description, self._destinations, None))
             return result
-        self.route = None  # A ring may have been missing, so the route is built again next time.
+        self.route = None  # The cause may be a ring buffer that was made after the route.
         if stage == _NOT_SENT:
             return None
         payload = payload or Buffer(bytes_of(tensor), tensor, extent)
@@ -192,7 +219,10 @@ class FastPath:
         return Unfinished(payload, pending, result if stage == _MIXED else None)
 
     def _route_for(self, op_id: tuple[OpKey, int]) -> "_fast_path.Route | None":
-        """Return None if the engine must take the call, for example to connect the rings."""
+        """Return the route, building it if needed, or None if the engine must take this call.
+
+        Ring buffers are made on first use, so the engine takes the first call to a new peer.
+        """
         matcher = self.matcher
         if op_id in matcher.unexpected or self._backlog or matcher.error:
             return None
@@ -215,11 +245,18 @@ def _rings_of(link: Link) -> RingPair:
 
 
 def _native_peer(link: Link) -> "_fast_path.Peer":
+    """Return the outgoing ring, wake-up socket, incoming ring, ticket addresses and counters."""
     return *_rings_of(link)[:4], link.counters
 
 
 class SmallAverage(Handle[torch.Tensor]):
-    """The handle of a small average that has been sent. It gets an operation only if needed."""
+    """The handle of a small average that has been sent. It gets an operation only if needed.
+
+    `wait` is for users, and marks the thread as inside the library (`state.place`). `collect` does
+    the same work without that mark, and `finish` waits without returning the result. `_call`
+    becomes None once the average is done or the engine has taken it over. Its last item is a copy
+    of this rank's bytes, made when they were sent.
+    """
 
     __slots__ = ("_call",)
 
@@ -229,17 +266,20 @@ class SmallAverage(Handle[torch.Tensor]):
         route: "_fast_path.Route",
         template: HeaderTemplate,
         op_id: tuple[OpKey, int],
-        own: bytes,
+        own_copy: bytes,
     ) -> None:
-        # One tuple is quicker to store than five attributes. It is None once the call has moved on.
+        # One tuple is quicker to store than five attributes.
         self._call: (
             tuple[FastPath, _fast_path.Route, HeaderTemplate, tuple[OpKey, int], bytes] | None
         )
-        self._call = fast_path, route, template, op_id, own
+        self._call = fast_path, route, template, op_id, own_copy
         self._result = None
 
     def receive(self, spin: bool) -> bool:
-        """Finish the average if its frames are next in the rings. Hold the engine's lock."""
+        """Finish the average if its frames are next in the ring buffers, and return whether it did.
+
+        With `spin`, busy-wait briefly for the frames. The caller must hold the engine's lock.
+        """
         assert self._call is not None
         fast_path, route, template, op_id, own = self._call
         head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
@@ -256,7 +296,7 @@ class SmallAverage(Handle[torch.Tensor]):
         assert self._call is not None
         fast_path, _, template, op_id, own = self._call
         matcher = fast_path.matcher
-        fast_path.route = None  # A ring may have been missing.
+        fast_path.route = None  # The cause may be a ring buffer that was made after the route.
         task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
         del matcher.fast_calls[op_id]
         operation = matcher.launch(matcher.make_operation(matcher, OpId(*op_id), task), sent=())
@@ -287,11 +327,15 @@ class SmallAverage(Handle[torch.Tensor]):
         if (call := self._call) is not None:
             with call[0].matcher.lock:
                 if self._call is not None:
-                    self.receive(True)
+                    self.receive(True)  # True is `spin`.
         return super().collect() if self._result is None else self._result
 
     def _finish_or_hand_to_engine(self, spin: bool) -> None:
-        """Receive the earlier calls first, because their frames are ahead in the rings."""
+        """Receive the earlier calls first, because their frames are ahead in the ring buffers.
+
+        `spin` applies only to those earlier calls. If this call's own frames are late, the engine
+        does the waiting.
+        """
         if (call := self._call) is not None:
             matcher = call[0].matcher
             with matcher.lock:

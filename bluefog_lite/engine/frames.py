@@ -1,7 +1,13 @@
 """The identity of an operation, and the formats of the frames that ranks send each other.
 
-The first byte of a frame gives its kind. `_fast_path.c` repeats some of these numbers, the offset
-of the count in the header, and the layout of a SHARED body.
+A *frame* is a short run of bytes that a transport delivers whole and in order. Its first byte gives
+its kind. A *message* is a frame that carries or announces a payload, which is a tensor's bytes. A
+payload that is not inside its message is a *pending send*, which the sender keeps until the peer
+has read it. A *ticket* says where it lies in the sender's shared memory. A message's *label* says
+which sequence of calls it belongs to, and what kind of call the sender has made.
+
+`_fast_path.c` repeats some of these numbers, the offset of the count in the header, and the layout
+of a SHARED body.
 """
 
 import hashlib
@@ -29,7 +35,7 @@ CREDIT = 6  # The sender may send this many more bytes inline.
 CONFIRM = 10  # All of the pending send with this number has left the sender's memory.
 NUMBER_KINDS = (RELEASE, CREDIT, CONFIRM)
 NUMBER_FRAME = struct.Struct("<BQ")
-PIECE = 7  # Pulled bytes, on a transport that has no bulk channel.
+PIECE = 7  # Pulled bytes, on a transport that can carry nothing but frames.
 CONTROL = 8  # A JSON object for the control channel.
 
 # Operation names that start with these have a meaning to the engine. Users' names are quoted.
@@ -45,8 +51,9 @@ class OpKey(NamedTuple):
     Attributes:
         group: The id of the group. It is empty for the world.
         name: The name of the sequence. It is empty for the user's unnamed calls.
-        epoch: Zero, except for a collective that is retried after a view change. The retry carries
-            the new epoch, so that it cannot match a message of the first attempt.
+        epoch: Zero, except for a collective that is retried after a rank was lost. The retry
+            carries the number of the new set of live ranks (no training epoch), so that it cannot
+            match a message of the first attempt.
     """
 
     group: str = ""
@@ -58,7 +65,7 @@ class OpKey(NamedTuple):
 
 
 class OpId(NamedTuple):
-    """Identifies an operation on all ranks: its key, and its place under that key, from 1."""
+    """Identifies an operation on all ranks: its key, and its sequence number, counted from 1."""
 
     key: OpKey
     count: int  # type: ignore[assignment]

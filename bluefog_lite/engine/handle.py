@@ -100,7 +100,7 @@ class Handle(Generic[Result]):
                     self._take_result()
 
     def resume_until(self, enough: Callable[[], bool]) -> None:
-        """Let a held task go on, and wait until `enough()` is true. Raise if it fails first."""
+        """Let a task with `is_held` go on, and wait until `enough()`. Raise if it fails first."""
         operation = self._operation
         if operation is not None:
             self._progress.resume(operation)

@@ -6,6 +6,10 @@ pulled it. A rank that runs ahead therefore waits for its pending sends, and nev
 `CREDIT` bytes of payload into the memory of its peer.
 
 The caller must hold the engine's lock for everything in this file.
+
+*Inline* means inside the message, and *credit* is the number of bytes that may still be sent that
+way. The receiver returns credit as it consumes messages. To *pull* is to ask for a payload in
+pieces. A `BulkTransport` moves those on a channel of their own, and other transports as frames.
 """
 
 import itertools
@@ -33,7 +37,13 @@ _CREDIT, _OWED, BYTES_SENT = range(3)  # The indices of `Link.counters`.
 
 @dataclass(slots=True, eq=False)
 class PendingSend:
-    """A payload that must stay unchanged until the peer no longer needs it."""
+    """A payload that must stay unchanged until the peer no longer needs it.
+
+    Attributes:
+        number: Identifies this send in the frames of both ranks.
+        after_pull: Receives to post once the peer has pulled it all. See `Link.receive_piece`.
+        needs_confirmation: Whether to send a CONFIRM frame when the last piece has left.
+    """
 
     peer: int
     number: int
@@ -46,7 +56,12 @@ class PendingSend:
 
 
 class Link:
-    """This rank's end of the protocol with one peer."""
+    """This rank's end of the protocol with one peer.
+
+    Attributes:
+        counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.
+        seconds_waited: How long this rank has slept while this peer was late.
+    """
 
     def __init__(self, peer: int, transport: Transport, send_numbers: Iterator[int]) -> None:
         self.peer = peer
@@ -70,6 +85,9 @@ class Link:
 
         `envelope` holds the header's label, addressed flag, step, count and rows. A payload of up
         to `MAX_BODY_BYTES` bytes is always copied, so the caller may overwrite it at once.
+
+        `is_revocable` says that the payload is the user's own tensor, which this rank may have to
+        declare invalid if the call is interrupted.
         """
         if self.is_closed:
             return None
@@ -134,7 +152,7 @@ class Link:
         """Provide the buffer for the next piece that is pulled.
 
         `opposite` is what this rank sends to the peer in the same step. The receive is posted only
-        after its sends. Otherwise MPI's clear-to-send for them would queue behind all of the
+        after that send. Otherwise MPI's clear-to-send for it would queue behind all of the
         peer's data, and the two ranks would take turns on a link that can carry both directions.
         """
         if not isinstance(self.transport, BulkTransport):
@@ -146,6 +164,7 @@ class Link:
             self.transport.receive_bulk(self.peer, number, piece, done)
 
     def await_confirmation(self, number: int, done: Callback) -> None:
+        """Call `done` when the peer confirms that all of this payload has left its memory."""
         self._awaited_confirmations[number] = done
 
     def handle(self, frame: bytes | bytearray) -> None:
@@ -208,6 +227,7 @@ class Link:
         self._finish_if_free(pending)
 
     def _finish_if_free(self, pending: PendingSend) -> None:
+        """End a pending send once the peer wants no more of it and no piece is in flight."""
         is_free = not pending.is_wanted and not pending.pieces_in_flight
         if is_free and pending.number in self._pending:
             del self._pending[pending.number]

@@ -3,6 +3,10 @@
 There is no coordinator. Ranks that make the same calls give each operation the same `OpId`, and
 every message carries that id. A message is stored if its operation has not started on this rank
 yet, and is dropped if the operation has already ended.
+
+An id consists of a *key*, which names a sequence of calls, and a *count*, which is the call's
+sequence number. A *rejection* is a peer's notice that it will send nothing more for an operation.
+The *fast path* (`fast_path.py`) runs common averages in C, without an `Operation`.
 """
 
 import logging
@@ -50,12 +54,16 @@ class Matcher:
         fast_calls: The unfinished calls of the fast path, in the order in which they were sent.
         unexpected: The messages whose operations have not started on this rank yet.
         runnable: The operations that may be able to advance, as an ordered set.
-        urgent: The operations that peers need this rank to keep driving.
+        urgent: The operations that peers need this rank to keep polling for.
         history: The latest operations that have ended, for answering the questions of peers.
         dead: The peers whose connections have closed.
         departed: The peers that have announced that they will start no more operations.
         error: The error of a background thread. It is permanent, as messages may have been lost.
         serve: Starts this rank's side of a window request. It is None while there are no windows.
+        links: The state of the protocol with each peer.
+        policy: Decides what happens when a peer is missing.
+        make_operation: Constructs operations. A timeline replaces it, in order to trace them.
+        has_left: Whether this rank has announced that it will start no more operations.
     """
 
     def __init__(
@@ -95,7 +103,7 @@ class Matcher:
         self.control.subscribe(_LEFT, self._on_peer_left)
 
     def next_id(self, key: OpKey) -> OpId:
-        """Use up the next count under a key."""
+        """Advance the count under a key, and return the id of the new call."""
         self.counts[key] = count = self.counts.get(key, 0) + 1
         return OpId(key, count)
 
@@ -125,7 +133,7 @@ class Matcher:
         return operation
 
     def skip(self, key: OpKey, failure: Failure | None) -> None:
-        """Use up a count for a call that will send nothing, so that later calls still match."""
+        """Count a call that will send nothing, so that later calls still match."""
         op_id = self.next_id(key)
         self.history.append((op_id, "", (), failure))
         for message in self.unexpected.pop(op_id, ()):
@@ -161,6 +169,7 @@ class Matcher:
         return moved
 
     def advance(self) -> None:
+        """Let each runnable operation go as far as it can."""
         runnable, self.runnable = self.runnable, {}
         try:
             for operation in runnable:
@@ -170,6 +179,10 @@ class Matcher:
             raise
 
     def deliver(self, op_id: OpId, message: Message | Rejection) -> None:
+        """Give a message to its operation, store it if it is early, or drop it if it is late.
+
+        A window request has no matching call by the user, so its arrival starts the operation.
+        """
         operation = self.active.get(op_id)
         if operation is None and op_id in self.fast_calls:
             operation = self.fast_calls[op_id].to_operation()
@@ -195,7 +208,7 @@ class Matcher:
         message.close()
         if isinstance(message, Message) and message.addressed and not self._has_warned_of_discard:
             record = self.record_of(message.op_id)
-            if record is None or record[3] is None:  # A failed call has already raised its error.
+            if record is None or record[3] is None:  # A failed call (item 3) raises its own error.
                 self._has_warned_of_discard = True
                 logger.warning(
                     "rank %d dropped the data of %s from rank %d, which it had not listed as a "
@@ -212,6 +225,7 @@ class Matcher:
         self.history.append((operation.op_id, task.description, destinations, operation.failure))
 
     def take_over_fast_calls(self) -> None:
+        """Turn each unfinished call of the fast path into an ordinary operation."""
         for call in list(self.fast_calls.values()):
             call.to_operation()
 
@@ -227,6 +241,7 @@ class Matcher:
         return op_id.key.name.startswith(frames.SHUTDOWN) or self.has_started(op_id.first_attempt())
 
     def record_of(self, op_id: OpId) -> Record | None:
+        """Return the history's record of an operation, or None if it has none any more."""
         return next((record for record in reversed(self.history) if record[0] == op_id), None)
 
     def raise_if_broken(self) -> None:

@@ -1,7 +1,9 @@
 """A message that has arrived, and the ways in which its payload is read.
 
 There is one class for each way in which `link.py` sends a payload. All have the same interface, so
-a sink need not know which one it has. The caller must hold the engine's lock.
+the *sink*, which consumes the payload, need not know which one it has. A payload comes inline
+(inside the message), is read in the sender's shared memory, or is *pulled*: requested in pieces,
+which arrive in a *staging* buffer. The caller must hold the engine's lock.
 """
 
 import struct
@@ -17,7 +19,14 @@ def _do_nothing() -> None:
 
 
 class Message:
-    """A message whose payload came inline. Read it from the front with `peek` and `advance`."""
+    """A message whose payload came inline. Read it from the front with `peek` and `advance`.
+
+    Attributes:
+        needs_fetch: Whether `fetch` must be called before any of the payload arrives.
+        description: What call the sender has made, which must equal this rank's description.
+        rows: A number from the sender, such as the length of a gathered tensor.
+        weight: The factor that the sender wants the receiver to apply to the payload.
+    """
 
     is_inline = True
     needs_fetch = False
@@ -118,8 +127,9 @@ class SharedMessage(Message):
 class OfferedMessage(Message):
     """A message whose payload is pulled in pieces, through a circular staging buffer.
 
-    A bulk channel holds each piece back until it has a buffer for it, so there a single pull asks
-    for the whole payload. Pieces that travel as frames are pulled only when there is room for them.
+    A `BulkTransport` holds each piece back until it has a buffer for it, so there a single pull
+    asks for the whole payload. Other transports send pieces as frames, which arrive as soon as
+    possible, so those are pulled only when there is room for them.
     """
 
     is_inline = False
@@ -159,6 +169,7 @@ class OfferedMessage(Message):
         return self._staging, _do_nothing
 
     def _request_more(self) -> None:
+        """Give each piece that fits a place in the staging buffer, and pull what is now due."""
         room = len(self._staging.view)
         while self._posted < self.nbytes:
             stop = min(self._posted + self._piece_bytes, self.nbytes)

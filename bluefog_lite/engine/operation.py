@@ -1,4 +1,12 @@
-"""One operation on one rank: the state machine that takes a task to its result or its error."""
+"""One operation on one rank: the state machine that takes a task to its result or its error.
+
+Each step sends its payloads, and passes those that it receives to its *sink*, which mixes or copies
+them. The step ends when the sink is done and no *pending send*, a payload that a peer has yet to
+read, is left. Small payloads travel *inline*, inside their message, and are normally not pending.
+
+A *rejection* tells a peer that nothing more will come for an operation. If peers are reading the
+user's own tensor, a rejection can also *revoke* that payload, which makes it invalid.
+"""
 
 from typing import Any, Protocol
 
@@ -42,7 +50,7 @@ class Operation:
     cause: BaseException | None = None  # A local exception, which `result` raises unchanged.
     is_aborted = False  # This rank gave up by itself, so its peers may not know of the failure.
     is_awaited = False  # Some thread waits or polls for the result.
-    is_suspended = False  # A rank was lost, and the survivors have not agreed on a new view yet.
+    is_suspended = False  # A rank was lost, and the survivors have not agreed on who is left.
     stalled_since: float | None = None  # The stall monitor sets this, and any progress clears it.
     _is_sink_open = _is_sink_done = False
 
@@ -79,6 +87,7 @@ class Operation:
         self._mark_urgent()
 
     def receive(self, message: Message | Rejection) -> None:
+        """Take a message or a rejection for this operation, and check it against the task."""
         if self.failure is not None:
             message.close()
         elif isinstance(message, Rejection):
@@ -121,7 +130,7 @@ class Operation:
                 raise
 
     def advance_if_inline(self) -> None:
-        """Advance without polling first. Only inline payloads allow it: others can be revoked."""
+        """Advance without polling, unless a payload is not inline and may have been revoked."""
         if all(message.is_inline for message in self.messages.values()):
             self.advance()
 
@@ -171,7 +180,7 @@ class Operation:
         if self.task.sends_user_memory:
             # An interrupt can keep a send out of `pending_sends`, so go by the task instead.
             for peer, payload, _ in self.task.exchanges[self.step].sends:
-                if len(payload.view) > MAX_BODY_BYTES:
+                if len(payload.view) > MAX_BODY_BYTES:  # Not copied, so it is revoked (`True`).
                     self._owner.control.reject(peer, self.op_id, self.failure or failure, True)
         self._end()
 
@@ -205,6 +214,7 @@ class Operation:
         return self.step <= step < len(exchanges) and peer in exchanges[step].sources
 
     def _handle_rejection(self, rejection: Rejection) -> None:
+        """Fail if a needed message will not come. From `Task.commits_at` on, go on without it."""
         if rejection.peer is None:
             if not self._is_committed(self.step):
                 self.fail(rejection.failure)
@@ -282,7 +292,7 @@ class Operation:
         self.done = True
         self.messages.clear()
         self._owner.retire(self)
-        self.task.exchanges = ()  # This frees the staged buffers, even if the handle lives on.
+        self.task.exchanges = ()  # This frees the payloads, even if the handle lives on.
         if self.task.on_end is not None:
             self.task.on_end()
 
@@ -295,5 +305,6 @@ class Operation:
         self.wake()
 
     def _mark_urgent(self) -> None:
+        """Have the background thread keep polling, since peers depend on this operation."""
         if not self.task.is_passive:
             self._owner.urgent.add(self)

@@ -1,4 +1,4 @@
-"""The threads that drive the engine.
+"""The threads that drive the engine, which means to poll the transports and advance operations.
 
 A blocking call drives the engine on the caller's thread. One background thread drives it while
 peers depend on this rank and no caller is waiting. Otherwise that thread polls every 25 ms, to
@@ -52,7 +52,10 @@ class Progress:
             self._thread.start()
 
     def wait(self, operation: Operation, enough: Callable[[], bool] = bool) -> None:
-        """Wait until the operation is done or `enough()` is true. An interrupt aborts it."""
+        """Wait until the operation is done or `enough()` is true. An interrupt aborts it.
+
+        The default, `bool`, returns False when it is called without an argument.
+        """
         operation.is_awaited = True
         try:
             if operation.messages:
@@ -104,7 +107,7 @@ class Progress:
         self.continue_in_background()
 
     def resume(self, operation: Operation) -> None:
-        """Let a held operation go on."""
+        """Let an operation go on whose task was waiting for the user (`Task.is_held`)."""
         with self._matcher.lock:
             operation.task.is_held = False
             operation.wake()
@@ -207,7 +210,7 @@ class Progress:
                     matcher.router.sleep(seconds, idle)
                     for link in late:
                         link.seconds_waited += matcher.clock() - now
-                elif self._leader:  # If the leader has gone meanwhile, nobody would wake us.
+                elif self._leader:  # If the leader has gone meanwhile, no wake-up would come.
                     self._followers[thread].sleep(CHECK_EVERY)
             finally:
                 state.place = IN_ENGINE

@@ -1,11 +1,14 @@
 """What happens to this rank's operations when a peer is lost and the job goes on.
 
+A *view* is the agreed list of live ranks, and an *epoch* is the number of a view, not a pass over
+the data. A *key* names a sequence of calls, and a *count* is a call's sequence number in it.
+
 A neighbor exchange uses its substitute payload in place of the lost peer's, and finishes.
 
-A collective ends with a barrier, so no rank returns from it before all ranks have the result. After
-a loss, each survivor suspends its collectives, starts no new call, and reports how far it has come.
-All reports together give the *view change*. Under each key, it names the last call that any
-survivor had started. Later calls use the new view. A suspended collective simply ends if all
+A collective ends with a barrier, so no rank returns from it before all ranks have the result. When
+a rank is lost, each survivor suspends its collectives, starts no new call, and reports how far it
+has come. All reports together give the *view change*. Under each key, it names the last call that
+any survivor had started. Later calls use the new view. A suspended collective simply ends if all
 survivors have its result. Otherwise no rank has returned from it, and all of them retry it.
 
 The `membership` package decides who is lost, and carries the reports between the ranks.
@@ -44,11 +47,13 @@ class Listener(Protocol):
 
 
 class Recovery(PeerPolicy):
-    """The policy of a job that goes on after a loss. Any thread may call its own methods.
+    """The policy of a job that goes on without lost ranks.
+
+    Any thread may call the methods that this class adds to `PeerPolicy`.
 
     Attributes:
-        is_changing_view: True from a loss until the survivors have agreed on the new view.
-        is_over: True once all ranks have left, after which a closed connection is not a loss.
+        is_changing_view: True from when a rank is lost until the survivors agree on the new view.
+        is_over: True once all ranks have left, after which a closed connection is no failure.
         error: Why this rank has stopped, if it has.
     """
 
@@ -64,14 +69,14 @@ class Recovery(PeerPolicy):
         self._last_counts: list[dict[OpKey, int]] = []  # For each past epoch, its last calls.
         self._reserved: dict[OpKey, int] = {}  # Calls that have an epoch but may not have started.
         self._lost: set[int] = set()
-        self._still_read: list[PendingSend] = []  # Kept so that the pool does not reuse them.
+        self._still_read: list[PendingSend] = []  # Peers may read these, so none is reused.
         matcher.links.excluded = self._lost
 
     def is_active(self) -> bool:
         return self.error is None and not self.is_over
 
     def epoch_of_next(self, key: OpKey) -> int:
-        """Return the epoch of the next call under a key. A later loss does not change it."""
+        """Return the epoch of the next call under a key. It stays, even if a rank is lost."""
 
         def reserve() -> int:
             count = self._reserved[key] = self._matcher.counts.get(key, 0) + 1
@@ -119,7 +124,11 @@ class Recovery(PeerPolicy):
             self._wake_waiters()
 
     def report(self) -> Report:
-        """Return how far this rank has come, with the collectives whose result it has or lacks."""
+        """Return how far this rank has come, with the collectives whose result it has or lacks.
+
+        "started" has the last call under each key. "reserved" has the last call that
+        `epoch_of_next` has given an epoch, which may not have started yet.
+        """
         with self._matcher.lock:
             started = [OpId(*each) for each in self._matcher.counts.items() if not each[0].epoch]
             report: Report = {"started": started, "has": [], "lacks": []}

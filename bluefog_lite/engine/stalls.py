@@ -1,9 +1,10 @@
 """Explains why an operation is stalled, at no cost to operations that finish soon.
 
 A rank that has waited for half a second asks the late peer about the operation. If the peer will
-never send, it answers with a rejection that gives the reason. The rejection travels behind all
-data that the peer has sent, so it cannot be a false alarm. If the peer has not reached the
-operation yet, it does not answer, and the deadlock detector looks for a cycle of waits.
+never send, it answers with a *rejection*, a control message that fails the operation and gives the
+reason. The rejection travels behind all data that the peer has sent, so it cannot be a false alarm.
+If the peer has not reached the operation yet, it does not answer, and the deadlock detector sends
+a *probe* from rank to rank to look for a cycle of waits.
 """
 
 import logging
@@ -66,6 +67,7 @@ class StallMonitor:
         self._next_check = 0.0
 
     def _sweep(self, now: float) -> None:
+        """Start the stall clock of each active operation, or investigate if it has run too long."""
         for operation in list(self._matcher.active.values()):
             if operation.stalled_since is None:
                 operation.stalled_since = now
@@ -74,6 +76,7 @@ class StallMonitor:
                 self._investigate(operation, now - operation.stalled_since)
 
     def _investigate(self, operation: Operation, waited: float) -> None:
+        """Abort, warn, ask the late peers or probe, according to the seconds waited."""
         if operation.failure is not None:
             if waited >= _REVOKE_AFTER:
                 operation.abort(operation.failure)
@@ -103,6 +106,7 @@ class StallMonitor:
                 matcher.check_missing_peers(operation)
 
     def _answer(self, asker: int, question: Fields) -> None:
+        """Answer a peer's question with a rejection, or stay silent if its data may still come."""
         op_id = OpId.from_json(question["op_id"])
         if self._matcher.has_started(op_id):
             failure = self._why_nothing_was_sent(asker, op_id, question)

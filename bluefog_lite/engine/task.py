@@ -3,6 +3,9 @@
 A `Task` is a list of exchanges. An `Exchange` sends payloads to some peers, receives payloads from
 others, and passes those to a `Sink`, which mixes them or copies them into place. A neighbor
 average is one exchange. A barrier or an allreduce is several.
+
+A *payload* is the bytes of a tensor, and to *mix* is to compute a weighted sum. A *weight* is a
+coefficient of that sum, never a model's parameter.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +24,7 @@ Send = tuple[int, Buffer, float]  # A peer, the payload, and the weight that the
 Segment = tuple[torch.dtype, int]  # The dtype of a run of bytes, and the offset of the run's end.
 
 PIECE_BYTES = 1 << 20
-STAGING_BYTES = 32 << 20  # The most that one exchange uses for streaming all of its inputs.
+STAGING_BYTES = 32 << 20  # The most buffer space in which one exchange receives its inputs.
 
 
 class Sink(Protocol):
@@ -59,7 +62,8 @@ class Retry(NamedTuple):
     """How to restart a collective if a rank is lost before all other ranks have the result.
 
     Attributes:
-        build: Returns the task for the view of a given epoch.
+        build: Returns the task for the ranks that are alive in an epoch. Each time that the
+            survivors agree on a new set of live ranks, the next epoch begins.
         ranks: The ranks that take part in this attempt.
         result_at: The step from which this rank has its result, and only waits for the others.
     """
@@ -111,6 +115,10 @@ class Mix:
     """A sink that computes out = Σ weight · input / divisor, piece by piece as the inputs arrive.
 
     The inputs are the received payloads, with this rank's own bytes inserted at `position`.
+
+    `factors` holds the weights and the divisor, and `segments` gives the dtype of each run of
+    bytes. A payload that must be fetched passes through a small buffer, in pieces whose size is a
+    power of two, chosen so that all such buffers together fit in about `STAGING_BYTES`.
     """
 
     def __init__(

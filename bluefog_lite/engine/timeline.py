@@ -22,25 +22,31 @@ _FIRST_NAMED_ROW = 1_000_000
 
 
 class Timeline:
-    """A trace file. Its rows appear as threads in a trace viewer."""
+    """A trace file. Its rows appear as threads in a trace viewer.
+
+    Attributes:
+        depths: How many of the user's own spans are open, by row name. Only `api/diagnostics.py`
+            reads and updates this.
+    """
 
     def __init__(self, path: Path, rank: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
         self._file = path.open("wb", buffering=0)
-        weakref.finalize(self, self._file.close).atexit = False
+        weakref.finalize(self, self._file.close).atexit = False  # Exit handlers still write.
         self._rank = rank
         self._length = 0
         self._lock = threading.RLock()
-        self._epoch = time.time_ns() - time.monotonic_ns()  # This lines up the files of all ranks.
+        self._clock_offset = time.time_ns() - time.monotonic_ns()  # Lines up the ranks' files.
         self._rows: dict[str | int, int] = {}
         self._free_rows: list[int] = []
         self._numbers = itertools.count(1)
-        self.depths: dict[str, int] = {}  # How many spans of the user's are open, by row name.
+        self.depths: dict[str, int] = {}
         self._write({"ph": "M", "name": "process_name", "tid": 0, "args": {"name": f"rank {rank}"}})
 
     def now(self) -> int:
-        return (time.monotonic_ns() + self._epoch) // 1000
+        """Return the wall-clock time in microseconds. It never runs backwards."""
+        return (time.monotonic_ns() + self._clock_offset) // 1000
 
     def take_row(self) -> int:
         """Return a free row. Operations overlap, so each needs its own row while it runs."""
@@ -71,6 +77,11 @@ class Timeline:
         self._write({**event, "args": args})
 
     def _write(self, event: dict[str, Any]) -> None:
+        """Append an event, overwriting the closing bracket and adding a new one.
+
+        If only a part fits on the disk, the bracket is put back and the rest is cut off. The file
+        is then closed, and later events are dropped.
+        """
         text = json.dumps({**event, "pid": self._rank}).encode()
         with self._lock:
             text = (b",\n" if self._length else b"[\n") + text
@@ -85,7 +96,18 @@ class Timeline:
 
 
 class TracedOperation(Operation):
-    """An operation that records how long each step waited, transferred, mixed and sent."""
+    """An operation that records how long each step waited, transferred, mixed and sent.
+
+    A step's *sink* consumes what the step receives. It is *open* once the headers of all sources
+    have arrived, and *done* once it has consumed all payloads. A step has up to four spans:
+
+    - waiting: until the sink opens.
+    - transfer: from then until the payloads have arrived.
+    - mixing: the total time spent in the sink.
+    - sending: from then until the destinations no longer need this rank's payloads.
+
+    The span around all steps is named without the call's number: "allreduce" for "allreduce #3".
+    """
 
     def __init__(self, timeline: Timeline, owner: Owner, op_id: OpId, task: Task) -> None:
         super().__init__(owner, op_id, task)
@@ -113,10 +135,8 @@ class TracedOperation(Operation):
         self._mixing_time += stop - start
         if self._is_sink_done and sources:
             # Pieces are mixed as they arrive. All that time is shown in one span, at the end.
-            mixed_from, nbytes = (
-                stop - self._mixing_time,
-                sum(message.nbytes for message in messages),
-            )
+            mixed_from = stop - self._mixing_time
+            nbytes = sum(message.nbytes for message in messages)
             spans = [("waiting", self._since, self._opened_at)]
             spans.append(("transfer", self._opened_at, min(self._arrived_at or stop, mixed_from)))
             if self._is_sink_open:
@@ -128,7 +148,8 @@ class TracedOperation(Operation):
 
     def _next_step(self) -> None:
         if sends := self.task.exchanges[self.step].sends:
-            peers, nbytes = [each[0] for each in sends], sum(len(each[1].view) for each in sends)
+            peers = [peer for peer, _, _ in sends]
+            nbytes = sum(len(payload.view) for _, payload, _ in sends)
             now = self._timeline.now()
             self._timeline.span(self._row, "sending", self._since, now, peers=peers, bytes=nbytes)
         self._begin_step()

@@ -6,6 +6,8 @@ effect. The target's side of the operation starts when the request arrives.
 
 The requests between two ranks for one window wait in a queue, and only the first one fetches its
 payload. A target therefore holds at most one incoming payload for each slot.
+
+`p` is the scalar weight of the push-sum algorithm, which can travel with the values.
 """
 
 import contextlib
@@ -45,7 +47,12 @@ class Slot:
     """What one in-neighbor has written: `weight` times `values`, or zeros if `values` is None.
 
     Keeping the weight apart lets a put copy nothing at its target. On one host, `values` is the
-    sender's own staged copy, and `release` gives that copy back to the sender.
+    copy that the sender made in its own shared memory, and `release` lets the sender reuse that
+    memory.
+
+    Attributes:
+        is_writable: Whether `values` belongs to this slot alone, so that sums can be made in place.
+        version: How many puts and gets have filled the slot since an update last read it.
     """
 
     values: Buffer | None = None
@@ -66,6 +73,10 @@ class Slot:
 class Window:
     """This rank's part of one window. Use its slots only inside `WindowServer.paused`.
 
+    Each slot has a reentrant mutex. Either its *owner*, the rank on which it lives, or its
+    *sender*, the in-neighbor that it is for, can hold it. Only requests that ask for the mutex wait
+    for it.
+
     Args:
         window_id: The same text on all ranks that share the window.
         dtype: The dtype of the values.
@@ -73,6 +84,17 @@ class Window:
         destinations: The out-neighbors.
         read: Returns this rank's own values, in a buffer that nothing will write to.
         zero_init: Whether the slots start as zeros, instead of as this rank's own values.
+
+    Attributes:
+        held_here: This rank's holds on its own slots, by sender. They delay that sender's puts,
+            accumulates and requests for the mutex.
+        held_by_senders: The senders that hold their slot on this rank. That delays this rank's gets
+            from them, and its own attempts to hold the slot.
+        held_there: This rank's holds on its slots on other ranks, by owner. They delay that owner's
+            gets from this rank.
+        wanted_there: Like `held_there`, but also counting the threads that still wait to hold.
+        unread: The destinations that have not yet reported reading this rank's last put. The
+            asynchronous optimizer adds them, and their `report_read` removes them.
     """
 
     def __init__(
@@ -94,15 +116,14 @@ class Window:
         self.neighbors = {*sources, *destinations}
         self.users = set(self.neighbors)  # The neighbors that have not freed the window yet.
         self.is_freed = False
-        self.unread: set[int] = set()  # The destinations that have yet to call `report_read`.
+        self.unread: set[int] = set()
         # The requests in progress, by peer. This rank sent the outgoing ones.
         self.outgoing: defaultdict[int, deque[_Request]] = defaultdict(deque)
         self.incoming: defaultdict[int, deque[_Request]] = defaultdict(deque)
-        # Each slot has a reentrant mutex, which its sender or its owner can hold.
-        self.held_here: Counter[int] = Counter()  # This rank's holds on local slots, by sender.
-        self.held_by_senders: set[int] = set()  # The senders that hold their local slot.
-        self.held_there: Counter[int] = Counter()  # This rank's holds on remote slots, by owner.
-        self.wanted_there: Counter[int] = Counter()  # The same, with the threads that still wait.
+        self.held_here: Counter[int] = Counter()
+        self.held_by_senders: set[int] = set()
+        self.held_there: Counter[int] = Counter()
+        self.wanted_there: Counter[int] = Counter()
 
     def terms(self, weights: Mapping[int, float]) -> dict[int, tuple[memoryview, float]]:
         """Return the bytes and the factor of each of these slots that is not zeros, by source."""
@@ -114,7 +135,10 @@ class Window:
 
 
 class _Request:
-    """The sink of a request. It waits for its turn, receives the whole message, and then uses it.
+    """Receives a request at its target, or the answer at its origin.
+
+    This is a `Sink`: the engine calls `open` when the header has arrived, and then `drain` until
+    that returns True. It waits for its turn, receives the whole message, and then uses it.
 
     Args:
         queue: The queue in which the request waits.
@@ -160,7 +184,7 @@ class WindowServer:
 
     Attributes:
         tensors: The user's tensors that peers may read at any time, by window id.
-        orphans: The windows whose owners were garbage-collected, and which are yet to be freed.
+        orphans: The windows of garbage-collected optimizers, which are yet to be freed.
     """
 
     def __init__(self, matcher: Matcher, progress: Progress) -> None:
@@ -208,8 +232,9 @@ class WindowServer:
     ) -> AllOf:
         """Start a request to each peer in `weights`, with that peer's weight.
 
-        For a put or an accumulate, `p` is the push-sum weight to send. For a get, any number asks
-        for the peer's push-sum weight. With `mutex`, each request waits for its slot's mutex.
+        For a put or an accumulate, `p` is the push-sum weight to send. For a get, its value is
+        ignored, and the peer's push-sum weight is stored too unless `p` is None. With `mutex`,
+        each request waits for its slot's mutex.
         """
         with self._matcher.lock:
             parts = [
@@ -252,6 +277,7 @@ class WindowServer:
 
     @contextlib.contextmanager
     def _hold_local(self, window: Window, sender: int) -> Iterator[None]:
+        """Hold the mutex of the slot that this rank keeps for `sender`."""
         matcher, is_held = self._matcher, False
         deadline = matcher.clock() + self._progress.stalls.timeout
 
@@ -275,6 +301,7 @@ class WindowServer:
 
     @contextlib.contextmanager
     def _hold_remote(self, window: Window, owner: int) -> Iterator[None]:
+        """Hold the mutex of the slot that `owner` keeps for this rank."""
         lock, is_held = self._matcher.lock, False
         with lock:
             window.wanted_there[owner] += 1
@@ -290,7 +317,7 @@ class WindowServer:
             with lock:
                 window.held_there[owner] -= is_held
                 window.wanted_there[owner] -= 1
-                if not window.wanted_there[owner]:  # Even after a failure, it may yet be granted.
+                if not window.wanted_there[owner]:  # A LOCK that failed may still take effect.
                     self._send(window, UNLOCK, owner)
                 self._retry_requests(window)
 
@@ -311,6 +338,12 @@ class WindowServer:
         p: float | None = None,
         mutex: bool = False,
     ) -> Handle[None]:
+        """Start one request to one peer.
+
+        A get with `mutex` fills a local slot, so its answer waits while the peer holds that slot.
+        The header has no field for `p`, which travels in the otherwise unused `rows`.
+        """
+
         def is_allowed() -> bool:
             return not (verb == GET and mutex and peer in window.held_by_senders)
 
@@ -328,7 +361,12 @@ class WindowServer:
         return Handle(self._progress, request.operation)
 
     def _serve(self, message: Message) -> None:
-        """Start the target's side of a request that has arrived."""
+        """Start the target's side of a request that has arrived.
+
+        A LOCK, or a write with the mutex, waits while this rank holds the peer's slot here. A get
+        with the mutex waits while this rank holds its slot on the peer. For an unknown window,
+        `skip` records a failure in place of the operation, which the peer gets when it asks.
+        """
         (verb, mutex, window_id), peer = message.description.split(" ", 2), message.peer
         if (window := self._windows.get(window_id)) is None:
             error = BluefogError("it has no such window")
@@ -347,11 +385,13 @@ class WindowServer:
         self._start(message.op_id.key, message.description, steps, request)
 
     def _start(self, key: OpKey, description: str, steps: list[Exchange], sink: _Request) -> None:
+        """Queue and start a request. No step waits for its payload, which may become a slot."""
         sink.queue.append(sink)
         task = Task(description, steps, peers_keep_payloads=True, on_end=sink.leave_queue)
         sink.operation = self._matcher.start(key, task)
 
     def _carry_out(self, window: Window, verb: str, answer: Exchange, message: Message) -> None:
+        """Apply a request that has arrived. For a get, put this rank's values into the answer."""
         peer = message.peer
         if verb == PUT:
             _fill_slot(window, message, message.weight, _decode_p(message))

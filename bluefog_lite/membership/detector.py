@@ -6,8 +6,8 @@ ranks run the same code. Its owner calls `tick` at short intervals with the time
 A rank normally watches only the peers that it exchanges data with, and the next live rank, so that
 every rank is watched by some other. When one of them seems to have failed, the rank watches all
 ranks, because the cause may be a network partition. If most ranks are out of reach, this rank is on
-the smaller side, and waits longer. The larger side is then the first to write its losses to the
-membership log, and only the side that writes first goes on.
+the smaller side, and waits longer. The larger side is then the first to declare the other side
+lost in the shared membership log, and only the side that writes there first goes on.
 """
 
 from collections.abc import Iterable, Sequence
@@ -150,6 +150,10 @@ class FailureDetector:
             self._receive()
 
     def _lost_by_closing(self, live_count: int) -> dict[int, str]:
+        """Return the peers whose connections have closed, once the survey has had its time.
+
+        If they are the majority, this rank waits longer, as it may be on the smaller side.
+        """
         if self._survey_age is None:
             return {}
         closed = sorted(self._closed)
@@ -160,6 +164,7 @@ class FailureDetector:
         return dict.fromkeys(closed, CLOSED) if is_due else {}
 
     def _lost_by_silence(self, live_count: int, longest_silence: float) -> dict[int, str]:
+        """Return the peers that were silent until the timeout. A majority gets extra time."""
         # The margin lets the peers that were first watched on suspicion reach the timeout too.
         margin = (_SUSPECT_AFTER_HEARTBEATS + 2) * heartbeat_interval(self.timeout)
         overdue = longest_silence - self.timeout - margin

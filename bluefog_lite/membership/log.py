@@ -11,6 +11,9 @@ An entry is one of these JSON objects:
 - ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
   view, so a view can add ranks as well as remove them. `engine/recovery.py` defines the change.
 - ``{"end": 1}`` says that all ranks have left.
+
+A *loss* is a rank that was declared lost. A *view* is the agreed list of live ranks, and an *epoch*
+is the number of a view. The *store* is the key-value store that all ranks can reach.
 """
 
 import contextlib
@@ -90,6 +93,7 @@ class MembershipLog:
 
     @_raises_store_error()
     def read(self, index: int) -> Entry | None:
+        """Return the entry with this number, or None if it has not been written yet."""
         value = self._store.get(self._topic, str(index))
         return json.loads(value) if value else None
 
@@ -108,10 +112,12 @@ class MembershipLog:
 
     @_raises_store_error()
     def report(self, index: int, rank: int, report: bytes) -> None:
+        """Store a survivor's progress, for the view change that entry `index` would end."""
         self._store.put(f"{self._topic}:{index}", str(rank), report)
 
     @_raises_store_error()
     def reports(self, index: int) -> dict[int, Report]:
+        """Return the reports that have been stored for entry `index` so far, by rank."""
         values = self._store.read_all(f"{self._topic}:{index}")
         return {int(rank): json.loads(value) for rank, value in values.items()}
 

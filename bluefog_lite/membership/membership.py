@@ -1,6 +1,7 @@
 """One rank's part in agreeing on which ranks are lost, and from which call on.
 
-A view change has three steps, all of which go through the membership log:
+A *view* is the agreed list of live ranks, and a *loss* is a rank that was declared lost. A view
+change has three steps. All go through the membership log, a list of entries in a key-value store:
 
 1. A rank whose failure detector misses a peer writes an entry that declares the peer lost.
 2. Each survivor that reads the entry stops its traffic with the peer, holds back new calls, and
@@ -95,6 +96,7 @@ class Membership:
         self.recovery.stop(error, self.on_stop)
 
     def needs_the_store(self) -> bool:
+        """Return whether this rank has an entry to read or to write, or awaits a new view."""
         is_behind = self._announced_length > self.history.length or self.recovery.is_changing_view
         return is_behind or self._wants_end or bool(self._open_accusations())
 
@@ -108,7 +110,10 @@ class Membership:
             self.give_up(f"{what}, and the store {self.log.place} is lost ({why})", missed)
 
     def work(self) -> None:
-        """Read and write entries until that needs another rank. This may raise `StoreError`."""
+        """Read and write entries until there is nothing to do but wait for other ranks.
+
+        This may raise `StoreError`.
+        """
         while self.recovery.is_active():
             index = self.history.length
             if entry := self.log.read(index):
@@ -121,11 +126,15 @@ class Membership:
                 return
 
     def close(self) -> None:
-        """Delete the log. After a loss it stays, to shut out a rank that wakes up later."""
+        """Delete the log after an orderly end. Only rank 0 does so.
+
+        If a rank was lost, the log stays, so that the rank learns of its fate if it wakes up later.
+        """
         if self.have_all_left and self.engine.rank == 0 and not self.history.losses:
             self.log.clear(self.history.length)
 
     def _open_accusations(self) -> dict[int, str]:
+        """Return the ranks that this rank wants declared lost, and that the log still has alive."""
         live = self.history.live
         return {rank: cause for rank, cause in self._accused.copy().items() if rank in live}
 
@@ -186,6 +195,7 @@ class Membership:
         return cause is not None
 
     def _on_new_entry(self, peer: int, fields: Fields) -> None:
+        """Handle a peer's notice that the log has grown, which saves waiting for the next poll."""
         if (
             not self._stop_if_lost(dict(fields["lost"]))
             and fields["length"] > self._announced_length

@@ -22,7 +22,7 @@ _STORE_TIMEOUT = 10.0
 
 
 def detect_failures(membership: Membership, detector: FailureDetector, elapsed: float) -> None:
-    """Run one tick of the detector, and pass on the losses. Simulated ranks call this too."""
+    """Run one tick of the detector, and accuse the missing peers. The simulator calls this too."""
     detector.timeout = membership.failure_timeout
     peers = membership.engine.control.connected_peers()
     if causes := detector.tick(elapsed, membership.history.live, peers):
@@ -74,7 +74,11 @@ class MembershipService:
         self._heartbeat.stop()
 
     def drop_in_child(self) -> None:
-        """Close a forked child's copies of the sockets, which would hide the parent's death."""
+        """Close a forked child's copies of the sockets.
+
+        Peers notice that the parent has died when its sockets close, which open copies would
+        prevent.
+        """
         self._heartbeat.stop(in_child=True)
         self._connections.close()
 

@@ -1,4 +1,10 @@
-"""Makes the runtime of a real process: finds the other ranks, and connects the transports."""
+"""Makes the runtime of a real process: finds the other ranks, and connects the transports.
+
+The *rendezvous* is the first exchange between the ranks, through MPI or a key-value store. Each
+rank publishes its *peer info* there: its host, settings and addresses. Peers on the same host are
+then reached through shared memory, and all others through the network backend. *Devices* here are
+network interfaces, not GPUs.
+"""
 
 import contextlib
 import logging
@@ -94,7 +100,7 @@ def join_process(options: Options) -> Runtime:
         remote = network.connect(rendezvous, timeout) if len(nearby) < size else None
         undo.pop_all()
     if remote is not None and not is_one_host:
-        remote.pieces_in_flight *= 4
+        remote.pieces_in_flight *= 4  # A real network has more latency to hide.
 
     cores = _cores_per_rank(own, peers)
     nearby.pop(rank, None)
@@ -160,7 +166,7 @@ def _describe_process() -> PeerInfo:
         "cores": _own_cores(),
         "network": _network_id(),
         "user": os.geteuid(),
-        "rings": HAS_RINGS,
+        "rings": HAS_RINGS,  # Whether this process can use shared-memory ring buffers.
         **gpu_info(is_gpu_disabled, settings.text("CUDA_VISIBLE_DEVICES")),
     }
 

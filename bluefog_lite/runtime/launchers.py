@@ -39,7 +39,7 @@ class Launch:
         make_store: A function that opens the rendezvous store, or None if there is no store.
         run_id: The default for the `run_id` of `init`.
         store_host: The host of that store. The route to it shows which interface to use.
-        store_url: The URL of a store that can outlive any rank, which continue mode needs.
+        store_url: The URL of a store that can outlive any rank, for on_failure="continue".
     """
 
     rank: int
@@ -137,7 +137,7 @@ def _from_rendezvous(options: Options) -> Launch:
         raise ValueError("a rendezvous needs rank= and world_size=, or their BLUEFOG_ variables")
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1}, not {rank}")
-    is_host = rank == 0 and options.on_failure != "continue"  # That mode must survive rank 0.
+    is_host = rank == 0 and options.on_failure != "continue"  # That mode may lose rank 0.
     store = open_store(options.rendezvous, is_host)
     host = urlsplit(store.place).hostname
     why = f"the rendezvous {store.place} was given"

@@ -34,10 +34,15 @@ _GRACE_SECONDS = 3.0
 
 
 def leave(runtime: Runtime, patience: float = math.inf) -> bool:
-    """Leave the job, and wait for the other ranks for at most `max_sleep` seconds.
+    """Leave the job, and wait for the other ranks for at most `patience` seconds.
+
+    A finite `patience` is for leaving after a peer has failed. Window requests are then not waited
+    for, since that wait would ignore the deadline. With on_failure="continue", `patience` is not
+    used.
 
     Returns:
-        False if the job goes on, or has ended, without this rank.
+        True after an orderly end. False if this rank has dropped out of a job with
+            on_failure="continue", for example because it finished while peers still needed it.
     """
     engine, world, deadline = runtime.engine, runtime.world, time.monotonic() + patience
 
@@ -72,16 +77,19 @@ def _barrier(rank: int, view: View) -> Task:
 
 
 def _leave_with_the_survivors(runtime: Runtime, membership: Membership) -> bool:
-    """Do the work of `leave` in a job that goes on after a loss.
+    """Do the work of `leave` in a job that goes on when a rank is lost.
 
-    The first rank to pass the barrier ends the membership log, so that no exit counts as a loss.
+    The first barrier is retried if a rank is lost meanwhile. The first rank to pass it ends the
+    membership log, the shared record of who is alive, so that no later exit counts as a failure.
+    The second barrier shows that all ranks have stopped communicating, so that the network can be
+    closed gracefully. Nothing would retry it, so it gets only a few seconds.
     """
     engine, progress, recovery = runtime.engine, runtime.engine.progress, membership.recovery
     build = partial(_barrier, engine.rank)
     membership.has_finished = True
     engine.leave()
     with contextlib.suppress(PeerLostError):
-        attempt = partial(attempt_in_epoch, runtime.world, build, False)
+        attempt = partial(attempt_in_epoch, runtime.world, build, False)  # False: not per machine.
         first = recovery.start_collective(OpKey(name=SHUTDOWN), attempt)
         progress.wait_until(lambda: first.done or not recovery.is_active())
         membership.end()
@@ -119,19 +127,25 @@ def abort(runtime: Runtime) -> None:
 
 
 class _ProcessHooks:
-    """Makes a real rank leave or abort when its process exits, fails or forks."""
+    """Makes a real rank leave or abort when its process exits, fails or forks.
+
+    `report` tells the launcher `bfrun` of each event, so that it can blame the right rank.
+    """
 
     def __init__(self) -> None:
         self._pid: int | None = None
         self._has_failed = self._has_lost_a_peer = False
         self._next_hook = sys.excepthook
         self._leaving: Runtime | None = None
-        # Handlers run in reverse order. Registering on import lets the user's still communicate.
+        # Exit handlers run last to first, so those that the user adds later can still communicate.
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._in_forked_child)
 
     def watch(self) -> None:
-        """Install the hooks before the process joins a job, and finish leaving any earlier job."""
+        """Install the hooks before the process joins a job, and finish leaving any earlier job.
+
+        Leaving an earlier job blocks until all of its ranks have left too.
+        """
         if runtime := self._take_runtime():
             self.leave(runtime)
         if self._pid is None:
@@ -159,6 +173,7 @@ class _ProcessHooks:
         runtime.engine.leave()
 
     def _take_runtime(self) -> Runtime | None:
+        """Remove and return the runtime that has yet to finish leaving, if there is one."""
         runtime = process_slot.runtime or self._leaving
         process_slot.runtime = self._leaving = None
         return runtime
@@ -166,6 +181,7 @@ class _ProcessHooks:
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
+        """Print an uncaught exception as usual, and make sure that this rank's process ends."""
         self._next_hook(kind, error, traceback)
         runtime = process_slot.runtime or self._leaving
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
@@ -184,13 +200,18 @@ class _ProcessHooks:
         last_resort.start()
 
     def _at_exit(self) -> None:
+        """Leave the job at exit, or abort it if this rank has failed.
+
+        If the failure was only a `PeerLostError`, the peer may have left early and be waiting in
+        the final barrier. This rank then still joins that barrier for a few seconds, so that the
+        peer can exit with its own exit code.
+        """
         if os.getpid() != self._pid:
             return
         runtime = self._take_runtime()
         if runtime is not None and self._has_failed and not self._has_lost_a_peer:
             abort(runtime)
         elif runtime is not None:
-            # A peer that has left can report its exit code only if all ranks leave in order.
             try:
                 self.leave(runtime, _GRACE_SECONDS if self._has_lost_a_peer else math.inf)
             except (BluefogError, KeyboardInterrupt) as error:
@@ -198,7 +219,12 @@ class _ProcessHooks:
         end_mpi(self._has_failed)
 
     def _in_forked_child(self) -> None:
-        runtime = self._take_runtime() if self._pid else None  # A worker has no connections.
+        """Cut a forked child off from the job.
+
+        `_pid` is None if this process never joined a job itself, as in a spawned DataLoader worker.
+        There are then no connections to close.
+        """
+        runtime = self._take_runtime() if self._pid else None
         if runtime is not None:
             process_slot.why_empty = "a forked child is no rank, and cannot communicate"
             process_slot.join = _refuse_to_join

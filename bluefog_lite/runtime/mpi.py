@@ -77,7 +77,7 @@ def world_size() -> int:
 
 
 def end_mpi(failed: bool) -> None:
-    """Finalize MPI at exit. After a failure that would wait for ever, so abort the job instead."""
+    """Finalize MPI at exit. If this rank has failed, finalizing would hang, so abort instead."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
         return
@@ -98,7 +98,13 @@ def call_before_finalize(callback: Callable[[], None]) -> None:
 
 
 class MpiRendezvous:
-    """A rendezvous on a duplicate of `comm` or of the world, apart from the user's messages."""
+    """A rendezvous through MPI, which is the first exchange of addresses between the ranks.
+
+    It uses a duplicate of `comm` or of COMM_WORLD, so that its messages never match the user's.
+
+    Attributes:
+        is_comm_taken: Whether `MpiNetwork` goes on using the duplicate, which must then stay open.
+    """
 
     def __init__(self, comm: "Comm | None", expected_size: int, timeout: float) -> None:
         mpi = _load_mpi()

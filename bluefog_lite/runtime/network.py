@@ -31,17 +31,28 @@ class NetworkBackend:
         return None
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:
-        """Sum a tensor in place with the library's own allreduce. All ranks are in this call."""
+        """Sum a tensor in place with the library's own allreduce.
+
+        Call this only once all ranks are known to be making the call. `allgather` exchanges bytes
+        through the engine, which Gloo needs to connect its group on first use.
+        """
         raise TypeError("this job has no library with an allreduce")
 
     def close(self, engine: Engine) -> None:
-        """Let the messages in flight arrive, and free the transport. All ranks have left."""
+        """Let the messages in flight arrive, and free the transport.
+
+        Call this only after all ranks have left the job.
+        """
 
     def abort(self) -> None:
         """Free whatever would keep a failed process from exiting, without waiting for any peer."""
 
     def drop_in_child(self) -> None:
-        """Close a forked child's copies of the sockets, which would hide the parent's death."""
+        """Close a forked child's copies of the sockets.
+
+        Peers notice that the parent has died when its sockets close, which open copies would
+        prevent.
+        """
 
 
 class GlooNetwork(NetworkBackend):
@@ -54,8 +65,8 @@ class GlooNetwork(NetworkBackend):
         self._rank = rank
         self._size = size
         self._host = host
-        self._device: Any = None
-        self._everyone: GlooGroup = None
+        self._device: Any = None  # Gloo's term for a listening socket and its thread.
+        self._world_group: GlooGroup = None
         self._transport: GlooTransport | None = None
 
     def connect(self, rendezvous: Rendezvous, timeout: float) -> GlooTransport:
@@ -67,13 +78,13 @@ class GlooNetwork(NetworkBackend):
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:
         options = dist.AllreduceOptions()
-        options.timeout = timedelta(seconds=min(engine.timeout, 1e8))
+        options.timeout = timedelta(seconds=min(engine.timeout, 1e8))  # It cannot be infinite.
         summed = flat.int() if flat.dtype == torch.int16 else flat  # Gloo has no int16.
         try:
-            if self._everyone is None:
+            if self._world_group is None:
                 self._device = self._device or new_device(self._host)
-                self._everyone = new_group(self._device, self._rank, self._size, allgather)
-            self._everyone.allreduce([summed], options).wait()
+                self._world_group = new_group(self._device, self._rank, self._size, allgather)
+            self._world_group.allreduce([summed], options).wait()
         except RuntimeError as error:
             kind = StallError if "Timed out" in str(error) else PeerLostError
             raise kind(f"gloo's own allreduce failed on rank {self._rank}: {error}") from None
@@ -82,7 +93,7 @@ class GlooNetwork(NetworkBackend):
     def close(self, engine: Engine) -> None:
         if self._transport is not None:
             self._transport.close()
-        self._everyone = self._transport = self._device = None
+        self._world_group = self._transport = self._device = None
 
     def abort(self) -> None:
         if self._transport is not None:

@@ -21,19 +21,25 @@ from bluefog_lite.topology import named
 
 
 class NotInitializedError(BluefogError, ValueError):
-    """This is also a ValueError, because that is what Bluefog raised."""
+    """This is also a ValueError, as in Bluefog, so that scripts written for it catch it."""
 
 
 class Runtime:
-    """What a rank has once, whatever its groups. Each simulated rank has its own runtime.
+    """The state that all groups of one rank share. Each simulated rank has its own runtime.
 
     Attributes:
         world: The group of all ranks.
         rendezvous: How the ranks have found each other. It is closed once all have joined.
-        membership_service: The threads that follow losses, in a real job that goes on after them.
+        membership_service: The threads that detect lost ranks. Only a real job with
+            on_failure="continue" has them.
+        seed: The job's seed. It starts random, and `bf.init` replaces it with one that all ranks
+            share. The simulator and a worker process set it themselves.
+        has_called_init: Whether `bf.init` has run on this runtime. It may be called again.
         windows: The user's windows, by group and name.
-        optimizers: The distributed optimizers that exist, by group and number.
+        windows_carry_p: Whether window operations also carry the push-sum weight p.
+        optimizers: The distributed optimizers that exist, by group and order of creation in it.
         is_averaging: Whether this rank is inside a `bf.averaged` block.
+        skips_negotiation: A setting of Bluefog's, which is only stored so that it can be read back.
     """
 
     def __init__(
@@ -60,7 +66,8 @@ class Slot:
     """Holds a rank's runtime between `init` and `shutdown`.
 
     Attributes:
-        join: Makes the runtime, in place of joining the real job of the process.
+        join: If set, `init` calls it for the runtime instead of joining the launcher's job. The
+            simulator sets it, and in a forked child it raises an error.
         timeline: The rank's trace file, which a later `init` goes on writing.
         why_empty: What to tell a user who makes a call while there is no runtime.
     """
@@ -108,8 +115,12 @@ def resolve(group: Group | None, must_be_member: bool = True) -> Group:
 
 
 def _job_seed() -> int:
+    """Return the seed with which random topologies come out the same on all ranks.
+
+    `topology/` may not import this layer, so the function is handed to it below.
+    """
     runtime = slot.get().runtime
     return 0 if runtime is None else runtime.seed
 
 
-named.default_seed = _job_seed  # Random topologies must come out the same on all ranks.
+named.default_seed = _job_seed

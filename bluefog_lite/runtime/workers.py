@@ -49,8 +49,8 @@ class _Parent(NamedTuple):
     seed: int
     machines: list[int]  # The machine of each rank.
     gpu_index: int
-    gpu_obstacle: str | None
-    variables: dict[str, str]
+    gpu_obstacle: str | None  # Why the job cannot communicate on GPUs, if it cannot.
+    variables: dict[str, str]  # The launcher's variables for the rank and the size.
     rendezvous: str  # This is a digest, because the URL may hold a password.
     has_left: bool = False
 
@@ -138,6 +138,7 @@ def _rendezvous_digest(options: Options) -> str:
 
 
 def _runtime_like(parent: _Parent) -> Runtime:
+    """Return a runtime that reports the parent's rank and size, and has no connections."""
     router = _NoRouter(parent.rank)
     engine = _WorkerEngine(parent.rank, parent.size, router, Pool(), Mixer(1), threaded=False)
     gpus = Gpus(parent.gpu_index, parent.gpu_obstacle)
