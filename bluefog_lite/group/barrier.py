@@ -84,6 +84,7 @@ def attempt_in_epoch(group: Group, build: Build, local: bool, epoch: int) -> Tas
     for exchange in task.exchanges:
         exchange.substitute = None  # Nothing stands in for a lost rank: the collective restarts.
     task.retry = Retry(partial(attempt_in_epoch, group, build, local), ranks, len(task.exchanges))
-    task.finish = finish_and_announce
+    if not local:  # Other machines may not have had to retry, and would learn of the view later.
+        task.finish = finish_and_announce
     task.exchanges = [*task.exchanges, *barrier_exchanges(group.engine.rank, ranks)]
     return task

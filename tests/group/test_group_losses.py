@@ -104,3 +104,17 @@ def test_a_group_that_finishes_early_does_not_disturb_another():
 
     for faults in (None, []):
         assert bf.simulate(main, 4, faults=faults) == [(0.5, [0, 1])] * 2 + [(2.5, [0, 1])] * 2
+
+
+@pytest.mark.parametrize("after", range(4, 12))
+def test_an_allreduce_within_machines_shows_a_loss_in_the_same_call_on_all_machines(after):
+    def main():
+        views = []
+        for _ in range(12):
+            bf.allreduce(torch.ones(1), is_hierarchical_local=True)
+            views.append(bf.live_ranks())
+            bf.neighbor_allreduce(torch.ones(1))
+        return views
+
+    results = bf.simulate(main, 4, ranks_per_machine=2, faults=[bf.Fault("kill", 3, after)])
+    assert results[0] == results[1] == results[2] and results[0][-1] == [0, 1, 2]
