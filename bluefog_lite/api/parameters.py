@@ -1,4 +1,8 @@
-"""The functions that make a model's parameters, or an optimizer's state, the same on all ranks."""
+"""The functions that make a model's parameters, or an optimizer's state, the same on all ranks.
+
+Each first compares its call with those of the other ranks, so that a mismatch changes nothing. The
+tensors then travel in ordinary broadcasts or allreduces.
+"""
 
 import contextlib
 import io
@@ -24,7 +28,8 @@ from bluefog_lite.runtime.state import resolve
 Parameters = Mapping[str, Any] | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 WRAPPER_KEY = "bluefog"  # Where a `DistributedOptimizer` keeps its own state in a state dict.
-_PER_RANK = ("rule", "weights", "samples", "rank")  # These parts of that state are not broadcast.
+# These parts of that state are not broadcast. "weights" are the weights of push-sum.
+_PER_RANK = ("rule", "weights", "samples", "rank", "group")
 _BUCKET_BYTES = 64 << 20  # This bounds the extra memory that a large model needs.
 
 
@@ -94,7 +99,8 @@ def allreduce_parameters(params: Parameters, *, group: Group | None = None) -> N
     for bucket in in_buckets(floats):
         allreduce_(bucket, group=group)
     for bucket in in_buckets(integers):
-        # Quotients and remainders are summed separately, so that no sum overflows.
+        # The mean is (whole·size + rest) // terms, computed in parts so that nothing overflows.
+        # `terms` is less than `size` if ranks are lost.
         parts = [torch.stack([t.long() // size, t.long() % size]) for t in bucket]
         sums, terms = allreduce(parts, average=False, group=group), len(group.view.ranks)
         for tensor, (whole, rest) in zip(bucket, sums, strict=True):
@@ -145,7 +151,7 @@ def broadcast_optimizer_state(
             defaults = _plain_options(optimizer.defaults)
             shared = _plain(state | {"param_groups": options, "defaults": defaults})
             # The outline is the state without the values of its tensors, which follow in buckets.
-            Operand(call.engine, _tensors_in(shared), in_place=True)  # This checks the tensors.
+            Operand(call.engine, _tensors_in(shared), in_place=True)  # Refuse unsendable ones now.
             torch.save(_with_empty_tensors(shared, "meta"), outline)
         shapes = [[list(p.shape) for p in each["params"]] for each in optimizer.param_groups]
         text = shorten(str(shapes))
@@ -159,7 +165,7 @@ def broadcast_optimizer_state(
         broadcast_(bucket, root, group=group)
     if group.rank != root:
         pairs = zip(state["param_groups"], shared["param_groups"], strict=True)
-        shared["param_groups"] = [own_options | roots for own_options, roots in pairs]
+        shared["param_groups"] = [own_options | root_options for own_options, root_options in pairs]
         shared.get(WRAPPER_KEY, {}).update(own)
         optimizer.defaults.update(shared.pop("defaults"))
         optimizer.load_state_dict(shared)
@@ -220,12 +226,16 @@ def _plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(tree: Any) -> Any:
-    """Return the same data in the types that `torch.load` accepts from an untrusted source."""
+    """Return the same data in the types that `torch.load` accepts from an untrusted source.
+
+    pytree walks plain lists and tuples. Their subclasses and all mappings are converted to those
+    first, so that the keys of a mapping are converted too.
+    """
 
     def convert(leaf: Any) -> Any:
         leaf = leaf.item() if isinstance(leaf, np.generic) else leaf
         if isinstance(leaf, torch.Tensor):
-            return leaf.cpu()  # The other ranks receive on the CPU, and all must use one backend.
+            return leaf.cpu()  # The others receive on the CPU, so the root must not use NCCL.
         if leaf is None or isinstance(leaf, torch.dtype):
             return leaf
         if isinstance(leaf, int | float | str):

@@ -10,7 +10,7 @@ which may communicate. So a nested call inspects the stack, and is refused only 
 finalizer lies between the two calls. A call that is not nested never pays for this inspection.
 
 Ctrl-C could raise KeyboardInterrupt with a lock half taken or a message half received.
-`defer_interrupts` delays it until the thread sleeps in a wait or has left the library.
+`defer_interrupts` delays it until the thread sleeps in a wait or runs the user's code.
 """
 
 import _thread
@@ -37,9 +37,11 @@ Result = TypeVar("Result")
 # Where a thread is. An enum would be too slow to look up in the fastest calls.
 OUTSIDE: Final = "outside the library"
 IN_CALL: Final = "in a call, which may run the user's code"
+IN_USER_CODE: Final = "in a closure or an inner optimizer, which a call is running"
 IN_ENGINE: Final = "in the engine, which runs none of the user's code"
 ASLEEP: Final = "in the engine, sleeping until a frame arrives"
 
+_MAY_NEST = (IN_CALL, IN_USER_CODE)
 _RESEND_AFTER = 1e-3
 _LONGEST_DELAY = 2.0
 _PACKAGE = os.path.dirname(errors.__file__) + os.sep
@@ -91,11 +93,22 @@ def guarded_block(
     return block
 
 
+def run_user_code(function: Callable[[], Result]) -> Result:
+    """Call a function of the user's that may take long, and let Ctrl-C interrupt it at once."""
+    state = this_thread.state
+    place = state.place
+    try:
+        state.place = IN_USER_CODE
+        return function()
+    finally:
+        state.place = place
+
+
 def _guard(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     def guard(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         state = this_thread.state
         place = state.place
-        if place is not OUTSIDE and (place is not IN_CALL or _is_interrupting(sys._getframe(1))):
+        if place is not OUTSIDE and (place not in _MAY_NEST or _is_interrupting(sys._getframe(1))):
             raise errors.BluefogError(
                 "a signal handler or a finalizer cannot communicate while another call of "
                 "bluefog_lite is in progress on the same thread. Only set a flag there, and save "
@@ -175,7 +188,7 @@ class _DeferringHandler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         since, self._deferred_since = self._deferred_since or time.monotonic(), None
-        is_safe = this_thread.state.place in (OUTSIDE, ASLEEP)
+        is_safe = this_thread.state.place in (OUTSIDE, ASLEEP, IN_USER_CODE)
         if is_safe or time.monotonic() - since > _LONGEST_DELAY:
             self.__wrapped__(number, frame)
             return

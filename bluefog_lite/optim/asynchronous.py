@@ -80,6 +80,11 @@ class Windows(Codec):
         # The garbage collector may run inside the engine, so it only lists the windows to close.
         weakref.finalize(self, orphans.extend, self._windows.values())
 
+    def flush(self) -> None:
+        """Wait until all that this rank has sent through these windows has arrived."""
+        for window in self._windows.values():
+            self._server.flush(window)
+
     def close(self) -> None:
         while self._windows:
             self._server.free(self._windows.popitem()[1])
@@ -159,7 +164,7 @@ class PushSumWindows(Windows):
 
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         if self.force_barrier:
-            self._server.flush()
+            self.flush()
             barrier(self._group)
         window, before = self._window(bucket), bucket.snapshot()
 
@@ -310,7 +315,7 @@ class PushSumSynchronizer(WindowSynchronizer):
         """
         buckets = self._buckets()
         self._detector.check()
-        self.group.engine.windows.flush()
+        self.windows.flush()
         barrier(self.group)
         settled = [(each.tensors, self.windows.receive(each, None, consume)) for each in buckets]
         barrier(self.group)

@@ -26,7 +26,6 @@ from torch.utils._pytree import tree_map
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.api.reductions import allreduce
 from bluefog_lite.backends.host.gathering import allgather_bytes
-from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.group.barrier import agree
@@ -91,6 +90,8 @@ def save_checkpoint(
         subfolder = "ranks-" + agree(call, "save_checkpoint", secrets.token_bytes(8)).hex()
     if isinstance(optimizer, Wrapper):
         optimizer._synchronizer.before_checkpoint(is_loading=False)
+    is_grouped = torch.tensor(int(_group_of(optimizer) not in (None, world)), device="cpu")
+    details = {"has_groups": True} if allreduce(is_grouped, average=False) else {}
     older: set[Path] = set()
 
     def write_own_file() -> None:
@@ -98,7 +99,7 @@ def save_checkpoint(
         # List them now, or a rank that freezes and wakes up later could delete newer checkpoints.
         older.update(each for each in folder.iterdir() if _SUBFOLDER.fullmatch(each.name))
 
-    error = _run_on_all_ranks(write_own_file, folder) or _commit(world, folder, subfolder)
+    error = _run_on_all_ranks(write_own_file, folder) or _commit(world, folder, subfolder, details)
     outdated = {folder / subfolder} if error else older - {folder / subfolder}
     if error and _is_committed(folder, subfolder):  # The manifest points to the new files.
         outdated = set()
@@ -132,11 +133,13 @@ def _write_state(
         raise TypeError(f"the model or the optimizer cannot be saved: {_ONLY_DATA}") from error
 
 
-def _commit(world: Group, folder: Path, subfolder: str) -> Exception | None:
+def _commit(
+    world: Group, folder: Path, subfolder: str, details: dict[str, Any]
+) -> Exception | None:
     """Have the first live rank replace the manifest. Return the error if it cannot."""
     lost = sorted(set(range(world.size)).difference(world.view.ranks))
     manifest = {"format": FORMAT_VERSION, "ranks": world.size, "lost": lost, "folder": subfolder}
-    text, writer, error = json.dumps(manifest).encode(), None, None
+    text, writer, error = json.dumps(manifest | details).encode(), None, None
 
     def write_manifest() -> None:
         if world.rank == writer:
@@ -197,7 +200,9 @@ def load_checkpoint(
     On another number of ranks, all ranks start from the mean of the saved models and optimizer
     states, with rank 0's extras, and a warning says so. The update rule's state then starts anew,
     and the random generators are left unchanged. This case needs a folder that all hosts share.
-    It is refused for an optimizer with a ``group``, since other groups may train other models.
+
+    If the saved optimizers had a ``group``, the job must have the same number of ranks. A group in
+    which a member has no saved state, because it had been lost, starts from that group's mean.
 
     Args:
         directory: The folder that was given to `save_checkpoint`.
@@ -230,20 +235,10 @@ def load_checkpoint(
         text = file.read_bytes() if may_be_first and file.is_file() else b""
         text = agree(call, "load_checkpoint", text[:_LONGEST_MANIFEST].ljust(_LONGEST_MANIFEST))
     manifest = _parse_manifest(text.strip(), folder)
-    saved = sorted(set(range(manifest["ranks"])).difference(manifest["lost"]))
-    files = [folder / manifest["folder"] / f"rank{rank}.pt" for rank in saved]
     with Call(world) as call:
-        live = world.view.ranks
-        is_same_size, index = len(files) == len(live), live.index(world.rank)
-        if isinstance(optimizer, Wrapper) and optimizer._synchronizer.group is not world:
-            # Other groups may train other models, so a rank can use only its own file.
-            if manifest["ranks"] != world.size or world.rank not in saved:
-                raise ValueError(
-                    f"{folder} is from the ranks {shorten(str(saved))} of {manifest['ranks']}. An "
-                    "optimizer with group= needs the same number of ranks, and a file for each."
-                )
-            is_same_size, index = True, saved.index(world.rank)
-        state = _read(files[index]) if is_same_size else _mean_state(files)
+        owners, is_own, peers = _choose_files(manifest, world, _group_of(optimizer), folder)
+        files = [folder / manifest["folder"] / f"rank{rank}.pt" for rank in owners]
+        state = _read(files[0]) if is_own else _mean_state(files)
         if len(state["models"]) != len(modules):
             raise ValueError(f"{folder} holds {len(state['models'])} models, not {len(modules)}")
         agree(call, "load_checkpoint, read")
@@ -256,13 +251,43 @@ def load_checkpoint(
         state["optimizer"].get(WRAPPER_KEY, {}).pop("rank", None)
         # Without the copy, the optimizer's state would keep the file mapped into memory.
         optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
-    if is_same_size:
+    if is_own:
         generators.set_state(state["random"])
-    elif world.rank == live[0]:
-        message = f"{folder} is from {len(files)} ranks, not {len(live)}: all start from their mean"
+    elif world.rank == peers[0]:
+        message = (
+            f"{folder} is from {len(files)} ranks, not {len(peers)}: all start from their mean"
+        )
         warnings.warn(message, stacklevel=3)
     extra: dict[str, Any] = copy.deepcopy(state["extra"])
     return extra
+
+
+def _group_of(optimizer: torch.optim.Optimizer | None) -> Group | None:
+    return optimizer._synchronizer.group if isinstance(optimizer, Wrapper) else None
+
+
+def _choose_files(
+    manifest: dict[str, Any], world: Group, group: Group | None, folder: Path
+) -> tuple[list[int], bool, list[int]]:
+    """Return whose files this rank reads, whether that is one file for it alone, and its peers.
+
+    Otherwise the peers, which are the live ranks that train together, all start from the mean.
+    """
+    saved = sorted(set(range(manifest["ranks"])).difference(manifest["lost"]))
+    live = list(world.view.ranks)
+    if not manifest.get("has_groups"):
+        is_own = len(saved) == len(live)
+        return [saved[live.index(world.rank)]] if is_own else saved, is_own, live
+    # Different groups may train different models, so no file is used outside its group.
+    members = {world.rank} if group is None else set(group.ranks)
+    saved, live = sorted(members.intersection(saved)), sorted(members.intersection(live))
+    if manifest["ranks"] != world.size or not saved:
+        raise ValueError(
+            f"{folder} is from {manifest['ranks']} ranks that trained in groups. It needs as many "
+            "ranks, and a saved member in each group."
+        )
+    is_own = set(live).issubset(saved)
+    return [world.rank] if is_own else saved, is_own, live
 
 
 def _plain(name: str, value: Any) -> Any:

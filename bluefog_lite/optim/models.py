@@ -103,7 +103,7 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
     push_sums = [each for each in synchronizers if any(id(x) in shared for x in each.in_flight())]
     changed = shared | {id(x): x for each in push_sums for x in each.in_flight()}
     own = [tensor.detach().clone() for tensor in changed.values()]
-    was_averaging, runtime.is_averaging = runtime.is_averaging, True
+    runtime.averaged_blocks.append(group)
     try:
         for push_sum in push_sums:  # Under push-sum, each rank counts by its weight.
             for parameters, weight in push_sum.settle(consume=False):
@@ -114,7 +114,7 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
         allreduce_parameters(tensors, group=group)
         yield
     finally:
-        runtime.is_averaging = was_averaging
+        runtime.averaged_blocks.remove(group)
         for part, bound in buffers:  # A forward pass may have put other tensors in their place.
             part._buffers.update(bound)
         Operand(runtime.engine, list(changed.values())).overwrite_with(own)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.api.diagnostics import timeline_end_activity, timeline_start_activity
+from bluefog_lite.engine.reentry import run_user_code
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import gather_rows
@@ -99,7 +100,7 @@ class Synchronizer:
         loss = None
         if closure is not None and self._inner.evaluates_closure_once():
             with torch.enable_grad():
-                loss, closure = closure(), None
+                loss, closure = run_user_code(closure), None
         is_due = self._clock.is_due(pass_is_coming=closure is not None) or bool(self._early)
         can_update, closure = self._prepare_gradients(is_due, closure, scaling, errors)
         update = partial(self._inner.step, closure, options) if can_update else None
@@ -186,6 +187,7 @@ class Synchronizer:
         state: dict[str, Any] = {"steps": clock.steps, "rounds": clock.rounds}
         state.update(passes=clock.passes, rule=self.gossip.state)
         state.update(ranks=self._ranks_in_state, rank=self.group.engine.rank)
+        state |= {"group": list(self.group.ranks)} if self.group.id else {}
         state["trained"] = [id(each) in inner.trained for each in inner.all_parameters()]
         if self._rule.remembers_parameters:
             state["samples"] = self._detector.state_dict()
@@ -193,6 +195,9 @@ class Synchronizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the result of `state_dict`. With an empty dict, gossip starts from round 0."""
+        if state and state.get("group") != (list(self.group.ranks) if self.group.id else None):
+            warnings.warn("this state is from another group: gossip starts anew", stacklevel=3)
+            state = {}  # The rule's state and the round are valid only among the same ranks.
         clock, rank, rule_state = self._clock, self.group.engine.rank, state.get("rule", {})
         clock.steps, clock.rounds = state.get("steps", 0), state.get("rounds", 0)
         clock.passes = state.get("passes", 0)
@@ -253,7 +258,7 @@ class Synchronizer:
         self._clock.on_gradient(self._inner.modules)
 
     def _on_load(self, module: torch.nn.Module) -> None:
-        if self.runtime.is_averaging:  # `averaged` will put the old values back.
+        if self.runtime.averaged_blocks:  # `averaged` will put the old values back.
             return
         self._detector.note_load(module.parameters(recurse=False))
         round, last = self._clock.rounds, self._round_of_last_load
@@ -266,7 +271,7 @@ class Synchronizer:
     def _is_training(self, module: torch.nn.Module) -> bool:
         """Return whether a forward pass of the module begins a training pass."""
         is_recomputing = is_in_backward()  # Activation checkpointing repeats forward passes.
-        is_paused = is_recomputing or self.runtime.is_averaging or self._failure is not None
+        is_paused = is_recomputing or self.runtime.averaged_blocks or self._failure is not None
         return module.training and torch.is_grad_enabled() and self._is_live() and not is_paused
 
     def _is_live(self) -> bool:
@@ -375,7 +380,7 @@ class RunningStep:
                     # The inner optimizer gets a copy, since it may overwrite its gradients.
                     x.grad = gradient.to(x.dtype, copy=True) if x.requires_grad else None
                 with torch.set_grad_enabled(self._has_closure):
-                    self.loss = self._update()
+                    self.loss = run_user_code(self._update)
             except Exception as error:
                 self._errors.append(error)
             finally:

@@ -7,6 +7,7 @@ run out of batches reads the announcements and takes part in each event, until a
 import contextlib
 import enum
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 import torch
 
@@ -15,6 +16,7 @@ from bluefog_lite.engine.handle import Handle
 from bluefog_lite.group.group import Group
 
 _NAME = "of optimizer.join"
+_open_group: ContextVar[Group | None] = ContextVar("the group of this thread's join", default=None)
 
 
 class Event(enum.IntEnum):
@@ -56,7 +58,9 @@ class Join:
     @contextlib.contextmanager
     def block(self, optimizer: int, follow: Callable[[Event], None]) -> Iterator[None]:
         """When the block ends, call `follow` with each of the optimizer's remaining events."""
-        self._followers[optimizer] = follow
+        if _open_group.get() not in (None, self._group):  # A rank can follow only one group.
+            raise ValueError("join() blocks can be nested only if their optimizers have one group")
+        self._followers[optimizer], token = follow, _open_group.set(self._group)
         try:
             yield
             self._is_following = True
@@ -68,3 +72,4 @@ class Join:
         finally:
             self._is_following = False
             del self._followers[optimizer]
+            _open_group.reset(token)

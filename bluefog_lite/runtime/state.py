@@ -38,8 +38,8 @@ class Runtime:
         windows: The user's windows, by group and name.
         windows_carry_p: Whether window operations also carry the push-sum weight p.
         optimizers: The distributed optimizers that exist, by group and order of creation in it.
-        is_averaging: Whether this rank is inside a `bf.averaged` block.
         skips_negotiation: A setting of Bluefog's, which is only stored so that it can be read back.
+        averaged_blocks: The group of each `bf.averaged` block that is open, on any thread.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Runtime:
         self.windows: dict[tuple[Group, str], TensorWindow] = {}
         self.windows_carry_p = False
         self.optimizers: WeakValueDictionary[tuple[Group, int], Any] = WeakValueDictionary()
-        self.is_averaging = False
+        self.averaged_blocks: list[Group] = []
         self.skips_negotiation = False
 
 

@@ -307,3 +307,27 @@ def test_the_fast_path_is_guarded_too():
             same(result, expected)
         close(results[3], mixed(LARGE))
     next_operation_works()
+
+
+@on_real_ranks
+def test_ctrl_c_is_prompt_in_a_closure_and_deferred_in_the_library():
+    model, events = network(), []
+
+    def interrupt(where):
+        signal.raise_signal(signal.SIGINT)
+        events.append(where)
+
+    class Rule(bf.UpdateRule):
+        def step(self, step):
+            step.adapt()
+            interrupt("rule")
+
+    inner = sgd(model)
+    inner.register_step_pre_hook(lambda *_: interrupt("inner"))
+    with handling(signal.SIGINT, lambda *_: events.append("handled")):
+        bf.init()
+        bf.DistributedOptimizer(inner, model, algorithm=Rule()).step(lambda: interrupt("closure"))
+        deadline = time.monotonic() + 30
+        while len(events) < 6 and time.monotonic() < deadline:
+            time.sleep(0.001)
+    assert events == ["handled", "closure", "handled", "inner", "rule", "handled"]

@@ -10,7 +10,7 @@ from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere
 from tests.support.groups import grid, group_in_order, inputs_of
 from tests.support.internals import set_hosts
-from tests.support.training import batch, flat, network, sgd, train
+from tests.support.training import batch, exchanges, flat, network, sgd, train
 
 GROUPS = [[7, 4, 1, 2], [0, 5, 6, 8]]  # With 3 ranks on a machine, both span three machines.
 OPTIONS = [
@@ -134,8 +134,113 @@ def test_a_checkpoint_gives_each_rank_its_own_state_back(tmp_path):
 
     bf.simulate(lambda: main(0, 3), 6)
     assert bf.simulate(lambda: main(3, 5), 6) == bf.simulate(lambda: main(0, 5), 6)
-    with pytest.raises(ValueError, match="group= needs the same number of ranks"):
+    with pytest.raises(ValueError, match="from 6 ranks that trained in groups"):
         bf.simulate(lambda: main(3, 5), 4)
+
+
+def test_a_checkpoint_never_mixes_the_models_of_different_groups(tmp_path):
+    def build():
+        """Ranks 0 to 2 form a group, and so do ranks 3 and 4. Rank 5 trains alone."""
+        group = bf.new_group([[0, 1, 2], [3, 4], []][(bf.rank() > 2) + (bf.rank() > 4)])
+        model = torch.nn.ParameterList([torch.tensor(10.0 * bf.rank())])
+        options = {"group": group, "broadcast": False}
+        return model, bf.DistributedOptimizer(sgd(model), model, **options) if group.size else sgd(
+            model
+        )
+
+    def load(model, optimizer=None):
+        torch.nn.init.zeros_(model[0])
+        return bf.load_checkpoint(tmp_path, model, optimizer)["owner"], model[0].item()
+
+    def lose_a_rank(saves_first):
+        state = build()
+        if saves_first:
+            bf.save_checkpoint(tmp_path, *state, owner=bf.rank())
+        while len(bf.live_ranks()) == 6:
+            bf.barrier()
+        if not saves_first:
+            bf.save_checkpoint(tmp_path, *state, owner=bf.rank())
+        return load(*state)
+
+    own = [None if rank == 1 else (rank, 10.0 * rank) for rank in range(6)]
+    for saves_first in (True, False):
+        faults = [bf.Fault("kill", 1, 150)]
+        assert bf.simulate(lambda s=saves_first: lose_a_rank(s), 6, faults=faults) == own
+    with pytest.warns(UserWarning, match="from 2 ranks, not 3: all start from their mean"):
+        assert bf.simulate(lambda: load(*build()), 6) == [(0, 10.0)] * 3 + own[3:]
+    with pytest.raises(ValueError, match="trained in groups"):
+        bf.simulate(lambda: load(build()[0]), 6)
+
+
+def test_the_state_of_a_rule_does_not_carry_over_to_other_groups(tmp_path):
+    def main(axis):
+        model = torch.nn.Linear(1, 1, bias=False).double()
+        inner = torch.optim.SGD(model.parameters(), lr=0.3)
+        options = {"algorithm": "gradient_tracking", "group": grid(2)[axis]}
+        optimizer = bf.DistributedOptimizer(inner, model, **options)
+        if axis:
+            bf.load_checkpoint(tmp_path, model, optimizer)
+        for _ in range(60):
+            optimizer.zero_grad()
+            ((model(torch.ones(1).double()) - 10 * bf.rank()) ** 2 / 2).backward()
+            optimizer.step()
+        bf.save_checkpoint(tmp_path, model, optimizer)
+        return model.weight.item()
+
+    assert bf.simulate(lambda: main(0), 4) == pytest.approx([5, 5, 25, 25])
+    with pytest.warns(UserWarning, match="from another group"):
+        assert bf.simulate(lambda: main(1), 4) == pytest.approx([10, 20, 10, 20])
+
+
+def test_joins_of_different_groups_cannot_be_nested_but_can_follow_each_other():
+    def main():
+        models = network(), network()
+        a, b = (
+            bf.DistributedOptimizer(sgd(m), m, group=g)
+            for m, g in zip(models, grid(2), strict=True)
+        )
+        with a.join(), pytest.raises(ValueError, match="nested only if"), b.join():
+            pass
+        for model, optimizer in zip(models, (a, b), strict=True):
+            with optimizer.join():
+                train(model, optimizer, range(1 + bf.rank()))
+
+    bf.simulate(main, 4)
+
+
+def test_a_window_request_that_is_stuck_in_another_group_does_not_hold_up_push_sum():
+    def main():
+        stuck, free, model = bf.new_group([0, 1]), bf.new_group([0, 1]), network()
+        optimizer = bf.DistributedOptimizer(
+            sgd(model), model, algorithm="async_push_sum", group=free
+        )
+        bf.win_create(x := torch.ones(1), "x", group=stuck)
+        with bf.win_mutex("x", for_self=True, group=stuck):
+            bf.barrier()
+            put = bf.win_put_nonblocking(x, "x", require_mutex=True, group=stuck)
+            train(model, optimizer, [0])
+            bf.averaged_state_dict(model, group=free)
+            assert not bf.poll(put)
+            bf.barrier()
+        return bf.wait(put)
+
+    assert bf.simulate(main, 2) == [True, True]
+
+
+def test_overlap_returns_whichever_averaged_block_ends_last():
+    def main():
+        models, groups = (network(), network()), grid(2)
+        optimizer = bf.DistributedOptimizer(sgd(models[0]), models[0])
+        blocks = [bf.averaged(m, group=g) for m, g in zip(models, groups, strict=True)]
+        for block in blocks:
+            block.__enter__()
+        for block in blocks:  # Two threads could leave them in this order.
+            block.__exit__(None, None, None)
+        models[0](batch(0)).sum().backward()
+        assert exchanges() == 1
+        optimizer.step()
+
+    bf.simulate(main, 4)
 
 
 @pytest.mark.parametrize("algorithm", ["atc", "gradient_allreduce", "gradient_tracking"])
