@@ -121,7 +121,8 @@ def neighbor_allreduce(
         [1.5, 0.5, 1.5, 2.5]
     """
     # The most common call is guarded by hand, since the decorator would add 5% to its time.
-    if name is group is None and not options and (state := this_thread.state).place is OUTSIDE:
+    is_bare = name is None and group is None and not options
+    if is_bare and (state := this_thread.state).place is OUTSIDE:
         try:
             state.place = IN_ENGINE
             runtime = slot.get().runtime
@@ -163,7 +164,8 @@ def neighbor_allreduce_nonblocking(
         >>> bf.simulate(main, 4)
         [4.0, 3.0, 6.0, 5.0]
     """
-    if name is group is None and not options and (state := this_thread.state).place is OUTSIDE:
+    is_bare = name is None and group is None and not options
+    if is_bare and (state := this_thread.state).place is OUTSIDE:
         try:
             state.place = IN_ENGINE
             runtime = slot.get().runtime
@@ -253,7 +255,7 @@ def _average(
 ) -> Handle[Tensors]:
     backend, call = begin(group, tensor, name, blocking)
     with call:
-        # Until a rank is lost (epoch 0), calls without options reuse the first one's mixing.
+        # A topology of one round caches its mixing, which is valid until a rank is lost.
         mixing = not options and not call.view.epoch and call.group.topology.fixed_mixing
         mixing = mixing or call.mixing(*_parse("neighbor_allreduce", options, _RANK_NAMES))
         return backend.average(call, "neighbor_allreduce", tensor, mixing, in_place)

@@ -1,7 +1,7 @@
 """The algorithms of the collectives, as steps on one buffer. They do not depend on the transport.
 
 The participants are numbered from 0, and the buffer is cut into one block for each. An algorithm
-takes a participant's `index` and their number `size`, and returns that participant's steps. All
+takes a participant's `index` and the count of participants, `size`, and returns its steps. All
 participants have equally many steps, and a message arrives in the same step in which it was sent.
 `Blocks` turns the steps into exchanges for the engine.
 """
@@ -39,7 +39,7 @@ def halving(index: int, size: int) -> list[Step]:
 
     Each step splits a set of participants in two, and each participant sends the blocks of the
     other half to a partner there. If the set is odd, one participant of the smaller half has two
-    partners.
+    partners. Participant i ends up with block i, so one range names participants and their blocks.
     """
     steps, own = [], range(size)
     for _ in range((size - 1).bit_length()):
@@ -63,7 +63,8 @@ def doubling(index: int, size: int) -> list[Step]:
 def doubling_sums(index: int, size: int) -> list[Step]:
     """Return an allreduce of ⌈log₂ size⌉ steps, in which ever larger sets swap their whole sums.
 
-    It overwrites what it is sending, so the buffer must be so small that sending copies it.
+    It overwrites what it is sending, so the buffer must be so small that sending copies it, which
+    means at most `MAX_BODY_BYTES`.
     """
     whole, steps = range(size), doubling(index, size)
     return [

@@ -6,14 +6,21 @@ from bluefog_lite import __version__
 from bluefog_lite.cli.tools import bench, doctor, store, timeline, topology
 from bluefog_lite.errors import BluefogError
 
+TOOLS = {
+    "doctor": doctor,
+    "bench": bench,
+    "topology": topology,
+    "timeline": timeline,
+    "store": store,
+}
+
 
 def main() -> int:
     """Run the tool that the command line names, and return its exit code."""
     parser = argparse.ArgumentParser(prog="bluefog", description="Tools for bluefog_lite.")
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, bench, topology, timeline, store):
-        name = module.__name__.rpartition(".")[2]
+    for name, module in TOOLS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)

@@ -26,13 +26,14 @@ class Engine:
 
     An operation is a `Task` that has started. Its *key* names a sequence of calls, which all ranks
     make in the same order. The `router` picks the transport for each peer, the `pool` recycles
-    buffers, and the `mixer` computes weighted sums.
+    buffers, and the `mixer` computes weighted sums. The private matcher pairs messages with
+    operations and owns the lock, and its policy decides what is done about a missing peer.
 
     Attributes:
         progress: Waits for operations.
         control: Carries control messages.
         windows: Sends and serves one-sided requests.
-        dead_peers: The peers whose connections have closed, except with on_failure="continue".
+        dead_peers: The peers whose connections have closed. With on_failure="continue" it is empty.
         timeline: The trace that operations are recorded in, if there is one.
     """
 
@@ -94,7 +95,7 @@ class Engine:
                 operation.abort(failure)  # An interrupt came between the start and the wait.
 
     def can_send_in_place(self, buffer: Buffer, peers: Sequence[int]) -> bool:
-        """Return whether these peers can read the buffer as fast as a copy of it in the pool."""
+        """Return True if a copy is needless: the buffer is shared or small, or no peer is local."""
         if buffer.extent is not None or len(buffer.view) <= MAX_BODY_BYTES:
             return True
         return not any(map(self.router.is_local, peers))
@@ -107,7 +108,7 @@ class Engine:
         factors: Factors,
         make_task: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> FastPath | None:
-        """Return a `FastPath` with these arguments, or None unless all peers share memory."""
+        """Return a `FastPath`, or None if there are too many peers or any lacks a ring buffer."""
         matcher, peers = self._matcher, {*destinations, *sources}
         with matcher.lock:
             has_rings = all(self.router.transport(peer).rings(peer) for peer in peers)
@@ -133,7 +134,11 @@ class Engine:
             return {peer: (link.counters[BYTES_SENT], link.seconds_waited) for peer, link in links}
 
     def add_bytes_sent(self, peer: int, nbytes: int) -> None:
-        """Count bytes that went to a peer outside the engine, as through NCCL."""
+        """Count bytes that went to a peer outside the engine, as through NCCL.
+
+        This takes no lock, since a thread that is launching work for NCCL must not wait for the
+        engine. At worst, a race makes the statistics miss a message.
+        """
         self._matcher.links[peer].counters[BYTES_SENT] += nbytes
 
     def leave(self) -> None:

@@ -24,7 +24,7 @@ Send = tuple[int, Buffer, float]  # A peer, the payload, and the weight that the
 Segment = tuple[torch.dtype, int]  # The dtype of a run of bytes, and the offset of the run's end.
 
 PIECE_BYTES = 1 << 20
-STAGING_BYTES = 32 << 20  # The most buffer space in which one exchange receives its inputs.
+STAGING_BYTES = 32 << 20  # The most buffer space in which one `Mix` receives its inputs.
 
 
 class Sink(Protocol):
@@ -78,15 +78,17 @@ class Task:
     """Exchanges that run in order. A message goes from one step to the same step of its receiver.
 
     Attributes:
-        description: The kind of operation, a space, and all else that the ranks must agree on.
+        description: A text such as "allreduce of float32[8]", which must be equal on all ranks.
         exchanges: The steps.
         finish: Makes the result. It runs on the thread that asks for the result.
         undo: Runs instead of `finish` after a failure.
         sends_user_memory: A payload is a tensor of the user's, which may change once the call ends.
         peers_keep_payloads: The peers may keep reading the payloads, so no step waits for them.
-        addressed: The user named the destinations, so a destination that drops the data warns.
-        is_held: The sink waits for the user, until `Handle.resume_until` is called.
-        is_passive: The peers can finish without background work by this rank.
+        addressed: The user named the destinations, so one that does not list this rank as a source
+            logs a warning.
+        is_held: The sink writes nothing until `Handle.resume_until` allows it. An optimizer holds
+            its mix in this way during the forward and backward passes.
+        is_passive: The peers can finish without this rank polling, so the progress thread sleeps.
         advice: What the error message suggests if a source sends nothing.
         on_end: Runs with the engine's lock held when the task ends, whatever the outcome.
         commits_at: From this step on, a peer's failure does not fail the task. The peer is only
@@ -117,8 +119,9 @@ class Mix:
     The inputs are the received payloads, with this rank's own bytes inserted at `position`.
 
     `factors` holds the weights and the divisor, and `segments` gives the dtype of each run of
-    bytes. A payload that must be fetched passes through a small buffer, in pieces whose size is a
-    power of two, chosen so that all such buffers together fit in about `STAGING_BYTES`.
+    bytes. A payload from the same host is read where it is. One from the network is *fetched*
+    through a small buffer, in pieces of 4 KiB to 1 MiB. Their size is a power of two, chosen so
+    that all such buffers together fit in about `STAGING_BYTES`.
     """
 
     def __init__(
@@ -173,8 +176,9 @@ class Mix:
 class Place:
     """A sink that copies each payload to the buffer that `places` returns for it.
 
-    The network may go on writing after a failure. If the buffers are the user's memory, payloads
-    are therefore received into the pool first.
+    A payload that can be read already is copied at once, and one from the network is received
+    straight into its buffer. But the network may go on writing after a failure. If the buffers are
+    the user's memory, such a payload is therefore received into the pool, and copied when complete.
     """
 
     def __init__(

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.optim.accum_adam import AccumAdamW
+
 Closure = Callable[[], Any]
 
 _ADDITIVE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
@@ -70,7 +72,7 @@ class InnerOptimizer:
     def evaluates_closure_once(self) -> bool:
         """Return whether the step is known to call a closure only once, before anything else."""
         kind = type(self.optimizer)
-        is_known = kind.__module__.startswith(("torch.optim.", "bluefog_lite."))
+        is_known = kind is AccumAdamW or kind.__module__.startswith("torch.optim.")
         return is_known and kind is not torch.optim.LBFGS
 
     def is_additive(self) -> bool:

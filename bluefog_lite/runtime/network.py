@@ -33,15 +33,15 @@ class NetworkBackend:
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:
         """Sum a tensor in place with the library's own allreduce.
 
-        Call this only once all ranks are known to be making the call. `allgather` exchanges bytes
-        through the engine, which Gloo needs to connect its group on first use.
+        Call this only once all ranks are known to be making the call. On first use, Gloo calls
+        `allgather` to exchange the ranks' addresses.
         """
         raise TypeError("this job has no library with an allreduce")
 
     def close(self, engine: Engine) -> None:
         """Let the messages in flight arrive, and free the transport.
 
-        Call this only after all ranks have left the job.
+        Call this only after all ranks have passed the shutdown barrier.
         """
 
     def abort(self) -> None:

@@ -46,7 +46,7 @@ _HELLO = struct.Struct("<I")  # The first message on a socket is the writer's ra
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _RING_FULL, _WAKE_READER = 0, 2  # Results of `_ring.push`.
 _DESCRIPTORS_TO_CONNECT = 4  # The socket, the pool's file, the ring's file, and mmap's copy of it.
-_PRUNE_BYTES = 512 << 20
+_PRUNE_BYTES = 512 << 20  # After mapping this much more, drop the blocks that peers have freed.
 _MAX_MAPPINGS = 8192
 _MAX_SPIN_SECONDS = 100e-6  # Short, because a spin does not notice `wake` or a new connection.
 
@@ -77,9 +77,8 @@ class SharedMemoryTransport(Transport):
         self._pool_fds: dict[int, int] = {}  # by peer
         self._mappings: dict[tuple[int, int], Mapping] = {}  # by peer and offset in its pool
         self._bytes_until_pruning = _PRUNE_BYTES
-        self._ticket_addresses: defaultdict[int, dict[bytes, int]] = defaultdict(
-            dict
-        )  # See RingPair.
+        # By peer, the address of each ticket that starts a block. The C fast path looks them up.
+        self._ticket_addresses: defaultdict[int, dict[bytes, int]] = defaultdict(dict)
         self._lost: set[int] = set()
         self._arrivals: list[Arrival] = []
         self._listener = new_socket()
@@ -142,6 +141,7 @@ class SharedMemoryTransport(Transport):
         return None if buffer.extent is None else TICKET.pack(*buffer.extent)
 
     def borrow(self, peer: int, ticket: memoryview, nbytes: int) -> Buffer:
+        """Map a ticket: a block's offset and size in the peer's pool, and where the bytes start."""
         # A ticket of the wrong length is read as an empty block, which fails the checks below.
         offset, size, start = TICKET.unpack(ticket) if len(ticket) == TICKET.size else (0, 0, 1)
         mapping = self._mappings.get((peer, offset))
@@ -270,7 +270,10 @@ class SharedMemoryTransport(Transport):
                 self._on_writer_disconnected(fd)
 
     def _on_writer_disconnected(self, fd: int) -> None:
-        """Report the peer as lost if it never sent anything. Otherwise its reader will do that."""
+        """Report the peer as lost if it has never connected to this rank and sent its pool's file.
+
+        Otherwise this rank's `_Reader` for the peer reports the loss, after the peer's last frames.
+        """
         self._sockets.unregister(fd)
         self._accept_connections()
         for peer, writer in self._writers.items():

@@ -3,19 +3,17 @@
 A CUDA tensor is copied to the host and back.
 """
 
-from bluefog_lite.backends.host.allreduce import allreduce, hierarchical_average
-from bluefog_lite.backends.host.averaging import average
-from bluefog_lite.backends.host.collectives import broadcast, reduce_scatter
-from bluefog_lite.backends.host.gathering import allgather, neighbor_allgather
-from bluefog_lite.backends.host.snapshots import start_mix
-
-__all__ = [
-    "allgather",
-    "allreduce",
-    "average",
-    "broadcast",
-    "hierarchical_average",
-    "neighbor_allgather",
-    "reduce_scatter",
-    "start_mix",
-]
+from bluefog_lite.backends.host.allreduce import (
+    allreduce as allreduce,
+    hierarchical_average as hierarchical_average,
+)
+from bluefog_lite.backends.host.averaging import average as average
+from bluefog_lite.backends.host.collectives import (
+    broadcast as broadcast,
+    reduce_scatter as reduce_scatter,
+)
+from bluefog_lite.backends.host.gathering import (
+    allgather as allgather,
+    neighbor_allgather as neighbor_allgather,
+)
+from bluefog_lite.backends.host.snapshots import start_mix as start_mix

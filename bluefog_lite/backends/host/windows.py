@@ -57,7 +57,7 @@ def open_window(
     try:
         agree(call, description)
     except BaseException:
-        window.users.clear()
+        window.users.clear()  # No neighbor will free it, so it must be dropped at once.
         engine.windows.free(window)
         raise
     return window
@@ -175,7 +175,10 @@ class TensorWindow:
     def update(
         self, self_weight: Any, given: Any, reset: bool, clone: bool, mutex: bool, with_p: bool
     ) -> torch.Tensor:
-        """Mix the slots into the tensor, as `win_update` describes. `given` are their weights."""
+        """Mix the slots into the tensor, as `win_update` describes. `given` are their weights.
+
+        Without `self_weight`, all weights come from the topology.
+        """
         window, timeline = self.window, self._engine.timeline
         if self_weight is None:
             self_weight, given = self._group.topology.mean_weights(self._group.rank)
@@ -206,7 +209,10 @@ class TensorWindow:
         return {self._checker.group_rank[peer]: s.version for peer, s in self.window.slots.items()}
 
     def mutexes(self, ranks: Any, local: bool) -> contextlib.AbstractContextManager[None]:
-        """Return a context manager that holds the mutexes of the slots shared with these ranks."""
+        """Return a context manager that holds the mutexes of the slots shared with these ranks.
+
+        With `local`, those are their slots on this rank. Otherwise they are this rank's on them.
+        """
         window = self.window
         peers = window.destinations
         if ranks is not None:
@@ -224,7 +230,10 @@ class TensorWindow:
         return self._operand().staged()
 
     def _mix(self, own: float, weights: dict[int, float], clone: bool) -> torch.Tensor:
-        """Return own · tensor + Σ weight · slot, in place unless `clone` is set."""
+        """Return own · tensor + Σ weight · slot, in place unless `clone` is set.
+
+        A contiguous CPU tensor is read where it is. Any other is mixed in a copy, and copied back.
+        """
         engine, operand = self._engine, self._operand()
         values = operand.own_bytes() if operand.is_plain else operand.staged()
         out = engine.pool.take(len(values.view)) if clone and operand.is_plain else values

@@ -5,21 +5,15 @@ an *agreement*, which is a small task on the host that compares the calls, and a
 queues the transfers on the GPU once the agreement has succeeded.
 """
 
-from bluefog_lite.backends.nccl.collectives import allgather, allreduce, broadcast, reduce_scatter
-from bluefog_lite.backends.nccl.neighbors import (
-    average,
-    hierarchical_average,
-    neighbor_allgather,
-    start_mix,
+from bluefog_lite.backends.nccl.collectives import (
+    allgather as allgather,
+    allreduce as allreduce,
+    broadcast as broadcast,
+    reduce_scatter as reduce_scatter,
 )
-
-__all__ = [
-    "allgather",
-    "allreduce",
-    "average",
-    "broadcast",
-    "hierarchical_average",
-    "neighbor_allgather",
-    "reduce_scatter",
-    "start_mix",
-]
+from bluefog_lite.backends.nccl.neighbors import (
+    average as average,
+    hierarchical_average as hierarchical_average,
+    neighbor_allgather as neighbor_allgather,
+    start_mix as start_mix,
+)

@@ -38,7 +38,8 @@ class GpuBytes:
         layout: The layout of the bytes, if it is not the operand's own.
 
     Attributes:
-        is_alias: Whether `bytes` is the tensor's own memory. A copy may be overwritten.
+        is_alias: Whether `bytes` is the tensor's own memory, and not a copy.
+        may_overwrite: Whether `bytes` is a copy or the call is in place, so it can take the result.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class GpuBytes:
         self._operand, self._gpu = operand, call.queue.gpu
         tensor, device = operand.given, self._gpu.device
         self.is_alias = (
-            (call.blocking or operand.in_place if may_alias is None else may_alias)
+            ((call.blocking or operand.in_place) if may_alias is None else may_alias)
             and not operand.is_list
             and (tensor.device, tensor.dtype) == (device, layout.specs[0][0])
             and tensor.is_contiguous()
@@ -110,7 +111,7 @@ def allreduce(
 def broadcast(call: GpuCall, operand: Operand, root: int) -> Handle[Any]:
     """Implement `Backend.broadcast`."""
     is_root = call.engine.rank == root
-    flat = GpuBytes(call, operand, None if is_root else True)  # Only the root's input is read.
+    flat = GpuBytes(call, operand, may_alias=None if is_root else True)  # Only the root's is read.
 
     def launch() -> list[torch.Tensor]:
         call.queue.everyone.broadcast(out := flat.output(), flat.bytes, root)
@@ -124,7 +125,11 @@ def broadcast(call: GpuCall, operand: Operand, root: int) -> Handle[Any]:
 
 
 def allgather(call: GpuCall, operand: Operand) -> Handle[Any]:
-    """Implement `Backend.allgather`. The agreement gathers the lengths of all ranks' tensors."""
+    """Implement `Backend.allgather`. The agreement gathers the lengths of all ranks' tensors.
+
+    `lengths[rank][i]` is the number of rows of that rank's tensor i. The agreement fills in the
+    other ranks' entries, so they are valid only from `launch` on.
+    """
     queue, ranks, size = call.queue, call.group.ranks, call.group.size
     (own_lengths, _, text), flat = operand.rows(), GpuBytes(call, operand)
     count, table = len(own_lengths), memoryview(array("q", own_lengths * size))

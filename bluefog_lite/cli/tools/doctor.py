@@ -88,7 +88,7 @@ def _check_links() -> bool:
                     times.append(time.perf_counter() - start)
                     result["is_correct"] &= bool(mean.eq(sum(pair) / 2).all())
                 if rank == first:
-                    result[key] = statistics.median(times[1:])
+                    result[key] = statistics.median(times[1:])  # The first call also connects.
         bf.barrier()
     is_local = runtime.engine.router.is_local((rank + 1) % size)
     result["transport"] = "shared memory" if is_local else runtime.network.backend

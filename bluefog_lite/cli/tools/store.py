@@ -18,8 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not arguments.url.startswith("tcp://"):
         raise ValueError("the store's address must be tcp://host:port")
-    store = TcpStore(*host_and_port(arguments.url), is_host=False)
-    for number in (signal.SIGINT, signal.SIGTERM):  # A shell's `&` makes a command ignore SIGINT.
+    store = TcpStore(*host_and_port(arguments.url), is_host=False)  # `serve` starts the server.
+    for number in (signal.SIGINT, signal.SIGTERM):  # Let both raise, even under a shell's `&`.
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         print(f"serving {store.serve()}", flush=True)

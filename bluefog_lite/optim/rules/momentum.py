@@ -108,7 +108,7 @@ class QuasiGlobalMomentum(MomentumRule):
         beta = max(self._betas(optimizer.param_groups))
         if schedule.size <= _LARGEST_CHECKED_SIZE and _is_unstable(schedule, beta):
             raise ValueError(
-                f"quasi-global momentum with beta={beta} diverges on this topology at any rate. "
+                f"quasi-global momentum with beta={beta} diverges on this topology for every lr. "
                 'Use topology="base2" or a fixed undirected graph, or a smaller beta.'
             )
 
