@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 OLDEST_TORCH = $(shell sed -n 's/^ *"torch>=\([0-9.]*\)",$$/\1/p' pyproject.toml)
 OLDEST_TESTS = tests/cli/test_bfrun.py tests/cli/test_stopping.py tests/runtime/test_launchers.py \
 	tests/runtime/test_rendezvous.py tests/runtime/test_workers.py tests/runtime/test_failures.py \
-	tests/transport tests/optim $(wildcard tests/release)
+	tests/transport tests/optim tests/group tests/ops/test_parameters.py $(wildcard tests/release)
 
 .PHONY: install open-mpi cupy demo test test-oldest test-gpu stress lint docs dist bench catalogue clean
 
