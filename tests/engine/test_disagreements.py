@@ -27,7 +27,7 @@ from tests.support.data import (
     raises_soon,
     same,
 )
-from tests.support.everywhere import everywhere, on_real_ranks
+from tests.support.everywhere import everywhere, on_real_ranks, with_short_timers
 
 
 @everywhere
@@ -47,6 +47,7 @@ def test_unlike_shapes_and_types():
 
 
 @everywhere
+@with_short_timers
 def test_one_gathers_while_the_others_reduce():
     bf.set_topology("full")
     with raises_soon(bf.MismatchError, "called neighbor_allgather"):
@@ -57,6 +58,7 @@ def test_one_gathers_while_the_others_reduce():
 
 
 @everywhere
+@with_short_timers
 def test_a_source_that_sends_elsewhere():
     rank = bf.rank()
     for length, check in zip(LENGTHS, (True, False), strict=True):
@@ -116,6 +118,7 @@ def test_an_error_in_a_collective_reaches_any_number_of_ranks(size):
 
 
 @everywhere
+@with_short_timers
 def test_unlike_names_are_a_cycle():
     bf.set_topology("full")
     for length in LENGTHS:
@@ -230,6 +233,7 @@ def test_nothing_is_written_into_a_tensor_after_its_call_has_raised():
 
 
 @everywhere
+@with_short_timers
 def test_a_cycle_through_all_ranks():
     with raises_soon(bf.MismatchError, "wait for each other(.*pair_gossip){4}"):
         bf.pair_gossip(mine(3), (bf.rank() + 1) % 4, name="round the ring")
@@ -237,13 +241,15 @@ def test_a_cycle_through_all_ranks():
 
 
 @on_real_ranks
+@with_short_timers
 def test_a_slow_rank_is_no_error():
     if bf.rank() == 1:
-        time.sleep(2)
+        time.sleep(0.6)
     next_operation_works()
 
 
 @on_real_ranks
+@with_short_timers
 def test_a_call_that_another_thread_will_make_is_no_cycle():
     results = {}
 
@@ -252,7 +258,7 @@ def test_a_call_that_another_thread_will_make_is_no_cycle():
         results[name] = bf.neighbor_allreduce(mine(5), name=name)
 
     if bf.rank() == 0:
-        thread = threading.Thread(target=call, args=["first", 1.5], daemon=True)
+        thread = threading.Thread(target=call, args=["first", 0.5], daemon=True)
         thread.start()
         call("second")
         thread.join()
@@ -266,8 +272,9 @@ def test_a_call_that_another_thread_will_make_is_no_cycle():
 @on_real_ranks
 def test_a_timeout_names_the_rank_and_takes_back_the_tensor():
     bf.init("full", timeout=0.5)
-    bf.barrier()
-    x = bf.neighbor_allreduce(mine(LARGE))  # one that peers read in place
+    with mock.patch.object(current().engine.progress.stalls, "timeout", 60):  # for a busy host
+        x = bf.neighbor_allreduce(mine(LARGE))  # one that peers read in place
+        bf.barrier()
     if bf.rank() == 3:
         time.sleep(2)
     with pytest.raises(bf.StallError, match="for rank 3") as caught:

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.support.data import LENGTHS, close, mine, of_rank, raises_soon, same
-from tests.support.everywhere import everywhere, on_real_ranks
+from tests.support.data import LARGE, SMALL, close, mine, of_rank, raises_soon, same
+from tests.support.everywhere import everywhere, everywhere_with_a_compiler, on_real_ranks
 from tests.support.groups import grid, group_in_order, inputs_of, row_of
+
+LENGTHS = (SMALL, 20_000)  # The longer tensor is too large to be sent inline.
 
 
 def check_every_operation(group, length):
@@ -60,7 +62,7 @@ def check_every_operation(group, length):
     assert optimizer.param_groups[0]["lr"] == 1.0 + ranks[last]
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_every_operation_in_disjoint_groups():
     group = bf.new_group([1] if bf.rank() == 1 else [3, 0, 2])
     assert group.ranks == ((1,) if bf.rank() == 1 else (0, 2, 3))
@@ -74,7 +76,7 @@ def test_every_operation_in_disjoint_groups():
 def test_every_operation_in_a_group_with_an_order_of_its_own(ranks, faults):
     def main():
         group = group_in_order(ranks)
-        for length in (37, 20_000) if bf.rank() in ranks else ():
+        for length in LENGTHS if bf.rank() in ranks else ():
             check_every_operation(group, length)
         bf.barrier()
         return bf.rank(group), bf.size(group)
@@ -83,7 +85,7 @@ def test_every_operation_in_a_group_with_an_order_of_its_own(ranks, faults):
     assert bf.simulate(main, 7, ranks_per_machine=3, faults=faults) == expected
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_two_overlapping_groups_and_the_world_are_in_flight_at_once():
     groups = [bf.new_group([0, 1, 2]), bf.new_group([1, 2, 3]), bf.new_group(range(4)), None]
     names = ["directed_ring", "star", "ring", "exponential"]
@@ -109,7 +111,7 @@ def test_two_overlapping_groups_and_the_world_are_in_flight_at_once():
 def test_a_group_does_not_wait_for_traffic_that_is_stuck_in_another():
     stuck, free = bf.new_group([0, 1, 2]), bf.new_group([0, 1, 3])
     # This is more than a link has credit for, and none of it can finish before rank 2 calls.
-    lengths = [6000] * 60 + [LENGTHS[1]] * 2
+    lengths = [6000] * 60 + [LARGE] * 2
 
     def start_all():
         return [bf.neighbor_allreduce_nonblocking(mine(n), group=stuck) for n in lengths]
@@ -139,7 +141,7 @@ def test_each_group_can_have_a_thread_of_its_own():
         list(threads.map(work, grid(2)))
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_windows_of_one_name_in_overlapping_groups():
     groups = [bf.new_group([1, 2, 3]), bf.new_group([0, 1, 3])]
     for seed, group in enumerate(groups):

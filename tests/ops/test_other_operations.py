@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.support.data import LENGTHS, close, mine, of_rank, same
+from tests.support.data import LARGE, LENGTHS, SMALL, close, mine, of_rank, same
 from tests.support.everywhere import everywhere
 
 
@@ -11,7 +11,7 @@ from tests.support.everywhere import everywhere
 def test_neighbor_allgather_joins_unequal_lengths_in_order():
     rank = bf.rank()
     for dtype in (torch.float32, torch.bool, torch.int16, torch.complex128):
-        for width in LENGTHS:
+        for width in (SMALL, LARGE // dtype.itemsize):  # A row has the same bytes in every type.
             rows = [of_rank(r, r, width, dtype=dtype) for r in range(4)]
             expected = torch.cat([rows[r] for r in bf.in_neighbor_ranks()])
             same(bf.neighbor_allgather(rows[rank]), expected)

@@ -9,7 +9,7 @@ import torch
 import bluefog_lite as bf
 from tests.optim.test_rules import Quadratic
 from tests.support.data import close, of_all, same
-from tests.support.everywhere import everywhere
+from tests.support.everywhere import everywhere_with_a_compiler
 
 FACTORIES = [
     bf.DistributedWinPutOptimizer,
@@ -33,7 +33,7 @@ def train(model, optimizer, steps, loss=None):
         optimizer.step()
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_every_step_of_every_rank_moves_the_mean():
     steps = [3, 40, 17, 25]
     for length, local_steps in ((7, 3), (20_000, 1)):
@@ -113,7 +113,7 @@ def test_with_a_barrier_puts_and_gets_are_adapt_with_combine(factory):
     bf.simulate(main, 4)
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_bluefogs_factories_learn_with_unequal_numbers_of_steps():
     for factory in FACTORIES:
         model = Quadratic(9000)

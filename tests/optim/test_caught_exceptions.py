@@ -11,7 +11,7 @@ from tests.optim.test_modern_rules import CASES, wrapped
 from tests.optim.test_rough_use import ALLREDUCE, assert_alike_on_all_ranks
 from tests.optim.test_rules import Quadratic
 from tests.support.data import close, of_all, same
-from tests.support.everywhere import everywhere
+from tests.support.everywhere import everywhere_with_a_compiler
 from tests.support.training import ALGORITHMS, batch, flat, network, sgd, train
 
 
@@ -27,7 +27,7 @@ def failing_on(rank):
     return pytest.raises(Mishap) if bf.rank() == rank else contextlib.nullcontext()
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_an_inner_step_that_raises_is_a_step_without_an_update():
     def run(options, length, raises):
         model = Quadratic(length)

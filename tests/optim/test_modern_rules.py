@@ -13,7 +13,7 @@ import bluefog_lite as bf
 from tests.optim.test_rules import Quadratic
 from tests.support import jobs
 from tests.support.data import mine, of_all, of_rank, same
-from tests.support.everywhere import everywhere
+from tests.support.everywhere import everywhere_with_a_compiler
 from tests.support.training import exchanges
 
 UNBALANCED = nx.DiGraph([(0, 1), (0, 2), (0, 3), (1, 2), (2, 3), (3, 0)])
@@ -165,7 +165,7 @@ def step(model, optimizer, rate):
     return model.x().detach()
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_each_follows_its_equation_in_one_exchange_a_round():
     for name, (equation, options) in CASES.items():
         model, before = Quadratic(LENGTH), exchanges()

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import bluefog_lite as bf
 from tests.support import jobs
 from tests.support.data import close, mine, of_all, same
-from tests.support.everywhere import everywhere, on_real_ranks
+from tests.support.everywhere import everywhere_with_a_compiler, on_real_ranks
 from tests.support.internals import call_counts, matcher
 from tests.support.training import (
     batch,
@@ -208,7 +208,7 @@ def test_sparse_gradients_and_a_branch_used_on_one_rank(algorithm):
     assert bf.simulate(main, 2) == [[-0.5, -0.5, 0, -0.5, 0, 0, 0, 0, 0]] * 2
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_mixed_types_and_layouts():
     def make(rank):
         layers = [
@@ -313,7 +313,7 @@ def test_models_can_be_saved_and_copied(tmp_path):
     bf.simulate(main, 2)
 
 
-@everywhere
+@everywhere_with_a_compiler
 def test_buffers_stay_local_until_the_model_is_averaged():
     model = nn.BatchNorm1d(3, momentum=1).double()
     model.running_var.fill_(bf.rank())

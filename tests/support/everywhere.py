@@ -4,6 +4,7 @@
 each kind of real job is started once and runs all the checks, and a test looks up its result.
 """
 
+import contextlib
 import faulthandler
 import functools
 import importlib
@@ -28,6 +29,14 @@ REAL = {
     "no-compiler": {"WITHOUT_NATIVE": "1"},
 }
 CHECKS = {}
+# The seconds between the steps of a diagnosis, at a fifth of their usual values.
+SHORT_TIMERS = {
+    "bluefog_lite.engine.progress.CHECK_EVERY": 0.05,
+    "bluefog_lite.engine.stalls.CHECK_EVERY": 0.05,
+    "bluefog_lite.engine.stalls._ASK_AFTER": 0.1,
+    "bluefog_lite.engine.stalls._ASK_EVERY": 0.2,
+    "bluefog_lite.engine.deadlocks._PROBE_LIFETIME": 0.05,
+}
 
 
 def everywhere(check, places=(*SIMULATED, *REAL)):
@@ -52,6 +61,17 @@ def everywhere(check, places=(*SIMULATED, *REAL)):
 
 def on_real_ranks(check):
     return everywhere(check, tuple(REAL))
+
+
+def everywhere_with_a_compiler(check):
+    """Leave out the job without C modules, for logic that only builds on the basic operations."""
+    return everywhere(check, tuple(each for each in (*SIMULATED, *REAL) if each != "no-compiler"))
+
+
+def with_short_timers(check):
+    """Have real ranks diagnose stalls sooner. Simulated ranks keep the usual timers."""
+    check.timers = SHORT_TIMERS
+    return check
 
 
 @functools.cache
@@ -80,8 +100,12 @@ def _be_a_rank(results, names):
             preemption.forget_visits()
         faulthandler.dump_traceback_later(timeout + 20, exit=True)  # also for the end of the job
         bf.init(timeout=timeout)
+        check = CHECKS[name][0]
         try:
-            CHECKS[name][0]()
+            with contextlib.ExitStack() as patches:
+                for timer, seconds in getattr(check, "timers", {}).items():
+                    patches.enter_context(mock.patch(timer, seconds))
+                check()
         except BaseException:
             print(f"{name} failed on rank {bf.rank()}", file=sys.stderr)
             raise
