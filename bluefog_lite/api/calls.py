@@ -20,7 +20,8 @@ def begin(
     The backend is NCCL for CUDA tensors if the group can use it, and otherwise the host. The `Call`
     holds the operation's place in the sequence by which ranks match their calls.
     """
-    group, gpus = resolve(group), current().gpus
+    runtime = current()
+    group, gpus = runtime.world if group is None else resolve(group), runtime.gpus
     call = Call(group, name, pair, blocking)
     if gpus.are_present and (device := cuda_device_of(tensor)) is not None:
         queue = gpus.queue_for(group, device, may_connect=not pair)

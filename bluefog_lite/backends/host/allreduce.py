@@ -11,7 +11,7 @@ bytes, weight) triples, and passes what it receives to a *sink*: `Mix` takes a w
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from bluefog_lite.backends import algorithms
@@ -163,9 +163,8 @@ class _Reduction:
     def _by_all_to_all(self) -> Task:
         """Take one neighbor average on the complete graph."""
         rank, weight = self._engine.rank, 1 / len(self._ranks) if self._average else 1.0
-        others = [peer for peer in self._ranks if peer != rank]
-        weights = dict.fromkeys(others, weight), dict.fromkeys(others, 1)
-        mixing, (_, is_stable, in_place) = Mixing(rank, weight, *weights, False), self._attempt
+        mixing = _with_all(rank, tuple(self._ranks), weight)
+        _, is_stable, in_place = self._attempt
         return average_task(self._engine, self._kind, self._operand, mixing, is_stable, in_place)
 
     def _by_slices(self, machines: Sequence[Sequence[int]]) -> Task:
@@ -185,6 +184,13 @@ class _Reduction:
         cuts = even_cuts(len(slices.own.view), len(owners))
         blocks = Blocks(slices.own, cuts, owners, rank, slices.segments)
         return slices.task(self._description, weights, blocks.exchanges(steps, divisor))
+
+
+@lru_cache(maxsize=256)
+def _with_all(rank: int, ranks: tuple[int, ...], weight: float) -> Mixing:
+    """Return a rank's mixing on the complete graph, with the same weight for every rank."""
+    others = [peer for peer in ranks if peer != rank]
+    return Mixing(rank, weight, dict.fromkeys(others, weight), dict.fromkeys(others, 1), False)
 
 
 class _Slices:

@@ -53,7 +53,8 @@ def average(
 ) -> Handle[Any]:
     """Implement `Backend.average`."""
 
-    def start_in_engine(sent: Unfinished | None) -> Handle[Any]:
+    # The annotations are quoted, because Python would evaluate them in every call.
+    def start_in_engine(sent: "Unfinished | None") -> "Handle[Any]":
         operand = Operand(call.engine, tensor, in_place)
         operand.require_averageable()
         task = average_task(call.engine, kind, operand, mixing, call.blocking, in_place, sent)
