@@ -8,7 +8,13 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-MODULES = ["compute._kernel", "transport._ring", "engine._fast_path", "membership._heartbeat"]
+MODULES = [
+    "compute._kernel",
+    "compute._quantize",
+    "transport._ring",
+    "engine._fast_path",
+    "membership._heartbeat",
+]
 
 setup(
     ext_modules=[
@@ -17,8 +23,11 @@ setup(
             sources=[f"bluefog_lite/{module.replace('.', '/')}.c"],
             depends=sorted(glob("bluefog_lite/**/*.h", recursive=True)),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            # No fused multiply-add, so that every instruction set gives the same bits.
-            extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=off", "-pthread"],
+            # No fused multiply-add, so that every instruction set gives the same bits. Without
+            # -fno-trapping-math, the compiler would not vectorize loops that compare floats.
+            extra_compile_args=[
+                *("-O3", "-std=gnu11", "-pthread", "-ffp-contract=off", "-fno-trapping-math")
+            ],
             extra_link_args=["-pthread"],
             py_limited_api=True,
             optional=os.environ.get("BLUEFOG_REQUIRE_NATIVE") != "1",

@@ -10,7 +10,9 @@ about every tensor that both streams use, so that it does not reuse the memory t
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,8 @@ Event = Any  # torch's stubs leave streams and events untyped.
 _cuda: Any = torch.cuda
 
 
-def compile_kernel(architecture: str, output: str = "getCUBIN") -> bytes:
-    """Compile mix.cu for an architecture such as "sm_90", and return the code.
+def compile_kernel(architecture: str, output: str = "getCUBIN", file: str = "mix.cu") -> bytes:
+    """Compile a file for an architecture such as "sm_90", and return the code.
 
     This calls NVRTC directly, because the kernel must round exactly as the CPU kernel does, and
     CuPy's RawModule would flush subnormal numbers to zero. `output` names the NVRTC function that
@@ -51,13 +53,36 @@ def compile_kernel(architecture: str, output: str = "getCUBIN") -> bytes:
     """
     from cupy.cuda import nvrtc
 
-    program = nvrtc.createProgram(KERNEL_SOURCE.read_text(), KERNEL_SOURCE.name, [], [])
+    program = nvrtc.createProgram(KERNEL_SOURCE.with_name(file).read_text(), file, [], [])
     try:
         nvrtc.compileProgram(program, ["--fmad=false", f"-arch={architecture}"])
         code: bytes = getattr(nvrtc, output)(program)
         return code
     finally:
         nvrtc.destroyProgram(program)
+
+
+def launch(
+    file: str, name: str, device: torch.device, grid: tuple[int, int], arguments: Sequence[Any]
+) -> None:
+    """Queue a kernel on torch's current stream. `grid` is the blocks, and the threads of each."""
+    import cupy
+
+    stream = _cuda.current_stream(device).cuda_stream
+    holder = SimpleNamespace(__cuda_stream__=lambda: (0, stream))
+    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(holder):
+        _module(file, device).get_function(name)(grid[:1], grid[1:], tuple(arguments))
+
+
+@cache
+def _module(file: str, device: torch.device) -> Any:
+    """Compile and load a file's kernels. The device must be CuPy's current one."""
+    import cupy
+
+    module = cupy.cuda.Module()
+    architecture = "sm_{}{}".format(*_cuda.get_device_capability(device))
+    module.load(compile_kernel(architecture, file=file))
+    return module
 
 
 class Gpu:
@@ -80,8 +105,7 @@ class Gpu:
             uuid = getattr(_cuda.get_device_properties(device), "uuid", None)
             self.identity = str(uuid or cupy.cuda.Device(device.index).pci_bus_id)
             self._cupy_stream = cupy.cuda.Stream.from_external(self)
-            module = cupy.cuda.Module()
-            module.load(compile_kernel("sm_{}{}".format(*_cuda.get_device_capability(device))))
+            module = _module(KERNEL_SOURCE.name, device)
             self._kernels = {t: module.get_function(name) for t, name in KERNEL_NAMES.items()}
 
     def __cuda_stream__(self) -> tuple[int, int]:

@@ -25,6 +25,8 @@ class Scattered:
 
     Attributes:
         nbytes: The total size of the tensors, which is the size of a flat buffer for them.
+        length: The total number of values.
+        table: The address, flat offset and size in bytes of each tensor that a kernel can read.
     """
 
     def __init__(self, tensors: list[torch.Tensor], mixer: Mixer) -> None:
@@ -33,6 +35,7 @@ class Scattered:
         self._mixer = mixer
         self._sizes = list(map(_NBYTES, tensors))
         *self._starts, self.nbytes = accumulate(self._sizes, initial=0)
+        self.length = self.nbytes // self.dtype.itemsize
         self._build_table()
 
     def has_moved(self) -> bool:
@@ -55,7 +58,7 @@ class Scattered:
     def _scan(self, out: memoryview | None, bypass_cache: bool) -> bool:
         """Return whether all values are finite, and copy the tensors in the table to `out`."""
         kernel_type, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
-        if self._table and not _kernel.gather(self._table, out, kernel_type, threads, bypass_cache):
+        if self.table and not _kernel.gather(self.table, out, kernel_type, threads, bypass_cache):
             return False
         return not any(has_nonfinite(tensor.detach()) for tensor, _, _ in self._torch_parts)
 
@@ -64,17 +67,11 @@ class Scattered:
 
         The sum is computed first, in float32 or wider, and then added.
         """
-        if self.has_moved():
-            sizes = list(map(_NBYTES, self.tensors))
-            if sizes != self._sizes or self.tensors[0].dtype != self.dtype:
-                raise RuntimeError(
-                    "a parameter has changed its size or type in the middle of a step"
-                )
-            self._build_table()
-        if self._table:
+        self._follow_moves()
+        if self.table:
             kernel_type = KERNEL_TYPES[self.dtype]
-            _kernel.scatter_add(self._table, inputs, weights, kernel_type, self._mixer.threads())
-            _mark_all_changed(self._kernel_tensors)
+            _kernel.scatter_add(self.table, inputs, weights, kernel_type, self._mixer.threads())
+            self.mark_changed()
         wide = torch.promote_types(self.dtype, torch.float32)
         for tensor, start, stop in self._torch_parts:
             parts = (as_tensor(view[start:stop], self.dtype).to(wide) for view in inputs)
@@ -96,6 +93,32 @@ class Scattered:
         ]
         torch._foreach_add_(self.tensors, terms, alpha=factor)
 
+    def is_native_float32(self) -> bool:
+        """Return whether `table` lists all the tensors, and they hold float32."""
+        self._follow_moves()
+        return self.dtype == torch.float32 and not self._torch_parts
+
+    def like(self, tensors: list[torch.Tensor]) -> "Scattered":
+        """Return other tensors as one flat array."""
+        return Scattered(tensors, self._mixer)
+
+    def mark_changed(self) -> None:
+        """Tell autograd that a kernel has modified the tensors in `table`."""
+        try:
+            torch.autograd.graph.increment_version(self._kernel_tensors)
+        except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
+            for tensor in self._kernel_tensors:
+                mark_changed(tensor)
+
+    def _follow_moves(self) -> None:
+        if self.has_moved():
+            sizes = list(map(_NBYTES, self.tensors))
+            if sizes != self._sizes or self.tensors[0].dtype != self.dtype:
+                raise RuntimeError(
+                    "a parameter has changed its size or type in the middle of a step"
+                )
+            self._build_table()
+
     def _read_layout(self) -> tuple[list[int], list[int], list[bool]]:
         """Return the address, the size and the contiguity of every tensor."""
         addresses = list(map(torch.Tensor.data_ptr, self.tensors))
@@ -105,12 +128,12 @@ class Scattered:
     def _build_table(self) -> None:
         """List the tensors that the kernel can handle in its table, and leave the rest to torch."""
         self._layout = self._read_layout()
-        self._table = array("Q")  # For each tensor: its address, flat offset and size in bytes.
+        self.table = array("Q")
         self._kernel_tensors: list[torch.Tensor] = []
         self._torch_parts: list[tuple[torch.Tensor, int, int]] = []
         for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
             if NATIVE and is_plain(tensor):
-                self._table.extend((tensor.data_ptr(), start, nbytes))
+                self.table.extend((tensor.data_ptr(), start, nbytes))
                 self._kernel_tensors.append(tensor)
             else:
                 self._torch_parts.append((tensor, start, start + nbytes))
@@ -122,12 +145,3 @@ def has_nonfinite(tensor: torch.Tensor) -> bool:
         return False
     # A sum is much faster than isfinite(), but finite values can overflow it, so check again.
     return not (tensor.sum().isfinite() or tensor.isfinite().all())
-
-
-def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
-    """Tell autograd that the kernel has modified these tensors."""
-    try:
-        torch.autograd.graph.increment_version(tensors)
-    except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
-        for tensor in tensors:
-            mark_changed(tensor)

@@ -8,8 +8,9 @@ from array import array
 import numpy as np
 import torch
 
-from bluefog_lite.compute import _kernel
+from bluefog_lite.compute import _kernel, _quantize
 from tests.compute.test_mixing import FLOATS, in_order
+from tests.compute.test_quantizer import check_quantizers
 from tests.support.mutations import check_damaged_rings
 
 _libc = ctypes.CDLL(None)
@@ -72,6 +73,8 @@ def kernel():
             for length, count in itertools.product(LENGTHS, [1, 2, 5]):
                 check(dtype, length, count, SHIFTS)
             check(dtype, (7 << 20) // dtype.itemsize + 1, 2, [0, 9], threads=3)
+        _quantize.use(name)
+        check_quantizers(torch.device("cpu"))
         print(name, "is right")
     assert check_damaged_rings(1, 3000) > 500
 

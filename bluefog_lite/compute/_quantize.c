@@ -1,0 +1,118 @@
+/* The Python bindings for the loops of quantize.h. They check the arguments and release the GIL.
+ * _quantize.pyi documents each function. */
+
+#include <Python.h>
+
+#include "quantize.h"
+
+DEFINE_VERSION(portable, )
+#if defined(__x86_64__)
+DEFINE_VERSION(avx2, __attribute__((target("avx2"))))
+DEFINE_VERSION(avx512, __attribute__((target("avx512f,avx512bw"))))
+#endif
+
+static struct version {
+    const char *name;
+    void (*encode)(struct job *), (*apply)(struct job *);
+} versions[3], *in_use;
+static int version_count;
+
+/* Fills in a job's tensors and reference, or returns 0 with an exception. */
+static int read_values(struct job *job, const Py_buffer *table, const Py_buffer *reference) {
+    job->parts = table->buf, job->reference = reference->buf, job->length = reference->len / 4;
+    uint64_t end = 0;
+    int is_valid = job->bits ? job->block == BLOCK && job->bits > 0 && 8 % job->bits == 0
+                             : job->block >= 1 && job->block <= 1 << 16;
+    for (size_t i = 0; i < table->len / sizeof *job->parts; end += job->parts[i++].bytes)
+        is_valid &= job->parts[i].start == end && job->parts[i].bytes % 4 == 0;
+    if (is_valid && end == (uint64_t)reference->len) return 1;
+    PyErr_SetString(PyExc_ValueError, "the format is unknown, or the tensors do not fit the reference");
+    return 0;
+}
+
+/* Finds the sections of a message, or returns 0 with an exception. */
+static int read_message(const struct job *job, const Py_buffer *buffer, struct message *message) {
+    const size_t blocks = (job->length + job->block - 1) / job->block, width = 32 * job->bits;
+    if ((size_t)buffer->len != HEADER_BYTES + blocks * (4 + (width ? width + 2 : 0)) ||
+        (uintptr_t)buffer->buf % 4) {
+        PyErr_SetString(PyExc_ValueError, "a message has the wrong size or alignment");
+        return 0;
+    }
+    message->peaks = (uint32_t *)((char *)buffer->buf + HEADER_BYTES);
+    message->codes = (uint8_t *)(message->peaks + blocks);
+    message->steps = (uint16_t *)(message->codes + blocks * width);
+    return 1;
+}
+
+static PyObject *release(Py_buffer *buffers, int count, PyObject *result) {
+    for (int i = 0; i < count; i++) PyBuffer_Release(&buffers[i]);
+    return PyErr_Occurred() ? NULL : Py_NewRef(result);
+}
+
+static PyObject *encode(PyObject *module, PyObject *args) {
+    Py_buffer buffers[3], *table = buffers, *reference = buffers + 1, *message = buffers + 2;
+    struct job job = {0};
+    if (!PyArg_ParseTuple(args, "y*y*w*in", table, reference, message, &job.bits, &job.block))
+        return NULL;
+    if (read_values(&job, table, reference) && read_message(&job, message, &job.own)) {
+        Py_BEGIN_ALLOW_THREADS
+        in_use->encode(&job);
+        Py_END_ALLOW_THREADS
+        memcpy(message->buf, &(uint64_t){job.checksum}, HEADER_BYTES);
+    }
+    return release(buffers, 3, job.largest < INFINITE ? Py_True : Py_False);
+}
+
+static PyObject *apply(PyObject *module, PyObject *args) {
+    Py_buffer buffers[4], *table = buffers, *reference = buffers + 1;
+    Py_buffer *own = buffers + 2, *other = buffers + 3;
+    struct job job = {0};
+    if (!PyArg_ParseTuple(args, "y*w*y*y*inf", table, reference, own, other, &job.bits, &job.block,
+                          &job.weight))
+        return NULL;
+    if (read_values(&job, table, reference) && read_message(&job, own, &job.own) &&
+        read_message(&job, other, &job.other)) {
+        Py_BEGIN_ALLOW_THREADS
+        in_use->apply(&job);
+        Py_END_ALLOW_THREADS
+    }
+    return release(buffers, 4, Py_None);
+}
+
+static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
+    const char *format[] = {"[s]", "[ss]", "[sss]"};
+    return Py_BuildValue(format[version_count - 1], versions[0].name, versions[1].name, versions[2].name);
+}
+
+static PyObject *use(PyObject *module, PyObject *name) {
+    for (int i = 0; i < version_count; i++) {
+        if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, versions[i].name)) {
+            in_use = &versions[i];
+            return Py_NewRef(Py_None);
+        }
+    }
+    return PyErr_Format(PyExc_ValueError, "this processor cannot run %R", name);
+}
+
+static PyMethodDef methods[] = {
+    {"encode", encode, METH_VARARGS, NULL},
+    {"apply", apply, METH_VARARGS, NULL},
+    {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
+    {"use", use, METH_O, NULL},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_quantize", NULL, -1, methods};
+
+#define ADD_VERSION(name) \
+    *(in_use = &versions[version_count++]) = (struct version){#name, encode_##name, apply_##name}
+
+PyMODINIT_FUNC PyInit__quantize(void) {
+    version_count = 0;
+    ADD_VERSION(portable);
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2")) ADD_VERSION(avx2);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) ADD_VERSION(avx512);
+#endif
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,175 @@
+"""Packs the difference between some tensors and a reference into a few bits for each value.
+
+The values are cut into blocks. Of each block, the value of largest magnitude, its *peak*, is sent
+in bfloat16 with its index. Without the peaks, gossip stalls at an error of about 1%. Every other
+value is sent as a code of `bits` bits, which stands for (code − 2^(bits − 1) + ½) times the block's
+*step*. With 0 bits only the peaks are sent.
+
+A message has four sections, in the byte order of the machine:
+
+1. A checksum of the reference, in 8 bytes.
+2. For each block, 4 bytes with the peak in the upper half and its index in the lower half.
+3. For each block, 32 * bits bytes of codes. Byte j holds the codes of the values j, j + 32 * bits,
+   j + 64 * bits and so on, from its lowest bits up. Vector instructions pack this order quickly.
+4. For each block, the step in bfloat16.
+
+There are three implementations: _quantize.c, quantize.cu, and the torch code here. They give the
+same bits for finite values, because the two ends of a link must keep identical references.
+"""
+
+import importlib.util
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from bluefog_lite.compute import gpu
+from bluefog_lite.compute.buffer import bytes_of
+from bluefog_lite.compute.scattered import Scattered
+
+try:
+    from bluefog_lite.compute import _quantize
+
+    NATIVE = True
+except ImportError:
+    NATIVE = False
+
+HEADER_BYTES = 8
+BLOCK = 256
+LARGEST_BLOCK = 1 << 16  # An index has 16 bits.
+_STEP_OVER_MEAN = {1: 2.0, 2: 1.25}  # With more bits, the codes cover the range up to the peak.
+_UPPER_HALF, _MAGNITUDE = -(1 << 16), 0x7FFFFFFF
+_WARP, _WARPS_PER_LAUNCH_BLOCK = 32, 8
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """A message format: 1, 2, 4 or 8 bits in blocks of 256, or 0 bits in blocks of any size.
+
+    A reference is a flat tensor on the device that does the work, in float32 or float64.
+    """
+
+    bits: int
+    block: int = BLOCK
+
+    def message_bytes(self, length: int) -> int:
+        """Return the size of the message for this number of values."""
+        per_block = 4 + (32 * self.bits + 2 if self.bits else 0)
+        return HEADER_BYTES + self._blocks(length) * per_block
+
+    def encode(self, x: Scattered, reference: torch.Tensor) -> tuple[torch.Tensor, bool | None]:
+        """Return the message for x − reference, and whether that is finite, if this is known."""
+        message = reference.new_empty(self.message_bytes(len(reference)), dtype=torch.uint8)
+        if _runs_in_c(reference):
+            flat = x if x.is_native_float32() else x.like([_flat(x, reference)])
+            buffers = bytes_of(reference), bytes_of(message)
+            return message, _quantize.encode(flat.table, *buffers, self.bits, self.block)
+        if _runs_in_cuda(reference):
+            message[:HEADER_BYTES] = 0  # The kernel adds to the checksum.
+            self._launch("encode", _flat(x, reference), reference, message)
+        else:
+            words = reference.view(torch.int32).bitwise_and(_MAGNITUDE)  # −0 must equal 0.
+            checksum = words.sum(dtype=torch.int64).bitwise_and(0xFFFFFFFF)
+            sections = checksum[None], *self._pack((_flat(x, reference) - reference).float())
+            torch.cat([each.reshape(-1).view(torch.uint8) for each in sections], out=message)
+        return message, None
+
+    def apply(
+        self,
+        x: Scattered,
+        reference: torch.Tensor,
+        own: torch.Tensor,
+        other: torch.Tensor,
+        weight: float,
+    ) -> None:
+        """Decode two messages, and do x += weight (other − own); reference += (own + other)/2."""
+        if _runs_in_c(reference) and x.is_native_float32():
+            buffers = bytes_of(reference), bytes_of(own), bytes_of(other)
+            _quantize.apply(x.table, *buffers, self.bits, self.block, weight)
+            x.mark_changed()
+            return
+        change = torch.zeros_like(reference)
+        if _runs_in_c(reference):
+            self.apply(x.like([change]), reference, own, other, weight)
+        elif _runs_in_cuda(reference):
+            self._launch("apply", change, reference, own, other, weight=weight)
+        else:
+            mine, theirs = (self._unpack(each, reference) for each in (own, other))
+            torch.sub(theirs, mine, out=change).mul_(weight)
+            reference.add_(mine.add_(theirs).mul_(0.5))
+        x.add_flat(change, 1.0)
+
+    def _blocks(self, length: int) -> int:
+        return -(-length // self.block)
+
+    def _pack(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """Return the peaks, the codes and the steps of some float32 values."""
+        device, padding = values.device, -len(values) % self.block
+        blocks = torch.nn.functional.pad(values, (0, padding)).view(-1, self.block)
+        upper = blocks.view(torch.int32) & _UPPER_HALF
+        # The first value wins among those that are equal in bfloat16.
+        order = 0xFFFF - torch.arange(self.block, dtype=torch.int32, device=device)
+        index = 0xFFFF - ((upper & _MAGNITUDE | order).amax(1, keepdim=True) & 0xFFFF)
+        peaks = upper.gather(1, index.long())
+        if not self.bits:
+            return [peaks | index]
+        half = 1 << (self.bits - 1)
+        if self.bits in _STEP_OVER_MEAN:
+            sums = blocks.abs().scatter_(1, index.long(), 0.0)
+            while sums.shape[1] > 1:  # The kernels add in this order too.
+                sums = torch.add(*sums.chunk(2, 1))
+            counts = torch.full_like(sums, BLOCK)
+            counts[-1:] -= padding
+            steps = sums / counts * _STEP_OVER_MEAN[self.bits]
+        else:
+            steps = peaks.view(torch.float32).abs() / half
+        steps = steps.view(torch.int32) & _UPPER_HALF
+        if self.bits == 1:
+            codes = blocks >= 0
+        else:
+            codes = (blocks / steps.view(torch.float32) + half).nan_to_num_(0)
+            codes = codes.clamp_(0, 2 * half - 1)
+        codes = codes.to(torch.uint8).view(len(blocks), 8 // self.bits, 32 * self.bits)
+        packed = (codes << self._shifts(device)).sum(1, dtype=torch.uint8)
+        return [peaks | index, packed, (steps >> 16).short()]
+
+    def _unpack(self, message: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """Return the values that a message stands for, with the length and dtype of `like`."""
+        count = self._blocks(len(like))
+        sizes = [HEADER_BYTES, 4 * count, 32 * self.bits * count, 2 * count * bool(self.bits)]
+        _, peak_bytes, packed, steps = torch.split(message, sizes)
+        if self.bits:
+            codes = packed.view(count, 1, 32 * self.bits) >> self._shifts(like.device)
+            values = (codes & (1 << self.bits) - 1).view(count, BLOCK).float()
+            values.sub_(2 ** (self.bits - 1) - 0.5).mul_(steps.view(torch.bfloat16)[:, None])
+        else:
+            values = like.new_zeros(count, self.block, dtype=torch.float32)
+        peaks = peak_bytes.view(torch.int32)[:, None]
+        values.scatter_(1, (peaks & 0xFFFF).long(), (peaks & _UPPER_HALF).view(torch.float32))
+        return values.view(-1)[: len(like)].to(like.dtype)
+
+    def _shifts(self, device: torch.device) -> torch.Tensor:
+        return torch.arange(0, 8, self.bits, dtype=torch.uint8, device=device)[:, None]
+
+    def _launch(self, name: str, *tensors: torch.Tensor, weight: float = 0.0) -> None:
+        """Queue a kernel of quantize.cu, in which each warp works on one block of values."""
+        length, addresses = len(tensors[0]), [np.uint64(each.data_ptr()) for each in tensors]
+        if blocks := -(-self._blocks(length) // _WARPS_PER_LAUNCH_BLOCK):
+            sizes = np.uint64(length), np.uint32(self.block), np.float32(weight)
+            grid = blocks, _WARP * _WARPS_PER_LAUNCH_BLOCK
+            gpu.launch(
+                "quantize.cu", f"{name}_{self.bits}", tensors[0].device, grid, (*addresses, *sizes)
+            )
+
+
+def _flat(x: Scattered, like: torch.Tensor) -> torch.Tensor:
+    return x.flat_on(like.device).to(like.dtype)
+
+
+def _runs_in_c(reference: torch.Tensor) -> bool:
+    return NATIVE and reference.dtype == torch.float32 and reference.is_cpu
+
+
+def _runs_in_cuda(reference: torch.Tensor) -> bool:
+    is_float32 = reference.dtype == torch.float32
+    return is_float32 and reference.is_cuda and importlib.util.find_spec("cupy") is not None
