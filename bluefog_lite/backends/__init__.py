@@ -14,6 +14,8 @@ opposed to its number within a group. An `Operand` is the user's tensor or list 
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import torch
+
 from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.engine.handle import Handle
@@ -55,6 +57,12 @@ class Backend(Protocol):
         A source that is lost gives no rows, or with `replace_lost` a copy of this rank's rows.
 
         `addressed` says that the caller named the destinations, so each should expect the data.
+        """
+
+    def swap(self, call: Any, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:
+        """Send each peer its own bytes. The result holds the bytes that each peer has sent back.
+
+        A peer that is lost sends no bytes. The caller must not change the messages afterwards.
         """
 
     def allreduce(

@@ -1,7 +1,7 @@
 """The engine as the layers above see it: the entry point of this package."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 from bluefog_lite.compute.buffer import Buffer
@@ -132,6 +132,12 @@ class Engine:
         with self._matcher.lock:
             links = sorted(self._matcher.links.items())
             return {peer: (link.counters[BYTES_SENT], link.seconds_waited) for peer, link in links}
+
+    def seconds_waited_outside(self, ranks: Container[int]) -> float:
+        """Return the time spent waiting for any peers other than these."""
+        with self._matcher.lock:
+            links = self._matcher.links.items()
+            return sum(link.share_of_waiting for peer, link in links if peer not in ranks)
 
     def add_bytes_sent(self, peer: int, nbytes: int) -> None:
         """Count bytes that went to a peer outside the engine, as through NCCL.

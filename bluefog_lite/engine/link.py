@@ -61,6 +61,7 @@ class Link:
     Attributes:
         counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.
         seconds_waited: How long this rank has slept while this peer was late.
+        share_of_waiting: The same, but with each sleep divided among the peers that were late.
     """
 
     def __init__(self, peer: int, transport: Transport, send_numbers: Iterator[int]) -> None:
@@ -68,7 +69,7 @@ class Link:
         self.transport = transport
         self.is_closed = False
         self.counters = array("q", [CREDIT, 0, 0])  # An array, since `_fast_path.c` updates it too.
-        self.seconds_waited = 0.0
+        self.seconds_waited = self.share_of_waiting = 0.0
         self._pending: dict[int, PendingSend] = {}
         self._send_numbers = send_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()

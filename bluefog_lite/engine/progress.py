@@ -209,7 +209,8 @@ class Progress:
                     seconds = min(idle / 4, _POLL_EVERY) if polled else CHECK_EVERY
                     matcher.router.sleep(seconds, idle)
                     for link in late:
-                        link.seconds_waited += matcher.clock() - now
+                        link.seconds_waited += (slept := matcher.clock() - now)
+                        link.share_of_waiting += slept / len(late)
                 elif self._leader:  # If the leader has gone meanwhile, no wake-up would come.
                     self._followers[thread].sleep(CHECK_EVERY)
             finally:

@@ -52,6 +52,7 @@ class Topology:
         name = "exponential" if given is None else given
         self._name = name if isinstance(name, str) and not is_path(name) else None
         self._healed: dict[Sequence[int], Topology] = {}
+        self._all_sources: dict[int, list[int]] = {}
         self.is_chosen = given is not None
         self.is_full = isinstance(given, str) and given == "full"
         self.is_weighted = bool(is_weighted) or isinstance(given, str | os.PathLike | Schedule)
@@ -108,6 +109,12 @@ class Topology:
     def sources(self, node: int, round: int | None = None) -> list[int]:
         """Return the nodes that send to `node` in one round, or by default in any round."""
         return sorted({peer for each in self._rounds(round) for peer in each.weights(node)[1]})
+
+    def all_sources(self, node: int) -> list[int]:
+        """Return `sources(node)`, which is computed only once."""
+        if node not in self._all_sources:
+            self._all_sources[node] = self.sources(node)
+        return self._all_sources[node]
 
     def destinations(self, node: int, round: int | None = None) -> list[int]:
         """Return the nodes that `node` sends to in one round, or by default in any round."""

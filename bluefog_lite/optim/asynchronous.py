@@ -23,7 +23,7 @@ from bluefog_lite.engine.handle import AllOf, Handle
 from bluefog_lite.engine.windows import ACCUMULATE, GET, NOTHING, PUT, Window
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.topology import Topology
-from bluefog_lite.optim.gossip import Codec, GossipRound
+from bluefog_lite.optim.gossip_round import Codec, GossipRound
 from bluefog_lite.optim.inner import Closure
 from bluefog_lite.optim.monitors import ReplacementDetector
 from bluefog_lite.optim.synchronizer import Synchronizer

@@ -20,7 +20,8 @@ from torch.optim import Optimizer
 from bluefog_lite.group.weights import Weights
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer, WindowSynchronizer
 from bluefog_lite.optim.codecs import Identity
-from bluefog_lite.optim.gossip import Clock, MixingMatrix
+from bluefog_lite.optim.gossip import Clock
+from bluefog_lite.optim.gossip_round import MixingMatrix
 from bluefog_lite.optim.models import Models
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.basic import (

@@ -9,7 +9,7 @@ sends to this round's neighbors. It returns a `BucketMix`, the exchange in progr
 exchange calls the codec's `apply` with the neighbors' messages, concatenated along dimension 0,
 and with the neighbors' weights in W.
 
-To add a codec, subclass `gossip.Codec` and give it an entry in `CODECS`.
+To add a codec, subclass `Codec` and give it an entry in `CODECS`.
 """
 
 import re
@@ -19,10 +19,11 @@ from dataclasses import dataclass
 import torch
 
 from bluefog_lite.backends.buckets import Bucket, BucketMix
-from bluefog_lite.backends.layout import type_name
+from bluefog_lite.compute.quantizer import LARGEST_BLOCK, Quantizer
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
-from bluefog_lite.optim.gossip import Codec, GossipRound, Span, device_of
+from bluefog_lite.optim.gossip_round import Codec, GossipRound, Span, device_of
+from bluefog_lite.optim.references import LinkReferences
 
 _CPU_CHUNK = 1 << 16  # The temporaries for this many values stay in the cache.
 _NUMBER = r"\d*\.?\d+(?:e-\d+)?"
@@ -77,9 +78,9 @@ class Choco(Codec):
         q = Q(X − E);  E ← E + q;  X ← X + γ(W − I)E
 
     X holds the parameters, Q is the compressor, γ is its step size `gamma`, and E is the neighbors'
-    estimate of X. Since W is fixed, one running sum, `pull`, is enough to hold (W − I)E. Each dtype
-    has one bucket, so the state is kept by dtype. `overlaps` is False because the difference must
-    be taken after the inner optimizer's step, and not before the forward pass.
+    estimate of X. Since W is fixed, one running sum, `pull`, is enough to hold (W − I)E.
+    `overlaps` is False because the difference must be taken after the inner optimizer's step, and
+    not before the forward pass.
 
     If the script overwrites a parameter, as by loading a model, X − E is suddenly large. With
     compression, E would catch up over many rounds and differently on each rank, and mixing would
@@ -109,7 +110,7 @@ class Choco(Codec):
         """
         wide = torch.promote_types(bucket.dtype, torch.float32)
         x = bucket.flat_on(device_of(bucket)).to(wide)
-        state, key = round.state, f"choco {type_name(bucket.dtype)}"
+        state, key = round.state, round.key("choco", bucket)
         if key not in state or state[key].shape != (2, len(x)):
             state[key] = x.new_zeros(2, len(x))
         estimate, pull = state[key] = state[key].to(x.device)  # These are E and (W − I)E.
@@ -153,7 +154,24 @@ class Choco(Codec):
         return values
 
 
+def _sparse(fraction: float) -> Codec:
+    """Return the codec that sends the largest of every 1/fraction values."""
+    if not 1 / LARGEST_BLOCK <= fraction <= 1:
+        raise ValueError(f"sparse's fraction must be from 1/{LARGEST_BLOCK} to 1, not {fraction}")
+    return LinkReferences(Quantizer(0, round(1 / fraction)))
+
+
+def for_a_changing_graph(codec: Codec) -> Codec:
+    """Replace "int8", whose CHOCO needs a fixed graph, with link references of 8 bits."""
+    is_int8 = isinstance(codec, Choco) and codec.compressor == Int8()
+    return LinkReferences(Quantizer(8)) if is_int8 else codec
+
+
 CODECS: dict[str, Callable[..., Codec]] = {
+    "1bit": lambda: LinkReferences(Quantizer(1)),
+    "2bit": lambda: LinkReferences(Quantizer(2)),
+    "4bit": lambda: LinkReferences(Quantizer(4)),
+    "sparse:0.01": _sparse,
     "bf16": lambda: HalfPrecision(torch.bfloat16),
     "fp16": lambda: HalfPrecision(torch.float16),
     "int8": lambda: Choco(Int8()),

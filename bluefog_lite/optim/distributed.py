@@ -24,9 +24,10 @@ from bluefog_lite.optim.agreement import (
     require_alike,
 )
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
-from bluefog_lite.optim.codecs import choose_codec
+from bluefog_lite.optim.codecs import choose_codec, for_a_changing_graph
 from bluefog_lite.optim.compressors import Compressor
-from bluefog_lite.optim.gossip import Clock, Codec, MixingMatrix
+from bluefog_lite.optim.gossip import Clock
+from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
 from bluefog_lite.optim.models import Models, shared_tensors
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.basic import (
@@ -39,6 +40,7 @@ from bluefog_lite.optim.rules.basic import (
 )
 from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking, PushDIGing, PushSum
 from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
+from bluefog_lite.optim.rules.streaming import Streaming
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.state import resolve
@@ -59,6 +61,9 @@ RULES: dict[str, type[UpdateRule]] = {
     "decentlam": DecentLaM,
 }
 """The names that `algorithm` accepts."""
+
+_PLAIN = (AdaptWithCombine, AdaptThenCombine)
+_MOST_FRAGMENTS = 1024
 
 
 class DistributedOptimizer(Wrapper):
@@ -97,8 +102,15 @@ class DistributedOptimizer(Wrapper):
         outer_optimizer: A function that takes a list of parameters and returns an optimizer. After
             the local steps, that optimizer takes a step with the ranks' mixed change as its
             gradient. With the topology "full", this is SlowMo or DiLoCo.
-        compression: How to compress what is sent. It is a `Compressor`, or one of "bf16", "fp16",
-            "int8", "sign" and "topk:0.01", where the number is the fraction to send.
+        compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
+            "4bit", "sparse:0.01", "bf16", "fp16", "int8", "sign" and "topk:0.01", where the number
+            is the fraction to send. On a slow link, start with "1bit".
+        delay: Apply each exchange this many steps later, and train in the meantime, which hides the
+            link's latency. The next exchange starts only after that. So `local_steps` must be at
+            least `delay`, and one more under "awc" without an outer optimizer. Plain gossip raises
+            the default of 1 to that number by itself.
+        fragments: Cut the model into this many parts, which take turns to communicate within each
+            `local_steps` steps, so that the link is used evenly. The limit is 1,024.
         group: The ranks that train together, from `new_group`. Only they make this optimizer, and
             "all ranks" above means them. The default topology is that of the group. Pass the same
             group to `averaged`.
@@ -138,29 +150,47 @@ class DistributedOptimizer(Wrapper):
         broadcast: bool = True,
         outer_optimizer: MakeOptimizer | None = None,
         compression: str | Compressor | None = None,
+        delay: int = 0,
+        fragments: int = 1,
         group: Group | None = None,
     ) -> None:
         group = resolve(group)
         period = global_average_every
         period = None if period is None else whole_number("global_average_every", period, 1)
         local_steps = whole_number("local_steps", local_steps, 1)
+        delay, fragments = whole_number("delay", delay, 0), whole_number("fragments", fragments, 1)
         hierarchical, codec = bool(hierarchical), choose_codec(compression)
+        if (other := for_a_changing_graph(codec)) is not codec:
+            asked = _asked_topology(group, topology, hierarchical)
+            codec = other if asked is not None and len(asked.schedule) > 1 else codec
         is_used = {
             "topology": topology is not None,
             "hierarchical": hierarchical,
             "local_steps": local_steps > 1,
             "global_average_every": period is not None,
             "compression": compression is not None,
+            "delay": delay > 0,
+            "fragments": fragments > 1,
         }
         options = [name for name in is_used if is_used[name]]
-        rule, title = _choose_rule(algorithm, outer_optimizer, codec, options)
+        rule, title = _choose_rule(algorithm, outer_optimizer, options)
+        if delay or fragments > 1 or (outer_optimizer is not None and compression is not None):
+            rule = _streaming(rule, outer_optimizer, local_steps, delay, fragments)
+            local_steps = rule.period
+        is_plain = type(rule) in (*_PLAIN, Outer, Streaming)
+        if compression is not None and is_plain:
+            rule, title = _for_codec(rule, codec), "this compression"
         rule.check(optimizer)
         chooser = _MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
+        chooser.takes_mean_if_full = outer_optimizer is not None and compression is None
         kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else Synchronizer
         clock = Clock(local_steps)
         super().__init__(optimizer, model, group, rule, clock, chooser.matrix, codec, kind)
         synchronizer = self._synchronizer
         synchronizer.gossip.can_pull = codec.is_exact and not (hierarchical or period)
+        synchronizer.gossip.starts_alike = bool(broadcast) and codec.has_state
+        if is_plain:
+            synchronizer.wait_monitor.advice = _advice_for_slow_links(group, codec, options)
         if compression is not None and any(x.is_complex() for x in synchronizer.parameters()):
             raise ValueError("compression takes no complex parameters: leave it out")
 
@@ -169,6 +199,7 @@ class DistributedOptimizer(Wrapper):
             f"the algorithm {type(rule).__name__}",
             in_force.summary(),
             f"{hierarchical=}, {local_steps=}, global_average_every={period}",
+            f"{delay=}, {fragments=}, outer_optimizer={outer_optimizer is not None}",
             f"broadcast={bool(broadcast)}",
             f"compression={None if compression is None else codec.describe()}",
         ]
@@ -201,6 +232,8 @@ class _MatrixChooser:
     `MixingMatrix(None)` stands for the exact mean over all ranks.
     """
 
+    takes_mean_if_full = False
+
     def __init__(
         self,
         group: Group,
@@ -222,9 +255,9 @@ class _MatrixChooser:
     def matrix(self, round: int) -> MixingMatrix:
         """Return W for a round."""
         topology = self.topology()
-        if isinstance(self._rule, Outer) and topology.is_full:
+        if self.takes_mean_if_full and topology.is_full:
             # Take the exact mean, which the full graph between unequal machines would not give.
-            return MixingMatrix(None, is_identical=True)
+            return MixingMatrix(None, is_identical=isinstance(self._rule, Outer))
         if self._global_period and (round + 1) % self._global_period == 0:
             return MixingMatrix(None)
         return MixingMatrix(topology, self._is_hierarchical)
@@ -247,7 +280,7 @@ class _MatrixChooser:
 
 
 def _choose_rule(
-    algorithm: Any, outer: MakeOptimizer | None, codec: Codec, options: list[str]
+    algorithm: Any, outer: MakeOptimizer | None, options: list[str]
 ) -> tuple[UpdateRule, str]:
     """Return the rule, and its name for messages. `options` names the options that are in use."""
     if isinstance(algorithm, UpdateRule):
@@ -258,28 +291,66 @@ def _choose_rule(
         raise ValueError(f"algorithm must be one of {', '.join(RULES)}, not {algorithm!r}")
     else:
         rule, title = RULES[algorithm](), algorithm
-    is_plain = type(rule) in (AdaptWithCombine, AdaptThenCombine)
+    is_plain = type(rule) in _PLAIN
     if outer is not None and not is_plain:
         raise ValueError(f"{title} takes no outer_optimizer: leave algorithm at its default")
     if outer is not None:
-        rule, title = Outer(outer), "an outer_optimizer"
+        return Outer(outer), "an outer_optimizer"
     if rule.averages_gradients and options:
         raise ValueError(
             f"{title} is over all ranks in every step, so it takes no {' or '.join(options)}. "
             'For local SGD, use algorithm="atc" with topology="full".'
         )
-    for option in set(options).intersection(rule.refuses):
+    refused = (*rule.refuses, *(() if is_plain else ("delay", "fragments")))
+    for option in set(options).intersection(refused):
         raise ValueError(
             f'{title} cannot be used with {option}. Leave that out, or use it with plain "awc".'
         )
-    if is_plain and "compression" in options:
-        # The plain rules require nothing themselves, so they take on the codec's requirements.
-        rule = AdaptWithCombine() if rule.overlaps and codec.overlaps else AdaptThenCombine()
-        rule.needs, rule.default_topology = codec.needs, codec.default_topology
-        rule.remembers_parameters = codec.has_state
-        rule._has_independent_state = not codec.has_state
-        title = "this compression"
     return rule, title
+
+
+def _streaming(
+    rule: UpdateRule, outer: MakeOptimizer | None, local_steps: int, delay: int, fragments: int
+) -> Streaming:
+    """Return the form of a plain rule or of an outer optimizer whose exchanges outlast a step."""
+    if fragments > _MOST_FRAGMENTS:
+        raise ValueError(f"fragments must be at most {_MOST_FRAGMENTS}, not {fragments}")
+    steps = delay + rule.overlaps  # Adapt-with-combine already takes its snapshot a step early.
+    if local_steps < steps and (local_steps > 1 or outer is not None):
+        raise ValueError(
+            f"with {delay=}, local_steps must be at least {steps}, not {local_steps}, because an "
+            "exchange must be applied before the next one starts"
+        )
+    return Streaming(max(local_steps, steps), steps, fragments, outer)
+
+
+def _for_codec(rule: UpdateRule, codec: Codec) -> UpdateRule:
+    """Return a rule that requires nothing itself, with the requirements of the codec."""
+    if not isinstance(rule, Streaming):
+        rule = AdaptWithCombine() if rule.overlaps and codec.overlaps else AdaptThenCombine()
+        rule.remembers_parameters = codec.has_state
+        rule._has_independent_state = codec.repairs_state or not codec.has_state
+    rule.needs, rule.default_topology = codec.needs, codec.default_topology
+    return rule
+
+
+def _advice_for_slow_links(group: Group, codec: Codec, options: list[str]) -> str:
+    """Name the next option to try, if a plain rule with these options mostly waits."""
+    if not codec.repairs_state:
+        return 'compression="1bit" on a symmetric topology, which sends 27 times fewer bytes'
+    if "hierarchical" not in options and len(group.view.local) > 1:
+        return "hierarchical=True, with which each value leaves a machine only once"
+    if "delay" not in options:
+        return "delay=2, which trains on during an exchange. Any local_steps must exceed it"
+    return "a larger delay, with local_steps to match, or a larger batch"
+
+
+def _asked_topology(group: Group, topology: TopologyLike, hierarchical: bool) -> Topology | None:
+    """Return the topology that the script has passed or set, if any."""
+    if topology is not None:
+        return group.make_topology(topology, False, hierarchical)
+    given = group.machine_topology if hierarchical else group.topology
+    return given if given.is_chosen else None
 
 
 def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
@@ -295,7 +366,7 @@ def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
         fault = "has weights that do not sum to 1 both ways"
     elif rule.needs == "fixed and symmetric" and len(schedule) > 1:
         fault = "changes from round to round"
-    elif rule.needs == "fixed and symmetric" and not is_symmetric(schedule):
+    elif rule.needs.endswith("symmetric") and not is_symmetric(schedule):
         fault = "is directed"
     if fault is not None:
         raise ValueError(

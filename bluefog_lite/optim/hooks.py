@@ -4,6 +4,8 @@ The hooks do not keep the wrapper alive. A model that is copied, saved or script
 """
 
 import contextlib
+import gc
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -11,7 +13,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 
 class _Hook:
@@ -24,7 +25,7 @@ class _Hook:
         self._method = method and weakref.WeakMethod(method)
 
     def __call__(self, subject: Any, *_: Any) -> None:
-        if torch.compiler.is_compiling():  # A compiled model trains without overlap.
+        if torch.compiler.is_compiling():  # See `Hooks.before_compiled_forward`.
             return
         if method := self._method and self._method():
             method(subject)
@@ -33,12 +34,31 @@ class _Hook:
         return _Hook, ()
 
 
+class _CallWithHook:
+    """Takes the place of the function that `Module.compile` has made, and calls a hook first."""
+
+    def __init__(self, module: torch.nn.Module, hook: _Hook) -> None:
+        self._module, self._hook = weakref.ref(module), hook
+        self.call: Any = module._compiled_call_impl
+        module._compiled_call_impl = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._hook(self._module())
+        return self.call(*args, **kwargs)
+
+    def remove(self) -> None:
+        self._hook = _Hook()  # A later optimizer may have wrapped this object, which then stays.
+        if (module := self._module()) is not None and module._compiled_call_impl is self:
+            module._compiled_call_impl = self.call
+
+
 class Hooks:
     """The hooks of one optimizer. They are removed when this object is dropped."""
 
     def __init__(self) -> None:
-        self._handles: list[RemovableHandle] = []
+        self._handles: list[Any] = []
         self._hooked: set[int] = set()
+        self._compiled: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_removed = False
         weakref.finalize(self, _remove, self._handles).atexit = False  # No need at process exit.
 
@@ -56,6 +76,26 @@ class Hooks:
                 self._handles.append(module.register_forward_pre_hook(_Hook(method)))
                 _hide_from_copies(module._forward_pre_hooks)
                 _hide_from_torchscript(module._forward_pre_hooks)
+
+    def before_compiled_forward(
+        self, modules: Iterable[torch.nn.Module], method: Callable[..., None]
+    ) -> None:
+        """Call the method before each forward pass of the modules' present compiled forms.
+
+        A module's own hooks are traced into the compiled graph, where they cannot communicate. So
+        these hooks go outside the graph. Calling this method again adds only what is new.
+        """
+        if self._is_removed:
+            return
+        modules = list(modules)
+        for module in modules:
+            if (call := module._compiled_call_impl) is not None and call not in self._compiled:
+                self._handles.append(handle := _CallWithHook(module, _Hook(method)))
+                self._compiled.add(handle)
+        for wrapper in _results_of_compile():
+            if wrapper not in self._compiled and not set(wrapper.modules()).isdisjoint(modules):
+                self._compiled.add(wrapper)
+                self.before_forward([wrapper], method)
 
     def after_load(self, modules: Iterable[torch.nn.Module], method: Callable[..., None]) -> None:
         """Call the method with each loaded submodule, since a script may load just one part."""
@@ -103,6 +143,17 @@ def _users_hooks(hooks: Any) -> list[tuple[int, Any]]:
     return [(key, hook) for key, hook in hooks.items() if not isinstance(hook, _Hook)]
 
 
+def _results_of_compile() -> list[torch.nn.Module]:
+    """Return all modules that `torch.compile` has made. The originals do not refer to them."""
+    dynamo: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if dynamo is None or not getattr(dynamo, "cached_backends", True):  # Nothing was compiled.
+        return []
+    kind = dynamo.OptimizedModule
+    return [
+        each for each in gc.get_referrers(kind) if type(each) is kind and "forward" in vars(each)
+    ]
+
+
 def is_in_backward() -> bool:
     """Return whether this thread is running a backward pass."""
     return bool(torch._C._current_graph_task_id() != -1)
@@ -144,6 +195,6 @@ def _queue_in_outermost_pass(callback: Callable[[], None]) -> None:
     engine.queue_callback(when_this_pass_ends)
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
+def _remove(handles: list[Any]) -> None:
     for handle in handles:
         handle.remove()

@@ -23,11 +23,14 @@ from bluefog_lite.engine.reentry import run_user_code
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import gather_rows
-from bluefog_lite.optim.gossip import Clock, Codec, Gossip, MixingMatrix, PendingMix
+from bluefog_lite.optim.gossip import Clock, Gossip, PendingMix
+from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling, dense_gradients
 from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
 from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.streaming import Streaming
+from bluefog_lite.optim.slow_links import WaitMonitor
 from bluefog_lite.optim.uneven_inputs import Event, Join
 from bluefog_lite.runtime.state import current, slot
 
@@ -54,6 +57,7 @@ class Synchronizer:
     _early: PendingMix | None = None
     _failure: str | None = None
     _round_of_last_load: int | None = None
+    _steps_without_hook = 0
 
     def __init__(
         self,
@@ -73,9 +77,11 @@ class Synchronizer:
         self._detector = detector = ReplacementDetector(inner)
         self._nonfinite = nonfinite = NonfiniteMonitor(group, name, inner)
         self.gossip = Gossip(group, name, clock, choose_matrix, codec, detector, nonfinite)
+        self.wait_monitor = WaitMonitor(group, name)
         self._hooks = Hooks()
         self._hooks.before_forward(inner.modules, self._on_forward)
         self._hooks.after_load(inner.modules, self._on_load)
+        self._look_for_compiled_models()
 
     def parameters(self) -> list[torch.Tensor]:
         """Return the parameters that gossip, and add hooks to any that have just been unfrozen."""
@@ -106,6 +112,7 @@ class Synchronizer:
         update = partial(self._inner.step, closure, options) if can_update else None
         result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
         self._nonfinite.warn_if_first()
+        self.wait_monitor.after_step()
         return result if loss is None else loss
 
     def _prepare_gradients(
@@ -124,17 +131,20 @@ class Synchronizer:
         self._join.announce(self.number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
         if self._ranks_in_state != len(self.group.view.ranks):
             self._ranks_in_state = len(self.group.view.ranks)
-            rule.restart(gossip.state)
+            if not gossip.codec.repairs_state:
+                rule.restart(gossip.state)
         early, self._early = self._early, PendingMix()
         gossip.has_begun_round = bool(early)
         step, counts_as_step = None, True
         try:
             self._show_on_timeline("step")
             parameters = self.parameters()
-            if rule.remembers_parameters:
-                self._detector.before_step()
+            self._look_at(parameters)
             if is_due and rule.overlaps and not early:  # No forward hook has fired.
                 early = gossip.start(parameters)
+                self._steps_without_hook += 1
+                if self._steps_without_hook.bit_count() == 1:  # The search is slow, so back off.
+                    self._look_for_compiled_models()
             step = RunningStep(
                 parameters, is_due, rule, self._inner, gossip, early, update, has_closure, errors
             )
@@ -153,6 +163,13 @@ class Synchronizer:
                 self._clock.count_step(is_due)
             self._show_on_timeline(None)
         return step.loss
+
+    def _look_at(self, parameters: list[torch.Tensor]) -> None:
+        """Before a step or its snapshot, notice what the script has done to the parameters."""
+        if self._rule.remembers_parameters:
+            self._detector.before_step()
+        if self._clock.steps == 0 and not isinstance(self._rule, Streaming):
+            self.gossip.begin(parameters)
 
     def synchronize(self) -> None:
         """Finish now the communication that the next step would do before its update."""
@@ -183,6 +200,7 @@ class Synchronizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state that the wrapper adds to the inner optimizer's state dict."""
+        self._rule._finish_exchanges()
         clock, inner = self._clock, self._inner
         state: dict[str, Any] = {"steps": clock.steps, "rounds": clock.rounds}
         state.update(passes=clock.passes, rule=self.gossip.state)
@@ -195,6 +213,7 @@ class Synchronizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the result of `state_dict`. With an empty dict, gossip starts from round 0."""
+        self._rule._finish_exchanges()
         if state and state.get("group") != (list(self.group.ranks) if self.group.id else None):
             warnings.warn("this state is from another group: gossip starts anew", stacklevel=3)
             state = {}  # The rule's state and the round are valid only among the same ranks.
@@ -245,14 +264,26 @@ class Synchronizer:
         return []
 
     def _on_forward(self, module: torch.nn.Module) -> None:
-        if not self._is_training(module):
-            return
+        if self._is_training(module):
+            self._start_early_mix()
+            self._clock.on_forward()
+            self._show_on_timeline("forward and backward")
+
+    def _look_for_compiled_models(self) -> None:
+        if self._rule.overlaps and not self._clock.counts_passes:
+            self._hooks.before_compiled_forward(self._inner.modules, self._on_compiled_forward)
+
+    def _on_compiled_forward(self, module: torch.nn.Module) -> None:
+        if self._is_training(module):
+            self._start_early_mix()
+
+    def _start_early_mix(self) -> None:
         if self._early is None:
             parameters = self.parameters()
             if self._rule.overlaps and self._clock.is_due(pass_is_coming=True):
+                if self.gossip.codec.has_state:
+                    self._look_at(parameters)
                 self._early = self.gossip.start(parameters)
-        self._clock.on_forward()
-        self._show_on_timeline("forward and backward")
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         self._clock.on_gradient(self._inner.modules)
@@ -304,7 +335,7 @@ class RunningStep:
     communicates: bool
     _rule: UpdateRule
     _inner: InnerOptimizer
-    _gossip: Gossip
+    gossip: Gossip
     _early: PendingMix | None
     _update: Closure | None
     _has_closure: bool
@@ -337,7 +368,7 @@ class RunningStep:
 
     @property
     def state(self) -> dict[str, Any]:
-        return self._gossip.state
+        return self.gossip.state
 
     @property
     def is_additive(self) -> bool:
@@ -359,7 +390,7 @@ class RunningStep:
     def replaced(self) -> list[bool]:
         if not self._rule.remembers_parameters:
             raise TypeError("set remembers_parameters = True in a rule that uses step.replaced")
-        return self._gossip.detector.which_replaced(self.parameters)
+        return self.gossip.detector.which_replaced(self.parameters)
 
     def buffers(
         self, name: str, start: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like
@@ -371,6 +402,10 @@ class RunningStep:
             elif kept[position].device != x.device:  # A checkpoint is loaded onto the host.
                 kept[position] = kept[position].to(start(x.detach()).device)
         return [kept[position] for position, _ in self._positions]
+
+    def positions(self) -> list[int]:
+        """Return each parameter's position in the optimizer, which is its key in `buffers`."""
+        return [position for position, _ in self._positions]
 
     def adapt(self, gradients: Sequence[torch.Tensor] | None = None) -> None:
         if self._update is not None:
@@ -405,7 +440,7 @@ class RunningStep:
 
     def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> PendingMix:
         """Start a mix, which is empty in a local step."""
-        mix = self._gossip.start(tensors, pull) if self.communicates else PendingMix()
+        mix = self.gossip.start(tensors, pull) if self.communicates else PendingMix()
         self._started.append(mix)
         return mix
 

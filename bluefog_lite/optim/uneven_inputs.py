@@ -44,6 +44,11 @@ class Join:
         self._last: Handle[torch.Tensor] | None = None
         self._is_following = False
 
+    @property
+    def is_open(self) -> bool:
+        """Whether any optimizer of the group is in a block."""
+        return bool(self._followers)
+
     def announce(self, optimizer: int, event: Event) -> None:
         """Announce an event if the optimizer is in a block. Only the previous sum is waited for."""
         if optimizer in self._followers and not self._is_following:

@@ -14,7 +14,8 @@ import torch
 
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
-from bluefog_lite.optim.gossip import Clock, Codec
+from bluefog_lite.optim.gossip import Clock
+from bluefog_lite.optim.gossip_round import Codec
 from bluefog_lite.optim.gradient_sync import GradientSynchronizer
 from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling
 from bluefog_lite.optim.models import Models, modules_of
@@ -139,7 +140,7 @@ class Wrapper(torch.optim.Optimizer):
             self._synchronizer.is_syncing = before
 
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's optimizer state, without communicating.
+        """Return this rank's optimizer state, without starting any communication.
 
         Returns:
             The inner optimizer's state dict with one more key, "bluefog", which holds the round and
@@ -149,7 +150,7 @@ class Wrapper(torch.optim.Optimizer):
         return combine_state(self.optimizer.state_dict(), own)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load this rank's optimizer state, without communicating.
+        """Load this rank's optimizer state, without starting any communication.
 
         Each rank should load the state that it saved itself.
 

@@ -51,7 +51,10 @@ def compare(path, ours, real):
 def compiled(architecture):
     cubin = compile_kernel(f"sm_{architecture}")
     ptx = compile_kernel(f"compute_{architecture}", "getPTX").decode()
+    quantize = compile_kernel(f"compute_{architecture}", "getPTX", "quantize.cu").decode()
     return {
+        "quantizers": re.findall(r"\.entry (\w+)", quantize),
+        "quantizers_spill_or_fuse": bool(re.search(r"\.local|fma\.|\.ftz|\.approx", quantize)),
         "is_cubin": cubin.startswith(b"\x7fELF"),
         "names": [name for name in KERNEL_NAMES.values() if name.encode() in cubin],
         "has_vector_loads": all(

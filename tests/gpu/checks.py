@@ -9,6 +9,7 @@ import torch
 
 import bluefog_lite as bf
 from tests.support.data import close, mine, mixed, of_all, of_rank, same
+from tests.support.dense import MOMENTUM, Inputs, dense_model
 from tests.support.groups import inputs_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -141,6 +142,21 @@ def training(device):
     same(moments, bf.broadcast(moments, 0))
 
 
+def compressed_gossip_gives_the_dense_result(device):
+    for extra in ({}, {"hierarchical": True}, {"delay": 1, "compression": "sparse:0.25"}):
+        options = {"algorithm": "awc", "topology": "base2", "compression": "1bit", **extra}
+        machines = bf.allgather(torch.tensor(bf.machine_rank(), device=device)).tolist()
+        dense, yes = dense_model(of_all(300), options, machines), torch.ones(bf.size(), 1).bool()
+        model = torch.nn.ParameterList([mine(300).to(device)])
+        inner = torch.optim.SGD(model, lr=0.1, momentum=MOMENTUM)
+        optimizer = bf.DistributedOptimizer(inner, model, broadcast=False, **options)
+        for step in range(8):
+            model[0].grad = mine(300, seed=step).to(device)
+            dense.step(Inputs(of_all(300, seed=step), 0.1 * yes.double(), yes, yes, ~yes))
+            optimizer.step()
+        close(model[0].detach().cpu(), dense.x[bf.rank()])
+
+
 def windows_go_through_the_host(device):
     x = mine(70_001).to(device)
     bf.win_create(x, "x")
@@ -187,6 +203,7 @@ CHECKS = [
     streams_keep_their_order_under_load,
     disagreements_are_errors,
     training,
+    compressed_gossip_gives_the_dense_result,
     windows_go_through_the_host,
 ]
 

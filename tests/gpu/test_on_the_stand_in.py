@@ -14,6 +14,7 @@ from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
 from bluefog_lite.compute.gpu import Gpu
 from bluefog_lite.runtime.leaving import abort
 from bluefog_lite.runtime.state import current, slot
+from tests.compute.test_quantizer import check_quantizers
 from tests.gpu import checks
 from tests.gpu.kernel_checks import check_kernel
 from tests.gpu.stand_in import nccl
@@ -47,6 +48,12 @@ def world():
 
 def test_the_kernels_source_gives_torchs_bits(world):
     check_kernel(Gpu(CPU))
+
+
+def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
+    monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer._pack")
+    monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer._unpack")
+    check_quantizers(CPU)
 
 
 @pytest.mark.parametrize(("size", "ranks_per_machine"), [(1, ""), (3, ""), (4, "2"), (5, "3")])

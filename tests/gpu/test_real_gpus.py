@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bluefog_lite.compute.gpu import Gpu
+from tests.compute.test_quantizer import check_quantizers
 from tests.gpu.kernel_checks import check_kernel
 from tests.support import jobs
 
@@ -25,7 +26,8 @@ def checks(ranks, **variables):
     return job
 
 
-def test_the_kernel():
+def test_the_kernels():
+    check_quantizers(torch.device("cuda", 0))
     check_kernel(Gpu(torch.device("cuda", 0)))
 
 

@@ -107,3 +107,4 @@ def test_the_kernel_compiles_with_vector_loads_and_no_spills(real_cupy, architec
     built = real_cupy["kernels"][architecture]
     assert built["is_cubin"] and len(built["names"]) == 4
     assert built["has_vector_loads"] and not built["uses_local_memory"]
+    assert len(built["quantizers"]) == 10 and not built["quantizers_spill_or_fuse"]

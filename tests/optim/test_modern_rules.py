@@ -1,6 +1,7 @@
 """The rules for unlike data, the outer optimizer and compression, against their dense equations."""
 
 import copy
+import functools
 import itertools
 import re
 
@@ -13,6 +14,7 @@ import bluefog_lite as bf
 from tests.optim.test_rules import Quadratic
 from tests.support import jobs
 from tests.support.data import mine, of_all, of_rank, same
+from tests.support.dense import Inputs, dense_model
 from tests.support.everywhere import everywhere_with_a_compiler
 from tests.support.training import exchanges
 
@@ -151,6 +153,26 @@ CASES = {
 }
 
 
+def by_the_dense_model(options, x):
+    dense = dense_model(x, {"algorithm": "awc", "topology": "base2", **options}, [0] * 4)
+    dense.update, yes = functools.partial(dense.update, momentum=0), torch.ones(4, 1).bool()
+    for a in RATES:
+        dense.step(Inputs(g(dense.x), a * yes.double(), yes, yes, ~yes))
+        yield dense.x
+
+
+CASES |= {
+    name: (functools.partial(by_the_dense_model, options), options)
+    for name, options in {
+        "1bit": {"compression": "1bit"},
+        "sparse": {"compression": "sparse:0.25", "algorithm": "atc", **RING},
+        "int8, changing": {"compression": "int8", "topology": "base2"},
+        "delay": {"delay": 1, "local_steps": 2},
+        "outer, delay": {**OUTER, "delay": 1, "compression": "4bit"},
+    }.items()
+}
+
+
 def wrapped(model, options):
     momentum = BETA * (options.get("algorithm") == "decentlam")
     inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
@@ -248,13 +270,14 @@ def test_the_manuals_table_of_what_combines():
         "global_average_every": {"global_average_every": 3},
         "AdamW": {},
     }
-    assert [cell.strip(" `") for cell in head[2:]] == list(columns) and len(rows) == 13
+    assert [cell.strip(" `") for cell in head[2:]] == list(columns) and len(rows) == 15
 
     def main():
         for row, (index, (column, extra)) in itertools.product(rows, enumerate(columns.items(), 2)):
             for key, name in re.findall(r'`(?:(\w+)=)?"?([\w:.]*)"?`', row[0]):
                 model = Quadratic(10)
-                options = {key or "algorithm": name or nesterov, **extra}
+                value = int(name) if name.isdigit() else name or nesterov
+                options = {key or "algorithm": value, **extra}
                 inner = (torch.optim.AdamW if column == "AdamW" else torch.optim.SGD)(
                     model.parameters()
                 )

@@ -19,6 +19,8 @@ OPTIONS = [
     {"topology": "full", "outer_optimizer": nesterov, "local_steps": 2},
     {"compression": "bf16"},
     {"compression": "int8"},
+    {"compression": "1bit"},
+    {"compression": "2bit", "hierarchical": True, "delay": 1, "fragments": 2},
     {"hierarchical": True, "topology": "directed_ring"},
     {"hierarchical": True, "compression": "bf16", "algorithm": "atc"},
 ]

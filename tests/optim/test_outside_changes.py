@@ -293,6 +293,7 @@ def test_the_rank_where_nan_begins_warns_once(name):
     assert "rank 2" in message and "step 4." in message and warned[0].filename.endswith("ing.py")
     # A rule that mixes after its update finds all that the backward pass has reached.
     is_early = name in ("awc", "bf16", "async_push_sum", "gradient_allreduce", "hierarchical")
+    is_early |= name in ("1bit", "int8, changing")
     assert f"parameter {'1.weight' if is_early else '0.0.weight'}," in message
 
 

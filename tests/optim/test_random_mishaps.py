@@ -19,7 +19,8 @@ import torch
 
 import bluefog_lite as bf
 from tests.support.data import of_rank
-from tests.support.dense import MOMENTUM, Dense, Inputs, nesterov, unbalanced
+from tests.support.dense import MOMENTUM, Inputs, dense_model, nesterov, unbalanced
+from tests.support.quantizing import FORMATS
 
 pytestmark = pytest.mark.filterwarnings("ignore:the ranks have taken a step with different")
 
@@ -69,12 +70,16 @@ def draw_options(draw, size):
         topologies.append("exponential")
     if "push" in algorithm:
         topologies.append(unbalanced(size))
-    if algorithm in plain and (kind := draw.choice([None, "outer", "outer", "bf16", "choco"])):
-        if kind == "outer":
-            options["outer_optimizer"] = nesterov
-        else:
-            coarse = draw.choice([bf.TopK(0.3), bf.Sign(), bf.Int8()])
-            options["compression"] = "bf16" if kind == "bf16" else coarse
+    if algorithm in plain:
+        codec = draw.choice(["bf16", bf.TopK(0.3), bf.Sign(), bf.Int8(), *FORMATS])
+        chances = [("outer_optimizer", nesterov, 0.4), ("compression", codec, 0.5)]
+        chances += [("delay", draw.choice([1, 2]), 0.3), ("fragments", 3, 0.2)]
+        options |= {key: value for key, value, chance in chances if draw.random() < chance}
+        if "delay" in options:
+            options["local_steps"] = options["delay"] + draw.choice([1, 2])
+            del extras["local_steps"]
+        if options.get("compression") in list(FORMATS):
+            topologies.remove("exponential")
     is_choco = isinstance(options.get("compression"), bf.Compressor)
     if is_choco or algorithm in ("exact_diffusion", "decentlam"):
         topologies = ["ring", "full"]
@@ -262,7 +267,7 @@ def expected_result(case):
     ranks, algorithm = range(case.size), case.options["algorithm"]
     plans, loads_last = zip(*map(steps_of, case.script), strict=True)
     start = torch.stack([start_of(case, rank) for rank in ranks])
-    dense = Dense(start, case.options, [rank // case.ranks_per_machine for rank in ranks])
+    dense = dense_model(start, case.options, [rank // case.ranks_per_machine for rank in ranks])
     rates, missed = torch.zeros(case.size, 1).double(), column([False] * case.size)
     for index in range(max(map(len, plans))):
         is_active = column(index < len(plan) for plan in plans)

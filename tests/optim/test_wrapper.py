@@ -230,20 +230,37 @@ def test_mixed_types_and_layouts():
         torch.testing.assert_close(parameter, expected)
 
 
-@pytest.mark.parametrize("wraps_compiled", [False, True])
-def test_torch_compile(wraps_compiled):
+@pytest.mark.parametrize("passed", ["the result", "the original", "before compiling", "in place"])
+def test_torch_compile_keeps_the_overlap(passed):
     plain = network()
     train(plain, sgd(plain), range(3))
 
     def main():
         model = network()
-        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
-        optimizer = bf.DistributedOptimizer(sgd(model), compiled if wraps_compiled else model)
+        options = {"backend": "aot_eager", "fullgraph": True}
+        if passed == "before compiling":
+            optimizer = bf.DistributedOptimizer(sgd(model), model)
+        if passed == "in place":
+            model.compile(**options)
+        compiled = model if passed == "in place" else torch.compile(model, **options)
+        if passed != "before compiling":
+            given = compiled if passed == "the result" else model
+            optimizer = bf.DistributedOptimizer(sgd(model), given)
         train(compiled, optimizer, range(3))
         close(flat(model), flat(plain))
         assert exchanges() == 3
+        compiled(batch(3)).sum().backward()
+        assert exchanges() == 4
+        close(flat(copy.deepcopy(compiled)), flat(plain))
+        optimizer.step()
+        del optimizer
+        compiled(batch(4))
+        assert exchanges() == 4
 
-    bf.simulate(main, 2)
+    try:
+        bf.simulate(main, 2)
+    finally:
+        torch.compiler.reset()
 
 
 @on_two_ranks

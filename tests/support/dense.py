@@ -3,6 +3,7 @@
 A rank may lack a gradient, miss its update or have other weights loaded in any step.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import networkx as nx
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 import bluefog_lite as bf
+from tests.support.quantizing import FORMATS, quantized
 
 MOMENTUM, OUTER_RATE, OUTER_MOMENTUM = 0.5, 0.7, 0.9
 
@@ -41,16 +43,22 @@ class Dense:
         self.velocity, self.memory = torch.zeros_like(x), torch.zeros_like(x)
         self.anchor, self.weights, self.last_rates = None, torch.ones_like(x[:, :1]), 0
         self.was_replaced = torch.zeros(len(x), 1, dtype=torch.bool)
+        self.references = {}  # By the sender and the receiver.
+        self.origin = None  # The initial model, if the optimizer has broadcast it.
+
+    def start_alike(self, is_alike):
+        self.origin = self.x[0] if is_alike else None
 
     def step(self, inputs):
         self.inputs = inputs
         self.round, left = divmod(self.steps, self.options.get("local_steps", 1))
         self.communicates = left + 1 == self.options.get("local_steps", 1)
+        self.was_replaced |= inputs.is_replaced
         name, compression = self.options["algorithm"], self.options.get("compression")
         if "outer_optimizer" in self.options:
             name = "outer"
         elif isinstance(compression, bf.Compressor):
-            name = "choco"
+            name = "atc"
         self.x = getattr(self, name)(self.x, inputs.gradients, self.matrix())
         self.steps += 1
 
@@ -61,7 +69,8 @@ class Dense:
         size, topology = len(self.x), self.options.get("topology", "full")
         if not self.communicates:
             return torch.eye(size).double()
-        if self.is_global_round() or (topology == "full" and "outer_optimizer" in self.options):
+        is_diloco = "outer_optimizer" in self.options and "compression" not in self.options
+        if self.is_global_round() or (topology == "full" and is_diloco):
             return torch.full((size, size), 1 / size, dtype=torch.float64)
         if isinstance(topology, nx.DiGraph):
             links = nx.to_numpy_array(topology, range(size)).T + np.eye(size)
@@ -82,11 +91,60 @@ class Dense:
         return runs * self.inputs.rates * self.velocity
 
     def correction(self, x, w):
-        if self.options.get("compression") != "bf16" or not self.is_compressed_round():
+        compression = self.options.get("compression")
+        if compression is None or not self.is_compressed_round():
             return w @ x - x
         mean = self.machine_means(x)
-        sent = mean.bfloat16().double()
-        return mean - x + w @ sent - sent
+        if compression == "bf16":
+            sent = mean.bfloat16().double()
+            return mean - x + w @ sent - sent
+        change = (self.by_choco if isinstance(compression, bf.Compressor) else self.by_links)(
+            mean, w
+        )
+        self.was_replaced.fill_(False)
+        return mean - x + change
+
+    def slices(self, length):
+        count = min(len(self.peers_of(rank)) for rank in range(len(self.x)))
+        return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+    def by_links(self, x, w):
+        form, kept = FORMATS.get(self.options["compression"], (8, 256)), self.references
+        change, nodes = (
+            torch.zeros_like(x),
+            sorted({tuple(self.peers_of(r)) for r in range(len(x))}),
+        )
+        for sender, receiver in itertools.product(range(len(x)), repeat=2):
+            if self.was_replaced[sender]:
+                kept[sender, receiver] = None
+        for index, part in enumerate(self.slices(x.shape[1])):
+            for first, second in itertools.combinations(nodes, 2):
+                i, j = first[index], second[index]
+                if not w[i, j]:
+                    continue
+                start = None if self.origin is None else self.origin[part]
+                r, other = kept.get((i, j), start), kept.get((j, i), start)
+                if (r is None) != (other is None):
+                    kept[i, j] = kept[j, i] = None
+                    continue
+                qi, qj = (
+                    x[[i, j], part]
+                    if r is None
+                    else (quantized(x[k, part] - r, *form) for k in (i, j))
+                )
+                kept[i, j] = kept[j, i] = (qi + qj) / 2 + (0 if r is None else r)
+                change[list(first), part] += w[i, list(second)].sum() * (qj - qi)
+                change[list(second), part] += w[j, list(first)].sum() * (qi - qj)
+        return change
+
+    def by_choco(self, x, w):
+        compressor = self.options["compression"]
+        for rank in range(len(x)):
+            for sender, columns in zip(self.peers_of(rank), self.slices(x.shape[1]), strict=False):
+                residual = x[rank, columns] - self.memory[rank, columns]
+                coarse = compressor.decompress(compressor.compress(residual), residual)
+                self.memory[rank, columns] += residual if self.was_replaced[sender] else coarse
+        return compressor.gamma * (w @ self.memory - self.memory)
 
     def is_compressed_round(self):
         return self.communicates and not self.is_global_round()
@@ -145,7 +203,6 @@ class Dense:
     def outer(self, x, g, w):
         is_new = self.inputs.is_replaced
         self.anchor = x if self.anchor is None else torch.where(is_new, x, self.anchor)
-        self.was_replaced |= is_new
         x = x - self.update()
         if self.communicates:
             is_shared = self.options["topology"] == "full"
@@ -156,18 +213,58 @@ class Dense:
             x = self.anchor = w @ self.anchor - OUTER_RATE * (change + OUTER_MOMENTUM * self.memory)
         return x
 
-    def choco(self, x, g, w):
-        compressor, x = self.options["compression"], x - self.update()
-        self.was_replaced |= self.inputs.is_replaced
-        if not self.is_compressed_round():
-            return w @ x
-        x, length = self.machine_means(x), x.shape[1]
-        slices = min(len(self.peers_of(rank)) for rank in range(len(x)))
-        for rank in range(len(x)):
-            for index, sender in enumerate(self.peers_of(rank)[:slices]):
-                part = rank, slice(length * index // slices, length * (index + 1) // slices)
-                residual = x[part] - self.memory[part]
-                coarse = compressor.decompress(compressor.compress(residual), residual)
-                self.memory[part] += residual if self.was_replaced[sender] else coarse
-        self.was_replaced.fill_(False)
-        return x + compressor.gamma * (w @ self.memory - self.memory)
+
+class DenseStreaming(Dense):
+    """Late exchanges. Each fragment is some columns of X, with a `Dense` for its codec's state."""
+
+    def __init__(self, x, options, machines):
+        super().__init__(x, options, machines)
+        self.has_outer = "outer_optimizer" in options
+        is_early = options["algorithm"] == "awc" and not self.has_outer
+        self.delay = options.get("delay", 0) + is_early
+        self.period = max(options.get("local_steps", 1), self.delay)
+        self.columns = torch.arange(x.shape[1]).tensor_split(options.get("fragments", 1))
+        self.codecs = [Dense(x[:, each], options, machines) for each in self.columns]
+        self.pending = {}  # By the step and the fragment.
+
+    def start_alike(self, is_alike):
+        for each in self.codecs:
+            each.start_alike(is_alike)
+
+    def step(self, inputs):
+        self.inputs, self.steps, is_new = inputs, self.steps + 1, inputs.is_replaced
+        self.anchor = self.x if self.anchor is None else torch.where(is_new, self.x, self.anchor)
+        self.x, self.anchor = self.x - self.update(), self.anchor.clone()
+        for number, codec in enumerate(self.codecs):
+            codec.was_replaced |= is_new
+            codec.is_loaded = is_new | getattr(codec, "is_loaded", False)
+            self.apply(number)
+            offset = int(np.ceil((number + 1) * self.period / len(self.codecs)))
+            if self.steps >= offset and (self.steps - offset) % self.period == 0:
+                codec.round, codec.communicates = (self.steps - offset) // self.period, True
+                self.start(number, codec)
+                self.apply(number)
+
+    def start(self, number, codec):
+        part = slice(None), self.columns[number]
+        if self.has_outer:
+            change = self.anchor[part] - self.x[part]
+            self.memory[part] = OUTER_MOMENTUM * self.memory[part] * ~codec.is_loaded + change
+            self.anchor[part] -= OUTER_RATE * (change + OUTER_MOMENTUM * self.memory[part])
+            self.x[part] = self.anchor[part]
+        codec.is_loaded = False
+        self.pending[self.steps + self.delay, number] = codec.correction(
+            self.x[part], codec.matrix()
+        )
+
+    def apply(self, number):
+        if (change := self.pending.pop((self.steps, number), None)) is not None:
+            change = change * torch.as_tensor(self.codecs[number].is_loaded).logical_not()
+            self.x[:, self.columns[number]] += change
+            self.anchor[:, self.columns[number]] += change
+
+
+def dense_model(x, options, machines):
+    is_late = "delay" in options or "fragments" in options
+    is_late |= "outer_optimizer" in options and "compression" in options
+    return (DenseStreaming if is_late else Dense)(x, options, machines)

@@ -15,5 +15,6 @@ from bluefog_lite.backends.host.collectives import (
 from bluefog_lite.backends.host.gathering import (
     allgather as allgather,
     neighbor_allgather as neighbor_allgather,
+    swap as swap,
 )
 from bluefog_lite.backends.host.snapshots import start_mix as start_mix

@@ -65,6 +65,26 @@ def neighbor_allgather(
     return call.run(task)
 
 
+def swap(call: Call, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:
+    """Implement `Backend.swap`."""
+    engine, peers = call.engine, list(messages)
+    inboxes: dict[int, torch.Tensor] = {}
+
+    def places(arrivals: list[Message]) -> list[Buffer]:
+        for each in arrivals:
+            inboxes[each.peer] = engine.pool.tensor((each.nbytes,), torch.uint8, each.nbytes)
+        return [engine.pool.buffer_of(inboxes[each.peer]) for each in arrivals]
+
+    def finish() -> dict[int, torch.Tensor]:
+        return {peer: on_device(inboxes[peer], messages[peer].device) for peer in peers}
+
+    payloads = (Operand(engine, messages[peer]).for_sending([peer], True) for peer in peers)
+    sends = [(peer, payload, 1.0) for peer, payload in zip(peers, payloads, strict=True)]
+    exchange = Exchange(sends, peers, Place(places), substitute=(Buffer(EMPTY), 0))
+    advice = "All ranks must take the same steps, on the same topology."
+    return call.run(Task(kind, [exchange], finish, addressed=True, advice=advice))
+
+
 def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[Any]:
     """Implement `Backend.allgather`, by recursive doubling of the sizes and then of the data.
 

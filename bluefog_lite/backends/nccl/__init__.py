@@ -16,4 +16,5 @@ from bluefog_lite.backends.nccl.neighbors import (
     hierarchical_average as hierarchical_average,
     neighbor_allgather as neighbor_allgather,
     start_mix as start_mix,
+    swap as swap,
 )

@@ -149,6 +149,30 @@ def neighbor_allgather(
     return call.enqueue(agreement, [flat.bytes], launch, finish)
 
 
+def swap(call: GpuCall, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:
+    """Implement `Backend.swap`. The handshake carries each peer's number and message size."""
+    rank, peers = call.engine.rank, list(messages)
+    sizes = array("q", [each for peer in peers for each in (peer, len(messages[peer]))])
+    handshake = Handshake(rank, dict.fromkeys(peers, 1.0), peers, extra=sizes.tobytes())
+
+    def size_from(peer: int) -> int:
+        table = array("q", handshake.offers[peer].extra)
+        return table[2 * table[::2].index(rank) + 1]
+
+    def launch() -> list[torch.Tensor]:
+        inboxes = {peer: call.queue.gpu.empty(size_from(peer)) for peer in handshake.sources()}
+        sends = [(peer, messages[peer]) for peer in handshake.destinations()]
+        _exchange(call, sends, list(inboxes.items()))
+        return list(inboxes.values())
+
+    def finish(*inboxes: torch.Tensor) -> dict[int, torch.Tensor]:
+        handshake.require_all_sources(kind)
+        return dict(zip(peers, inboxes, strict=True))
+
+    agreement = handshake.task(kind, "All ranks must take the same steps, on the same topology.")
+    return call.enqueue(agreement, list(messages.values()), launch, finish)
+
+
 def _mix_with_peers(
     call: GpuCall,
     handshake: Handshake,

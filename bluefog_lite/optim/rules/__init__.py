@@ -182,7 +182,9 @@ class UpdateRule(ABC):
     default_topology = "base2"
     """The name of the topology to use if the script has not chosen one."""
 
-    needs: Literal["any", "doubly stochastic", "column stochastic", "fixed and symmetric"] = "any"
+    needs: Literal[
+        "any", "doubly stochastic", "column stochastic", "symmetric", "fixed and symmetric"
+    ] = "any"
     """What the rule requires of the mixing matrix.
 
     Column-stochastic weights are derived from the graph, and the other requirements are checked.
@@ -227,6 +229,9 @@ class UpdateRule(ABC):
             state: The rule's `Step.state`, to be changed in place.
         """
         state.clear()
+
+    def _finish_exchanges(self) -> None:  # noqa: B027
+        """Bring the results of any exchanges that outlast a step into the rule's state."""
 
     @abstractmethod
     def step(self, step: Step) -> None:

@@ -108,15 +108,10 @@ class Outer(UpdateRule):
     def __init__(self, make: MakeOptimizer) -> None:
         self.compare_ranks: AnchorComparison = lambda anchors, replaced: (False, replaced)
         self._make = make
-        self._anchors: list[torch.Tensor] = []
+        self._outer = OuterOptimizer(make)
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
-        made = self._make([torch.zeros(1, requires_grad=True)]) if callable(self._make) else None
-        if not isinstance(made, torch.optim.Optimizer):
-            raise TypeError(
-                "outer_optimizer must be a function from parameters to an optimizer, such as "
-                "lambda tensors: torch.optim.SGD(tensors, lr=0.7, momentum=0.9, nesterov=True)"
-            )
+        check_outer(self._make)
 
     def restart(self, state: dict[str, Any]) -> None:
         """Keep the state, since none of it depends on a sum over the ranks."""
@@ -137,28 +132,47 @@ class Outer(UpdateRule):
         step.mix_(changes if are_equal else [*changes, *anchors])
         replaced.clear()
         try:
-            self._outer_step(step, anchors, changes, flags)
+            self._outer.step(step.state, step.parameters, anchors, changes, flags)
         finally:
             torch._foreach_copy_(step.parameters, anchors)
 
-    def _outer_step(
+
+class OuterOptimizer:
+    """The user's outer optimizer for some anchors, whose state is kept in a rule's state."""
+
+    def __init__(self, make: MakeOptimizer) -> None:
+        self._make = make
+        self._anchors: list[torch.Tensor] = []
+
+    def step(
         self,
-        step: Step,
+        state: dict[str, Any],
+        parameters: list[torch.Tensor],
         anchors: list[torch.Tensor],
         changes: list[torch.Tensor],
         replaced: list[bool],
     ) -> None:
-        """Step the anchors with the mixed changes as their gradients, and save the state."""
+        """Step the anchors with the changes as their gradients, and save the state."""
         # The anchors are new tensor objects in the first round, and after a checkpoint is loaded.
         if list(map(id, anchors)) != list(map(id, self._anchors)):
             self._outer: torch.optim.Optimizer = self._make(anchors)
-            if step.state.get("outer_size") == len(anchors):
-                self._outer.load_state_dict(step.state["outer"])
+            if state.get("outer_size") == len(anchors):
+                self._outer.load_state_dict(state["outer"])
             self._anchors = anchors
         for anchor in itertools.compress(anchors, replaced):
             self._outer.state.pop(anchor, None)  # The momentum belongs to the old values.
-        for x, anchor, change in zip(step.parameters, anchors, changes, strict=True):
+        for x, anchor, change in zip(parameters, anchors, changes, strict=True):
             anchor.grad = change.to(anchor.dtype) if x.requires_grad else None
         self._outer.step()
         self._outer.zero_grad()
-        step.state.update(outer=self._outer.state_dict(), outer_size=len(anchors))
+        state.update(outer=self._outer.state_dict(), outer_size=len(anchors))
+
+
+def check_outer(make: MakeOptimizer) -> None:
+    """Raise TypeError unless the `outer_optimizer` argument makes an optimizer."""
+    made = make([torch.zeros(1, requires_grad=True)]) if callable(make) else None
+    if not isinstance(made, torch.optim.Optimizer):
+        raise TypeError(
+            "outer_optimizer must be a function from parameters to an optimizer, such as "
+            "lambda tensors: torch.optim.SGD(tensors, lr=0.7, momentum=0.9, nesterov=True)"
+        )

@@ -26,6 +26,8 @@ class Event:
 
 
 class CallersStream:
+    cuda_stream = 0
+
     def record_event(self):
         event = Event()
         event.passed.set()

@@ -1,7 +1,7 @@
 """GPUs for a machine that has none: in a `World`, every tensor passes for a CUDA tensor.
 
 Only torch.cuda and CuPy are stood in for. All of the library's own code runs, on ranks that are
-threads with real rings between them, and so does the kernel's source.
+threads with real rings between them, and so do the kernels' sources.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.host import averaging
+from bluefog_lite.compute import quantizer
 from bluefog_lite.compute.gpu import KERNEL_SOURCE
 from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.leaving import abort
@@ -32,8 +33,8 @@ from tests.gpu.stand_in.streams import here
 
 
 @functools.cache
-def kernels_on_cpu():
-    source = Path(__file__).with_name("kernel_on_cpu.cpp")
+def kernels_on_cpu(name="kernel"):
+    source = Path(__file__).with_name(f"{name}_on_cpu.cpp")
     flags = ["-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         command = ["c++", *flags, f"-I{KERNEL_SOURCE.parent}", source, "-o", f"{folder}/mix.so"]
@@ -56,7 +57,7 @@ class Stream:
         return stream
 
     def __enter__(self):
-        here.cupy_stream = nccl.world.streams[self._pointer]
+        here.cupy_stream = nccl.world.streams[self._pointer] if self._pointer else None
 
     def __exit__(self, *_):
         here.cupy_stream = None
@@ -70,11 +71,23 @@ nvrtc = types.SimpleNamespace(
 )
 
 
+def run_in_warps(name, grid, block, args):
+    """Run a kernel of quantize.cu at once, as the caller's stream does."""
+    *words, size, weight = args
+    assert here.cupy_stream is None and len(words) == (5 if name.startswith("apply") else 4)
+    assert list(map(type, args)) == [np.uint64] * len(words) + [np.uint32, np.float32]
+    library, array = kernels_on_cpu("quantize"), np.array(words).tobytes()
+    sizes = len(words), array, int(size), ctypes.c_float(weight)
+    library.run_grid(getattr(library, name), *grid, *block, *sizes)
+
+
 class Module:
     def load(self, cubin):
-        assert cubin == KERNEL_SOURCE.read_bytes()
+        assert cubin in [each.read_bytes() for each in KERNEL_SOURCE.parent.glob("*.cu")]
 
     def get_function(self, name):
+        if not name.startswith("mix_"):
+            return functools.partial(run_in_warps, name)
         library, itemsize = kernels_on_cpu(), getattr(torch, name.removeprefix("mix_")).itemsize
 
         def kernel(grid, block, args):
@@ -142,6 +155,7 @@ class World(contextlib.ExitStack):
         )
         # These tensors still have `is_cpu`, but the host's fast path would refuse real CUDA ones.
         self.enter_context(mock.patch.object(averaging, "_ORDINARY", ()))
+        self.enter_context(mock.patch.object(quantizer, "NATIVE", False))
         sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
         self.callback(lambda: [sys.modules.pop(name) for name in ("cupy", "cupy.cuda")])
         nccl.world = self

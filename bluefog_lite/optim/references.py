@@ -1,0 +1,105 @@
+"""Compressed gossip against a reference that the two ends of each link share.
+
+Ranks i and j keep the same tensor R for their link. In a round that uses the link::
+
+    qᵢ = Q(xᵢ − R);  qⱼ = Q(xⱼ − R)      Each end sends its q.
+    xᵢ ← xᵢ + W[i, j](qⱼ − qᵢ)           xⱼ takes the opposite step, so the mean is kept.
+    R ← R + (qᵢ + qⱼ)/2                  Both ends get the same bits.
+
+Q is a `Quantizer`. R follows the parameters, so x − R stays small, and what Q loses in one round is
+still part of x − R in the next. The rule needs no step size, and works on any schedule whose rounds
+are symmetric.
+
+Each message starts with a checksum of the sender's R. If the two checksums differ, as after only
+one end has loaded a checkpoint, both ends skip the round and drop R. An end without R sends its
+values as they are. When both ends do so, they mix exactly, and their mean becomes the new R.
+"""
+
+from typing import Any
+
+import torch
+
+from bluefog_lite.backends.buckets import Bucket, BucketMix
+from bluefog_lite.compute.quantizer import HEADER_BYTES, Quantizer
+from bluefog_lite.optim.gossip_round import Codec, GossipRound, device_of
+
+_UNCOMPRESSED = -1  # This takes the place of the checksum, which is never negative.
+
+
+class LinkReferences(Codec):
+    """The codec of "1bit", "2bit", "4bit" and "sparse".
+
+    Its state for a bucket holds "links", the reference of each peer. In the first period of the
+    schedule it may also hold "origin", the initial values, from which those references start.
+    """
+
+    has_state = repairs_state = True
+    needs = "symmetric"
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def describe(self) -> str:
+        return f"{self.quantizer.bits} bits in blocks of {self.quantizer.block}"
+
+    def begin(self, bucket: Bucket, round: GossipRound) -> None:
+        if (key := round.key("references", bucket)) not in round.state:
+            round.state[key] = {"links": {}, "origin": _flat(bucket)}
+
+    @torch.no_grad()
+    def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
+        state = round.state.setdefault(round.key("references", bucket), {"links": {}})
+        links: dict[int, torch.Tensor | None] = state["links"]
+        if round.replaced:  # The references are far from the new values.
+            links.clear()
+            state.pop("origin", None)
+        messages: dict[int, torch.Tensor] = {}
+
+        def message_for(peer: int) -> torch.Tensor:
+            reference = links[peer] = _reference_for(peer, state, bucket, round)
+            if reference is None:
+                flat = _flat(bucket)
+                header = torch.tensor([_UNCOMPRESSED], device=flat.device)
+                messages[peer] = torch.cat([header.view(torch.uint8), flat.view(torch.uint8)])
+            else:
+                messages[peer], is_finite = self.quantizer.encode(bucket, reference)
+                bucket.was_finite = is_finite or None  # Only the reference may be at fault.
+            return messages[peer]
+
+        @torch.no_grad()
+        def apply(peer: int, other: torch.Tensor, weight: float) -> None:
+            own, reference = messages.pop(peer), links.get(peer)
+            if len(own) != len(other) or not own[:HEADER_BYTES].equal(other[:HEADER_BYTES]):
+                links[peer] = None
+            elif reference is not None:
+                self.quantizer.apply(bucket, reference, own, other, weight)
+            else:
+                wide = torch.promote_types(bucket.dtype, torch.float32)
+                mine, theirs = (each[HEADER_BYTES:].view(wide) for each in (own, other))
+                bucket.add_flat(theirs - mine, weight)
+                links[peer] = torch.add(mine, theirs).mul_(0.5)
+
+        mix = round.exchange_in_pairs(bucket, self.describe(), message_for, apply)
+        for peer in links.keys() - round.all_peers():  # It is lost, or the topology has changed.
+            del links[peer]
+        if links.keys() >= round.all_peers():
+            state.pop("origin", None)
+        return mix
+
+
+def _reference_for(
+    peer: int, state: dict[str, Any], bucket: Bucket, round: GossipRound
+) -> torch.Tensor | None:
+    """Return a link's reference on the bucket's device, or None if there is none that fits."""
+    reference: torch.Tensor | None = state["links"].get(peer)
+    if peer not in state["links"] and "origin" in state:
+        reference = state["origin"][slice(*round.span or (None,))].clone()
+    wide = torch.promote_types(bucket.dtype, torch.float32)
+    if reference is None or reference.nbytes // wide.itemsize != bucket.length:
+        return None
+    return reference.to(device_of(bucket)) if reference.dtype == wide else None
+
+
+def _flat(bucket: Bucket) -> torch.Tensor:
+    """Return a flat copy of the bucket, in float32 or wider."""
+    return bucket.flat_on(device_of(bucket)).to(torch.promote_types(bucket.dtype, torch.float32))

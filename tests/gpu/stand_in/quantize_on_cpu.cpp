@@ -1,0 +1,55 @@
+// Runs quantize.cu on a CPU. The 32 lanes of a warp are coroutines that take turns at each shuffle.
+#include <ucontext.h>
+
+#include <cstring>
+#include <functional>
+#include <vector>
+
+#define __device__
+#define __global__
+static thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static thread_local ucontext_t scheduler, lanes[32];
+static thread_local unsigned long long offered[32];
+static thread_local std::function<void()> call_kernel;
+static thread_local int running;
+
+static float __uint_as_float(unsigned x) { float y; std::memcpy(&y, &x, 4); return y; }
+static unsigned __float_as_uint(float x) { unsigned y; std::memcpy(&y, &x, 4); return y; }
+static void atomicAdd(unsigned *address, unsigned value) { *address += value; }
+
+template <typename T> static T __shfl_xor_sync(unsigned, T value, int distance) {
+    const unsigned lane = threadIdx.x % 32;
+    std::memcpy(&offered[lane], &value, sizeof value);
+    swapcontext(&lanes[lane], &scheduler);  // Until all lanes have written.
+    std::memcpy(&value, &offered[lane ^ distance], sizeof value);
+    swapcontext(&lanes[lane], &scheduler);  // Until all lanes have read.
+    return value;
+}
+
+#include "quantize.cu"
+
+extern "C" void run_grid(void *kernel, unsigned blocks, unsigned threads, int count,
+                         const count_t *w, unsigned size, float weight) {
+    using C = count_t;  // An address is passed in the same way as such a number.
+    call_kernel = [=] {
+        if (count == 4) ((void (*)(C, C, C, C, unsigned, float))kernel)(w[0], w[1], w[2], w[3], size, weight);
+        else ((void (*)(C, C, C, C, C, unsigned, float))kernel)(w[0], w[1], w[2], w[3], w[4], size, weight);
+    };
+    std::vector<char> stacks(32 << 14);
+    blockDim.x = threads;
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+        for (unsigned first = 0; first < threads; first += 32) {
+            for (int lane = 0; lane < 32; lane++) {
+                getcontext(&lanes[lane]);
+                lanes[lane].uc_stack.ss_sp = &stacks[lane << 14], lanes[lane].uc_stack.ss_size = 1 << 14;
+                lanes[lane].uc_link = &scheduler;
+                makecontext(&lanes[lane], [] { call_kernel(), running--; }, 0);
+            }
+            for (running = 32; running;) {
+                if (running != 32) __builtin_trap();  // A lane has left while others shuffle.
+                for (threadIdx.x = first; threadIdx.x < first + 32; threadIdx.x++)
+                    swapcontext(&scheduler, &lanes[threadIdx.x % 32]);
+            }
+        }
+    }
+}
