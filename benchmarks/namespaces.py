@@ -2,16 +2,22 @@
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
 import secrets
 import shutil
+import struct
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 INTERFACE = "eth0"
+_SLOW_LINKS = Path(__file__).with_name("slow_links.py")
+_TAP_MTU, _TUNSETIFF, _TAP_WITHOUT_HEADER = 32_000, 0x400454CA, 0x1002
 
 # Takes the place of ssh. Each host gets a name of its own, or MPI would take them for one.
 _SSH = """#!/bin/sh
@@ -77,25 +83,62 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def cluster(count: int, megabits: int | None = None) -> Iterator[Cluster]:
+def cluster(
+    count: int, megabits: int | None = None, milliseconds: float | None = None
+) -> Iterator[Cluster]:
+    """Make the hosts. Each sends at most `megabits` a second, with a one-way latency if given."""
     prefix, hosts = f"bf{secrets.token_hex(3)}", [f"10.77.0.{i + 1}" for i in range(count)]
-    switch = f"{prefix}-switch"
+    switch, names = f"{prefix}-switch", [f"{prefix}-{host}" for host in hosts]
     with contextlib.ExitStack() as undo:
-        for name in [switch, *(f"{prefix}-{host}" for host in hosts)]:
+        for name in [switch, *names]:
             _ip("netns", "add", name)
             undo.callback(_ip, "netns", "delete", name)
-        _ip("-n", switch, "link", "add", "name", "br0", "up", "type", "bridge")
-        for index, host in enumerate(hosts):
-            name, port = f"{prefix}-{host}", f"port{index}"
-            _ip("-n", name, "link", "add", INTERFACE, "type", "veth", "peer", port, "netns", switch)
-            _ip("-n", switch, "link", "set", port, "master", "br0", "up")
-            _ip("-n", name, "address", "add", f"{host}/24", "dev", INTERFACE)
-            for interface in ("lo", INTERFACE):
-                _ip("-n", name, "link", "set", interface, "up")
-            if megabits:
-                limit = f"root tbf rate {megabits}mbit burst 256kb latency 50ms".split()
-                _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", INTERFACE, *limit)
         ssh = Path(undo.enter_context(tempfile.TemporaryDirectory())) / "ssh"
         ssh.write_text(_SSH.format(prefix=prefix))
         ssh.chmod(0o700)
-        yield Cluster(prefix, hosts, ssh)
+        made = Cluster(prefix, hosts, ssh)
+        if milliseconds is None:
+            _join_by_a_bridge(names, switch, megabits)
+        else:
+            taps = [undo.enter_context(_tap(made, host)) for host in hosts]
+            for name in names:
+                _ip("-n", name, "link", "set", INTERFACE, "mtu", str(_TAP_MTU))
+        for name, host in zip(names, hosts, strict=True):
+            _ip("-n", name, "address", "add", f"{host}/24", "dev", INTERFACE)
+            for interface in ("lo", INTERFACE):
+                _ip("-n", name, "link", "set", interface, "up")
+        if milliseconds is not None:
+            words = [sys.executable, _SLOW_LINKS, megabits, milliseconds, *taps]
+            undo.enter_context(
+                subprocess.Popen(list(map(str, words)), stdin=subprocess.PIPE, pass_fds=taps)
+            )
+        yield made
+
+
+def _join_by_a_bridge(names: list[str], switch: str, megabits: int | None) -> None:
+    _ip("-n", switch, "link", "add", "name", "br0", "up", "type", "bridge")
+    for index, name in enumerate(names):
+        port = f"port{index}"
+        _ip("-n", name, "link", "add", INTERFACE, "type", "veth", "peer", port, "netns", switch)
+        _ip("-n", switch, "link", "set", port, "master", "br0", "up")
+        if megabits:
+            limit = f"root tbf rate {megabits}mbit burst 256kb latency 50ms".split()
+            _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", INTERFACE, *limit)
+
+
+@contextlib.contextmanager
+def _tap(hosts: Cluster, host: str) -> Iterator[int]:
+    with ThreadPoolExecutor(1, initializer=hosts.enter, initargs=[host]) as inside:
+        descriptor = inside.submit(_open_tap).result()
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _open_tap() -> int:
+    """Create a TAP device in the calling thread's network namespace, and return its descriptor."""
+    descriptor = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+    request = struct.pack("16sH22x", INTERFACE.encode(), _TAP_WITHOUT_HEADER)
+    fcntl.ioctl(descriptor, _TUNSETIFF, request)
+    return descriptor
