@@ -142,6 +142,7 @@ from bluefog_lite.optim.bluefog import (
     DistributedPushSumOptimizer as DistributedPushSumOptimizer,
     DistributedWinPutOptimizer as DistributedWinPutOptimizer,
 )
+from bluefog_lite.optim.checkpoint_manager import CheckpointManager as CheckpointManager
 from bluefog_lite.optim.checkpoints import (
     load_checkpoint as load_checkpoint,
     save_checkpoint as save_checkpoint,

@@ -26,6 +26,10 @@ Callback = TypeVar("Callback", bound=Callable[[list[int]], object])
 _RANKS_IN_ID = 8
 
 
+class InOrder(list[int]):
+    """Ranks for `new_group` that it does not sort."""
+
+
 @guarded
 def new_group(ranks: "Iterable[int] | dist.ProcessGroup | DeviceMesh") -> Group:
     """Create a group of ranks that can communicate without the others.
@@ -94,14 +98,21 @@ def _members_of(given: object, world: Group) -> list[int]:
         ranks = given.mesh.tolist()
     elif isinstance(given, dist.ProcessGroup):
         ranks = dist.get_process_group_ranks(given)
+    elif isinstance(given, InOrder):
+        ranks = given
     else:
         return sorted(checked_ranks("ranks", given, world.size))
+    require_the_same_rank_in_torch()
+    return checked_ranks("ranks", ranks, world.size)
+
+
+def require_the_same_rank_in_torch() -> None:
+    world = current().world
     if dist.is_initialized() and dist.get_rank() != world.rank:
         raise ValueError(
             f"this process is rank {dist.get_rank()} in torch.distributed, but rank {world.rank} "
             "in bluefog_lite. Give both the same ranks, or pass bf.new_group a list of ranks."
         )
-    return checked_ranks("ranks", ranks, world.size)
 
 
 def _require_agreement(passed: dict[int, list[int]]) -> None:

@@ -27,6 +27,7 @@ from bluefog_lite.runtime.settings import NETWORK_BACKENDS, backend_names
 # If another launcher has started `bfrun`, these variables describe `bfrun`, and not its ranks.
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_STORE_URL"}
 _LAUNCHER_VARIABLES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
+_LAUNCHER_VARIABLES |= {"TORCHELASTIC_USE_AGENT_STORE"}
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -104,6 +105,7 @@ def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) ->
     and the ranks find each other through a rendezvous store, which lives until `cleanup` closes.
     """
     hosts, environment = _assigned_hosts(arguments), _rank_environment(arguments)
+    environment = _master_variables(hosts, environment.get("BLUEFOG_INTERFACE", "")) | environment
     backend = environment.get("BLUEFOG_BACKEND", "auto")
     if environment.get("BLUEFOG_ON_FAILURE") == "continue":
         if backend == "mpi":
@@ -128,8 +130,9 @@ def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) ->
     environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_STORE_URL": store_url}
     specs: list[ProcessSpec] = []
     for host, slots in (hosts or {"localhost": arguments.num_proc}).items():
-        for _ in range(slots):
+        for slot in range(slots):
             own = {"PMI_RANK": str(len(specs)), "MPI_LOCALNRANKS": str(slots)}
+            own["MPI_LOCALRANKID"] = str(slot)
             spec = ProcessSpec(shim, environment | own)
             if not _is_local(host):
                 spec = launchers.over_ssh(spec, host, arguments.ssh_port)
@@ -137,15 +140,37 @@ def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) ->
     return specs
 
 
-def _serve_store(hosts: Hosts, interfaces: str, cleanup: ExitStack) -> str:
-    """Serve a rendezvous store at an address that the other hosts can reach, and return its URL."""
-    from bluefog_lite.rendezvous.stores import TcpStore
+def _master_variables(hosts: Hosts | None, interfaces: str) -> dict[str, str]:
+    """Return the address at which rank 0 may serve torch.distributed's store, as torchrun does."""
+    first = next(iter(hosts or ["localhost"]))
+    if not _is_local(first):  # No port can be tried there, so avoid those of outgoing connections.
+        port = 20_000 + secrets.randbelow(10_000)
+        return {"MASTER_ADDR": first.rpartition("@")[2], "MASTER_PORT": str(port)}
+    # Within an allocation, mpiexec uses all its hosts without being told.
+    address = socket.gethostname() if hosts or "SLURM_JOB_ID" in os.environ else "127.0.0.1"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    if hosts:
+        address = _own_address(hosts, interfaces) or address
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+
+
+def _own_address(hosts: Hosts, interfaces: str) -> str | None:
+    """Return an address of this host that the other hosts can reach, if one is known."""
     from bluefog_lite.runtime.hardware import address_of, outward_address  # These load torch.
 
     other = next(host for host in hosts if not _is_local(host))
     named = (address_of(name.strip()) for name in interfaces.split(",") if name)
-    address = next(filter(None, named), None) or outward_address(other.rpartition("@")[2])
-    if address is None:
+    return next(filter(None, named), None) or outward_address(other.rpartition("@")[2])
+
+
+def _serve_store(hosts: Hosts, interfaces: str, cleanup: ExitStack) -> str:
+    """Serve a rendezvous store at an address that the other hosts can reach, and return its URL."""
+    from bluefog_lite.rendezvous.stores import TcpStore
+
+    if (address := _own_address(hosts, interfaces)) is None:
+        other = next(host for host in hosts if not _is_local(host))
         raise ValueError(f"{other} cannot reach this host: name a --network-interface")
     store = TcpStore(address, 0, is_host=False)
     cleanup.callback(store.close)

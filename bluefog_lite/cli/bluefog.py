@@ -3,7 +3,7 @@
 import argparse
 
 from bluefog_lite import __version__
-from bluefog_lite.cli.tools import bench, doctor, store, timeline, topology
+from bluefog_lite.cli.tools import bench, doctor, export, store, timeline, topology
 from bluefog_lite.errors import BluefogError
 
 TOOLS = {
@@ -12,6 +12,7 @@ TOOLS = {
     "topology": topology,
     "timeline": timeline,
     "store": store,
+    "export": export,
 }
 
 

@@ -56,12 +56,13 @@ def require_alike(function: str, group: Group, facts: list[str]) -> None:
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
-    """Return a 32-bit checksum of the bits of some floating-point tensors."""
+    """Return a 32-bit checksum of the bits of some tensors."""
     sums = []
     for tensor in tensors:
         # Row and column sums shrink the data a lot, on its own device, and still depend on order.
-        word = torch.int16 if tensor.element_size() == 2 else torch.int32
-        words = tensor.detach().contiguous().view(-1).view(word)
+        word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        flat = tensor.detach().resolve_conj().contiguous()
+        words = flat.as_strided([flat.numel()], [1]).view(word)  # One value may have any stride.
         whole = len(words) - len(words) % _CHECKSUM_COLUMNS
         table = words[:whole].view(-1, _CHECKSUM_COLUMNS)
         sums += [table.sum(axis, dtype=word) for axis in (0, 1) if whole] + [words[whole:]]

@@ -8,12 +8,15 @@ matrix W for each round, a codec (how the parameters are compressed), and a `Syn
 runs them.
 """
 
+import math
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
 import torch
 
 from bluefog_lite.api.parameters import broadcast_parameters
+from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import Topology, TopologyLike
 from bluefog_lite.optim.agreement import (
@@ -26,9 +29,11 @@ from bluefog_lite.optim.agreement import (
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.codecs import choose_codec, for_a_changing_graph
 from bluefog_lite.optim.compressors import Compressor
+from bluefog_lite.optim.distance import DistanceMeter, total_distance
 from bluefog_lite.optim.gossip import Clock
 from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
-from bluefog_lite.optim.models import Models, shared_tensors
+from bluefog_lite.optim.models import Models, modules_of, shared_tensors, without_equal_constants
+from bluefog_lite.optim.replicas import group_between, replica_of, warn_if_gossip_is_idle
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.basic import (
     AdaptThenCombine,
@@ -85,7 +90,8 @@ class DistributedOptimizer(Wrapper):
     Args:
         optimizer: The inner optimizer. It is kept as the attribute `optimizer`, and is never
             rebuilt.
-        model: The module, or a list of modules, whose forward pass starts the exchange.
+        model: The module, or a list of modules, whose forward pass starts the exchange. It may be
+            sharded with FSDP2, or wrapped in DistributedDataParallel over some of the ranks.
         algorithm: The update rule. It is an `UpdateRule`, or one of "awc" (adapt-with-combine),
             "atc" (adapt-then-combine), "gradient_allreduce", "async_push_sum", "exact_diffusion",
             "gradient_tracking", "push_sum", "push_diging", "quasi_global_momentum" and "decentlam".
@@ -113,7 +119,8 @@ class DistributedOptimizer(Wrapper):
             `local_steps` steps, so that the link is used evenly. The limit is 1,024.
         group: The ranks that train together, from `new_group`. Only they make this optimizer, and
             "all ranks" above means them. The default topology is that of the group. Pass the same
-            group to `averaged`.
+            group to `averaged`. For a sharded or wrapped model, the default is the ranks that have
+            this rank's place in their copies of the model.
 
     Raises:
         ValueError: If the algorithm does not support the options, the topology or the inner
@@ -137,6 +144,8 @@ class DistributedOptimizer(Wrapper):
         [1.5, 1.5, 1.5, 1.5]
     """
 
+    _takes_shards = True
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -154,7 +163,8 @@ class DistributedOptimizer(Wrapper):
         fragments: int = 1,
         group: Group | None = None,
     ) -> None:
-        group = resolve(group)
+        replica = replica_of(modules_of(model))
+        group = group_between(replica) if group is None else resolve(group)
         period = global_average_every
         period = None if period is None else whole_number("global_average_every", period, 1)
         local_steps = whole_number("local_steps", local_steps, 1)
@@ -180,6 +190,16 @@ class DistributedOptimizer(Wrapper):
         is_plain = type(rule) in (*_PLAIN, Outer, Streaming)
         if compression is not None and is_plain:
             rule, title = _for_codec(rule, codec), "this compression"
+        if replica and replica.mesh is not None and rule.averages_gradients:
+            raise ValueError(
+                f"{title} takes no sharded model. FSDP does that with a two-dimensional mesh."
+            )
+        is_part = replica and replica.mesh is None and 1 < len(replica.ranks) < group.engine.size
+        if is_part and isinstance(rule, AsyncPushSum):
+            raise ValueError(
+                f"{title} would let the ranks under one DistributedDataParallel drift apart, since "
+                'each mixes at its own times. Use "awc".'
+            )
         rule.check(optimizer)
         chooser = _MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
         chooser.takes_mean_if_full = outer_optimizer is not None and compression is None
@@ -202,8 +222,14 @@ class DistributedOptimizer(Wrapper):
             f"{delay=}, {fragments=}, outer_optimizer={outer_optimizer is not None}",
             f"broadcast={bool(broadcast)}",
             f"compression={None if compression is None else codec.describe()}",
+            "the whole model" if replica is None else replica.shard,
         ]
         self._compare_with_peers(settings, broadcast)
+        if replica is not None:
+            synchronizer.may_warn_of_ddp = False
+            warn_if_gossip_is_idle(replica, group, stacklevel=2)
+        if not synchronizer.is_asynchronous:
+            synchronizer.gossip.meters = defaultdict(partial(DistanceMeter, group.rank))
         if isinstance(synchronizer, PushSumSynchronizer):  # Push-sum ignores the edge weights.
             synchronizer.open_windows(in_force)
         elif group.rank == 0 and topology is not None:
@@ -211,6 +237,38 @@ class DistributedOptimizer(Wrapper):
         if isinstance(rule, Outer) and topology is not None and in_force.is_full:
             name = f"the anchors of {synchronizer.name}"
             rule.compare_ranks = partial(_compare_anchors, group, name)
+
+    @guarded
+    def start_gossip(self) -> None:
+        """Start the next step's exchange now, so that it overlaps the training pass.
+
+        The model's forward pass normally does this. Call this method before a pass that does not go
+        through the model's `__call__`. It does nothing if the exchange has started already, if the
+        next step is a local one, or if the algorithm cannot overlap.
+        """
+        self._synchronizer.start_gossip()
+
+    def gossip_stats(self) -> dict[str, float]:
+        """Return this rank's figures for a log, without communicating.
+
+        Returns:
+            A dict of numbers. "step" and "round" count the steps, and those that communicated.
+            "bytes_sent" and "seconds_waited" are this rank's totals since `init`, for all of its
+            operations. "live_ranks" is the number of live ranks in the optimizer's group.
+            "neighbor_distance" estimates the Euclidean distance from this rank's parameters to the
+            weighted mean of its neighbors', from 512 values in the last round. It is NaN under
+            "async_push_sum".
+        """
+        gossip, group = self._synchronizer.gossip, self._synchronizer.group
+        meters = gossip.meters
+        return {
+            "step": gossip.clock.steps,
+            "round": gossip.clock.rounds,
+            "bytes_sent": sum(sent for sent, _ in group.engine.traffic().values()),
+            "seconds_waited": group.engine.seconds_waited_outside(()),
+            "live_ranks": len(group.view.ranks),
+            "neighbor_distance": math.nan if meters is None else total_distance([*meters.values()]),
+        }
 
     def _compare_with_peers(self, settings: list[str], broadcast: bool) -> None:
         """Check that all ranks have the same settings and model, and broadcast it if asked to."""
@@ -220,7 +278,8 @@ class DistributedOptimizer(Wrapper):
         facts = [describe(key, x) + ", trained" * (id(x) in trained) for key, x in tensors.items()]
         require_alike("DistributedOptimizer", group, settings + facts)
         if broadcast:
-            take = partial(broadcast_parameters, tensors, group=group)
+            differing = without_equal_constants(tensors, group)
+            take = partial(broadcast_parameters, differing, group=group)
             from_a_live_rank(group, lambda: group.view.ranks[0], take)
 
 

@@ -33,6 +33,7 @@ from bluefog_lite.backends.buckets import (
 )
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
+from bluefog_lite.optim.distance import DistanceMeter
 from bluefog_lite.optim.gossip_round import Codec, GossipRound, MixingMatrix
 from bluefog_lite.optim.hierarchy import CompressedHierarchy
 from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
@@ -89,12 +90,20 @@ class PendingMix(list[BucketMix]):
     Attributes:
         is_stale: Whether the script has loaded other values since the snapshot. The exchange then
             goes on, because the neighbors count on it, but it does not change this rank's tensors.
+        measure: If set, a function that finishes the mix and measures its effect.
     """
 
     is_stale = False
+    measure: Callable[[Callable[[], None]], None] | None = None
 
     def finish(self) -> None:
         """Wait for the neighbors' values, and change the tensors."""
+        if self.measure is None or self.is_stale:
+            self._finish_parts()
+        else:
+            self.measure(self._finish_parts)
+
+    def _finish_parts(self) -> None:
         for part in self:
             if self.is_stale:
                 part.discard()
@@ -122,6 +131,7 @@ class Gossip:
         state: The dict in which the codec and the update rule keep their state.
         can_pull: Whether the optimizer's options allow `Step.pull`.
         starts_alike: Whether all ranks are expected to start from the same parameters.
+        meters: If distances are measured, the meter of each fragment, or of None for the model.
         has_begun_round: Whether `start` has been called since this flag was last cleared.
     """
 
@@ -135,6 +145,7 @@ class Gossip:
     state: dict[str, Any] = field(default_factory=dict)
     can_pull: bool = False
     starts_alike: bool = False
+    meters: dict[Any, DistanceMeter] | None = None
     has_begun_round: bool = False
 
     def __post_init__(self) -> None:
@@ -149,18 +160,24 @@ class Gossip:
 
     @guarded
     def start(
-        self, tensors: Sequence[torch.Tensor], pull: bool = False, fragment: Fragment | None = None
+        self,
+        tensors: Sequence[torch.Tensor],
+        pull: bool = False,
+        fragment: Fragment | None = None,
+        measured: int | None = None,
     ) -> PendingMix:
-        """Start mixing some tensors in the current round. With `pull`, compute (W − I)X instead."""
+        """Start mixing some tensors in the current round. With `pull`, compute (W − I)X instead.
+
+        The first `measured` tensors, or by default all, give the distance from the neighbors.
+        """
         self.has_begun_round = True
         if pull and not self.can_pull:
             raise ValueError(
                 "`pull` cannot be used with hierarchical, global_average_every or compression"
             )
         mix = PendingMix()
-        if (
-            matrix := self.choose_matrix(fragment.round if fragment else self.clock.rounds)
-        ) is None:
+        number = fragment.round if fragment else self.clock.rounds
+        if (matrix := self.choose_matrix(number)) is None:
             return mix
         replaced = set(map(id, compress(tensors, fragment.replaced))) if fragment else None
         try:
@@ -174,6 +191,9 @@ class Gossip:
         except BaseException:
             mix.cancel()
             raise
+        if self.meters is not None and measured != 0:
+            meter, sampled = self.meters[fragment and fragment.number], tensors[:measured]
+            mix.measure = partial(meter.measure, sampled, matrix, number, self.group.view, pull)
         return mix
 
     def _buckets_of(

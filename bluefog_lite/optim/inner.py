@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bluefog_lite.optim.accum_adam import AccumAdamW
+from bluefog_lite.optim.replicas import ShardGradients, is_sharded, local
 
 Closure = Callable[[], Any]
 
@@ -22,7 +23,10 @@ class Scaling(NamedTuple):
 class InnerOptimizer:
     """Selects the inner optimizer's parameters that gossip, and takes that optimizer's step.
 
+    Of a sharded parameter, the methods return this rank's shard.
+
     Attributes:
+        shard_gradients: The gradients of those shards, during a step.
         modules: The modules that the optimizer trains.
         trained: The ids of the parameters that gossip. They are in a parameter group that does not
             stay local, and have required gradients at some time. A parameter that is frozen later
@@ -35,11 +39,18 @@ class InnerOptimizer:
         self.optimizer = optimizer
         self.modules = modules
         self.trained: set[int] = set()
+        self.is_sharded = any(map(is_sharded, self.whole_parameters()))
+        self.shard_gradients = ShardGradients(())
         self.step_function: Callable[[torch.Tensor, dict[str, Any]], None] | None = None
 
-    def all_parameters(self) -> list[torch.Tensor]:
+    def whole_parameters(self) -> list[torch.Tensor]:
         """Return the parameters of all groups, in the order of the optimizer's state dict."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def all_parameters(self) -> list[torch.Tensor]:
+        """Return the same, with shards in place of sharded parameters."""
+        parameters = self.whole_parameters()
+        return list(map(local, parameters)) if self.is_sharded else parameters
 
     def gossiping_groups(self) -> list[dict[str, Any]]:
         """Return the parameter groups that do not stay local."""
@@ -48,6 +59,8 @@ class InnerOptimizer:
     def parameters(self) -> list[torch.Tensor]:
         """Return each parameter that gossips once, including any that has just been unfrozen."""
         by_id = {id(each): each for group in self.gossiping_groups() for each in group["params"]}
+        if self.is_sharded:
+            by_id = {id(each): each for each in map(local, by_id.values())}
         if self.trained.issuperset(by_id):
             return list(by_id.values())
         self.trained.update(key for key, each in by_id.items() if each.requires_grad)
@@ -59,6 +72,9 @@ class InnerOptimizer:
 
     def step(self, closure: Closure | None, options: dict[str, Any]) -> Any:
         """Update the parameters without communicating, and return the closure's loss."""
+        if self.is_sharded:
+            with self.shard_gradients.passed_on():
+                return self.optimizer.step(*[closure] if closure else [], **options)
         if self.step_function is None:
             return self.optimizer.step(*[closure] if closure else [], **options)
         loss = None if closure is None else closure()
@@ -89,7 +105,7 @@ class InnerOptimizer:
         if found_inf is not None and found_inf:
             return False
         if scale is not None:
-            for parameter in dict.fromkeys(self.all_parameters()):
+            for parameter in dict.fromkeys(self.whole_parameters()):
                 if parameter.grad is not None:
                     parameter.grad.div_(scale.to(parameter.device))
         return True

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,20 +13,22 @@ from bluefog_lite.api.reductions import allreduce
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
-from bluefog_lite.optim.agreement import mean_of
+from bluefog_lite.optim.agreement import checksum, gather_rows, mean_of
+from bluefog_lite.optim.replicas import Replica, group_between, local, reshard, sharded_replica
 from bluefog_lite.runtime.state import current, resolve
 
 Models = torch.nn.Module | Iterable[torch.nn.Module]
 
 
 def modules_of(model: Models) -> list[torch.nn.Module]:
-    """Check a `model` argument, and return it as a list of modules."""
+    """Check a `model` argument, and return it as a list of modules that hold their shards."""
     modules = list(model) if isinstance(model, list | tuple) else [model]
     for module in modules:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(
                 f"model must be a module or a list of them, not {type(module).__name__}"
             )
+    reshard(modules)  # type: ignore[arg-type]
     return modules  # type: ignore[return-value]
 
 
@@ -34,7 +37,7 @@ def shared_tensors(
 ) -> dict[str, torch.Tensor]:
     """Return the parameters and buffers by name, except for those that an optimizer keeps local."""
     seen = {
-        id(parameter)
+        id(local(parameter))
         for optimizer in list(current().optimizers.values())
         for group in optimizer.param_groups
         if not group.get("gossip", True)
@@ -46,11 +49,61 @@ def shared_tensors(
         named += [*module.named_parameters(prefix), *module.named_buffers(prefix)]
     named += [(f"the optimizer's parameter {index}", each) for index, each in enumerate(extra)]
     tensors = {}
-    for name, tensor in named:
+    for name, whole in named:
+        tensor = local(whole)
         if id(tensor) not in seen and _can_be_overwritten(tensor):
             seen.add(id(tensor))
             tensors[name] = tensor
     return tensors
+
+
+def trained_ids() -> set[int]:
+    """Return the ids of the parameters that any optimizer gossips, even if they are frozen now."""
+    return set().union(*(each._inner.trained for each in list(current().optimizers.values())))
+
+
+def without_equal_constants(
+    tensors: dict[str, torch.Tensor], group: Group
+) -> dict[str, torch.Tensor]:
+    """Leave out the frozen parameters, and likewise the buffers, if all ranks have the same.
+
+    Checksums decide that, since a frozen parameter can still differ, as in a moving average.
+    """
+    trained = trained_ids()
+    constants = {
+        name: x for name, x in tensors.items() if not (x.requires_grad or id(x) in trained)
+    }
+    frozen: dict[str, torch.Tensor]
+    frozen = {name: x for name, x in constants.items() if isinstance(x, torch.nn.Parameter)}
+    buffers = {name: x for name, x in constants.items() if name not in frozen}
+    rows = gather_rows(group, [_fingerprint(frozen), _fingerprint(buffers)]).values()
+    equal: set[str] = set()
+    for index, kind in enumerate([frozen, buffers]):
+        if len({row[index] for row in rows}) == 1:
+            equal.update(kind)
+    return {name: x for name, x in tensors.items() if name not in equal}
+
+
+def _fingerprint(tensors: dict[str, torch.Tensor]) -> int:
+    layout = repr([(name, each.shape, each.dtype) for name, each in tensors.items()])
+    return zlib.crc32(layout.encode(), checksum(tensors.values()))
+
+
+def _is_whole_buffer(tensor: torch.Tensor) -> bool:
+    is_part = isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "shard_count")
+    return tensor.is_floating_point() and not is_part
+
+
+def _average_within(replica: Replica, buffers: dict[str, torch.Tensor]) -> None:
+    """Average the buffers, of which each rank of a sharded replica has a copy of its own."""
+    size, own = len(replica.ranks), _fingerprint(buffers)
+    if replica.sum(replica.sum(own) != size * own):
+        for buffer in buffers.values():
+            buffer.copy_(replica.sum_(buffer.double()) / size)
+
+
+def _group_for(modules: list[torch.nn.Module], group: Group | None) -> Group:
+    return group_between(sharded_replica(modules)) if group is None else resolve(group)
 
 
 def _can_be_overwritten(tensor: torch.Tensor) -> bool:
@@ -63,7 +116,9 @@ def _can_be_overwritten(tensor: torch.Tensor) -> bool:
 
 
 @guarded_block
-def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
+def averaged(
+    model: Models, *, group: Group | None = None, restore_frozen: bool = True
+) -> Iterator[None]:
     """Replace the model's values with their mean over all ranks inside a `with` block.
 
     All ranks must enter the block, but one rank alone may evaluate or export the model inside it.
@@ -72,7 +127,7 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
 
     Both parameters and buffers are averaged, except for the parameter groups that an existing
     optimizer keeps local. Under asynchronous push-sum, the mean includes the values that are still
-    in flight.
+    in flight. Frozen parameters do not travel if they are the same on all ranks.
 
     A `state_dict()` taken in the block refers to the parameters themselves, so it does not keep the
     mean after the block. Use `averaged_state_dict` for a lasting copy.
@@ -80,7 +135,10 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
     Args:
         model: The module, or a list of modules, to average.
         group: The group to average over, from `new_group`. Only its members make this call. The
-            default is all ranks, even if the model's optimizer has a group.
+            default is all ranks, even if the model's optimizer has a group. For a sharded model, it
+            is the ranks that hold the same shard.
+        restore_frozen: Whether to undo the block's own edits of frozen parameters too. False saves
+            the copy of those that are the same on all ranks, such as the weights under LoRA.
 
     Yields:
         Nothing. The model is changed in place.
@@ -94,14 +152,19 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
         >>> bf.simulate(main, 2)
         [(0.5, 0.0), (0.5, 1.0)]
     """
-    runtime, group = current(), resolve(group)
-    modules = modules_of(model)
-    tensors = shared_tensors(modules)
+    runtime, modules = current(), modules_of(model)
+    group, tensors = _group_for(modules, group), shared_tensors(modules)
     buffers = [(part, dict(part._buffers)) for module in modules for part in module.modules()]
     shared = {id(tensor): tensor for tensor in tensors.values()}
     synchronizers = (optimizer._synchronizer for optimizer in list(runtime.optimizers.values()))
     push_sums = [each for each in synchronizers if any(id(x) in shared for x in each.in_flight())]
-    changed = shared | {id(x): x for each in push_sums for x in each.in_flight()}
+    differing = without_equal_constants(tensors, group)
+    changed = {
+        id(x): x
+        for name, x in tensors.items()
+        if restore_frozen or name in differing or not isinstance(x, torch.nn.Parameter)
+    }
+    changed |= {id(x): x for each in push_sums for x in each.in_flight()}
     own = [tensor.detach().clone() for tensor in changed.values()]
     runtime.averaged_blocks.append(group)
     try:
@@ -111,10 +174,13 @@ def averaged(model: Models, *, group: Group | None = None) -> Iterator[None]:
                 for parameter in parameters:
                     if id(parameter) in shared:
                         parameter.detach().mul_(weight / mean)
-        allreduce_parameters(tensors, group=group)
+        allreduce_parameters(differing, group=group)
+        if replica := sharded_replica(modules):
+            _average_within(replica, {n: x for n, x in tensors.items() if _is_whole_buffer(x)})
         yield
     finally:
         runtime.averaged_blocks.remove(group)
+        reshard(modules)
         for part, bound in buffers:  # A forward pass may have put other tensors in their place.
             part._buffers.update(bound)
         Operand(runtime.engine, list(changed.values())).overwrite_with(own)
@@ -174,11 +240,17 @@ def consensus_distance(model: Models, *, group: Group | None = None) -> float:
         >>> bf.simulate(main, 2)
         [0.5, 0.5]
     """
-    group, tensors = resolve(group), shared_tensors(modules_of(model)).values()
-    parameters = [each.detach() for each in tensors if isinstance(each, torch.nn.Parameter)]
+    modules = modules_of(model)
+    group, replica = _group_for(modules, group), sharded_replica(modules)
+    tensors = shared_tensors(modules)
+    tensors = {name: each for name, each in tensors.items() if isinstance(each, torch.nn.Parameter)}
+    parameters = without_equal_constants(tensors, group).values()
     total = 0.0
     for bucket in in_buckets([p for p in parameters if p.is_floating_point() or p.is_complex()]):
-        wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in bucket]
-        for own, mean in zip(wide, allreduce(wide, group=group), strict=True):
-            total += float(torch.linalg.vector_norm(mean.sub_(own))) ** 2
+        wide = [each.detach().to(torch.promote_types(each.dtype, torch.float32)) for each in bucket]
+        for x, own, mean in zip(bucket, wide, allreduce(wide, group=group), strict=True):
+            squares = float(torch.linalg.vector_norm(mean.sub_(own))) ** 2
+            total += squares * getattr(x, "shard_count", 1)
+    if replica is not None:  # The mean over a replica counts each value once.
+        total = replica.sum(total) / len(replica.ranks)
     return math.sqrt(mean_of(group, total))

@@ -17,6 +17,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from bluefog_lite.api.diagnostics import timeline_end_activity, timeline_start_activity
 from bluefog_lite.engine.reentry import run_user_code
@@ -28,6 +29,7 @@ from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling, dense_gradients
 from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
+from bluefog_lite.optim.replicas import ShardGradients, local, replica_under, warn_if_gossip_is_idle
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.streaming import Streaming
 from bluefog_lite.optim.slow_links import WaitMonitor
@@ -46,6 +48,7 @@ class Synchronizer:
         is_asynchronous: Whether the ranks may take different numbers of steps.
         is_on_timeline: Whether to add the training passes and the steps to the timeline.
         is_syncing: False inside `no_sync`, which matters only to gradient allreduce.
+        may_warn_of_ddp: Whether to check, in a forward pass, for a DDP around the model.
         _early: The mix that a forward pass has started, until the next step takes it over. During a
             step it is empty, and not None, so that a closure's forward passes start nothing.
         _failure: The reason why the optimizer can take no more steps, or None.
@@ -53,7 +56,7 @@ class Synchronizer:
     """
 
     is_asynchronous = is_on_timeline = False
-    is_syncing = True
+    is_syncing = may_warn_of_ddp = True
     _early: PendingMix | None = None
     _failure: str | None = None
     _round_of_last_load: int | None = None
@@ -139,6 +142,8 @@ class Synchronizer:
         try:
             self._show_on_timeline("step")
             parameters = self.parameters()
+            if self._inner.is_sharded:
+                self._inner.shard_gradients = ShardGradients(self._inner.whole_parameters())
             self._look_at(parameters)
             if is_due and rule.overlaps and not early:  # No forward hook has fired.
                 early = gossip.start(parameters)
@@ -157,6 +162,7 @@ class Synchronizer:
             raise
         finally:
             self._early = None
+            self._inner.shard_gradients.release()
             if rule.remembers_parameters:
                 self._detector.after_step()
             if counts_as_step:
@@ -265,6 +271,10 @@ class Synchronizer:
 
     def _on_forward(self, module: torch.nn.Module) -> None:
         if self._is_training(module):
+            ddp = DistributedDataParallel._active_ddp_module
+            if ddp is not None and self.may_warn_of_ddp:
+                self.may_warn_of_ddp = False
+                warn_if_gossip_is_idle(replica_under(ddp), self.group, stacklevel=1)
             self._start_early_mix()
             self._clock.on_forward()
             self._show_on_timeline("forward and backward")
@@ -275,6 +285,11 @@ class Synchronizer:
 
     def _on_compiled_forward(self, module: torch.nn.Module) -> None:
         if self._is_training(module):
+            self._start_early_mix()
+
+    def start_gossip(self) -> None:
+        """Start the next step's exchange, as a training pass of the model would."""
+        if self._failure is None and not self.runtime.averaged_blocks:
             self._start_early_mix()
 
     def _start_early_mix(self) -> None:
@@ -291,7 +306,7 @@ class Synchronizer:
     def _on_load(self, module: torch.nn.Module) -> None:
         if self.runtime.averaged_blocks:  # `averaged` will put the old values back.
             return
-        self._detector.note_load(module.parameters(recurse=False))
+        self._detector.note_load(map(local, module.parameters(recurse=False)))
         round, last = self._clock.rounds, self._round_of_last_load
         if self._early and last != round:
             self._round_of_last_load = round
@@ -440,7 +455,11 @@ class RunningStep:
 
     def _start(self, tensors: Sequence[torch.Tensor], pull: bool = False) -> PendingMix:
         """Start a mix, which is empty in a local step."""
-        mix = self.gossip.start(tensors, pull) if self.communicates else PendingMix()
+        # The built-in rules pass the parameters first, and then anything else that they mix.
+        measured = 0 if self._started else len(self.parameters)
+        mix = PendingMix()
+        if self.communicates:
+            mix = self.gossip.start(tensors, pull, measured=measured)
         self._started.append(mix)
         return mix
 
@@ -452,6 +471,7 @@ class RunningStep:
     def _positions(self) -> list[tuple[int, dict[str, Any]]]:
         """Each parameter's position in the optimizer, which unfreezing keeps, and its group."""
         groups = self._inner.optimizer.param_groups
-        members = [(x, group) for group in groups for x in group["params"]]
+        owners = (group for group in groups for _ in group["params"])
+        members = zip(self._inner.all_parameters(), owners, strict=True)
         by_id = {id(x): (position, group) for position, (x, group) in enumerate(members)}
         return [by_id[id(x)] for x in self.parameters]

@@ -41,6 +41,7 @@ class Wrapper(torch.optim.Optimizer):
 
     # Without this flag, a GradScaler would skip `step()` after an overflow, and so the exchange.
     _step_supports_amp_scaling = True
+    _takes_shards = False
 
     @guarded
     def __init__(
@@ -60,6 +61,8 @@ class Wrapper(torch.optim.Optimizer):
             raise ValueError("this optimizer is distributed already")
         self.optimizer = optimizer
         self._inner = InnerOptimizer(optimizer, modules_of(model))
+        if self._inner.is_sharded and not self._takes_shards:
+            raise TypeError("for a sharded model, use bf.DistributedOptimizer")
         self._rule = rule
         kind = GradientSynchronizer if rule.averages_gradients else kind
         self._synchronizer = synchronizer = kind(

@@ -40,6 +40,8 @@ class Runtime:
         optimizers: The distributed optimizers that exist, by group and order of creation in it.
         skips_negotiation: A setting of Bluefog's, which is only stored so that it can be read back.
         averaged_blocks: The group of each `bf.averaged` block that is open, on any thread.
+        replica_groups: For the ranks of this rank's replica of a model, the group that gossips.
+        saving_groups: For the same ranks, the torch process group that saves their shards.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class Runtime:
         self.windows_carry_p = False
         self.optimizers: WeakValueDictionary[tuple[Group, int], Any] = WeakValueDictionary()
         self.averaged_blocks: list[Group] = []
+        self.replica_groups: dict[tuple[int, ...], Group] = {}
+        self.saving_groups: dict[tuple[int, ...], Any] = {}
         self.skips_negotiation = False
 
 

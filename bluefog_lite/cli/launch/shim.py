@@ -145,6 +145,12 @@ class _Shim:
             events: _LineBuffer(self._send_events),
         }
         local_size = _int_from_environment("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+        os.environ.update(  # These are torchrun's variables, which training libraries read.
+            RANK=str(self._rank),
+            WORLD_SIZE=str(_int_from_environment("PMI_SIZE", "OMPI_COMM_WORLD_SIZE") or 1),
+            LOCAL_RANK=str(_int_from_environment("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK")),
+            LOCAL_WORLD_SIZE=str(local_size),
+        )
         os.set_inheritable(child_events, True)
         os.environ["BLUEFOG_EVENT_PIPE"] = f"{child_events}:{os.fstat(child_events).st_ino}"
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_size)))

@@ -1,0 +1,4 @@
+"""Gossip inside the common training stacks: `transformers`, `accelerate` and `lightning`.
+
+Each module needs the extra of its name, and uses only the public functions of this package.
+"""

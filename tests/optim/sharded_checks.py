@@ -1,0 +1,179 @@
+"""Checks of sharded and DDP replicas, which every rank of one real job of 4 runs."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import bluefog_lite as bf
+from tests.support.data import close, of_rank, same
+from tests.support.dense import nesterov
+from tests.support.internals import matcher
+from tests.support.training import seeded
+
+OUTER = {"outer_optimizer": nesterov, "local_steps": 2}
+
+
+def network(seed=0):
+    """Its shards are uneven, and the last bias leaves one of them empty."""
+    return seeded(nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)).double(), seed)
+
+
+def sharded(mesh, seed=0):
+    model = network(seed)
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def wrap(model, **options):
+    inner = torch.optim.AdamW(model.parameters(), lr=0.05, foreach=False)
+    return bf.DistributedOptimizer(inner, model, **options)
+
+
+def train(model, optimizer, steps, ranks=None):
+    for step in steps:
+        optimizer.zero_grad()
+        batch = torch.cat([of_rank(each, 4, 3, seed=step) for each in ranks or [bf.rank()]])
+        model(batch / 10).square().mean().backward()
+        optimizer.step()
+
+
+def whole(model):
+    values = model.state_dict().values()
+    return torch.cat(
+        [(x.full_tensor() if hasattr(x, "full_tensor") else x).flatten() for x in values]
+    )
+
+
+def shards_equal_whole_replicas(mesh, folder):
+    replica, column = mesh["shard"].mesh.tolist(), bf.new_group(mesh["replicate"])
+    for options in [
+        {},
+        {"broadcast": False, "compression": "bf16"},
+        {"delay": 1},
+        {**OUTER, "topology": "full"},
+        {**OUTER, "delay": 1},
+        {"algorithm": "gradient_tracking"},
+    ]:
+        model, plain = sharded(mesh["shard"], replica[0]), network(replica[0])
+        optimizer, expected = wrap(model, **options), wrap(plain, group=column, **options)
+        train(model, optimizer, range(5))
+        train(plain, expected, range(5), replica)
+        close(whole(model), whole(plain))
+    assert bf.consensus_distance(model) == pytest.approx(bf.consensus_distance(plain, group=column))
+    batch = of_rank(0, 2, 3)
+    with torch.no_grad():
+        own = model(batch)  # This leaves gathered parameters in the root module.
+        with bf.averaged(model), bf.averaged(plain, group=column):
+            close(model(batch), plain(batch))
+        same(model(batch), own)
+
+
+def one_bit_overlaps_and_sends_only_the_shard(mesh, folder):
+    model = fully_shard(seeded(nn.Linear(3, 20_000).double()), mesh=mesh["shard"])
+    optimizer = wrap(model, compression="1bit")
+    calls, sent = sum(matcher().counts.values()), optimizer.gossip_stats()["bytes_sent"]
+    model(of_rank(bf.rank(), 3)).sum().backward()
+    assert sum(matcher().counts.values()) == calls + 1
+    optimizer.step()
+    assert 40_000 / 8 < optimizer.gossip_stats()["bytes_sent"] - sent < 40_000 / 6
+    mean = bf.allreduce(whole(model))
+    for _ in range(40):
+        optimizer.zero_grad()
+        optimizer.step()
+    assert (whole(model) - mean).abs().max() < 1e-4
+
+
+def ddp_within_replicas(mesh, folder):
+    crossed = DeviceMesh("cpu", [[0, 3], [1, 2]], mesh_dim_names=("replicate", "shard"))
+    replica, column = crossed["shard"].mesh.tolist(), bf.new_group(crossed["replicate"])
+    model = DistributedDataParallel(network(replica[0]), process_group=crossed["shard"].get_group())
+    plain = network(replica[0])
+    optimizer = wrap(model, compression="1bit")
+    train(model, optimizer, range(4))
+    train(plain, wrap(plain, compression="1bit", group=column), range(4), replica)
+    close(whole(model), whole(plain))
+    bf.save_checkpoint(folder / "ddp", model, optimizer)
+    with bf.averaged(model):
+        torch.save(model.module.state_dict(), folder / f"ddp mean {bf.rank()}.pt")
+
+
+def warnings_and_refusals(mesh, folder):
+    def expect(text):
+        return pytest.warns(match=text) if bf.rank() == 0 else warnings.catch_warnings()
+
+    with expect("gossip saves nothing. Remove it"):
+        wrap(DistributedDataParallel(network()))
+    optimizer = wrap(inner := network())
+    with expect("gossip saves nothing"):
+        train(DistributedDataParallel(inner), optimizer, range(2))
+    with expect("nobody to gossip with"):
+        train(model := sharded(mesh), wrap(model), range(2))
+    with pytest.raises(bf.MismatchError, match=r"the shard \[0\] of \[2\].*the shard \[1\]"):
+        wrap(sharded(mesh["shard"]), group=bf.new_group(range(4)))
+    with pytest.raises(ValueError, match="takes no sharded model"):
+        wrap(sharded(mesh["shard"]), algorithm="gradient_allreduce")
+    with pytest.raises(ValueError, match="before fully_shard"):
+        bf.load_checkpoint(folder / "ddp", sharded(mesh["shard"]))
+
+
+def checkpoints(mesh, folder):
+    for index, options in enumerate([{"compression": "1bit"}, {**OUTER, "delay": 1}]):
+        first, second = sharded(mesh["shard"]), sharded(mesh["shard"], 7)
+        optimizer, resumed = wrap(first, **options), wrap(second, **options)
+        with bf.CheckpointManager(folder / "sharded", first, optimizer, background=True) as manager:
+            train(first, optimizer, range(2))
+            with bf.averaged(first):
+                mean = whole(first)
+            manager.save(index)
+            train(first, optimizer, range(2, 5))
+        assert bf.CheckpointManager(folder / "sharded", second, resumed).resume() == {"step": index}
+        train(second, resumed, range(2, 5))
+        same(whole(second), whole(first))
+    torch.save(mean, folder / f"sharded mean {bf.rank()}.pt")
+    for other in (sharded(mesh["replicate"]), network()):
+        optimizer = wrap(other)
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            bf.load_checkpoint(folder / "sharded" / "step-1", other, optimizer)
+        assert len(warned) == (bf.rank() == 0)
+        close(whole(other), mean)
+        assert optimizer.state[other[0].weight]["step"] == 2
+        train(other, optimizer, range(2))
+
+
+def buffers_are_averaged_within_a_replica_too(mesh, folder):
+    model = network()
+    model.register_buffer("statistic", torch.tensor(float(bf.rank())))
+    fully_shard(model, mesh=mesh["shard"])
+    with bf.averaged(model):
+        assert model.statistic == 1.5
+    assert model.statistic == bf.rank()
+    under_ddp = DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
+    with pytest.raises(ValueError, match="drift apart"):
+        wrap(under_ddp, algorithm="async_push_sum")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")  # bfrun has set its variables.
+    bf.init(timeout=60)
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    warnings.filterwarnings("error", module="bluefog_lite|__main__")
+    for check in [
+        shards_equal_whole_replicas,
+        one_bit_overlaps_and_sends_only_the_shard,
+        ddp_within_replicas,
+        warnings_and_refusals,
+        checkpoints,
+        buffers_are_averaged_within_a_replica_too,
+    ]:
+        check(grid, Path(sys.argv[1]))
+    bf.barrier()
+    dist.destroy_process_group()
+    print("checked")
