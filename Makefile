@@ -8,7 +8,7 @@ OLDEST_TESTS = tests/cli/test_bfrun.py tests/cli/test_stopping.py tests/runtime/
 	tests/runtime/test_rendezvous.py tests/runtime/test_workers.py tests/runtime/test_failures.py \
 	tests/transport tests/optim tests/group tests/ops/test_parameters.py $(wildcard tests/release)
 
-.PHONY: install open-mpi cupy demo test test-oldest test-gpu stress lint docs dist bench catalogue clean
+.PHONY: install open-mpi cupy demo test test-oldest test-gpu test-stacks stress lint docs dist bench catalogue clean
 
 install: $(INSTALLED)
 
@@ -55,6 +55,9 @@ test-gpu: install
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[cuda$(CUDA)]"
 	$(BIN)/pytest -m gpu tests/gpu/test_real_gpus.py
 	$(BIN)/python benchmarks/gpus.py
+
+test-stacks: install
+	$(BIN)/pytest -m stacks tests/integrations
 
 stress: install
 	$(BIN)/pytest -m stress
