@@ -7,7 +7,7 @@ The benchmark has three stages. The first two run on fast links, because links d
    shortest learning rate schedule that reaches the target.
 3. Those runs are repeated and timed on each profile of links.
 
-It needs root, iproute2 and the extra [bench], and takes about 40 minutes.
+It needs root, iproute2 and the extra [bench], and takes about 75 minutes.
 """
 
 import argparse
@@ -93,6 +93,8 @@ def measure(
                         curve = [
                             each._replace(bytes_sent=each.bytes_sent / factor) for each in curve
                         ]
+                        if curve[-1].loss > curves[seed, DDP][-1].loss:
+                            raise RuntimeError(f"{name} misses the target. Has the CPU changed?")
                         runs = results[profile].setdefault(name + suffix, [])
                         runs.append(Result(curve, is_projected))
     return results
@@ -165,6 +167,7 @@ def plot(results: dict[str, dict[str, list[Result]]]) -> None:
                 label=name.replace("`", ""),
             )
         axes.axhline(runs[DDP][0].curve[-1].loss, color="black", linestyle=":", linewidth=1)
+        axes.tick_params("x", which="minor", labelbottom=False)
         axes.set_title(f"4 hosts, {link.megabits} Mbit/s, {link.milliseconds} ms")
         is_time = field == "seconds"
         axes.set_xlabel("seconds (dashed: projected)" if is_time else "MB sent by a host")
