@@ -55,6 +55,7 @@ from bluefog_lite.api.groups import (
     machine_rank as machine_rank,
     machine_size as machine_size,
     new_group as new_group,
+    on_ranks_joined as on_ranks_joined,
     on_ranks_lost as on_ranks_lost,
     rank as rank,
     size as size,
@@ -63,6 +64,7 @@ from bluefog_lite.api.lifecycle import (
     device as device,
     init as init,
     is_initialized as is_initialized,
+    joined_late as joined_late,
     nccl_built as nccl_built,
     seed as seed,
     shutdown as shutdown,
@@ -124,6 +126,7 @@ from bluefog_lite.api.windows import (
 from bluefog_lite.engine.handle import Handle as Handle
 from bluefog_lite.errors import (
     BluefogError as BluefogError,
+    JoinError as JoinError,
     MismatchError as MismatchError,
     PeerLostError as PeerLostError,
     StallError as StallError,
@@ -154,6 +157,14 @@ from bluefog_lite.optim.compressors import (
     TopK as TopK,
 )
 from bluefog_lite.optim.distributed import DistributedOptimizer as DistributedOptimizer
+from bluefog_lite.optim.elastic.admission import register_state as register_state
+from bluefog_lite.optim.elastic.sampler import ElasticSampler as ElasticSampler
+from bluefog_lite.optim.elastic.stopping import (
+    leave as leave,
+    preempted as preempted,
+    request_stop as request_stop,
+    stop_requested as stop_requested,
+)
 from bluefog_lite.optim.models import (
     averaged as averaged,
     averaged_state_dict as averaged_state_dict,

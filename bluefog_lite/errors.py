@@ -41,6 +41,18 @@ class MismatchError(BluefogError, ValueError):
     """
 
 
+class JoinError(BluefogError):
+    """The error raised in a process that cannot join a running job. The job itself goes on.
+
+    The process may have a wrong secret, another model or an incompatible version, or the job may
+    have ended or have no free rank.
+
+    Example:
+        >>> issubclass(bf.JoinError, bf.BluefogError)
+        True
+    """
+
+
 class _RanksError(BluefogError):
     """An error that names the ranks that caused it."""
 

@@ -501,6 +501,7 @@ def _pair_gossip(
     pair = f"of ranks {sorted([group.ranks[rank], group.ranks[target]])}"
     backend, call = begin(group, tensor, name, blocking, pair)
     with call:
+        call.require_peers()
         if (self_weight is None) != (pair_weight is None):
             raise ValueError("self_weight and pair_weight must be given together")
         own = 0.5 if self_weight is None else checked_weight("self_weight", self_weight)

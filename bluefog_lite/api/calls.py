@@ -1,5 +1,7 @@
 """The two ends of an operation: choosing its backend, and waiting for its handle."""
 
+import functools
+import logging
 from typing import Any
 
 from bluefog_lite.backends import Backend, host, nccl
@@ -8,6 +10,8 @@ from bluefog_lite.backends.nccl.queue import GpuCall
 from bluefog_lite.engine.handle import Handle, Result
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.runtime.state import current, resolve
+
+logger = logging.getLogger(__name__)
 
 
 def begin(
@@ -23,11 +27,22 @@ def begin(
     runtime = current()
     group, gpus = runtime.world if group is None else resolve(group), runtime.gpus
     call = Call(group, name, pair, blocking)
+    if call.key.epoch:
+        _warn_of_being_alone(runtime.engine.rank)
     if gpus.are_present and (device := cuda_device_of(tensor)) is not None:
         queue = gpus.queue_for(group, device, may_connect=not pair)
         if queue is not None:
             return nccl, GpuCall(queue, name, pair, blocking)
     return host, call
+
+
+@functools.cache
+def _warn_of_being_alone(rank: int) -> None:
+    logger.warning(
+        "rank %d has joined late, so its operations cover no other rank until its first training "
+        "pass. Skip them if bf.joined_late(), and pass on values with bf.register_state.",
+        rank,
+    )
 
 
 def poll(handle: Handle[Result]) -> bool:

@@ -79,9 +79,11 @@ def new_group(ranks: "Iterable[int] | dist.ProcessGroup | DeviceMesh") -> Group:
     # The groups of one call are disjoint, so their first ranks are enough to tell them apart.
     shown = ", ".join(map(str, members[:_RANKS_IN_ID])) + ", ..." * (len(members) > _RANKS_IN_ID)
     group_id = f"group {world.subgroups_made} (ranks {shown})"
-    machines = Machines(world.machines.as_list(), ranks=members)
+    machines = Machines(world.machines.hosts, world.machines.ranks_per_machine, members)
     group = Group(group_id, tuple(members), runtime.engine, machines, world.membership)
-    group.view = group.view_in(world.view.epoch)
+    if world.view.epoch > 0:
+        group.announce(group.view_in(world.view.epoch))
+    world.subgroups.add(group)
     return group
 
 
@@ -99,20 +101,24 @@ def _members_of(given: object, world: Group) -> list[int]:
     elif isinstance(given, dist.ProcessGroup):
         ranks = dist.get_process_group_ranks(given)
     elif isinstance(given, InOrder):
-        ranks = given
+        return checked_ranks("ranks", given, world.size)
     else:
         return sorted(checked_ranks("ranks", given, world.size))
-    require_the_same_rank_in_torch()
-    return checked_ranks("ranks", ranks, world.size)
+    return checked_ranks("ranks", job_ranks_of(ranks), world.size)
 
 
-def require_the_same_rank_in_torch() -> None:
-    world = current().world
-    if dist.is_initialized() and dist.get_rank() != world.rank:
+def job_ranks_of(torch_ranks: Iterable[int]) -> list[int]:
+    """Translate ranks of torch.distributed, whose world may be only this rank's replica."""
+    world, first = current().world, 0
+    if world.membership is not None and dist.is_initialized():
+        replica = world.membership.history.replica_of(world.rank)
+        first = replica[0] if dist.get_world_size() == len(replica) else 0
+    if dist.is_initialized() and first + dist.get_rank() != world.rank:
         raise ValueError(
             f"this process is rank {dist.get_rank()} in torch.distributed, but rank {world.rank} "
             "in bluefog_lite. Give both the same ranks, or pass bf.new_group a list of ranks."
         )
+    return [first + rank for rank in torch_ranks]
 
 
 def _require_agreement(passed: dict[int, list[int]]) -> None:
@@ -165,9 +171,9 @@ def size(group: Group | None = None) -> int:
 
 
 def live_ranks(group: Group | None = None) -> list[int]:
-    """Return the ranks that have not been lost.
+    """Return the ranks that are in the job now.
 
-    The list shrinks only with ``on_failure="continue"``, when a rank fails or finishes early. It
+    The list differs from all ranks only with ``on_failure="continue"``, as ranks leave or join. It
     changes inside a call that communicates, and in the same call on all surviving ranks, so a
     script can branch on it. A loop that calls only `live_ranks` never sees a change. Each group
     has its own list, which changes only inside a call in that group.
@@ -176,7 +182,7 @@ def live_ranks(group: Group | None = None) -> list[int]:
         group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
-        The surviving ranks, in ascending order.
+        The live ranks, in ascending order.
 
     Example:
         >>> def main():
@@ -186,11 +192,11 @@ def live_ranks(group: Group | None = None) -> list[int]:
         >>> bf.simulate(main, 3, faults=[bf.Fault("kill", rank=1, after_messages=5)])
         [[0, 2], None, [0, 2]]
     """
-    return list(resolve(group).view.ranks)
+    return list(resolve(group).live_view().ranks)
 
 
 def on_ranks_lost(callback: Callback, *, group: Group | None = None) -> Callback:
-    """Register a function to be called whenever `live_ranks` has changed.
+    """Register a function to be called whenever `live_ranks` has lost ranks.
 
     The callback runs inside a call of this library, on the thread that made the call. It should
     record the loss and leave communication to the training loop. This function can also be used
@@ -214,9 +220,42 @@ def on_ranks_lost(callback: Callback, *, group: Group | None = None) -> Callback
         >>> bf.simulate(main, 3, faults=[bf.Fault("kill", rank=1, after_messages=5)])
         [[1], None, [1]]
     """
+    resolve(group).loss_callbacks.append(_checked(callback))
+    return callback
+
+
+def on_ranks_joined(callback: Callback, *, group: Group | None = None) -> Callback:
+    """Register a function to be called whenever ranks have joined or returned.
+
+    The callback runs at the start of a training pass, in the same step on all ranks that were
+    there before, and before the newcomers fetch their state. It must not communicate. This function
+    can also be used as a decorator.
+
+    Args:
+        callback: A function that takes the list of new ranks, in ascending order.
+        group: The group to watch, as in `on_ranks_lost`.
+
+    Returns:
+        The callback, unchanged.
+
+    Example:
+        >>> def main():
+        ...     joined, model = [], torch.nn.Linear(1, 1)
+        ...     bf.on_ranks_joined(joined.extend)
+        ...     optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+        ...     while optimizer.steps_taken < 50:
+        ...         optimizer.step()
+        ...     return joined
+        >>> bf.simulate(main, 3, faults=[bf.Fault("join", rank=2, after_messages=30)])
+        [[2], [2], []]
+    """
+    resolve(group).join_callbacks.append(_checked(callback))
+    return callback
+
+
+def _checked(callback: Callback) -> Callback:
     if not callable(callback):
         raise TypeError(f"callback must be a function, not {type(callback).__name__}")
-    resolve(group).loss_callbacks.append(callback)
     return callback
 
 

@@ -23,6 +23,7 @@ from bluefog_lite.group.group import SETUP, Call
 from bluefog_lite.group.topology import TopologyLike
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.bootstrap import join_process
+from bluefog_lite.runtime.elastic import join_elastic_job
 from bluefog_lite.runtime.leaving import leave, process_hooks
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, current, process_slot, slot
@@ -53,6 +54,10 @@ def init(
     on_failure: Literal["stop", "continue"] | None = None,
     failure_timeout: float | None = None,
     min_ranks: int | None = None,
+    max_ranks: int | None = None,
+    replica_size: int | None = None,
+    join: str | None = None,
+    secret: str | None = None,
 ) -> None:
     """Join the job and set its topology.
 
@@ -95,8 +100,17 @@ def init(
             declared lost. The default is 30.
         min_ranks: With "continue", the job stops when fewer than this many ranks are left. The
             default is 1.
+        max_ranks: With "continue" and a secret, the number of ranks to reserve. `size` is this
+            number, and the ranks from ``world_size`` on are absent until processes join as them.
+        replica_size: The number of consecutive ranks that hold one copy of a sharded model, and
+            that torch.distributed numbers from 0. They are lost and return only together.
+        join: The URL of a running job's rendezvous. This process then joins that job, as ``rank``
+            or else as any free rank, and takes the job's own settings for failures.
+        secret: A text of at least 16 characters that only this job's processes know. With
+            "continue", it lets processes that know it join the job while it runs.
 
     Raises:
+        JoinError: This process cannot join the running job.
         MismatchError: The ranks gave different topologies.
         BluefogError: This process is a worker that was forked from a rank.
 
@@ -108,11 +122,12 @@ def init(
         [[1, 3], [0, 2], [1, 3], [0, 2]]
     """
     joining = (backend, comm, rendezvous, rank, world_size, run_id, interface, transport)
-    options = Options(*joining, seed, timeout, on_failure, failure_timeout, min_ranks)
+    elastic = (max_ranks, replica_size, join, secret)
+    options = Options(*joining, seed, timeout, on_failure, failure_timeout, min_ranks, *elastic)
     is_process = slot.get() is process_slot
     if is_process and init_in_worker(options, topology_fn, is_weighted):
         return
-    runtime = slot.get().runtime or join(options)
+    runtime = slot.get().runtime or join_job(options)
     world, membership = runtime.world, runtime.world.membership
     if is_process and world.size > 1:
         if on_failure and (on_failure == "continue") != (membership is not None):
@@ -124,7 +139,9 @@ def init(
     _apply_settings(runtime, options)
     is_first, runtime.has_called_init = not runtime.has_called_init, True
     if is_first:
-        _agree_on_seed(runtime, options.seed)
+        _agree_on_seed(runtime, None if options.join else options.seed)
+        if runtime.publish is not None:
+            runtime.publish()
         if is_process:
             describe_to_workers(runtime, options)
     if options.seed not in (None, runtime.seed):
@@ -141,13 +158,14 @@ def init(
         warnings.warn("bf.init keeps the old topology, as windows exist", stacklevel=3)
 
 
-def join(options: Options) -> Runtime:
+def join_job(options: Options) -> Runtime:
     """Make the runtime of this process or simulated rank, and wait until all ranks have theirs."""
     own_slot = slot.get()
     settings.apply_log_level()
     if own_slot.join is None:
         process_hooks.watch()
-    own_slot.runtime = runtime = own_slot.join() if own_slot.join else join_process(options)
+    join_real_job = join_elastic_job if options.is_elastic else join_process
+    own_slot.runtime = runtime = own_slot.join() if own_slot.join else join_real_job(options)
     _apply_settings(runtime, options)
     _agree_on_seed(runtime, None)
     if runtime.rendezvous is not None:  # Agreeing was a barrier, so all ranks have joined.
@@ -227,6 +245,22 @@ def is_initialized() -> bool:
         [(True, False), (True, False)]
     """
     return slot.get().runtime is not None
+
+
+def joined_late() -> bool:
+    """Return whether this process has joined a job that was already running.
+
+    Such a process gets its state from a live rank, so it must not load a checkpoint.
+
+    Returns:
+        True if ``bfrun`` has restarted this rank, or if it was started to join a job.
+
+    Example:
+        >>> bf.simulate(bf.joined_late, 2)
+        [False, False]
+    """
+    membership = current().world.membership
+    return membership is not None and membership.is_late
 
 
 def seed() -> int:

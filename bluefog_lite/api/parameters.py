@@ -18,7 +18,7 @@ from bluefog_lite.api.broadcasting import broadcast, broadcast_
 from bluefog_lite.api.reductions import allreduce, allreduce_
 from bluefog_lite.backends.layout import type_name
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.engine.frames import shorten
+from bluefog_lite.engine.frames import ALONE, shorten
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
@@ -62,7 +62,7 @@ def broadcast_parameters(params: Parameters, root_rank: int, *, group: Group | N
     with Call(group := resolve(group)) as call:
         root = checked_rank("root_rank", root_rank, group.size)
         tensors = _agreed_tensors(call, f"broadcast_parameters from rank {root}", params)
-    for bucket in in_buckets(tensors):
+    for bucket in [] if call.key.epoch == ALONE else in_buckets(tensors):  # A donor gives them.
         broadcast_(bucket, root, group=group)
 
 
@@ -147,15 +147,17 @@ def broadcast_optimizer_state(
         wrapper = state.get(WRAPPER_KEY, {})
         own = {key: wrapper.pop(key) for key in _PER_RANK if key in wrapper}
         if group.rank == root:
-            options = [_plain_options(each) for each in state["param_groups"]]
-            defaults = _plain_options(optimizer.defaults)
-            shared = _plain(state | {"param_groups": options, "defaults": defaults})
+            options = [plain_options(each) for each in state["param_groups"]]
+            defaults = plain_options(optimizer.defaults)
+            shared = plain_tree(state | {"param_groups": options, "defaults": defaults})
             # The outline is the state without the values of its tensors, which follow in buckets.
             Operand(call.engine, _tensors_in(shared), in_place=True)  # Refuse unsendable ones now.
             torch.save(_with_empty_tensors(shared, "meta"), outline)
         shapes = [[list(p.shape) for p in each["params"]] for each in optimizer.param_groups]
         text = shorten(str(shapes))
         agree(call, f"broadcast_optimizer_state from rank {root} for the parameters {text}")
+    if call.key.epoch == ALONE:  # A late rank gets the state from its donor.
+        return
     length = int(broadcast(torch.tensor(outline.tell(), device="cpu"), root, group=group))
     data = bytearray(outline.getvalue().ljust(length))
     broadcast_(torch.frombuffer(data, dtype=torch.uint8), root, group=group)
@@ -216,16 +218,16 @@ def _with_empty_tensors(tree: Any, device: str) -> Any:
     )
 
 
-def _plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out the options that are not plain data, such as functions."""
     plain = {}
     for key, value in options.items():
         with contextlib.suppress(TypeError):
-            plain[key] = _plain(value)
+            plain[key] = plain_tree(value)
     return plain
 
 
-def _plain(tree: Any) -> Any:
+def plain_tree(tree: Any) -> Any:
     """Return the same data in the types that `torch.load` accepts from an untrusted source.
 
     pytree walks plain lists and tuples. Their subclasses and all mappings are converted to those
@@ -241,9 +243,9 @@ def _plain(tree: Any) -> Any:
         if isinstance(leaf, int | float | str):
             return json.loads(json.dumps(leaf))  # This turns an enum into its value.
         if isinstance(leaf, Mapping):
-            return dict(_plain(list(leaf.items())))
+            return dict(plain_tree(list(leaf.items())))
         if isinstance(leaf, list | tuple):
-            return _plain(list(leaf) if isinstance(leaf, list) else tuple(leaf))
+            return plain_tree(list(leaf) if isinstance(leaf, list) else tuple(leaf))
         raise TypeError(
             f"the optimizer's state holds a {type(leaf).__name__}; only tensors, numbers, strings "
             "and containers of them can be broadcast"

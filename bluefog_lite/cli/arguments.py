@@ -32,6 +32,12 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
 def positive_seconds(text: str) -> float:
     if not float(text) > 0:
         raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")

@@ -8,17 +8,16 @@ import os
 import secrets
 import shlex
 import shutil
-import socket
 import sys
 import sysconfig
 from contextlib import ExitStack
-from tempfile import TemporaryDirectory
-from urllib.parse import quote
+from pathlib import Path
 
 from bluefog_lite import __version__
 from bluefog_lite.cli import arguments as parsing
 from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
-from bluefog_lite.cli.launch import launchers
+from bluefog_lite.cli.launch import addresses, elastic, launchers
+from bluefog_lite.cli.launch.elastic import ElasticJob
 from bluefog_lite.cli.launch.launchers import ProcessSpec
 from bluefog_lite.cli.launch.shim import shim_command
 from bluefog_lite.cli.launch.supervisor import supervise
@@ -44,6 +43,12 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--on-failure", choices=["stop", "continue"], help="when a rank is lost; by default stop")
     add("--failure-timeout", type=positive_seconds, metavar="SECONDS", help="as for bf.init")
     add("--min-ranks", type=positive_int, metavar="N", help="as for bf.init")
+    add("--max-restarts", type=parsing.whole_number, metavar="N", help="restart each lost rank")
+    add("--max-ranks", type=positive_int, metavar="M", help="reserve ranks for hosts that join")
+    add("--join", metavar="URL", help="add the ranks to the running job that has this store")
+    add("--store", metavar="URL", help="a store that outlives this host, such as redis://HOST")
+    add("--secret-file", type=Path, metavar="FILE", help="the job's secret; made if it is missing")
+    add("--replica-size", type=positive_int, metavar="K", help="ranks that share a sharded model")
     add(
         "--grace-period",
         type=parsing.seconds,
@@ -72,11 +77,7 @@ def _assigned_hosts(arguments: argparse.Namespace) -> Hosts | None:
     else:
         return None
     hosts = parsing.assign_ranks(slots, arguments.num_proc)
-    return None if all(map(_is_local, hosts)) else hosts
-
-
-def _is_local(host: str) -> bool:
-    return host in ("localhost", "127.0.0.1", socket.gethostname())
+    return None if all(map(addresses.is_local, hosts)) else hosts
 
 
 def _rank_environment(arguments: argparse.Namespace) -> dict[str, str]:
@@ -98,35 +99,39 @@ def _rank_environment(arguments: argparse.Namespace) -> dict[str, str]:
     return inherited | {name: value for name, value in chosen.items() if value}
 
 
-def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) -> list[ProcessSpec]:
-    """Return the processes that run the command `shim` once for each rank.
+def _plan(
+    arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack
+) -> tuple[list[ProcessSpec], ElasticJob | None]:
+    """Return the processes that run the command `shim` once for each rank, and any elastic job.
 
     If MPI can be used, the result is a single mpiexec. Otherwise it has a process for each rank,
     and the ranks find each other through a rendezvous store, which lives until `cleanup` closes.
     """
     hosts, environment = _assigned_hosts(arguments), _rank_environment(arguments)
-    environment = _master_variables(hosts, environment.get("BLUEFOG_INTERFACE", "")) | environment
+    interfaces = environment.get("BLUEFOG_INTERFACE", "")
+    environment = addresses.master_variables(hosts, interfaces) | environment
+    is_elastic = any(vars(arguments)[name] is not None for name in elastic.FLAGS)
     backend = environment.get("BLUEFOG_BACKEND", "auto")
-    if environment.get("BLUEFOG_ON_FAILURE") == "continue":
+    if is_elastic or environment.get("BLUEFOG_ON_FAILURE") == "continue":
         if backend == "mpi":
             raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
         if (arguments.min_ranks or 1) > arguments.num_proc:
             raise ValueError("--min-ranks is more than -np")
+        if is_elastic:
+            job = ElasticJob(arguments, hosts, ProcessSpec(shim, environment), cleanup)
+            return job.first_specs(), job
     elif hosts or backend not in NETWORK_BACKENDS:
         mpiexec = launchers.find_mpiexec(arguments.prefix)
         needs_mpi = hosts or backend == "mpi"
         if mpiexec and (needs_mpi or launchers.mpi_library_version()):
             spec = ProcessSpec(shim, environment)
-            return [launchers.over_mpiexec(spec, mpiexec, arguments, hosts)]
+            return [launchers.over_mpiexec(spec, mpiexec, arguments, hosts)], None
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
         if needs_mpi:
             reason = "other hosts need" if hosts else "--backend mpi needs"
             raise ValueError(f"{reason} an MPI. Install one, for example with: pip install mpich")
-    if hosts:
-        store_url = _serve_store(hosts, environment.get("BLUEFOG_INTERFACE", ""), cleanup)
-    else:
-        store_url = "file://" + quote(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")))
+    store_url = addresses.provide_store(hosts, interfaces, cleanup)
     environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_STORE_URL": store_url}
     specs: list[ProcessSpec] = []
     for host, slots in (hosts or {"localhost": arguments.num_proc}).items():
@@ -134,53 +139,18 @@ def _plan(arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack) ->
             own = {"PMI_RANK": str(len(specs)), "MPI_LOCALNRANKS": str(slots)}
             own["MPI_LOCALRANKID"] = str(slot)
             spec = ProcessSpec(shim, environment | own)
-            if not _is_local(host):
+            if not addresses.is_local(host):
                 spec = launchers.over_ssh(spec, host, arguments.ssh_port)
             specs.append(spec)
-    return specs
-
-
-def _master_variables(hosts: Hosts | None, interfaces: str) -> dict[str, str]:
-    """Return the address at which rank 0 may serve torch.distributed's store, as torchrun does."""
-    first = next(iter(hosts or ["localhost"]))
-    if not _is_local(first):  # No port can be tried there, so avoid those of outgoing connections.
-        port = 20_000 + secrets.randbelow(10_000)
-        return {"MASTER_ADDR": first.rpartition("@")[2], "MASTER_PORT": str(port)}
-    # Within an allocation, mpiexec uses all its hosts without being told.
-    address = socket.gethostname() if hosts or "SLURM_JOB_ID" in os.environ else "127.0.0.1"
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    if hosts:
-        address = _own_address(hosts, interfaces) or address
-    return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
-
-
-def _own_address(hosts: Hosts, interfaces: str) -> str | None:
-    """Return an address of this host that the other hosts can reach, if one is known."""
-    from bluefog_lite.runtime.hardware import address_of, outward_address  # These load torch.
-
-    other = next(host for host in hosts if not _is_local(host))
-    named = (address_of(name.strip()) for name in interfaces.split(",") if name)
-    return next(filter(None, named), None) or outward_address(other.rpartition("@")[2])
-
-
-def _serve_store(hosts: Hosts, interfaces: str, cleanup: ExitStack) -> str:
-    """Serve a rendezvous store at an address that the other hosts can reach, and return its URL."""
-    from bluefog_lite.rendezvous.stores import TcpStore
-
-    if (address := _own_address(hosts, interfaces)) is None:
-        other = next(host for host in hosts if not _is_local(host))
-        raise ValueError(f"{other} cannot reach this host: name a --network-interface")
-    store = TcpStore(address, 0, is_host=False)
-    cleanup.callback(store.close)
-    return store.serve()
+    return specs, None
 
 
 def _as_shell_command(spec: ProcessSpec) -> str:
     """Return a process's command line, preceded by the variables that `bfrun` has changed."""
-    changed = [f"{k}={shlex.quote(v)}" for k, v in spec.environment.items() if os.getenv(k) != v]
-    return " ".join([*changed, shlex.join(spec.command)])
+    changed = {k: v for k, v in spec.environment.items() if os.getenv(k, "") != v}
+    changed.pop("BLUEFOG_SECRET", None)
+    words = [f"{k}={shlex.quote(elastic.without_password(v))}" for k, v in changed.items()]
+    return " ".join([*words, shlex.join(spec.command)])
 
 
 def _parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -209,7 +179,7 @@ def main() -> int:
     shim = shim_command(token, arguments.tag_output, arguments.grace_period, command)
     with ExitStack() as cleanup:
         try:
-            specs = _plan(arguments, shim, cleanup)
+            specs, job = _plan(arguments, shim, cleanup)
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:
@@ -220,4 +190,6 @@ def main() -> int:
         path = specs[0].environment["PATH"]
         if not _assigned_hosts(arguments) and not shutil.which(command[0], path=path):
             parser.exit(127, f"bfrun: {command[0]}: command not found\n")
-        return supervise(specs, token, arguments.num_proc, arguments.grace_period)
+        if job and job.invitation:
+            print(f"bfrun: others can join with: {job.invitation}", file=sys.stderr, flush=True)
+        return supervise(specs, token, arguments.num_proc, arguments.grace_period, job)

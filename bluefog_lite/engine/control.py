@@ -16,7 +16,7 @@ from bluefog_lite.engine.link import Links
 
 Fields = dict[str, Any]
 
-REJECTION = "rejection"
+REJECTION, SKIP = "rejection", "skip"
 
 
 class ControlChannel:
@@ -29,11 +29,13 @@ class ControlChannel:
         on_tick: Callbacks that run about four times a second.
         on_disconnect: Callbacks that get the rank of a peer that has died. They do not run if the
             job goes on without that peer.
+        on_loss: Callbacks that get the rank of a peer that the job goes on without.
     """
 
     def __init__(self, links: Links, lock: threading.RLock) -> None:
         self.on_tick: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[int], None]] = []
+        self.on_loss: list[Callable[[int], None]] = []
         self._links = links
         self._lock = lock
         self._handlers: dict[str, Callable[[int, Fields], None]] = {}
@@ -45,7 +47,8 @@ class ControlChannel:
     def send(self, peer: int, kind: str, **fields: Any) -> None:
         body = memoryview(json.dumps([kind, fields]).encode())
         with self._lock:
-            self._links[peer].transport.send(peer, bytes([CONTROL]), body)
+            link = self._links[peer]
+            link.transport.send(link.endpoint, bytes([CONTROL]), body)
 
     def reject(self, peer: int, op_id: OpId, failure: Failure, revoked: bool = False) -> None:
         """Tell a peer that this rank will send nothing more for an operation.

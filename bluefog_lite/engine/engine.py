@@ -15,6 +15,7 @@ from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.recovery import Listener, Recovery
+from bluefog_lite.engine.requests import Requests
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
 from bluefog_lite.engine.windows import WindowServer
@@ -33,6 +34,7 @@ class Engine:
         progress: Waits for operations.
         control: Carries control messages.
         windows: Sends and serves one-sided requests.
+        requests: Sends and answers the requests by which ranks fetch each other's state.
         dead_peers: The peers whose connections have closed. With on_failure="continue" it is empty.
         timeline: The trace that operations are recorded in, if there is one.
     """
@@ -57,6 +59,7 @@ class Engine:
         self.progress = Progress(matcher, threaded)
         self.control = matcher.control
         self.windows = WindowServer(matcher, self.progress)
+        self.requests = Requests(matcher, self.progress)
         self.dead_peers = matcher.dead
         self.timeline: Timeline | None = None
 
@@ -109,9 +112,9 @@ class Engine:
         make_task: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> FastPath | None:
         """Return a `FastPath`, or None if there are too many peers or any lacks a ring buffer."""
-        matcher, peers = self._matcher, {*destinations, *sources}
+        matcher, router, peers = self._matcher, self.router, {*destinations, *sources}
         with matcher.lock:
-            has_rings = all(self.router.transport(peer).rings(peer) for peer in peers)
+            has_rings = all(router.transport(peer).rings(router.endpoint(peer)) for peer in peers)
             if len(peers) > MOST_PEERS or not has_rings:
                 return None
             arguments = destinations, sources, position, factors, make_task

@@ -61,6 +61,17 @@ class Rejection:
         """Do nothing. A rejection is delivered like a message, but holds no resources."""
 
 
+_SKIPPED = Failure.mismatch("a peer has a deadline, and has gone on without this rank")
+
+
+@dataclass(frozen=True)
+class Skip(Rejection):
+    """Says that a peer has gone on without this rank, which should likewise do without the peer."""
+
+    peer: int
+    failure: Failure = _SKIPPED
+
+
 class PeerPolicy:
     """Decides what happens when a peer is missing. The engine calls it with its lock held.
 

@@ -125,7 +125,7 @@ class FastPath:
         with matcher.lock:
             op_id = key, (count := matcher.counts.get(key, 0) + 1)
             is_unusual = (
-                matcher.unexpected or matcher.links.excluded or self._backlog or matcher.error
+                matcher.unexpected or matcher.links.have_changed or self._backlog or matcher.error
             )
             route = (not is_unusual and self.route) or self._route_for(op_id)
             if route is None or matcher.make_operation is not Operation:
@@ -226,7 +226,7 @@ class FastPath:
         matcher = self.matcher
         if op_id in matcher.unexpected or self._backlog or matcher.error:
             return None
-        if matcher.links.excluded and any(link.is_closed for link in self._out + self._in):
+        if matcher.links.have_changed and any(link.is_closed for link in self._out + self._in):
             return None
         if self.route is None:
             out, into = list(map(_rings_of, self._out)), list(map(_rings_of, self._in))
@@ -239,7 +239,7 @@ class FastPath:
 
 
 def _rings_of(link: Link) -> RingPair:
-    rings = link.transport.rings(link.peer)
+    rings = link.transport.rings(link.endpoint)
     assert rings is not None
     return rings
 

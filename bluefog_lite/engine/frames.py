@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from bluefog_lite.errors import BluefogError
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 # A message is a header, a label and a body. Its kind says what the body holds.
 INLINE = 1  # The payload itself.
@@ -41,6 +41,9 @@ CONTROL = 8  # A JSON object for the control channel.
 # Operation names that start with these have a meaning to the engine. Users' names are quoted.
 SHUTDOWN = "at the end"  # The final barriers, which a rank still starts after it has left.
 ONE_SIDED = "from rank "  # Window requests, which the target answers without a call by the user.
+REQUEST = "request"  # The same for the requests of `requests.py`.
+
+ALONE = -1  # The epoch of the calls that a late rank makes before it takes part in the job.
 
 _LONGEST_TEXT = 600
 
@@ -53,7 +56,8 @@ class OpKey(NamedTuple):
         name: The name of the sequence. It is empty for the user's unnamed calls.
         epoch: Zero, except for a collective that is retried after a rank was lost. The retry
             carries the number of the new set of live ranks (no training epoch), so that it cannot
-            match a message of the first attempt.
+            match a message of the first attempt. It is `ALONE` for a call that a late rank makes
+            by itself.
     """
 
     group: str = ""
@@ -80,7 +84,7 @@ class OpId(NamedTuple):
 
     def __str__(self) -> str:
         group, name, epoch = self.key
-        retry = f"again in epoch {epoch}" if epoch else ""
+        retry = f"again in epoch {epoch}" if epoch > 0 else ""
         return " ".join(filter(None, [name, retry, group and f"in {group}", f"#{self.count}"]))
 
 

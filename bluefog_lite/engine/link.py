@@ -59,13 +59,19 @@ class Link:
     """This rank's end of the protocol with one peer.
 
     Attributes:
+        endpoint: The number by which the transport knows the peer.
+        skipped: The last operation that has gone on without the peer, because it was late.
+        is_behind: Whether the peer has still not reached that operation.
         counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.
         seconds_waited: How long this rank has slept while this peer was late.
         share_of_waiting: The same, but with each sleep divided among the peers that were late.
     """
 
+    skipped: frames.OpId | None = None
+    is_behind = False
+
     def __init__(self, peer: int, transport: Transport, send_numbers: Iterator[int]) -> None:
-        self.peer = peer
+        self.peer = self.endpoint = peer
         self.transport = transport
         self.is_closed = False
         self.counters = array("q", [CREDIT, 0, 0])  # An array, since `_fast_path.c` updates it too.
@@ -114,7 +120,7 @@ class Link:
                 kind, pending.needs_confirmation = frames.REVOCABLE, True
             body = memoryview(frames.SEND_NUMBER.pack(pending.number) + (ticket or b""))
         header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
-        self.transport.send(self.peer, header + label, body)
+        self.transport.send(self.endpoint, header + label, body)
         return pending
 
     def add_pending(self, payload: Buffer, number: int) -> PendingSend:
@@ -145,7 +151,7 @@ class Link:
     def pull(self, number: int, start: int, stop: int, piece_bytes: int) -> None:
         """Ask the peer for a range of bytes of one of its pending sends."""
         frame = frames.PULL_FRAME.pack(frames.PULL, number, start, stop, piece_bytes)
-        self.transport.send(self.peer, frame)
+        self.transport.send(self.endpoint, frame)
 
     def receive_piece(
         self, number: int, piece: Buffer, done: Callback, opposite: PendingSend | None
@@ -159,10 +165,10 @@ class Link:
         if not isinstance(self.transport, BulkTransport):
             self._awaited_pieces.append((piece, done))
         elif opposite is not None and opposite.is_wanted:
-            receive = partial(self.transport.receive_bulk, self.peer, number, piece, done)
+            receive = partial(self.transport.receive_bulk, self.endpoint, number, piece, done)
             opposite.after_pull.append(receive)
         else:
-            self.transport.receive_bulk(self.peer, number, piece, done)
+            self.transport.receive_bulk(self.endpoint, number, piece, done)
 
     def await_confirmation(self, number: int, done: Callback) -> None:
         """Call `done` when the peer confirms that all of this payload has left its memory."""
@@ -195,7 +201,7 @@ class Link:
             raise frames.corrupt(self.peer, frame, "no frame has this kind and length")
 
     def _send_number(self, kind: int, number: int) -> None:
-        self.transport.send(self.peer, frames.NUMBER_FRAME.pack(kind, number))
+        self.transport.send(self.endpoint, frames.NUMBER_FRAME.pack(kind, number))
 
     def _serve_pull(self, frame: bytes | bytearray) -> None:
         _, number, start, stop, piece_bytes = frames.PULL_FRAME.unpack(frame)
@@ -207,9 +213,9 @@ class Link:
             if isinstance(self.transport, BulkTransport):
                 pending.pieces_in_flight += 1
                 sent = partial(self._piece_sent, pending)
-                self.transport.send_bulk(self.peer, number, piece, sent)
+                self.transport.send_bulk(self.endpoint, number, piece, sent)
             else:
-                self.transport.send(self.peer, bytes([frames.PIECE]), piece.view)
+                self.transport.send(self.endpoint, bytes([frames.PIECE]), piece.view)
         if stop == len(pending.payload.view):
             self._no_longer_wanted(number)
 
@@ -241,11 +247,20 @@ class Links(dict[int, Link]):
 
     def __init__(self, router: Router) -> None:
         self.excluded: Container[int] = ()  # The ranks that the job goes on without.
+        self.have_changed = False  # Whether any link has been closed or replaced.
         self.send_numbers = itertools.count(1)
         self._router = router
 
     def __missing__(self, peer: int) -> Link:
         link = self[peer] = Link(peer, self._router.transport(peer), self.send_numbers)
+        link.endpoint = self._router.endpoint(peer)
         if peer in self.excluded:
             link.close()
         return link
+
+    def reopen(self, peer: int) -> None:
+        """Replace the link to a lost peer, if there is one, and keep its statistics."""
+        if (old := self.pop(peer, None)) is not None:
+            new = self[peer]
+            new.counters[BYTES_SENT] = old.counters[BYTES_SENT]
+            new.seconds_waited, new.share_of_waiting = old.seconds_waited, old.share_of_waiting

@@ -12,14 +12,14 @@ The *fast path* (`fast_path.py`) runs common averages in C, without an `Operatio
 import logging
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine import frames
-from bluefog_lite.engine.control import REJECTION, ControlChannel, Fields
-from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection
+from bluefog_lite.engine.control import REJECTION, SKIP, ControlChannel, Fields
+from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection, Skip
 from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.link import Links, PendingSend
 from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
@@ -100,6 +100,7 @@ class Matcher:
         self.serve: Callable[[Message], None] | None = None
         self._has_warned_of_discard = False
         self.control.subscribe(REJECTION, self._on_rejection)
+        self.control.subscribe(SKIP, self._on_skip)
         self.control.subscribe(_LEFT, self._on_peer_left)
 
     def next_id(self, key: OpKey) -> OpId:
@@ -206,7 +207,9 @@ class Matcher:
     def discard(self, message: Message | Rejection) -> None:
         """Drop a message that no operation wants, and warn once if the user addressed it here."""
         message.close()
-        if isinstance(message, Message) and message.addressed and not self._has_warned_of_discard:
+        if isinstance(message, Message) and message.link.skipped is not None:
+            message.link.is_behind &= message.op_id != message.link.skipped
+        elif isinstance(message, Message) and message.addressed and not self._has_warned_of_discard:
             record = self.record_of(message.op_id)
             if record is None or record[3] is None:  # A failed call (item 3) raises its own error.
                 self._has_warned_of_discard = True
@@ -275,6 +278,21 @@ class Matcher:
     def _on_rejection(self, peer: int, fields: Fields) -> None:
         rejection = Rejection(peer, Failure(**fields["failure"]), fields["revoked"])
         self.deliver(OpId.from_json(fields["op_id"]), rejection)
+
+    def _on_skip(self, peer: int, fields: Fields) -> None:
+        op_id = OpId.from_json(fields["op_id"])
+        self.drop_unexpected(peer, [op_id])  # The peer's memory must not wait for this rank.
+        self.deliver(op_id, Skip(peer))
+
+    def drop_unexpected(self, peer: int, op_ids: Iterable[OpId]) -> None:
+        """Drop what a peer has sent for these operations, if they have not started here."""
+        for op_id in op_ids:
+            messages = self.unexpected.pop(op_id, [])
+            if kept := [each for each in messages if each.peer != peer]:
+                self.unexpected[op_id] = kept
+            for message in messages:
+                if message.peer == peer:
+                    message.close()
 
     def _on_peer_left(self, peer: int, fields: Fields) -> None:
         self.departed.add(peer)

@@ -89,7 +89,7 @@ class Message:
 
 
 class Substitute(Message):
-    """A local payload that takes the place of the message of a lost peer."""
+    """A local payload that takes the place of the message of a lost or late peer."""
 
     _open = False
     weight = 1.0
@@ -111,7 +111,8 @@ class SharedMessage(Message):
 
     def peek(self) -> memoryview:
         if self._mapped is None:
-            self._mapped = self.link.transport.borrow(self.peer, self._ticket, self.nbytes)
+            link = self.link
+            self._mapped = link.transport.borrow(link.endpoint, self._ticket, self.nbytes)
             self._data = self._mapped.view
         return super().peek()
 

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.control import ControlChannel
-from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection
+from bluefog_lite.engine.control import SKIP, ControlChannel
+from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection, Skip
 from bluefog_lite.engine.frames import OpId, make_label
 from bluefog_lite.engine.link import Links, PendingSend
 from bluefog_lite.engine.messages import Message, Substitute
@@ -52,7 +52,10 @@ class Operation:
     is_awaited = False  # Some thread waits or polls for the result.
     is_suspended = False  # A rank was lost, and the survivors have not agreed on who is left.
     stalled_since: float | None = None  # The stall monitor sets this, and any progress clears it.
+    due_at: float | None = None  # When the task's deadline passes. The first wait sets this.
     _is_sink_open = _is_sink_done = False
+    _absent: frozenset[int] = frozenset()  # The peers that are left out because one end was late.
+    _skipped_by: int | None = None
 
     def __init__(self, owner: Owner, op_id: OpId, task: Task) -> None:
         self.op_id = op_id
@@ -90,6 +93,9 @@ class Operation:
         """Take a message or a rejection for this operation, and check it against the task."""
         if self.failure is not None:
             message.close()
+        elif isinstance(message, Skip) and self.task.deadline is not None:
+            self._skipped_by = message.peer
+            self._go_without(message.peer)
         elif isinstance(message, Rejection):
             if not self.is_suspended:  # It could be about an attempt that the peer has dropped.
                 self._handle_rejection(message)
@@ -155,6 +161,29 @@ class Operation:
         senders = {peer for peer, need in waits if need != RELEASE}
         return sorted(senders or {peer for peer, _ in waits})
 
+    def skip_late_peers(self, only_if_behind: bool) -> None:
+        """Go on without the peers that have not begun this exchange, and tell them to do the same.
+
+        With `only_if_behind`, these are only the peers that have not even begun an earlier one.
+        Otherwise the operation also stops waiting for any peer to read this rank's payload.
+        """
+        for peer, need in self.waits():
+            link = self._owner.links[peer]
+            if need == DATA and (link.is_behind or not only_if_behind):
+                link.skipped, link.is_behind = self.op_id, True
+                self._owner.control.send(peer, SKIP, op_id=self.op_id)
+                self._go_without(peer)
+        if not only_if_behind:
+            self.pending_sends.clear()
+            self.wake()
+
+    def _go_without(self, peer: int) -> None:
+        self._absent |= {peer}
+        self.pending_sends = {each for each in self.pending_sends if each.peer != peer}
+        if not self._is_sink_done and (message := self.messages.pop((self.step, peer), None)):
+            message.close()
+        self.wake()
+
     def fail(self, failure: Failure) -> None:
         """Stop, and reject the later steps, so that the failure reaches every rank.
 
@@ -211,7 +240,8 @@ class Operation:
 
     def _expects(self, step: int, peer: int) -> bool:
         exchanges = self.task.exchanges
-        return self.step <= step < len(exchanges) and peer in exchanges[step].sources
+        is_source = self.step <= step < len(exchanges) and peer in exchanges[step].sources
+        return is_source and peer not in self._absent
 
     def _handle_rejection(self, rejection: Rejection) -> None:
         """Fail if a needed message will not come. From `Task.commits_at` on, go on without it."""
@@ -238,7 +268,8 @@ class Operation:
     def _read(self) -> bool:
         """Pass what has arrived to the sink, and return whether the step may end."""
         exchange, owner = self.task.exchanges[self.step], self._owner
-        if owner.policy.substitutes_lost_peers and not self._has_whole_inputs(exchange):
+        may_substitute = owner.policy.substitutes_lost_peers or self.task.deadline is not None
+        if may_substitute and not self._has_whole_inputs(exchange):
             return False
         messages = []
         for peer in exchange.sources:
@@ -270,7 +301,8 @@ class Operation:
         is_whole = True
         for peer in exchange.sources:
             message = self.messages.get((self.step, peer))
-            if peer in self._owner.links.excluded and not isinstance(message, Substitute):
+            is_missing = peer in self._owner.links.excluded or peer in self._absent
+            if is_missing and not isinstance(message, Substitute):
                 message = self.messages[self.step, peer] = Substitute(peer, *exchange.substitute)
                 self._is_sink_open = False
             if message is not None and message.needs_fetch:
@@ -290,6 +322,8 @@ class Operation:
 
     def _end(self) -> None:
         self.done = True
+        if self.task.deadline is not None:
+            self.task.deadline.record(self._skipped_by)
         self.messages.clear()
         self._owner.retire(self)
         self.task.exchanges = ()  # This frees the payloads, even if the handle lives on.

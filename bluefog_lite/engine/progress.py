@@ -58,6 +58,8 @@ class Progress:
         """
         operation.is_awaited = True
         try:
+            if operation.task.deadline is not None:
+                self._wait_for_deadline(operation, operation.task.deadline.seconds, enough)
             if operation.messages:
                 # A poll would also take the frames of later calls, away from the fast path.
                 with self._matcher.lock:
@@ -67,6 +69,25 @@ class Progress:
             with self._matcher.lock:
                 operation.abort(Failure.raised(self._matcher.rank, error))
             raise
+
+    def _wait_for_deadline(
+        self, operation: Operation, seconds: float, enough: Callable[[], bool]
+    ) -> None:
+        """Wait like `wait` until the deadline, and then give up on the peers that are late."""
+        matcher = self._matcher
+        if operation.due_at is None:
+            self.poll_once()
+            with matcher.lock:
+                operation.due_at = matcher.clock() + seconds
+                if not operation.done:
+                    operation.skip_late_peers(only_if_behind=True)
+        due_at = operation.due_at
+        self.wait_until(
+            lambda: operation.done or enough() or matcher.clock() > due_at, operation, polled=True
+        )
+        with matcher.lock:
+            if not (operation.done or enough()):
+                operation.skip_late_peers(only_if_behind=False)
 
     def wait_until(
         self, finished: Callable[[], bool], operation: Operation | None = None, polled: bool = False

@@ -11,18 +11,22 @@ has come. All reports together give the *view change*. Under each key, it names 
 any survivor had started. Later calls use the new view. A suspended collective simply ends if all
 survivors have its result. Otherwise no rank has returned from it, and all of them retry it.
 
+A rank that joins late is *admitted* by a view change that happens while all others are paused at
+the same place in their scripts. It takes over their counts, so its calls match theirs from then on.
+
 The `membership` package decides who is lost, and carries the reports between the ranks.
 """
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from bluefog_lite.engine.failure import Failure, PeerPolicy
-from bluefog_lite.engine.frames import SHUTDOWN, OpId, OpKey
+from bluefog_lite.engine.frames import ONE_SIDED, REQUEST, SHUTDOWN, OpId, OpKey
 from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.matcher import Matcher
+from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Retry, Task
@@ -31,6 +35,8 @@ from bluefog_lite.errors import PeerLostError, StallError
 # Both travel through the store as JSON. See `Recovery.report` and `merge_reports`.
 Report = dict[str, Any]
 ViewChange = dict[str, Any]
+
+_ITERATIONS = OpKey(name="of the training loop")
 
 
 class Listener(Protocol):
@@ -75,6 +81,56 @@ class Recovery(PeerPolicy):
     def is_active(self) -> bool:
         return self.error is None and not self.is_over
 
+    @property
+    def epoch(self) -> int:
+        """The latest epoch that new calls can belong to."""
+        return len(self._last_counts)
+
+    def set_members(self, endpoints: dict[int, int]) -> None:
+        """Say which process holds each rank of a job that others may join. The rest are absent."""
+        matcher = self._matcher
+        with matcher.lock:
+            self._lost.update(range(matcher.size))
+            self._lost.difference_update(endpoints)
+            matcher.router.assign(endpoints)
+
+    def count_iteration(self) -> tuple[int, int]:
+        """Count a pass through the training loop like a call. Return its epoch and its number."""
+        epoch = self.epoch_of_next(_ITERATIONS)
+        with self._matcher.lock:
+            return epoch, self._matcher.next_id(_ITERATIONS).count
+
+    def has_collectives(self) -> bool:
+        with self._matcher.lock:
+            return bool(self._collectives())
+
+    def is_a_peer_ahead(self) -> bool:
+        """Return whether a live peer has begun a call that this rank has not."""
+        with self._matcher.lock:
+            early = (
+                each for op_id, each in self._matcher.unexpected.items() if not op_id.key.epoch
+            )
+            return any(isinstance(m, Message) and not m.link.is_closed for ms in early for m in ms)
+
+    def admit(self, change: ViewChange, epoch: int, endpoints: dict[int, int]) -> None:
+        """Enter the epoch in which these processes take part. This rank may be one of them."""
+        matcher, last_calls = self._matcher, dict(map(OpId.from_json, change["last_calls"]))
+        with matcher.lock:
+            if not self.is_active():
+                return
+            matcher.advance()  # Earlier calls must replace the lost peers while those are lost.
+            if matcher.rank in endpoints:
+                matcher.counts.update(last_calls)
+            self._last_counts += [{}] * (epoch - 1 - self.epoch) + [last_calls]
+            for rank in endpoints:
+                matcher.drop_unexpected(rank, list(matcher.unexpected))
+            matcher.router.assign(endpoints)
+            matcher.departed.difference_update(endpoints)
+            self._lost.difference_update(endpoints)
+            for rank in endpoints:
+                matcher.links.reopen(rank)
+            self.wake_waiters()
+
     def epoch_of_next(self, key: OpKey) -> int:
         """Return the epoch of the next call under a key. It stays, even if a rank is lost."""
 
@@ -106,7 +162,7 @@ class Recovery(PeerPolicy):
         operation: Operation = self._once_view_is_stable(start)
         return operation
 
-    def begin_view_change(self, lost: list[int]) -> None:
+    def begin_view_change(self, lost: Collection[int]) -> None:
         """Stop all traffic with the lost ranks, suspend the collectives, and hold new calls."""
         matcher = self._matcher
         with matcher.lock:
@@ -115,13 +171,16 @@ class Recovery(PeerPolicy):
             self.is_changing_view = True
             matcher.take_over_fast_calls()
             self._lost.update(lost)
+            matcher.links.have_changed = True
             for rank in lost:
                 matcher.links[rank].close()
-                matcher.router.transport(rank).forget(rank)
+                matcher.router.transport(rank).forget(matcher.router.endpoint(rank))
+                for callback in matcher.control.on_loss:
+                    callback(rank)
             for operation in matcher.active.values():
                 operation.is_suspended = operation.task.retry is not None
                 operation.wake()
-            self._wake_waiters()
+            self.wake_waiters()
 
     def report(self) -> Report:
         """Return how far this rank has come, with the collectives whose result it has or lacks.
@@ -130,7 +189,11 @@ class Recovery(PeerPolicy):
         `epoch_of_next` has given an epoch, which may not have started yet.
         """
         with self._matcher.lock:
-            started = [OpId(*each) for each in self._matcher.counts.items() if not each[0].epoch]
+            started = [
+                OpId(key, count)
+                for key, count in self._matcher.counts.items()
+                if not key.epoch and not key.name.startswith((ONE_SIDED, REQUEST))
+            ]
             report: Report = {"started": started, "has": [], "lacks": []}
             report["reserved"] = list(self._reserved.items())
             for op_id, operation, retry in self._collectives():
@@ -157,7 +220,7 @@ class Recovery(PeerPolicy):
                     matcher.launch(operation)
                 except Exception as error:
                     operation.abort(Failure.raised(matcher.rank, error), error)
-            self._wake_waiters()
+            self.wake_waiters()
 
     def end(self) -> None:
         """Record that some rank has passed the shutdown barrier, so that all ranks have left."""
@@ -168,7 +231,7 @@ class Recovery(PeerPolicy):
             for op_id, operation, _ in self._collectives():
                 if op_id.key.name == SHUTDOWN:
                     operation.end_early()
-            self._wake_waiters()
+            self.wake_waiters()
 
     def stop(self, error: PeerLostError, on_stop: Callable[[], None]) -> None:
         """Fail all operations, but tell no peer, since the peers must not fail with this rank.
@@ -181,14 +244,14 @@ class Recovery(PeerPolicy):
                 return
             self.error = error
             matcher.take_over_fast_calls()
-            matcher.links.excluded = range(matcher.size)
+            matcher.links.excluded, matcher.links.have_changed = range(matcher.size), True
             operations = list(matcher.active.values())
             for link in matcher.links.values():
                 self._still_read += link.close()
             for operation in operations:
                 operation.abort(Failure.mismatch(str(error)), copy.copy(error))
             on_stop()
-            self._wake_waiters()
+            self.wake_waiters()
 
     def handle_disconnect(self, peer: int) -> bool:
         if not self.is_over:
@@ -248,7 +311,8 @@ class Recovery(PeerPolicy):
         ]
         return sorted(found, key=lambda each: each[0])
 
-    def _wake_waiters(self) -> None:
+    def wake_waiters(self) -> None:
+        """Have the threads that wait in the engine look at their conditions again."""
         self._matcher.router.wake()
         self._progress.continue_in_background()
 

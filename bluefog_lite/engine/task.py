@@ -47,7 +47,7 @@ class Exchange:
         sink: Where the received payloads go. Without a sink they are dropped.
         rows: A number that travels in the header, such as the length of a gathered tensor.
         prepare: Runs before the step starts, and fills in what depends on earlier steps.
-        substitute: The payload and the rows to use for a lost source, if the job goes on.
+        substitute: The payload and the rows to use for a source that is lost or too late.
     """
 
     sends: Sequence[Send] = ()
@@ -56,6 +56,26 @@ class Exchange:
     rows: int = 0
     prepare: Callable[[], None] | None = None
     substitute: tuple[Buffer, int] | None = None
+
+
+@dataclass(slots=True)
+class Deadline:
+    """How long the neighbor exchanges of one optimizer wait for a peer that has not begun them.
+
+    Attributes:
+        missed: A fading count of the exchanges in which a peer has gone on without this rank.
+        ahead: The last peer that did so.
+    """
+
+    seconds: float
+    missed: float = 0.0
+    ahead: int = -1
+
+    def record(self, skipped_by: int | None) -> None:
+        if skipped_by is None:
+            self.missed *= 0.9
+        else:
+            self.missed, self.ahead = self.missed + 1, skipped_by
 
 
 class Retry(NamedTuple):
@@ -95,6 +115,7 @@ class Task:
             left out.
         left_out: Receives the failure of each peer that was left out.
         retry: Set for a collective in a job that goes on after a rank is lost.
+        deadline: Set for a neighbor exchange that may go on without a late peer.
     """
 
     description: str
@@ -111,6 +132,7 @@ class Task:
     commits_at: int | None = None
     left_out: dict[int, Failure] | None = None
     retry: Retry | None = None
+    deadline: Deadline | None = None
 
 
 class Mix:

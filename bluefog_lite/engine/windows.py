@@ -28,7 +28,7 @@ from bluefog_lite.engine.failure import Failure
 from bluefog_lite.engine.frames import ONE_SIDED, OpKey
 from bluefog_lite.engine.handle import AllOf, Handle
 from bluefog_lite.engine.matcher import Matcher
-from bluefog_lite.engine.messages import Message
+from bluefog_lite.engine.messages import Message, Substitute
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
@@ -164,6 +164,8 @@ class _Request:
 
     def drain(self, mixer: Mixer) -> bool:
         message = self._message
+        if isinstance(message, Substitute):  # The peer is lost.
+            return True
         if self.queue[0] is not self:
             return False
         if message.needs_fetch and not self._is_fetching:
@@ -194,6 +196,7 @@ class WindowServer:
         self._progress = progress
         self._windows: dict[str, Window] = {}
         matcher.control.on_disconnect.append(self._on_disconnect)
+        matcher.control.on_loss.append(self._on_disconnect)
         matcher.control.subscribe(_FREED, self._on_freed)
         matcher.control.subscribe(_READ, self._on_read)
 
@@ -354,9 +357,10 @@ class WindowServer:
         request = _Request(window.outgoing[peer], is_allowed, use_answer)
         steps = [
             Exchange([(peer, payload, weight)], rows=_encode_p(p)),
-            Exchange(sources=[peer], sink=request),
+            Exchange(sources=[peer], sink=request, substitute=(NOTHING, 0)),
         ]
-        key = OpKey(name=f"{ONE_SIDED}{self._matcher.rank} to rank {peer}")
+        origin, target = map(self._matcher.router.endpoint, (self._matcher.rank, peer))
+        key = OpKey(name=f"{ONE_SIDED}{origin} to rank {target}")
         self._start(key, f"{verb} {mutex:d} {window.id}", steps, request)
         return Handle(self._progress, request.operation)
 
@@ -381,7 +385,7 @@ class WindowServer:
         answer = Exchange([(peer, NOTHING, 1.0)])
         carry_out = partial(self._carry_out, window, verb, answer)
         request = _Request(window.incoming[peer], is_allowed, carry_out)
-        steps = [Exchange(sources=[peer], sink=request), answer]
+        steps = [Exchange(sources=[peer], sink=request, substitute=(NOTHING, 0)), answer]
         self._start(message.op_id.key, message.description, steps, request)
 
     def _start(self, key: OpKey, description: str, steps: list[Exchange], sink: _Request) -> None:
@@ -405,7 +409,8 @@ class WindowServer:
             _release_sender_mutex(window, peer)
 
     def _accumulate(self, window: Window, message: Message) -> None:
-        slot, (values, release) = window.slots[message.peer], message.keep()
+        # After a loss, the sender may have healed the topology before this rank has.
+        slot, (values, release) = window.slots.setdefault(message.peer, Slot()), message.keep()
         if slot.values is None:
             slot.put(values, message.weight, release)
         else:
@@ -430,6 +435,7 @@ class WindowServer:
         for window in list(self._windows.values()):
             _release_sender_mutex(window, peer)
             window.users.discard(peer)
+            window.unread.discard(peer)
             self._drop_if_unused(window)
 
     def _drop_if_unused(self, window: Window) -> None:

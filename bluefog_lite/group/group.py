@@ -1,7 +1,7 @@
 """`Group`, which holds all that a set of ranks shares, and `Call`, which is one call in a group.
 
-A `View` lists the ranks of a group that are alive. Each time ranks are lost, the job enters a new
-*epoch* with a new view. This has nothing to do with training epochs. A call's *key* is its group
+A `View` lists the ranks of a group that are alive. Each time ranks are lost or join, the job enters
+a new *epoch*, which has nothing to do with training epochs. A call's *key* is its group
 and name, and its *count* is its sequence number under that key. The *world* is the group of all
 ranks.
 """
@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from types import TracebackType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import OpKey, shorten
+from bluefog_lite.engine.frames import ALONE, OpKey, shorten
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.link import PendingSend
-from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.task import Deadline, Task
+from bluefog_lite.errors import BluefogError, JoinError
 from bluefog_lite.group.topology import Topology, TopologyLike
 from bluefog_lite.group.view import Machines, View
 from bluefog_lite.group.weights import NO_WEIGHTS, Mixing, Weights, mixing_for
@@ -61,6 +63,8 @@ class Group:
         self.membership = membership  # This is None unless the job goes on after a rank is lost.
         self.subgroups_made = self.optimizers_made = 0  # Counters that yield ids on all ranks.
         self.loss_callbacks: list[Callable[[list[int]], object]] = []
+        self.join_callbacks: list[Callable[[list[int]], object]] = []
+        self.subgroups: WeakSet[Group] = WeakSet()  # Only the world has any.
         self.checked_topologies: set[str] = set()  # Summaries of those checked for flaws.
         self.join: Any = None  # The state that the group's optimizers share for uneven inputs.
         # The in-place sum of MPI or Gloo. Only the world can have one.
@@ -91,18 +95,48 @@ class Group:
         return Topology(given, is_weighted, *nodes, owner="group" if self.id else "job")
 
     def set_machines(self, machines: Machines) -> None:
-        self.machines = machines
-        self.full_view = View.full(self.engine.rank, self.ranks, machines)
+        """Set the machines at the start of the job, and with them the first view."""
+        self.machines, self._machines_by_moves = machines, [machines]
+        self.full_view = self._full_view_after(0)
         self.view = self.full_view  # The latest view that the user's script has been told of.
         self._views = {0: self.full_view}
         vars(self).pop("machine_topology", None)
+        if (membership := self.membership) is not None and membership.is_elastic:
+            self.view = self._views[0] = self.view.restricted_to(membership.history.views[0], 0)
+            if membership.is_alone:
+                self.full_view = self._full_view_after(len(membership.history.moves))
+                self.view = self.full_view.restricted_to([self.engine.rank], ALONE)
+
+    def follow(self, membership: Membership) -> None:
+        """Take the views from a membership."""
+        self.membership = membership
+        self.set_machines(self.machines)
+
+    def latest_machines(self) -> Machines:
+        return self._machines_by_moves[-1]
+
+    def _full_view_after(self, moves: int) -> View:
+        """Return the view of all ranks, once so many newcomers have come to their hosts."""
+        machines = self._machines_by_moves
+        while len(machines) <= moves:
+            assert self.membership is not None
+            move = self.membership.history.moves[len(machines) - 1]
+            machines.append(machines[-1].after_move(*move))
+        return View.full(self.engine.rank, self.ranks, machines[moves])
+
+    def live_view(self) -> View:
+        """Return `view`, except that a late rank that is still alone gets the view of the job."""
+        if self.membership is not None and self.membership.is_alone and self.membership.is_member:
+            return self.view_in(self.membership.admitted_in)
+        return self.view
 
     def view_in(self, epoch: int) -> View:
         """Return the view of an epoch. It is the same object until the group's own ranks change."""
         while (new := len(self._views)) <= epoch:
             assert self.membership is not None
-            last = self._views[new - 1]
-            view = self.full_view.restricted_to(set(self.membership.history.views[new]), new)
+            last, history = self._views[new - 1], self.membership.history
+            everyone = self._full_view_after(history.moves_before[new])
+            view = everyone.restricted_to(set(history.views[new]), new)
             self._views.setdefault(new, last if view.ranks == tuple(last.ranks) else view)
         return self._views[epoch]
 
@@ -110,17 +144,26 @@ class Group:
         """Return the view of the next call under a key. All ranks get the same answer."""
         if self.membership is None:
             return self.view
+        if self.membership.forbids_calls:
+            raise BluefogError(
+                "a callback cannot communicate while ranks join. Use bf.register_state to give "
+                "them values, or set a flag and communicate in the training loop."
+            )
         while self.announce(view := self.view_in(self.membership.recovery.epoch_of_next(key))):
             pass  # A callback may have made that call itself, so look again.
         return view
 
     def announce(self, view: View) -> bool:
-        """Adopt a view and run the callbacks for lost ranks. Return False if it is not newer."""
+        """Adopt a view and run the callbacks for its changes. Return False if it is not newer."""
         if view.epoch <= self.view.epoch:
             return False
-        lost, self.view = sorted(set(self.view.ranks).difference(view.ranks)), view
-        for callback in list(self.loss_callbacks) if lost else ():
-            callback(list(lost))
+        assert self.membership is not None
+        old, new, was_alone = set(self.view.ranks), set(view.ranks), self.view.epoch == ALONE
+        self.full_view = self._full_view_after(self.membership.history.moves_before[view.epoch])
+        self.view = view
+        for ranks, callbacks in (old - new, self.loss_callbacks), (new - old, self.join_callbacks):
+            for callback in list(callbacks) if ranks and not was_alone else ():
+                callback(sorted(ranks))
         return True
 
 
@@ -139,9 +182,10 @@ class Call:
     Attributes:
         view: The ranks that take part.
         has_started: Whether the call has used up its count.
+        deadline: If set, the call's neighbor exchange may go on without late peers.
     """
 
-    __slots__ = ("blocking", "engine", "group", "has_started", "key", "view")
+    __slots__ = ("blocking", "deadline", "engine", "group", "has_started", "key", "view")
 
     def __init__(
         self, group: Group, name: str | None = None, scope: str = "", blocking: bool = True
@@ -152,8 +196,26 @@ class Call:
         self.engine = group.engine
         self.blocking = blocking
         self.has_started = False
-        self.key = key_of(group.id, name, scope)
-        self.view = group.view_of_next(self.key) if group.membership else group.view
+        self.deadline: Deadline | None = None
+        self.key, self.view = key_of(group.id, name, scope), group.view
+        if group.membership is not None and group.membership.is_alone:
+            self.key = self.key.in_epoch(ALONE)
+        elif group.membership is not None:
+            self.view = group.view_of_next(self.key)
+
+    @property
+    def may_be_retried(self) -> bool:
+        """Whether a collective in this call is repeated if a rank is lost."""
+        return self.group.membership is not None and self.key.epoch != ALONE
+
+    def require_peers(self) -> None:
+        """Refuse a call that makes no sense on a late rank that is still alone."""
+        if self.key.epoch == ALONE:
+            raise JoinError(
+                f"rank {self.engine.rank} has joined late, so it can reach other ranks only from "
+                "the first training pass of its DistributedOptimizer on. Until then, skip this "
+                "call if bf.joined_late(), and pass on any values with bf.register_state."
+            )
 
     def __enter__(self) -> "Call":
         return self
@@ -169,12 +231,14 @@ class Call:
     ) -> Mixing:
         """Return this rank's peers and weights in a round, by default on the group's topology."""
         group = self.group
+        if self.key.epoch:
+            self.require_peers()
         topology = (topology or group.topology).over(self.view.ranks)
         return mixing_for(topology, group.rank, round, weights, group.ranks if group.id else None)
 
     def start(self, task: Task, sent: Sequence[PendingSend] | None = None) -> Handle[Any]:
         """Start the task of this call. `sent` lists sends that the fast path already made."""
-        self.has_started = True
+        self.has_started, task.deadline = True, self.deadline
         return Handle(self.engine.progress, self.engine.start(self.key, task, sent))
 
     def run(self, task: Task) -> Handle[Any]:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 else:
     TopologyLike = Any
 
+_HEALED_KEPT = 64  # Ranks that come and go make ever more sets of live ranks.
+
 
 class Topology:
     """A schedule whose nodes are the ranks of one group, or the machines of that group.
@@ -82,6 +84,8 @@ class Topology:
         if len(live) == size:
             return self
         if live not in self._healed:
+            if len(self._healed) == _HEALED_KEPT:
+                self._healed.clear()
             schedule = healed(self.schedule, live, self._name)
             self._healed[live] = Topology(schedule, True, size, self._nodes)
             self._healed[live].is_healed = True

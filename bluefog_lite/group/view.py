@@ -1,9 +1,10 @@
 """Which ranks of a group are alive, and which of them share a machine.
 
 A *job rank* is a rank in the whole job, and a *group rank* is a position within a group. An *epoch*
-here is not a training epoch: it is a number that grows each time ranks are lost.
+here is not a training epoch: it is a number that grows each time ranks are lost or join.
 """
 
+import copy
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Machines:
         ranks: The job ranks to sort, in the order of their group. The default is all ranks.
 
     Attributes:
+        hosts, ranks_per_machine: The arguments of these names.
         members: The job ranks of each machine.
         of_rank: The number of the machine of each job rank.
     """
@@ -27,12 +29,34 @@ class Machines:
         ranks_per_machine: int | None = None,
         ranks: Sequence[int] | None = None,
     ) -> None:
+        self.hosts, self.ranks_per_machine = hosts, ranks_per_machine
+        self._ranks = range(len(hosts)) if ranks is None else ranks
         by_host: dict[Hashable, list[int]] = {}
-        for rank in range(len(hosts)) if ranks is None else ranks:
+        for rank in self._ranks:
             host = hosts[rank] if ranks_per_machine is None else rank // ranks_per_machine
             by_host.setdefault(host, []).append(rank)
         self.members = list(by_host.values())
         self.of_rank = {rank: number for number, each in enumerate(self.members) for rank in each}
+
+    def after_move(self, rank: int, host: Hashable, present: Sequence[int]) -> "Machines":
+        """Return the machines once a rank has come to a host. The `present` ranks keep theirs.
+
+        The number of machines must not change. So the rank joins the others on its host, or else
+        takes over a machine that has no ranks present. If there is none, it stays in its old one.
+        """
+        if rank not in self.of_rank or self.ranks_per_machine is not None:
+            return self
+        others, own = [each for each in present if each in self.of_rank], self.of_rank[rank]
+        shared = [self.of_rank[each] for each in others if self.hosts[each] == host]
+        taken = {self.of_rank[each] for each in others}
+        free = [number for number in (own, *range(len(self.members))) if number not in taken]
+        moved = copy.copy(self)
+        moved.hosts = [*self.hosts[:rank], host, *self.hosts[rank + 1 :]]
+        moved.of_rank = self.of_rank | {rank: [*shared, *free, own][0]}
+        moved.members = [[] for _ in self.members]
+        for each in self._ranks:
+            moved.members[moved.of_rank[each]].append(each)
+        return moved
 
     def as_list(self) -> list[int]:
         """Return the machine of each rank of the job. Call this only if all ranks were sorted."""

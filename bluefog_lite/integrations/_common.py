@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import os
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,11 +27,20 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options or {})
 
 
-def join_job(processes: int) -> None:
+def is_elastic() -> bool:
+    """Return whether ranks may come and go. The stack then sees only its own process."""
+    return bool(os.environ.get("BLUEFOG_SECRET"))
+
+
+def join_job(processes: int, may_be_elastic: bool = False) -> None:
     """Call `bf.init` unless the script has, and check that the stack sees the same processes."""
     if not bf.is_initialized():
         bf.init()
-    if bf.size() != processes:
+    if is_elastic() and not (may_be_elastic and processes == 1):
+        raise ValueError(
+            "ranks that come and go need GossipTrainer or a bare loop, and here no --replica-size"
+        )
+    if bf.size() != processes and not is_elastic():
         raise ValueError(
             f"the job has {bf.size()} ranks, but the training stack sees {processes}, so the ranks "
             "would not get their own data. Start the script with bfrun or torchrun."
@@ -94,6 +104,7 @@ class OwnState(NamedTuple):
     optimizers: Sequence[Any]
     scaler: Any
     names: str = ""
+    sampler: Any = None
 
     def new_mark(self) -> dict[str, Any]:
         """Return the entry for the stack's optimizer states. All ranks must call this."""
@@ -121,20 +132,25 @@ class OwnState(NamedTuple):
             yield mark
 
     def save(self, folder: Path, mark: dict[str, Any]) -> None:
-        manager = self._manager(folder)
-        manager.save(mark[_MARK][0], scaler=self.scaler and self.scaler.state_dict())
+        extras = {name: each.state_dict() for name, each in self._extras().items()}
+        self._manager(folder).save(mark[_MARK][0], **extras)
 
     def load(self, folder: Path, mark: dict[str, Any]) -> None:
         """Undo `save`, after the stack has loaded its own checkpoint."""
         number, description = mark.get(_MARK) or (None, None)
         if description == self._description() and number in self._manager(folder).steps():
             extras = bf.load_checkpoint(folder / f"step-{number}", self.modules, self.optimizers)
-            if self.scaler and extras["scaler"]:
-                self.scaler.load_state_dict(extras["scaler"])
+            for name, each in self._extras().items():
+                if extras.get(name):
+                    each.load_state_dict(extras[name])
         elif bf.rank() == 0:
             problem = f"{folder} has no state for each rank that belongs to this checkpoint and "
             problem += "these models, so all ranks resume from the same state"
             warnings.warn(problem, stacklevel=2)
+
+    def _extras(self) -> dict[str, Any]:
+        parts = {"scaler": self.scaler, "sampler": self.sampler}
+        return {name: each for name, each in parts.items() if each is not None}
 
     def _description(self) -> str:
         return f"{len(self.modules)} modules, {len(self.optimizers)} optimizers {self.names}"

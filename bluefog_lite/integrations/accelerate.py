@@ -42,12 +42,13 @@ class GossipAccelerator(Accelerator):
         super().__init__(*args, **kwargs)
         self._use_gossip(options)
 
-    def _use_gossip(self, options: dict[str, Any]) -> None:
+    def _use_gossip(self, options: dict[str, Any], may_be_elastic: bool = False) -> None:
         kind = self.distributed_type
         if kind in (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
             raise ValueError(f"{kind.value} synchronizes all processes, so turn it off for gossip")
-        _common.join_job(self.num_processes)
+        _common.join_job(self.num_processes, may_be_elastic)
         self._gossip, self._is_preparing = options, False
+        self._sampler: Any = None  # `GossipTrainer` sets it if ranks come and go.
         self._averaged: list[torch.nn.Module] = []
         if self.dataloader_config.dispatch_batches is None:  # Rank 0 would send out every batch.
             self.dataloader_config.dispatch_batches = False
@@ -143,7 +144,7 @@ class GossipAccelerator(Accelerator):
     @contextlib.contextmanager
     def _inner_optimizers(self) -> Iterator[_common.OwnState]:
         """Let the stack save or load plain optimizer states, which suit any rank or trainer."""
-        own = _common.OwnState(self._models, self._wrappers(), self.scaler)
+        own = _common.OwnState(self._models, self._wrappers(), self.scaler, "", self._sampler)
         wrapped = [(x, x.optimizer) for x in self._optimizers if x.optimizer in self._wrappers()]
         try:
             for each, wrapper in wrapped:

@@ -5,20 +5,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 
+import bluefog_lite as bf
 from bluefog_lite.integrations import _common
+from bluefog_lite.integrations._elastic_trainer import ElasticTrainer
 from bluefog_lite.integrations.accelerate import OWN_STATE, GossipAccelerator, needs_the_cpu_flag
 
 __all__ = ["GossipTrainer"]
 
 
-class GossipTrainer(Trainer):
+class GossipTrainer(ElasticTrainer):
     """A `Trainer` whose processes gossip, and do not use DistributedDataParallel.
 
     `evaluate`, `predict`, `save_model` and checkpoints use the mean of the processes' models, and
     all processes must call them. A checkpoint also keeps each process's own state for resuming.
-    The logs have each process's own training loss, and the optimizer's `gossip_stats`.
+    The logs have each process's own training loss, and the optimizer's `gossip_stats`. Ranks may
+    come and go, as under ``bfrun --max-restarts``.
 
     Args:
         model: The model, as for `Trainer`.
@@ -52,7 +55,7 @@ class GossipTrainer(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = GossipAccelerator  # `Trainer` cannot be told the class.
-        self.accelerator._use_gossip(self._gossip)
+        self.accelerator._use_gossip(self._gossip, may_be_elastic=True)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with self.accelerator._use_the_mean([self.model]):
@@ -61,6 +64,10 @@ class GossipTrainer(Trainer):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self.accelerator._use_the_mean([self.model]):
             super().save_model(*args, **kwargs)
+        if (
+            _common.is_elastic()
+        ):  # `Trainer` does not know of the ranks that must wait for the files.
+            bf.barrier()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with self.accelerator._inner_optimizers() as own, own.marking() as mark:
@@ -105,11 +112,11 @@ class GossipTrainer(Trainer):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *arguments)
 
     def store_flos(self) -> None:
-        self.state.total_flos += self.current_flos * self.args.world_size
+        self.state.total_flos += self.current_flos * len(bf.live_ranks())
         self.current_flos: float = 0
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        self.accelerator.gather = lambda count: count * self.args.world_size
+        self.accelerator.gather = lambda count: count * len(bf.live_ranks())
         try:
             super()._track_num_input_tokens(inputs)
         finally:

@@ -11,7 +11,7 @@ import select
 import selectors
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
@@ -21,6 +21,9 @@ try:
     NATIVE = True
 except ImportError:
     NATIVE = False
+
+
+Addresses = Sequence[tuple[str, int]] | Mapping[int, tuple[str, int]]
 
 
 def _address_family(host: str) -> socket.AddressFamily:
@@ -91,10 +94,17 @@ class Heartbeat:
                     receiver.close()
 
 
+def answers(address: tuple[str, int], seconds: float) -> bool:
+    """Return whether a heartbeat comes from an address within this time."""
+    with contextlib.suppress(OSError), socket.create_connection(address, seconds) as connection:
+        return connection.recv(1) == b"."
+    return False
+
+
 class HeartbeatConnections:
     """The failure detector's `Connections` over TCP. `addresses` has each rank's heartbeat port."""
 
-    def __init__(self, addresses: Sequence[tuple[str, int]]) -> None:
+    def __init__(self, addresses: Addresses) -> None:
         self._addresses = addresses
         self._selector = selectors.DefaultSelector()
         self._sockets: dict[int, socket.socket] = {}

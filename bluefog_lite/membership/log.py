@@ -9,19 +9,29 @@ An entry is one of these JSON objects:
 - ``{"start": size}`` is the first entry. It stands for view 0, which has all ranks.
 - ``{"lost": [[rank, cause], ...], "after": seconds}`` declares losses. A view change begins.
 - ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
-  view, so a view can add ranks as well as remove them. `engine/recovery.py` defines the change.
+  view. `engine/recovery.py` defines the change.
 - ``{"end": 1}`` says that all ranks have left.
+
+A job with a secret signs its entries, and has more kinds of them, by which a *newcomer* joins:
+
+- ``{"claim": rank, "peer": info}`` gives a free rank to a newcomer, and says how to reach it.
+- ``{"ready": rank}`` asks for its admission. A view change begins, which fixes the iteration of
+  the training loop at which all ranks pause.
+- ``{"view": ..., "change": ..., "admit": [rank, ...]}`` admits newcomers while all are paused.
+- ``{"postpone": iteration, "overdue": bool}`` ends a pause at which not all ranks have arrived.
 
 A *loss* is a rank that was declared lost. A *view* is the agreed list of live ranks, and an *epoch*
 is the number of a view. The *store* is the key-value store that all ranks can reach.
 """
 
 import contextlib
+import hmac
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bluefog_lite.engine.recovery import Report
+from bluefog_lite.rendezvous.protocol import PeerInfo
 from bluefog_lite.rendezvous.stores import Store
 
 Entry = dict[str, Any]
@@ -30,45 +40,124 @@ Entry = dict[str, Any]
 CLOSED = "its connections closed"
 LEFT_EARLY = "it left while others still needed it"  # It called `shutdown` during an exception.
 FINISHED = "it finished before the others"
+HANDED_OVER = "it has called bf.leave"
+
+_MOST_OVERDUE_PAUSES = 2
+_JOBS = "bluefog:jobs"
 
 
 class Loss(NamedTuple):
     rank: int
     cause: str
     after: float  # The seconds since the job began.
+    endpoint: int = -1
 
     def __str__(self) -> str:
+        if self.cause == HANDED_OVER:
+            return f"rank {self.rank} left after {self.after:.1f} s"
         if self.cause == FINISHED:
             return f"rank {self.rank} finished early, after {self.after:.1f} s"
         return f"rank {self.rank} was lost after {self.after:.1f} s: {self.cause}"
 
 
+class Move(NamedTuple):
+    """A newcomer's host, and the other ranks that were live or claimed when it came."""
+
+    rank: int
+    host: str
+    present: Sequence[int]
+
+
 class History:
     """What the entries that have been read so far say.
+
+    Args:
+        size: The number of ranks, including any that are only reserved.
+        founders: If others may join, the peer info of the ranks that started the job.
+        replica_size: How many consecutive ranks are lost and admitted only together.
 
     Attributes:
         length: The number of those entries, which is also the number of the next one.
         views: The live ranks in each epoch.
         live: The ranks of the last view, without those that have been declared lost since.
         losses: All losses, in order.
+        peers: The peer info of the last process that was a member, by rank.
+        claims: The peer info of each newcomer that has not been admitted yet, by rank.
+        ready: Those of them that have asked for admission.
+        expects: For each epoch, whether newcomers wait, so that its iterations begin with a pause.
+        moves: The hosts of all newcomers so far.
+        moves_before: For each epoch, how many of those moves came before it.
+        postponed: The last iteration whose pause has been given up.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(
+        self, size: int, founders: dict[int, PeerInfo] | None = None, replica_size: int = 1
+    ) -> None:
+        self.size, self.replica_size = size, replica_size
         self.length = 1
-        self.live: Sequence[int] = range(size)
+        self.live: Sequence[int] = range(size) if founders is None else tuple(sorted(founders))
         self.views: list[Sequence[int]] = [self.live]
         self.losses: list[Loss] = []
+        self.has_ended = False
+        self.peers = dict(founders or {})
+        self.claims: dict[int, PeerInfo] = {}
+        self.ready: set[int] = set()
+        self.expects = [False]
+        self.moves: list[Move] = []
+        self.moves_before = [0]
+        self.postponed = self._overdue_pauses = 0
+
+    def endpoint(self, rank: int) -> int:
+        """Return the number by which the transports and the detector know a member."""
+        return int(self.peers[rank]["endpoint"]) if rank in self.peers else rank
+
+    def replica_of(self, rank: int) -> range:
+        first = rank - rank % self.replica_size
+        return range(first, first + self.replica_size)
+
+    def admissible(self) -> list[int]:
+        """Return the newcomers that are ready, and whose replicas are too."""
+
+        def is_whole(replica: range) -> bool:
+            starts = {self.claims[rank].get("replica") for rank in self.ready.intersection(replica)}
+            return self.ready.issuperset(replica) and len(starts) == 1
+
+        return sorted(rank for rank in self.ready if is_whole(self.replica_of(rank)))
 
     def apply(self, entry: Entry) -> list[Loss]:
         """Take in the next entry, and return the losses that it declares."""
         causes = dict(entry.get("lost", ()))
-        losses = [Loss(rank, cause, entry["after"]) for rank, cause in causes.items()]
+        losses = [Loss(r, cause, entry["after"], self.endpoint(r)) for r, cause in causes.items()]
         self.losses += losses
+        self._apply_to_newcomers(entry)
         self.live = tuple(rank for rank in entry.get("view", self.live) if rank not in causes)
         if "view" in entry:
             self.views.append(self.live)
+            self.expects.append(bool(self.admissible()))
+            self.moves_before.append(len(self.moves))
+        self.has_ended |= "end" in entry
         self.length += 1
         return losses
+
+    def _apply_to_newcomers(self, entry: Entry) -> None:
+        if "claim" in entry:
+            rank = entry["claim"]
+            present = sorted({*self.live, *self.claims} - {rank})
+            self.moves.append(Move(rank, entry["peer"]["machine"], present))
+            self.claims[rank] = entry["peer"]
+            self.ready.discard(rank)
+        elif "ready" in entry:
+            self.ready.add(entry["ready"])
+        elif "admit" in entry:
+            self.peers |= {rank: self.claims.pop(rank) for rank in entry["admit"]}
+            self.ready.difference_update(entry["admit"])
+            self._overdue_pauses = 0
+        elif "postpone" in entry:
+            self.postponed = max(self.postponed, entry["postpone"])
+            self._overdue_pauses += entry["overdue"]
+            if self._overdue_pauses == _MOST_OVERDUE_PAUSES:  # The newcomers are turned away.
+                self.claims = {r: info for r, info in self.claims.items() if r not in self.ready}
+                self.ready, self._overdue_pauses = set(), 0
 
 
 class StoreError(ConnectionError):
@@ -84,10 +173,16 @@ def _raises_store_error() -> Iterator[None]:
 
 
 class MembershipLog:
-    """Reads and writes the entries of one job, and the reports that precede each view change."""
+    """Reads and writes the entries of one job, and the reports that precede each view change.
 
-    def __init__(self, store: Store, job: str) -> None:
+    With a `secret`, every value is signed, and one with a wrong signature counts for nothing. Such
+    a job also has a *record*, from which a newcomer learns the job's name and its settings.
+    """
+
+    def __init__(self, store: Store, job: str, secret: bytes = b"") -> None:
         self.place = store.place
+        self._secret = secret
+        self.record_key = hmac.new(secret, b"record", "sha256").hexdigest()[:32]
         self._store = store
         self._topic = f"bluefog:members:{job}"
 
@@ -95,31 +190,49 @@ class MembershipLog:
     def read(self, index: int) -> Entry | None:
         """Return the entry with this number, or None if it has not been written yet."""
         value = self._store.get(self._topic, str(index))
-        return json.loads(value) if value else None
+        return (self._verified(f"{self._topic} {index}", value) or {"forged": 1}) if value else None
 
     @_raises_store_error()
     def claim(self, index: int, entry: Entry) -> None:
         """Write an entry, unless another rank has already written one with this number."""
         if index and self.read(index - 1) is None:  # The server may have restarted empty.
             raise ConnectionError("it no longer has this job's record")
-        self._store.claim(self._topic, str(index), json.dumps(entry).encode())
+        self._store.claim(self._topic, str(index), self._signed(f"{self._topic} {index}", entry))
+
+    @_raises_store_error()
+    def write_record(self, record: Entry) -> None:
+        self._store.put(_JOBS, self.record_key, self._signed(_JOBS, record))
+
+    @_raises_store_error()
+    def read_record(self) -> Entry | None:
+        """Return the record of the latest job with this secret, if the store has one."""
+        return self._verified(_JOBS, self._store.get(_JOBS, self.record_key) or b"")
+
+    @_raises_store_error()
+    def has_any_record(self) -> bool:
+        return bool(self._store.read_all(_JOBS))
 
     @_raises_store_error()
     def renew(self) -> None:
         """Write the first entry again, which keeps Redis from letting the log expire."""
         if first := self._store.get(self._topic, "0"):
             self._store.put(self._topic, "0", first)
+        if self._secret and (record := self.read_record()):
+            self.write_record(record)
 
     @_raises_store_error()
-    def report(self, index: int, rank: int, report: bytes) -> None:
+    def report(self, index: int, rank: int, report: Report) -> None:
         """Store a survivor's progress, for the view change that entry `index` would end."""
-        self._store.put(f"{self._topic}:{index}", str(rank), report)
+        topic = f"{self._topic}:{index}"
+        self._store.put(topic, str(rank), self._signed(f"{topic} {rank}", report))
 
     @_raises_store_error()
     def reports(self, index: int) -> dict[int, Report]:
         """Return the reports that have been stored for entry `index` so far, by rank."""
-        values = self._store.read_all(f"{self._topic}:{index}")
-        return {int(rank): json.loads(value) for rank, value in values.items()}
+        topic = f"{self._topic}:{index}"
+        values = self._store.read_all(topic).items()
+        reports = ((rank, self._verified(f"{topic} {rank}", value)) for rank, value in values)
+        return {int(rank): report for rank, report in reports if report}
 
     @_raises_store_error()
     def clear_reports(self, index: int) -> None:
@@ -130,7 +243,23 @@ class MembershipLog:
     def clear(self, entries: int) -> None:
         for index in range(entries):
             self._store.delete(self._topic, str(index))
+        if self._secret:
+            self._store.delete(_JOBS, self.record_key)
 
     @_raises_store_error()
     def close(self) -> None:
         self._store.close()
+
+    def _signature(self, place: str, text: bytes) -> bytes:
+        """Sign a value together with its place, so that it cannot be replayed in another."""
+        signature = hmac.new(self._secret, f"{place}\n".encode() + text, "sha256").hexdigest()
+        return signature.encode() if self._secret else b""
+
+    def _signed(self, place: str, value: Entry) -> bytes:
+        text = json.dumps(value).encode()
+        return self._signature(place, text) + text
+
+    def _verified(self, place: str, value: bytes) -> Entry | None:
+        signature, brace, rest = value.partition(b"{")
+        is_genuine = hmac.compare_digest(signature, self._signature(place, brace + rest))
+        return json.loads(brace + rest) if is_genuine and brace else None

@@ -8,37 +8,58 @@ change has three steps. All go through the membership log, a list of entries in 
    puts a report of how far it has come into the store.
 3. The lowest survivor merges the reports and writes the new view. All survivors then go on.
 
+A *newcomer* is a process that joins the running job. `newcomers.py` gives it a rank, and it then
+follows the log without being a member. Once it is ready, all members pause at the start of the same
+iteration of their training loops and report again, and the lowest writes the view that admits it.
+
 `Membership.work` takes these steps. It is the only method that uses the store, and only one thread
 calls it. The other methods just leave work for it, so any thread may call them.
 """
 
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from bluefog_lite.engine.control import Fields
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.recovery import merge_reports
-from bluefog_lite.errors import PeerLostError
+from bluefog_lite.engine.recovery import Report, merge_reports
+from bluefog_lite.errors import JoinError, PeerLostError
 from bluefog_lite.membership.log import (
     CLOSED,
     FINISHED,
+    HANDED_OVER,
     LEFT_EARLY,
     Entry,
     History,
     Loss,
     MembershipLog,
 )
+from bluefog_lite.rendezvous.protocol import PeerInfo
 
 logger = logging.getLogger(__name__)
 
 _NEW_ENTRY = "membership entry"
 
 
+class _Pause(NamedTuple):
+    iteration: int
+    until: float
+    admitted_in: int  # The value of `Membership.admitted_in` when the pause began.
+
+
 class Membership:
     """Follows the membership log, writes to it, and passes what it says on to the engine.
 
+    Args:
+        history: What is known so far, if newcomers may join this job.
+
     Attributes:
+        is_elastic: Whether newcomers may join.
+        is_late: Whether this process has joined as a newcomer.
+        is_member: False while it has not been admitted.
+        is_alone: True until its first training pass. Until then its calls involve no other rank.
+        forbids_calls: True while callbacks run that could not reach the ranks just admitted.
+        admitted_in: The epoch of the latest admission that this rank has taken part in.
         min_ranks: The job stops when fewer ranks than this are left.
         failure_timeout: The seconds of silence after which a peer is lost.
         has_finished: Whether this rank's script has come to its end without an exception.
@@ -46,43 +67,96 @@ class Membership:
         on_work: Called when `work` has something to do.
         on_closed: Called with a peer whose connection has closed.
         on_loss: Called for each loss that the log declares.
+        on_newcomer: Called with the peer info of each process that claims a rank.
         on_stop: Called when this rank drops out of the job.
     """
 
     def __init__(
-        self, engine: Engine, log: MembershipLog, min_ranks: int, failure_timeout: float
+        self,
+        engine: Engine,
+        log: MembershipLog,
+        min_ranks: int,
+        failure_timeout: float,
+        history: History | None = None,
     ) -> None:
         self.engine = engine
         self.log = log
-        self.history = History(engine.size)
+        self.history = history or History(engine.size)
+        self.is_elastic = history is not None
+        self._own_claim = self.history.claims.get(engine.rank)
+        self.is_late = self.is_alone = self._own_claim is not None
+        self.is_member, self.admitted_in = not self.is_late, 0
         self.min_ranks = min_ranks
         self.failure_timeout = failure_timeout
-        self.has_finished = self.have_all_left = False
+        self.has_finished = self.have_all_left = self.forbids_calls = False
         self.on_work: Callable[[], None] = engine.progress.stalls.check_soon
-        self.on_closed: Callable[[int], None] = lambda peer: self.accuse({peer: CLOSED})
+        self.on_closed: Callable[[int], None] = lambda peer: self.accuse(
+            {self.history.endpoint(peer): CLOSED}
+        )
         self.on_loss: Callable[[Loss], None] = lambda loss: None
         self.on_stop: Callable[[], None] = lambda: None
-        self._began = engine.clock()
-        self._accused: dict[int, str] = {}
-        self._wants_end = False
+        self.on_newcomer: Callable[[PeerInfo], None] = lambda info: None
+        self._began = engine.clock() - max((loss.after for loss in self.history.losses), default=0)
+        self._accused: dict[int, str] = {}  # By endpoint.
+        self._wants_end = self._is_ready = False
+        self._pause: _Pause | None = None
         self._announced_length = 1  # The longest that any peer has said the log to be.
         self._reported_for = 0  # The number of the entry for which this rank has last reported.
         self.recovery = engine.enable_recovery(self)
         engine.control.subscribe(_NEW_ENTRY, self._on_new_entry)
-        log.claim(0, {"start": engine.size})
+        if self.is_elastic:
+            self.recovery.set_members({} if self.is_late else self._endpoints(self.history.live))
+        if not self.is_late:
+            log.claim(0, {"start": engine.size})
 
     def accuse(self, causes: dict[int, str]) -> None:
-        """Ask for these ranks to be declared lost, each with its cause."""
-        for rank, cause in causes.items():
-            self._accused.setdefault(rank, cause)
+        """Ask for the processes with these endpoints to be declared lost, each with its cause."""
+        for endpoint, cause in causes.items():
+            self._accused.setdefault(endpoint, cause)
         self.on_work()
 
     def connection_closed(self, peer: int) -> None:
         self.on_closed(peer)
 
-    def resign(self) -> None:
-        """Declare this rank lost, because it has left although a peer still needs it."""
-        self.accuse({self.engine.rank: FINISHED if self.has_finished else LEFT_EARLY})
+    def resign(self, cause: str | None = None) -> None:
+        """Declare this rank lost, by default because it has left although a peer still needs it."""
+        cause = cause or (FINISHED if self.has_finished else LEFT_EARLY)
+        self.accuse({self.history.endpoint(self.engine.rank): cause})
+
+    def wait_until_admitted(self) -> None:
+        """Ask for this newcomer to be admitted, and wait. Raise a `JoinError` if it cannot be."""
+        engine, recovery = self.engine, self.recovery
+        self._is_ready, deadline = True, engine.clock() + engine.timeout
+        self.on_work()
+        engine.progress.wait_until(
+            lambda: self.is_member or not recovery.is_active() or engine.clock() > deadline
+        )
+        if not self.is_member:
+            self.give_up(f"the job has not begun a training step in {engine.timeout:g} s")
+            raise JoinError(str(recovery.error))
+
+    def pause(self, iteration: int) -> bool:
+        """Wait for all members at the start of an iteration. Return False if that was given up."""
+        # The time limit leaves room to find out that a missing rank is frozen.
+        until = self.engine.clock() + 2 * self.failure_timeout
+        self._pause = pause = _Pause(iteration, until, self.admitted_in)
+        try:
+            self.on_work()
+            self.engine.progress.wait_until(
+                lambda: not (self.is_paused() and self.recovery.is_active())
+            )
+        except BaseException:
+            self.give_up("it was interrupted while newcomers were being admitted")
+            raise
+        finally:
+            self._pause = None
+        self.recovery.raise_if_stopped()
+        return self.admitted_in > pause.admitted_in
+
+    def is_paused(self) -> bool:
+        if (pause := self._pause) is None:
+            return False
+        return self.history.postponed < pause.iteration and self.admitted_in == pause.admitted_in
 
     def end(self) -> None:
         """Ask for the log to be ended, because this rank has passed the shutdown barrier."""
@@ -92,13 +166,15 @@ class Membership:
     def give_up(self, why: str, ranks: list[int] | None = None) -> None:
         """Drop out of the job. All operations raise a `PeerLostError` that blames `ranks`."""
         rank = self.engine.rank
-        error = PeerLostError(f"rank {rank} cannot go on: {why}.", ranks or [rank])
+        verb = "go on" if self.is_member else "join the job"
+        error = PeerLostError(f"rank {rank} cannot {verb}: {why}.", ranks or [rank])
         self.recovery.stop(error, self.on_stop)
 
     def needs_the_store(self) -> bool:
         """Return whether this rank has an entry to read or to write, or awaits a new view."""
         is_behind = self._announced_length > self.history.length or self.recovery.is_changing_view
-        return is_behind or self._wants_end or bool(self._open_accusations())
+        is_waiting = self.is_paused() or (self._is_ready and not self.is_member)
+        return is_behind or is_waiting or self._wants_end or bool(self._open_accusations())
 
     def without_the_store(self, why: str) -> None:
         """End or give up, because the store is needed and has not answered for a long time."""
@@ -135,39 +211,117 @@ class Membership:
 
     def _open_accusations(self) -> dict[int, str]:
         """Return the ranks that this rank wants declared lost, and that the log still has alive."""
-        live = self.history.live
-        return {rank: cause for rank, cause in self._accused.copy().items() if rank in live}
+        history, accused = self.history, self._accused.copy()
+        members = self._endpoints(history.live).items() if accused else ()
+        causes = {rank: accused[endpoint] for rank, endpoint in members if endpoint in accused}
+        for rank in [rank for rank in causes if causes[rank] not in (FINISHED, HANDED_OVER)]:
+            for other in set(history.replica_of(rank)).intersection(history.live):
+                causes.setdefault(other, f"rank {rank} of its replica was lost")
+        return causes
+
+    def _endpoints(self, ranks: Sequence[int]) -> dict[int, int]:
+        return {rank: self.history.endpoint(rank) for rank in ranks}
 
     def _propose(self, index: int) -> Entry | None:
         """Return the entry that this rank would write next, if any."""
-        rank, live = self.engine.rank, self.history.live
+        if not self.is_member:
+            return self._propose_as_newcomer()
         if self._wants_end:
             return {"end": 1}
-        if accused := self._open_accusations():
+        if (accused := self._open_accusations()) and self.is_alone:
+            # Without the job's state, this rank must not win a partition against those with it.
+            holders = set(self.history.views[self.admitted_in - 1]).intersection(self.history.live)
+            if holders <= accused.keys():
+                self.give_up("all ranks that had the job's state are lost")
+                return None
+        elif accused:
             return {"lost": sorted(accused.items()), "after": self.engine.clock() - self._began}
-        if not self.recovery.is_changing_view:
+        if self.recovery.is_changing_view:
+            reports = self._exchange_reports(index, {})
+            live = self.history.live
+            return {"view": live, "change": merge_reports(reports)} if reports else None
+        pause = self._pause
+        return self._propose_in_pause(index, pause) if pause and self.is_paused() else None
+
+    def _propose_in_pause(self, index: int, pause: _Pause) -> Entry | None:
+        is_overdue = self.engine.clock() > pause.until
+        if is_overdue or self.recovery.is_a_peer_ahead():  # That peer may be waiting for this rank.
+            return {"postpone": pause.iteration, "overdue": is_overdue}
+        if self.recovery.has_collectives():  # A newcomer could not take part in their retries.
             return None
+        reports = self._exchange_reports(index, {"reserved": [], "iteration": pause.iteration})
+        if not reports:
+            return None
+        if len(iterations := {each["iteration"] for each in reports.values()}) > 1:
+            return {"postpone": min(iterations), "overdue": False}
+        admit = self.history.admissible()
+        view = sorted([*self.history.live, *admit])
+        return {"view": view, "admit": admit, "change": merge_reports(reports)}
+
+    def _exchange_reports(self, index: int, changes: Report) -> dict[int, Report]:
+        """Store this rank's report. On the lowest rank, return all of them once they are there."""
+        rank, live = self.engine.rank, self.history.live
         if self._reported_for < index:
-            self.log.report(index, rank, json.dumps(self.recovery.report()).encode())
+            self.log.report(index, rank, self.recovery.report() | changes)
             self._reported_for = index
         if live[0] == rank and (reports := self.log.reports(index)).keys() >= set(live):
-            return {"view": live, "change": merge_reports({each: reports[each] for each in live})}
+            return {each: reports[each] for each in live}
+        return {}
+
+    def _propose_as_newcomer(self) -> Entry | None:
+        """Ask for admission, but only while all members are in reach."""
+        rank, unreachable = self.engine.rank, self._open_accusations()
+        if len(unreachable) == len(self.history.live):
+            self.give_up("none of the job's ranks answers")
+        elif self._is_ready and not unreachable and rank not in self.history.ready:
+            return {"ready": rank}
         return None
 
     def _apply(self, entry: Entry) -> None:
         if not self.recovery.is_active():
             return
-        losses = self.history.apply(entry)
+        history = self.history
+        losses = history.apply(entry)
+        if "claim" in entry:
+            self.on_newcomer(entry["peer"])
+        if not self.is_member:
+            self._apply_as_newcomer(entry)
+            return
         # The lost ranks are told too. One that wakes up must know this before it reads any payload.
         control = self.engine.control
         for peer in control.connected_peers():
             control.send(peer, _NEW_ENTRY, length=self.history.length, lost=entry.get("lost", []))
         if losses:
             self._handle_losses(losses)
+        elif "admit" in entry:
+            self._admit(entry, entry["admit"])
         elif "view" in entry:
             self.recovery.finish_view_change(entry["change"])
-        else:
+        elif "end" in entry:
             self.recovery.end()
+        elif bool(history.admissible()) != history.expects[-1]:
+            self.recovery.begin_view_change([])  # All must begin or cease to pause together.
+        self.recovery.wake_waiters()
+
+    def _apply_as_newcomer(self, entry: Entry) -> None:
+        history, rank = self.history, self.engine.rank
+        if rank in entry.get("admit", ()) and history.peers[rank] == self._own_claim:
+            self._accused.clear()
+            self._admit(entry, history.live)
+        elif history.has_ended:
+            self.give_up("the job has ended")
+        elif rank not in history.claims:
+            self.give_up("its ranks have not come to the start of the same training step in time")
+        elif history.claims[rank] != self._own_claim:
+            self.give_up("another process has taken its rank")
+
+    def _admit(self, entry: Entry, ranks: Sequence[int]) -> None:
+        epoch, live = len(self.history.views) - 1, self.history.live
+        self.recovery.admit(entry["change"], epoch, self._endpoints(ranks))
+        self.is_member, self.admitted_in = True, epoch
+        self.recovery.wake_waiters()
+        for rank in entry["admit"] if live[0] == self.engine.rank else ():
+            logger.info("rank %d has joined; %d ranks are live", rank, len(live))
 
     def _handle_losses(self, losses: list[Loss]) -> None:
         live = self.history.live
@@ -191,7 +345,7 @@ class Membership:
         """Give up if this rank is among the lost ones, and return whether it is."""
         if cause := causes.get(self.engine.rank):
             shut_out = f"it was declared lost, as {cause}, and is shut out of the job"
-            self.give_up(cause if cause == FINISHED else shut_out)
+            self.give_up(cause if cause in (FINISHED, HANDED_OVER) else shut_out)
         return cause is not None
 
     def _on_new_entry(self, peer: int, fields: Fields) -> None:

@@ -7,11 +7,11 @@ detector's thread has to notice that.
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from bluefog_lite.membership.detector import FailureDetector
-from bluefog_lite.membership.heartbeat import Heartbeat, HeartbeatConnections
-from bluefog_lite.membership.log import FINISHED, LEFT_EARLY, Loss, StoreError
+from bluefog_lite.membership.heartbeat import Addresses, Heartbeat, HeartbeatConnections
+from bluefog_lite.membership.log import FINISHED, HANDED_OVER, LEFT_EARLY, Loss, StoreError
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
@@ -24,8 +24,11 @@ _STORE_TIMEOUT = 10.0
 def detect_failures(membership: Membership, detector: FailureDetector, elapsed: float) -> None:
     """Run one tick of the detector, and accuse the missing peers. The simulator calls this too."""
     detector.timeout = membership.failure_timeout
-    peers = membership.engine.control.connected_peers()
-    if causes := detector.tick(elapsed, membership.history.live, peers):
+    history, live = membership.history, membership.history.live
+    peers = map(history.endpoint, membership.engine.control.connected_peers())
+    if membership.is_elastic:  # The detector tells the processes of one rank apart.
+        live = sorted(map(history.endpoint, live))
+    if live and (causes := detector.tick(elapsed, live, peers)):
         membership.accuse(causes)
 
 
@@ -35,7 +38,8 @@ class MembershipService:
     Args:
         membership: The state that the threads keep up to date.
         heartbeat: This rank's heartbeat, which is already running.
-        addresses: The heartbeat address of every rank.
+        addresses: The heartbeat address of every endpoint.
+        endpoint: This process's endpoint.
         report: The function that tells the launcher of an event, such as a lost rank.
     """
 
@@ -43,15 +47,15 @@ class MembershipService:
         self,
         membership: Membership,
         heartbeat: Heartbeat,
-        addresses: Sequence[tuple[str, int]],
+        addresses: Addresses,
+        endpoint: int,
         report: Callable[[str], None],
     ) -> None:
         self._membership = membership
         self._heartbeat = heartbeat
         self._report = report
         self._connections = HeartbeatConnections(addresses)
-        rank, timeout = membership.engine.rank, membership.failure_timeout
-        self._detector = FailureDetector(rank, self._connections, timeout)
+        self._detector = FailureDetector(endpoint, self._connections, membership.failure_timeout)
         self._store_wait = 0.0  # the seconds for which the store has been needed without answering
         self._store_error = "it does not answer"
         self._detector_doorbell, self._store_doorbell = Doorbell(), Doorbell()
@@ -83,14 +87,14 @@ class MembershipService:
         self._connections.close()
 
     def _note_closed(self, peer: int) -> None:
-        self._detector.note_closed(peer)
+        self._detector.note_closed(self._membership.history.endpoint(peer))
         self._detector_doorbell.ring()
 
     def _report_loss(self, loss: Loss) -> None:
-        if loss.cause in (FINISHED, LEFT_EARLY):  # only the exit code tells whether the rank failed
-            self._report(f"left_early {loss.rank} {loss.after:.1f}")
+        if loss.cause in (FINISHED, LEFT_EARLY, HANDED_OVER):  # only the exit code tells the rest
+            self._report(f"left_early {loss.endpoint} {loss.after:.1f}")
         else:
-            self._report(f"lost {loss.rank} {loss}")
+            self._report(f"lost {loss.endpoint} {loss}")
 
     def _run_detector(self) -> None:
         membership, detector, last_tick = self._membership, self._detector, time.monotonic()

@@ -23,6 +23,7 @@ from bluefog_lite.engine.handle import AllOf, Handle
 from bluefog_lite.engine.windows import ACCUMULATE, GET, NOTHING, PUT, Window
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.topology import Topology
+from bluefog_lite.group.view import View
 from bluefog_lite.optim.gossip_round import Codec, GossipRound
 from bluefog_lite.optim.inner import Closure
 from bluefog_lite.optim.monitors import ReplacementDetector
@@ -52,9 +53,10 @@ class Windows(Codec):
         force_barrier: Whether the ranks wait for each other in every round after all.
         gets: Whether a rank fetches its neighbors' values instead of sending its own values. Only
             `PutGetWindows` offers this choice.
+        survives_losses: Whether the windows work in a job that goes on without lost ranks.
     """
 
-    force_barrier = gets = False
+    force_barrier = gets = survives_losses = False
 
     def __init__(self, group: Group, detector: ReplacementDetector) -> None:
         self._group = group
@@ -75,7 +77,8 @@ class Windows(Codec):
             with Call(self._group, scope=WINDOWS) as call:
                 description = f"{self.describe()} for {bucket.text}"
                 read = _reader(call.engine, bucket)
-                window = open_window(call, description, topology, bucket.dtype, read, True)
+                options = {"zero_init": True, "survives_losses": self.survives_losses}
+                window = open_window(call, description, topology, bucket.dtype, read, **options)
             self._windows[bucket.dtype, bucket.nbytes] = window
         # The garbage collector may run inside the engine, so it only lists the windows to close.
         weakref.finalize(self, orphans.extend, self._windows.values())
@@ -148,9 +151,26 @@ class PushSumWindows(Windows):
     or finished rank does not collect all the weight, and no rank ever waits.
     """
 
+    survives_losses = True
+
     def __init__(self, group: Group, detector: ReplacementDetector) -> None:
         super().__init__(group, detector)
         self._sent: list[Handle[bool]] = []
+        self._view: View | None = None
+
+    def follow(self, view: View) -> None:
+        """Send to the neighbors in a view from now on. The ranks need not do this together."""
+        if view is self._view:
+            return
+        group, is_first, self._view = self._group, self._view is None, view
+        neighbors = self._topology.over(view.ranks).destinations(group.rank)
+        with self._server.paused():
+            for window in self._windows.values():
+                window.destinations = [group.ranks[rank] for rank in neighbors]
+                window.neighbors = set(view.job_ranks) - {group.engine.rank}
+                window.users = set(window.neighbors)
+                if not is_first:  # A lost rank may have had all the weight that could be sent.
+                    window.p = max(window.p, (1 + _LEAST_WEIGHT) / 2)
 
     @property
     def weights(self) -> list[float]:
@@ -287,6 +307,27 @@ class PushSumSynchronizer(WindowSynchronizer):
 
     _windows_type = PushSumWindows
     windows: PushSumWindows
+
+    def _run_rule(
+        self, is_due: bool, update: Closure | None, errors: list[Exception], has_closure: bool
+    ) -> Any:
+        if (membership := self.group.membership) is not None:
+            membership.recovery.raise_if_stopped()
+            self.group.announce(self.group.view_in(membership.recovery.epoch))
+            self.windows.follow(self.group.view)
+        return super()._run_rule(is_due, update, errors, has_closure)
+
+    def finish_exchanges(self) -> None:
+        self.windows.flush()
+
+    def make_room_for_newcomers(self) -> None:
+        """Take in all that is in transit. Every weight is then 1 again, as at the start."""
+        with torch.no_grad():
+            self._detector.check()
+            for bucket in self._buckets():
+                self.windows.receive(bucket, None, consume=True)
+        self._detector.after_step()
+        self.windows.weights = []
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "weights": self.windows.weights}

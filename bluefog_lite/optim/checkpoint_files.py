@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map
 
+from bluefog_lite.api.groups import job_ranks_of
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.optim.models import trained_ids
 from bluefog_lite.optim.replicas import is_sharded, local, sharded_replica
@@ -31,7 +32,7 @@ from bluefog_lite.runtime.state import current
 FORMAT_VERSION = 2  # A checkpoint that needs nothing of format 2 is written in format 1.
 MANIFEST = "checkpoint.json"
 _ONLY_DATA = (
-    "a checkpoint can hold only tensors, numbers, strings and containers of them. "
+    "a saved state can hold only tensors, numbers, strings and containers of them. "
     "Save an object's state_dict() in its place."
 )
 
@@ -58,7 +59,7 @@ class RankFiles:
             "models": [module.state_dict() for module in modules],
             "optimizers": [_with_own_dicts(each.state_dict()) for each in optimizers],
             "random": _random_state(),
-            "extra": {name: _plain(name, value) for name, value in extra.items()},
+            "extra": {name: loadable(name, value) for name, value in extra.items()},
             "prefixes": ["module." * _is_under_ddp(module) for module in modules],
         }
         if skip_frozen:
@@ -127,9 +128,8 @@ def _process_group_for_saving(ranks: tuple[int, ...]) -> Any:
     """Return a group for the replica's saves alone, which a thread may use during training."""
     groups = current().saving_groups
     if ranks not in groups:
-        groups[ranks] = dist.new_group(
-            sorted(ranks), backend="gloo", use_local_synchronization=True
-        )
+        in_torch = sorted(rank - job_ranks_of([0])[0] for rank in ranks)
+        groups[ranks] = dist.new_group(in_torch, backend="gloo", use_local_synchronization=True)
     return groups[ranks]
 
 
@@ -161,7 +161,7 @@ def _key(place: Place) -> str:
     return ".".join(map(str, place))
 
 
-def _plain(name: str, value: Any) -> Any:
+def loadable(name: str, value: Any) -> Any:
     """Turn an extra value's NumPy numbers into Python's, and check that it could be loaded."""
     value = tree_map(lambda each: each.item() if isinstance(each, np.generic) else each, value)
     stream = io.BytesIO()

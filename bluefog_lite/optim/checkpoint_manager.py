@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.engine.frames import ALONE
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call
@@ -21,6 +22,7 @@ from bluefog_lite.optim import checkpoints
 from bluefog_lite.optim.agreement import gather_rows
 from bluefog_lite.optim.checkpoint_files import MANIFEST
 from bluefog_lite.optim.checkpoints import Directory, Optimizers
+from bluefog_lite.optim.elastic.admission import training_loop
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.runtime.state import current
 from bluefog_lite.topology.families import whole_number
@@ -89,14 +91,20 @@ class CheckpointManager:
                 next call of any method raises it. The older checkpoints stay.
         """
         self.wait()
-        with Call(world := current().world) as call:
+        if (world := current().world).view.epoch == ALONE:  # The others have saved this step.
+            return
+        with Call(world) as call:
             folder = folder_of(self._directory, step := whole_number("step", step, 0))
             agree(call, f"CheckpointManager.save of step {step}")
         is_new = not any(row[0] for row in gather_rows(world, [folder.exists()]).values())
         save = checkpoints.Save(folder, self._modules, self._optimizers, self._skips_frozen)
+        loop = training_loop()
+        # Asynchronous ranks pause for newcomers at different steps, and could not end a save there.
+        is_free = any(each.synchronizer.is_asynchronous for each in loop.optimizers)
         try:
-            if self._is_background and is_new:
+            if self._is_background and is_new and not (is_free and loop.is_elastic):
                 self._pending = step, save.start({"step": step, **extra})
+                loop.managers[str(self._directory)] = self
                 return
             save.run({"step": step, **extra})
         except (OSError, TypeError):
@@ -135,6 +143,7 @@ class CheckpointManager:
             FileNotFoundError: If files are missing from a checkpoint that was finished, and none is
                 complete. The ranks then probably do not see the disks that they saved to.
         """
+        checkpoints.refuse_on_a_late_rank()
         if (self._directory / MANIFEST).exists():
             raise ValueError(f"{self._directory} is a single checkpoint: use bf.load_checkpoint")
         steps, damaged = self.steps(), []

@@ -25,8 +25,9 @@ import torch
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.api.reductions import allreduce
 from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.engine.frames import ALONE
 from bluefog_lite.engine.reentry import guarded
-from bluefog_lite.errors import MismatchError
+from bluefog_lite.errors import JoinError, MismatchError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.optim.agreement import gather_rows
@@ -125,6 +126,8 @@ class Save:
 
     def run(self, extra: dict[str, Any]) -> None:
         """Write the files, and then replace the manifest."""
+        if self._world.view.epoch == ALONE:  # The others have saved this step without this rank.
+            return
         self._prepare(extra, copies=False)
         older: set[Path] = set()
 
@@ -161,6 +164,8 @@ class Save:
         """Agree on a new subfolder, and collect this rank's state and the manifest's details."""
         with Call(world := self._world) as call:
             subfolder = "ranks-" + agree(call, "save_checkpoint", secrets.token_bytes(8)).hex()
+        if (loop := current().training_loop) is not None and not current().averaged_blocks:
+            loop.take_gifts()
         self._own_file = self._folder / subfolder / f"rank{world.rank}.pt"
         for each in self._optimizers:
             if isinstance(each, Wrapper):
@@ -349,8 +354,17 @@ def is_complete(
     return None if manifest.get("unconfirmed") and not is_whole else is_whole
 
 
+def refuse_on_a_late_rank() -> None:
+    if current().world.view.epoch == ALONE:
+        raise JoinError(
+            "a rank that joins late gets its state from a live rank, and not from a checkpoint. "
+            "Load only `if not bf.joined_late()`, and begin at optimizer.steps_taken."
+        )
+
+
 def _first_ranks_manifest(call: Call, folder: Path) -> bytes:
     world, file = current().world, folder / MANIFEST
+    refuse_on_a_late_rank()
     may_be_first = world.rank == 0 or world.membership is not None
     text = file.read_bytes() if may_be_first and file.is_file() else b""
     return agree(call, "load_checkpoint", text[:_LONGEST_MANIFEST].ljust(_LONGEST_MANIFEST)).strip()

@@ -8,15 +8,19 @@ matrix W for each round, a codec (how the parameters are compressed), and a `Syn
 runs them.
 """
 
+import copy
 import math
+import numbers
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from bluefog_lite.api.parameters import broadcast_parameters
+from bluefog_lite.engine.frames import ALONE
 from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.engine.task import Deadline
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import Topology, TopologyLike
 from bluefog_lite.optim.agreement import (
@@ -30,9 +34,11 @@ from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.codecs import choose_codec, for_a_changing_graph
 from bluefog_lite.optim.compressors import Compressor
 from bluefog_lite.optim.distance import DistanceMeter, total_distance
+from bluefog_lite.optim.elastic.admission import Participant
 from bluefog_lite.optim.gossip import Clock
 from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
 from bluefog_lite.optim.models import Models, modules_of, shared_tensors, without_equal_constants
+from bluefog_lite.optim.repair import Repair
 from bluefog_lite.optim.replicas import group_between, replica_of, warn_if_gossip_is_idle
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.basic import (
@@ -121,8 +127,15 @@ class DistributedOptimizer(Wrapper):
             "all ranks" above means them. The default topology is that of the group. Pass the same
             group to `averaged`. For a sharded or wrapped model, the default is the ranks that have
             this rank's place in their copies of the model.
+        on_nonfinite: What a rank does about NaN and infinity. With "warn", they spread to all
+            ranks, and the rank that had them first says so. With "repair", a rank skips the update
+            if its gradients have them, and takes a neighbor's model if its parameters do.
+        deadline: The number of seconds after which a round goes on without a neighbor that has not
+            begun it. That neighbor leaves out the link too, and takes a model from a neighbor if it
+            keeps being late. This needs "awc" or "atc", and a symmetric topology.
 
     Raises:
+        JoinError: If this process has joined late, and cannot take part.
         ValueError: If the algorithm does not support the options, the topology or the inner
             optimizer.
         MismatchError: If the ranks' models or settings differ.
@@ -162,7 +175,11 @@ class DistributedOptimizer(Wrapper):
         delay: int = 0,
         fragments: int = 1,
         group: Group | None = None,
+        on_nonfinite: Literal["warn", "repair"] = "warn",
+        deadline: float | None = None,
     ) -> None:
+        if on_nonfinite not in ("warn", "repair"):
+            raise ValueError(f'on_nonfinite must be "warn" or "repair", not {on_nonfinite!r}')
         replica = replica_of(modules_of(model))
         group = group_between(replica) if group is None else resolve(group)
         period = global_average_every
@@ -190,24 +207,32 @@ class DistributedOptimizer(Wrapper):
         is_plain = type(rule) in (*_PLAIN, Outer, Streaming)
         if compression is not None and is_plain:
             rule, title = _for_codec(rule, codec), "this compression"
+        limit = None if deadline is None else _checked_deadline(deadline, rule, codec, hierarchical)
+        if limit is not None:
+            rule = copy.copy(rule)
+            rule.needs, title = "symmetric", "a deadline"
         if replica and replica.mesh is not None and rule.averages_gradients:
             raise ValueError(
                 f"{title} takes no sharded model. FSDP does that with a two-dimensional mesh."
             )
         is_part = replica and replica.mesh is None and 1 < len(replica.ranks) < group.engine.size
-        if is_part and isinstance(rule, AsyncPushSum):
+        if is_part and (isinstance(rule, AsyncPushSum) or limit):
             raise ValueError(
                 f"{title} would let the ranks under one DistributedDataParallel drift apart, since "
                 'each mixes at its own times. Use "awc".'
             )
         rule.check(optimizer)
         chooser = _MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
-        chooser.takes_mean_if_full = outer_optimizer is not None and compression is None
+        chooser.takes_mean_if_full = bool(outer_optimizer and compression is None and not limit)
         kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else Synchronizer
         clock = Clock(local_steps)
         super().__init__(optimizer, model, group, rule, clock, chooser.matrix, codec, kind)
         synchronizer = self._synchronizer
         synchronizer.gossip.can_pull = codec.is_exact and not (hierarchical or period)
+        synchronizer.gossip.deadline = limit
+        if limit is not None or on_nonfinite == "repair":
+            name, checks_values = synchronizer.name, on_nonfinite == "repair"
+            synchronizer.repair = Repair(group, name, self._inner, checks_values, limit)
         synchronizer.gossip.starts_alike = bool(broadcast) and codec.has_state
         if is_plain:
             synchronizer.wait_monitor.advice = _advice_for_slow_links(group, codec, options)
@@ -220,11 +245,16 @@ class DistributedOptimizer(Wrapper):
             in_force.summary(),
             f"{hierarchical=}, {local_steps=}, global_average_every={period}",
             f"{delay=}, {fragments=}, outer_optimizer={outer_optimizer is not None}",
-            f"broadcast={bool(broadcast)}",
+            f"broadcast={bool(broadcast)}, {on_nonfinite=}, {deadline=}",
             f"compression={None if compression is None else codec.describe()}",
             "the whole model" if replica is None else replica.shard,
         ]
-        self._compare_with_peers(settings, broadcast)
+        facts = settings + self._describe_tensors()
+        self._participant = Participant(synchronizer, facts, lambda: chooser.topology().summary())
+        if group.view.epoch == ALONE:
+            self._participant.fetch()
+        else:
+            self._compare_with_peers(facts, broadcast)
         if replica is not None:
             synchronizer.may_warn_of_ddp = False
             warn_if_gossip_is_idle(replica, group, stacklevel=2)
@@ -234,9 +264,14 @@ class DistributedOptimizer(Wrapper):
             synchronizer.open_windows(in_force)
         elif group.rank == 0 and topology is not None:
             in_force.warn_of_flaws(stacklevel=3)
-        if isinstance(rule, Outer) and topology is not None and in_force.is_full:
+        if isinstance(rule, Outer) and topology is not None and in_force.is_full and not limit:
             name = f"the anchors of {synchronizer.name}"
             rule.compare_ranks = partial(_compare_anchors, group, name)
+
+    @property
+    def steps_taken(self) -> int:
+        """The number of steps so far, including those before a checkpoint or a late join."""
+        return self._synchronizer.gossip.clock.steps
 
     @guarded
     def start_gossip(self) -> None:
@@ -270,14 +305,21 @@ class DistributedOptimizer(Wrapper):
             "neighbor_distance": math.nan if meters is None else total_distance([*meters.values()]),
         }
 
-    def _compare_with_peers(self, settings: list[str], broadcast: bool) -> None:
-        """Check that all ranks have the same settings and model, and broadcast it if asked to."""
-        group, parameters = self._synchronizer.group, self._synchronizer.parameters()
+    def _after_step(self) -> None:
+        self._participant.after_step()
+
+    def _describe_tensors(self) -> list[str]:
+        parameters = self._synchronizer.parameters()
         tensors = shared_tensors(self._inner.modules, extra=parameters)
         trained = set(map(id, parameters))
-        facts = [describe(key, x) + ", trained" * (id(x) in trained) for key, x in tensors.items()]
-        require_alike("DistributedOptimizer", group, settings + facts)
+        return [describe(key, x) + ", trained" * (id(x) in trained) for key, x in tensors.items()]
+
+    def _compare_with_peers(self, facts: list[str], broadcast: bool) -> None:
+        """Check that all ranks have the same settings and model, and broadcast it if asked to."""
+        group = self._synchronizer.group
+        require_alike("DistributedOptimizer", group, facts)
         if broadcast:
+            tensors = shared_tensors(self._inner.modules, extra=self._synchronizer.parameters())
             differing = without_equal_constants(tensors, group)
             take = partial(broadcast_parameters, differing, group=group)
             from_a_live_rank(group, lambda: group.view.ranks[0], take)
@@ -381,6 +423,21 @@ def _streaming(
             "exchange must be applied before the next one starts"
         )
     return Streaming(max(local_steps, steps), steps, fragments, outer)
+
+
+def _checked_deadline(seconds: Any, rule: UpdateRule, codec: Codec, hierarchical: bool) -> Deadline:
+    if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
+        raise ValueError(f"deadline must be a positive number of seconds, not {seconds!r}")
+    if hierarchical:
+        raise ValueError("a deadline takes no hierarchical, whose mean needs all of a machine")
+    if type(rule) not in (*_PLAIN, Outer, Streaming) or (
+        codec.has_state and not codec.repairs_state
+    ):
+        raise ValueError(
+            "this algorithm or compression is right only if no round leaves out a link, so it "
+            'takes no deadline. Use "awc" or "atc", and compression="1bit" or none.'
+        )
+    return Deadline(float(seconds))
 
 
 def _for_codec(rule: UpdateRule, codec: Codec) -> UpdateRule:

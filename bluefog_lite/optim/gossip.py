@@ -32,6 +32,7 @@ from bluefog_lite.backends.buckets import (
     start_mix_with,
 )
 from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.engine.task import Deadline
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.distance import DistanceMeter
 from bluefog_lite.optim.gossip_round import Codec, GossipRound, MixingMatrix
@@ -133,6 +134,7 @@ class Gossip:
         starts_alike: Whether all ranks are expected to start from the same parameters.
         meters: If distances are measured, the meter of each fragment, or of None for the model.
         has_begun_round: Whether `start` has been called since this flag was last cleared.
+        deadline: If set, a round may go on without a neighbor that is late.
     """
 
     group: Group
@@ -147,6 +149,7 @@ class Gossip:
     starts_alike: bool = False
     meters: dict[Any, DistanceMeter] | None = None
     has_begun_round: bool = False
+    deadline: Deadline | None = None
 
     def __post_init__(self) -> None:
         self.buckets = Buckets(self.group.engine)
@@ -202,11 +205,15 @@ class Gossip:
         return (self._fragments[fragment.number] if fragment else self.buckets)(tensors)
 
     def _round(self, matrix: MixingMatrix, fragment: Fragment | None) -> GossipRound:
-        if fragment is None:
-            return GossipRound(self.group, self.name, self.clock.rounds, matrix, self.state, [])
-        name = f"{self.name}, fragment {fragment.number}"
+        name, number, part = self.name, self.clock.rounds, None
+        if fragment is not None:
+            name, number, part = (
+                f"{name}, fragment {fragment.number}",
+                fragment.round,
+                fragment.number,
+            )
         return GossipRound(
-            self.group, name, fragment.round, matrix, self.state, [], fragment.number
+            self.group, name, number, matrix, self.state, [], part, deadline=self.deadline
         )
 
     def _mix(self, bucket: Bucket, round: GossipRound, replaced: set[int] | None) -> BucketMix:

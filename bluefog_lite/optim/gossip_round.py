@@ -15,6 +15,7 @@ import torch
 
 from bluefog_lite.api.calls import begin
 from bluefog_lite.api.reductions import allreduce_nonblocking
+from bluefog_lite.backends import Backend
 from bluefog_lite.backends.buckets import (
     Bucket,
     BucketMix,
@@ -25,7 +26,8 @@ from bluefog_lite.backends.buckets import (
 from bluefog_lite.backends.layout import type_name
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.group.group import Group
+from bluefog_lite.engine.task import Deadline
+from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.weights import NO_WEIGHTS, Weights, machine_mixing
 
@@ -66,6 +68,7 @@ class GossipRound:
         fragment: The number of the fragment, if the model is mixed in parts.
         neighbors: If given, the neighbors to use in place of the matrix's, as job ranks.
         span: If the bucket is a slice of a machine's mean, the range of that slice.
+        deadline: If given, the exchange may go on without a neighbor that is late.
     """
 
     group: Group
@@ -77,6 +80,7 @@ class GossipRound:
     fragment: int | None = None
     neighbors: Neighbors | None = None
     span: Span | None = None
+    deadline: Deadline | None = None
     _peers: frozenset[int] = frozenset()
 
     def key(self, prefix: str, bucket: Bucket) -> str:
@@ -93,7 +97,7 @@ class GossipRound:
                 return start_mix_with(bucket, start_mean)
             overwrite = partial(torch._foreach_copy_, bucket.tensors)
             return PendingResult(start_mean(bucket.tensors), overwrite)
-        backend, call = begin(self.group, bucket.tensors, self.name, blocking=False)
+        backend, call = self._begin(bucket.tensors)
 
         def between_machines(flat: torch.Tensor) -> Handle[Any]:
             mixing_in = partial(machine_mixing, topology, self.number, weights)
@@ -116,7 +120,7 @@ class GossipRound:
                 W[i, j]. A neighbor that is lost seems to have sent this rank's own message.
         """
         group = self.group
-        backend, call = begin(group, message, self.name, blocking=False)
+        backend, call = self._begin(message)
         with call:
             weights, targets = self.neighbors or self.neighbors_of(
                 group.rank, call.view.ranks, group.ranks
@@ -139,10 +143,10 @@ class GossipRound:
             form: A description of the messages, on which the neighbors must agree.
             message_for: The function that returns the bytes for a neighbor, given its job rank.
             apply: The function that changes the bucket when the mix is finished. It is called with
-                each neighbor, its bytes and its weight. A neighbor that is lost sends no bytes.
+                each neighbor, its bytes and its weight. A lost or late neighbor sends no bytes.
         """
         group = self.group
-        backend, call = begin(group, bucket.tensors, self.name, blocking=False)
+        backend, call = self._begin(bucket.tensors)
         with call:
             weights, _ = self.neighbors or self.neighbors_of(
                 group.rank, call.view.ranks, group.ranks
@@ -155,6 +159,12 @@ class GossipRound:
                 apply(peer, received[peer], weight)
 
         return PendingResult(handle, apply_all)
+
+    def _begin(self, tensors: Any) -> tuple[Backend, Call]:
+        """Begin a call. NCCL cannot leave out a late peer, so a deadline takes the host's path."""
+        backend, call = begin(self.group, None if self.deadline else tensors, self.name, False)
+        call.deadline = self.deadline
+        return backend, call
 
     def all_peers(self) -> frozenset[int]:
         """After an exchange has started, return this rank's neighbors in all rounds."""

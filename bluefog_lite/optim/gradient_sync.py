@@ -117,7 +117,7 @@ class GradientSynchronizer(Synchronizer):
             self._average_gradients()
 
     def join(self) -> Iterator[None]:
-        with self._join.block(self.number, self._follow):
+        with self._join.block(self.number, self._on_event):
             yield
             self._discard_failed_pass()
         # Ranks that ran out of batches have missed updates, so they copy the rank that made most.
@@ -142,6 +142,7 @@ class GradientSynchronizer(Synchronizer):
         super()._on_gradient(parameter)
         if not self._is_live() or self._failure is not None:
             return
+        self._before_pass()
         self._has_mean_gradients = False
         if self._averager.is_under_way and not self._is_backward_running():
             self._discard_failed_pass()

@@ -159,6 +159,8 @@ def averaged(
     synchronizers = (optimizer._synchronizer for optimizer in list(runtime.optimizers.values()))
     push_sums = [each for each in synchronizers if any(id(x) in shared for x in each.in_flight())]
     differing = without_equal_constants(tensors, group)
+    if runtime.training_loop and not runtime.averaged_blocks:  # Leaving ranks are gone by now.
+        runtime.training_loop.take_gifts()
     changed = {
         id(x): x
         for name, x in tensors.items()

@@ -69,6 +69,8 @@ class LinkReferences(Codec):
         @torch.no_grad()
         def apply(peer: int, other: torch.Tensor, weight: float) -> None:
             own, reference = messages.pop(peer), links.get(peer)
+            if not len(other):  # The peer is late or lost, and has not changed R either.
+                return
             if len(own) != len(other) or not own[:HEADER_BYTES].equal(other[:HEADER_BYTES]):
                 links[peer] = None
             elif reference is not None:
@@ -85,6 +87,11 @@ class LinkReferences(Codec):
         if links.keys() >= round.all_peers():
             state.pop("origin", None)
         return mix
+
+
+def without_references(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a rule's state without the references, which are of no use to another rank."""
+    return {key: value for key, value in state.items() if not str(key).startswith("references ")}
 
 
 def _reference_for(

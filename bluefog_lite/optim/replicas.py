@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from bluefog_lite.api.groups import InOrder, new_group, require_the_same_rank_in_torch
+from bluefog_lite.api.groups import InOrder, job_ranks_of, new_group
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import gather_rows
 from bluefog_lite.runtime.state import current
@@ -121,11 +121,11 @@ def sharded_replica(modules: list[torch.nn.Module]) -> Replica | None:
     tensors: list[Any] = [x for module in modules for x in module.parameters() if is_sharded(x)]
     if not tensors:
         return None
-    require_the_same_rank_in_torch()
     widest = max(tensors, key=lambda each: (each.device_mesh.size(), len(_sharded_dims(each))))
     mesh, dims = widest.device_mesh, _sharded_dims(widest)
     place, shape = [mesh.get_coordinate()[dim] for dim in dims], [mesh.size(dim) for dim in dims]
-    return Replica(tuple(mesh.mesh.flatten().tolist()), mesh, f"the shard {place} of {shape}")
+    ranks = tuple(job_ranks_of(mesh.mesh.flatten().tolist()))
+    return Replica(ranks, mesh, f"the shard {place} of {shape}")
 
 
 def replica_of(modules: list[torch.nn.Module]) -> Replica | None:
@@ -136,7 +136,10 @@ def replica_of(modules: list[torch.nn.Module]) -> Replica | None:
 
 
 def replica_under(ddp: Any) -> Replica:
-    return Replica(tuple(dist.get_process_group_ranks(ddp.process_group)))
+    ranks = dist.get_process_group_ranks(ddp.process_group)
+    with contextlib.suppress(ValueError):  # That matters only once a group is made from them.
+        ranks = job_ranks_of(ranks)
+    return Replica(tuple(ranks))
 
 
 def group_between(replica: Replica | None) -> Group:
@@ -146,10 +149,14 @@ def group_between(replica: Replica | None) -> Group:
     if replica is None or (replica.mesh is None and len(replica.ranks) in (1, world.size)):
         return world
     if replica.ranks not in runtime.replica_groups:
-        require_the_same_rank_in_torch()
-        place = replica.ranks.index(world.rank)
-        rows = gather_rows(world, [min(replica.ranks), place, len(replica.ranks)])
-        if len(sizes := {size for *_, size in rows.values()}) > 1:
+        job_ranks_of([])  # This checks that torch has the same ranks.
+        place, size = replica.ranks.index(world.rank), len(replica.ranks)
+        if world.membership is not None and world.membership.history.replica_size == size > 1:
+            rows = {rank: [rank, rank % size, size] for rank in range(world.size)}  # Absent or not.
+            place = world.rank % size
+        else:
+            rows = gather_rows(world, [min(replica.ranks), place, size])
+        if len(sizes := {row[-1] for row in rows.values()}) > 1:
             raise ValueError(
                 f"the model's replicas have {' and '.join(map(str, sorted(sizes)))} ranks, but "
                 "gossip between them needs replicas of one size"

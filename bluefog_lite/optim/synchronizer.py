@@ -29,14 +29,21 @@ from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
 from bluefog_lite.optim.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling, dense_gradients
 from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
+from bluefog_lite.optim.references import without_references
+from bluefog_lite.optim.repair import Repair
 from bluefog_lite.optim.replicas import ShardGradients, local, replica_under, warn_if_gossip_is_idle
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.streaming import Streaming
 from bluefog_lite.optim.slow_links import WaitMonitor
+from bluefog_lite.optim.transfer import is_finite
 from bluefog_lite.optim.uneven_inputs import Event, Join
 from bluefog_lite.runtime.state import current, slot
 
 ChooseMatrix = Callable[[int], MixingMatrix | None]
+
+
+def _do_nothing() -> None:
+    pass
 
 
 class Synchronizer:
@@ -48,6 +55,8 @@ class Synchronizer:
         is_asynchronous: Whether the ranks may take different numbers of steps.
         is_on_timeline: Whether to add the training passes and the steps to the timeline.
         is_syncing: False inside `no_sync`, which matters only to gradient allreduce.
+        is_retired: Whether a newer optimizer has taken over the parameters.
+        repair: If set, restores this rank from a neighbor when necessary.
         may_warn_of_ddp: Whether to check, in a forward pass, for a DDP around the model.
         _early: The mix that a forward pass has started, until the next step takes it over. During a
             step it is empty, and not None, so that a closure's forward passes start nothing.
@@ -55,8 +64,9 @@ class Synchronizer:
         _ranks_in_state: The number of live ranks that the rule's state was computed with.
     """
 
-    is_asynchronous = is_on_timeline = False
+    is_asynchronous = is_on_timeline = is_retired = False
     is_syncing = may_warn_of_ddp = True
+    repair: Repair | None = None
     _early: PendingMix | None = None
     _failure: str | None = None
     _round_of_last_load: int | None = None
@@ -81,10 +91,27 @@ class Synchronizer:
         self._nonfinite = nonfinite = NonfiniteMonitor(group, name, inner)
         self.gossip = Gossip(group, name, clock, choose_matrix, codec, detector, nonfinite)
         self.wait_monitor = WaitMonitor(group, name)
+        self._before_pass = self._on_iteration = _do_nothing
         self._hooks = Hooks()
         self._hooks.before_forward(inner.modules, self._on_forward)
         self._hooks.after_load(inner.modules, self._on_load)
         self._look_for_compiled_models()
+
+    @property
+    def inner(self) -> InnerOptimizer:
+        return self._inner
+
+    @property
+    def has_equal_replicas(self) -> bool:
+        return self._rule.averages_gradients
+
+    @property
+    def has_begun_next_round(self) -> bool:
+        return bool(self._early)
+
+    def watch(self, before_pass: Callable[[], None], on_iteration: Callable[[], None]) -> None:
+        """Set what runs before each pass and step, and when a followed rank begins an iteration."""
+        self._before_pass, self._on_iteration = before_pass, on_iteration
 
     def parameters(self) -> list[torch.Tensor]:
         """Return the parameters that gossip, and add hooks to any that have just been unfrozen."""
@@ -106,17 +133,31 @@ class Synchronizer:
                 f"this optimizer cannot go on, because {self._failure}. Load a checkpoint or make "
                 "a new optimizer on all ranks."
             )
+        self._before_pass()
         loss = None
         if closure is not None and self._inner.evaluates_closure_once():
             with torch.enable_grad():
                 loss, closure = run_user_code(closure), None
         is_due = self._clock.is_due(pass_is_coming=closure is not None) or bool(self._early)
         can_update, closure = self._prepare_gradients(is_due, closure, scaling, errors)
-        update = partial(self._inner.step, closure, options) if can_update else None
+        if self.repair is not None:
+            can_update = can_update and (closure is not None or self.repair.are_gradients_usable())
+            # Replicas that must stay equal can copy a donor only while no rank is updating.
+            self.repair.check_values(only_buffers=can_update and self.has_equal_replicas)
+        update = partial(self._update, closure, options) if can_update else None
         result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
+        if self.repair is not None:
+            self.repair.check_pace()
         self._nonfinite.warn_if_first()
         self.wait_monitor.after_step()
         return result if loss is None else loss
+
+    def _update(self, closure: Closure | None, options: dict[str, Any]) -> Any:
+        try:
+            return self._inner.step(closure, options)
+        finally:
+            if self.repair is not None and not self.has_equal_replicas:
+                self.repair.check_values()
 
     def _prepare_gradients(
         self, is_due: bool, closure: Closure | None, scaling: Scaling, errors: list[Exception]
@@ -193,8 +234,19 @@ class Synchronizer:
 
     def join(self) -> Iterator[None]:
         """Yield to the body of `optimizer.join()`, and then follow the ranks that still train."""
-        with self._join.block(self.number, self._follow):
+        with self._join.block(self.number, self._on_event):
             yield
+
+    def announce(self, event: Event) -> bool:
+        """Tell the ranks that have run out of batches of an event. Return False outside a join."""
+        self._join.announce(self.number, event)
+        return self._join.has_block_of(self.number)
+
+    def _on_event(self, event: Event) -> None:
+        if event is Event.ITERATION:
+            self._on_iteration()
+        else:
+            self._follow(event)
 
     def _follow(self, event: Event) -> None:
         """Take part in another rank's step, after this rank has run out of batches."""
@@ -203,6 +255,40 @@ class Synchronizer:
     def retire(self) -> None:
         """Stop reacting to the model. Synchronous gossip still works then, but without overlap."""
         self._hooks.remove()
+        self.is_retired = True
+
+    def finish_exchanges(self) -> None:
+        """Wait for the exchanges that outlast a step, before this rank pauses for newcomers."""
+        self._rule._finish_exchanges()
+
+    def make_room_for_newcomers(self) -> None:
+        """Prepare for the ranks that have just been admitted, while no rank trains."""
+
+    def state_for_a_newcomer(self) -> dict[str, Any]:
+        state = self.state_dict()
+        del state["rank"]
+        state["rule"] = without_references(state["rule"])
+        self._rule.restart(state["rule"])
+        return state
+
+    def restart(self, drops_next_round: bool) -> None:
+        """Let the rule begin anew with the next step, on all ranks, after newcomers have come.
+
+        A pass of another optimizer may have started that step's exchange, without the newcomers.
+        """
+        if drops_next_round:
+            self._finish_early_mix(is_stale=True)
+        self._ranks_in_state = 0
+
+    @torch.no_grad()
+    def average_with(self, others: list[torch.Tensor]) -> None:
+        """Move the parameters halfway to those of a rank that has left."""
+        pairs = list(zip(self.parameters(), others, strict=False))
+        if is_finite(others) and all(own.shape == other.shape for own, other in pairs):
+            for own, other in pairs:
+                own.lerp_(other.to(own), 0.5)
+            if self._rule.remembers_parameters:  # This is a part of training, not a replacement.
+                self._detector.after_step()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state that the wrapper adds to the inner optimizer's state dict."""
@@ -293,9 +379,12 @@ class Synchronizer:
             self._start_early_mix()
 
     def _start_early_mix(self) -> None:
+        self._before_pass()
         if self._early is None:
             parameters = self.parameters()
             if self._rule.overlaps and self._clock.is_due(pass_is_coming=True):
+                if self.repair is not None:
+                    self.repair.check_values()
                 if self.gossip.codec.has_state:
                     self._look_at(parameters)
                 self._early = self.gossip.start(parameters)

@@ -29,6 +29,7 @@ class Event(enum.IntEnum):
     OVERFLOW = 4
     FINAL_GRADIENTS = 5
     REPAIR = 6
+    ITERATION = 7
 
 
 class Join:
@@ -48,6 +49,9 @@ class Join:
     def is_open(self) -> bool:
         """Whether any optimizer of the group is in a block."""
         return bool(self._followers)
+
+    def has_block_of(self, optimizer: int) -> bool:
+        return optimizer in self._followers
 
     def announce(self, optimizer: int, event: Event) -> None:
         """Announce an event if the optimizer is in a block. Only the previous sum is waited for."""

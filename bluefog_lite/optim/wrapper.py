@@ -102,6 +102,7 @@ class Wrapper(torch.optim.Optimizer):
         errors: list[Exception] = []
         try:
             loss = self._synchronizer.step(closure, options, scaling, errors)
+            self._after_step()
             if errors:
                 raise errors[0]
         except BaseException:
@@ -182,6 +183,9 @@ class Wrapper(torch.optim.Optimizer):
                 local.
         """
         self.optimizer.add_param_group(param_group)
+
+    def _after_step(self) -> None:
+        """Act on a step that has been counted, even if the inner optimizer has raised."""
 
     def _retire(self) -> None:
         """Make room for a newer wrapper of the same parameters."""

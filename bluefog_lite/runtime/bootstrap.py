@@ -65,27 +65,27 @@ def join_process(options: Options) -> Runtime:
     rank, size, timeout = launch.rank, launch.size, options.timeout or DEFAULT_TIMEOUT
     continues = options.on_failure == "continue"
     if continues:
-        _require_independent_store(launch, options)
+        require_independent_store(launch, options)
     report("joining all" if size == launched_size() else "joining some")
     if size == 1:
         choose_devices(options.interface, options.transport, "mpi")  # This checks the arguments.
         logger.info("rank 0 of 1, as %s", launch.why)
         engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_own_cores())))
-        gpus = Gpus.from_peers(0, [_describe_process()], may_share_gpus)
+        gpus = Gpus.from_peers(0, [describe_process()], may_share_gpus)
         return Runtime(engine, NetworkBackend(), Machines([0]), gpus)
 
     rendezvous, backend, devices = _open_rendezvous(launch, options, timeout)
     with contextlib.ExitStack() as undo:
-        local = _listen_locally(rank) if share_memory else None
+        local = listen_locally(rank) if share_memory else None
         if local is not None:
             undo.callback(local.close)
-        own = _describe_process() | {"backend": backend, "ranks_per_machine": ranks_per_machine}
-        own |= {"address": local and local.address, "on_failure": _describe_on_failure(options)}
+        own = describe_process() | {"backend": backend, "ranks_per_machine": ranks_per_machine}
+        own |= {"address": local and local.address, "on_failure": describe_on_failure(options)}
         if continues:  # An NCCL communicator does not survive the loss of a rank.
             own["gpu_obstacle"] = 'has on_failure="continue"'
         peers = rendezvous.exchange(own, timeout)
-        _require_matching(peers)
-        nearby = {peer: info["address"] for peer, info in enumerate(peers) if _can_share(own, info)}
+        require_matching(peers)
+        nearby = {peer: info["address"] for peer, info in enumerate(peers) if can_share(own, info)}
         is_one_host = len({info["network"] for info in peers}) == 1
 
         network: NetworkBackend
@@ -102,11 +102,11 @@ def join_process(options: Options) -> Runtime:
     if remote is not None and not is_one_host:
         remote.pieces_in_flight *= 4  # A real network has more latency to hide.
 
-    cores = _cores_per_rank(own, peers)
+    cores = cores_per_rank(own, peers)
     nearby.pop(rank, None)
     if local and nearby:
         use_rings = all(peers[peer]["rings"] for peer in [rank, *nearby])
-        local.set_peers(nearby, use_rings, _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS)
+        local.set_peers(nearby, use_rings, spin_seconds(cores))
     elif local:
         local.close()
         local = None
@@ -158,7 +158,7 @@ def _open_rendezvous(
     return StoreRendezvous(launch.make_store(), run_id, launch.rank, launch.size), backend, devices
 
 
-def _describe_process() -> PeerInfo:
+def describe_process() -> PeerInfo:
     is_gpu_disabled = settings.switch("BLUEFOG_OPS_ON_CPU", default=False)
     return {
         "protocol": PROTOCOL_VERSION,
@@ -171,14 +171,14 @@ def _describe_process() -> PeerInfo:
     }
 
 
-def _describe_on_failure(options: Options) -> str:
+def describe_on_failure(options: Options) -> str:
     if options.on_failure != "continue":
         return "stop"
     timeout = options.failure_timeout or DEFAULT_FAILURE_TIMEOUT
     return f"continue, {timeout:g} s, at least {options.min_ranks or 1} ranks"
 
 
-def _require_matching(peers: list[PeerInfo]) -> None:
+def require_matching(peers: list[PeerInfo]) -> None:
     for field, (title, advice) in _MUST_MATCH.items():
         for rank, info in enumerate(peers):
             if info.get(field) != peers[0].get(field):
@@ -195,13 +195,13 @@ def _network_id() -> str:
     return socket.gethostname()
 
 
-def _can_share(own: PeerInfo, other: PeerInfo) -> bool:
+def can_share(own: PeerInfo, other: PeerInfo) -> bool:
     """Return whether two ranks can use shared memory with each other."""
     same = all(own[field] == other[field] for field in ("network", "user"))
     return same and bool(own["address"] and other["address"])
 
 
-def _listen_locally(rank: int) -> SharedMemoryTransport | None:
+def listen_locally(rank: int) -> SharedMemoryTransport | None:
     if sys.platform != "linux":
         return None
     try:
@@ -217,14 +217,18 @@ def _own_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def _cores_per_rank(own: PeerInfo, peers: list[PeerInfo]) -> float:
+def cores_per_rank(own: PeerInfo, peers: list[PeerInfo]) -> float:
     """Return this rank's number of cores, divided by the number of ranks that may run on them."""
     cores, kernel = set(own["cores"]), own["network"].partition("/")[0]
     users = sum(p["network"].startswith(kernel) and not cores.isdisjoint(p["cores"]) for p in peers)
     return len(cores) / users
 
 
-def _require_independent_store(launch: Launch, options: Options) -> None:
+def spin_seconds(cores: float) -> float:
+    return _SPIN_SECONDS if cores >= 1 else _CROWDED_SPIN_SECONDS
+
+
+def require_independent_store(launch: Launch, options: Options) -> None:
     """Raise an error unless the job can go on after any of its ranks is lost."""
     advice = "Start the job with bfrun --on-failure continue, or give a rendezvous."
     needs_store, url = f"{_CONTINUE} needs a store that no rank hosts", launch.store_url
@@ -236,7 +240,7 @@ def _require_independent_store(launch: Launch, options: Options) -> None:
         )
     if launch.size > 1 and url is None:
         raise BluefogError(f"{needs_store}, but {launch.why}. {advice}")
-    if launch.size == 1 or url is None or not url.startswith("tcp:"):
+    if url is None or (launch.size == 1 and not options.is_elastic) or not url.startswith("tcp:"):
         return
     seconds = min(_STORE_SECONDS, options.timeout or _STORE_SECONDS)
     store = StoreWithDeadline(open_store(url), time.monotonic() + seconds)
@@ -270,5 +274,6 @@ def _start_membership(
     except BaseException:
         heartbeat.stop()
         raise
-    runtime.world.membership, addresses = membership, [info["heartbeat"] for info in peers]
-    runtime.membership_service = MembershipService(membership, heartbeat, addresses, report)
+    runtime.world.follow(membership)
+    addresses, rank = [info["heartbeat"] for info in peers], runtime.engine.rank
+    runtime.membership_service = MembershipService(membership, heartbeat, addresses, rank, report)

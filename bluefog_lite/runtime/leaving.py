@@ -19,7 +19,7 @@ from types import TracebackType
 
 from bluefog_lite.engine.frames import SHUTDOWN, OpKey
 from bluefog_lite.engine.task import Task
-from bluefog_lite.errors import BluefogError, PeerLostError, StallError
+from bluefog_lite.errors import BluefogError, JoinError, PeerLostError, StallError
 from bluefog_lite.group.barrier import attempt_in_epoch, barrier_exchanges
 from bluefog_lite.group.view import View
 from bluefog_lite.membership.membership import Membership
@@ -87,6 +87,11 @@ def _leave_with_the_survivors(runtime: Runtime, membership: Membership) -> bool:
     engine, progress, recovery = runtime.engine, runtime.engine.progress, membership.recovery
     build = partial(_barrier, engine.rank)
     membership.has_finished = True
+    if membership.is_alone and recovery.is_active():
+        why = "it has ended before the first training pass of a DistributedOptimizer"
+        logger.warning("rank %d has not taken part in the job: %s", engine.rank, why)
+        membership.give_up(why)
+    engine.windows.flush()
     engine.leave()
     with contextlib.suppress(PeerLostError):
         attempt = partial(attempt_in_epoch, runtime.world, build, False)  # False: not per machine.
@@ -186,6 +191,7 @@ class _ProcessHooks:
         runtime = process_slot.runtime or self._leaving
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
         is_alone = launched_size() == 1 and (runtime is None or runtime.engine.size == 1)
+        is_alone &= not isinstance(error, JoinError)  # Its launcher must not try again.
         if os.getpid() != self._pid or interactive or is_alone:
             return
         self._has_failed, self._has_lost_a_peer = True, isinstance(error, PeerLostError)

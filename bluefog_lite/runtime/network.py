@@ -70,11 +70,16 @@ class GlooNetwork(NetworkBackend):
         self._transport: GlooTransport | None = None
 
     def connect(self, rendezvous: Rendezvous, timeout: float) -> GlooTransport:
-        self._device = new_device(self._host)
-        self._transport = transport = GlooTransport(self._rank, self._host, self._device)
+        transport = self.listen()
         peers = rendezvous.exchange({"address": transport.address}, timeout)
-        transport.addresses = [info["address"] for info in peers]
+        transport.addresses = {rank: info["address"] for rank, info in enumerate(peers)}
         return transport
+
+    def listen(self, job_secret: bytes = b"") -> GlooTransport:
+        """Return the transport, which does not know any peer's address yet."""
+        self._device = new_device(self._host)
+        self._transport = GlooTransport(self._rank, self._host, self._device, job_secret)
+        return self._transport
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:
         options = dist.AllreduceOptions()

@@ -18,6 +18,8 @@ from bluefog_lite.topology.families import whole_number
 NETWORK_BACKENDS = {"gloo": "bluefog_lite.runtime.network:GlooNetwork"}
 TRANSPORTS = ("auto", "tcp", "ibverbs")
 DEFAULT_FAILURE_TIMEOUT = 30.0
+SHORTEST_SECRET = 16  # Whoever can read the store can try out secrets.
+_MOST_RANKS = 65_536
 _LOG_LEVELS = {
     "trace": 5,
     "debug": logging.DEBUG,
@@ -80,7 +82,7 @@ def apply_log_level() -> None:
         logger.addHandler(handler)
 
 
-@dataclass(repr=False)  # The rendezvous URL may contain a password.
+@dataclass(repr=False)  # It holds the secret, and the URLs may contain a password.
 class Options:
     """The arguments of `init`, which documents them, after they have been checked.
 
@@ -102,6 +104,15 @@ class Options:
     on_failure: Any = None
     failure_timeout: Any = None
     min_ranks: Any = None
+    max_ranks: Any = None
+    replica_size: Any = None
+    join: Any = None
+    secret: Any = None
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether processes may join the job while it runs."""
+        return self.on_failure == "continue" and self.secret is not None
 
     def __post_init__(self) -> None:
         self.backend = _choice_option("backend", self.backend, backend_names())
@@ -119,6 +130,21 @@ class Options:
         self.on_failure = _text_option("on_failure", self.on_failure)
         if self.on_failure not in (None, "stop", "continue"):
             raise ValueError(f"on_failure must be stop or continue, not {self.on_failure!r}")
+        self.max_ranks = _integer_option("max_ranks", self.max_ranks, 1, _MOST_RANKS)
+        self.replica_size = _integer_option("replica_size", self.replica_size, 1)
+        self.join, self.secret = (
+            _text_option("join", self.join),
+            _text_option("secret", self.secret),
+        )
+        if self.join is not None:
+            self.on_failure = self.on_failure or "continue"
+        if (self.join or self.max_ranks) and not self.is_elastic:
+            raise ValueError(
+                'join and max_ranks need on_failure="continue", and the job\'s secret, '
+                "which BLUEFOG_SECRET can give"
+            )
+        if self.is_elastic and len(self.secret) < SHORTEST_SECRET:
+            raise ValueError(f"the secret must have at least {SHORTEST_SECRET} characters")
         if self.comm is not None and not hasattr(self.comm, "Idup"):
             raise TypeError(f"comm must be an mpi4py communicator, not {type(self.comm).__name__}")
         if self.run_id is not None and len(self.run_id.encode()) > 64:

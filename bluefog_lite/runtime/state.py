@@ -32,6 +32,8 @@ class Runtime:
         rendezvous: How the ranks have found each other. It is closed once all have joined.
         membership_service: The threads that detect lost ranks. Only a real job with
             on_failure="continue" has them.
+        publish: If newcomers may join, tells them of the job. `bf.init` calls it once.
+        training_loop: What follows the script's iterations. `optim/` makes it on first use.
         seed: The job's seed. It starts random, and `bf.init` replaces it with one that all ranks
             share. The simulator and a worker process set it themselves.
         has_called_init: Whether `bf.init` has run on this runtime. It may be called again.
@@ -55,6 +57,8 @@ class Runtime:
             self.world.native_allreduce = partial(network.allreduce, engine)
         self.rendezvous: Rendezvous | None = None
         self.membership_service: MembershipService | None = None
+        self.publish: Callable[[], None] | None = None
+        self.training_loop: Any = None
         self.seed = secrets.randbits(32)
         self.has_called_init = False
         self.windows: dict[tuple[Group, str], TensorWindow] = {}

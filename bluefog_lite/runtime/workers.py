@@ -70,7 +70,7 @@ def describe_to_workers(runtime: Runtime, options: Options) -> None:
         runtime.engine.rank,
         runtime.engine.size,
         runtime.seed,
-        runtime.world.machines.as_list(),
+        runtime.world.latest_machines().as_list(),
         runtime.gpus.index,
         runtime.gpus.obstacle(runtime.world),
         rank_variables(),

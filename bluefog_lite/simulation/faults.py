@@ -5,17 +5,22 @@ which ranks are dead, frozen or cut off, and `SimulatedConnections` derives from
 heartbeats a rank would receive. The failure detector and the membership protocol are the real ones.
 """
 
+import heapq
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from bluefog_lite.compute.buffer import EMPTY
+from bluefog_lite.errors import JoinError
 from bluefog_lite.membership.detector import FailureDetector
-from bluefog_lite.membership.log import FINISHED, Loss, MembershipLog
+from bluefog_lite.membership.log import FINISHED, HANDED_OVER, History, Loss, MembershipLog
 from bluefog_lite.membership.membership import Membership
+from bluefog_lite.membership.newcomers import claim_rank
 from bluefog_lite.membership.service import detect_failures
+from bluefog_lite.rendezvous.protocol import PeerInfo
 from bluefog_lite.rendezvous.stores import MemoryStore
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT
 from bluefog_lite.runtime.state import Runtime
@@ -32,12 +37,16 @@ class Fault:
 
     Args:
         kind: "kill" ends the rank. "freeze" pauses the rank, as SIGSTOP does. "cut" disconnects
-            the rank from the other ranks permanently, as a network partition does.
+            the rank from the other ranks permanently, as a network partition does. With "join", the
+            rank is absent at first, and joins once all others have sent ``after_messages`` in all.
         rank: The rank that fails.
         after_messages: The number of messages, of any kind, that the rank sends before it fails.
+            They are counted over all lives of a rank that is restarted.
         seconds: How long a freeze lasts, in simulated time. The default is twice the default
             ``failure_timeout`` of `init`, so the other ranks declare the frozen rank lost.
         together_with: The other ranks that are on the same side of a cut as ``rank``.
+        restart_after: If given, the rank's function is called anew once the rank has been declared
+            lost and the others have sent this many more messages, as by ``bfrun --max-restarts``.
 
     Example:
         >>> def main():
@@ -48,15 +57,17 @@ class Fault:
         [None, 2.0, 2.0, 2.0]
     """
 
-    kind: Literal["kill", "freeze", "cut"]
+    kind: Literal["kill", "freeze", "cut", "join"]
     rank: int
     after_messages: int
     seconds: float = 2 * DEFAULT_FAILURE_TIMEOUT
     together_with: Sequence[int] = ()
+    restart_after: int | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in ("kill", "freeze", "cut"):
-            raise ValueError(f"kind must be kill, freeze or cut, not {self.kind!r}")
+        if self.kind not in ("kill", "freeze", "cut", "join"):
+            raise ValueError(f"kind must be kill, freeze, cut or join, not {self.kind!r}")
+        whole_number("restart_after", self.restart_after or 0, 0)
         whole_number("after_messages", self.after_messages, 0)
         if not isinstance(self.seconds, numbers.Real) or not self.seconds > 0:
             raise ValueError(f"seconds must be a positive number, not {self.seconds!r}")
@@ -65,71 +76,140 @@ class Fault:
 class FaultInjector:
     """Applies the faults of one simulation, and does the work of each rank's `MembershipService`.
 
+    A *process* is the thread of one life of a rank, known by its endpoint. That of a rank that is
+    there from the start is the rank's own number.
+
     Attributes:
-        lost: The ranks that were killed or declared lost. Their result is None.
-        running: The ranks that have neither ended nor been killed.
-        stopped: The ranks whose heartbeat has ended, because they were killed or have given up.
-        frozen: The ranks that are paused.
-        partitions: For each cut, the ranks on one side of it.
-        messages_sent: The number of messages that each rank has sent since its function began.
+        founders: The ranks that are there from the start.
+        start_late: Starts a new process for a rank. The simulation sets it.
+        rank_of: The rank of each process.
+        lost: The processes that were killed or declared lost. Their result is None.
+        running: The processes that have neither ended nor been killed.
+        stopped: The processes whose heartbeat has ended, as they were killed or have given up.
+        frozen: The processes that are paused.
+        partitions: For each cut, the processes on one side of it.
+        counted: The processes whose function has begun, so that their messages count.
     """
 
     def __init__(self, faults: Iterable[Fault], size: int, scheduler: Scheduler) -> None:
         self._faults: dict[tuple[int, int], list[Fault]] = {}  # by rank and number of messages
+        self._late: list[tuple[int, int]] = []  # a heap of ranks by the job's number of messages
+        self._is_elastic = False
         for fault in faults:
             if not isinstance(fault, Fault):
                 raise TypeError(f"faults must be a list of bf.Fault, not of {type(fault).__name__}")
             for rank in (fault.rank, *fault.together_with):
                 whole_number("a fault's rank", rank, 0, size - 1)
-            self._faults.setdefault((fault.rank, fault.after_messages), []).append(fault)
+            self._is_elastic |= fault.kind == "join" or fault.restart_after is not None
+            if fault.kind == "join":
+                heapq.heappush(self._late, (fault.after_messages, fault.rank))
+            else:
+                self._faults.setdefault((fault.rank, fault.after_messages), []).append(fault)
+        self.founders = sorted(set(range(size)).difference(rank for _, rank in self._late))
+        if not self.founders or len(self.founders) + len(self._late) > size:
+            raise ValueError(
+                "a rank can join only once, and some rank must be there from the start"
+            )
+        self.start_late: Callable[[int], None] = lambda rank: None
+        self.rank_of = {rank: rank for rank in self.founders}
         self.lost: set[int] = set()
-        self.running = set(range(size))
+        self.running = set(self.founders)
         self.stopped: set[int] = set()
         self.frozen: set[int] = set()
         self.partitions: list[set[int]] = []
-        self.messages_sent: dict[int, int] = {}
+        self.counted: set[int] = set()
+        self._messages_sent: Counter[int] = Counter()  # by rank, over all of its lives
+        self._total_sent = 0
+        self._restart_after: dict[int, int] = {}  # by process
+        self._size = size
         self._scheduler = scheduler
-        self._store = MemoryStore()
+        self._store = _AnnouncingStore(self._on_new_entry) if self._is_elastic else MemoryStore()
         self._detectors: dict[int, tuple[Membership, FailureDetector]] = {}
         scheduler.on_timer = self._tick_detectors
 
-    def attach(self, runtime: Runtime, job: str) -> None:
-        """Give a rank that is joining a membership and a failure detector."""
-        log, rank = MembershipLog(self._store, job), runtime.engine.rank
-        membership = Membership(runtime.engine, log, 1, DEFAULT_FAILURE_TIMEOUT)
-        runtime.world.membership = membership
-        connections = SimulatedConnections(self, rank)
-        detector = FailureDetector(rank, connections, membership.failure_timeout)
-        self._detectors[rank] = (membership, detector)
+    def attach(self, runtime: Runtime, process: int, job: str) -> None:
+        """Give a process that is joining a membership and a failure detector."""
+        log, history = MembershipLog(self._store, job), None
+        if self._is_elastic:
+            history = History(self._size, {rank: _info_of(rank) for rank in self.founders})
+        if history is not None and process >= self._size:
+            self._claim(log, history, process)
+        membership = Membership(runtime.engine, log, 1, DEFAULT_FAILURE_TIMEOUT, history)
+        runtime.world.follow(membership)
+        connections = SimulatedConnections(self, process)
+        detector = FailureDetector(process, connections, membership.failure_timeout)
+        self._detectors[process] = (membership, detector)
 
         def note_closed(peer: int) -> None:
-            detector.note_closed(peer)
+            detector.note_closed(membership.history.endpoint(peer))
             detect_failures(membership, detector, 0.0)
 
         membership.on_closed, membership.on_loss = note_closed, self._note_loss
-        membership.on_stop = lambda: self.stopped.add(rank)
+        membership.on_stop = lambda: self.stopped.add(process)
         # Work on the log sends messages, so it has to run in the rank's own turn.
         runtime.engine.control.on_tick.append(membership.work)
 
-    def count_message(self, rank: int, network: Network) -> None:
-        """Apply the faults that are due before the rank's next message. This may never return."""
-        if (sent := self.messages_sent.get(rank)) is None:
+    def has_dropped_out(self, process: int) -> bool:
+        """Return whether the others go on without a process, whatever it raises."""
+        membership, _ = self._detectors.get(process, (None, None))
+        is_turned_away = membership and not membership.is_member and membership.recovery.error
+        return process in self.lost or bool(is_turned_away)
+
+    def _claim(self, log: MembershipLog, history: History, process: int) -> None:
+        try:
+            claim_rank(log, history, _info_of(process), self.rank_of[process], lambda info: True)
+        except JoinError:  # The job has ended.
+            self.lost.add(process)
+            raise
+
+    def count_message(self, process: int, network: Network) -> None:
+        """Apply the faults that are due before a process's next message. This may never return."""
+        if process not in self.counted:
             return
-        self.messages_sent[rank] = sent + 1
+        rank = self.rank_of[process]
+        sent = self._messages_sent[rank]
+        self._messages_sent[rank] += 1
+        self._total_sent += 1
+        while self._late and self._late[0][0] < self._total_sent:
+            self.start_late(heapq.heappop(self._late)[1])
         for fault in self._faults.get((rank, sent), ()):
+            if fault.restart_after is not None:
+                self._restart_after[process] = fault.restart_after
             if fault.kind == "cut":
-                self.partitions.append({rank, *fault.together_with})
+                others = (each for each, r in self.rank_of.items() if r in fault.together_with)
+                self.partitions.append({process, *others})
             elif fault.kind == "freeze":
-                self._pause(rank, fault.seconds)
+                self._pause(process, fault.seconds)
             else:
-                self.stopped.add(rank)
-                self.lost.add(rank)
-                self.running.discard(rank)
-                for peer in self.running:
-                    network.inboxes[peer].append((rank, None))  # the connection has closed
-                    self._scheduler.wake(peer)
-                # The thread ends only after all others, as peers may still read the rank's memory.
-                self._pause(rank, math.inf)
+                self._kill(process, network)
+
+    def before_sleep(self) -> None:
+        """Start the next late rank at once if the only running one has nobody to send to."""
+        if self._late and len(self.running) == 1:
+            self.start_late(heapq.heappop(self._late)[1])
+
+    def _kill(self, process: int, network: Network) -> None:
+        membership, _ = self._detectors[process]
+        self.stopped.add(process)
+        self.lost.add(process)
+        self.running.discard(process)
+        if not membership.is_member:  # No rank will declare it lost.
+            self._schedule_restart(process)
+        for peer in self.running:
+            network.inboxes[peer].append((process, None))  # the connection has closed
+            self._scheduler.wake(peer)
+        # The thread ends only after all others, as peers may still read the rank's memory.
+        self._pause(process, math.inf)
+
+    def _schedule_restart(self, process: int) -> None:
+        if (messages := self._restart_after.pop(process, None)) is not None:
+            heapq.heappush(self._late, (self._total_sent + messages, self.rank_of[process]))
+
+    def _on_new_entry(self) -> None:
+        """Stand in for the ranks' polling of the store, since no time passes while they run."""
+        for process in self.running.intersection(self._detectors):
+            self._detectors[process][0].on_work()
+            self._scheduler.wake(process)
 
     def _pause(self, rank: int, seconds: float) -> None:
         """Let the rank sleep for this long, or raise `Cancelled` once no rank is running."""
@@ -138,7 +218,7 @@ class FaultInjector:
         self.frozen.add(rank)
         while scheduler.now() < until:
             if not self.running:
-                del self.messages_sent[rank]
+                self.counted.discard(rank)
                 raise Cancelled
             if until < math.inf:
                 scheduler.note_activity()
@@ -152,14 +232,29 @@ class FaultInjector:
             if rank in self.running and membership.recovery.is_active():
                 if rank not in self.frozen:
                     detect_failures(membership, detector, elapsed)
-                    if detector.is_suspicious:
+                    if detector.is_suspicious or membership.is_paused():
                         self._scheduler.note_activity()  # waiting for a timeout is no deadlock
                 interval = min(interval, detector.tick_interval())
         return interval
 
     def _note_loss(self, loss: Loss) -> None:
-        if loss.cause != FINISHED:  # a rank that has finished early keeps its result
-            self.lost.add(loss.rank)
+        if loss.cause not in (FINISHED, HANDED_OVER):  # such a rank keeps its result
+            self.lost.add(loss.endpoint)
+            self._schedule_restart(loss.endpoint)
+
+
+def _info_of(process: int) -> PeerInfo:
+    return {"endpoint": process, "machine": 0, "host": "", "index": 0}
+
+
+class _AnnouncingStore(MemoryStore):
+    def __init__(self, on_claim: Callable[[], None]) -> None:
+        super().__init__()
+        self._on_claim = on_claim
+
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        super().claim(topic, key, value)
+        self._on_claim()
 
 
 class SimulatedConnections:
@@ -203,3 +298,7 @@ class FaultyTransport(InProcessTransport):
             if (self._rank in side) != (peer in side):
                 return
         super().send(peer, head, body)
+
+    def sleep(self, seconds: float, idle: float) -> None:
+        self._injector.before_sleep()
+        super().sleep(seconds, idle)

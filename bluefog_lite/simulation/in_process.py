@@ -3,13 +3,15 @@
 Each rank is a thread, but only one runs at a time, until it has to wait. A simulation therefore
 repeats exactly. Time is virtual: it stands still while a rank runs, and jumps ahead when all ranks
 wait, so a long timeout takes little real time.
+
+A rank that joins late is a new thread, which this file knows by its endpoint, and not by its rank.
 """
 
 import itertools
 import math
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
@@ -44,11 +46,18 @@ class Scheduler:
         self._now = self._last_activity = 0.0
         self._timer_due = self._timer_interval = 0.0
         self._cancelled = False
-        self._gates = [threading.Lock() for _ in range(size)]  # released to give a rank its turn
-        self._ready = deque(range(size))
+        self._gates: list[threading.Lock] = []  # released to give a rank its turn
+        self._ready: deque[int] = deque()
         self._asleep: dict[int, float] = {}  # the time at which each sleeping rank wakes up
-        for gate in self._gates:
-            gate.acquire()
+        for _ in range(size):
+            self.add()
+
+    def add(self) -> int:
+        """Queue a new thread for its first turn, and return the number by which it is known."""
+        self._gates.append(gate := threading.Lock())
+        gate.acquire()
+        self._ready.append(len(self._gates) - 1)
+        return self._ready[-1]
 
     def now(self) -> float:
         """Return the virtual time in seconds."""
@@ -110,9 +119,9 @@ class Network:
         shared: The buffers that peers may read in place, by ticket.
     """
 
-    def __init__(self, scheduler: Scheduler, size: int) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.inboxes: list[list[Arrival]] = [[] for _ in range(size)]
+        self.inboxes: defaultdict[int, list[Arrival]] = defaultdict(list)
         self.shared: weakref.WeakValueDictionary[bytes, Buffer] = weakref.WeakValueDictionary()
         self.tickets = itertools.count()
 

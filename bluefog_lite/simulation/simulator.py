@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar, cast
 
-from bluefog_lite.api.lifecycle import join, shutdown
+from bluefog_lite.api.lifecycle import join_job, shutdown
 from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
@@ -60,7 +60,8 @@ def simulate(
             under ``on_failure="continue"``.
 
     Returns:
-        The return values of ``fn``, ordered by rank. The value for a lost rank is None.
+        The return values of ``fn``, ordered by rank. The value for a lost rank is None, unless it
+        has returned.
 
     Raises:
         MismatchError: The ranks are deadlocked. The error says what each rank is waiting for.
@@ -103,6 +104,8 @@ class _Simulation(Generic[Result]):
         self._seed = seed
         self._scheduler = scheduler = Scheduler(size)
         self._injector = None if faults is None else FaultInjector(faults, size, scheduler)
+        if self._injector is not None:
+            self._injector.start_late = self._start_late
         scheduler.on_turn, scheduler.on_pause = self._restore_generators, self._save_generators
         scheduler.on_deadlock = self._report_deadlock
         self._generators: dict[int, generators.RankGenerators] = {}
@@ -110,60 +113,76 @@ class _Simulation(Generic[Result]):
         self._share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
         # Ranks may shut down and join again. The n-th join of every rank uses the n-th network.
         self._networks: list[Network] = []
-        self._join_counts = [0] * size
+        self._join_counts = dict.fromkeys(range(size), 0)
+        self._threads: list[threading.Thread] = []
         self._results: dict[int, Result] = {}
         self._error: BaseException | None = None
 
     def run(self) -> list[Result]:
         """Run all ranks to their end. Return their results, or raise the first error."""
-        threads = []
         try:
             for rank in range(self._size):
-                thread = threading.Thread(target=self._run_rank, args=[rank], daemon=True)
-                thread.start()
-                threads.append(thread)
+                self._start(rank, rank)
         except BaseException:
             self._scheduler.cancel()
             raise
         finally:
             self._scheduler.pass_turn()
         try:
-            for thread in threads:
+            for thread in self._threads:  # The list grows when a rank joins late.
                 thread.join()
         finally:
             self._scheduler.cancel()  # after Ctrl-C, the ranks must not keep running
         if self._error is not None:
             raise self._error
-        lost = self._injector.lost if self._injector else ()
-        results = [None if rank in lost else self._results[rank] for rank in range(self._size)]
+        results: list[Result | None] = [None] * self._size
+        for process, result in self._results.items():
+            if not (self._injector and process in self._injector.lost):
+                results[self._runtimes[process].engine.rank] = result
         return cast(list[Result], results)
 
-    def _run_rank(self, rank: int) -> None:
+    def _start(self, rank: int, process: int) -> None:
+        """Start a thread for a rank. `process` is the rank itself, unless it joins late."""
+        thread = threading.Thread(target=self._run_rank, args=[rank, process], daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _start_late(self, rank: int) -> None:
+        assert self._injector is not None
+        process = self._scheduler.add()
+        self._injector.rank_of[process] = rank
+        self._injector.running.add(process)
+        self._join_counts[process] = len(self._networks) - 1
+        self._start(rank, process)
+
+    def _run_rank(self, rank: int, process: int) -> None:
         """Join, call the user's function and shut down, on the rank's own thread."""
-        slot.set(Slot(lambda: self._join(rank)))
+        slot.set(Slot(lambda: self._join(rank, process)))
         try:
-            self._scheduler.wait_for_turn(rank)
-            join(Options())
-            self._generators[rank] = generators.RankGenerators(self._seed, rank)
+            self._scheduler.wait_for_turn(process)
+            if self._injector is not None and process not in self._injector.rank_of:
+                return  # This rank is absent at first.
+            join_job(Options())
+            self._generators[process] = generators.RankGenerators(self._seed, rank)
             if self._injector is not None:
-                self._injector.messages_sent[rank] = 0
-            self._results[rank] = self._fn()
-            del self._generators[rank]
+                self._injector.counted.add(process)
+            self._results[process] = self._fn()
+            del self._generators[process]
             shutdown()
         except Cancelled:
             pass
         except BaseException as error:
-            if self._injector and rank in self._injector.lost:
-                return  # the other ranks go on without a lost rank, whatever it raises
+            if self._injector and self._injector.has_dropped_out(process):
+                return
             if self._error is None:
                 error.add_note(f"Raised on simulated rank {rank} of {self._size}.")
                 if isinstance(error, BluefogError) and "wait for each other" in str(error):
-                    error.add_note(self._describe_waits(omit=rank))
+                    error.add_note(self._describe_waits(omit=process))
                 self._error = error
             self._scheduler.cancel()
         finally:
             if self._injector is not None:
-                self._injector.running.discard(rank)
+                self._injector.running.discard(process)
             self._scheduler.pass_turn()
 
     def _save_generators(self, rank: int) -> None:
@@ -182,29 +201,30 @@ class _Simulation(Generic[Result]):
     def _describe_waits(self, omit: int | None = None) -> str:
         """Return one line for each rank but `omit`, which says what the rank is waiting for."""
         lines = []
-        for rank, runtime in sorted(self._runtimes.items()):
-            if rank != omit:
+        for process, runtime in sorted(self._runtimes.items()):
+            if process != omit:
                 waits = f"waits {runtime.engine.progress.describe_wait()}"
-                lines.append(f"rank {rank} {'has finished' if rank in self._results else waits}")
+                state = "has finished" if process in self._results else waits
+                lines.append(f"rank {runtime.engine.rank} {state}")
         if len(lines) > _MAX_RANKS_DESCRIBED:
             lines[_MAX_RANKS_DESCRIBED:] = ["and so on"]
         return "\n".join(lines)
 
-    def _join(self, rank: int) -> Runtime:
+    def _join(self, rank: int, process: int) -> Runtime:
         """Build a rank's engine and runtime. This replaces the rendezvous of a real job."""
-        if self._join_counts[rank] == len(self._networks):
-            self._networks.append(Network(self._scheduler, self._size))
-        network = self._networks[self._join_counts[rank]]
-        self._join_counts[rank] += 1
+        if self._join_counts[process] == len(self._networks):
+            self._networks.append(Network(self._scheduler))
+        network = self._networks[self._join_counts[process]]
+        self._join_counts[process] += 1
         if self._injector is None:
-            router = Router(InProcessTransport(network, rank, self._share_memory))
+            router = Router(InProcessTransport(network, process, self._share_memory))
         else:
-            router = Router(FaultyTransport(network, rank, self._share_memory, self._injector))
+            router = Router(FaultyTransport(network, process, self._share_memory, self._injector))
         engine = Engine(rank, self._size, router, Pool(), Mixer(), self._scheduler.now, False)
         gpus = Gpus(rank, "the ranks are simulated")
         runtime = Runtime(engine, NetworkBackend(), self._machines, gpus)
         runtime.seed = self._seed
         if self._injector is not None:
-            self._injector.attach(runtime, job=str(self._join_counts[rank]))
-        self._runtimes[rank] = runtime
+            self._injector.attach(runtime, process, job=str(self._join_counts[process]))
+        self._runtimes[process] = runtime
         return runtime

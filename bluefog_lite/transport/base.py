@@ -10,6 +10,10 @@ straight into the receiver's buffers (`BulkTransport`).
 A rank has up to two transports: shared memory for the peers on its host, and the network for the
 others. `Router` picks the transport for each peer, and polls and sleeps on both at once.
 
+A transport knows each peer by its *endpoint*. That is the peer's rank, unless the peer has joined
+the running job. Then it is a new number, so that nothing from the rank's earlier process can be
+taken for the new one's. `Router` translates between the two.
+
 Only `sleep` blocks. The engine calls one method at a time, except that `sleep`, `max_sleep` and
 `wake` may run at the same time as the other methods.
 """
@@ -91,6 +95,9 @@ class Transport(ABC):
     def forget(self, peer: int) -> None:  # noqa: B027
         """Drop everything queued for a lost peer, without waiting for it, as it may be frozen."""
 
+    def release(self, peer: int) -> None:  # noqa: B027
+        """Free what is left of a lost peer, once no operation can read its messages any more."""
+
     def is_busy(self) -> bool:
         """Return whether something is queued that advances only when `poll` is called."""
         return False
@@ -159,7 +166,7 @@ class BulkTransport(Transport):
 class Router:
     """Routes the `local_peers` through `local`, and all other peers through `remote`.
 
-    Either transport may be None if no peer needs it.
+    Either transport may be None if no peer needs it. `local_peers` holds endpoints, and may grow.
     """
 
     def __init__(
@@ -172,25 +179,44 @@ class Router:
         self._local = local
         self._local_peers = local_peers
         self._transports = [transport for transport in (local, remote) if transport is not None]
+        self._endpoints: dict[int, int] = {}  # By rank.
+        self._ranks: dict[int, int | None] | None = None  # By endpoint, or None once replaced.
+        self._held: list[Arrival] = []
         if remote is not None:
             remote.notify = self._transports[0].wake
 
+    def endpoint(self, rank: int) -> int:
+        return self._endpoints.get(rank, rank)
+
+    def assign(self, endpoints: dict[int, int]) -> None:
+        """Set the endpoints of some ranks. From now on, `poll` holds back unknown ones' frames."""
+        self._ranks = ranks = self._ranks or {}
+        for rank, endpoint in endpoints.items():
+            if (old := self._endpoints.get(rank, endpoint)) != endpoint:
+                self.transport(rank).release(old)
+                ranks[old] = None
+            self._endpoints[rank], ranks[endpoint] = endpoint, rank
+
     def transport(self, peer: int) -> Transport:
         """Return the transport that reaches `peer`."""
-        transport = self._local if peer in self._local_peers else self._remote
+        transport = self._local if self.is_local(peer) else self._remote
         assert transport is not None
         return transport
 
     def is_local(self, peer: int) -> bool:
         """Return whether `peer` is reached through shared memory."""
-        return peer in self._local_peers
+        return self._endpoints.get(peer, peer) in self._local_peers
 
     def poll(self) -> list[Arrival]:
         """Poll every transport, and return all that arrived."""
         arrivals = []
         for transport in self._transports:
             arrivals += transport.poll()
-        return arrivals
+        if (ranks := self._ranks) is None:
+            return arrivals
+        arrivals = self._held + arrivals
+        self._held = [each for each in arrivals if each[0] not in ranks]
+        return [(rank, frame) for at, frame in arrivals if (rank := ranks.get(at)) is not None]
 
     def is_busy(self) -> bool:
         """Return whether any transport has queued work that advances only when it is polled."""

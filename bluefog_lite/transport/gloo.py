@@ -65,16 +65,18 @@ _JOIN_SECONDS = 2.0
 class GlooTransport(BulkTransport):
     """Connects this rank to other ranks through gloo.
 
-    The transport starts to listen on `host` at once. `device` comes from `new_device`.
+    The transport starts to listen on `host` at once. `device` comes from `new_device`. With a
+    `job_secret`, it is not enough to know this rank's address in order to connect to it.
 
     Attributes:
         address: The address of this rank's listener, which the other ranks must be told.
-        addresses: The addresses of all ranks. Set this before the first `send`.
+        addresses: The address of each peer. Set this before the first `send`.
     """
 
-    def __init__(self, rank: int, host: str, device: Any) -> None:
+    def __init__(self, rank: int, host: str, device: Any, job_secret: bytes = b"") -> None:
         super().__init__()
-        self.addresses: list[Address] = []
+        self.addresses: dict[int, Address] = {}
+        self._job_secret = job_secret
         self.device = device
         self._rank = rank
         self._writers: dict[int, _Writer] = {}
@@ -95,7 +97,7 @@ class GlooTransport(BulkTransport):
         writer = self._writers.get(peer)
         if writer is None:
             host, port, secret = self.addresses[peer]
-            hello = _HELLO.pack(self._rank, secret.encode())
+            hello = _HELLO.pack(self._rank, self._password(secret))
             writer = self._writers[peer] = _Writer(self, peer, (host, port), hello)
         writer.send(head, body)
 
@@ -129,6 +131,7 @@ class GlooTransport(BulkTransport):
                 if end is not None:
                     end.close()
 
+        self._closing_threads = [each for each in self._closing_threads if each.is_alive()]
         self._closing_threads.append(self.start_thread(close_ends))  # Closing can take seconds.
 
     def close(self, graceful: bool = True) -> None:
@@ -187,6 +190,11 @@ class GlooTransport(BulkTransport):
         if peer not in self._readers:
             self.report_arrival(peer, None)
 
+    def _password(self, secret: str) -> bytes:
+        """Return what a writer must send to the listener that has this secret."""
+        key, text = self._job_secret, secret.encode()
+        return hmac.digest(key, b"gloo " + text, "sha256") if key else text
+
     def _report_error(self, error: ThreadError) -> None:
         def raise_in_poll() -> None:
             raise error
@@ -219,7 +227,8 @@ class GlooTransport(BulkTransport):
         with contextlib.suppress(OSError):
             connection.settimeout(_HELLO_SECONDS)
             peer, secret = _HELLO.unpack(receive_exactly(connection, _HELLO.size))
-            if hmac.compare_digest(secret, self.address[2].encode()) and peer not in self._lost:
+            is_known = hmac.compare_digest(secret, self._password(self.address[2]))
+            if is_known and peer not in self._lost:
                 self._readers[peer] = reader = _Reader(self, peer, connection)
                 reader.start()
                 return

@@ -59,7 +59,10 @@ class SharedMemoryTransport(Transport):
     Attributes:
         address: The address of this rank's socket, which the other ranks must be told.
         file: The shared file for this rank's buffer pool. Every peer gets its descriptor.
+        expects_newcomers: Whether to accept frames from peers whose addresses are not known yet.
     """
+
+    expects_newcomers = False
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -167,6 +170,21 @@ class SharedMemoryTransport(Transport):
         self.backlogged.discard(peer)
         self._mappings = {key: each for key, each in self._mappings.items() if key[0] != peer}
         self._ticket_addresses[peer].clear()
+
+    def release(self, peer: int) -> None:
+        """Close the peer's sockets and files, which would keep all of its pool in memory."""
+        self.forget(peer)
+        readers = [each for each in self._readers.values() if each.peer == peer]
+        writer = self._writers.pop(peer, None)
+        for connection in [each.socket for each in readers] + ([writer.socket] if writer else []):
+            with contextlib.suppress(FileNotFoundError):
+                self._sockets.unregister(connection)
+        for reader in readers:
+            self._readers.pop(reader.socket.fileno()).close()
+        if writer is not None:
+            writer.socket.close()
+        for table in (self._incoming_rings, self._pool_fds, self._unsent, self._ticket_addresses):
+            table.pop(peer, None)
 
     def is_busy(self) -> bool:
         return bool(self.backlogged)
@@ -298,7 +316,8 @@ class SharedMemoryTransport(Transport):
         if reader.peer < 0 and not self._descriptors.have_room():
             return
         frames = reader.read()
-        if reader.peer in self._addresses:
+        is_peer = reader.peer in self._addresses or (self.expects_newcomers and reader.peer >= 0)
+        if is_peer:
             self._arrivals += [(reader.peer, frame) for frame in frames]
             self._pool_fds[reader.peer] = reader.pool_fd
             if reader.ring is not None:
@@ -306,7 +325,7 @@ class SharedMemoryTransport(Transport):
                 self._read_rings()
         if reader.ended:
             self._sockets.unregister(reader.socket)
-            if reader.peer in self._addresses:  # Keep the reader: its last frames may be tickets.
+            if is_peer:  # Keep the reader: its last frames may be tickets.
                 self._report_lost(reader.peer)
             else:
                 self._readers.pop(reader.socket.fileno()).close()

@@ -23,7 +23,7 @@ def test_between_processes(real_job, transport, check):
 @pytest.mark.parametrize("check", CHECKS)
 def test_in_process(check):
     scheduler = Scheduler(2)
-    network = Network(scheduler, 2)
+    network = Network(scheduler)
 
     def run(rank):
         scheduler.wait_for_turn(rank)

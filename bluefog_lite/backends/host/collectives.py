@@ -48,7 +48,7 @@ def run_attempts(
     If there may be a second attempt, the first must leave the input as it was. The attempts are
     then out of place, and only the final result is copied to the tensors.
     """
-    if call.group.membership is None:
+    if not call.may_be_retried:
         return call.run(build(Attempt(call.view, call.blocking, operand.in_place)))
     if not (call.blocking or operand.in_place):
         operand.keep()
@@ -81,6 +81,7 @@ def broadcast(call: Call, operand: Operand, root: int) -> Handle[Any]:
     def build(attempt: Attempt) -> Task:
         view, _, in_place = attempt
         if root not in view.job_ranks:
+            call.require_peers()
             return Task(description, [Exchange()], report_lost_root)
         work = operand.staged() if rank == root else engine.pool.take(nbytes)
 

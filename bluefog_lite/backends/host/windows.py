@@ -37,6 +37,7 @@ def open_window(
     dtype: torch.dtype,
     read: Callable[[], Buffer],
     zero_init: bool,
+    survives_losses: bool = False,
 ) -> Window:
     """Create a window together with the other ranks. No rank returns before all can serve it.
 
@@ -44,14 +45,14 @@ def open_window(
     the call's sequence number, so it is the same on all ranks.
     """
     group, engine = call.group, call.engine
-    if group.membership is not None:
+    if group.membership is not None and not survives_losses:
         raise ValueError(
-            "windows, and the asynchronous optimizers on them, cannot be used with "
-            'on_failure="continue". Use a synchronous rule, such as "awc" or "push_sum".'
+            "windows, and Bluefog's optimizers on them, cannot be used with "
+            'on_failure="continue". Use DistributedOptimizer, whose "async_push_sum" can.'
         )
     sources = [group.ranks[rank] for rank in topology.sources(group.rank)]
     destinations = [group.ranks[rank] for rank in topology.destinations(group.rank)]
-    window_id = str(OpId(call.key._replace(name=""), engine.count(call.key) + 1))
+    window_id = str(OpId(call.key._replace(name="", epoch=0), engine.count(call.key) + 1))
     window = Window(window_id, dtype, sources, destinations, read, zero_init)
     engine.windows.add(window)
     try:

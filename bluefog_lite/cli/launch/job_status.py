@@ -19,6 +19,7 @@ Three more events occur only in continue mode:
 """
 
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 Failure = tuple[int, str]  # The exit code for `bfrun`, and a message that names the rank.
@@ -52,15 +53,18 @@ class JobStatus:
 
     Attributes:
         continues: Whether the job is in continue mode. Each rank then has its own child process.
+        ranks: For a `bfrun` that joins a running job, the rank that the job has given each child.
     """
 
     def __init__(self, processes: int = 1, is_one_host: bool = True) -> None:
         self.continues = False
+        self.ranks: dict[int, int] = {}
         self._processes = processes
         self._is_one_host = is_one_host
         self._ranks: dict[int, _RankStatus] = {}  # In the order in which they began to end.
         self._lost: dict[int, str] = {}  # A message for each rank that failed or left early.
         self._left_early: dict[int, str] = {}  # After how many seconds each of these ranks left.
+        self._before_restart: dict[int, Failure | None] = {}
         self._is_store_lost = False
         self._all_must_join = False
 
@@ -73,9 +77,8 @@ class JobStatus:
         elif kind == "left_early":
             peer, _, seconds = detail.partition(" ")
             self._left_early[int(peer)] = seconds
-            self._lost[int(peer)] = (
-                f"rank {peer} was lost after {seconds} s: it left while others still needed it"
-            )
+            cause = "it left while others still needed it"
+            self._lost[int(peer)] = f"{self._name(int(peer))} was lost after {seconds} s: {cause}"
         elif kind == "store_lost":  # With several hosts, only this rank's host may be cut off.
             self._is_store_lost = self._is_one_host
         else:
@@ -104,6 +107,34 @@ class JobStatus:
             if status.exit_code is None:
                 status.exit_code = 255
 
+    def forget(self, rank: int) -> None:
+        """Start over for a rank that is being restarted."""
+        self._before_restart[rank] = self._failure_of(rank)
+        for table in (self._ranks, self._lost, self._left_early):
+            table.pop(rank, None)
+
+    def has_exited(self, rank: int) -> bool:
+        return self._status(rank).exit_code is not None
+
+    def has_failed(self, rank: int) -> bool:
+        """Return True if a rank has crashed or was declared lost, and did not just end early."""
+        status, is_lost = self._status(rank), rank in self._lost and rank not in self._left_early
+        return is_lost or bool(status.exception or status.exit_code)
+
+    def would_fail_again(self, rank: int) -> bool:
+        status = self._status(rank)
+        return status.has_mismatched_calls() or status.exception.startswith("JoinError")
+
+    def describe_failure(self, ranks: Sequence[int]) -> str:
+        """Say why the first of these ranks to end has failed."""
+        failures = filter(None, (self._failure_of(rank) for rank in self._ranks if rank in ranks))
+        losses = (self._lost[rank] for rank in ranks if rank in self._lost)
+        return next((text for _, text in failures), None) or next(losses, "a rank has failed")
+
+    def has_ended_in_order(self) -> bool:
+        """Return True if some rank has come to the end of the job."""
+        return bool(self._finished_ranks())
+
     def is_decided(self) -> bool:
         """Return True if a job in continue mode has no rank left that is worth waiting for."""
         # A rank that has left early may still be writing its results.
@@ -126,9 +157,9 @@ class JobStatus:
         lines = []
         for rank, message in self._lost.items():
             if self._has_finished_early(rank):
-                message = f"rank {rank} finished early, after {self._left_early[rank]} s"
+                message = f"{self._name(rank)} finished early, after {self._left_early[rank]} s"
             elif failure := self._failure_of(rank):
-                message += f" ({failure[1].removeprefix(f'rank {rank} ')})"
+                message += f" ({failure[1].removeprefix(self._name(rank) + ' ')})"
             lines.append(message)
         if lines and (finished := self._finished_ranks()):
             finished += filter(self._has_finished_early, self._left_early)
@@ -149,25 +180,30 @@ class JobStatus:
 
     def _failure_of(self, rank: int) -> Failure | None:
         """Return how a rank has failed, or None if it is still running or has ended well."""
-        status = self._status(rank)
+        status, name = self._status(rank), self._name(rank)
         code = status.exit_code
+        if status.exception.startswith("JoinError") and self._before_restart.get(rank):
+            return self._before_restart[rank]  # The job had ended, so that is the real cause.
         if status.exception:
-            return max(code or 1, 1), f"rank {rank} raised {status.exception}"
+            return max(code or 1, 1), f"{name} raised {status.exception}"
         if code is None or self._has_finished_early(rank):
             return None
         if code < 0:
-            return 128 - code, f"rank {rank} was killed by {_signal_name(-code)}"
+            return 128 - code, f"{name} was killed by {_signal_name(-code)}"
         if code > 0:
-            return code, f"rank {rank} exited with code {code}"
+            return code, f"{name} exited with code {code}"
         if status.shutdown_error:
-            return 1, f"rank {rank} could not shut down: {status.shutdown_error}"
+            return 1, f"{name} could not shut down: {status.shutdown_error}"
         if status.state in ("joining", "joined", "leaving"):
-            return 1, f"rank {rank} ended without shutting down, as by os._exit()"
+            return 1, f"{name} ended without shutting down, as by os._exit()"
         if status.state == "dropped":
-            return 1, f"rank {rank} ended before the job did"
+            return 1, f"{name} ended before the job did"
         if status.state == "running" and self._all_must_join:
-            return 1, f"rank {rank} ended without calling bf.init(), which the others did"
+            return 1, f"{name} ended without calling bf.init(), which the others did"
         return None
+
+    def _name(self, rank: int) -> str:
+        return f"rank {self.ranks.get(rank, rank)}"
 
     def _status(self, rank: int) -> _RankStatus:
         return self._ranks.get(rank, _RankStatus())

@@ -18,7 +18,13 @@ import sysconfig
 from argparse import Namespace
 from typing import BinaryIO, Literal, NamedTuple
 
-from bluefog_lite.cli.launch.shim import ASK_TO_STOP, LAUNCHER_IS_GONE, die_with_parent, write_all
+from bluefog_lite.cli.launch.shim import (
+    ASK_TO_STOP,
+    LAUNCHER_IS_GONE,
+    OUTLIVES_LAUNCHER,
+    die_with_parent,
+    write_all,
+)
 
 # These variables describe the starting host or its login, so other hosts keep their own values.
 _NOT_FORWARDED = re.compile(
@@ -60,7 +66,16 @@ class Child:
             start_new_session=True,  # Ctrl-C must reach the child only once, through `bfrun`.
             preexec_fn=_end_with_bfrun,
         )
+        assert self.popen.stderr is not None
+        self.stderr = self.popen.stderr
         self._write_to_ssh(spec.ssh_request)
+
+    def forward(self, number: int) -> None:
+        """Pass on a signal that does not stop the job."""
+        if self.kind == "open mpi":
+            self.popen.send_signal(number)
+        else:
+            self.signal_ranks(number)
 
     def signal_ranks(self, number: int) -> None:
         """Ask this child's ranks to stop, with the signal `number` if the launcher allows it."""
@@ -183,20 +198,22 @@ def _run_remote_shim(stdin: BinaryIO) -> int:
     """Run the shim that the first line of `stdin` describes, and return the shim's exit code.
 
     Each later line is the number of a signal to send to the shim and its rank. The end of `stdin`
-    means that `bfrun` is gone, so the rank is stopped.
+    means that `bfrun` is gone, so the rank is stopped, unless the job can do without `bfrun`.
     """
     folder, forwarded, command = json.loads(stdin.readline())
+    outlives = bool(forwarded.get(OUTLIVES_LAUNCHER))
     shim = subprocess.Popen(
         command,
         cwd=folder,
         env=os.environ | forwarded,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: die_with_parent(LAUNCHER_IS_GONE),
+        preexec_fn=None if outlives else lambda: die_with_parent(LAUNCHER_IS_GONE),
     )
     while shim.poll() is None:
         if select.select([stdin], [], [], 0.1)[0]:
-            line = stdin.readline()
+            if not (line := stdin.readline()) and outlives:
+                break
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shim.pid, int(line or signal.SIGTERM))
                 os.killpg(shim.pid, signal.SIGCONT)  # A suspended process would not see the signal.

@@ -30,7 +30,9 @@ KILL_AFTER_SECONDS = 3.0  # From SIGTERM to SIGKILL, for a rank that has no grac
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LAUNCHER_IS_GONE = signal.SIGHUP  # After this signal, the rank gets no grace period.
 ASK_TO_STOP = signal.SIGURG  # Open MPI forwards this harmless signal. The shim makes it SIGTERM.
+OUTLIVES_LAUNCHER = "BLUEFOG_OUTLIVES_LAUNCHER"  # Set if the job's store is not `bfrun`'s own.
 _PARTIAL_LINE_SECONDS = 0.1
+_BLOCKED_OUTPUT_SECONDS = 5.0
 _MAX_LINGER_SECONDS = 8.0
 _PR_SET_PDEATHSIG = 1
 
@@ -89,6 +91,7 @@ class _Shim:
         self._state = b""  # The rank's last event. It is empty until the rank calls `bf.init`.
         self._kill_at = math.inf
         self._mpi_segments: set[str] = set()
+        self._blocked: set[int] = set()  # The descriptors whose reader has stopped reading.
         self._buffers: dict[int, _LineBuffer] = {}  # By the file descriptor of the pipe.
 
     def run(self, command: list[str]) -> None:
@@ -129,10 +132,23 @@ class _Shim:
         if not self._is_stopping():
             os.killpg(0, signal.SIGTERM)
 
+    def _write(self, fd: int, data: bytes) -> None:
+        """Pass output on. If `bfrun`'s host may be gone, drop it sooner than block the rank."""
+        if not os.environ.get(OUTLIVES_LAUNCHER):
+            write_all(fd, data)
+            return
+        for start in range(0, len(data), select.PIPE_BUF):
+            seconds = 0 if fd in self._blocked else _BLOCKED_OUTPUT_SECONDS
+            if not select.select([], [fd], [], seconds)[1]:
+                self._blocked.add(fd)
+                return
+            self._blocked.discard(fd)
+            write_all(fd, data[start : start + select.PIPE_BUF])
+
     def _send_events(self, events: bytes) -> None:
         """Send each line of `events` to `bfrun`, and keep track of the rank's state."""
         for event in events.splitlines():
-            write_all(2, b"%s%s %d %s\n" % (EVENT_MARK, self._token.encode(), self._rank, event))
+            self._write(2, b"%s%s %d %s\n" % (EVENT_MARK, self._token.encode(), self._rank, event))
             if (kind := event.partition(b" ")[0]) not in (b"started", b"raised", b"exited"):
                 self._state = kind
 
@@ -140,8 +156,8 @@ class _Shim:
         """Start the rank, with one pipe each for its stdout, its stderr and its events."""
         (out, child_out), (err, child_err), (events, child_events) = (os.pipe() for _ in range(3))
         self._buffers = {
-            out: _LineBuffer(lambda data: write_all(1, data), self._tag),
-            err: _LineBuffer(lambda data: write_all(2, data), self._tag),
+            out: _LineBuffer(lambda data: self._write(1, data), self._tag),
+            err: _LineBuffer(lambda data: self._write(2, data), self._tag),
             events: _LineBuffer(self._send_events),
         }
         local_size = _int_from_environment("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE") or 1
@@ -151,6 +167,10 @@ class _Shim:
             LOCAL_RANK=str(_int_from_environment("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK")),
             LOCAL_WORLD_SIZE=str(local_size),
         )
+        if replica_size := _int_from_environment("BLUEFOG_REPLICA_SIZE"):  # The job is elastic.
+            os.environ.update(RANK=str(self._rank % replica_size), WORLD_SIZE=str(replica_size))
+            for name in ("PMI_RANK", "PMI_SIZE"):  # Accelerate would count all ranks by these.
+                os.environ.pop(name, None)
         os.set_inheritable(child_events, True)
         os.environ["BLUEFOG_EVENT_PIPE"] = f"{child_events}:{os.fstat(child_events).st_ino}"
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // local_size)))

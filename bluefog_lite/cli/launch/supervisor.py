@@ -14,8 +14,10 @@ import time
 from collections.abc import Collection, Sequence
 
 from bluefog_lite.cli.launch import shim
+from bluefog_lite.cli.launch.elastic import ElasticJob
 from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
+from bluefog_lite.cli.launch.restarts import Restarter
 
 _TRACEBACK_SECONDS = 1.0  # After a failure, ranks get this long to print their tracebacks.
 _SHUTDOWN_SECONDS = 4.5  # They get this long if a rank is shutting down, to learn its exit code.
@@ -26,7 +28,13 @@ _CLEAN_UP_SECONDS = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def supervise(specs: list[ProcessSpec], token: str, size: int, grace_period: float) -> int:
+def supervise(
+    specs: list[ProcessSpec],
+    token: str,
+    size: int,
+    grace_period: float,
+    elastic: ElasticJob | None = None,
+) -> int:
     """Run a job until none of its processes is left, and return the exit code for `bfrun`.
 
     Args:
@@ -34,16 +42,21 @@ def supervise(specs: list[ProcessSpec], token: str, size: int, grace_period: flo
         token: The text with which the job's shims mark their events.
         size: The number of ranks.
         grace_period: How many seconds the ranks may take to exit after `bfrun` gets a signal.
+        elastic: The job, if its ranks may be restarted or added.
     """
     shim.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, so we can kill them.
     signals = _StopSignals()
     children = [Child(spec, inherits_stdin=spec is specs[0]) for spec in specs]
     status = JobStatus(len(specs), is_one_host=all(spec.kind != "ssh" for spec in specs))
-    filters = [EventFilter(token, status) for _ in children]
+    restarter = elastic and Restarter(elastic, status, _print_notice)
     pipes = selectors.DefaultSelector()
-    for child, events in zip(children, filters, strict=True):
-        assert child.popen.stderr is not None
-        pipes.register(child.popen.stderr, selectors.EVENT_READ, events)
+
+    def listen_to(child: Child) -> EventFilter:
+        events = EventFilter(token, restarter or status)
+        pipes.register(child.stderr, selectors.EVENT_READ, events)
+        return events
+
+    filters = list(map(listen_to, children))
     failed_at, stopper = math.inf, None
     culprit, summary = None, []
     while True:
@@ -53,11 +66,23 @@ def supervise(specs: list[ProcessSpec], token: str, size: int, grace_period: flo
                 pipes.unregister(pipe.fileobj)
             elif not (stopper and stopper.is_killing):  # Launchers complain of being killed.
                 shim.write_all(2, pipe.data.feed(data))
+        while signals.to_forward:
+            number = signals.to_forward.pop()
+            for child in children:
+                child.forward(number)
+        may_restart = restarter is not None and stopper is None and not signals.first
+        for slot, spec in restarter.advance(children).items() if restarter and may_restart else ():
+            with children[slot].popen, contextlib.suppress(KeyError):  # This closes its pipes.
+                pipes.unregister(children[slot].stderr)
+            children[slot] = Child(spec, inherits_stdin=False)
+            filters[slot] = listen_to(children[slot])
         now, codes = time.monotonic(), [child.popen.poll() for child in children]
         if stopper is None:  # Once `bfrun` stops the job, no rank is blamed for how it ends.
             if status.continues:  # A shim or its ssh may die without sending an event.
                 status.mark_ended([rank for rank, code in enumerate(codes) if code is not None])
             culprit, summary = status.culprit(), status.summary()
+            if restarter and may_restart and restarter.is_pending():
+                continue
             if status.continues:
                 must_stop = status.is_decided()
             else:
@@ -99,7 +124,7 @@ class EventFilter:
         exited: The ranks of this child that have exited.
     """
 
-    def __init__(self, token: str, status: JobStatus) -> None:
+    def __init__(self, token: str, status: JobStatus | Restarter) -> None:
         self.started: set[int] = set()
         self.exited: set[int] = set()
         self._prefix = shim.EVENT_MARK + token.encode() + b" "
@@ -129,11 +154,16 @@ class EventFilter:
 
 
 class _StopSignals:
-    """Catches the signals that tell `bfrun` to stop, and remembers the first and any repeat."""
+    """Catches the signals that tell `bfrun` to stop, and remembers the first and any repeat.
+
+    SIGUSR1, which SLURM can send as a warning, only goes on to the ranks.
+    """
 
     def __init__(self) -> None:
         self.first: int | None = None
         self.is_repeated = False
+        self.to_forward: list[int] = []
+        signal.signal(signal.SIGUSR1, lambda number, _: self.to_forward.append(number))
         self._first_at = math.inf
         for number in shim.STOP_SIGNALS:
             # An ignored signal stays ignored, as nohup wants. But a shell's `&` ignores SIGINT.

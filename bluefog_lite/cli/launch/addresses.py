@@ -1,0 +1,60 @@
+"""Chooses the addresses at which the ranks reach `bfrun`'s store, and torch's."""
+
+import os
+import secrets
+import socket
+from collections.abc import Collection
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
+
+
+def is_local(host: str) -> bool:
+    return host in ("localhost", "127.0.0.1", socket.gethostname())
+
+
+def master_variables(hosts: Collection[str] | None, interfaces: str) -> dict[str, str]:
+    """Return the address at which rank 0 may serve torch.distributed's store, as torchrun does."""
+    first = next(iter(hosts or ["localhost"]))
+    if not is_local(first):  # No port can be tried there, so avoid those of outgoing connections.
+        port = 20_000 + secrets.randbelow(10_000)
+        return {"MASTER_ADDR": first.rpartition("@")[2], "MASTER_PORT": str(port)}
+    # Within an allocation, mpiexec uses all its hosts without being told.
+    address = socket.gethostname() if "SLURM_JOB_ID" in os.environ else "127.0.0.1"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    if other := _first_other(hosts):
+        address = _own_address(other, interfaces) or socket.gethostname()
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+
+
+def provide_store(
+    hosts: Collection[str] | None, interfaces: str, cleanup: ExitStack, is_open: bool = False
+) -> str:
+    """Return the URL of a new rendezvous store, which lives until `cleanup` closes.
+
+    Other hosts can reach it if there are any, or if `is_open` says that some may join later.
+    """
+    if (other := _first_other(hosts)) is None and not is_open:
+        return "file://" + quote(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")))
+    from bluefog_lite.rendezvous.stores import TcpStore
+
+    if (address := _own_address(other, interfaces)) is None:
+        who = other or "other hosts"
+        raise ValueError(f"{who} cannot reach this host: name a --network-interface")
+    store = TcpStore(address, 0, is_host=False)
+    cleanup.callback(store.close)
+    return store.serve()
+
+
+def _first_other(hosts: Collection[str] | None) -> str | None:
+    return next((host for host in hosts or () if not is_local(host)), None)
+
+
+def _own_address(other: str | None, interfaces: str) -> str | None:
+    """Return an address of this host that another host can reach, if one is known."""
+    from bluefog_lite.runtime.hardware import address_of, outward_address  # These load torch.
+
+    named = (address_of(name.strip()) for name in interfaces.split(",") if name)
+    return next(filter(None, named), None) or outward_address(other and other.rpartition("@")[2])

@@ -1,0 +1,103 @@
+"""The part of `GossipTrainer` for a job whose ranks come and go. In other jobs it changes nothing.
+
+Each `Trainer` then sees only its own process, since torch's collectives would not survive a loss.
+So this class shares the data, chooses the rank that writes, and gives a late rank its state.
+"""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState
+
+import bluefog_lite as bf
+from bluefog_lite.integrations._common import is_elastic
+
+_LOADER_OPTIONS = [
+    "collate_fn",
+    "num_workers",
+    "pin_memory",
+    "persistent_workers",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "worker_init_fn",
+]
+
+
+class ElasticTrainer(Trainer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if is_elastic():
+            if "epoch" in (self.args.eval_strategy, self.args.save_strategy):
+                raise ValueError('if ranks come and go, evaluate and save by "steps", not "epoch"')
+            self.args.ignore_data_skip = True  # The sampler has its own state.
+            self.args.eval_on_start &= not bf.joined_late()
+            bf.on_ranks_lost(self._choose_the_writer)
+            bf.on_ranks_joined(self._choose_the_writer)
+            self._choose_the_writer()
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = None if bf.joined_late() else resume_from_checkpoint
+        return super().train(checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        loader, args = super().get_train_dataloader(), self.args
+        if not is_elastic():
+            return loader
+        if isinstance(loader.dataset, IterableDataset):
+            raise ValueError("if ranks come and go, the training data must have a length")
+        batch, batches = self._train_batch_size, args.gradient_accumulation_steps
+        if args.max_steps <= 0:
+            samples = args.num_train_epochs * len(loader.dataset)
+            args.max_steps = math.ceil(samples / (batch * batches * bf.size()))
+        seed = args.seed if args.data_seed is None else args.data_seed
+        self.accelerator._sampler = sampler = bf.ElasticSampler(
+            loader.dataset, batch, seed=seed, batches_per_step=batches, endless=True
+        )
+        options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+        return DataLoader(loader.dataset, batch_sampler=sampler, **options)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._prepare_for_training(*args, **kwargs)
+        if is_elastic():
+            bf.register_state(scheduler=self.lr_scheduler, trainer=_Progress(self))
+            self._choose_the_writer()
+        return result
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        if not is_elastic():  # All ranks would write one file, and each one's own state has them.
+            super()._save_rng_state(output_dir)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not is_elastic():
+            super()._load_rng_state(checkpoint)
+
+    def _choose_the_writer(self, *_: object) -> None:
+        """Make the lowest live rank the main process, which logs and saves."""
+        index, shared = bf.live_ranks().index(bf.rank()), self.args.distributed_state
+        shared.process_index = shared.local_process_index = index
+        self.accelerator.state.process_index = self.accelerator.state.local_process_index = index
+        self.state.is_world_process_zero = self.state.is_local_process_zero = index == 0
+
+
+class _Progress:
+    """A trainer's step count and logs, and the counters of callbacks such as early stopping."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> dict[str, str]:
+        callbacks = [each.state()["attributes"] for each in self._callbacks()]
+        return {"text": json.dumps([dataclasses.asdict(self._trainer.state), *callbacks])}
+
+    def load_state_dict(self, state: dict[str, str]) -> None:
+        owners = [self._trainer.state, *self._callbacks()]
+        for owner, attributes in zip(owners, json.loads(state["text"]), strict=True):
+            vars(owner).update(attributes)
+
+    def _callbacks(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, ExportableState)]

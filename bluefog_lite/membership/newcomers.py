@@ -1,0 +1,75 @@
+"""Finds a rank for a *newcomer*, a process that joins a running job, and claims it in the log."""
+
+from collections.abc import Callable
+
+from bluefog_lite.errors import JoinError
+from bluefog_lite.membership.log import History, MembershipLog
+from bluefog_lite.rendezvous.protocol import PeerInfo
+
+
+def claim_rank(
+    log: MembershipLog,
+    history: History,
+    own: PeerInfo,
+    wanted: int | None,
+    is_alive: Callable[[PeerInfo], bool],
+) -> int | None:
+    """Read the whole log into `history`, and claim a rank.
+
+    Args:
+        log: The job's log.
+        history: The entries that have been read so far.
+        own: This process's peer info. "replica" is the same for processes that must be given the
+            ranks of one replica, and "place" is this one's place among them.
+        wanted: The rank to claim, or None for any.
+        is_alive: Tells whether another process still runs.
+
+    Returns:
+        The rank, or None if it is worth trying again, because the process that has the rank is
+        dead but has not been declared lost yet.
+
+    Raises:
+        JoinError: The job has ended, or has no such rank to give.
+    """
+    while True:
+        while entry := log.read(history.length):
+            history.apply(entry)
+        if history.has_ended or not history.live or log.read(0) is None:
+            raise JoinError(f"bf.init: the job at {log.place} has ended")
+        for rank, info in history.claims.items():
+            if info["endpoint"] == own["endpoint"]:
+                return rank
+        if wanted is not None and wanted >= history.size:
+            raise JoinError(f"bf.init: the job has only the ranks 0 to {history.size - 1}")
+        free = _free_rank(history, own, is_alive) if wanted is None else wanted
+        if free is None or free in history.live:
+            holders = history.live if free is None else [free]
+            if not any(is_alive(history.peers[rank]) for rank in history.live):
+                raise JoinError(f"bf.init: no rank of the job at {log.place} answers")
+            if not all(is_alive(history.peers[rank]) for rank in holders):
+                return None
+            what = f"all {history.size} ranks are" if free is None else f"rank {free} is"
+            raise JoinError(f"bf.init: {what} in use. A job reserves more with --max-ranks.")
+        log.claim(history.length, {"claim": free, "peer": own | _gpu_index(history, own, free)})
+
+
+def _free_rank(history: History, own: PeerInfo, is_alive: Callable[[PeerInfo], bool]) -> int | None:
+    """Prefer a rank that was never used, since the launcher may be about to restart a lost one."""
+    place, claims = own.get("place", 0), history.claims
+    for rank, info in claims.items():
+        if own.get("replica") is not None and info.get("replica") == own["replica"]:
+            return history.replica_of(rank)[place]
+    replicas = map(history.replica_of, range(0, history.size, history.replica_size))
+    absent = [each for each in replicas if set(each).isdisjoint(history.live)]
+    for replica in sorted(absent, key=lambda each: (each[0] in claims, each[0] in history.peers)):
+        if not any(is_alive(claims[rank]) for rank in replica if rank in claims):
+            return replica[place]
+    return None
+
+
+def _gpu_index(history: History, own: PeerInfo, rank: int) -> PeerInfo:
+    """Choose the lowest index that no other rank on this host has."""
+    others = {each: history.peers[each] for each in history.live} | history.claims
+    others.pop(rank, None)
+    taken = {info["index"] for info in others.values() if info["host"] == own["host"]}
+    return {"index": min(set(range(len(taken) + 1)) - taken)}
