@@ -27,13 +27,17 @@ OTHERS = [
 ]
 
 
+def name_of(options):
+    return " ".join(f"{k}={getattr(v, '__name__', v)}" for k, v in options.items())
+
+
 def sleep(seconds):
     engine = current().engine
     until = engine.clock() + seconds
     engine.progress.wait_until(lambda: engine.clock() >= until, polled=True)
 
 
-@pytest.mark.parametrize("options", PLAIN + OTHERS, ids=str)
+@pytest.mark.parametrize("options", PLAIN + OTHERS, ids=name_of)
 @pytest.mark.parametrize("place", ["gradient", "parameter", "state", "buffer"])
 def test_nan_on_one_rank_reaches_no_other(options, place):
     def main():
@@ -97,7 +101,7 @@ def test_it_is_an_error_if_no_rank_is_finite():
         bf.simulate(main, 2)
 
 
-@pytest.mark.parametrize("options", PLAIN[:4], ids=str)
+@pytest.mark.parametrize("options", PLAIN[:4], ids=name_of)
 @pytest.mark.parametrize("shares_memory", ["0", "1"])
 def test_a_round_without_a_late_rank_keeps_the_mean(options, shares_memory, monkeypatch):
     def main():
@@ -122,7 +126,7 @@ def test_a_round_without_a_late_rank_keeps_the_mean(options, shares_memory, monk
     assert [seconds < 1 for seconds in bf.simulate(main, 4)] == [True, False, True, True]
 
 
-@pytest.mark.parametrize("options", PLAIN, ids=str)
+@pytest.mark.parametrize("options", PLAIN, ids=name_of)
 @pytest.mark.parametrize("faults", [None, []])
 def test_a_rank_that_is_always_slow_sets_no_pace_and_stays_near(options, faults):
     def main():
