@@ -57,7 +57,7 @@ test-gpu: install
 	$(BIN)/python benchmarks/gpus.py
 
 test-stacks: install
-	$(BIN)/pytest -m stacks tests/integrations
+	$(BIN)/pytest -m stacks tests/integrations tests/elastic
 
 stress: install
 	$(BIN)/pytest -m stress

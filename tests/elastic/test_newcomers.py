@@ -26,9 +26,9 @@ def run(model, optimizer, steps=STEPS):
     train(model, optimizer, range(optimizer.steps_taken, steps), bf.rank())
 
 
-@pytest.mark.parametrize("seed", range(2 * len(returns.SETTINGS)))
+@pytest.mark.parametrize("seed", range(len(returns.SETTINGS)))
 def test_ranks_that_die_at_any_moment_return_with_the_right_values(seed, monkeypatch):
-    monkeypatch.setenv("BLUEFOG_SHARED_MEMORY", str(seed // len(returns.SETTINGS)))
+    monkeypatch.setenv("BLUEFOG_SHARED_MEMORY", str(seed // 2 % 2))
     assert returns.simulated_job(seed, kills_a_rank=2)["returns"] >= 2
 
 

@@ -175,6 +175,7 @@ def test_the_example(tmp_path):
     assert "Rank 1 starts again" in output and "0.0000, on the ranks [0, 1, 2]" in output
 
 
+@pytest.mark.stress
 def test_random_kills_and_returns():
     command = [jobs.ROOT / "benchmarks" / "returns.py", "--real=6", "--simulated=0", "--seed=1"]
     assert "| real processes | 1 | 6 |" in jobs.succeed([sys.executable, *command], timeout=150)

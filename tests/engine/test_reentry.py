@@ -31,6 +31,7 @@ LOCAL = """
     timeline_context timeline_end_activity timeline_start_activity
     turn_off_win_ops_with_associated_p turn_on_win_ops_with_associated_p
     unified_mpi_window_model_supported win_associated_p
+    joined_late on_ranks_joined preempted register_state request_stop
 """
 
 
