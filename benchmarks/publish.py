@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 PERFORMANCE = ROOT / "docs" / "performance.md"
 BLOCK = re.compile(r"(<!-- python benchmarks/((\w+)\.py.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
-ONLY_IF_NAMED = {"soak", "time_to_loss"}
+ONLY_IF_NAMED = {"soak", "time_to_loss", "preemption", "returns"}
 SECONDS = {"µs": 1e-6, "ms": 1e-3}
 
 
@@ -83,7 +83,7 @@ def plot() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="of scripts; by default all but the two longest")
+    parser.add_argument("names", nargs="*", help="of scripts; by default all but the longest")
     names = parser.parse_args().names
     pages = sorted((ROOT / "docs").glob("*.md"), key=lambda page: page != PERFORMANCE)
     known = {block[2] for page in pages for block in BLOCK.findall(page.read_text())}
