@@ -80,6 +80,7 @@ class PeerPolicy:
     """
 
     substitutes_lost_peers = False
+    mismatch_hint = ""  # A likely cause of any mismatch at present, for the user.
 
     def handle_disconnect(self, peer: int) -> bool:
         """Return True if the policy deals with the closed connection, so that nothing need fail."""

@@ -18,6 +18,7 @@ from bluefog_lite.engine.frames import OpId, make_label
 from bluefog_lite.engine.link import Links, PendingSend
 from bluefog_lite.engine.messages import Message, Substitute
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
+from bluefog_lite.errors import MismatchError
 from bluefog_lite.transport.base import MAX_BODY_BYTES
 
 # What an operation can be waiting for from a peer: the header of its message, the rest of its
@@ -236,7 +237,10 @@ class Operation:
             return task.finish() if task.finish else None
         if task.undo:
             task.undo()
-        raise self.cause or self.failure.exception(self.title())
+        error = self.cause or self.failure.exception(self.title())
+        if isinstance(error, MismatchError) and (hint := self._owner.policy.mismatch_hint):
+            error.add_note(hint)
+        raise error
 
     def _expects(self, step: int, peer: int) -> bool:
         exchanges = self.task.exchanges

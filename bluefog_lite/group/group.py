@@ -77,6 +77,11 @@ class Group:
     def __deepcopy__(self, memo: object) -> "Group":
         return self  # A copy of a model that holds a group must communicate in the same group.
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether this rank has joined late, and has not come to its first training pass."""
+        return self.view.epoch == ALONE
+
     @cached_property
     def topology(self) -> Topology:
         """The topology between the ranks. `set_topology` replaces this default."""
@@ -158,7 +163,7 @@ class Group:
         if view.epoch <= self.view.epoch:
             return False
         assert self.membership is not None
-        old, new, was_alone = set(self.view.ranks), set(view.ranks), self.view.epoch == ALONE
+        old, new, was_alone = set(self.view.ranks), set(view.ranks), self.is_alone
         self.full_view = self._full_view_after(self.membership.history.moves_before[view.epoch])
         self.view = view
         for ranks, callbacks in (old - new, self.loss_callbacks), (new - old, self.join_callbacks):

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from bluefog_lite.backends.host.gathering import allgather_bytes
-from bluefog_lite.engine.frames import ALONE
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call
@@ -91,7 +90,7 @@ class CheckpointManager:
                 next call of any method raises it. The older checkpoints stay.
         """
         self.wait()
-        if (world := current().world).view.epoch == ALONE:  # The others have saved this step.
+        if (world := current().world).is_alone:  # The others have saved this step.
             return
         with Call(world) as call:
             folder = folder_of(self._directory, step := whole_number("step", step, 0))

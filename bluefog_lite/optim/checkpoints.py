@@ -25,7 +25,6 @@ import torch
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.api.reductions import allreduce
 from bluefog_lite.backends.host.gathering import allgather_bytes
-from bluefog_lite.engine.frames import ALONE
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError, MismatchError
 from bluefog_lite.group.barrier import agree
@@ -126,7 +125,7 @@ class Save:
 
     def run(self, extra: dict[str, Any]) -> None:
         """Write the files, and then replace the manifest."""
-        if self._world.view.epoch == ALONE:  # The others have saved this step without this rank.
+        if self._world.is_alone:  # The others have saved this step without this rank.
             return
         self._prepare(extra, copies=False)
         older: set[Path] = set()
@@ -355,7 +354,7 @@ def is_complete(
 
 
 def refuse_on_a_late_rank() -> None:
-    if current().world.view.epoch == ALONE:
+    if current().world.is_alone:
         raise JoinError(
             "a rank that joins late gets its state from a live rank, and not from a checkpoint. "
             "Load only `if not bf.joined_late()`, and begin at optimizer.steps_taken."

@@ -1,28 +1,22 @@
 """`bf.DistributedOptimizer`, which turns the user's options into the parts of a wrapper.
 
-This module also decides which rules, topologies and options go together. A combination that is
-known to diverge is refused when the optimizer is made.
-
 The parts are an update rule (what a step computes), a `Clock` (which steps communicate), a mixing
 matrix W for each round, a codec (how the parameters are compressed), and a `Synchronizer`, which
-runs them.
+runs them. `options.py` decides which of them go together.
 """
 
 import copy
 import math
-import numbers
 from collections import defaultdict
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from bluefog_lite.api.parameters import broadcast_parameters
-from bluefog_lite.engine.frames import ALONE
 from bluefog_lite.engine.reentry import guarded
-from bluefog_lite.engine.task import Deadline
 from bluefog_lite.group.group import Group
-from bluefog_lite.group.topology import Topology, TopologyLike
+from bluefog_lite.group.topology import TopologyLike
 from bluefog_lite.optim.agreement import (
     checksum,
     describe,
@@ -36,45 +30,29 @@ from bluefog_lite.optim.compressors import Compressor
 from bluefog_lite.optim.distance import DistanceMeter, total_distance
 from bluefog_lite.optim.elastic.admission import Participant
 from bluefog_lite.optim.gossip import Clock
-from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
+from bluefog_lite.optim.matrix_chooser import MatrixChooser
 from bluefog_lite.optim.models import Models, modules_of, shared_tensors, without_equal_constants
+from bluefog_lite.optim.options import (
+    advice_for_slow_links,
+    asked_topology,
+    checked_deadline,
+    choose_rule,
+    is_plain,
+    rule_for_codec,
+    streaming_rule,
+)
 from bluefog_lite.optim.repair import Repair
 from bluefog_lite.optim.replicas import group_between, replica_of, warn_if_gossip_is_idle
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.basic import (
-    AdaptThenCombine,
-    AdaptWithCombine,
     AsyncPushSum,
-    GradientAllreduce,
     MakeOptimizer,
     Outer,
 )
-from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking, PushDIGing, PushSum
-from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
-from bluefog_lite.optim.rules.streaming import Streaming
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.state import resolve
-from bluefog_lite.topology import Schedule, weighted
-from bluefog_lite.topology.analysis import is_doubly_stochastic, is_symmetric
 from bluefog_lite.topology.families import whole_number
-
-RULES: dict[str, type[UpdateRule]] = {
-    "awc": AdaptWithCombine,
-    "atc": AdaptThenCombine,
-    "gradient_allreduce": GradientAllreduce,
-    "async_push_sum": AsyncPushSum,
-    "exact_diffusion": ExactDiffusion,
-    "gradient_tracking": GradientTracking,
-    "push_sum": PushSum,
-    "push_diging": PushDIGing,
-    "quasi_global_momentum": QuasiGlobalMomentum,
-    "decentlam": DecentLaM,
-}
-"""The names that `algorithm` accepts."""
-
-_PLAIN = (AdaptWithCombine, AdaptThenCombine)
-_MOST_FRAGMENTS = 1024
 
 
 class DistributedOptimizer(Wrapper):
@@ -188,7 +166,7 @@ class DistributedOptimizer(Wrapper):
         delay, fragments = whole_number("delay", delay, 0), whole_number("fragments", fragments, 1)
         hierarchical, codec = bool(hierarchical), choose_codec(compression)
         if (other := for_a_changing_graph(codec)) is not codec:
-            asked = _asked_topology(group, topology, hierarchical)
+            asked = asked_topology(group, topology, hierarchical)
             codec = other if asked is not None and len(asked.schedule) > 1 else codec
         is_used = {
             "topology": topology is not None,
@@ -200,14 +178,13 @@ class DistributedOptimizer(Wrapper):
             "fragments": fragments > 1,
         }
         options = [name for name in is_used if is_used[name]]
-        rule, title = _choose_rule(algorithm, outer_optimizer, options)
+        rule, title = choose_rule(algorithm, outer_optimizer, options)
         if delay or fragments > 1 or (outer_optimizer is not None and compression is not None):
-            rule = _streaming(rule, outer_optimizer, local_steps, delay, fragments)
+            rule = streaming_rule(rule, outer_optimizer, local_steps, delay, fragments)
             local_steps = rule.period
-        is_plain = type(rule) in (*_PLAIN, Outer, Streaming)
-        if compression is not None and is_plain:
-            rule, title = _for_codec(rule, codec), "this compression"
-        limit = None if deadline is None else _checked_deadline(deadline, rule, codec, hierarchical)
+        if compression is not None and is_plain(rule):
+            rule, title = rule_for_codec(rule, codec), "this compression"
+        limit = None if deadline is None else checked_deadline(deadline, rule, codec, hierarchical)
         if limit is not None:
             rule = copy.copy(rule)
             rule.needs, title = "symmetric", "a deadline"
@@ -217,12 +194,13 @@ class DistributedOptimizer(Wrapper):
             )
         is_part = replica and replica.mesh is None and 1 < len(replica.ranks) < group.engine.size
         if is_part and (isinstance(rule, AsyncPushSum) or limit):
+            remedy = "Leave it out." if limit else 'Use "awc".'
             raise ValueError(
                 f"{title} would let the ranks under one DistributedDataParallel drift apart, since "
-                'each mixes at its own times. Use "awc".'
+                f"each mixes at its own times. {remedy}"
             )
         rule.check(optimizer)
-        chooser = _MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
+        chooser = MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
         chooser.takes_mean_if_full = bool(outer_optimizer and compression is None and not limit)
         kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else Synchronizer
         clock = Clock(local_steps)
@@ -234,8 +212,9 @@ class DistributedOptimizer(Wrapper):
             name, checks_values = synchronizer.name, on_nonfinite == "repair"
             synchronizer.repair = Repair(group, name, self._inner, checks_values, limit)
         synchronizer.gossip.starts_alike = bool(broadcast) and codec.has_state
-        if is_plain:
-            synchronizer.wait_monitor.advice = _advice_for_slow_links(group, codec, options)
+        if is_plain(rule):
+            options += ["deadline"] * (limit is not None)
+            synchronizer.wait_monitor.advice = advice_for_slow_links(group, codec, options)
         if compression is not None and any(x.is_complex() for x in synchronizer.parameters()):
             raise ValueError("compression takes no complex parameters: leave it out")
 
@@ -249,12 +228,20 @@ class DistributedOptimizer(Wrapper):
             f"compression={None if compression is None else codec.describe()}",
             "the whole model" if replica is None else replica.shard,
         ]
-        facts = settings + self._describe_tensors()
+        tensors = shared_tensors(self._inner.modules, extra=synchronizer.parameters())
+        trained = self._inner.trained
+        facts = settings + [
+            describe(name, x) + ", trained" * (id(x) in trained) for name, x in tensors.items()
+        ]
         self._participant = Participant(synchronizer, facts, lambda: chooser.topology().summary())
-        if group.view.epoch == ALONE:
+        if group.is_alone:
             self._participant.fetch()
         else:
-            self._compare_with_peers(facts, broadcast)
+            require_alike("DistributedOptimizer", group, facts)
+            if broadcast:
+                differing = without_equal_constants(tensors, group)
+                take = partial(broadcast_parameters, differing, group=group)
+                from_a_live_rank(group, lambda: group.view.ranks[0], take)
         if replica is not None:
             synchronizer.may_warn_of_ddp = False
             warn_if_gossip_is_idle(replica, group, stacklevel=2)
@@ -307,190 +294,6 @@ class DistributedOptimizer(Wrapper):
 
     def _after_step(self) -> None:
         self._participant.after_step()
-
-    def _describe_tensors(self) -> list[str]:
-        parameters = self._synchronizer.parameters()
-        tensors = shared_tensors(self._inner.modules, extra=parameters)
-        trained = set(map(id, parameters))
-        return [describe(key, x) + ", trained" * (id(x) in trained) for key, x in tensors.items()]
-
-    def _compare_with_peers(self, facts: list[str], broadcast: bool) -> None:
-        """Check that all ranks have the same settings and model, and broadcast it if asked to."""
-        group = self._synchronizer.group
-        require_alike("DistributedOptimizer", group, facts)
-        if broadcast:
-            tensors = shared_tensors(self._inner.modules, extra=self._synchronizer.parameters())
-            differing = without_equal_constants(tensors, group)
-            take = partial(broadcast_parameters, differing, group=group)
-            from_a_live_rank(group, lambda: group.view.ranks[0], take)
-
-
-class _MatrixChooser:
-    """Chooses the mixing matrix of each round, from the options and the topology in force.
-
-    The topology in force is the optimizer's `topology` argument, or else the one that the script
-    has set for the group, or else the rule's default. `title` names the rule in error messages.
-    `MixingMatrix(None)` stands for the exact mean over all ranks.
-    """
-
-    takes_mean_if_full = False
-
-    def __init__(
-        self,
-        group: Group,
-        rule: UpdateRule,
-        title: str,
-        optimizer: torch.optim.Optimizer,
-        topology: TopologyLike,
-        hierarchical: bool,
-        global_period: int | None,
-    ) -> None:
-        self._group = group
-        self._rule, self._title, self._optimizer = rule, title, optimizer
-        self._is_hierarchical, self._global_period = hierarchical, global_period
-        self._is_given = topology is not None
-        own = rule.default_topology if topology is None else topology
-        self._own = group.make_topology(own, False, hierarchical)
-        self._last: tuple[Topology, Topology] | None = None  # The topology, and its adapted form.
-
-    def matrix(self, round: int) -> MixingMatrix:
-        """Return W for a round."""
-        topology = self.topology()
-        if self.takes_mean_if_full and topology.is_full:
-            # Take the exact mean, which the full graph between unequal machines would not give.
-            return MixingMatrix(None, is_identical=isinstance(self._rule, Outer))
-        if self._global_period and (round + 1) % self._global_period == 0:
-            return MixingMatrix(None)
-        return MixingMatrix(topology, self._is_hierarchical)
-
-    def topology(self) -> Topology:
-        """Return the topology to use now, adapted to the rule. It follows `set_topology`."""
-        if self._last is not None and self._rule.needs == "fixed and symmetric":
-            return self._last[1]  # The rule's state is valid only for that W.
-        group, is_hierarchical = self._group, self._is_hierarchical
-        given = group.machine_topology if is_hierarchical else group.topology
-        if self._is_given or not given.is_chosen:
-            given = self._own
-        if self._last is None or self._last[0] is not given:
-            schedule = _adapted(given.schedule, self._rule, self._title)
-            self._rule.check_topology(schedule, self._optimizer)
-            is_same = schedule is given.schedule
-            adapted = given if is_same else group.make_topology(schedule, True, is_hierarchical)
-            self._last = given, adapted
-        return self._last[1]
-
-
-def _choose_rule(
-    algorithm: Any, outer: MakeOptimizer | None, options: list[str]
-) -> tuple[UpdateRule, str]:
-    """Return the rule, and its name for messages. `options` names the options that are in use."""
-    if isinstance(algorithm, UpdateRule):
-        rule, title = algorithm, type(algorithm).__name__
-    elif not isinstance(algorithm, str):
-        raise TypeError(f"algorithm must be a name or an instance of UpdateRule, not {algorithm!r}")
-    elif algorithm not in RULES:
-        raise ValueError(f"algorithm must be one of {', '.join(RULES)}, not {algorithm!r}")
-    else:
-        rule, title = RULES[algorithm](), algorithm
-    is_plain = type(rule) in _PLAIN
-    if outer is not None and not is_plain:
-        raise ValueError(f"{title} takes no outer_optimizer: leave algorithm at its default")
-    if outer is not None:
-        return Outer(outer), "an outer_optimizer"
-    if rule.averages_gradients and options:
-        raise ValueError(
-            f"{title} is over all ranks in every step, so it takes no {' or '.join(options)}. "
-            'For local SGD, use algorithm="atc" with topology="full".'
-        )
-    refused = (*rule.refuses, *(() if is_plain else ("delay", "fragments")))
-    for option in set(options).intersection(refused):
-        raise ValueError(
-            f'{title} cannot be used with {option}. Leave that out, or use it with plain "awc".'
-        )
-    return rule, title
-
-
-def _streaming(
-    rule: UpdateRule, outer: MakeOptimizer | None, local_steps: int, delay: int, fragments: int
-) -> Streaming:
-    """Return the form of a plain rule or of an outer optimizer whose exchanges outlast a step."""
-    if fragments > _MOST_FRAGMENTS:
-        raise ValueError(f"fragments must be at most {_MOST_FRAGMENTS}, not {fragments}")
-    steps = delay + rule.overlaps  # Adapt-with-combine already takes its snapshot a step early.
-    if local_steps < steps and (local_steps > 1 or outer is not None):
-        raise ValueError(
-            f"with {delay=}, local_steps must be at least {steps}, not {local_steps}, because an "
-            "exchange must be applied before the next one starts"
-        )
-    return Streaming(max(local_steps, steps), steps, fragments, outer)
-
-
-def _checked_deadline(seconds: Any, rule: UpdateRule, codec: Codec, hierarchical: bool) -> Deadline:
-    if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
-        raise ValueError(f"deadline must be a positive number of seconds, not {seconds!r}")
-    if hierarchical:
-        raise ValueError("a deadline takes no hierarchical, whose mean needs all of a machine")
-    if type(rule) not in (*_PLAIN, Outer, Streaming) or (
-        codec.has_state and not codec.repairs_state
-    ):
-        raise ValueError(
-            "this algorithm or compression is right only if no round leaves out a link, so it "
-            'takes no deadline. Use "awc" or "atc", and compression="1bit" or none.'
-        )
-    return Deadline(float(seconds))
-
-
-def _for_codec(rule: UpdateRule, codec: Codec) -> UpdateRule:
-    """Return a rule that requires nothing itself, with the requirements of the codec."""
-    if not isinstance(rule, Streaming):
-        rule = AdaptWithCombine() if rule.overlaps and codec.overlaps else AdaptThenCombine()
-        rule.remembers_parameters = codec.has_state
-        rule._has_independent_state = codec.repairs_state or not codec.has_state
-    rule.needs, rule.default_topology = codec.needs, codec.default_topology
-    return rule
-
-
-def _advice_for_slow_links(group: Group, codec: Codec, options: list[str]) -> str:
-    """Name the next option to try, if a plain rule with these options mostly waits."""
-    if not codec.repairs_state:
-        return 'compression="1bit" on a symmetric topology, which sends 27 times fewer bytes'
-    if "hierarchical" not in options and len(group.view.local) > 1:
-        return "hierarchical=True, with which each value leaves a machine only once"
-    if "delay" not in options:
-        return "delay=2, which trains on during an exchange. Any local_steps must exceed it"
-    return "a larger delay, with local_steps to match, or a larger batch"
-
-
-def _asked_topology(group: Group, topology: TopologyLike, hierarchical: bool) -> Topology | None:
-    """Return the topology that the script has passed or set, if any."""
-    if topology is not None:
-        return group.make_topology(topology, False, hierarchical)
-    given = group.machine_topology if hierarchical else group.topology
-    return given if given.is_chosen else None
-
-
-def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
-    """Return the schedule with the weights that the rule needs, or raise if it cannot serve."""
-    if rule.needs == "column stochastic":
-        if not schedule.is_connected():
-            raise ValueError(f'{title} needs a strongly connected graph, such as "directed_ring"')
-        has_loops = all(each.weights(rank)[0] > 0 for each in schedule for rank in range(each.size))
-        is_ready = schedule.keeps_mean() and has_loops
-        return schedule if is_ready else weighted(schedule, "column_stochastic")
-    fault = None
-    if rule.needs != "any" and not is_doubly_stochastic(schedule):
-        fault = "has weights that do not sum to 1 both ways"
-    elif rule.needs == "fixed and symmetric" and len(schedule) > 1:
-        fault = "changes from round to round"
-    elif rule.needs.endswith("symmetric") and not is_symmetric(schedule):
-        fault = "is directed"
-    if fault is not None:
-        raise ValueError(
-            f"{title} needs a {rule.needs} W, but {schedule.name or 'this topology'} {fault}. Use "
-            f'topology="{rule.default_topology}", or bf.topology.weighted(graph) for an undirected '
-            'graph of your own. algorithm="push_diging" takes any connected graph.'
-        )
-    return schedule
 
 
 def _compare_anchors(

@@ -32,6 +32,11 @@ def modules_of(model: Models) -> list[torch.nn.Module]:
     return modules  # type: ignore[return-value]
 
 
+def prefixes_of(modules: list[torch.nn.Module]) -> list[str]:
+    """Return what the names of each module's tensors begin with."""
+    return [f"model {index}" if len(modules) > 1 else "" for index in range(len(modules))]
+
+
 def shared_tensors(
     modules: list[torch.nn.Module], extra: Iterable[torch.Tensor] = ()
 ) -> dict[str, torch.Tensor]:
@@ -44,8 +49,7 @@ def shared_tensors(
         for parameter in group["params"]
     }
     named: list[tuple[str, torch.Tensor]] = []
-    for index, module in enumerate(modules):
-        prefix = f"model {index}" if len(modules) > 1 else ""
+    for module, prefix in zip(modules, prefixes_of(modules), strict=True):
         named += [*module.named_parameters(prefix), *module.named_buffers(prefix)]
     named += [(f"the optimizer's parameter {index}", each) for index, each in enumerate(extra)]
     tensors = {}

@@ -70,7 +70,8 @@ class Repair:
         if not self._restore(donors, only_buffers=are_parameters_fine):
             rank = self._group.engine.rank
             raise BluefogError(f"rank {rank} has NaN or infinity, and no rank has finite values")
-        self._log("has taken a neighbor's model, because its own was not finite")
+        part = "buffers" if are_parameters_fine else "model"
+        self._log(f"has taken a neighbor's {part}, because its own had NaN or infinity")
 
     def check_pace(self) -> None:
         """Take a neighbor's state if the neighbors keep going on without this rank."""
@@ -83,7 +84,7 @@ class Repair:
         """Take the state of the first donor whose own is finite. Return False if there is none."""
         buffers = self._state.buffers()
         for donor in donors:
-            state = ask(self._group.engine, donor, self._subject, {})
+            state = ask(self._group.engine, donor, self._subject, {"buffers": only_buffers})
             tensors = state.get("tensors", {})
             parameters = [each for name, each in tensors.items() if name not in buffers]
             if (
@@ -100,6 +101,8 @@ class Repair:
         return False
 
     def _answer(self, request: Message) -> Message:
+        if request["buffers"]:
+            return {"tensors": self._state.buffers(), "optimizer": {}}
         return self._state.read()
 
     def _log(self, event: str) -> None:

@@ -48,6 +48,12 @@ def local(tensor: Any) -> torch.Tensor:
     return shard  # type: ignore[no-any-return]
 
 
+def from_shard(shard: torch.Tensor, like: Any) -> Any:
+    """Return the DTensor that has this shard, and the layout of `like`."""
+    layout = {"shape": like.shape, "stride": like.stride(), "placements": like.placements}
+    return like.from_local(shard, like.device_mesh, **layout)
+
+
 def _sharded_dims(tensor: Any) -> list[int]:
     return [dim for dim, place in enumerate(tensor.placements) if not place.is_replicate()]
 
@@ -68,9 +74,7 @@ class ShardGradients:
         changed = [(x, x.grad, shard) for x, shard, old in self._entries if shard.grad is not old]
         try:
             for x, _, shard in changed:
-                layout = {"shape": x.shape, "stride": x.stride(), "placements": x.placements}
-                is_none = shard.grad is None
-                x.grad = None if is_none else x.from_local(shard.grad, x.device_mesh, **layout)
+                x.grad = None if shard.grad is None else from_shard(shard.grad, x)
             yield
         finally:
             for x, original, _ in changed:

@@ -21,8 +21,8 @@ from bluefog_lite.errors import JoinError
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import checksum
 from bluefog_lite.optim.inner import InnerOptimizer
-from bluefog_lite.optim.models import shared_tensors
-from bluefog_lite.optim.replicas import is_sharded, local
+from bluefog_lite.optim.models import prefixes_of, shared_tensors
+from bluefog_lite.optim.replicas import from_shard, is_sharded, local
 
 Message = dict[str, Any]
 
@@ -44,8 +44,9 @@ def serve(engine: Engine, subject: str, method: Callable[[Message], Message]) ->
 
 def ask(engine: Engine, peer: int, subject: str, request: Message) -> Message:
     """Return a peer's answer, which is empty if the peer is lost or has nothing to give."""
+    packed = _packed(request)
     while True:
-        answer = _unpacked(engine.requests.ask(peer, subject, _packed(request)))
+        answer = _unpacked(engine.requests.ask(peer, subject, packed))
         if "try again" not in answer:
             return answer
 
@@ -71,9 +72,12 @@ def _unpacked(data: bytes) -> Message:
 
 
 def is_finite(tree: Any) -> bool:
+    """Return whether no tensor holds NaN or infinity. This waits for the GPU, if any is on one."""
     tensors = (each for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
     floats = (local(x).detach() for x in tensors if x.is_floating_point() or x.is_complex())
-    return not any(has_nonfinite(x.coalesce().values() if x.is_sparse else x) for x in floats)
+    dense = [x.coalesce().values() if x.is_sparse else x for x in floats]
+    flags = [x.isfinite().all() for x in dense if not x.is_cpu]
+    return not any(map(has_nonfinite, dense)) and all(flags)
 
 
 class ModelState:
@@ -93,8 +97,7 @@ class ModelState:
     def buffers(self) -> dict[str, torch.Tensor]:
         """Return the buffers, looked up anew because a forward pass may replace them."""
         modules = self._inner.modules
-        prefixes = [f"model {i}" if len(modules) > 1 else "" for i in range(len(modules))]
-        named = itertools.chain(*map(torch.nn.Module.named_buffers, modules, prefixes))
+        named = itertools.chain(*map(torch.nn.Module.named_buffers, modules, prefixes_of(modules)))
         return {name: local(each) for name, each in named if name in self._buffer_names}
 
     def frozen_checksum(self) -> int:
@@ -130,9 +133,7 @@ class ModelState:
         by_position = {at: dict(each) for at, each in given["optimizer"]["state"].items()}
         by_position |= {at: each for at, each in state["state"].items() if at in own}
         for at, key in given["sharded"]:
-            like: Any = whole[at]
-            layout = {"shape": like.shape, "stride": like.stride(), "placements": like.placements}
-            by_position[at][key] = like.from_local(by_position[at][key], like.device_mesh, **layout)
+            by_position[at][key] = from_shard(by_position[at][key], whole[at])
         groups = state["param_groups"]
         if with_options:
             if len(groups) != len(given["options"]):

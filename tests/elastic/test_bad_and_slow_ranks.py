@@ -1,4 +1,4 @@
-"""`on_nonfinite="repair"` and `deadline=`, on simulated ranks."""
+"""`on_nonfinite="repair"` and `deadline=`."""
 
 import math
 
@@ -9,7 +9,8 @@ import bluefog_lite as bf
 from bluefog_lite.runtime.state import current
 from tests.support.data import close, same
 from tests.support.dense import nesterov
-from tests.support.internals import matcher
+from tests.support.everywhere import everywhere
+from tests.support.internals import matcher, sleep
 from tests.support.training import batch, flat, network, sgd, train
 
 PLAIN = [
@@ -29,12 +30,6 @@ OTHERS = [
 
 def name_of(options):
     return " ".join(f"{k}={getattr(v, '__name__', v)}" for k, v in options.items())
-
-
-def sleep(seconds):
-    engine = current().engine
-    until = engine.clock() + seconds
-    engine.progress.wait_until(lambda: engine.clock() >= until, polled=True)
 
 
 @pytest.mark.parametrize("options", PLAIN + OTHERS, ids=name_of)
@@ -172,3 +167,21 @@ def test_a_deadline_that_never_passes_changes_nothing():
 def test_refusals(options, words):
     with pytest.raises(ValueError, match=words):
         bf.simulate(lambda: bf.DistributedOptimizer(sgd(m := network()), m, **options), 3)
+
+
+@everywhere
+def test_a_repair_and_a_missed_deadline_on_every_transport():
+    model = torch.nn.ParameterList([torch.ones(20_000).double()])
+    options = {"on_nonfinite": "repair", "deadline": 0.05, "topology": "ring"}
+    optimizer = bf.DistributedOptimizer(sgd(model, 0), model, **options)
+    model[0].data.fill_(math.nan if bf.rank() == 1 else 1)
+    optimizer.step()
+    bf.barrier()
+    close(flat(model), torch.ones(20_000).double())
+    model[0].data.fill_(bf.rank())
+    # Rank 1 begins its round only once the others have finished theirs.
+    for turn in (False, True):
+        if (bf.rank() == 1) == turn:
+            optimizer.step()
+        bf.barrier()
+    assert flat(model).isfinite().all() and (bf.rank() != 1 or abs(flat(model)[0] - 1) < 1e-9)

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import bluefog_lite as bf
 from benchmarks import returns
 from tests.support.data import close, same
+from tests.support.internals import sleep
 from tests.support.training import batch, flat, network, sgd, train
 
 STEPS = 40
@@ -179,6 +180,38 @@ def test_a_pause_is_given_up_if_a_rank_waits_elsewhere():
     # Rank 0 waits in the barrier, so rank 1 gives up each pause at once, and the job ends first.
     refused = []
     assert bf.simulate(main, 3, faults=[joins(2)]) == [[0, 1], [0, 1], None] and refused == [2]
+
+
+def test_a_newcomer_is_refused_after_two_overdue_pauses():
+    def main():
+        bf.init(failure_timeout=1)
+        model, alone = network(), bf.new_group([bf.rank()])
+        if bf.joined_late():
+            with pytest.raises(bf.JoinError, match="not come to the start of the same training"):
+                bf.DistributedOptimizer(sgd(model), model, group=alone)
+            return refused.append(bf.rank())
+        optimizer = bf.DistributedOptimizer(sgd(model), model, group=alone)
+        for step in range(STEPS):
+            bf.barrier()
+            if bf.rank() == 0:
+                sleep(3)
+            train(model, optimizer, [step] * bf.rank())
+        return bf.live_ranks()
+
+    refused = []
+    assert bf.simulate(main, 3, faults=[joins(2, 10)]) == [[0, 1], [0, 1], None] and refused == [2]
+
+
+def test_a_mismatch_after_a_warm_up_pass_names_the_newcomer():
+    def main():
+        model = network()
+        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="atc")
+        model(batch(0))
+        bf.barrier()
+        run(model, optimizer)
+
+    with pytest.raises(bf.MismatchError, match=r"(?s)ranks \[2\] have just joined.*warm-up"):
+        bf.simulate(main, 3, faults=[joins(2)])
 
 
 def test_a_rank_that_leaves_gives_a_neighbor_half_of_its_difference():

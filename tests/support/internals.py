@@ -19,3 +19,9 @@ def set_hosts(hosts):
     before = world.machines.as_list()
     world.set_machines(Machines(hosts))
     return before
+
+
+def sleep(seconds):
+    engine = current().engine
+    until = engine.clock() + seconds
+    engine.progress.wait_until(lambda: engine.clock() >= until, polled=True)

@@ -140,6 +140,6 @@ def _secret_in(file: Path, may_create: bool) -> str:
     except UnicodeDecodeError:
         raise ValueError(f"the secret file {file} is not UTF-8 text") from None
     if not SHORTEST_SECRET <= len(secret) <= _LONGEST_SECRET or not secret.isprintable():
-        limits = f"{SHORTEST_SECRET} to {_LONGEST_SECRET} characters"
+        limits = f"{SHORTEST_SECRET} to {_LONGEST_SECRET} printable characters"
         raise ValueError(f"the secret file {file} must hold one line of {limits}")
     return secret

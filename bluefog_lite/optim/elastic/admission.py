@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 _REGISTERED = "the registered state"
 _IDLE_STEPS = 100
+_HINT_STEPS = 10  # A mismatch this soon after an admission may be the newcomers' doing.
 
 
 def training_loop() -> "TrainingLoop":
@@ -68,7 +69,7 @@ class TrainingLoop:
     def __init__(self, runtime: Runtime) -> None:
         self.optimizers: WeakSet[Participant] = WeakSet()
         self.registered: dict[str, Any] = {}
-        self.steps = self._steps_before_iteration = 0
+        self.steps = self._steps_before_iteration = self._hint_until = 0
         self.managers: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self.stop_poll = StopPoll(runtime.world)
         self.is_serving = self.catches_signals = False
@@ -104,6 +105,8 @@ class TrainingLoop:
         optimizer.has_stepped, optimizer.steps = True, optimizer.steps + 1
         self.steps = max(self.steps, optimizer.steps)
         optimizer.take_gifts()
+        if self.steps == self._hint_until:
+            self._membership.recovery.mismatch_hint = ""
         if all(each.has_stepped or each.synchronizer.is_retired for each in self.optimizers):
             for each in self.optimizers:
                 each.has_stepped = False
@@ -201,6 +204,13 @@ class TrainingLoop:
         texts = allgather_bytes(self._world, json.dumps(begun).encode(), "of the admissions")
         begun = list(itertools.chain(*map(json.loads, texts)))
         self._announce(self._world.view.epoch)
+        views, epoch = self._membership.history.views, self._membership.admitted_in
+        self._hint_until = self.steps + _HINT_STEPS
+        self._membership.recovery.mismatch_hint = (
+            f"The ranks {sorted({*views[epoch]} - {*views[epoch - 1]})} have just joined, and take "
+            "part from their first forward pass in training mode. If that pass was a warm-up, "
+            "move it before the DistributedOptimizer is made."
+        )
         for each in optimizers:
             each.synchronizer.restart(drops_next_round=self.is_serving and each.name in begun)
 

@@ -179,6 +179,9 @@ class UpdateRule(ABC):
     _has_independent_state = False
     """Whether a rank's state stays valid whatever happens to the other ranks' state."""
 
+    _mixes_fragments = False
+    """Whether the rule itself shows the codec the initial values, one fragment at a time."""
+
     default_topology = "base2"
     """The name of the topology to use if the script has not chosen one."""
 

@@ -50,7 +50,7 @@ class Streaming(UpdateRule):
     """
 
     refuses = ()
-    remembers_parameters = True
+    remembers_parameters = _mixes_fragments = True
 
     def __init__(
         self, period: int, delay: int, fragments: int, make_outer: MakeOptimizer | None
