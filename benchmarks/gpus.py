@@ -1,58 +1,69 @@
-"""Times the CUDA kernel against a copy and torch, and the exchange against torch.distributed.
+"""Times the GPU kernels against a copy, an exchange against torch.distributed, and a training step.
 
-It needs a GPU and the extra [cuda12] or [cuda13]. The exchange needs two GPUs.
+`make bench-gpu` runs it. It needs torch with CUDA, and CuPy.
 """
 
 import argparse
-import tempfile
 
-from harness import SIZES, duration, print_table, report, run_job, time_interleaved, verdict
+import gpu_jobs
+from gpu_jobs import IS_REHEARSAL
+from harness import duration, print_table, report, run_job, time_interleaved, verdict
 
-KERNEL_BYTES = 256 << 20  # far more than a GPU's cache
-OURS, COPY = "bluefog-lite", "one copy"
+KERNEL_BYTES = 1 << 16 if IS_REHEARSAL else 256 << 20  # far more than a GPU's cache
+SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20} | ({} if IS_REHEARSAL else {"100 MiB": 100 << 20})
+# GPT-2's smallest size, which has 124 million parameters.
+VOCABULARY, WIDTH, LAYERS, CONTEXT, BATCH = (50_304, 768, 12, 1024, 16)
+if IS_REHEARSAL:
+    VOCABULARY, WIDTH, LAYERS, CONTEXT, BATCH = (100, 64, 1, 8, 2)
+OURS, COPY, PLAIN = "bluefog-lite", "one copy", "no wrapper"
 
 
-def timed(contenders: dict, repeats: int) -> dict:
+def timed(contenders: dict, repeats: int, seconds: float = 0.05) -> dict:
     import torch
 
-    return time_interleaved(contenders, repeats, end_batch=torch.cuda.synchronize)
+    wait = bool if IS_REHEARSAL else torch.cuda.synchronize
+    return time_interleaved(contenders, repeats, seconds, end_batch=wait)
 
 
-def kernel(dtype_name: str, count: int, repeats: int) -> dict:
+def kernels(device, repeats: int) -> list[list]:
+    """Return the name of each kernel, its time, and its share of a copy's bandwidth."""
     import torch
 
-    import bluefog_lite as bf
-    from bluefog_lite.compute.gpu import Gpu
-    from bluefog_lite.compute.mixing import factors
+    from bluefog_lite.compute import gpu_kernels
+    from bluefog_lite.compute.mixing import Mixer, factors
+    from bluefog_lite.compute.quantizer import Quantizer
+    from bluefog_lite.compute.scattered import Scattered
 
-    gpu, dtype = Gpu(bf.device()), getattr(torch, dtype_name)
-    with gpu.working():
-        out, *inputs = torch.randn(
-            count + 1, KERNEL_BYTES // dtype.itemsize, dtype=dtype, device=gpu.device
-        )
-        flat, flats = out.view(torch.uint8), [each.view(torch.uint8) for each in inputs]
-        weights = factors([1 / count] * count)
+    rows = []
 
-        def by_torch() -> None:
-            torch.lerp(*inputs[:2], 0.5, out=out)
-            for index, each in enumerate(inputs[2:], 3):
-                out.lerp_(each, 1 / index)
+    def measure(name: str, passes: float, aim: float | None, kernel) -> None:
+        times = timed({OURS: kernel, COPY: lambda: out.copy_(inputs[0])}, repeats)
+        rows.append([name, times[OURS], passes / times[OURS] / (2 / times[COPY]), aim])
 
-        contenders = {
-            OURS: lambda: gpu.mix(flat, flats, weights, dtype),
-            "torch's operations": by_torch,
-            COPY: lambda: out.copy_(inputs[0]),
-        }
-        return timed(contenders, repeats)
+    for dtype in (torch.bfloat16, torch.float32):
+        out, *inputs = torch.randn(5, KERNEL_BYTES // dtype.itemsize, dtype=dtype, device=device)
+        flat, *flats = (each.view(torch.uint8) for each in (out, *inputs))
+        for count in (2, 4):
+            arguments = flat, flats[:count], factors([1 / count] * count), dtype
+            name = f"mix {count} inputs of {str(dtype).removeprefix('torch.')}"
+            measure(name, count + 1, 0.85, lambda given=arguments: gpu_kernels.mix(*given))
+    x, form = Scattered([each.clone() for each in out.chunk(128)], Mixer()), Quantizer(1)
+    reference = inputs[1]
+    own, other = (form.encode(x, reference)[0] for _ in range(2))
+    measure("snapshot of 128 tensors", 2, None, lambda: x.flat_on(device))
+    measure("mix into 128 tensors", 4, 0.85, lambda: x.add_flats(inputs[2:], [0.5, -0.5]))
+    measure("1 bit: encode", 2, 0.6, lambda: form.encode(x, reference))
+    measure("1 bit: apply", 4, 0.6, lambda: form.apply(x, reference, own, other, 0.5))
+    return rows
 
 
-def exchange(size: str, repeats: int) -> dict:
+def exchange(device, nbytes: int, repeats: int) -> dict:
     import torch
     import torch.distributed as dist
 
     import bluefog_lite as bf
 
-    x = torch.randn(SIZES[size] // 4, device=bf.device())
+    x = torch.randn(nbytes // 4, device=device)
     inbox, out, total = torch.empty_like(x), torch.empty_like(x), torch.zeros_like(x)
     after, before = ((bf.rank() + shift) % bf.size() for shift in (1, -1))
 
@@ -63,7 +74,7 @@ def exchange(size: str, repeats: int) -> dict:
         return torch.lerp(x, inbox, 0.5, out=out)
 
     torch.testing.assert_close(bf.neighbor_allreduce(x), by_hand())
-    assert bf.nccl_built()
+    assert bf.nccl_built() or IS_REHEARSAL
     contenders = {
         "`bf.neighbor_allreduce`": lambda: bf.neighbor_allreduce(x),
         "torch.distributed, by hand": by_hand,
@@ -73,51 +84,114 @@ def exchange(size: str, repeats: int) -> dict:
     return timed(contenders, repeats)
 
 
-def worker(folder: str, repeats: int) -> None:
+def training(device, repeats: int) -> dict:
+    """Time a transformer's step. A lone rank also mixes with a copy, as if that had arrived."""
     import torch
+    from torch import nn
+
+    import bluefog_lite as bf
+    from bluefog_lite.compute.mixing import Mixer
+    from bluefog_lite.compute.scattered import Scattered
+
+    class Transformer(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+            options = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
+            self.layers = nn.ModuleList(
+                nn.TransformerEncoderLayer(WIDTH, WIDTH // 64, 4 * WIDTH, **options)
+                for _ in range(LAYERS)
+            )
+
+        def forward(self, text: torch.Tensor) -> torch.Tensor:
+            x = self.tokens(text[:, :-1]) + self.places.weight
+            for layer in self.layers:
+                x = layer(x, mask, is_causal=True)
+            logits = nn.functional.layer_norm(x, (WIDTH,)) @ self.tokens.weight.T
+            return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+
+    def stepper(options: dict | None):
+        model = Transformer().to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+        if options is not None:
+            optimizer = bf.DistributedOptimizer(optimizer, model, **options)
+        x = Scattered(list(model.parameters()), Mixer())
+        sent = x.flat_on(device) if options is not None and bf.size() == 1 else None
+
+        def step() -> None:
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = model(text)
+            loss.backward()
+            optimizer.step()
+            if sent is not None:
+                x.add_flats([sent, sent.clone()], [-0.5, 0.5])
+
+        return step
+
+    text = torch.randint(VOCABULARY, (BATCH, CONTEXT + 1), device=device)
+    mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, device)
+    cases = {PLAIN: None, OURS: {}}
+    if bf.size() > 1:
+        cases |= {f"{OURS}, 1 bit": {"compression": "1bit"}}
+    return timed({name: stepper(each) for name, each in cases.items()}, repeats, KERNEL_BYTES / 3e8)
+
+
+def worker(case: str, repeats: int) -> None:
+    import contextlib
+
     import torch.distributed as dist
 
     import bluefog_lite as bf
 
-    bf.init("directed_ring")
-    torch.cuda.set_device(bf.device())
-    if bf.size() == 1:
-        types = ("float32", "float64", "float16", "bfloat16")
-        report({f"{t} {count}": kernel(t, count, repeats) for t in types for count in (2, 4)})
-        return
-    dist.init_process_group("nccl", f"file://{folder}/store", rank=bf.rank(), world_size=bf.size())
-    report({size: exchange(size, repeats) for size in SIZES})
-    dist.destroy_process_group()
+    device = gpu_jobs.join()
+    if case == "kernels":
+        with contextlib.ExitStack() as stack:
+            if IS_REHEARSAL:
+                from tests.gpu.stand_in.world import World, on_host
+
+                stack.enter_context(World())
+                allreduce = bf.allreduce
+                bf.allreduce = lambda x, **options: allreduce(on_host(x), **options)
+            report(kernels(device, repeats))
+    elif case == "training":
+        report(training(device, repeats))
+    else:
+        bf.set_topology("directed_ring")
+        dist.init_process_group("gloo" if IS_REHEARSAL else "nccl")
+        report({name: exchange(device, nbytes, repeats) for name, nbytes in SIZES.items()})
+        dist.destroy_process_group()
 
 
 def main(repeats: int) -> None:
     import torch
 
-    if not (gpus := torch.cuda.device_count()):
-        raise SystemExit("there is no GPU, or this torch has no CUDA")
-    print(f"{gpus} × {torch.cuda.get_device_name()}; torch {torch.__version__}\n")
-    with tempfile.TemporaryDirectory() as folder:
-        rows = []
-        for case, times in run_job(1, __file__, folder, f"--repeats={repeats}").items():
-            dtype, count = case.split()
-            share = (int(count) + 1) / times[OURS] / (2 / times[COPY])  # of bytes read and written
-            rows.append([dtype, count, *map(duration, times.values())])
-            rows[-1] += [f"{share:.0%}", verdict(share >= 0.85)]
-        print_table(
-            ["Type", "Inputs of 256 MiB", *times, "Of the copy's bandwidth", "Aim: 85%"], rows
-        )
-        if gpus == 1:
-            print("The exchange is left out: it needs two GPUs.")
-            return
-        sizes = run_job(gpus, __file__, folder, f"--repeats={repeats}")
-    names = sizes["4 KiB"]
-    rows = [[name, *(duration(each[name]) for each in sizes.values())] for name in names]
-    print_table([f"{gpus} ranks, one peer", *sizes], rows)
+    def run(ranks: int, case: str):
+        return run_job(gpu_jobs.bfrun(ranks), __file__, case, f"--repeats={repeats}")
+
+    gpus = gpu_jobs.count_gpus()
+    if IS_REHEARSAL:
+        print("This is a rehearsal on the CPU, so its figures mean nothing.\n", flush=True)
+    else:
+        print(f"{gpus} × {torch.cuda.get_device_name()}; torch {torch.__version__}\n", flush=True)
+    rows = [
+        [name, duration(time), f"{share:.0%}", f"{aim:.0%}: {verdict(share >= aim)}" if aim else ""]
+        for name, time, share, aim in run(1, "kernels")
+    ]
+    print_table(["256 MiB", "Time", "Of a copy's bandwidth", "Aim"], rows)
+    times = run(gpus, "training")
+    added = {name: time / times[PLAIN] - 1 for name, time in times.items() if name != PLAIN}
+    rows = [[n, duration(times[n]), f"{x:+.1%}", verdict(x < 0.03)] for n, x in added.items()]
+    title = f"A step on {gpus} GPUs" if gpus > 1 else "A step, with a device copy as the transfer"
+    print_table([title, "Time", "Added", "Aim: under 3%"], rows)
+    sizes = run(max(gpus, 2), "exchange")
+    rows = [[name, *(duration(each[name]) for each in sizes.values())] for name in sizes["4 KiB"]]
+    print_table([f"{gpus} ranks" if gpus > 1 else "2 ranks on one GPU, by sockets", *sizes], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=1 if IS_REHEARSAL else 7)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     worker(arguments.worker, arguments.repeats) if arguments.worker else main(arguments.repeats)

@@ -6,7 +6,6 @@ from typing import Any
 
 from bluefog_lite.backends import Backend, host, nccl
 from bluefog_lite.backends.buckets import cuda_device_of
-from bluefog_lite.backends.nccl.queue import GpuCall
 from bluefog_lite.engine.handle import Handle, Result
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.runtime.state import current, resolve
@@ -26,13 +25,12 @@ def begin(
     """
     runtime = current()
     group, gpus = runtime.world if group is None else resolve(group), runtime.gpus
+    device = cuda_device_of(tensor) if gpus.are_present else None
+    if device is not None and (on_gpu := gpus.begin(group, device, name, pair, blocking)):
+        return nccl, on_gpu
     call = Call(group, name, pair, blocking)
     if call.key.epoch:
         _warn_of_being_alone(runtime.engine.rank)
-    if gpus.are_present and (device := cuda_device_of(tensor)) is not None:
-        queue = gpus.queue_for(group, device, may_connect=not pair)
-        if queue is not None:
-            return nccl, GpuCall(queue, name, pair, blocking)
     return host, call
 
 

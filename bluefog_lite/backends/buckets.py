@@ -139,12 +139,9 @@ def start_mix_with(bucket: Bucket, average: Callable[[torch.Tensor], Handle[Any]
     """Start a mix in which `average`, any nonblocking operation, computes WS from a flat S."""
     if device := cuda_device_of(bucket.tensors):
         flat = bucket.flat_on(device)
-
-        def apply(mean: torch.Tensor) -> None:
-            bucket.add_flat(flat, -1.0)  # Subtract first, so that an unchanged X rounds only once.
-            bucket.add_flat(mean, 1.0)
-
-        return PendingResult(average(flat), apply)
+        return PendingResult(
+            average(flat), lambda mean: bucket.add_flats([mean, flat], (1.0, -1.0))
+        )
     snapshot = bucket.snapshot()
     handle = average(as_tensor(snapshot.view, bucket.dtype))
     return PendingResult(

@@ -32,10 +32,14 @@ class Operand:
         tensors: The same, always as a list.
         in_place: Whether the result overwrites the tensors.
         is_plain: Whether `given` is one contiguous CPU tensor, whose bytes need no copy.
+        is_private: Whether the values are a copy of the library's own, which it may overwrite.
     """
 
-    def __init__(self, engine: Engine, given: Any, in_place: bool = False) -> None:
+    def __init__(
+        self, engine: Engine, given: Any, in_place: bool = False, is_private: bool = False
+    ) -> None:
         self.given = given
+        self.is_private = is_private
         self.in_place = in_place
         self.is_list = not isinstance(given, torch.Tensor)
         if self.is_list and not isinstance(given, list | tuple):
@@ -53,14 +57,22 @@ class Operand:
             self.is_plain = given.untyped_storage().data_ptr() not in memories
         self._engine = engine
         self._kept: Buffer | None = None
+        self._values = self.tensors
 
     def keep(self) -> None:
         """Take the values from a copy from now on, so that the user may overwrite the tensors."""
-        self._kept, self.is_plain = self.staged(), False
+        if not self.is_private:
+            self._kept, self.is_plain = self.staged(), False
+
+    def keep_on_device(self) -> None:
+        """Do the same with copies that stay on the tensors' devices."""
+        if not self.is_private:
+            self._values = [each.detach().clone() for each in self.tensors]
+            self.is_private, self.is_plain = True, False
 
     def values(self) -> list[torch.Tensor]:
         """Return the input values, from the copy that `keep` made if there is one."""
-        return self.tensors if self._kept is None else self.layout.views_of(self._kept.view)
+        return self._values if self._kept is None else self.layout.views_of(self._kept.view)
 
     def require_averageable(self) -> None:
         for dtype, _ in self.layout.segments:

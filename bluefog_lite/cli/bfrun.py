@@ -193,3 +193,7 @@ def main() -> int:
         if job and job.invitation:
             print(f"bfrun: others can join with: {job.invitation}", file=sys.stderr, flush=True)
         return supervise(specs, token, arguments.num_proc, arguments.grace_period, job)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

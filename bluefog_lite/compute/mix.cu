@@ -1,24 +1,35 @@
-/* The mixing kernel for GPUs: out = sum(weights[i] * inputs[i]) / divisor, in float32 or wider.
+/* The GPU kernels that mix, gather and scatter. gpu_kernels.py describes them and their arguments.
 
-   It adds the inputs in the same order as the CPU kernel. It includes no header, so that NVRTC can
-   compile it without a CUDA toolkit. Pointers are 16-byte aligned, and `out` may be an input. */
+   They add the inputs in the same order as the CPU kernel, in float32 or wider. The file includes no
+   header, so that NVRTC can compile it without a CUDA toolkit. */
 
-#define MAX_INPUTS 128 /* gpu.py relies on both of these values. */
-#define UNROLL 4        /* Each thread mixes this many vectors, so that its loads overlap. */
+#define MAX_INPUTS 128   /* gpu_kernels.py relies on these two values. */
+#define BLOCK_ITEMS 8192 /* One block of threads handles this many values of one tensor. */
+#define UNROLL 4         /* Each thread handles this many vectors at once, so that its loads overlap. */
 
 typedef unsigned long long count_t;
 
-struct Terms {
+/* One of several tensors that count as one flat array, in which it begins at `start`. */
+struct Piece { count_t address, start, items, first_block; };
+
+struct Job {
     const void *inputs[MAX_INPUTS];
     double weights[MAX_INPUTS];
     double divisor;
-    count_t count;
+    count_t count;     /* The number of inputs. */
+    count_t addresses; /* The bitwise OR of their addresses, which shows their alignment. */
+    count_t adds;      /* Whether the result is added to the output. */
+    count_t flat, items;
+    const Piece *table;
+    count_t pieces;
 };
 
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
+typedef float float32;
+typedef double float64;
 
-template <typename T> struct alignas(16) Vector { T items[16 / sizeof(T)]; };
+template <typename T, int ITEMS> struct alignas(ITEMS * sizeof(T)) Vector { T items[ITEMS]; };
 
 #ifdef __CUDACC__
 __device__ inline float widen(float16 x) {
@@ -46,60 +57,124 @@ __device__ inline void narrow(bfloat16 &to, float x) { /* Round to nearest, ties
 __device__ inline void narrow(float &to, float x) { to = x; }
 __device__ inline void narrow(double &to, double x) { to = x; }
 
-/* Mixes RUNS packs that lie `stride` packs apart. A pack is a 16-byte Vector or a Single item. */
-template <typename T, typename Wide, typename Pack, int RUNS>
-__device__ inline void mix_packs(void *out, const Terms &terms, count_t first, count_t stride) {
-    const int ITEMS = sizeof(Pack) / sizeof(T);
-    Wide sums[RUNS][ITEMS];
-    for (int i = 0; i < (int)terms.count; i++) {
-        const Wide weight = (Wide)terms.weights[i];
-        Pack packs[RUNS];
+/* Each of the two structs below handles RUNS vectors of ITEMS values, which lie a block's width
+   apart. `at` is the index of the first vector. */
+
+template <typename Out, typename In> struct Mixer {
+    const Job &job;
+    Out *out;
+    count_t offset; /* Where `out` begins in the inputs. */
+
+    template <int ITEMS, int RUNS> __device__ inline void run(count_t at) const {
+        typedef decltype(widen(*out)) Wide;
+        Vector<Out, ITEMS> *outs = (Vector<Out, ITEMS> *)out + at, results[RUNS];
+        Wide sums[RUNS][ITEMS];
+        if (job.adds)
 #pragma unroll
-        for (int run = 0; run < RUNS; run++)
-            packs[run] = ((const Pack *)terms.inputs[i])[first + run * stride];
+            for (int run = 0; run < RUNS; run++) results[run] = outs[run * blockDim.x];
+        for (int i = 0; i < (int)job.count; i++) {
+            const Vector<In, ITEMS> *input = (const Vector<In, ITEMS> *)((const In *)job.inputs[i] + offset) + at;
+            const Wide weight = (Wide)job.weights[i];
+            Vector<In, ITEMS> vectors[RUNS];
 #pragma unroll
-        for (int run = 0; run < RUNS; run++)
+            for (int run = 0; run < RUNS; run++) vectors[run] = input[run * blockDim.x];
 #pragma unroll
-            for (int item = 0; item < ITEMS; item++) {
-                const Wide term = widen(packs[run].items[item]) * weight;
-                sums[run][item] = i ? sums[run][item] + term : term;
-            }
+            for (int run = 0; run < RUNS; run++)
+#pragma unroll
+                for (int item = 0; item < ITEMS; item++) {
+                    const Wide term = widen(vectors[run].items[item]) * weight;
+                    sums[run][item] = i ? sums[run][item] + term : term;
+                }
+        }
+        const Wide divisor = (Wide)job.divisor;
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            if (divisor != 1)
+#pragma unroll
+                for (int item = 0; item < ITEMS; item++) sums[run][item] /= divisor;
+            if (job.adds)
+#pragma unroll
+                for (int item = 0; item < ITEMS; item++) sums[run][item] += widen(results[run].items[item]);
+#pragma unroll
+            for (int item = 0; item < ITEMS; item++) narrow(results[run].items[item], sums[run][item]);
+            outs[run * blockDim.x] = results[run];
+        }
     }
-    const Wide divisor = (Wide)terms.divisor;
+};
+
+template <typename Out, typename In> struct Copier {
+    Out *out;
+    const In *in;
+
+    template <int ITEMS, int RUNS> __device__ inline void run(count_t at) const {
+        Vector<In, ITEMS> vectors[RUNS];
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-        Pack pack;
-        if (divisor != 1)
+        for (int run = 0; run < RUNS; run++) vectors[run] = ((const Vector<In, ITEMS> *)in)[at + run * blockDim.x];
 #pragma unroll
-            for (int item = 0; item < ITEMS; item++) sums[run][item] /= divisor;
+        for (int run = 0; run < RUNS; run++) {
+            Vector<Out, ITEMS> result;
 #pragma unroll
-        for (int item = 0; item < ITEMS; item++) narrow(pack.items[item], sums[run][item]);
-        ((Pack *)out)[first + run * stride] = pack;
+            for (int item = 0; item < ITEMS; item++) narrow(result.items[item], widen(vectors[run].items[item]));
+            ((Vector<Out, ITEMS> *)out)[at + run * blockDim.x] = result;
+        }
     }
+};
+
+/* Runs the work on this thread's share of the vectors from `start` to `stop`. */
+template <int ITEMS, typename Work> __device__ inline void run_range(const Work &work, count_t start, count_t stop) {
+    count_t at = start + threadIdx.x;
+#pragma unroll 1
+    for (; at + (UNROLL - 1) * blockDim.x < stop; at += UNROLL * blockDim.x) work.template run<ITEMS, UNROLL>(at);
+#pragma unroll 1
+    for (; at < stop; at += blockDim.x) work.template run<ITEMS, 1>(at);
 }
 
-template <typename T> struct Single { T items[1]; };
-
-/* Mixes this thread's vectors. Block 0 also mixes the last items, which do not fill a vector. */
-template <typename T, typename Wide>
-__device__ inline void mix(void *out, const Terms &terms, count_t items) {
-    const count_t per_vector = 16 / sizeof(T), vectors = items / per_vector;
-    const count_t first = (count_t)blockIdx.x * blockDim.x * UNROLL + threadIdx.x;
-    if (first + (UNROLL - 1) * blockDim.x < vectors)
-        mix_packs<T, Wide, Vector<T>, UNROLL>(out, terms, first, blockDim.x);
-    else
-        for (count_t at = first; at < vectors; at += blockDim.x)
-            mix_packs<T, Wide, Vector<T>, 1>(out, terms, at, 0);
-    if (blockIdx.x == 0 && threadIdx.x < items % per_vector)
-        mix_packs<T, Wide, Single<T>, 1>(out, terms, vectors * per_vector + threadIdx.x, 0);
+/* Runs the work on this block's values of a tensor: in vectors, as far as the addresses allow. */
+template <typename Out, typename In, typename Work>
+__device__ inline void run_block(const Work &work, const Piece &piece, count_t out, count_t in) {
+    const int ITEMS = 16 / (sizeof(Out) > sizeof(In) ? sizeof(Out) : sizeof(In));
+    count_t start = (blockIdx.x - piece.first_block) * BLOCK_ITEMS;
+    const count_t stop = start + BLOCK_ITEMS < piece.items ? start + BLOCK_ITEMS : piece.items;
+    if (out % (ITEMS * sizeof(Out)) == 0 && in % (ITEMS * sizeof(In)) == 0) {
+        run_range<ITEMS>(work, start / ITEMS, stop / ITEMS);
+        start = stop - stop % ITEMS;
+    }
+    run_range<1>(work, start, stop);
 }
 
-#define KERNEL(name, T, Wide)                                                       \
-    extern "C" __global__ void name(void *out, const Terms terms, count_t items) { \
-        mix<T, Wide>(out, terms, items);                                            \
+/* Returns the tensor that this block works on. Without a table, that is the flat array. */
+__device__ inline Piece piece_of_block(const Job &job) {
+    if (!job.pieces) return Piece{job.flat, 0, job.items, 0};
+    unsigned low = 0, high = job.pieces;
+    while (high - low > 1) {
+        const unsigned middle = (low + high) / 2;
+        if (job.table[middle].first_block <= blockIdx.x) low = middle;
+        else high = middle;
     }
+    return job.table[low];
+}
 
-KERNEL(mix_float32, float, float)
-KERNEL(mix_float64, double, double)
-KERNEL(mix_float16, float16, float)
-KERNEL(mix_bfloat16, bfloat16, float)
+template <typename Out, typename In> __device__ inline void mix(const Job &job) {
+    const Piece piece = piece_of_block(job);
+    const Mixer<Out, In> mixer = {job, (Out *)piece.address, piece.start};
+    run_block<Out, In>(mixer, piece, piece.address, job.addresses | piece.start * sizeof(In));
+}
+
+template <typename Out, typename In> __device__ inline void gather(const Job &job) {
+    const Piece piece = piece_of_block(job);
+    const Copier<Out, In> copier = {(Out *)job.flat + piece.start, (const In *)piece.address};
+    run_block<Out, In>(copier, piece, (count_t)copier.out, piece.address);
+}
+
+#define KERNELS(Out, In)                                                                      \
+    extern "C" __global__ void mix_##Out##_##In(const Job job) { mix<Out, In>(job); }         \
+    extern "C" __global__ void gather_##Out##_##In(const Job job) { gather<Out, In>(job); }
+
+KERNELS(float32, float32)
+KERNELS(float64, float64)
+KERNELS(float16, float16)
+KERNELS(bfloat16, bfloat16)
+KERNELS(float32, float16)
+KERNELS(float32, bfloat16)
+KERNELS(float16, float32)
+KERNELS(bfloat16, float32)

@@ -1,11 +1,12 @@
 /* The GPU kernels for the messages of quantizer.py. They give the same bits as quantize.h.
 
-   One warp works on one block of values, and lane l holds the values l, l + 32, l + 64 and so on.
-   A byte of codes then belongs to a single lane. The file includes no header, so that NVRTC can
-   compile it without a CUDA toolkit. */
+   A warp works on one block of values at a time, and lane l holds the values l, l + 32, l + 64 and
+   so on. A byte of codes then belongs to a single lane. The file includes no header, so that NVRTC
+   can compile it without a CUDA toolkit. */
 
 #define BLOCK 256
 #define PER_LANE 8
+#define BLOCKS_PER_WARP 16 /* quantizer.py relies on this value. */
 #define HEADER_BYTES 8
 #define UPPER_HALF 0xffff0000u
 #define MAGNITUDE 0x7fffffffu
@@ -13,21 +14,75 @@
 
 typedef unsigned long long count_t;
 
-/* The block that this thread's warp works on, and the places of its data in a message. */
+struct Piece { count_t address, start, items, first_block; }; /* As in mix.cu. */
+
+struct Job {
+    const Piece *table;
+    float *reference;
+    unsigned char *own;
+    const unsigned char *other;
+    count_t pieces, length, size, blocks; /* `size` is the number of values in a block. */
+    double weight;
+};
+
+/* Finds the values in the tensors of the table. It is quick if each is near the one before. */
+struct Values {
+    count_t base = 0, stop = 0;
+
+    /* Returns the address of a value. The indices must not decrease from call to call. */
+    __device__ inline float *at(const Job &job, count_t index) {
+        if (index >= stop) {
+            unsigned low = 0, high = job.pieces;
+            while (high - low > 1) {
+                const unsigned middle = (low + high) / 2;
+                if (job.table[middle].start <= index) low = middle;
+                else high = middle;
+            }
+            const Piece piece = job.table[low];
+            base = piece.address - 4 * piece.start, stop = piece.start + piece.items;
+        }
+        return (float *)(base + 4 * index);
+    }
+};
+
+/* One block of values, and the places of its data in a message. */
 template <int BITS> struct Place {
     unsigned lane, count;
     count_t start, peak, codes, step;
 
-    __device__ Place(count_t length, unsigned size) {
-        const count_t block = ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32;
-        const count_t blocks = (length + size - 1) / size;
-        lane = threadIdx.x % 32, start = block * size;
-        count = start >= length ? 0 : length - start < size ? length - start : size;
+    __device__ Place(const Job &job, count_t block) {
+        lane = threadIdx.x % 32, start = block * job.size;
+        count = job.length - start < job.size ? job.length - start : job.size;
         peak = HEADER_BYTES + 4 * block;
-        codes = HEADER_BYTES + 4 * blocks + 32 * BITS * block;
-        step = HEADER_BYTES + (4 + 32 * BITS) * blocks + 2 * block;
+        codes = HEADER_BYTES + 4 * job.blocks + 32 * BITS * block;
+        step = HEADER_BYTES + (4 + 32 * BITS) * job.blocks + 2 * block;
     }
 };
+
+/* A lane's share of up to 256 values and of their reference. Places past the block hold zeros. */
+struct Share {
+    float *addresses[PER_LANE], x[PER_LANE], reference[PER_LANE];
+
+    /* All addresses are found first, so that no branch stands between the loads. */
+    template <int BITS>
+    __device__ Share(const Job &job, const Place<BITS> &at, Values &values, unsigned first) {
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) {
+            const unsigned i = first + at.lane + 32 * k;
+            addresses[k] = i < at.count ? values.at(job, at.start + i) : 0;
+        }
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) {
+            const unsigned i = first + at.lane + 32 * k;
+            x[k] = i < at.count ? *addresses[k] : 0;
+            reference[k] = i < at.count ? job.reference[at.start + i] : 0;
+        }
+    }
+};
+
+__device__ inline count_t first_block() {
+    return ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32 * BLOCKS_PER_WARP;
+}
 
 template <int BITS> __device__ inline unsigned code_of(float value, float step) {
     if (BITS == 1) return value >= 0;
@@ -37,39 +92,32 @@ template <int BITS> __device__ inline unsigned code_of(float value, float step) 
     return (int)(code < highest ? code : highest);
 }
 
+/* Encodes one block, and returns this lane's part of the checksum of its reference. */
 template <int BITS>
-__device__ inline void encode(const float *x, const float *reference, unsigned char *message,
-                              count_t length, unsigned size) {
-    const Place<BITS> at(length, size);
-    if (!at.count) return;
+__device__ inline unsigned encode_block(const Job &job, const Place<BITS> &at, Values &places) {
     /* A key orders values by their magnitude in bfloat16, and then puts the lower index first. Its
        lowest bit carries the sign along. */
-    count_t key = 0;
-    unsigned checksum = 0;
+    unsigned key = 0, checksum = 0;
     float values[PER_LANE];
     for (unsigned first = 0; first < at.count; first += BLOCK) { /* Codes have only one turn. */
+        const Share share(job, at, places, first);
 #pragma unroll
         for (int k = 0; k < PER_LANE; k++) {
             const unsigned i = first + at.lane + 32 * k;
-            const float old = i < at.count ? reference[at.start + i] : 0;
-            values[k] = i < at.count ? x[at.start + i] - old : 0;
-            checksum += __float_as_uint(old) & MAGNITUDE;
+            values[k] = share.x[k] - share.reference[k];
+            checksum += __float_as_uint(share.reference[k]) & MAGNITUDE;
             const unsigned bits = __float_as_uint(values[k]);
-            const count_t own = (count_t)((bits & UPPER_HALF & MAGNITUDE) | (0xffff - i)) << 1 | bits >> 31;
+            const unsigned own = ((bits & UPPER_HALF) | (0xffff - i)) << 1 | bits >> 31;
             key = own > key ? own : key;
         }
     }
     for (int distance = 16; distance; distance /= 2) {
-        const count_t other = __shfl_xor_sync(ALL_LANES, key, distance);
+        const unsigned other = __shfl_xor_sync(ALL_LANES, key, distance);
         key = other > key ? other : key;
-        checksum += __shfl_xor_sync(ALL_LANES, checksum, distance);
     }
     const unsigned index = 0xffff - (key >> 1 & 0xffff), magnitude = key >> 1 & UPPER_HALF;
-    if (at.lane == 0) {
-        *(unsigned *)(message + at.peak) = (unsigned)(key & 1) << 31 | magnitude | index;
-        atomicAdd((unsigned *)message, checksum);
-    }
-    if (!BITS) return;
+    if (at.lane == 0) *(unsigned *)(job.own + at.peak) = key << 31 | magnitude | index;
+    if (!BITS) return checksum;
 
     float step = __uint_as_float(magnitude) / (float)((1 << BITS) / 2);
     if (BITS <= 2) {
@@ -82,49 +130,73 @@ __device__ inline void encode(const float *x, const float *reference, unsigned c
         step = sum / at.count * (BITS == 1 ? 2 : 1.25f);
     }
     step = __uint_as_float(__float_as_uint(step) & UPPER_HALF);
-    if (at.lane == 0) *(unsigned short *)(message + at.step) = __float_as_uint(step) >> 16;
+    if (at.lane == 0) *(unsigned short *)(job.own + at.step) = __float_as_uint(step) >> 16;
 #pragma unroll
     for (int j = 0; j < BITS; j++) {
         unsigned byte = 0;
 #pragma unroll
         for (int shift = 0; shift < 8; shift += BITS) byte |= code_of<BITS>(values[j + shift], step) << shift;
-        message[at.codes + 32 * j + at.lane] = byte;
+        job.own[at.codes + 32 * j + at.lane] = byte;
+    }
+    return checksum;
+}
+
+template <int BITS> __device__ inline void encode(const Job &job) {
+    const count_t first = first_block();
+    if (first >= job.blocks) return;
+    Values values;
+    unsigned checksum = 0;
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++)
+        checksum += encode_block(job, Place<BITS>(job, block), values);
+    for (int distance = 16; distance; distance /= 2) checksum += __shfl_xor_sync(ALL_LANES, checksum, distance);
+    if (threadIdx.x % 32 == 0) atomicAdd((unsigned *)job.own, checksum);
+}
+
+/* What one lane needs of a message to decode its values of a block. */
+template <int BITS> struct Decoder {
+    unsigned peak, bytes[BITS ? BITS : 1];
+    float step;
+
+    __device__ Decoder(const unsigned char *message, const Place<BITS> &at) {
+        peak = *(const unsigned *)(message + at.peak);
+        step = BITS ? __uint_as_float((unsigned)*(const unsigned short *)(message + at.step) << 16) : 0;
+#pragma unroll
+        for (int j = 0; j < BITS; j++) bytes[j] = message[at.codes + 32 * j + at.lane];
+    }
+
+    /* Returns the value with the index i in the block, which is the lane's k-th. */
+    __device__ inline float value(unsigned i, int k) const {
+        if (i == (peak & 0xffff)) return __uint_as_float(peak & UPPER_HALF);
+        if (!BITS) return 0;
+        const int byte = k % (BITS ? BITS : 1), code = bytes[byte] >> (k - byte) & ((1 << BITS) - 1);
+        return (code - ((1 << BITS) / 2 - 0.5f)) * step;
+    }
+};
+
+template <int BITS> __device__ inline void apply(const Job &job) {
+    if (*(const count_t *)job.own != *(const count_t *)job.other) return; /* The references differ. */
+    const count_t first = first_block();
+    Values values;
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
+        const Place<BITS> at(job, block);
+        const Decoder<BITS> own(job.own, at), other(job.other, at);
+        for (unsigned turn = 0; turn < at.count; turn += BLOCK) {
+            const Share share(job, at, values, turn);
+#pragma unroll
+            for (int k = 0; k < PER_LANE; k++) {
+                const unsigned i = turn + at.lane + 32 * k;
+                if (i >= at.count) continue;
+                const float mine = own.value(i, k), theirs = other.value(i, k);
+                *share.addresses[k] = share.x[k] + (theirs - mine) * (float)job.weight;
+                job.reference[at.start + i] = share.reference[k] + (mine + theirs) * 0.5f;
+            }
+        }
     }
 }
 
-/* Returns the value with an index in this warp's block. */
-template <int BITS>
-__device__ inline float decode(const unsigned char *message, const Place<BITS> &at, unsigned i) {
-    const unsigned peak = *(const unsigned *)(message + at.peak), width = BITS ? 32 * BITS : 1;
-    if (i == (peak & 0xffff)) return __uint_as_float(peak & UPPER_HALF);
-    if (!BITS) return 0;
-    const float step = __uint_as_float((unsigned)*(const unsigned short *)(message + at.step) << 16);
-    const int code = message[at.codes + i % width] >> (i / width * BITS) & ((1 << BITS) - 1);
-    return (code - ((1 << BITS) / 2 - 0.5f)) * step;
-}
-
-template <int BITS>
-__device__ inline void apply(float *change, float *reference, const unsigned char *own,
-                             const unsigned char *other, count_t length, unsigned size, float weight) {
-    const Place<BITS> at(length, size);
-    for (unsigned i = at.lane; i < at.count; i += 32) {
-        const float mine = decode(own, at, i), theirs = decode(other, at, i);
-        change[at.start + i] = (theirs - mine) * weight;
-        reference[at.start + i] += (mine + theirs) * 0.5f;
-    }
-}
-
-#define KERNELS(BITS)                                                                              \
-    extern "C" __global__ void encode_##BITS(const float *x, const float *reference,               \
-                                             unsigned char *message, count_t length,               \
-                                             unsigned size, float) {                               \
-        encode<BITS>(x, reference, message, length, size);                                         \
-    }                                                                                              \
-    extern "C" __global__ void apply_##BITS(float *change, float *reference,                       \
-                                            const unsigned char *own, const unsigned char *other,  \
-                                            count_t length, unsigned size, float weight) {         \
-        apply<BITS>(change, reference, own, other, length, size, weight);                          \
-    }
+#define KERNELS(BITS)                                                               \
+    extern "C" __global__ void encode_##BITS(const Job job) { encode<BITS>(job); } \
+    extern "C" __global__ void apply_##BITS(const Job job) { apply<BITS>(job); }
 
 KERNELS(0)
 KERNELS(1)

@@ -17,13 +17,12 @@ There are three implementations: _quantize.c, quantize.cu, and the torch code he
 same bits for finite values, because the two ends of a link must keep identical references.
 """
 
-import importlib.util
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from bluefog_lite.compute import gpu
+from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.scattered import Scattered
 
@@ -39,7 +38,8 @@ BLOCK = 256
 LARGEST_BLOCK = 1 << 16  # An index has 16 bits.
 _STEP_OVER_MEAN = {1: 2.0, 2: 1.25}  # With more bits, the codes cover the range up to the peak.
 _UPPER_HALF, _MAGNITUDE = -(1 << 16), 0x7FFFFFFF
-_WARP, _WARPS_PER_LAUNCH_BLOCK = 32, 8
+_BLOCKS_PER_LAUNCH_BLOCK = gpu_kernels.THREADS_PER_BLOCK // 32 * 16  # A warp takes 16 blocks.
+_JOB = np.dtype("u8,u8,u8,u8,u8,u8,u8,u8,f8")  # The layout of `struct Job` in quantize.cu.
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ class Quantizer:
             flat = x if x.is_native_float32() else x.like([_flat(x, reference)])
             buffers = bytes_of(reference), bytes_of(message)
             return message, _quantize.encode(flat.table, *buffers, self.bits, self.block)
-        if _runs_in_cuda(reference):
-            message[:HEADER_BYTES] = 0  # The kernel adds to the checksum.
-            self._launch("encode", _flat(x, reference), reference, message)
+        if runs_in_cuda(reference):
+            message[:HEADER_BYTES].zero_()  # The kernel adds to the checksum.
+            flat = x if _is_cuda_float32(x, reference) else x.like([_flat(x, reference)])
+            self._launch("encode", flat, reference, message, message)
         else:
             words = reference.view(torch.int32).bitwise_and(_MAGNITUDE)  # −0 must equal 0.
             checksum = words.sum(dtype=torch.int64).bitwise_and(0xFFFFFFFF)
@@ -82,17 +83,23 @@ class Quantizer:
         other: torch.Tensor,
         weight: float,
     ) -> None:
-        """Decode two messages, and do x += weight (other − own); reference += (own + other)/2."""
+        """Decode two messages, and do x += weight (other − own); reference += (own + other)/2.
+
+        The messages must have equal checksums. If `runs_in_cuda`, the kernel compares them itself,
+        and changes nothing if they differ, so that the host need not wait for them.
+        """
         if _runs_in_c(reference) and x.is_native_float32():
             buffers = bytes_of(reference), bytes_of(own), bytes_of(other)
             _quantize.apply(x.table, *buffers, self.bits, self.block, weight)
             x.mark_changed()
             return
+        if runs_in_cuda(reference) and _is_cuda_float32(x, reference):
+            self._launch("apply", x, reference, own, other, weight)
+            x.mark_changed()
+            return
         change = torch.zeros_like(reference)
-        if _runs_in_c(reference):
+        if _runs_in_c(reference) or runs_in_cuda(reference):
             self.apply(x.like([change]), reference, own, other, weight)
-        elif _runs_in_cuda(reference):
-            self._launch("apply", change, reference, own, other, weight=weight)
         else:
             mine, theirs = (self._unpack(each, reference) for each in (own, other))
             torch.sub(theirs, mine, out=change).mul_(weight)
@@ -151,25 +158,39 @@ class Quantizer:
     def _shifts(self, device: torch.device) -> torch.Tensor:
         return torch.arange(0, 8, self.bits, dtype=torch.uint8, device=device)[:, None]
 
-    def _launch(self, name: str, *tensors: torch.Tensor, weight: float = 0.0) -> None:
-        """Queue a kernel of quantize.cu, in which each warp works on one block of values."""
-        length, addresses = len(tensors[0]), [np.uint64(each.data_ptr()) for each in tensors]
-        if blocks := -(-self._blocks(length) // _WARPS_PER_LAUNCH_BLOCK):
-            sizes = np.uint64(length), np.uint32(self.block), np.float32(weight)
-            grid = blocks, _WARP * _WARPS_PER_LAUNCH_BLOCK
-            gpu.launch(
-                "quantize.cu", f"{name}_{self.bits}", tensors[0].device, grid, (*addresses, *sizes)
+    def _launch(
+        self,
+        name: str,
+        x: Scattered,
+        reference: torch.Tensor,
+        own: torch.Tensor,
+        other: torch.Tensor,
+        weight: float = 0.0,
+    ) -> None:
+        """Queue a kernel of quantize.cu."""
+        table, blocks = x.gpu_table(reference.device), self._blocks(len(reference))
+        if table is not None and blocks:
+            addresses = [each.data_ptr() for each in (table.on_device(), reference, own, other)]
+            sizes = table.pieces, len(reference), self.block, blocks
+            job, grid = (
+                np.array([(*addresses, *sizes, weight)], _JOB),
+                -(-blocks // _BLOCKS_PER_LAUNCH_BLOCK),
             )
+            gpu_kernels.launch("quantize.cu", f"{name}_{self.bits}", reference.device, grid, job)
 
 
 def _flat(x: Scattered, like: torch.Tensor) -> torch.Tensor:
-    return x.flat_on(like.device).to(like.dtype)
+    return x.flat_on(like.device, like.dtype)
 
 
 def _runs_in_c(reference: torch.Tensor) -> bool:
     return NATIVE and reference.dtype == torch.float32 and reference.is_cpu
 
 
-def _runs_in_cuda(reference: torch.Tensor) -> bool:
+def runs_in_cuda(reference: torch.Tensor) -> bool:
     is_float32 = reference.dtype == torch.float32
-    return is_float32 and reference.is_cuda and importlib.util.find_spec("cupy") is not None
+    return is_float32 and reference.is_cuda and gpu_kernels.are_available(reference.device)
+
+
+def _is_cuda_float32(x: Scattered, reference: torch.Tensor) -> bool:
+    return x.dtype == torch.float32 and x.gpu_table(reference.device) is not None

@@ -1,16 +1,18 @@
 """Treats many tensors, such as the parameters of a model, as one flat array without moving them.
 
 One call of the C kernel covers all the tensors, so a model with hundreds of small tensors needs no
-Python loop. Tensors that the kernel cannot read, because they are on a GPU or not contiguous, are
-handled one by one with torch.
+Python loop. On a GPU, one launch does the same. Tensors that no kernel can read, as when they are
+not contiguous, are handled one by one with torch.
 """
 
 import operator
 from array import array
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 
+from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import as_tensor, copy_values, is_plain, mark_changed, on_device
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
 
@@ -28,6 +30,8 @@ class Scattered:
         length: The total number of values.
         table: The address, flat offset and size in bytes of each tensor that a kernel can read.
     """
+
+    _on_gpu: tuple[gpu_kernels.Table, list[tuple[torch.Tensor, slice]]] | None
 
     def __init__(self, tensors: list[torch.Tensor], mixer: Mixer) -> None:
         self.tensors = tensors
@@ -60,7 +64,7 @@ class Scattered:
         kernel_type, threads = KERNEL_TYPES[self.dtype], self._mixer.threads()
         if self.table and not _kernel.gather(self.table, out, kernel_type, threads, bypass_cache):
             return False
-        return not any(has_nonfinite(tensor.detach()) for tensor, _, _ in self._torch_parts)
+        return not any(has_nonfinite(tensor) for tensor, _, _ in self._torch_parts)
 
     def add(self, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
         """Add `sum(weight * input)` to the tensors in place, where each input is a flat buffer.
@@ -80,18 +84,53 @@ class Scattered:
             tensor.detach().add_(on_device(change, tensor.device))
 
     @torch.no_grad()
-    def flat_on(self, device: torch.device) -> torch.Tensor:
-        """Return all values as one flat tensor on `device`. This is `gather` for GPU tensors."""
-        return torch.cat([each.reshape(-1).to(device) for each in self.tensors])
+    def flat_on(self, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Return all values as one new flat tensor. This is `gather` for a torch tensor."""
+        dtype = dtype or self.dtype
+        table, rest = self._split_for_gpu(device, dtype)
+        if table is None:
+            return torch.cat([each.reshape(-1).to(device) for each in self.tensors]).to(dtype)
+        table.gather(flat := torch.empty(self.length, dtype=dtype, device=device))
+        for tensor, span in rest:
+            flat[span].view(tensor.shape).copy_(tensor)
+        return flat
+
+    def add_flat(self, flat: torch.Tensor, factor: float) -> None:
+        """Add `factor * flat` to the tensors in place."""
+        self.add_flats([flat], [factor])
 
     @torch.no_grad()
-    def add_flat(self, flat: torch.Tensor, factor: float) -> None:
-        """Add `factor * flat` to the tensors in place. This is `add` for GPU tensors."""
-        parts = torch.split(flat, [nbytes // self.dtype.itemsize for nbytes in self._sizes])
-        terms = [
-            part.view(t.shape).to(t.device) for part, t in zip(parts, self.tensors, strict=True)
-        ]
-        torch._foreach_add_(self.tensors, terms, alpha=factor)
+    def add_flats(self, flats: Sequence[torch.Tensor], weights: Sequence[float]) -> None:
+        """Add `sum(weight * flat)` to the tensors in place. This is `add` for torch tensors."""
+        table, rest = self._split_for_gpu(flats[0].device, flats[0].dtype)
+        if table is not None:
+            table.scatter([each.contiguous() for each in flats], weights, adds=True)
+            _mark_all_changed(table.tensors)
+        wide, changes = torch.promote_types(self.dtype, torch.float32), []
+        for tensor, span in rest:
+            change = flats[0][span]
+            if len(flats) > 1:
+                terms = [x[span].to(wide) * w for x, w in zip(flats, weights, strict=True)]
+                change = sum(terms[1:], terms[0])
+            changes.append(change.view(tensor.shape).to(tensor.device))
+        if rest:
+            factor = weights[0] if len(flats) == 1 else 1.0
+            torch._foreach_add_([tensor for tensor, _ in rest], changes, alpha=factor)
+
+    @torch.no_grad()
+    def assign_flat(self, flat: torch.Tensor) -> None:
+        """Overwrite the tensors with the values of a flat one."""
+        table, rest = self._split_for_gpu(flat.device, flat.dtype)
+        if table is not None:
+            table.scatter([flat], [1.0], adds=False)
+            _mark_all_changed(table.tensors)
+        for tensor, span in rest:
+            tensor.copy_(flat[span].view(tensor.shape))
+
+    def gpu_table(self, device: torch.device) -> gpu_kernels.Table | None:
+        """Return a table of all the tensors, or None unless a kernel on this GPU can read all."""
+        table, rest = self._split_for_gpu(device, self.dtype)
+        return None if rest else table
 
     def is_native_float32(self) -> bool:
         """Return whether `table` lists all the tensors, and they hold float32."""
@@ -104,11 +143,28 @@ class Scattered:
 
     def mark_changed(self) -> None:
         """Tell autograd that a kernel has modified the tensors in `table`."""
-        try:
-            torch.autograd.graph.increment_version(self._kernel_tensors)
-        except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
-            for tensor in self._kernel_tensors:
-                mark_changed(tensor)
+        _mark_all_changed(self._kernel_tensors or (self._on_gpu[0].tensors if self._on_gpu else []))
+
+    def _split_for_gpu(
+        self, device: torch.device, flat_type: torch.dtype
+    ) -> tuple[gpu_kernels.Table | None, list[tuple[torch.Tensor, slice]]]:
+        """Return the table for a GPU kernel, if any, and the other tensors with their places."""
+        self._follow_moves()
+        has_kernel = self._gpu is not None and (self.dtype, flat_type) in gpu_kernels.TYPE_PAIRS
+        if has_kernel and self._on_gpu is not None and self._on_gpu[0].device == device:
+            return self._on_gpu
+        has_kernel = has_kernel and device == self._gpu and gpu_kernels.are_available(device)
+        placed, rest, size = [], [], self.dtype.itemsize
+        for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
+            is_readable = tensor.is_cuda and tensor.is_contiguous() and not tensor.is_neg()
+            if has_kernel and is_readable and tensor.device == device:
+                placed.append((tensor, start // size))
+            else:
+                rest.append((tensor, slice(start // size, (start + nbytes) // size)))
+        if not placed:
+            return None, rest
+        self._on_gpu = gpu_kernels.Table(device, placed), rest
+        return self._on_gpu
 
     def _follow_moves(self) -> None:
         if self.has_moved():
@@ -128,6 +184,8 @@ class Scattered:
     def _build_table(self) -> None:
         """List the tensors that the kernel can handle in its table, and leave the rest to torch."""
         self._layout = self._read_layout()
+        self._gpu = next((each.device for each in self.tensors if each.is_cuda), None)
+        self._on_gpu = None
         self.table = array("Q")
         self._kernel_tensors: list[torch.Tensor] = []
         self._torch_parts: list[tuple[torch.Tensor, int, int]] = []
@@ -139,9 +197,18 @@ class Scattered:
                 self._torch_parts.append((tensor, start, start + nbytes))
 
 
+def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
+    try:
+        torch.autograd.graph.increment_version(tensors)
+    except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
+        for tensor in tensors:
+            mark_changed(tensor)
+
+
 def has_nonfinite(tensor: torch.Tensor) -> bool:
     """Return whether a CPU tensor holds NaN or infinity. Other tensors are not checked."""
     if not tensor.is_cpu or tensor.dtype is torch.complex32:  # torch cannot sum complex32.
         return False
+    tensor = tensor.detach()
     # A sum is much faster than isfinite(), but finite values can overflow it, so check again.
     return not (tensor.sum().isfinite() or tensor.isfinite().all())

@@ -30,12 +30,14 @@ class ControlChannel:
         on_disconnect: Callbacks that get the rank of a peer that has died. They do not run if the
             job goes on without that peer.
         on_loss: Callbacks that get the rank of a peer that the job goes on without.
+        on_view_change: Callbacks that run when the members of such a job begin to change.
     """
 
     def __init__(self, links: Links, lock: threading.RLock) -> None:
         self.on_tick: list[Callable[[], None]] = []
         self.on_disconnect: list[Callable[[int], None]] = []
         self.on_loss: list[Callable[[int], None]] = []
+        self.on_view_change: list[Callable[[], None]] = []
         self._links = links
         self._lock = lock
         self._handlers: dict[str, Callable[[int, Fields], None]] = {}

@@ -86,6 +86,11 @@ class Recovery(PeerPolicy):
         """The latest epoch that new calls can belong to."""
         return len(self._last_counts)
 
+    def has_ended(self, epoch: int) -> bool:
+        """Return whether the view change that ends an epoch has begun."""
+        with self._matcher.lock:
+            return self.is_changing_view or self.epoch > epoch
+
     def set_members(self, endpoints: dict[int, int]) -> None:
         """Say which process holds each rank of a job that others may join. The rest are absent."""
         matcher = self._matcher
@@ -118,6 +123,7 @@ class Recovery(PeerPolicy):
         with matcher.lock:
             if not self.is_active():
                 return
+            self._announce_view_change()
             matcher.advance()  # Earlier calls must replace the lost peers while those are lost.
             if matcher.rank in endpoints:
                 matcher.counts.update(last_calls)
@@ -170,6 +176,7 @@ class Recovery(PeerPolicy):
                 return
             self.is_changing_view = True
             matcher.take_over_fast_calls()
+            self._announce_view_change()
             self._lost.update(lost)
             matcher.links.have_changed = True
             for rank in lost:
@@ -297,6 +304,10 @@ class Recovery(PeerPolicy):
 
     def _wait_until_stable(self, deadline: float) -> None:
         self._progress.wait_until(lambda: self._is_stable() or self._matcher.clock() > deadline)
+
+    def _announce_view_change(self) -> None:
+        for callback in self._matcher.control.on_view_change:
+            callback()
 
     def _is_stable(self) -> bool:
         self.raise_if_stopped()

@@ -61,12 +61,9 @@ def run_collective(call: Call, build: Build, local: bool = False) -> Handle[Any]
     After a rank is lost, `build` may be called again with the new view, on any thread.
     """
     group = call.group
-    if group.membership is None or not call.may_be_retried:
+    if not call.may_be_retried:
         return call.run(build(call.view))
-    attempt = partial(attempt_in_epoch, group, build, local)
-    operation = group.membership.recovery.start_collective(call.key, attempt)
-    call.has_started = True
-    return call.proceed(Handle(call.engine.progress, operation))
+    return call.proceed(call.start_attempts(partial(attempt_in_epoch, group, build, local)))
 
 
 def attempt_in_epoch(group: Group, build: Build, local: bool, epoch: int) -> Task:

@@ -246,6 +246,13 @@ class Call:
         self.has_started, task.deadline = True, self.deadline
         return Handle(self.engine.progress, self.engine.start(self.key, task, sent))
 
+    def start_attempts(self, attempt: Callable[[int], Task]) -> Handle[Any]:
+        """Start a collective that may be retried. `attempt` returns its task for an epoch."""
+        assert self.group.membership is not None
+        operation = self.group.membership.recovery.start_collective(self.key, attempt)
+        self.has_started = True
+        return Handle(self.engine.progress, operation)
+
     def run(self, task: Task) -> Handle[Any]:
         """Start the task of this call, and pass its handle through `proceed`."""
         return self.proceed(self.start(task))

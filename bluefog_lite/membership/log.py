@@ -10,6 +10,7 @@ An entry is one of these JSON objects:
 - ``{"lost": [[rank, cause], ...], "after": seconds}`` declares losses. A view change begins.
 - ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
   view. `engine/recovery.py` defines the change.
+- ``{"renew": epoch}`` begins a view change without a loss, after an error of NCCL.
 - ``{"end": 1}`` says that all ranks have left.
 
 A job with a secret signs its entries, and has more kinds of them, by which a *newcomer* joins:

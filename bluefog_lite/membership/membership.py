@@ -100,6 +100,7 @@ class Membership:
         self._accused: dict[int, str] = {}  # By endpoint.
         self._wants_end = self._is_ready = False
         self._pause: _Pause | None = None
+        self._broken_epoch = -1
         self._announced_length = 1  # The longest that any peer has said the log to be.
         self._reported_for = 0  # The number of the entry for which this rank has last reported.
         self.recovery = engine.enable_recovery(self)
@@ -163,6 +164,11 @@ class Membership:
         self._wants_end = True
         self.on_work()
 
+    def end_epoch(self, epoch: int) -> None:
+        """Ask for a view change even if no rank is lost, so that all collectives are retried."""
+        self._broken_epoch = epoch
+        self.on_work()
+
     def give_up(self, why: str, ranks: list[int] | None = None) -> None:
         """Drop out of the job. All operations raise a `PeerLostError` that blames `ranks`."""
         rank = self.engine.rank
@@ -174,7 +180,8 @@ class Membership:
         """Return whether this rank has an entry to read or to write, or awaits a new view."""
         is_behind = self._announced_length > self.history.length or self.recovery.is_changing_view
         is_waiting = self.is_paused() or (self._is_ready and not self.is_member)
-        return is_behind or is_waiting or self._wants_end or bool(self._open_accusations())
+        wants_entry = self._wants_end or self._broken_epoch == self.recovery.epoch
+        return is_behind or is_waiting or wants_entry or bool(self._open_accusations())
 
     def without_the_store(self, why: str) -> None:
         """End or give up, because the store is needed and has not answered for a long time."""
@@ -240,6 +247,8 @@ class Membership:
             reports = self._exchange_reports(index, {})
             live = self.history.live
             return {"view": live, "change": merge_reports(reports)} if reports else None
+        if self._broken_epoch == self.recovery.epoch:
+            return {"renew": self._broken_epoch}
         pause = self._pause
         return self._propose_in_pause(index, pause) if pause and self.is_paused() else None
 
@@ -299,7 +308,7 @@ class Membership:
             self.recovery.finish_view_change(entry["change"])
         elif "end" in entry:
             self.recovery.end()
-        elif bool(history.admissible()) != history.expects[-1]:
+        elif "renew" in entry or bool(history.admissible()) != history.expects[-1]:
             self.recovery.begin_view_change([])  # All must begin or cease to pause together.
         self.recovery.wake_waiters()
 

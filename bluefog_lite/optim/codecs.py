@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bluefog_lite.backends.buckets import Bucket, BucketMix
+from bluefog_lite.backends.buckets import Bucket, BucketMix, cuda_device_of
 from bluefog_lite.compute.quantizer import LARGEST_BLOCK, Quantizer
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
@@ -50,15 +50,21 @@ class HalfPrecision(Codec):
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         lengths = [each.numel() for each in bucket.tensors]
-        own = torch.empty(sum(lengths), dtype=self.dtype, device=device_of(bucket))
-        for part, tensor in zip(torch.split(own, lengths), bucket.tensors, strict=True):
-            part.view(tensor.shape).copy_(tensor)
+        if gpu := cuda_device_of(bucket.tensors):
+            own = bucket.flat_on(gpu, self.dtype)
+        else:
+            own = torch.empty(sum(lengths), dtype=self.dtype, device=device_of(bucket))
+            for part, tensor in zip(torch.split(own, lengths), bucket.tensors, strict=True):
+                part.view(tensor.shape).copy_(tensor)
         if self.dtype == torch.float16:
             own.clamp_(-65504, 65504)  # The cast turned values beyond this range into infinity.
         wide = torch.promote_types(bucket.dtype, torch.float32)
 
         @torch.no_grad()
         def apply(received: torch.Tensor, weights: list[float]) -> None:
+            if gpu is not None:
+                bucket.add_flats([*received, own], [*weights, -sum(weights)])
+                return
             parts = (torch.split(each, lengths, dim=-1) for each in (own, received))
             for tensor, mine, others in zip(bucket.tensors, *parts, strict=True):
                 chunks = [(tensor, mine, others)]
@@ -109,7 +115,7 @@ class Choco(Codec):
         field. `x` is a flat copy of the bucket, so it may be overwritten with X − E.
         """
         wide = torch.promote_types(bucket.dtype, torch.float32)
-        x = bucket.flat_on(device_of(bucket)).to(wide)
+        x = bucket.flat_on(device_of(bucket), wide)
         state, key = round.state, round.key("choco", bucket)
         if key not in state or state[key].shape != (2, len(x)):
             state[key] = x.new_zeros(2, len(x))

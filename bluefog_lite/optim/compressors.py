@@ -195,4 +195,4 @@ def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 
 def _bits(device: torch.device) -> torch.Tensor:
     """Return the masks of the eight bits of a byte."""
-    return torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)  # A list would need an upload.

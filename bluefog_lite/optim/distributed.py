@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 
 from bluefog_lite.api.parameters import broadcast_parameters
+from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import TopologyLike
@@ -228,6 +229,9 @@ class DistributedOptimizer(Wrapper):
             f"compression={None if compression is None else codec.describe()}",
             "the whole model" if replica is None else replica.shard,
         ]
+        if synchronizer.runtime.gpus.first_obstacle is None:  # Only the host connects the two.
+            gpu = cuda_device_of(synchronizer.parameters())
+            settings.append(f"a model on the {'CPU' if gpu is None else 'GPU'}")
         tensors = shared_tensors(self._inner.modules, extra=synchronizer.parameters())
         trained = self._inner.trained
         facts = settings + [

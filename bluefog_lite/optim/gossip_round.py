@@ -114,7 +114,7 @@ class GossipRound:
         The message goes by `neighbor_allgather`, with both `addressed` and `replace_lost` set.
 
         Args:
-            message: A tensor, or a list of tensors.
+            message: A tensor, or a list of tensors, which must not change until `apply` is called.
             apply: The function that changes the bucket when the mix is finished. It gets the
                 neighbors' messages, concatenated along the first dimension, and their weights
                 W[i, j]. A neighbor that is lost seems to have sent this rank's own message.
@@ -125,7 +125,7 @@ class GossipRound:
             weights, targets = self.neighbors or self.neighbors_of(
                 group.rank, call.view.ranks, group.ranks
             )
-            operand = Operand(call.engine, message)
+            operand = Operand(call.engine, message, is_private=True)
             handle = backend.neighbor_allgather(call, operand, list(weights), targets, True, True)
         return PendingResult(handle, lambda received: apply(received, list(weights.values())))
 

@@ -10,30 +10,24 @@ also counts how many ranks have had trouble, and all ranks then react in the sam
 """
 
 import enum
-import itertools
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from bluefog_lite.api.parameters import broadcast_optimizer_state, broadcast_parameters
-from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
-from bluefog_lite.compute.scattered import Scattered, has_nonfinite
-from bluefog_lite.engine.handle import Handle
+from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import BluefogError, MismatchError
-from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import checksum, from_a_live_rank, gather_rows, mean_of
+from bluefog_lite.optim.gradient_averager import GradientAverager
 from bluefog_lite.optim.hooks import after_backward, is_in_backward
 from bluefog_lite.optim.inner import Closure, Scaling, dense_gradients
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.uneven_inputs import Event
-from bluefog_lite.runtime import settings
-
-_BUCKET_BYTES = 4 << 20
 
 
 class _Status(NamedTuple):
@@ -345,135 +339,3 @@ class GradientSynchronizer(Synchronizer):
             self._repair(_Priority.OUT_OF_BATCHES)
         elif event in (Event.LOSS, Event.OVERFLOW):
             self._mean_of(event, 0.0)
-
-
-class GradientAverager:
-    """Averages gradients over all ranks, bucket by bucket, while the backward pass goes on.
-
-    One average runs at a time, from `begin` to `finish` or `discard`. The buckets start in the same
-    order on all ranks, as NCCL requires, whichever gradients come first. A final small sum, the
-    report, tells all ranks which gradients existed on any rank.
-
-    Attributes:
-        is_under_way: Whether an average has begun and has not yet ended.
-        nonfinite: The parameters whose gradients on this rank brought NaN or infinity into a mean.
-        _waiting_for: For each bucket, the ids of the parameters whose gradients are missing.
-        _stale: The ids of the parameters whose gradients grew after they were sent.
-    """
-
-    def __init__(self, group: Group, name: str) -> None:
-        self._group = group
-        self._mixer = group.engine.mixer
-        self._name = f"{name}, gradients"
-        self._report_name = f"{self._name} in use"
-        threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
-        self._bucket_bytes = _BUCKET_BYTES if threshold is None else threshold
-        self._buckets: list[list[torch.Tensor]] = []
-        self._bucket_of: dict[int, int] = {}
-        self._waiting_for: list[set[int]] = []
-        self._handles: list[Handle[Sequence[torch.Tensor]]] = []
-        self._stale: set[int] = set()
-        self.is_under_way = False
-        self.nonfinite: list[torch.Tensor] = []
-        self._nonfinite_now: list[torch.Tensor] = []
-        self._were_means_finite = True
-
-    def begin(self, parameters: list[torch.Tensor]) -> None:
-        """Begin an average, and sort the parameters into buckets."""
-        self.is_under_way = True
-        self._buckets, self._handles, self._stale, self._nonfinite_now = [], [], set(), []
-        nbytes = self._bucket_bytes
-        for parameter in reversed(parameters):  # Their gradients come in roughly this order.
-            if nbytes >= self._bucket_bytes:
-                self._buckets.append([])
-                nbytes = 0
-            self._buckets[-1].append(parameter)
-            nbytes += parameter.nbytes
-        self._bucket_of = {id(p): i for i, bucket in enumerate(self._buckets) for p in bucket}
-        self._waiting_for = [set(map(id, bucket)) for bucket in self._buckets]
-
-    @torch.no_grad()
-    def gradient_is_ready(self, parameter: torch.Tensor) -> None:
-        """Record a gradient, and start every bucket that is now complete and next in order."""
-        index, handles = self._bucket_of.get(id(parameter)), self._handles
-        if index is None:
-            return
-        if index < len(handles):  # Reentrant checkpointing can add to a gradient again.
-            self._stale.add(id(parameter))
-        self._waiting_for[index].discard(id(parameter))
-        while len(handles) < len(self._buckets) and not self._waiting_for[len(handles)]:
-            handles.append(self._start(self._buckets[len(handles)]))
-
-    @torch.no_grad()
-    def finish(self, status: Sequence[int]) -> list[int] | None:
-        """Replace the gradients by their means, and return the sums of `status` over all ranks.
-
-        The status of a rank that has run out of batches is all zeros.
-
-        If another rank has called `discard`, the gradients stay as they are and the result is None.
-        """
-        buckets, handles, report = self._start_the_rest(status, is_discarded=False)
-        totals = allreduce(report, False, name=self._report_name, group=self._group).tolist()
-        discarded, active, nonfinite, *sums = totals
-        if discarded:
-            return None
-        # When gradients accumulate, NaN in one mean comes back from every rank in the next.
-        if self._were_means_finite or nonfinite < active:
-            self.nonfinite = self._nonfinite_now
-        self._were_means_finite = not nonfinite
-        all_counts = iter(sums[len(status) :])
-        for bucket in buckets:
-            counts = list(itertools.islice(all_counts, 3 * len(bucket)))
-            dense, sparse, stale = counts[0::3], counts[1::3], counts[2::3]
-            means = handles.pop(0).wait()
-            means = self._start(bucket).wait() if any(stale) else means
-            for entry in zip(bucket, means, dense, sparse, strict=True):
-                _set_gradient(*entry)
-        return list(map(int, sums[: len(status)]))
-
-    @torch.no_grad()
-    def discard(self, status: Sequence[int]) -> None:
-        """Make all ranks drop this average, without waiting, since they may be in another one."""
-        report = self._start_the_rest(status, is_discarded=True)[-1]
-        allreduce_nonblocking(report, False, name=self._report_name, group=self._group)
-
-    def take_nonfinite(self) -> list[torch.Tensor]:
-        """Return `nonfinite` at the end of a step, and start the next one without it."""
-        found, self.nonfinite, self._were_means_finite = self.nonfinite, [], True
-        return found
-
-    def _start_the_rest(
-        self, status: Sequence[int], is_discarded: bool
-    ) -> tuple[list[list[torch.Tensor]], list[Handle[Sequence[torch.Tensor]]], torch.Tensor]:
-        """Return all buckets, their handles, and the numbers that are summed beside them."""
-        buckets, handles = self._buckets, self._handles
-        self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
-        handles += map(self._start, buckets[len(handles) :])
-        flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
-        report = [is_discarded, any(status), bool(self._nonfinite_now), *status, *flags]
-        return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
-
-    def _start(self, bucket: list[torch.Tensor]) -> Handle[Sequence[torch.Tensor]]:
-        """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
-        dense = dense_gradients(bucket)
-        handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
-        runs = itertools.groupby(dense, key=lambda gradient: gradient.dtype)
-        if not all(Scattered(list(run), self._mixer).is_finite() for _, run in runs):
-            self._nonfinite_now += itertools.compress(bucket, map(has_nonfinite, dense))
-        return handle
-
-    def _flags(self, parameter: torch.Tensor) -> tuple[bool, bool, bool]:
-        """Return whether the gradient is dense, whether it is sparse, and whether it is stale."""
-        gradient = parameter.grad
-        is_sparse = gradient is not None and gradient.is_sparse
-        return gradient is not None and not is_sparse, is_sparse, id(parameter) in self._stale
-
-
-def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:
-    """Store a mean gradient. `dense` and `sparse` count the ranks that had each kind."""
-    if dense and parameter.grad is not None and not parameter.grad.is_sparse:
-        parameter.grad.copy_(mean)
-    elif dense:
-        parameter.grad = torch.empty_like(parameter).copy_(mean)
-    elif sparse:
-        parameter.grad = mean.to_sparse(1)

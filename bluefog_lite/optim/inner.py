@@ -1,5 +1,6 @@
 """The wrapper's view of the user's own optimizer, which is called the inner optimizer."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class InnerOptimizer:
         self.is_sharded = any(map(is_sharded, self.whole_parameters()))
         self.shard_gradients = ShardGradients(())
         self.step_function: Callable[[torch.Tensor, dict[str, Any]], None] | None = None
+        self._scaling: Scaling | None = None
 
     def whole_parameters(self) -> list[torch.Tensor]:
         """Return the parameters of all groups, in the order of the optimizer's state dict."""
@@ -72,6 +74,14 @@ class InnerOptimizer:
 
     def step(self, closure: Closure | None, options: dict[str, Any]) -> Any:
         """Update the parameters without communicating, and return the closure's loss."""
+        scaling, self._scaling = self._scaling, None
+        if scaling is not None:
+            vars(self.optimizer).update(scaling._asdict())
+            try:
+                return self.step(closure, options)
+            finally:
+                for name in Scaling._fields:
+                    delattr(self.optimizer, name)
         if self.is_sharded:
             with self.shard_gradients.passed_on():
                 return self.optimizer.step(*[closure] if closure else [], **options)
@@ -99,15 +109,31 @@ class InnerOptimizer:
         has_hooks = inner._optimizer_step_pre_hooks or inner._optimizer_step_post_hooks
         return not (has_hooks or any(group.get("weight_decay") for group in inner.param_groups))
 
+    def leave_scaling_to_the_step(self, scaling: Scaling) -> bool:
+        """Let a fused optimizer unscale and skip on the GPU, so that the host need not wait.
+
+        Returns whether the optimizer can do that.
+        """
+        is_on_gpu = isinstance(scaling.found_inf, torch.Tensor) and scaling.found_inf.is_cuda
+        is_fused = is_on_gpu and getattr(self.optimizer, "_step_supports_amp_scaling", False)
+        self._scaling = scaling if is_fused and self.step_function is None else None
+        return self._scaling is not None
+
     def unscale_gradients(self, scaling: Scaling) -> bool:
         """Do the work that a GradScaler leaves to `step()`. Return False after an overflow."""
         found_inf, scale = scaling
         if found_inf is not None and found_inf:
             return False
         if scale is not None:
-            for parameter in dict.fromkeys(self.whole_parameters()):
-                if parameter.grad is not None:
-                    parameter.grad.div_(scale.to(parameter.device))
+            gradients = [x.grad for x in dict.fromkeys(self.whole_parameters())]
+            by_device = defaultdict(list)
+            for gradient in (each for each in gradients if each is not None):
+                if gradient.is_sparse or is_sharded(gradient):
+                    gradient.div_(scale.to(gradient.device))
+                else:
+                    by_device[gradient.device].append(gradient)
+            for device, dense in by_device.items():
+                torch._foreach_div_(dense, scale.to(device).reshape(()))
         return True
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -121,4 +147,5 @@ class InnerOptimizer:
 
 def dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return each parameter's gradient as a dense tensor, or zeros if it has no gradient."""
-    return [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+    gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
+    return [each if each.layout is torch.strided else each.to_dense() for each in gradients]

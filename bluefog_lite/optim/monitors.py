@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.compute.gpu import Readback
 from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.inner import InnerOptimizer
@@ -36,6 +37,9 @@ class ReplacementDetector:
     clipping or added noise, may be a part of training, so they count only if they are both large
     and unusual.
 
+    A step must not wait for a GPU to finish the backward pass. So there the sample is taken when
+    the pass begins, and only writes through `.data` between that pass and the step go unnoticed.
+
     Attributes:
         _replaced: The ids of the parameters that were replaced, until a caller has acted on that.
         _loaded: The ids of the parameters that were loaded since the last step began.
@@ -55,6 +59,9 @@ class ReplacementDetector:
         self._lengths: list[int] = []
         self._addresses: list[int | None] | None = None
         self._is_on_one_device = True
+        self._after: Readback | None = None  # The sample that `_memory["after"]` still lacks.
+        self._ahead: Readback | None = None
+        self._versions: list[tuple[int, int]] = []  # Those at the latest of these two samples.
 
     def note_load(self, parameters: Iterable[torch.Tensor]) -> None:
         """Record that `load_state_dict` has written to these parameters."""
@@ -73,9 +80,23 @@ class ReplacementDetector:
         """Look for replacements outside a step."""
         self._compare(self._sample())
 
+    def before_pass(self) -> None:
+        """On a GPU, take the next step's sample now."""
+        if self._is_on_a_gpu():
+            if self._memory and self._versions != self._read_versions():
+                self.before_step()  # torch has seen an edit, which is worth a wait.
+            self._ahead = self._start_sample()
+
+    def before_snapshot(self) -> None:
+        """Look for replacements before an exchange that starts ahead of its step."""
+        if self._ahead is None:
+            self.before_step()
+
     def before_step(self) -> None:
         """Look for replacements, and remember the values from which the step starts."""
-        sample = self._sample()
+        ahead, self._ahead = self._ahead, None
+        is_current = ahead is not None and self._versions == self._read_versions()
+        sample = ahead.get() if ahead is not None and is_current else self._sample()
         recent_edits = self._compare(sample) * _FADING
         self._memory = {
             "before": sample,
@@ -87,12 +108,13 @@ class ReplacementDetector:
 
     def after_step(self) -> None:
         """Remember the values that the step has produced."""
-        sample = self._sample()
-        is_comparable = self._memory.get("lengths") == self._lengths
-        self._memory = {**self._memory, "after": sample} if is_comparable else {}
+        self._after, self._ahead = self._start_sample(), None
+        if self._memory.get("lengths") != self._lengths:
+            self._memory = {}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the detector's state, in which the parameters are known by their positions."""
+        self._collect_sample()
         parameters = self._inner.parameters_by_position()
         flags = {"replaced": self._replaced, "loaded": self._loaded}
         places = {key: [id(each) in ids for each in parameters] for key, ids in flags.items()}
@@ -107,7 +129,7 @@ class ReplacementDetector:
             return {id(parameter) for parameter, flag in pairs if flag}
 
         self._memory, self._replaced = state.get("memory", {}), flagged("replaced")
-        self._loaded_when_saved = flagged("loaded")
+        self._loaded_when_saved, self._after, self._ahead = flagged("loaded"), None, None
         self._loaded |= self._loaded_when_saved
 
     def _compare(self, now: torch.Tensor) -> torch.Tensor:
@@ -117,6 +139,7 @@ class ReplacementDetector:
         *edit* is the change of a value since the last step ended. Loads and infinite edits are left
         out of the returned sizes, so that they do not make later edits look usual.
         """
+        self._collect_sample()
         parameters = self._inner.parameters_by_position()
         recent = torch.zeros(len(parameters), dtype=torch.float64, device="cpu")
         if not self._memory:
@@ -156,8 +179,28 @@ class ReplacementDetector:
                 parts[index] = old
         return torch.cat(parts)
 
+    def _collect_sample(self) -> None:
+        after, self._after = self._after, None
+        if after is not None and self._memory:
+            self._memory = {**self._memory, "after": after.get()}
+
+    def _is_on_a_gpu(self) -> bool:
+        return bool(self._views) and self._is_on_one_device and self._views[0].is_cuda
+
+    def _read_versions(self) -> list[tuple[int, int]]:
+        """Return what changes with every edit that torch knows of."""
+        return [(each.data_ptr(), each._version) for each in self._inner.parameters()]
+
+    def _start_sample(self) -> Readback:
+        sample = Readback(self._sample_on_device())
+        self._versions = self._read_versions() if self._is_on_a_gpu() else []
+        return sample
+
     def _sample(self) -> torch.Tensor:
-        """Return a few values of every parameter that gossips, as one tensor on the host."""
+        return self._sample_on_device().cpu()
+
+    def _sample_on_device(self) -> torch.Tensor:
+        """Return a few values of every parameter that gossips, as one tensor."""
         parameters = self._inner.parameters_by_position()
         addresses = [None if each is None else each.data_ptr() for each in parameters]
         # The views keep their memory allocated, so a new tensor cannot reuse an old address.
@@ -167,7 +210,7 @@ class ReplacementDetector:
             self._views = [view for view in views if len(view)] or [_evenly_spaced(None)]
             self._is_on_one_device = len({view.device for view in self._views}) == 1
         views = self._views if self._is_on_one_device else [view.cpu() for view in self._views]
-        return torch.cat(views).cpu()
+        return torch.cat(views)
 
 
 def _are_same(sample: torch.Tensor, other: torch.Tensor | None) -> bool:

@@ -20,7 +20,8 @@ from typing import Any
 import torch
 
 from bluefog_lite.backends.buckets import Bucket, BucketMix
-from bluefog_lite.compute.quantizer import HEADER_BYTES, Quantizer
+from bluefog_lite.compute.gpu import Readback
+from bluefog_lite.compute.quantizer import HEADER_BYTES, Quantizer, runs_in_cuda
 from bluefog_lite.optim.gossip_round import Codec, GossipRound, device_of
 
 _UNCOMPRESSED = -1  # This takes the place of the checksum, which is never negative.
@@ -38,6 +39,7 @@ class LinkReferences(Codec):
 
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
+        self._checksums: dict[tuple[str, int], Readback] = {}  # By the state's key and the peer.
 
     def describe(self) -> str:
         return f"{self.quantizer.bits} bits in blocks of {self.quantizer.block}"
@@ -48,7 +50,8 @@ class LinkReferences(Codec):
 
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
-        state = round.state.setdefault(round.key("references", bucket), {"links": {}})
+        key = round.key("references", bucket)
+        state = round.state.setdefault(key, {"links": {}})
         links: dict[int, torch.Tensor | None] = state["links"]
         if round.replaced:  # The references are far from the new values.
             links.clear()
@@ -56,6 +59,8 @@ class LinkReferences(Codec):
         messages: dict[int, torch.Tensor] = {}
 
         def message_for(peer: int) -> torch.Tensor:
+            if self._have_differed(key, peer):
+                links[peer] = None
             reference = links[peer] = _reference_for(peer, state, bucket, round)
             if reference is None:
                 flat = _flat(bucket)
@@ -71,8 +76,14 @@ class LinkReferences(Codec):
             own, reference = messages.pop(peer), links.get(peer)
             if not len(other):  # The peer is late or lost, and has not changed R either.
                 return
-            if len(own) != len(other) or not own[:HEADER_BYTES].equal(other[:HEADER_BYTES]):
+            headers = own[:HEADER_BYTES], other[:HEADER_BYTES]
+            if len(own) == len(other) and reference is not None and runs_in_cuda(reference):
+                self.quantizer.apply(bucket, reference, own, other, weight)
+                if (key, peer) not in self._checksums:
+                    self._checksums[key, peer] = Readback(torch.stack(headers))
+            elif len(own) != len(other) or not torch.equal(*headers):
                 links[peer] = None
+                self._checksums.pop((key, peer), None)
             elif reference is not None:
                 self.quantizer.apply(bucket, reference, own, other, weight)
             else:
@@ -87,6 +98,13 @@ class LinkReferences(Codec):
         if links.keys() >= round.all_peers():
             state.pop("origin", None)
         return mix
+
+    def _have_differed(self, key: str, peer: int) -> bool:
+        """Return whether a GPU has found unequal checksums. The host learns that rounds later."""
+        checksums = self._checksums.get((key, peer))
+        if checksums is None or not checksums.is_ready():
+            return False
+        return not torch.equal(*self._checksums.pop((key, peer)).get())
 
 
 def without_references(state: dict[str, Any]) -> dict[str, Any]:
@@ -109,4 +127,4 @@ def _reference_for(
 
 def _flat(bucket: Bucket) -> torch.Tensor:
     """Return a flat copy of the bucket, in float32 or wider."""
-    return bucket.flat_on(device_of(bucket)).to(torch.promote_types(bucket.dtype, torch.float32))
+    return bucket.flat_on(device_of(bucket), torch.promote_types(bucket.dtype, torch.float32))

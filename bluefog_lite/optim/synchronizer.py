@@ -162,6 +162,11 @@ class Synchronizer:
         self, is_due: bool, closure: Closure | None, scaling: Scaling, errors: list[Exception]
     ) -> tuple[bool, Closure | None]:
         """Return whether the gradients are usable, and the closure for the inner optimizer."""
+        rule = self._rule
+        # Such a rule never reads the gradients, so it need not know whether they have overflowed.
+        is_blind = rule._has_independent_state and not (rule.averages_gradients or self.repair)
+        if is_blind and closure is None and self._inner.leave_scaling_to_the_step(scaling):
+            return True, None
         return self._inner.unscale_gradients(scaling), closure
 
     def _run_rule(
@@ -184,7 +189,7 @@ class Synchronizer:
             parameters = self.parameters()
             if self._inner.is_sharded:
                 self._inner.shard_gradients = ShardGradients(self._inner.whole_parameters())
-            self._look_at(parameters)
+            self._look_at(parameters, self._detector.before_step)
             if is_due and rule.overlaps and not early:  # No forward hook has fired.
                 early = gossip.start(parameters)
                 self._steps_without_hook += 1
@@ -210,10 +215,10 @@ class Synchronizer:
             self._show_on_timeline(None)
         return step.loss
 
-    def _look_at(self, parameters: list[torch.Tensor]) -> None:
+    def _look_at(self, parameters: list[torch.Tensor], detect: Callable[[], None]) -> None:
         """Before a step or its snapshot, notice what the script has done to the parameters."""
         if self._rule.remembers_parameters:
-            self._detector.before_step()
+            detect()
         if self._clock.steps == 0 and not self._rule._mixes_fragments:
             self.gossip.begin(parameters)
 
@@ -379,13 +384,15 @@ class Synchronizer:
 
     def _start_early_mix(self) -> None:
         self._before_pass()
+        if self._rule.remembers_parameters:
+            self._detector.before_pass()
         if self._early is None:
             parameters = self.parameters()
             if self._rule.overlaps and self._clock.is_due(pass_is_coming=True):
                 if self.repair is not None:
                     self.repair.check_values()
                 if self.gossip.codec.has_state:
-                    self._look_at(parameters)
+                    self._look_at(parameters, self._detector.before_snapshot)
                 self._early = self.gossip.start(parameters)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:

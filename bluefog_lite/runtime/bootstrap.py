@@ -60,7 +60,6 @@ def join_process(options: Options) -> Runtime:
     """Join the job that this process was launched in."""
     ranks_per_machine = settings.integer("BLUEFOG_NODES_PER_MACHINE", least=1)
     share_memory = settings.switch("BLUEFOG_SHARED_MEMORY", default=True)
-    may_share_gpus = settings.text("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     launch = find_launch(options)
     rank, size, timeout = launch.rank, launch.size, options.timeout or DEFAULT_TIMEOUT
     continues = options.on_failure == "continue"
@@ -71,7 +70,7 @@ def join_process(options: Options) -> Runtime:
         choose_devices(options.interface, options.transport, "mpi")  # This checks the arguments.
         logger.info("rank 0 of 1, as %s", launch.why)
         engine = Engine(0, 1, Router(None), Pool(), Mixer(len(_own_cores())))
-        gpus = Gpus.from_peers(0, [describe_process()], may_share_gpus)
+        gpus = Gpus.from_peers(0, [describe_process()])
         return Runtime(engine, NetworkBackend(), Machines([0]), gpus)
 
     rendezvous, backend, devices = _open_rendezvous(launch, options, timeout)
@@ -81,8 +80,6 @@ def join_process(options: Options) -> Runtime:
             undo.callback(local.close)
         own = describe_process() | {"backend": backend, "ranks_per_machine": ranks_per_machine}
         own |= {"address": local and local.address, "on_failure": describe_on_failure(options)}
-        if continues:  # An NCCL communicator does not survive the loss of a rank.
-            own["gpu_obstacle"] = 'has on_failure="continue"'
         peers = rendezvous.exchange(own, timeout)
         require_matching(peers)
         nearby = {peer: info["address"] for peer, info in enumerate(peers) if can_share(own, info)}
@@ -117,7 +114,7 @@ def join_process(options: Options) -> Runtime:
     pool, mixer = Pool(local.file if local else None), Mixer(max(1, int(cores)))
     engine = Engine(rank, size, Router(remote, local, nearby), pool, mixer)
     machines = Machines([(info["host"], info["network"]) for info in peers], ranks_per_machine)
-    runtime = Runtime(engine, network, machines, Gpus.from_peers(rank, peers, may_share_gpus))
+    runtime = Runtime(engine, network, machines, Gpus.from_peers(rank, peers))
     runtime.rendezvous = rendezvous
     if continues:
         assert launch.store_url is not None

@@ -230,7 +230,8 @@ class _Process:
         # Each reserved rank counts as a machine, so that every newcomer can bring one.
         hosts = [*(info["machine"] for info in founders), *range(len(founders), size)]
         index = history.claims.get(rank, history.peers.get(rank, {}))["index"]
-        gpus = Gpus(index, 'the job has on_failure="continue"')
+        gpus = Gpus.from_peers(0, founders)  # All ranks must start from the same obstacle.
+        gpus.index = index
         runtime = Runtime(engine, self._network, Machines(hosts, record["ranks_per_machine"]), gpus)
         log = MembershipLog(open_store(url), record["job"], self._secret)
         limits = record["min_ranks"], record["failure_timeout"]

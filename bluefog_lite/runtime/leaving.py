@@ -103,6 +103,7 @@ def _leave_with_the_survivors(runtime: Runtime, membership: Membership) -> bool:
         logger.info("%s", recovery.error)
         abort(runtime)
         return False
+    runtime.gpus.close(graceful=True)
     progress.stop()
     view = runtime.world.view_in(len(membership.history.views) - 1)
     last = engine.start(OpKey(name=f"{SHUTDOWN}, for good"), build(view))

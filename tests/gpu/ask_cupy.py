@@ -8,10 +8,11 @@ import types
 import cupy
 import cupy.cuda.nccl
 
-from bluefog_lite.compute.gpu import KERNEL_NAMES, Gpu, compile_kernel
+from bluefog_lite.compute.gpu_kernels import TYPE_PAIRS, compile_kernel, kernel_name
 from tests.gpu.stand_in import world
 
 NOT_CUPYS = {"world", "here"}
+NAMES = [kernel_name(kind, *pair) for kind in ("mix", "gather") for pair in TYPE_PAIRS]
 compared, unlike = [], []
 
 
@@ -48,17 +49,16 @@ def compare(path, ours, real):
                 )
 
 
-def compiled(architecture):
-    cubin = compile_kernel(f"sm_{architecture}")
-    ptx = compile_kernel(f"compute_{architecture}", "getPTX").decode()
-    quantize = compile_kernel(f"compute_{architecture}", "getPTX", "quantize.cu").decode()
+def compiled():
+    cubin, ptx = compile_kernel("sm_90"), compile_kernel("compute_80", "getPTX").decode()
+    quantize = compile_kernel("compute_80", "getPTX", "quantize.cu").decode()
     return {
         "quantizers": re.findall(r"\.entry (\w+)", quantize),
         "quantizers_spill_or_fuse": bool(re.search(r"\.local|fma\.|\.ftz|\.approx", quantize)),
         "is_cubin": cubin.startswith(b"\x7fELF"),
-        "names": [name for name in KERNEL_NAMES.values() if name.encode() in cubin],
+        "names": [name for name in NAMES if name.encode() in cubin],
         "has_vector_loads": all(
-            re.search(r"ld\.global\.(v4\.[fbu]32|v2\.[fbu]64)", entry)
+            re.search(r"(ld|st)(\.global)?\.(v4\.[fbu]32|v2\.[fbu]64)", entry)
             for entry in ptx.split(".entry")[1:]
         ),
         "uses_local_memory": ".local" in ptx,
@@ -66,8 +66,8 @@ def compiled(architecture):
 
 
 compare("", world.cupy, cupy)
-gpu = Gpu.__new__(Gpu)
-gpu.stream = 1234
-kernels = {architecture: compiled(architecture) for architecture in ("80", "90")}
-stream = cupy.cuda.Stream.from_external(gpu).ptr
+kernels = compiled()
+stream = cupy.cuda.Stream.from_external(
+    types.SimpleNamespace(__cuda_stream__=lambda: (0, 1234))
+).ptr
 print(json.dumps({"compared": compared, "unlike": unlike, "kernels": kernels, "stream": stream}))

@@ -1,15 +1,15 @@
 """What must hold on GPUs, for any number of ranks. It runs on the stand-in, and on real ones."""
 
 import math
-import sys
 
 import numpy as np
 import pytest
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.runtime.state import current
 from tests.support.data import close, mine, mixed, of_all, of_rank, same
-from tests.support.dense import MOMENTUM, Inputs, dense_model
+from tests.support.dense import MOMENTUM, Inputs, dense_model, nesterov
 from tests.support.groups import inputs_of
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -157,6 +157,67 @@ def compressed_gossip_gives_the_dense_result(device):
         close(model[0].detach().cpu(), dense.x[bf.rank()])
 
 
+def ranks_with_unequal_references_find_each_other_again(device):
+    model = torch.nn.ParameterList([mine(300).float().to(device)])
+    optimizer = bf.DistributedOptimizer(torch.optim.SGD(model), model, compression="4bit")
+    model[0].data.copy_(mine(300))
+    for step in range(30):
+        if (bf.rank(), step) == (0, 3):
+            for state in optimizer._synchronizer.gossip.state.values():
+                [each.add_(1) for each in state["links"].values() if each is not None]
+        optimizer.step()
+        model[0].sum().item()
+    assert (model[0].cpu() - of_all(300).mean(0)).abs().max() < 0.5
+
+
+def a_scaler_skips_only_the_update_that_overflows(device):
+    """With a fused optimizer, the GPU decides that by itself."""
+    for fused in (False, True):
+        model = torch.nn.ParameterList([torch.zeros(3, device=device)])
+        inner = torch.optim.SGD(model, lr=1, fused=fused)
+        optimizer = bf.DistributedOptimizer(inner, model, algorithm="atc", topology="full")
+        scaler, expected = torch.amp.GradScaler(device.type, init_scale=4), 0
+        for step in range(3):
+            factors = [math.inf if (r, step) == (0, 1) else r + 1 for r in range(bf.size())]
+            optimizer.zero_grad()
+            scaler.scale(model[0].sum() * factors[bf.rank()]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            expected -= sum(filter(math.isfinite, factors)) / bf.size()
+            torch.testing.assert_close(model[0].detach().cpu(), torch.full((3,), expected))
+        assert scaler.get_scale() == (4 if bf.rank() else 2) and not hasattr(inner, "found_inf")
+
+
+def loaded_weights_stay_and_nan_is_repaired(device):
+    for through_data in (False, True):
+        model = torch.nn.Linear(300, 1, bias=False, device=device)
+        options = {"outer_optimizer": nesterov, "local_steps": 2, "on_nonfinite": "repair"}
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model, **options)
+        for step in range(8):
+            if step == 3:
+                (model.weight.data if through_data else model.weight.detach()).fill_(7)
+            optimizer.zero_grad()
+            factor = math.nan if (bf.rank(), step) == (0, 5) else 0
+            (model(torch.ones(300, device=device)) * factor).backward()
+            optimizer.step()
+        torch.testing.assert_close(model.weight.detach().cpu(), torch.full((1, 300), 7.0))
+
+
+def an_abort_mixes_nothing(device):
+    """Rank 1 agrees to an exchange and then sends nothing. NCCL is of no use afterwards."""
+    model = torch.nn.ParameterList([mine(70_001).to(device)])
+    optimizer = bf.DistributedOptimizer(torch.optim.SGD(model), model, topology="full")
+    optimizer.step()
+    model[0].data.copy_(mine(70_001))
+    bf.init(timeout=20 if bf.rank() else 1)
+    if bf.rank() == 1:
+        current().gpus.queue_of(current().world).everyone.exchange = lambda *_: None
+    with pytest.raises(bf.BluefogError):
+        optimizer.step()
+    bf.init(timeout=20)
+    same(model[0].detach().cpu(), mine(70_001))
+
+
 def windows_go_through_the_host(device):
     x = mine(70_001).to(device)
     bf.win_create(x, "x")
@@ -204,6 +265,9 @@ CHECKS = [
     disagreements_are_errors,
     training,
     compressed_gossip_gives_the_dense_result,
+    ranks_with_unequal_references_find_each_other_again,
+    a_scaler_skips_only_the_update_that_overflows,
+    loaded_weights_stay_and_nan_is_repaired,
     windows_go_through_the_host,
 ]
 
@@ -213,10 +277,3 @@ def run_all(device):
         bf.init()
         check(device)
     return bf.nccl_built()
-
-
-if __name__ == "__main__":
-    bf.init(timeout=60)
-    assert bf.device().type == "cuda"
-    torch.cuda.set_device(bf.device())
-    sys.stdout.write(f"passed by {'NCCL' if run_all(bf.device()) else 'the host'}\n")

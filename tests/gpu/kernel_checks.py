@@ -1,24 +1,22 @@
-"""The CUDA kernel must give the bits of torch's own operations on the CPU."""
+"""The CUDA kernels must give the bits of torch's own operations on the CPU."""
 
 import torch
 
 from bluefog_lite.compute.buffer import bytes_of
-from bluefog_lite.compute.gpu import KERNEL_NAMES, MAX_INPUTS
-from bluefog_lite.compute.mixing import factors, mix_with_torch
+from bluefog_lite.compute.gpu_kernels import MAX_INPUTS, TYPE_PAIRS, mix
+from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
+from bluefog_lite.compute.scattered import Scattered
 from tests.support.data import of_rank, same
 
 
-def check_kernel(gpu):
+def check_kernel(device):
     def on_gpu(inputs, weights, in_place):
-        flats = [each.view(torch.uint8).to(gpu.device, copy=True) for each in inputs]
-        with gpu.working(gpu.take_over(flats)):
-            out = flats[-1] if in_place else gpu.empty(len(flats[0]))
-            gpu.mix(out, flats, weights, inputs[0].dtype)
-            done = gpu.mark()
-        gpu.hand_back([out], done)
+        flats = [each.view(torch.uint8).to(device, copy=True) for each in inputs]
+        out = flats[-1] if in_place else torch.empty_like(flats[0])
+        mix(out, flats, weights, inputs[0].dtype)
         return out.cpu().view(inputs[0].dtype)
 
-    for dtype in KERNEL_NAMES:
+    for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
         cases = [
             [of_rank(r, n, dtype=dtype) for r in range(1 + n % 5)] for n in (1, 7, 9, 4099, 20_002)
         ]
@@ -35,3 +33,23 @@ def check_kernel(gpu):
                 torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
     many = [torch.full((5,), float(r)) for r in range(2 * MAX_INPUTS + 3)]
     same(on_gpu(many, factors([1 / len(many)] * len(many)), True), many[MAX_INPUTS + 1])
+
+
+def check_gathering_and_scattering(device):
+    """The lengths put tensors on both sides of a block's end, and at every alignment."""
+    shapes = [(8192,), (8200,), (0,), (3,), (20_001,), (5, 7), (1,), (4,), (9000,)]
+    for dtype, flat_type in sorted(TYPE_PAIRS, key=str):
+        given = [of_rank(rank, *shape, dtype=dtype) for rank, shape in enumerate(shapes)]
+        tensors = [each.to(device, copy=True) for each in given]
+        for each in (given, tensors):
+            each[5], each[8] = each[5].T, each[8][1:]
+        x, values = Scattered(tensors, Mixer()), torch.cat([each.flatten() for each in given])
+        same(x.flat_on(device, flat_type).cpu(), values.to(flat_type))
+        rows = of_rank(9, 2, len(values), dtype=flat_type)  # The second row is not aligned.
+        wide = rows.to(torch.promote_types(dtype, torch.float32))
+        versions = [each._version for each in tensors]
+        x.add_flats(list(rows.to(device)), [0.25, -1.5])
+        same(x.flat_on(device).cpu(), (wide[0] * 0.25 + wide[1] * -1.5 + values).to(dtype))
+        assert all(each._version > old for each, old in zip(tensors, versions, strict=True))
+        x.assign_flat(rows[0].to(device))
+        same(torch.cat([each.flatten() for each in tensors]).cpu(), rows[0].to(dtype))

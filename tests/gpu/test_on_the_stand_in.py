@@ -1,27 +1,26 @@
 """The library's GPU code, on ranks that are threads and GPUs that are stood in for."""
 
-import contextlib
 import importlib
 import logging
+import os
+import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
-from bluefog_lite.compute.gpu import Gpu
-from bluefog_lite.runtime.leaving import abort
-from bluefog_lite.runtime.state import current, slot
 from tests.compute.test_quantizer import check_quantizers
 from tests.gpu import checks
-from tests.gpu.kernel_checks import check_kernel
+from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
 from tests.gpu.stand_in import nccl
 from tests.gpu.stand_in.world import World, on_host
+from tests.gpu.step_counts import CASES, count_a_step
 from tests.support.data import close, mine, mixed, of_all, of_rank, raises_soon, same
 from tests.support.everywhere import CHECKS
-from tests.support.groups import grid, inputs_of
 from tests.support.internals import matcher
 
 CPU = torch.device("cpu")
@@ -47,7 +46,8 @@ def world():
 
 
 def test_the_kernels_source_gives_torchs_bits(world):
-    check_kernel(Gpu(CPU))
+    check_kernel(CPU)
+    check_gathering_and_scattering(CPU)
 
 
 def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
@@ -56,7 +56,7 @@ def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
     check_quantizers(CPU)
 
 
-@pytest.mark.parametrize(("size", "ranks_per_machine"), [(1, ""), (3, ""), (4, "2"), (5, "3")])
+@pytest.mark.parametrize(("size", "ranks_per_machine"), [(1, ""), (3, ""), (5, "3")])
 def test_the_checks_for_real_gpus(world, monkeypatch, size, ranks_per_machine):
     monkeypatch.setenv("BLUEFOG_NODES_PER_MACHINE", ranks_per_machine)
     assert world.run(lambda: checks.run_all(CPU), size) == [True] * size
@@ -162,99 +162,25 @@ def test_a_circle_of_pairs_and_a_tensor_on_the_host_are_mismatches(world, monkey
     world.run(main, 3)
 
 
-def test_work_is_launched_without_a_wait_and_ends_before_shutdown(world):
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_work_is_launched_without_a_wait_or_a_periodic_poll(world, monkeypatch, size):
+    monkeypatch.setattr("bluefog_lite.engine.progress._POLL_EVERY", 600)
+    monkeypatch.setattr("bluefog_lite.backends.nccl.queue._IDLE_SLEEP", 600)
+
     def main():
-        x = mine(9)
-        bf.allreduce_nonblocking_(x)
-        deadline = time.monotonic() + 10
-        while not torch.allclose(x, of_all(9).mean(0)):
+        bf.allreduce(mine(1))
+        meeting.wait(20)
+        handle = bf.allreduce_nonblocking_(mine(9))
+        deadline = time.monotonic() + 20
+        while not handle._operation.done:
             assert time.monotonic() < deadline
             time.sleep(0.01)
-        bf.allreduce_nonblocking_(last := mine(9))
-        return last
+        close(handle.wait(), of_all(9).mean(0))
+        bf.allreduce_nonblocking(mine(9))  # Nobody waits for it.
 
-    for result in world.run(main, 3):
-        torch.testing.assert_close(result, sum(of_rank(r, 9) for r in range(3)) / 3)
-
-
-@pytest.mark.parametrize("fault", ["dies", "reports an error"])
-def test_a_transfer_that_cannot_end_is_aborted_on_all_ranks(world, fault):
-    def main():
-        bf.allreduce(mine(1))
-        runtime = current()
-        if bf.rank() == 2:  # it agrees to the next call, and then does not make it
-            transport = runtime.gpus.queues[""].everyone
-            transport.allreduce = lambda *_: None
-            bf.allreduce(mine(1))
-            if fault == "dies":
-                runtime.gpus.queues[""]._abort_everywhere = lambda failure: None
-                abort(runtime)
-                runtime.engine.router.close_local()
-                slot.get().runtime = None
-                return
-            transport._comm._error = "NCCL_ERROR_REMOTE_ERROR"
-            runtime.gpus.queues[""]._running.append((runtime.gpus.queues[""].gpu.mark(), 0))
-            time.sleep(0.5)
-        with raises_soon(bf.PeerLostError, "rank 2"):
-            bf.allreduce(mine(1))
-            bf.allreduce(mine(1))
-        if fault == "dies":
-            with contextlib.suppress(bf.PeerLostError):
-                bf.shutdown()
-
-    world.run(main, 3)
-    assert [each._state for each in world.communicators] == ["aborted"] * 3
-
-
-def test_an_abort_in_one_group_leaves_the_others_working(world):
-    def main():
-        row, column = grid(2)
-        for group in (row, column):
-            bf.allreduce(mine(1), group=group)
-        if bf.rank() == 0:
-            current().gpus.queues[row.id].everyone.allreduce = lambda *_: 1 / 0
-        with raises_soon(bf.PeerLostError, "rank 0", ranks=[0, 1]):
-            for _ in range(100):
-                bf.allreduce(mine(1), group=row)
-        close(bf.allreduce(mine(3), group=column), inputs_of(column, 3).mean(0))
-
-    world.run(main, 4)
-    assert [each._state for each in world.communicators].count("aborted") == 2
-
-
-def test_an_error_on_the_queues_thread_reaches_every_rank(world):
-    def main():
-        bf.allreduce(mine(1))
-        runtime = current()
-        if bf.rank() == 1:
-            runtime.gpus.queues[""]._drop_finished_work = lambda: 1 / 0
-        words = "nccl thread failed with ZeroDivisionError" if bf.rank() else "rank 1"
-        with pytest.raises(bf.BluefogError, match=words):
-            while True:
-                bf.allreduce(mine(1))
-        with pytest.raises(bf.BluefogError):
-            bf.shutdown()
-        runtime.engine.router.close_local()  # as the end of its process would
-
-    world.run(main, 2)
-
-
-@pytest.mark.parametrize("call", [bf.allreduce, bf.hierarchical_neighbor_allreduce])
-def test_a_rank_that_gives_up_after_its_signal_cannot_shift_later_results(world, call):
-    def main():
-        bf.allreduce(mine(1))
-        if bf.rank() == 0:
-            bf.init(timeout=0.5)
-            with pytest.raises(bf.StallError):
-                call(mine(3))
-            bf.init(timeout=20)
-        for turn in (1, 0):
-            bf.barrier()
-            if bf.rank() == turn:
-                with pytest.raises(bf.BluefogError, match="aborted"):
-                    call(mine(3))
-
-    world.run(main, 2)
+    meeting = threading.Barrier(size)
+    world.run(main, size)
+    assert {each._state for each in world.communicators} == {"destroyed"}
 
 
 @pytest.mark.parametrize(
@@ -291,7 +217,7 @@ def test_each_rank_takes_its_gpu_among_the_visible_ones(world):
         for host, listed in visible:
             world.gpus = len(listed.split(","))
             peers.append({"host": host, **gpu_info(False, listed)})
-        return Gpus.from_peers(rank, peers, may_share=False)
+        return Gpus.from_peers(rank, peers)
 
     everyone = SimpleNamespace(id="")
     assert gpus_of(0, ("a", "0"), ("a", "1"), ("b", "0")).obstacle(everyone) is None
@@ -300,3 +226,29 @@ def test_each_rank_takes_its_gpu_among_the_visible_ones(world):
     assert [each.device().index for each in dealt] == [0, 0, 1, 1]
     world.gpus = 0
     assert dealt[0].device() == CPU
+
+
+@pytest.mark.parametrize("variable", ["NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE"])
+def test_ranks_may_share_a_gpu_if_nccl_allows_it(world, variable):
+    def info(rank):
+        value = f"host{rank}" if variable == "NCCL_HOSTID" else "1"
+        with mock.patch.dict(os.environ, {variable: value}), mock.patch("os.getpid", lambda: rank):
+            return {"host": "a", **gpu_info(False, "0")}
+
+    world.gpus = 1
+    assert Gpus.from_peers(0, [info(0), info(1)]).first_obstacle is None
+
+
+@pytest.mark.parametrize(
+    ("case", "most_bytes"), list(zip(CASES.values(), [8, 8, 8, 6, 6.3, 5.5, 45, 45], strict=True))
+)
+def test_the_cost_of_a_step_does_not_depend_on_the_number_of_parameters(case, most_bytes):
+    def count(tensors):
+        with World() as world:
+            return count_a_step(world, tensors, 40_960 // tensors, **case)
+
+    few, many = count(4), count(16)
+    assert many["waits"] == 0 and 4 < many["bytes"] <= most_bytes + 0.4
+    assert many["transfers"] == few["transfers"] <= 2
+    assert 0 < many["launches"] <= few["launches"] + 2  # A table may have to be uploaded anew.
+    assert 0 < many["calls"] <= few["calls"] + 8

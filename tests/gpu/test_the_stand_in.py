@@ -102,9 +102,8 @@ def test_each_of_its_names_is_cupys(real_cupy):
     assert real_cupy["stream"] == 1234
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
-def test_the_kernel_compiles_with_vector_loads_and_no_spills(real_cupy, architecture):
-    built = real_cupy["kernels"][architecture]
-    assert built["is_cubin"] and len(built["names"]) == 4
+def test_the_kernel_compiles_with_vector_loads_and_no_spills(real_cupy):
+    built = real_cupy["kernels"]
+    assert built["is_cubin"] and len(built["names"]) == 16
     assert built["has_vector_loads"] and not built["uses_local_memory"]
     assert len(built["quantizers"]) == 10 and not built["quantizers_spill_or_fuse"]

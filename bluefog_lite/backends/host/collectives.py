@@ -7,6 +7,7 @@ offset of each run of bytes in a buffer.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
@@ -74,15 +75,11 @@ def broadcast(call: Call, operand: Operand, root: int) -> Handle[Any]:
     engine, nbytes = call.engine, operand.layout.nbytes
     rank, description = engine.rank, f"broadcast from rank {root} of {operand.layout.text}"
 
-    def report_lost_root() -> NoReturn:
-        text = f"broadcast: its root, rank {root}, is lost. Take one of bf.live_ranks()."
-        raise PeerLostError(text, [root])
-
     def build(attempt: Attempt) -> Task:
         view, _, in_place = attempt
         if root not in view.job_ranks:
             call.require_peers()
-            return Task(description, [Exchange()], report_lost_root)
+            return Task(description, [Exchange()], partial(raise_for_a_lost_root, root))
         work = operand.staged() if rank == root else engine.pool.take(nbytes)
 
         def tree(ranks: Sequence[int], source: int, largest: int) -> list[Exchange]:
@@ -106,6 +103,11 @@ def broadcast(call: Call, operand: Operand, root: int) -> Handle[Any]:
         return Task(description, exchanges, finish)
 
     return run_attempts(call, operand, build)
+
+
+def raise_for_a_lost_root(root: int) -> NoReturn:
+    text = f"broadcast: its root, rank {root}, is lost. Take one of bf.live_ranks()."
+    raise PeerLostError(text, [root])
 
 
 def reduce_scatter(call: Call, operand: Operand, average: bool) -> Handle[Any]:

@@ -1,8 +1,7 @@
 """The `Backend` that sends CUDA tensors with NCCL.
 
-NCCL checks nothing, and hangs if the ranks make different calls. So each operation has two parts:
-an *agreement*, which is a small task on the host that compares the calls, and a *launch*, which
-queues the transfers on the GPU once the agreement has succeeded.
+NCCL checks nothing, and hangs if the ranks make different calls. So the ranks compare each call
+on the host before its transfer, and confirm the transfer afterwards. Start at `queue.py`.
 """
 
 from bluefog_lite.backends.nccl.collectives import (

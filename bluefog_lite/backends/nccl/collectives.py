@@ -1,91 +1,34 @@
 """The collectives on the GPU.
 
-NCCL hangs if the ranks' calls differ, so each call starts with an *agreement*: a small task on the
-host, mostly a barrier, that compares descriptions of the calls. `call.enqueue` then runs `launch`,
-which queues the NCCL work, and later `finish`, which makes the user's result from the outputs of
-`launch`. An `Operand` holds the user's tensors. `queue.everyone` and `queue.machine` are the NCCL
+NCCL hangs if the ranks' calls differ, so a barrier on the host first compares descriptions of the
+calls. A second barrier confirms the transfer, as `queue.py` explains. Each function allocates its
+output before the first barrier, so that a rank that runs out of memory has promised nothing.
+
+An `Operand` holds the user's tensors. `queue.everyone` and `queue.machine` are the NCCL
 communicators of the whole group and of its ranks on this machine.
 """
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from bluefog_lite.backends import host
 from bluefog_lite.backends.algorithms import Blocks, doubling
-from bluefog_lite.backends.layout import Layout, layout_for, summed_type
-from bluefog_lite.backends.nccl.handshake import signal
-from bluefog_lite.backends.nccl.queue import GpuCall
+from bluefog_lite.backends.host.collectives import raise_for_a_lost_root
+from bluefog_lite.backends.layout import layout_for, summed_type
+from bluefog_lite.backends.nccl.call import GpuCall
+from bluefog_lite.backends.nccl.flat import GpuBytes
+from bluefog_lite.backends.nccl.queue import Transfer
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.buffer import Buffer, mark_changed
-from bluefog_lite.compute.gpu import VECTOR_BYTES
+from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Segment, Task
 from bluefog_lite.group.barrier import barrier_exchanges
 from bluefog_lite.transport.nccl import NcclTransport
-
-
-class GpuBytes:
-    """An operand as flat bytes on the GPU. Its copies in and out run on the caller's stream.
-
-    Args:
-        call: The call that the operand belongs to.
-        operand: The user's tensors.
-        may_alias: Whether the tensor stays unchanged until the call ends, so that it need not be
-            copied. By default, this holds for calls that block or are in place.
-        layout: The layout of the bytes, if it is not the operand's own.
-
-    Attributes:
-        is_alias: Whether `bytes` is the tensor's own memory, and not a copy.
-        may_overwrite: Whether `bytes` is a copy or the call is in place, so it can take the result.
-    """
-
-    def __init__(
-        self,
-        call: GpuCall,
-        operand: Operand,
-        may_alias: bool | None = None,
-        layout: Layout | None = None,
-    ) -> None:
-        self.layout = layout = layout or operand.layout
-        self._operand, self._gpu = operand, call.queue.gpu
-        tensor, device = operand.given, self._gpu.device
-        self.is_alias = (
-            ((call.blocking or operand.in_place) if may_alias is None else may_alias)
-            and not operand.is_list
-            and (tensor.device, tensor.dtype) == (device, layout.specs[0][0])
-            and tensor.is_contiguous()
-            and not (tensor.is_neg() or tensor.is_conj() or tensor.data_ptr() % VECTOR_BYTES)
-        )
-        if self.is_alias:
-            self.bytes = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
-        else:
-            self.bytes = torch.empty(layout.nbytes, dtype=torch.uint8, device=device)
-            for view, each in zip(self._views(self.bytes), operand.tensors, strict=True):
-                view.copy_(each.detach())
-        self.may_overwrite = operand.in_place or not self.is_alias
-
-    def output(self) -> torch.Tensor:
-        """Return bytes for the result, which are the input's if those may be overwritten."""
-        return self.bytes if self.may_overwrite else self._gpu.empty(len(self.bytes))
-
-    def deliver(self, result: torch.Tensor) -> Any:
-        """Return the values in these bytes, in the user's tensors or in new ones."""
-        operand = self._operand
-        if operand.in_place and result is self.bytes and self.is_alias:
-            return mark_changed(operand.given)
-        if operand.in_place:
-            operand.overwrite_with(self._views(result))
-            return operand.given
-        pairs = zip(self._views(result), operand.tensors, strict=True)
-        results = [view.to(t.device, t.dtype, copy=operand.is_list) for view, t in pairs]
-        return results if operand.is_list else results[0]
-
-    def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        places = zip(self.layout.specs, self.layout.spans, strict=True)
-        return [flat[slice(*span)].view(dtype).view(shape) for (dtype, shape), span in places]
 
 
 def allreduce(
@@ -95,60 +38,75 @@ def allreduce(
     queue, kind = call.queue, f"allreduce{' within the machine' * local}"
     description = f"{kind} {operand.describe_sum(average)} {operand.layout.text}"
     wide = layout_for(tuple((_nccl_type(dtype), shape) for dtype, shape in operand.layout.specs))
-    flat = GpuBytes(call, operand, layout=wide)
+    flat = GpuBytes(call, kept_for_a_retry(call, operand), layout=wide)
+    out = flat.output()
 
-    def launch() -> list[torch.Tensor]:
-        out, transport = flat.output(), queue.machine if local else queue.everyone
+    def launch() -> None:
+        transport = queue.machine if local else queue.everyone
         reduce_segments(transport, out, flat.bytes, wide.segments, average)
-        return [out]
 
-    agreement = _barrier(call, description)
-    if local:
-        agreement.exchanges = [signal([r for r in call.view.local if r != call.engine.rank])]
-    return call.enqueue(agreement, [flat.bytes], launch, flat.deliver)
+    task = Task(description, [], partial(flat.deliver, out))
+    on_host = partial(host.allreduce, call, operand, average, local, "auto")
+    return _run(call, task, [flat.bytes], launch, on_host, local)
 
 
 def broadcast(call: GpuCall, operand: Operand, root: int) -> Handle[Any]:
     """Implement `Backend.broadcast`."""
+    on_host = partial(host.broadcast, call, operand, root)
     is_root = call.engine.rank == root
-    flat = GpuBytes(call, operand, may_alias=None if is_root else True)  # Only the root's is read.
+    may_alias = None if is_root else True  # Only the root's tensor is read.
+    flat = GpuBytes(call, kept_for_a_retry(call, operand), may_alias)
+    out = flat.bytes if is_root and operand.in_place else flat.output()
 
-    def launch() -> list[torch.Tensor]:
-        call.queue.everyone.broadcast(out := flat.output(), flat.bytes, root)
-        return [out]
+    def launch() -> None:
+        if root in call.view.job_ranks:
+            call.queue.everyone.broadcast(out, flat.bytes, root)
 
-    def finish(out: torch.Tensor) -> Any:
+    def finish() -> Any:
+        if root not in call.view.job_ranks:
+            raise_for_a_lost_root(root)
         return operand.given if is_root and operand.in_place else flat.deliver(out)
 
-    agreement = _barrier(call, f"broadcast from rank {root} of {operand.layout.text}")
-    return call.enqueue(agreement, [flat.bytes], launch, finish)
+    task = Task(f"broadcast from rank {root} of {operand.layout.text}", [], finish)
+    return _run(call, task, [flat.bytes], launch, on_host)
 
 
 def allgather(call: GpuCall, operand: Operand) -> Handle[Any]:
-    """Implement `Backend.allgather`. The agreement gathers the lengths of all ranks' tensors.
+    """Implement `Backend.allgather`. The ranks first gather the lengths of their tensors.
 
-    `lengths[rank][i]` is the number of rows of that rank's tensor i. The agreement fills in the
-    other ranks' entries, so they are valid only from `launch` on.
+    `lengths[rank][i]` is the number of rows of that rank's tensor i, and `sizes[i][rank]` is the
+    number of its bytes.
     """
-    queue, ranks, size = call.queue, call.group.ranks, call.group.size
-    (own_lengths, _, text), flat = operand.rows(), GpuBytes(call, operand)
+    queue, ranks, size = call.queue, call.view.job_ranks, len(call.view.job_ranks)
+    own_lengths, rows, text = operand.rows()
+    flat = GpuBytes(call, kept_for_a_retry(call, operand))
     count, table = len(own_lengths), memoryview(array("q", own_lengths * size))
     lengths = [table[each * count : (each + 1) * count] for each in range(size)]
     cuts = [each * count * table.itemsize for each in range(size + 1)]
     blocks = Blocks(Buffer(table.cast("B")), cuts, ranks, call.engine.rank)
-    steps = blocks.exchanges(doubling(blocks.index, size)) or [Exchange()]
+    sizes: list[list[int]] = []
+    outs: list[torch.Tensor] = []
 
-    def launch() -> list[torch.Tensor]:
-        outs = []
-        for span, sizes in zip(flat.layout.spans, gathered_sizes(operand, lengths), strict=True):
-            outs.append(queue.gpu.empty(sum(sizes)))
-            queue.everyone.allgather(outs[-1], flat.bytes[slice(*span)], sizes)
-        return outs
+    def allocate() -> None:
+        for index, (dtype, row) in enumerate(rows):
+            sizes.append([each[index] * math.prod(row) * dtype.itemsize for each in lengths])
+            outs.append(queue.gpu.empty(sum(sizes[-1])))
 
-    def finish(*outs: torch.Tensor) -> Any:
-        return gathered_tensors(operand, outs, lengths)
+    def launch() -> None:
+        for out, span, by_rank in zip(outs, flat.layout.spans, sizes, strict=True):
+            queue.everyone.allgather(out, flat.bytes[slice(*span)], by_rank)
 
-    return call.enqueue(Task(f"allgather {text}", steps), [flat.bytes], launch, finish)
+    def finish() -> Any:
+        queue.gpu.hand_back(outs)
+        results = []
+        for index, ((dtype, row), like) in enumerate(zip(rows, operand.tensors, strict=True)):
+            length = sum(each[index] for each in lengths)
+            results.append(outs[index].view(dtype).view(length, *row).to(like.device))
+        return results if operand.is_list else results[0]
+
+    steps = [*blocks.exchanges(doubling(blocks.index, size)), Exchange(prepare=allocate)]
+    task = Task(f"allgather {text}", steps, finish)
+    return _run(call, task, [flat.bytes], launch, partial(host.allgather, call, operand))
 
 
 def reduce_scatter(call: GpuCall, operand: Operand, average: bool) -> Handle[Any]:
@@ -156,10 +114,11 @@ def reduce_scatter(call: GpuCall, operand: Operand, average: bool) -> Handle[Any
 
     Each rank gets `short` rows, and the first `longer` ranks get one more.
     """
-    queue, rank, size = call.queue, call.group.rank, call.group.size
+    queue, ranks = call.queue, call.view.job_ranks
+    index, size = ranks.index(call.engine.rank), len(ranks)
     description = f"reduce_scatter {operand.describe_sum(average)} {operand.layout.text}"
-    inputs, lengths = [], []
-    for tensor in operand.tensors:
+    inputs, outs, lengths = [], [], []
+    for tensor in kept_for_a_retry(call, operand).values():
         (short, longer), row = divmod(len(tensor), size), tensor.shape[1:]
         shape, dtype = (size, short + bool(longer), *row), _nccl_type(tensor.dtype)
         inputs.append(padded := torch.empty(shape, dtype=dtype, device=queue.gpu.device))
@@ -167,20 +126,28 @@ def reduce_scatter(call: GpuCall, operand: Operand, average: bool) -> Handle[Any
         if longer:
             padded[:longer].copy_(first.reshape(longer, short + 1, *row))
         padded[longer:, :short].copy_(rest.reshape(size - longer, short, *row))
-        lengths.append(short + (rank < longer))
+        outs.append(queue.gpu.empty(padded[0].nbytes).view(dtype).view(shape[1:]))
+        lengths.append(short + (index < longer))
 
-    def launch() -> list[torch.Tensor]:
-        outs = [queue.gpu.empty(t[0].nbytes).view(t.dtype).view(t.shape[1:]) for t in inputs]
+    def launch() -> None:
         for out, padded in zip(outs, inputs, strict=True):
             queue.everyone.reduce_scatter(out, padded, average)
-        return outs
 
-    def finish(*outs: torch.Tensor) -> Any:
+    def finish() -> Any:
+        queue.gpu.hand_back(outs)
         parts = zip(outs, lengths, operand.tensors, strict=True)
         results = [out[:length].to(like.device, like.dtype) for out, length, like in parts]
         return results if operand.is_list else results[0]
 
-    return call.enqueue(_barrier(call, description), inputs, launch, finish)
+    on_host = partial(host.reduce_scatter, call, operand, average)
+    return _run(call, Task(description, [], finish), inputs, launch, on_host)
+
+
+def kept_for_a_retry(call: GpuCall, operand: Operand) -> Operand:
+    """Copy the tensors if a retry may need them after the user has overwritten them."""
+    if call.may_be_retried and not (call.blocking or operand.in_place):
+        operand.keep_on_device()
+    return operand
 
 
 def reduce_segments(
@@ -197,27 +164,20 @@ def reduce_segments(
         start = stop
 
 
-def gathered_sizes(operand: Operand, lengths: Sequence[Sequence[int]]) -> list[list[int]]:
-    """Return the bytes by tensor and source, from the numbers of rows by source and tensor."""
-    return [
-        [each[index] * math.prod(row) * dtype.itemsize for each in lengths]
-        for index, (dtype, row) in enumerate(operand.rows()[1])
-    ]
-
-
-def gathered_tensors(
-    operand: Operand, outs: Sequence[torch.Tensor], lengths: Sequence[Sequence[int]]
-) -> Any:
-    """Return the result of a gather, from the gathered bytes of each of the operand's tensors."""
-    results = []
-    for index, (dtype, row) in enumerate(operand.rows()[1]):
-        rows = sum(each[index] for each in lengths)
-        results.append(outs[index].view(dtype).view(rows, *row).to(operand.tensors[index].device))
-    return results if operand.is_list else results[0]
-
-
-def _barrier(call: GpuCall, description: str) -> Task:
-    return Task(description, barrier_exchanges(call.engine.rank, call.view.job_ranks))
+def _run(
+    call: GpuCall,
+    task: Task,
+    inputs: Sequence[torch.Tensor],
+    launch: Callable[[], None],
+    on_host: Callable[[], Handle[Any]],
+    local: bool = False,
+) -> Handle[Any]:
+    """Add the two barriers and the transfer to a task's steps, and start the task."""
+    ranks = call.view.local if local else call.view.job_ranks
+    barrier = partial(barrier_exchanges, call.engine.rank, ranks)
+    transfer = Transfer(call.queue, launch, call.queue.gpu.take_over(inputs), len(task.exchanges))
+    task.exchanges = [*task.exchanges, *barrier(), Exchange(sink=transfer), *barrier()]
+    return call.enqueue_collective(task, transfer, on_host, local)
 
 
 def _nccl_type(dtype: torch.dtype) -> torch.dtype:

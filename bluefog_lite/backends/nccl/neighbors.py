@@ -1,71 +1,74 @@
 """The neighbor operations on the GPU.
 
-An NCCL send hangs without its receive, so each call starts with an *agreement* on the host, which
-here is a `Handshake` with each peer. `call.enqueue` then runs `launch`, which queues the GPU work,
-and later `finish`, which makes the user's result. `GpuBytes` holds the user's tensors as flat
-bytes, and a `Mixing` holds this rank's peers and weights.
+NCCL only moves bytes into receive buffers, as a `Handshake` arranges. Each call's `finish` then
+makes the result on the caller's stream, once the transfer is known to be good. `GpuBytes` holds the
+user's tensors as flat bytes, and a `Mixing` holds this rank's peers and weights.
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from bluefog_lite.backends.buckets import Bucket, BucketMix, start_mix_with
-from bluefog_lite.backends.layout import even_cuts, segments_within
-from bluefog_lite.backends.nccl.collectives import (
-    GpuBytes,
-    gathered_sizes,
-    gathered_tensors,
-    reduce_segments,
-)
+from bluefog_lite.backends import host
+from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult
+from bluefog_lite.backends.layout import Layout, even_cuts, layout_for, segments_within, type_name
+from bluefog_lite.backends.nccl.call import GpuCall
+from bluefog_lite.backends.nccl.collectives import kept_for_a_retry, reduce_segments
+from bluefog_lite.backends.nccl.flat import GpuBytes, views_of
 from bluefog_lite.backends.nccl.handshake import Handshake
-from bluefog_lite.backends.nccl.queue import GpuCall
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.mixing import with_senders_weights
+from bluefog_lite.compute import gpu_kernels
+from bluefog_lite.compute.buffer import Buffer, mark_changed
+from bluefog_lite.compute.mixing import Factors, with_senders_weights
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Segment
 from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
 
+_SAME_STEPS = "All ranks must take the same steps, on the same topology."
+
 
 def average(
-    call: GpuCall,
-    kind: str,
-    tensor: Any,
-    mixing: Mixing,
-    in_place: bool = False,
-    may_alias: bool | None = None,
+    call: GpuCall, kind: str, tensor: Any, mixing: Mixing, in_place: bool = False
 ) -> Handle[Any]:
-    """Implement `Backend.average`. With `may_alias`, the tensor is sent without a copy."""
+    """Implement `Backend.average`."""
     operand = Operand(call.engine, tensor, in_place)
     operand.require_averageable()
-    flat = GpuBytes(call, operand, may_alias)
-    handshake = Handshake(call.engine.rank, mixing.destinations, mixing.sources, mixing.senders)
+    flat = GpuBytes(call, operand)
+    own, handshake = flat.bytes, _handshake_for(call, flat.bytes, mixing)
 
-    def launch() -> list[torch.Tensor]:
-        segments = flat.layout.segments
-        return [_mix_with_peers(call, handshake, mixing, flat.bytes, segments, flat.may_overwrite)]
-
-    def finish(result: torch.Tensor) -> Any:
-        handshake.require_all_sources(kind)
-        return flat.deliver(result)
+    def finish() -> Any:
+        received = handshake.received(kind)
+        inputs, factors = _terms(handshake, mixing, mixing.sources, own, received)
+        out = own
+        if flat.is_alias and not in_place:
+            out = next(iter(received.values())) if received else torch.empty_like(own)
+        _mix(out, inputs, factors, flat.layout.segments)
+        return mark_changed(tensor) if flat.is_alias and in_place else flat.deliver(out)
 
     advice = "src_weights here must mirror dst_weights there."
-    agreement = handshake.task(f"{kind} {flat.layout.text}", advice)
-    return call.enqueue(agreement, [flat.bytes], launch, finish)
+    return _start(call, handshake, f"{kind} {flat.layout.text}", advice, finish)
 
 
 def start_mix(call: GpuCall, bucket: Bucket, mixing: Mixing) -> BucketMix:
-    """Implement `Backend.start_mix`.
+    """Implement `Backend.start_mix`, with one kernel for the snapshot and one for the mix."""
+    snapshot = bucket.flat_on(call.queue.gpu.device)
+    own = snapshot.view(torch.uint8)
+    handshake = _handshake_for(call, own, mixing)
 
-    Nothing changes the snapshot, so `average` runs out of place with `may_alias`, which saves a
-    copy.
-    """
-    return start_mix_with(
-        bucket, lambda flat: average(call, bucket.kind, flat, mixing, False, True)
-    )
+    def apply(received: dict[int, torch.Tensor]) -> None:
+        inputs, (numerators, divisor) = _terms(handshake, mixing, mixing.sources, own, received)
+        weights = [each / divisor for each in numerators]
+        weights[mixing.position] -= 1
+        if any(weights):
+            bucket.add_flats([each.view(bucket.dtype) for each in inputs], weights)
+
+    description = f"{bucket.kind} {type_name(bucket.dtype)}[{bucket.length}]"
+    finish = partial(handshake.received, "optimizer.step")
+    return PendingResult(_start(call, handshake, description, _SAME_STEPS, finish), apply)
 
 
 def hierarchical_average(
@@ -76,37 +79,39 @@ def hierarchical_average(
     Each machine takes its mean. Each of its first ranks then mixes one slice of that mean with the
     other machines, and an allgather within the machine puts the slices together.
     """
-    kind, rank, mixing = "hierarchical_neighbor_allreduce", call.engine.rank, mixing_in(call.view)
-    machines, local, transport = call.view.machines, call.view.local, call.queue.machine
-    flat = GpuBytes(call, operand, False, operand.layout.widened)
-    index, slices = local.index(rank), min(map(len, machines))
+    kind, view, mixing = "hierarchical_neighbor_allreduce", call.view, mixing_in(call.view)
+    machines, local = dict(zip(view.machine_numbers, view.machines, strict=True)), view.local
+    flat = GpuBytes(call, kept_for_a_retry(call, operand), False, operand.layout.widened)
+    index, slices = local.index(call.engine.rank), min(map(len, view.machines))
     cuts = even_cuts(len(flat.bytes), slices) + [len(flat.bytes)] * (len(local) - slices)
     own = flat.bytes[cuts[index] : cuts[index + 1]]
-    segments = segments_within(flat.layout.segments, cuts[index], cuts[index + 1])
-    handshake = Handshake(rank, {}, [])
+    handshake, sources = Handshake(call, {}, []), []
     if index < slices:
-        handshake = Handshake(
-            rank,
-            {machines[to][index]: weight for to, weight in mixing.destinations.items()},
-            [machines[source][index] for source in mixing.sources],
-            [machines[sender][index] for sender in mixing.senders],
-        )
+        weights = {machines[to][index]: weight for to, weight in mixing.destinations.items()}
+        sources = [machines[source][index] for source in mixing.sources]
+        senders = [machines[sender][index] for sender in mixing.senders]
+        handshake = Handshake(call, dict.fromkeys(weights, own), sources, weights, senders)
 
-    def launch() -> list[torch.Tensor]:
-        handshake.require_team(local)
-        reduce_segments(transport, flat.bytes, flat.bytes, flat.layout.segments, average=True)
-        if index < slices:
-            _mix_with_peers(call, handshake, mixing, own, segments, may_overwrite=True)
+    def launch() -> None:
+        transport, segments = call.queue.machine, flat.layout.segments
+        reduce_segments(transport, flat.bytes, flat.bytes, segments, average=True)
+        handshake.exchange()
+        if index < slices and handshake.problem() is None:
+            terms = _terms(handshake, mixing, sources, own, handshake.inboxes())
+            _mix(own, *terms, segments_within(segments, cuts[index], cuts[index + 1]))
         transport.allgather(flat.bytes, own, [cuts[i + 1] - cuts[i] for i in range(len(local))])
-        return [flat.bytes]
 
-    def finish(result: torch.Tensor) -> Any:
-        handshake.require_all_sources(kind)
-        return flat.deliver(result)
+    def finish() -> Any:
+        handshake.require_success(kind)
+        handshake.require_no_late_failure()
+        return flat.deliver(flat.bytes)
 
     advice = "src_machine_weights here must mirror dst_machine_weights there."
-    agreement = handshake.task(f"{kind} {operand.layout.text}", advice, team=local)
-    return call.enqueue(agreement, [flat.bytes], launch, finish)
+    description = f"{kind} {operand.layout.text}"
+    task, transfer = handshake.team_task(description, advice, local, flat.bytes, launch)
+    task.finish = finish
+    on_host = partial(host.hierarchical_average, call, operand, mixing_in)
+    return call.enqueue_collective(task, transfer, on_host)
 
 
 def neighbor_allgather(
@@ -117,95 +122,96 @@ def neighbor_allgather(
     addressed: bool,
     replace_lost: bool = False,
 ) -> Handle[Any]:
-    """Implement `Backend.neighbor_allgather`. The handshake carries the lengths of the tensors."""
-    rank, flat, (own_lengths, _, text) = call.engine.rank, GpuBytes(call, operand), operand.rows()
-    parts = [flat.bytes[start:stop] for start, stop in flat.layout.spans]
-    handshake = Handshake(
-        rank,
-        {peer: 1.0 for peer in destinations if peer != rank},
-        [peer for peer in sources if peer != rank],
-        extra=array("q", own_lengths).tobytes(),
+    """Implement `Backend.neighbor_allgather`.
+
+    The offers carry the lengths of the tensors, and those tensors of a list that are on the host.
+    """
+    engine, rank, (own_lengths, rows, text) = call.engine, call.engine.rank, operand.rows()
+    on_host = [i for i, each in enumerate(operand.tensors) if not each.is_cuda]
+    on_gpu = [i for i, each in enumerate(operand.tensors) if each.is_cuda]
+
+    def layout_of(lengths: Sequence[int], indices: list[int]) -> Layout:
+        return layout_for(tuple((rows[i][0], (lengths[i], *rows[i][1])) for i in indices))
+
+    part = Operand(engine, [operand.tensors[i] for i in on_gpu]) if on_host else operand
+    own, layout = GpuBytes(call, part).bytes, layout_of(own_lengths, on_host)
+    host_bytes, table = bytearray(layout.nbytes), array("q", own_lengths).tobytes()
+    layout.pack([operand.tensors[i] for i in on_host], Buffer(memoryview(host_bytes)), engine.mixer)
+    messages = {peer: own for peer in destinations if peer != rank}
+    peers, own_extra = [peer for peer in sources if peer != rank], bytearray(table) + host_bytes
+    handshake = Handshake(call, messages, peers, extra=bytes(own_extra))
+
+    def tensors_in(flat: torch.Tensor, extra: bytearray) -> dict[int, torch.Tensor]:
+        lengths, rest = array("q", extra[: len(table)]), memoryview(extra[len(table) :])
+        from_gpu = views_of(flat, layout_of(lengths, on_gpu))
+        theirs = layout_of(lengths, on_host)
+        from_host = [torch.empty(shape, dtype=dtype, device="cpu") for dtype, shape in theirs.specs]
+        theirs.unpack(Buffer(rest), from_host, engine.mixer)
+        return dict(zip(on_gpu + on_host, from_gpu + from_host, strict=True))
+
+    def finish() -> Any:
+        received, parts = handshake.received("neighbor_allgather"), []
+        for source in sources:
+            if source in received:
+                parts.append(tensors_in(received[source], handshake.offers[source].extra))
+            elif source == rank or replace_lost:
+                parts.append(tensors_in(own, own_extra))
+        results = []
+        for index, like in enumerate(operand.tensors):
+            pieces = [each[index] for each in parts] or [like.new_empty(0, *rows[index][1])]
+            is_whole = len(sources) == len(received) == 1 and not operand.is_list
+            whole = pieces[0] if is_whole else torch.cat(pieces)
+            results.append(whole if index in on_host else whole.to(like.device))
+        return results if operand.is_list else results[0]
+
+    description = f"neighbor_allgather {text}" + f", {on_host} on the host" * bool(on_host)
+    return _start(
+        call, handshake, description, "src_ranks here must mirror dst_ranks there.", finish
     )
-    lengths: list[Sequence[int]] = []  # The rows of each tensor of each source.
-
-    def launch() -> list[torch.Tensor]:
-        offers, itself = handshake.offers, [rank] if rank in sources else []
-        lengths.extend(array("q", offers[s].extra) if s != rank else own_lengths for s in sources)
-        outs, receives, agreed = [], [], {*handshake.sources(), *itself}
-        for sizes in gathered_sizes(operand, lengths):
-            outs.append(call.queue.gpu.empty(sum(sizes)))
-            places = zip(sources, torch.split(outs[-1], sizes), strict=True) if sources else []
-            receives += [(source, place) for source, place in places if source in agreed]
-        sends = [(peer, part) for part in parts for peer in handshake.destinations() + itself]
-        _exchange(call, sends, receives)
-        return outs
-
-    def finish(*outs: torch.Tensor) -> Any:
-        handshake.require_all_sources("neighbor_allgather")
-        return gathered_tensors(operand, outs, lengths)
-
-    advice = "src_ranks here must mirror dst_ranks there."
-    agreement = handshake.task(f"neighbor_allgather {text}", advice)
-    return call.enqueue(agreement, [flat.bytes], launch, finish)
 
 
 def swap(call: GpuCall, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:
-    """Implement `Backend.swap`. The handshake carries each peer's number and message size."""
-    rank, peers = call.engine.rank, list(messages)
-    sizes = array("q", [each for peer in peers for each in (peer, len(messages[peer]))])
-    handshake = Handshake(rank, dict.fromkeys(peers, 1.0), peers, extra=sizes.tobytes())
+    """Implement `Backend.swap`."""
+    handshake = Handshake(call, messages, list(messages))
 
-    def size_from(peer: int) -> int:
-        table = array("q", handshake.offers[peer].extra)
-        return table[2 * table[::2].index(rank) + 1]
+    def finish() -> dict[int, torch.Tensor]:
+        received = handshake.received(kind)
+        return {p: received[p] if p in received else own[:0] for p, own in messages.items()}
 
-    def launch() -> list[torch.Tensor]:
-        inboxes = {peer: call.queue.gpu.empty(size_from(peer)) for peer in handshake.sources()}
-        sends = [(peer, messages[peer]) for peer in handshake.destinations()]
-        _exchange(call, sends, list(inboxes.items()))
-        return list(inboxes.values())
-
-    def finish(*inboxes: torch.Tensor) -> dict[int, torch.Tensor]:
-        handshake.require_all_sources(kind)
-        return dict(zip(peers, inboxes, strict=True))
-
-    agreement = handshake.task(kind, "All ranks must take the same steps, on the same topology.")
-    return call.enqueue(agreement, list(messages.values()), launch, finish)
+    return _start(call, handshake, kind, _SAME_STEPS, finish)
 
 
-def _mix_with_peers(
-    call: GpuCall,
+def _start(
+    call: GpuCall, handshake: Handshake, description: str, advice: str, finish: Callable[[], Any]
+) -> Handle[Any]:
+    task, transfer = handshake.task(description, advice)
+    task.finish = finish
+    return call.enqueue(task, transfer)
+
+
+def _handshake_for(call: GpuCall, own: torch.Tensor, mixing: Mixing) -> Handshake:
+    messages = dict.fromkeys(mixing.destinations, own)
+    return Handshake(call, messages, mixing.sources, mixing.destinations, mixing.senders)
+
+
+def _terms(
     handshake: Handshake,
     mixing: Mixing,
+    sources: Sequence[int],
     own: torch.Tensor,
-    segments: Sequence[Segment],
-    may_overwrite: bool,
-) -> torch.Tensor:
-    """Queue the transfers and the mix. The result overwrites `own`, or else a received tensor.
-
-    If a source has failed, the other transfers are still made, but `own` is returned unmixed. The
-    call's `finish` then raises the error.
-    """
-    gpu, sources = call.queue.gpu, handshake.sources()
-    inputs = [gpu.empty(len(own)) for _ in sources]
-    receives = list(zip(sources, inputs, strict=True))
-    _exchange(call, [(peer, own) for peer in handshake.destinations()], receives)
-    if handshake.problem() is not None:
-        return own
-    out = own if may_overwrite else inputs[0] if inputs else gpu.empty(len(own))
-    senders_weights = [handshake.offers[peer].weight for peer in sources]
-    factors, start = with_senders_weights(mixing.factors, mixing.position, senders_weights), 0
+    received: Mapping[int, torch.Tensor],
+) -> tuple[list[torch.Tensor], Factors]:
+    """Return the inputs and the weights of a mix. This rank's bytes stand in for a lost source."""
+    inputs = [received.get(peer, own) for peer in sources]
     inputs.insert(mixing.position, own)
-    for dtype, stop in segments:
-        gpu.mix(out[start:stop], [each[start:stop] for each in inputs], factors, dtype)
-        start = stop
-    return out
+    weights = [handshake.offers[peer].weight if peer in received else 1.0 for peer in sources]
+    return inputs, with_senders_weights(mixing.factors, mixing.position, weights)
 
 
-def _exchange(
-    call: GpuCall, sends: list[tuple[int, torch.Tensor]], receives: list[tuple[int, torch.Tensor]]
+def _mix(
+    out: torch.Tensor, inputs: list[torch.Tensor], factors: Factors, segments: Sequence[Segment]
 ) -> None:
-    call.queue.everyone.exchange(sends, receives)
-    for peer, payload in sends:
-        if peer != call.engine.rank:
-            call.engine.add_bytes_sent(peer, payload.nbytes)
+    start = 0
+    for dtype, stop in segments:
+        gpu_kernels.mix(out[start:stop], [each[start:stop] for each in inputs], factors, dtype)
+        start = stop

@@ -3,39 +3,39 @@
 An *obstacle* is the reason that NCCL cannot be used, so that CUDA tensors go through the host. All
 ranks of a group find the same obstacle. CUDA is not started before the first call on a CUDA tensor.
 A group's *queue* holds its NCCL communicators, and runs its GPU calls in order.
+
+In a job that goes on after a rank is lost, the communicators last for one epoch. They are aborted
+when the members change, and the first call of the next epoch makes new ones.
 """
 
 import importlib.util
 import json
 import logging
+import os
 import socket
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 
 from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.queue import GpuQueue
+from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.gpu import Gpu
-from bluefog_lite.engine.handle import Result
-from bluefog_lite.errors import BluefogError, PeerLostError, StallError
+from bluefog_lite.engine.failure import Failure
+from bluefog_lite.errors import PeerLostError
 from bluefog_lite.group.group import Group
 from bluefog_lite.rendezvous.protocol import PeerInfo
 from bluefog_lite.transport.nccl import NcclTransport, new_unique_id
-from bluefog_lite.transport.threads import BackgroundThread
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class _GroupState:
-    obstacle: str | None
-    has_warned: bool = False
-    lock: threading.Lock = field(default_factory=threading.Lock)
+_MOST_ERRORS = 3  # After this many in a row with the same ranks, a job goes on without NCCL.
+_VIEW_CHANGE = Failure.mismatch("the members of the job have changed")
 
 
 class Gpus:
@@ -44,98 +44,181 @@ class Gpus:
     Args:
         index: The index of this rank among the ranks of its host.
         obstacle: The obstacle that the ranks found when they joined. It applies to all groups.
-        may_share: Whether NCCL has been told to allow several ranks on one GPU.
-
-    Attributes:
-        queues: The queue of each group that NCCL has connected, by the id of the group.
     """
 
-    def __init__(self, index: int, obstacle: str | None, may_share: bool = False) -> None:
+    def __init__(self, index: int, obstacle: str | None) -> None:
         self.index = index
         self.are_present = torch.cuda.device_count() > 0
-        self.queues: dict[str, GpuQueue] = {}
-        self._first_obstacle = obstacle
-        self._may_share = may_share
-        self._states: dict[str, _GroupState] = {}
+        self.first_obstacle = obstacle
+        self._connections: dict[str, _Connection] = {}
 
     @classmethod
-    def from_peers(cls, rank: int, peers: Sequence[PeerInfo], may_share: bool) -> "Gpus":
+    def from_peers(cls, rank: int, peers: Sequence[PeerInfo]) -> "Gpus":
         """Decide from the `gpu_info` and the host of every rank."""
         indices, taken, counts = [], {}, dict[str, int]()
         for peer, info in enumerate(peers):
             indices.append(index := counts.get(info["host"], 0))
             counts[info["host"]] = index + 1
             visible = info["gpus"] or [None]
-            gpu = f"{info['host']} {visible[index % len(visible)]}"
+            gpu = f"{info['nccl_host'] or info['host']} {visible[index % len(visible)]}"
             taken[peer] = {"gpu": gpu, "obstacle": info["gpu_obstacle"]}
-        return cls(indices[rank], _obstacle_among(taken, may_share), may_share)
+        return cls(indices[rank], _obstacle_among(taken))
 
     def device(self) -> torch.device:
         count = torch.cuda.device_count()
         return torch.device("cuda", self.index % count) if count else torch.device("cpu")
 
     def obstacle(self, group: Group) -> str | None:
-        return self._state_of(group).obstacle
+        connection = self._connections.get(group.id)
+        return self.first_obstacle if connection is None else connection.obstacle
 
-    def queue_for(self, group: Group, device: torch.device, may_connect: bool) -> GpuQueue | None:
-        """Return a group's queue, or None if it must use the host.
+    def queue_of(self, group: Group) -> GpuQueue | None:
+        return self._connection_of(group).queue
 
-        Connecting takes all ranks of the group, so `may_connect` is False if only some call.
-        """
-        state = self._state_of(group)
-        with state.lock:
-            if may_connect and group.id not in self.queues and state.obstacle is None:
-                state.obstacle = self._connect(group, device)
-        if state.obstacle is not None and not state.has_warned:
-            state.has_warned = True
-            level = logging.DEBUG if group.rank else logging.WARNING
-            logger.log(level, "CUDA tensors go through host memory, not NCCL: %s", state.obstacle)
-        return self.queues.get(group.id)
+    def begin(
+        self, group: Group, device: torch.device, name: str | None, pair: str, blocking: bool
+    ) -> GpuCall | None:
+        """Begin a call on CUDA tensors, or return None if they must go through the host."""
+        connection = self._connection_of(group)
+        # Connecting takes all ranks of the group, so a pair cannot do it, nor do it again.
+        cannot_connect = pair and (connection.queue is None or group.membership is not None)
+        if self.first_obstacle is None and not (cannot_connect or group.is_alone):
+            with connection.lock:
+                while (call := GpuCall(group, name, pair, blocking)).epoch > connection.epoch:
+                    connection.connect(device, call.epoch)
+            if connection.queue is not None:
+                call.use(connection.queue)
+                return call
+        connection.warn_of_obstacle()
+        return None
 
     def close(self, graceful: bool) -> None:
         """Close all queues, in the same order on all ranks. If graceful, let their work finish."""
-        queues = [queue for _, queue in sorted(self.queues.items())]
-        for queue in queues if graceful else ():
-            queue.drain()
+        found = [each for _, each in sorted(self._connections.items()) if each.queue is not None]
+        queues = [each.queue for each in found if each.queue is not None]
         for queue in queues:
-            queue.close(graceful)
-            del self.queues[queue.group.id]
+            if graceful:
+                queue.drain()
+            else:
+                queue.fail(Failure.mismatch("this rank has failed"))
+        for connection in found:
+            connection.queue = None
+        for queue in queues:
+            queue.close()
 
-    def _state_of(self, group: Group) -> _GroupState:
-        state = self._states.get(group.id)
-        return state or self._states.setdefault(group.id, _GroupState(self._first_obstacle))
+    def _connection_of(self, group: Group) -> "_Connection":
+        connection = self._connections.get(group.id)
+        new = connection or _Connection(group, self.first_obstacle)
+        return self._connections.setdefault(group.id, new)
 
-    def _connect(self, group: Group, device: torch.device) -> str | None:
-        """Make the group's communicators and queue, or return the obstacle to that.
+
+class _Connection:
+    """One group's use of NCCL over time.
+
+    Attributes:
+        epoch: The epoch for which the ranks have last tried to connect, or -1.
+        queue: The queue of that epoch, unless they found an obstacle.
+    """
+
+    def __init__(self, group: Group, obstacle: str | None) -> None:
+        self.obstacle, self.epoch = obstacle, -1
+        self.queue: GpuQueue | None = None
+        self.lock = threading.RLock()
+        self._group, self._abort_message = group, f"abort NCCL {group.id}"
+        self._warned_of: str | None = None
+        self._errors: list[Sequence[int]] = []  # The live ranks at each of this rank's errors.
+        control = group.engine.control
+        control.on_tick.append(self._watch)
+        control.on_disconnect.append(self._on_disconnect)
+        control.on_view_change.append(self._on_view_change)
+        control.subscribe(self._abort_message, lambda _, why: self._abort(Failure(**why)))
+
+    def warn_of_obstacle(self) -> None:
+        if self.obstacle not in (None, self._warned_of):
+            self._warned_of = self.obstacle
+            level = (
+                logging.WARNING if self._group.rank == self._group.view.ranks[0] else logging.DEBUG
+            )
+            logger.log(level, "CUDA tensors go through host memory, not NCCL: %s", self.obstacle)
+
+    def connect(self, device: torch.device, epoch: int) -> None:
+        """Make the queue of an epoch, or find the obstacle to that. All live ranks call this.
 
         There is one communicator for the whole group and, if the group spans machines, one for this
         machine. `members` lists the ranks of each. The first of those ranks makes its NCCL id.
         """
-        rank, local = group.engine.rank, group.full_view.local
-        members = [group.ranks, local] if len(local) < group.size else [group.ranks]
-        own: dict[str, Any] = {"gpu": "", "obstacle": None}
+        group, rank, view = self._group, self._group.engine.rank, self._group.view_in(epoch)
+        members = [view.job_ranks, view.local] if len(view.machines) > 1 else [view.job_ranks]
+        own: dict[str, Any] = {"rank": rank, "gpu": "", "obstacle": None}
         try:
             gpu = Gpu(device)
-            own["gpu"] = f"{socket.gethostname()} {gpu.identity}"
+            gpu_kernels.load("mix.cu", device)
+            own["gpu"] = f"{_nccl_host() or socket.gethostname()} {gpu.identity}"
             own["ids"] = [new_unique_id().hex() if ranks[0] == rank else "" for ranks in members]
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             own["obstacle"] = f"cannot use CuPy ({type(error).__name__}: {reason})"
+        if self._errors[-_MOST_ERRORS:] == [view.job_ranks] * _MOST_ERRORS:
+            own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL in a row"
         texts = allgather_bytes(group, json.dumps(own).encode(), "to set up NCCL")
-        peers = dict(zip(group.ranks, map(json.loads, texts), strict=True))
-        if obstacle := _obstacle_among(peers, self._may_share):
-            return obstacle
+        if self.epoch >= epoch:  # A callback has made a call meanwhile.
+            return
+        peers = {info["rank"]: info for info in map(json.loads, texts)}
+        self.epoch, self.obstacle, self.queue = epoch, _obstacle_among(peers), None
+        if self.obstacle is not None:
+            return
 
         def connect() -> list[NcclTransport]:
             ids = [bytes.fromhex(peers[ranks[0]]["ids"][i]) for i, ranks in enumerate(members)]
-            gpu.adopt_thread()
-            with gpu.working():
-                pairs = zip(ids, members, strict=True)
-                return [NcclTransport(each, ranks, rank, gpu.stream) for each, ranks in pairs]
+            pairs = zip(ids, members, strict=True)
+            return [NcclTransport(each, ranks, rank, gpu.stream) for each, ranks in pairs]
 
-        transports = _without_hanging(group, connect)
-        self.queues[group.id] = GpuQueue(group, gpu, transports[0], transports[-1])
-        return None
+        membership, on_error = group.membership, partial(self._on_error, epoch)
+        self.queue = queue = GpuQueue(group.engine, gpu, connect, on_error, membership is not None)
+        if membership is not None and membership.recovery.has_ended(epoch):
+            queue.fail(_VIEW_CHANGE)
+        else:
+            queue.connect()
+
+    def _on_error(self, epoch: int, failure: Failure) -> None:
+        """Have all ranks abort. If the job goes on, they start a new epoch for that."""
+        group, engine = self._group, self._group.engine
+        if epoch != self.epoch or self.queue is None or self.queue.failure is not None:
+            return
+        if group.membership is None:
+            for peer in set(group.ranks) - {engine.rank}:
+                engine.control.send(peer, self._abort_message, **asdict(failure))
+            self._abort(failure)
+        elif self.queue.fail(failure):
+            logger.warning("rank %d connects NCCL anew: %s", engine.rank, failure.text)
+            self._errors = [*self._errors[-_MOST_ERRORS:], group.view_in(epoch).job_ranks]
+            group.membership.end_epoch(epoch)
+
+    def _abort(self, failure: Failure) -> None:
+        if self.queue is not None and self.queue.fail(failure):
+            logger.error("rank %d aborts NCCL: %s", self._group.engine.rank, failure.text)
+
+    def _watch(self) -> None:
+        if self.queue is not None:
+            self.queue.watch()
+
+    def _on_disconnect(self, peer: int) -> None:
+        if peer in self._group.ranks:
+            self._on_error(0, Failure(PeerLostError.__name__, f"rank {peer} died.", (peer,)))
+
+    def _on_view_change(self) -> None:
+        if self.queue is not None:
+            self.queue.fail(_VIEW_CHANGE)
+
+
+def _nccl_host() -> str:
+    """Return this rank's host for NCCL, if the user has made that differ from the real one.
+
+    NCCL refuses two ranks on one GPU, unless it is told to allow that or takes them for two hosts.
+    """
+    if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return f"{socket.gethostname()} {os.getpid()} {threading.get_ident()}"
+    return os.environ.get("NCCL_HOSTID", "")
 
 
 def gpu_info(is_disabled: bool, visible_devices: str | None) -> PeerInfo:
@@ -147,7 +230,7 @@ def gpu_info(is_disabled: bool, visible_devices: str | None) -> PeerInfo:
         obstacle = "has no GPU"
     elif importlib.util.find_spec("cupy") is None:
         obstacle = "has no CuPy (the extra [cuda12] or [cuda13])"
-    return {"gpus": gpus, "gpu_obstacle": obstacle}
+    return {"gpus": gpus, "gpu_obstacle": obstacle, "nccl_host": _nccl_host()}
 
 
 def _visible_gpus(listed: str | None) -> list[str]:
@@ -161,38 +244,13 @@ def _visible_gpus(listed: str | None) -> list[str]:
         return listed.split(",")[: len(indices)] if listed else list(map(str, indices))
 
 
-def _obstacle_among(peers: Mapping[int, PeerInfo], may_share: bool) -> str | None:
+def _obstacle_among(peers: Mapping[int, PeerInfo]) -> str | None:
     """Return the obstacle of these ranks, given each rank's "obstacle" and "gpu"."""
     for rank, info in peers.items():
         if info["obstacle"] is not None:
             return f"rank {rank} {info['obstacle']}"
     first_user: dict[str, int] = {}
     for rank, info in peers.items():
-        if (first := first_user.setdefault(info["gpu"], rank)) != rank and not may_share:
+        if (first := first_user.setdefault(info["gpu"], rank)) != rank:
             return f"the ranks {first} and {rank} share a GPU"
     return None
-
-
-def _without_hanging(group: Group, connect: Callable[[], Result]) -> Result:
-    """Connect on another thread. NCCL waits for ever for a dead rank, and cannot be interrupted."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(connect())
-        except Exception as error:
-            future.set_exception(BluefogError(f"NCCL cannot connect the GPUs: {error}"))
-
-    def dead() -> list[int]:
-        return sorted(group.engine.dead_peers.intersection(group.ranks))
-
-    BackgroundThread("nccl", run, future.set_exception).start()
-    deadline = time.monotonic() + group.engine.timeout
-    group.engine.progress.wait_until(
-        lambda: future.done() or bool(dead()) or time.monotonic() > deadline, polled=True
-    )
-    if future.done():
-        return future.result()
-    if ranks := dead():
-        raise PeerLostError(f"ranks {ranks} died while NCCL started", ranks)
-    raise StallError("NCCL has not connected the GPUs in time. NCCL_DEBUG=INFO tells more.")

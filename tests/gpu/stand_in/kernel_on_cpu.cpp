@@ -18,11 +18,10 @@ template <typename To, typename From> static To bits_of(From from) {
 float widen(float16 x) { return bits_of<_Float16>(x); }
 void narrow(float16 &to, float x) { to = bits_of<float16>((_Float16)x); }
 
-extern "C" int size_of_terms() { return sizeof(Terms); }
+extern "C" int size_of_job() { return sizeof(Job); }
 
-extern "C" void run_grid(void (*kernel)(void *, Terms, count_t), unsigned blocks, unsigned threads,
-                         void *out, const Terms *terms, count_t items) {
+extern "C" void run_grid(void (*kernel)(Job), unsigned blocks, unsigned threads, const Job *job) {
     blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel(out, *terms, items);
+        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel(*job);
 }

@@ -1,6 +1,7 @@
 """A strict `cupy.cuda.nccl` for ranks that are threads. It moves real bytes, by pointer.
 
-Where NCCL would hang or corrupt, it records a fault with the world, which fails the test.
+Where NCCL would hang or corrupt, it records a fault with the world, which fails the test. Once a
+rank has aborted, the others' calls with it end too, without an error and without their data.
 """
 
 import collections
@@ -45,7 +46,7 @@ class _Clique:
 
     def __init__(self):
         self.changed = threading.Condition()
-        self.joined = set()
+        self.joined, self.aborted = set(), set()
         self.meetings = collections.defaultdict(dict)  # by lane and turn; then by place
 
 
@@ -56,10 +57,11 @@ class NcclCommunicator:
         self._caller = None
         self._clique = clique = world.cliques.setdefault(commId, _Clique())
         world.communicators.append(self)
+        world.before_connecting(self)
         with clique.changed:
             clique.joined.add(rank)
             clique.changed.notify_all()
-            self._await(lambda: len(clique.joined) == ndev, "a rank does not come to the set-up")
+            clique.changed.wait_for(lambda: len(clique.joined) == ndev or world.is_over)
 
     def send(self, sendbuf, count, datatype, peer, stream):
         data = self._array(sendbuf, count, datatype, stream)
@@ -107,8 +109,11 @@ class NcclCommunicator:
 
     def _end(self, state):
         self._require_open()
+        if self._caller not in (None, threading.get_ident()):
+            world.fail(f"{state} while another thread is in a call")
         with self._clique.changed:
             self._state = state
+            self._clique.aborted.update([self._rank] if state == "aborted" else [])
             self._clique.changed.notify_all()
 
     def _require_open(self):
@@ -118,6 +123,7 @@ class NcclCommunicator:
     def _array(self, address, count, datatype, stream):
         nbytes = count * np.dtype(_TYPES[datatype]).itemsize
         world.streams[stream].check_memory(address, nbytes)
+        world.count(world.streams[stream], bytes=nbytes)
         return np.frombuffer((ctypes.c_char * nbytes).from_address(address), _TYPES[datatype])
 
     def _together(self, stream, facts, data, receive):
@@ -129,6 +135,8 @@ class NcclCommunicator:
         if self._caller not in (None, threading.get_ident()):
             world.fail("calls from two threads at once")
         self._caller = threading.get_ident()
+        world.count(world.streams[stream], transfers=1)
+        world.in_a_call(self)
         time.sleep(0)  # a call releases the GIL
         groupStart()
         call = _Call(self, stream, lane, place, facts, data, receive)
@@ -142,6 +150,7 @@ class NcclCommunicator:
     def _run(self, calls):
         """A group's calls progress together, and the stream goes on once all have ended."""
         clique, meetings = self._clique, []
+        world.before_transfer(self)
         with clique.changed:
             for call in calls:
                 self._turns[call.lane, call.place] += 1
@@ -152,19 +161,22 @@ class NcclCommunicator:
             clique.changed.notify_all()
             for call, (key, meeting) in zip(calls, meetings, strict=True):
                 needed = self._size if call.lane == "all" else 2
-                self._await(lambda m=meeting, n=needed: len(m) == n, f"{call.facts} hangs")
+                ranks = range(self._size) if call.lane == "all" else call.lane
+                if not self._await(meeting, needed, ranks, f"{call.facts} hangs"):
+                    continue
                 clique.meetings.pop(key, None)
                 if len(facts := {facts for facts, _ in meeting.values()}) > 1:
                     world.fail(f"unlike calls meet: {facts}")
                 if call.receive is not None:
                     call.receive({place: data for place, (_, data) in meeting.items()})
 
-    def _await(self, condition, fault):
-        is_over = lambda: condition() or self._state == "aborted"  # noqa: E731
-        if not self._clique.changed.wait_for(is_over, world.patience):
+    def _await(self, meeting, needed, ranks, fault):
+        """Wait for the other calls, and return False if one of their ranks has aborted."""
+        clique = self._clique
+        is_over = lambda: len(meeting) == needed or clique.aborted.intersection(ranks)  # noqa: E731
+        if not clique.changed.wait_for(is_over, world.patience):
             world.fail(fault)
-        if self._state == "aborted":
-            raise RuntimeError("aborted")
+        return not clique.aborted.intersection(ranks)
 
 
 def _reduced(arrays, op):

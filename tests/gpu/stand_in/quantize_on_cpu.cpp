@@ -28,13 +28,10 @@ template <typename T> static T __shfl_xor_sync(unsigned, T value, int distance) 
 
 #include "quantize.cu"
 
-extern "C" void run_grid(void *kernel, unsigned blocks, unsigned threads, int count,
-                         const count_t *w, unsigned size, float weight) {
-    using C = count_t;  // An address is passed in the same way as such a number.
-    call_kernel = [=] {
-        if (count == 4) ((void (*)(C, C, C, C, unsigned, float))kernel)(w[0], w[1], w[2], w[3], size, weight);
-        else ((void (*)(C, C, C, C, C, unsigned, float))kernel)(w[0], w[1], w[2], w[3], w[4], size, weight);
-    };
+extern "C" int size_of_job() { return sizeof(Job); }
+
+extern "C" void run_grid(void (*kernel)(Job), unsigned blocks, unsigned threads, const Job *job) {
+    call_kernel = [=] { kernel(*job); };
     std::vector<char> stacks(32 << 14);
     blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {

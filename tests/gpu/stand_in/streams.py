@@ -5,24 +5,35 @@ ordered by an event. Otherwise torch could reuse it, or the caller still be writ
 """
 
 import contextlib
+import ctypes
 import itertools
 import queue
 import threading
 import time
+import weakref
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 here = threading.local()
-_clock = itertools.count()
+now = itertools.count().__next__
 
 
 class Event:
+    was_seen = False
+
     def __init__(self):
-        self.moment, self.passed = next(_clock), threading.Event()
+        self.moment, self.passed = now(), threading.Event()
 
     def query(self):
-        return self.passed.is_set()
+        self.was_seen = self.passed.is_set()
+        return self.was_seen
+
+    def synchronize(self):
+        is_late = self.moment > getattr(here, "compute_since", -1) and not self.was_seen
+        if is_late and hasattr(here, "counts"):
+            here.counts["waits"] += 1  # The GPU would have to finish the backward pass.
+        assert self.passed.wait(30), "a stream hangs"
 
 
 class CallersStream:
@@ -42,20 +53,28 @@ class Stream:
         self.cuda_stream = id(self)
         self._world = world
         self._work = queue.SimpleQueue()
+        self.counts = None
+        self._lock = threading.Lock()
         self._memory = []  # storages, and when the caller last had them
+        self._used = []  # the storages that work since the last event needs
         self._ordered_until = -1
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def hold(self, tensor, is_callers):
-        self._memory.append((tensor.untyped_storage(), next(_clock) if is_callers else -2))
+        """Let the stream use a tensor for as long as that lives, or queued work needs it."""
+        storage = tensor.untyped_storage()
+        with self._lock:
+            self._memory = [each for each in self._memory if each[0]() is not None]
+            self._memory.append((weakref.ref(storage), now() if is_callers else -2))
 
     def check_memory(self, address, nbytes):
-        moments = [
-            moment
-            for storage, moment in self._memory
-            if 0 <= address - storage.data_ptr() <= storage.nbytes() - nbytes
-        ]
+        moments = []
+        for reference, moment in self._memory:
+            held = reference()
+            if held is not None and 0 <= address - held.data_ptr() <= held.nbytes() - nbytes:
+                moments.append(moment)
+                self._used.append(held)
         if not moments:
             self._world.fail("the stream uses memory that torch may reuse")
         if min(moments) > self._ordered_until:
@@ -68,8 +87,7 @@ class Stream:
         self._ordered_until = max(self._ordered_until, event.moment)
 
     def record_event(self):
-        event, used = Event(), [each for each in self._memory if each[1] < self._ordered_until]
-        self._memory = [each for each in self._memory if each[1] > self._ordered_until]
+        event, used, self._used = Event(), self._used, []
         self.enqueue(lambda: (used.clear(), event.passed.set()))
         return event
 
@@ -94,8 +112,17 @@ class OnStream(TorchFunctionMode):
         super().__init__()
         self._stream = stream
 
+    def __enter__(self):
+        self._outer, here.stream = getattr(here, "stream", None), self._stream
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        here.stream = self._outer
+        super().__exit__(*error)
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         if function is torch.empty:
-            self._stream.hold(result.fill_(0xFF), is_callers=False)
+            ctypes.memset(result.data_ptr(), 0xFF, result.nbytes)
+            self._stream.hold(result, is_callers=False)
         return result

@@ -22,22 +22,26 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.host import averaging
-from bluefog_lite.compute import quantizer
-from bluefog_lite.compute.gpu import KERNEL_SOURCE
+from bluefog_lite.compute import gpu_kernels, quantizer
+from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.bootstrap import join_process
+from bluefog_lite.runtime.elastic import join_elastic_job
 from bluefog_lite.runtime.leaving import abort
 from bluefog_lite.runtime.settings import Options
-from bluefog_lite.runtime.state import Slot, slot
+from bluefog_lite.runtime.state import Slot, current, slot
 from tests.gpu.stand_in import nccl, streams
 from tests.gpu.stand_in.streams import here
 
+KERNELS = Path(gpu_kernels.__file__).parent
+
 
 @functools.cache
-def kernels_on_cpu(name="kernel"):
+def kernels_on_cpu(name):
     source = Path(__file__).with_name(f"{name}_on_cpu.cpp")
     flags = ["-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
+    flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a GPU would fault
     with tempfile.TemporaryDirectory() as folder:
-        command = ["c++", *flags, f"-I{KERNEL_SOURCE.parent}", source, "-o", f"{folder}/mix.so"]
+        command = ["c++", *flags, f"-I{KERNELS}", source, "-o", f"{folder}/mix.so"]
         subprocess.run(command, check=True, timeout=60)
         return ctypes.CDLL(f"{folder}/mix.so")
 
@@ -71,34 +75,42 @@ nvrtc = types.SimpleNamespace(
 )
 
 
-def run_in_warps(name, grid, block, args):
-    """Run a kernel of quantize.cu at once, as the caller's stream does."""
-    *words, size, weight = args
-    assert here.cupy_stream is None and len(words) == (5 if name.startswith("apply") else 4)
-    assert list(map(type, args)) == [np.uint64] * len(words) + [np.uint32, np.float32]
-    library, array = kernels_on_cpu("quantize"), np.array(words).tobytes()
-    sizes = len(words), array, int(size), ctypes.c_float(weight)
-    library.run_grid(getattr(library, name), *grid, *block, *sizes)
+def memory_used_by(name, job):
+    """Return the address and the size of all that a kernel reads, and again of all it writes."""
+    kind, *types = name.split("_")
+    table, pieces = (job["f0"], job["f4"]) if len(types) == 1 else (job["table"], job["pieces"])
+    rows = np.frombuffer(ctypes.string_at(int(table), 32 * int(pieces)), np.int64).reshape(-1, 4)
+    if len(types) == 1:  # The messages of a quantizer are small beside its values.
+        values = [(row[0], 4 * row[2]) for row in rows] + [(job["f1"], 4 * job["f5"])]
+        return values * (2 if kind == "apply" else 1)
+    out, given = (getattr(torch, each).itemsize for each in types)
+    rows = rows if pieces else [(job["flat"], 0, job["items"])]
+    if kind == "gather":
+        spans = [(int(job["flat"]) + out * row[1], out * row[2]) for row in rows]
+        return spans + [(row[0], given * row[2]) for row in rows]
+    inputs = job["inputs"][: job["count"]]
+    reads = [(int(x) + given * row[1], given * row[2]) for row in rows for x in inputs]
+    return reads + [(row[0], out * row[2]) for row in rows] * (1 + int(job["adds"]))
 
 
 class Module:
     def load(self, cubin):
-        assert cubin in [each.read_bytes() for each in KERNEL_SOURCE.parent.glob("*.cu")]
+        assert cubin in [each.read_bytes() for each in KERNELS.glob("*.cu")]
 
     def get_function(self, name):
-        if not name.startswith("mix_"):
-            return functools.partial(run_in_warps, name)
-        library, itemsize = kernels_on_cpu(), getattr(torch, name.removeprefix("mix_")).itemsize
+        library = kernels_on_cpu("quantize" if name.count("_") == 1 else "kernel")
 
         def kernel(grid, block, args):
-            out, terms, items = args
-            assert type(out) is type(items) is np.uint64 and terms.nbytes == library.size_of_terms()
-            for address in map(int, [out, *terms["inputs"][0, : terms["count"][0]]]):
-                assert address % 16 == 0, "a vector load would fault"
-                here.cupy_stream.check_memory(address, int(items) * itemsize)
-            pointer, count = ctypes.c_void_p(int(out)), ctypes.c_ulonglong(items)
-            arguments = (getattr(library, name), *grid, *block, pointer, terms.tobytes(), count)
-            here.cupy_stream.enqueue(lambda: library.run_grid(*arguments))
+            (job,), stream = args, here.cupy_stream
+            assert job.shape == (1,) and job.nbytes == library.size_of_job() <= 4096
+            memory = [(int(at), int(nbytes)) for at, nbytes in memory_used_by(name, job[0])]
+            nccl.world.count(stream, calls=1, launches=1, bytes=sum(n for _, n in memory))
+            run = functools.partial(library.run_grid, library[name], *grid, *block, job.tobytes())
+            if stream is None:
+                return run()
+            for span in memory:
+                stream.check_memory(*span)
+            stream.enqueue(run)
 
         return kernel
 
@@ -108,6 +120,14 @@ cupy.__spec__ = importlib.machinery.ModuleSpec("cupy", None)
 cupy.cuda = types.SimpleNamespace(
     Device=Device, Stream=Stream, Module=Module, nccl=nccl, nvrtc=nvrtc
 )
+
+
+class Killed(Exception):
+    """A rank raises this to end as if its process had been killed."""
+
+
+def queue(group=None):
+    return current().gpus.queue_of(group or current().world)
 
 
 def on_host(tensor):
@@ -121,6 +141,27 @@ class World(contextlib.ExitStack):
         self.gpus, self.patience = gpus, patience
         self.faults, self.streams, self.cliques, self.communicators = [], {}, {}, []
         self.uuid_of = threading.get_ident
+        self.is_over = False
+        # Tests replace these, which get a communicator.
+        self.before_connecting = self.in_a_call = self.before_transfer = lambda communicator: None
+
+    def count_this_rank(self, counts):
+        here.counts = self.streams[queue().gpu.stream].counts = counts
+
+    def count(self, stream, **numbers):
+        counts = getattr(here, "counts", None) if stream is None else stream.counts
+        if counts is not None:
+            counts.update(numbers)
+
+    def note_compute(self):
+        """Record that the backward pass is being queued on the caller's stream."""
+        here.compute_since = streams.now()
+
+    def _end_hanging_calls(self):
+        self.is_over = True
+        for clique in self.cliques.values():
+            with clique.changed:
+                clique.changed.notify_all()
 
     def fail(self, fault):
         self.faults.append(fault)
@@ -137,7 +178,7 @@ class World(contextlib.ExitStack):
             if isinstance(stream, streams.Stream):
                 stream.hold(tensor, is_callers=True)
 
-        kernels_on_cpu()
+        kernels_on_cpu("kernel")
         cuda = {
             "device_count": lambda: self.gpus,
             "get_device_properties": lambda device: types.SimpleNamespace(uuid=self.uuid_of()),
@@ -146,45 +187,61 @@ class World(contextlib.ExitStack):
             "set_device": lambda device: None,
             "Stream": self.new_stream,
             "stream": streams.OnStream,
-            "current_stream": lambda device: streams.CallersStream(),
+            "current_stream": lambda device: (
+                getattr(here, "stream", None) or streams.CallersStream()
+            ),
         }
         is_cuda = property(lambda tensor: not hasattr(tensor, "is_on_host"))
         self.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        self.enter_context(
-            mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, record_stream=record_stream)
-        )
+        methods = {"record_stream": record_stream, "pin_memory": lambda x: on_host(x.clone())}
+        self.enter_context(mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, **methods))
+        for cached in (gpu_kernels.load, gpu_kernels.are_available, gpu_kernels._uploaded):
+            cached.cache_clear()
+            self.callback(cached.cache_clear)
+        self.callback(self._end_hanging_calls)
         # These tensors still have `is_cpu`, but the host's fast path would refuse real CUDA ones.
         self.enter_context(mock.patch.object(averaging, "_ORDINARY", ()))
         self.enter_context(mock.patch.object(quantizer, "NATIVE", False))
+        self.enter_context(mock.patch.object(heartbeat, "NATIVE", False))  # One for each process.
         sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
         self.callback(lambda: [sys.modules.pop(name) for name in ("cupy", "cupy.cuda")])
         nccl.world = self
         return self
 
-    def run(self, main, size):
-        """Like `bf.simulate`, with ranks that run at the same time."""
+    def run(self, main, size, late=(), **settings):
+        """Like `bf.simulate`, with ranks that run at the same time.
+
+        `late` has pairs of a rank that joins the running job, and the event that it waits for.
+        """
         errors, folder = [], self.enter_context(tempfile.TemporaryDirectory())
         meeting = threading.Barrier(size)
 
-        def be_a_rank(rank):
-            options = Options(rendezvous=f"file://{folder}", rank=rank, world_size=size, timeout=20)
-            slot.set(mine := Slot(lambda: join_process(options)))
+        def be_a_rank(rank, event=None):
+            url, join = f"file://{folder}", join_elastic_job if late else join_process
+            place = {"rendezvous": url, "world_size": size} if event is None else {"join": url}
+            options = Options(rank=rank, timeout=20, **place, **settings)
+            slot.set(mine := Slot(lambda: join(options)))
             try:
+                assert event is None or event.wait(20)
                 bf.init(timeout=20)
-                meeting.wait(20)
+                if event is None:
+                    meeting.wait(20)
                 result = main()
                 bf.shutdown()
                 return result
             except BaseException as error:
-                errors.append(error)
+                errors.extend([] if isinstance(error, Killed) else [error])
                 if mine.runtime is not None:
                     abort(mine.runtime)
                     mine.runtime.engine.router.close_local()
 
-        with ThreadPoolExecutor(size) as threads:
-            results = list(threads.map(be_a_rank, range(size)))
+        with ThreadPoolExecutor(size + len(late)) as threads:
+            results = list(threads.map(lambda x: be_a_rank(*x), [*zip(range(size)), *late]))
         assert not self.faults
         for error in sorted(errors, key=lambda each: isinstance(each, bf.PeerLostError)):
             raise error
-        assert all(each._state != "open" for each in self.communicators)
+        self._end_hanging_calls()
+        for thread in [each for each in threading.enumerate() if each.name == "bluefog-nccl"]:
+            thread.join(10)
+        assert not self.faults and all(each._state != "open" for each in self.communicators)
         return results
