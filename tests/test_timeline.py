@@ -72,6 +72,9 @@ def test_files_of_a_killed_job_are_whole_and_merge(tmp_path):
         bf.init()
         for _ in range(5):
             bf.neighbor_allreduce(torch.ones(9), name="done")
+            bf.wait(bf.neighbor_allreduce_nonblocking(torch.ones(9), name='5% "quoted"'))
+            bf.neighbor_allreduce(torch.ones(99_999), name="large")
+            bf.allreduce_(torch.ones(9), name="sum")
         bf.neighbor_allreduce_nonblocking(torch.ones(9), name=f"never {bf.rank()}")
         bf.barrier()
         os.kill(os.getpid(), 9) if bf.rank() else time.sleep(60)
@@ -87,6 +90,9 @@ def test_files_of_a_killed_job_are_whole_and_merge(tmp_path):
     ]
     for rank in (0, 1):
         assert found.count((rank, "neighbor_allreduce 'done'/mixing")) == 5
+        for title in ("""neighbor_allreduce '5% "quoted"'""", "allreduce 'sum'"):
+            assert found.count((rank, f"{title}/mixing")) == 5
+        assert found.count((rank, "neighbor_allreduce 'large'")) == 5
         assert (rank, f"neighbor_allreduce 'never {rank}'") in found
 
     before = first.read_text()

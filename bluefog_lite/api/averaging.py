@@ -5,7 +5,7 @@ and weights), and starts the operation. A blocking function then waits with `Han
 
 `@guarded` records that the thread is inside the library, so that a call from a signal handler is
 refused. The plain `neighbor_allreduce` does the same by setting `state.place`, and tries the native
-shortcut `try_small_average` first. `slot` holds the runtime of this process or simulated rank.
+shortcut `try_bare_average` first. `slot` holds the runtime of this process or simulated rank.
 """
 
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from bluefog_lite.api.calls import begin
-from bluefog_lite.backends.host.averaging import try_small_average
+from bluefog_lite.backends.host.averaging import try_bare_average
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, guarded, this_thread
@@ -126,7 +126,7 @@ def neighbor_allreduce(
         try:
             state.place = IN_ENGINE
             runtime = slot.get().runtime
-            if runtime and (handle := try_small_average(runtime.world, tensor)):
+            if runtime and (handle := try_bare_average(runtime.world, tensor, True)):
                 return handle.collect()  # type: ignore[no-any-return]
         finally:
             state.place = OUTSIDE
@@ -169,7 +169,7 @@ def neighbor_allreduce_nonblocking(
         try:
             state.place = IN_ENGINE
             runtime = slot.get().runtime
-            if runtime and (handle := try_small_average(runtime.world, tensor)):
+            if runtime and (handle := try_bare_average(runtime.world, tensor, False)):
                 return handle
         finally:
             state.place = OUTSIDE

@@ -11,6 +11,7 @@ import torch
 
 from bluefog_lite.api.calls import begin
 from bluefog_lite.backends import host
+from bluefog_lite.backends.host.allreduce import try_small_allreduce
 from bluefog_lite.backends.layout import layout_for, summed_type
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.compute.mixing import headroom
@@ -201,6 +202,10 @@ def _allreduce(
     blocking: bool,
     in_place: bool,
 ) -> Handle[Tensors]:
+    if algorithm == "auto" and not local:
+        small = try_small_allreduce(resolve(group), tensor, bool(average), name, in_place, blocking)
+        if small is not None:
+            return small
     backend, call = begin(group, tensor, name, blocking)
     with call:
         if algorithm not in _ALGORITHMS:

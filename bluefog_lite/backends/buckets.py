@@ -29,12 +29,14 @@ class Bucket(Scattered):
 
     Attributes:
         was_finite: Whether the latest snapshot had no NaN or infinity. It is None before the first.
+        seconds_waited: How long the latest mix has waited for the network.
     """
 
     def __init__(self, engine: Engine, tensors: list[torch.Tensor]) -> None:
         super().__init__(tensors, engine.mixer)
         self._pool = engine.pool
         self.was_finite: bool | None = None
+        self.seconds_waited = 0.0
 
     @cached_property
     def text(self) -> str:

@@ -7,6 +7,7 @@ not contiguous, are handled one by one with torch.
 
 import operator
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -83,6 +84,21 @@ class Scattered:
             change = sum(terms[1:], terms[0]).view(tensor.shape)
             tensor.detach().add_(on_device(change, tensor.device))
 
+    def add_part(
+        self, inputs: list[memoryview], weights: tuple[float, ...], start: int, stop: int
+    ) -> None:
+        """Do the work of `add` for a range of bytes. Call this only if `is_native`."""
+        part = array("Q")
+        for index in range(max(bisect_right(self._starts, start) - 1, 0), len(self._starts)):
+            address, offset, nbytes = self.table[3 * index : 3 * index + 3]
+            if offset >= stop:
+                break
+            first, last = max(start, offset), min(stop, offset + nbytes)
+            part.extend((address + first - offset, first - start, last - first))
+        inputs, kernel_type = [each[start:stop] for each in inputs], KERNEL_TYPES[self.dtype]
+        _kernel.scatter_add(part, inputs, weights, kernel_type, self._mixer.threads())
+        self.mark_changed()
+
     @torch.no_grad()
     def flat_on(self, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Return all values as one new flat tensor. This is `gather` for a torch tensor."""
@@ -132,10 +148,13 @@ class Scattered:
         table, rest = self._split_for_gpu(device, self.dtype)
         return None if rest else table
 
-    def is_native_float32(self) -> bool:
-        """Return whether `table` lists all the tensors, and they hold float32."""
+    def is_native(self) -> bool:
+        """Return whether `table` lists all the tensors."""
         self._follow_moves()
-        return self.dtype == torch.float32 and not self._torch_parts
+        return not self._torch_parts
+
+    def is_native_float32(self) -> bool:
+        return self.is_native() and self.dtype == torch.float32
 
     def like(self, tensors: list[torch.Tensor]) -> "Scattered":
         """Return other tensors as one flat array."""

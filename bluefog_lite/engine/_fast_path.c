@@ -31,6 +31,7 @@ struct route {
     PyObject *owner; /* Keeps alive everything that the peers point to. */
     Py_ssize_t targets, sources, position;
     double weights[MOST_PEERS + 1], divisor, seconds;
+    int64_t *times; /* If not NULL, when the last mix began and ended, and an offset for both. */
     struct peer peers[]; /* The destinations, followed by the sources. */
 };
 
@@ -54,11 +55,11 @@ static void free_route(PyObject *capsule) {
 }
 
 static PyObject *new_route(PyObject *module, PyObject *args) {
-    PyObject *to, *from, *weights;
+    PyObject *to, *from, *weights, *times;
     Py_ssize_t position;
     double divisor, seconds;
-    if (!PyArg_ParseTuple(args, "O!O!nO!dd", &PyTuple_Type, &to, &PyTuple_Type, &from, &position,
-                          &PyTuple_Type, &weights, &divisor, &seconds))
+    if (!PyArg_ParseTuple(args, "O!O!nO!ddO", &PyTuple_Type, &to, &PyTuple_Type, &from, &position,
+                          &PyTuple_Type, &weights, &divisor, &seconds, &times))
         return NULL;
     Py_ssize_t targets = PyTuple_Size(to), sources = PyTuple_Size(from);
     if (sources > MOST_PEERS || PyTuple_Size(weights) != sources + 1 || position < 0 || position > sources)
@@ -67,6 +68,11 @@ static PyObject *new_route(PyObject *module, PyObject *args) {
     if (!route) return PyErr_NoMemory();
     *route = (struct route){Py_NewRef(args), targets, sources, position, {0}, divisor, seconds};
     PyObject *capsule = PyCapsule_New(route, ROUTE, free_route);
+    Py_buffer buffer;
+    if (times != Py_None && PyObject_GetBuffer(times, &buffer, PyBUF_WRITABLE) == 0) {
+        route->times = buffer.len == 3 * sizeof(int64_t) ? buffer.buf : NULL;
+        PyBuffer_Release(&buffer);
+    }
     for (Py_ssize_t i = 0; i <= sources; i++)
         route->weights[i] = PyFloat_AsDouble(PyTuple_GetItem(weights, i));
     for (Py_ssize_t i = 0; i < targets + sources && !PyErr_Occurred(); i++)
@@ -128,12 +134,20 @@ static const char *expect(struct peer *peer, const char *head, size_t head_lengt
     return peer->body = frame + head_length;
 }
 
+static int64_t microseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000LL + time.tv_nsec / 1000;
+}
+
 static void mix_inputs(struct call *call, const char **inputs, const char *own, void *out,
                        int threads, int bypass_cache) {
     struct route *route = call->route;
     inputs[route->position] = own;
     struct mix mix = {call->dtype, out, inputs, route->weights, route->sources + 1, route->divisor, bypass_cache};
+    if (route->times) route->times[0] = microseconds() + route->times[2];
     run_kernel(&mix, call->bytes, threads);
+    if (route->times) route->times[1] = microseconds() + route->times[2];
 }
 
 static PyObject *unless_failed(PyObject *result) { return PyErr_Occurred() ? NULL : Py_NewRef(result); }

@@ -16,9 +16,14 @@ def new_route(
     weights: tuple[float, ...],
     divisor: float,
     spin_seconds: float,
+    times: array[int] | None,
     /,
 ) -> Route:
-    """Bundle the peers and the weights. `position` is this rank's place among the inputs."""
+    """Bundle the peers and the weights. `position` is this rank's place among the inputs.
+
+    `times` gets the monotonic clock's microseconds at the start and at the end of each mix, plus
+    its own third item.
+    """
 
 def send_inline(
     route: Route, head: bytes, count: int, nbytes: int, kernel_type: int, address: int, /

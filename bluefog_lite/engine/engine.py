@@ -125,10 +125,11 @@ class Engine:
         self._matcher.policy = recovery = Recovery(self._matcher, self.progress, listener)
         return recovery
 
-    def record_to(self, timeline: Timeline) -> None:
-        """Trace all later operations in this timeline."""
-        self.timeline = timeline
-        self._matcher.make_operation = partial(TracedOperation, timeline)
+    def record_to(self, timeline: Timeline | None) -> None:
+        """Trace all later operations in this timeline, or in none."""
+        self.timeline = self._matcher.timeline = timeline
+        traced = timeline and partial(TracedOperation, timeline)
+        self._matcher.make_operation = traced or Operation
 
     def traffic(self) -> dict[int, tuple[int, float]]:
         """Return the bytes sent to each peer and the seconds spent waiting for it, by rank."""

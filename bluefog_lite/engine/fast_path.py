@@ -18,6 +18,7 @@ noted in `Matcher.history` as (id, description, destinations, failure), with Non
 """
 
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,7 @@ from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
 from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.timeline import Timeline, TracedOperation
 from bluefog_lite.transport.base import TICKET, RingPair
 
 try:
@@ -112,14 +114,18 @@ class FastPath:
         self._weights = (position, *factors)
         self._backlog = matcher.router.local_backlog()  # A live set of peers with a full ring.
         self._tuner = CacheBypassTuner()  # Decides whether results are written past the CPU cache.
+        self._timeline: Timeline | None = None  # The one that the route was made for.
+        self._times = array("q", [0, 0, 0])  # The start and end of the last mix, and their offset.
+        self._texts: dict[bytes, tuple[bytes, bytes]] = {}  # Its templates, by `head`.
 
-    def start_small(self, template: HeaderTemplate, address: int) -> "SmallAverage | None":
+    def start_small(
+        self, template: HeaderTemplate, address: int, blocks: bool
+    ) -> "SmallAverage | None":
         """Start to average the bytes at an address. Return None if the engine must do it.
 
         The cached route is used unchecked unless something is unusual: a message has come before
         its call, a rank is lost, a ring buffer is full, or a thread has failed. Then `_route_for`
-        decides. While a timeline is recorded, `make_operation` is replaced, and the engine runs
-        every call so that it is traced.
+        decides. `blocks` says that the caller will wait for the result at once.
         """
         matcher, key = self.matcher, template.key
         with matcher.lock:
@@ -127,8 +133,9 @@ class FastPath:
             is_unusual = (
                 matcher.unexpected or matcher.links.have_changed or self._backlog or matcher.error
             )
-            route = (not is_unusual and self.route) or self._route_for(op_id)
-            if route is None or matcher.make_operation is not Operation:
+            is_current = matcher.timeline is self._timeline and not is_unusual
+            route = (is_current and self.route) or self._route_for(op_id)
+            if route is None:
                 return None
             own_copy = _fast_path.send_inline(
                 route, template.head, count, template.nbytes, template.kernel_type, address
@@ -137,8 +144,39 @@ class FastPath:
                 return None
             matcher.counts[key] = count
             matcher.history.append((op_id, template.description, self._destinations, None))
-            call = matcher.fast_calls[op_id] = SmallAverage(self, route, template, op_id, own_copy)
+            if matcher.timeline is None:
+                call = SmallAverage(self, route, template, op_id, own_copy)
+            else:
+                call = _TracedAverage(self, route, template, op_id, own_copy)
+                call.begin(matcher.timeline, blocks)
+            matcher.fast_calls[op_id] = call
         return call
+
+    def trace(
+        self, timeline: Timeline, template: HeaderTemplate, count: int, since: int, row: int | None
+    ) -> None:
+        """Write the spans of the call that has just ended, and its start unless it has a `row`."""
+        begin, rest = self._texts.get(template.head) or self._make_texts(timeline, template)
+        start, stop, _ = self._times
+        end = stop if template.like is not None else timeline.now()
+        if row is None:
+            row = timeline.peek_row()
+            text = begin % (row, since, count)
+        else:
+            text = b""
+            timeline.free_row(row)
+        timeline.append(
+            text + rest % (row, since, start - since, row, start, stop - start, row, end)
+        )
+
+    def _make_texts(self, timeline: Timeline, template: HeaderTemplate) -> tuple[bytes, bytes]:
+        peers = tuple(link.peer for link in self._in)
+        nbytes = len(peers) * template.nbytes
+        spans = b"".join(timeline.span_template(x, peers, nbytes) for x in ("waiting", "mixing"))
+        if len(self._texts) > 4096:
+            self._texts.clear()
+        begin = timeline.begin_template(template.key, template.description)
+        return self._texts.setdefault(template.head, (begin, spans + timeline.end_template))
 
     def average_large(
         self,
@@ -187,8 +225,10 @@ class FastPath:
             template.kernel_type,
         )
         route = self._route_for((key, count))
-        if route is None or matcher.make_operation is not Operation:
+        if route is None:
             return None
+        timeline = matcher.timeline
+        since = 0 if timeline is None else timeline.now()
         address, payload = tensor.data_ptr(), None
         extent = pool.extent_at(address)
         if extent is None:  # Peers can read only the pool, so the tensor is copied there.
@@ -210,6 +250,8 @@ class FastPath:
         if stage == _DONE:
             matcher.counts[key] = count
             matcher.history.append(((key, count), template.description, self._destinations, None))
+            if timeline is not None:
+                self.trace(timeline, template, count, since, None)
             return result
         self.route = None  # The cause may be a ring buffer that was made after the route.
         if stage == _NOT_SENT:
@@ -228,13 +270,16 @@ class FastPath:
             return None
         if matcher.links.have_changed and any(link.is_closed for link in self._out + self._in):
             return None
-        if self.route is None:
+        if self.route is None or self._timeline is not matcher.timeline:
+            self.route, self._timeline, self._texts = None, matcher.timeline, {}
+            self._times[2] = 0 if self._timeline is None else self._timeline.offset
             out, into = list(map(_rings_of, self._out)), list(map(_rings_of, self._in))
             if all(rings.outgoing for rings in out) and all(rings.incoming for rings in into):
                 destinations = tuple(map(_native_peer, self._out))
                 sources = tuple(map(_native_peer, self._in))
                 seconds = max((rings.spin_seconds for rings in out + into), default=0.0)
-                self.route = _fast_path.new_route(destinations, sources, *self._weights, seconds)
+                options = *self._weights, seconds, None if self._timeline is None else self._times
+                self.route = _fast_path.new_route(destinations, sources, *options)
         return self.route
 
 
@@ -275,15 +320,17 @@ class SmallAverage(Handle[torch.Tensor]):
         self._call = fast_path, route, template, op_id, own_copy
         self._result = None
 
-    def receive(self, spin: bool) -> bool:
+    def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
         """Finish the average if its frames are next in the ring buffers, and return whether it did.
 
-        With `spin`, busy-wait briefly for the frames. The caller must hold the engine's lock.
+        With `spin`, busy-wait briefly for the frames. If `result` is given, it gets the average.
+        The caller must hold the engine's lock.
         """
         assert self._call is not None
         fast_path, route, template, op_id, own = self._call
         head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
-        result = _empty_like(template.like)  # type: ignore[arg-type]
+        if result is None:
+            result = _empty_like(template.like)  # type: ignore[arg-type]
         count, out = op_id[1], result.data_ptr()
         if not _fast_path.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
             return False
@@ -299,10 +346,23 @@ class SmallAverage(Handle[torch.Tensor]):
         fast_path.route = None  # The cause may be a ring buffer that was made after the route.
         task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
         del matcher.fast_calls[op_id]
-        operation = matcher.launch(matcher.make_operation(matcher, OpId(*op_id), task), sent=())
+        operation = matcher.launch(self._make_operation(matcher, OpId(*op_id), task), sent=())
         super().__init__(fast_path.progress, operation)
         self._call = None
         return operation
+
+    def _make_operation(self, matcher: Matcher, op_id: OpId, task: Task) -> Operation:
+        return matcher.make_operation(matcher, op_id, task)
+
+    def overwrite(self, tensor: torch.Tensor) -> None:
+        """Wait for the average, and write it to a contiguous tensor, unless it fails."""
+        if (call := self._call) is not None:
+            with call[0].matcher.lock:
+                if self._call is not None and self.receive(True, tensor):
+                    return
+        self._finish_or_hand_to_engine(spin=True)
+        result, self._result = self.collect(), tensor
+        bytes_of(tensor)[:] = bytes_of(result)
 
     def is_done(self) -> bool:
         self._finish_or_hand_to_engine(spin=False)
@@ -343,3 +403,33 @@ class SmallAverage(Handle[torch.Tensor]):
                     first = next(iter(matcher.fast_calls.values()))
                     if not first.receive(spin and first is not self):
                         self.to_operation()
+
+
+class _TracedAverage(SmallAverage):
+    """A small average while a timeline is recorded."""
+
+    __slots__ = ("_row", "_since", "_timeline")
+
+    def begin(self, timeline: Timeline, blocks: bool) -> None:
+        """Note the start. A call that blocks writes it with its end, or when it has to sleep."""
+        self._timeline, self._since = timeline, timeline.now()
+        self._row: int | None = None if blocks else self._write_start()
+
+    def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
+        call = self._call
+        if call is None or not SmallAverage.receive(self, spin, result):
+            return False
+        call[0].trace(self._timeline, call[2], call[3][1], self._since, self._row)
+        return True
+
+    def _make_operation(self, matcher: Matcher, op_id: OpId, task: Task) -> Operation:
+        row = self._row or self._write_start()
+        return TracedOperation(self._timeline, matcher, op_id, task, row)
+
+    def _write_start(self) -> int:
+        assert self._call is not None
+        _, _, template, (key, count), _ = self._call
+        timeline, row = self._timeline, self._timeline.take_row()
+        since = self._since = timeline.now()  # Another operation may have had the row meanwhile.
+        timeline.append(timeline.begin_template(key, template.description) % (row, since, count))
+        return row

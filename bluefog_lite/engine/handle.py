@@ -108,6 +108,11 @@ class Handle(Generic[Result]):
         if not enough():
             self.collect()
 
+    def drive(self, enough: Callable[[], bool]) -> None:
+        """Keep the operation moving on this thread until `enough()`, which is polled."""
+        if (operation := self._operation) is not None:
+            self._progress.wait_until(lambda: operation.done or enough(), operation, polled=True)
+
     def collect(self) -> Result:
         """Do the work of `wait`, without the guard."""
         self.finish()

@@ -25,6 +25,7 @@ from bluefog_lite.engine.link import Links, PendingSend
 from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
 from bluefog_lite.engine.operation import DATA, Operation, Owner
 from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.timeline import Timeline
 from bluefog_lite.errors import BluefogError, PeerLostError
 from bluefog_lite.transport.base import Router
 from bluefog_lite.transport.threads import ThreadError
@@ -86,6 +87,7 @@ class Matcher:
         self.control = ControlChannel(self.links, self.lock)
         self.policy = PeerPolicy()
         self.make_operation: Callable[[Owner, OpId, Task], Operation] = Operation
+        self.timeline: Timeline | None = None
         self.counts: dict[OpKey, int] = {}
         self.active: dict[OpId, Operation] = {}
         self.fast_calls: OrderedDict[tuple[OpKey, int], FastCall] = OrderedDict()

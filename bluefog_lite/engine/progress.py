@@ -9,6 +9,7 @@ transports. The others are *followers*, and sleep until the leader wakes them.
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable
 from traceback import walk_stack
 
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_EVERY = 0.025
 _TRIM_EVERY = 1.0
+_BURST_CALLS, _BATCH_SECONDS = 128, 0.005
 # Other packages whose threads many processes have, and which never run the user's code.
 _NEVER_CALL = (
     "tqdm.", "torch.utils.data.", "multiprocessing.queues", "multiprocessing.resource_sharer",
@@ -46,6 +48,7 @@ class Progress:
         self._blocked: dict[int, Operation | None] = {}  # What each of the user's threads awaits.
         self._needed = Doorbell()
         self._stopped = False
+        self._streak = 0  # The nonblocking calls since the last wait.
         self._thread: threading.Thread | None = None
         if threaded:
             self._thread = BackgroundThread("progress", self._run, self.report_error)
@@ -101,7 +104,7 @@ class Progress:
         place = state.place
         try:
             state.place = IN_ENGINE
-            self._blocked[thread] = operation
+            self._blocked[thread], self._streak = operation, 0
             if self._leader:
                 self._matcher.router.wake()  # The background thread then lets this one lead.
             self._drive(finished, polled, operation=operation)
@@ -132,6 +135,11 @@ class Progress:
         with self._matcher.lock:
             operation.task.is_held = False
             operation.wake()
+
+    def leave_to_background(self) -> None:
+        """Have the background thread go on with a nonblocking call that has just started."""
+        self._streak += 1
+        self.continue_in_background()
 
     def continue_in_background(self) -> None:
         """Wake the background thread if there is work that cannot wait for its next poll."""
@@ -253,13 +261,16 @@ class Progress:
 
         def may_rest() -> bool:
             is_needed = not self._blocked and matcher.needs_driving()
-            return self._stopped or not is_needed or matcher.clock() > trim_at
+            is_burst = self._streak > _BURST_CALLS
+            return self._stopped or not is_needed or matcher.clock() > trim_at or is_burst
 
         wakeups, latest, trim_at = 0, None, 0.0
         while not self._stopped:
             self._needed.sleep(_POLL_EVERY * (4 if self._blocked else 1))
             try:
                 wakeups += 1
+                if self._streak > _BURST_CALLS:
+                    self._step_in_batches()
                 # While calls follow each other quickly, a poll would take frames away from their
                 # fast path. So poll less often if an operation has ended since the last wakeup.
                 previous, latest = latest, matcher.history[-1] if matcher.history else None
@@ -273,6 +284,16 @@ class Progress:
                     self.continue_in_background()
             except Exception as error:  # The thread goes on, to answer the questions of peers.
                 self.report_error(ThreadError("progress", error))
+
+    def _step_in_batches(self) -> None:
+        """While calls start in quick succession, waking for each would fight for the GIL."""
+        before = 0
+        while self._streak > before + 2 and not self._stopped:
+            before = self._streak
+            time.sleep(_BATCH_SECONDS)
+            with self._matcher.lock:
+                self._step()
+        self._streak = 0
 
     def _blocking_operation(self) -> Operation | None:
         """Return the operation that must end before this rank can start another, if any."""

@@ -29,6 +29,7 @@ WARN_AFTER = 60.0
 _ASK_AFTER = 0.5
 _ASK_EVERY = 1.0
 _LARGEST_TIME_SHARE = 0.1  # With very many operations, sweeps must leave time for the work itself.
+_FRONT = 256
 _REVOKE_AFTER = 2.0  # How long a failed call waits for peers that have yet to read its tensor.
 
 
@@ -68,7 +69,10 @@ class StallMonitor:
 
     def _sweep(self, now: float) -> None:
         """Start the stall clock of each active operation, or investigate if it has run too long."""
-        for operation in list(self._matcher.active.values()):
+        operations = list(self._matcher.active.values())
+        # A long queue stalls for the same reason as its front, so the rest is left until awaited.
+        awaited = (each for each in operations[_FRONT:] if each.is_awaited or each.failure)
+        for operation in [*operations[:_FRONT], *awaited]:
             if operation.stalled_since is None:
                 operation.stalled_since = now
                 self._inquiries.pop(operation, None)

@@ -105,6 +105,7 @@ class Group:
         self.full_view = self._full_view_after(0)
         self.view = self.full_view  # The latest view that the user's script has been told of.
         self._views = {0: self.full_view}
+        self.sum_mixings: dict[bool, Mixing] = {}  # Those of a small sum and of a small mean.
         vars(self).pop("machine_topology", None)
         if (membership := self.membership) is not None and membership.is_elastic:
             self.view = self._views[0] = self.view.restricted_to(membership.history.views[0], 0)
@@ -266,7 +267,7 @@ class Call:
         if self.blocking:
             handle.finish()
         else:
-            self.engine.progress.continue_in_background()
+            self.engine.progress.leave_to_background()
         return handle
 
 

@@ -106,3 +106,13 @@ def test_gathering_finds_a_single_value_that_is_not_finite(mixer, dtype, monkeyp
             tensors[1][place] = bad
             assert not parts.is_finite() and not parts.gather(bytes_of(out))
             tensors[1][place] = 0
+
+
+def test_adding_to_tensors_in_parts_equals_adding_at_once():
+    values, change = torch.arange(100.0), torch.rand(100)
+    x = scattered.Scattered([x.clone() for x in values.tensor_split([3, 3, 40, 41])], Mixer())
+    if not x.is_native():
+        pytest.skip("the kernel is not compiled")
+    for start, stop in itertools.pairwise([0, 3, 20, 40, 77, 100]):
+        x.add_part([bytes_of(change)], (0.5,), 4 * start, 4 * stop)
+    assert torch.cat(x.tensors).equal(values + 0.5 * change)

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -198,3 +200,21 @@ def test_hierarchical_weights_that_are_given_are_used_as_they_are():
             bf.hierarchical_neighbor_allreduce(mine(1), self_weight=1, src_machine_weights={3: 1})
 
     bf.simulate(main, 6)
+
+
+@everywhere
+def test_small_sums_in_a_row_with_a_late_rank_and_a_mismatch():
+    """On one host these take the fast path, which hands over to the engine when a rank is late."""
+    pair = bf.new_group([bf.rank() // 2 * 2, bf.rank() // 2 * 2 + 1])
+    for turn in range(8):
+        if (bf.rank(), turn) == (1, 5):
+            time.sleep(0.02)
+        x, values = mine(5, seed=turn), of_all(5, seed=turn)
+        handle, version = bf.allreduce_nonblocking(x, False), x._version
+        close(bf.allreduce(x, group=pair), values[list(pair.ranks)].mean(0))
+        assert bf.allreduce_(x) is x and x._version > version
+        close(x, values.mean(0))
+        close(handle.wait(), values.sum(0))
+    with pytest.raises(bf.MismatchError):
+        bf.allreduce_((x := mine(5))[: 5 - (bf.rank() == 1)])
+    same(x, mine(5))

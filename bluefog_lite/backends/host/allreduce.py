@@ -8,6 +8,7 @@ bytes, weight) triples, and passes what it receives to a *sink*: `Mix` takes a w
 `view.local` lists the ones on this machine.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import Any
 
 from bluefog_lite.backends import algorithms
 from bluefog_lite.backends.algorithms import Blocks, Step
-from bluefog_lite.backends.host.averaging import average_task
+from bluefog_lite.backends.host.averaging import average_task, try_small_sum
 from bluefog_lite.backends.host.collectives import Attempt, rescale, run_attempts, scale_for_mean
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.backends.layout import even_cuts, segments_within
@@ -27,7 +28,7 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Mix, Place, Task
 from bluefog_lite.group.barrier import barrier_exchanges
-from bluefog_lite.group.group import Call
+from bluefog_lite.group.group import Call, Group, key_of
 from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
 from bluefog_lite.transport.base import MAX_BODY_BYTES
@@ -55,6 +56,22 @@ def allreduce(
         return reduction.by_the_fastest()
 
     return run_attempts(call, operand, build, local)
+
+
+def try_small_allreduce(
+    group: Group, tensor: Any, average: bool, name: Any, in_place: bool, blocks: bool
+) -> Handle[Any] | None:
+    """Take the fast path, if `by_the_fastest` would choose one small average on this host."""
+    if group.membership is not None or not (name is None or type(name) is str):
+        return None
+    if (mixing := group.sum_mixings.get(average)) is None:
+        size = group.size
+        if not (size == 2 or 2 < size == len(group.view.local) <= _ALL_TO_ALL_RANKS):
+            return None
+        shared = _with_all(group.engine.rank, tuple(group.ranks), 1 / size if average else 1.0)
+        mixing = group.sum_mixings[average] = copy.copy(shared)  # It gets a fast path of its own.
+    kind = "allreduce for the mean of" if average else "allreduce for the sum of"
+    return try_small_sum(group, key_of(group.id, name, ""), tensor, mixing, kind, in_place, blocks)
 
 
 def hierarchical_average(

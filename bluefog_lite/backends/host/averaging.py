@@ -11,7 +11,7 @@ tensor of the payload's shape and dtype, is set only if the payload is small.
 """
 
 import copy
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal
 
 import torch
@@ -34,38 +34,76 @@ _STRIDED = torch.strided  # Looking this up in torch is slow.
 _UNNAMED = frames.OpKey()
 
 
-def try_small_average(world: Group, tensor: Any) -> Handle[Any] | None:
-    """Start a `neighbor_allreduce` that has no options, if the fast path can send it inline.
+def try_bare_average(world: Group, tensor: Any, blocks: bool) -> Handle[Any] | None:
+    """Start a `neighbor_allreduce` that has no options, if the fast path can take it.
 
-    This is the most common call. It needs no `Call`, because nothing in it can fail.
+    This is the most common call. It needs no `Call`, unless something unusual happens.
     """
     mixing = world.topology.fixed_mixing
     if mixing and world.membership is None and (fast_path := mixing.fast_path):
         template = _template_for(tensor, _UNNAMED, "neighbor_allreduce", False)
         if template and template.like is not None:
-            handle: Handle[Any] | None = fast_path.start_small(template, tensor.data_ptr())
+            handle: Handle[Any] | None = fast_path.start_small(template, tensor.data_ptr(), blocks)
             return handle
+        if template and blocks and tensor.data_ptr():
+            return _bare_large_average(world, tensor, mixing, template)
     return None
+
+
+def _bare_large_average(
+    world: Group, tensor: torch.Tensor, mixing: Any, template: HeaderTemplate
+) -> Handle[Any]:
+    calls: list[Call] = []
+
+    def start_in_engine(sent: "Unfinished | None") -> "Handle[Any]":
+        calls.append(Call(world))
+        return _start_in_engine(calls[0], "neighbor_allreduce", tensor, mixing, False, sent)
+
+    try:
+        outcome = mixing.fast_path.average_large(template, tensor, start_in_engine)
+        return calls[0].proceed(outcome) if calls else Completed(outcome)
+    except BaseException:
+        with calls[0] if calls else Call(world):  # This tells the peers.
+            raise
+
+
+def try_small_sum(
+    group: Group,
+    key: frames.OpKey,
+    tensor: Any,
+    mixing: Mixing,
+    kind: str,
+    in_place: bool,
+    blocks: bool,
+) -> Handle[Any] | None:
+    """Start an allreduce that is one small average on the complete graph, if the fast path can."""
+    engine = group.engine
+    if mixing.fast_path is None:
+        mixing.fast_path = _new_fast_path(engine, mixing)
+    if not mixing.fast_path or (in_place and (engine.windows.tensors or not blocks)):
+        return None
+    template = _template_for(tensor, key, kind, False)
+    # With more ranks, larger tensors of half precision take another algorithm.
+    if template is None or template.nbytes * (1 if group.size == 2 else 2) > MAX_BODY_BYTES:
+        return None
+    handle = mixing.fast_path.start_small(template, tensor.data_ptr(), blocks)
+    if in_place and handle is not None:
+        handle.overwrite(tensor)
+        mark_changed(tensor)
+    return handle
 
 
 def average(
     call: Call, kind: str, tensor: Any, mixing: Mixing, in_place: bool = False
 ) -> Handle[Any]:
     """Implement `Backend.average`."""
-
-    # The annotations are quoted, because Python would evaluate them in every call.
-    def start_in_engine(sent: "Unfinished | None") -> "Handle[Any]":
-        operand = Operand(call.engine, tensor, in_place)
-        operand.require_averageable()
-        task = average_task(call.engine, kind, operand, mixing, call.blocking, in_place, sent)
-        return call.start(task, None if sent is None else sent.pending_sends)
-
+    start_in_engine = partial(_start_in_engine, call, kind, tensor, mixing, in_place)
     if mixing.fast_path is None and not in_place:
         mixing.fast_path = _new_fast_path(call.engine, mixing)
     fast_path = not in_place and mixing.fast_path
     if fast_path and (template := _template_for(tensor, call.key, kind, mixing.addressed)):
         if template.like is not None:
-            if small := fast_path.start_small(template, tensor.data_ptr()):
+            if small := fast_path.start_small(template, tensor.data_ptr(), call.blocking):
                 call.has_started = True
                 return small
         elif call.blocking and tensor.data_ptr():
@@ -73,6 +111,15 @@ def average(
             call.has_started = True
             return call.proceed(outcome) if isinstance(outcome, Handle) else Completed(outcome)
     return call.proceed(start_in_engine(None))
+
+
+def _start_in_engine(
+    call: Call, kind: str, tensor: Any, mixing: Mixing, in_place: bool, sent: Unfinished | None
+) -> Handle[Any]:
+    operand = Operand(call.engine, tensor, in_place)
+    operand.require_averageable()
+    task = average_task(call.engine, kind, operand, mixing, call.blocking, in_place, sent)
+    return call.start(task, None if sent is None else sent.pending_sends)
 
 
 def average_task(

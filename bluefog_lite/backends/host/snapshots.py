@@ -8,6 +8,7 @@ consumes the payloads that an exchange receives: the engine calls `open` when th
 arrived, and then `drain` until that returns True.
 """
 
+import time
 from typing import Any
 
 from bluefog_lite.backends.buckets import (
@@ -27,6 +28,8 @@ from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.task import PIECE_BYTES, STAGING_BYTES, Exchange, Mix, Task
 from bluefog_lite.group.group import Call
 from bluefog_lite.group.weights import Mixing
+
+_WORTH_A_WAIT = 5e-3
 
 
 def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
@@ -55,7 +58,10 @@ def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
     exchange.sink = sink = _HeldSink(bucket, snapshot, mixing.position, weights)
     task.is_held = True
     task.is_passive = not remote and all(map(engine.router.is_local, mixing.destinations))
-    return _HeldMix(call.run(task), sink)
+    mix = _HeldMix(call.run(task), sink, bucket if remote else None)
+    if remote and engine.clock is time.monotonic:  # In the simulator, computing takes no time.
+        mix.wait_until_flowing()
+    return mix
 
 
 class _HeldSink:
@@ -68,6 +74,11 @@ class _HeldSink:
         self._own: Buffer | None = own
         self._position = position
         self._messages: list[Message] = []
+        self._added = 0  # The bytes that have been added so far.
+
+    def is_flowing(self) -> bool:
+        """Return whether bytes have arrived from every source."""
+        return bool(self._messages) and all(len(each.peek()) for each in self._messages)
 
     def open(self, messages: list[Message], pool: Pool) -> None:
         self._messages = messages
@@ -77,29 +88,54 @@ class _HeldSink:
 
     def drain(self, mixer: Mixer) -> bool:
         messages = self._messages
-        if not self.is_due or any(message.is_in_transit() for message in messages):
+        if not self.is_due:
             return False
         assert self._own is not None
         inputs, senders_weights = [m.peek() for m in messages], [m.weight for m in messages]
         inputs.insert(self._position, self._own.view)
         senders_weights.insert(self._position, 1.0)
         weights = tuple(a * b for a, b in zip(self.weights, senders_weights, strict=True))
-        if any(weights):
-            self._bucket.add(inputs, weights)
+        bucket, arrived = self._bucket, min(map(len, inputs))
+        if any(message.is_in_transit() for message in messages):
+            # The link would stand idle during the mix, so most of that is done in the meantime.
+            if any(weights) and arrived > self._added and bucket.is_native():
+                bucket.add_part(inputs, weights, self._added, arrived)
+                self._added = arrived
+            return False
+        if any(weights) and not self._added:
+            bucket.add(inputs, weights)
+        elif any(weights) and bucket.is_native():
+            bucket.add_part(inputs, weights, self._added, arrived)
         self.is_applied, self._own, self._messages = True, None, []
         return True
 
 
 class _HeldMix:
-    """The `BucketMix` of a `_HeldSink`."""
+    """The `BucketMix` of a `_HeldSink`. It is given the bucket if a source is on another host."""
 
-    def __init__(self, handle: Handle[Any], sink: _HeldSink) -> None:
+    def __init__(self, handle: Handle[Any], sink: _HeldSink, bucket: Bucket | None) -> None:
         self._handle = handle
         self._sink = sink
+        self._bucket = bucket
+
+    def wait_until_flowing(self) -> None:
+        """If the link sets the pace, get the transfer going before the model computes.
+
+        The first messages of a transfer answer each other. A background thread is slow at that
+        while the cores are busy, and the link stands idle meanwhile. The wait is limited to half of
+        what the last mix has waited anyway.
+        """
+        assert self._bucket is not None
+        start, limit = time.monotonic(), self._bucket.seconds_waited / 2
+        if limit > _WORTH_A_WAIT:
+            self._handle.drive(lambda: self._sink.is_flowing() or time.monotonic() > start + limit)
+        self._bucket.seconds_waited = time.monotonic() - start
 
     def finish(self) -> None:
-        self._sink.is_due = True
+        start, self._sink.is_due = time.monotonic(), True
         self._handle.resume_until(lambda: self._sink.is_applied)
+        if self._bucket is not None:
+            self._bucket.seconds_waited += time.monotonic() - start
 
     def wait(self) -> None:
         self._handle.wait()
