@@ -7,7 +7,7 @@ OLDEST_TESTS = tests/cli/test_bfrun.py tests/cli/test_stopping.py tests/runtime/
 	tests/runtime/test_rendezvous.py tests/runtime/test_workers.py tests/runtime/test_failures.py \
 	tests/transport tests/optim tests/group tests/ops/test_parameters.py $(wildcard tests/release)
 
-.PHONY: install open-mpi cupy demo test test-oldest test-gpu bench-gpu gpu-extensions test-stacks stress lint docs dist bench catalogue clean
+.PHONY: install open-mpi cupy demo test test-oldest test-gpu bench-gpu gpu-extensions test-stacks test-cluster stress lint docs dist bench catalogue clean
 
 install: $(INSTALLED)
 
@@ -62,6 +62,10 @@ gpu-extensions:
 
 test-stacks: install
 	$(BIN)/pytest -m stacks tests/integrations tests/elastic
+
+# It needs root, and: apt-get install iproute2 openssh-server slurm-wlm munge libpmix-dev
+test-cluster: install open-mpi
+	$(BIN)/pytest -m cluster tests/cluster
 
 stress: install
 	$(BIN)/pytest -m stress

@@ -16,7 +16,7 @@ from pathlib import Path
 from bluefog_lite import __version__
 from bluefog_lite.cli import arguments as parsing
 from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
-from bluefog_lite.cli.launch import addresses, elastic, launchers
+from bluefog_lite.cli.launch import addresses, elastic, launchers, ssh
 from bluefog_lite.cli.launch.elastic import ElasticJob
 from bluefog_lite.cli.launch.launchers import ProcessSpec
 from bluefog_lite.cli.launch.shim import shim_command
@@ -26,7 +26,8 @@ from bluefog_lite.runtime.settings import NETWORK_BACKENDS, backend_names
 # If another launcher has started `bfrun`, these variables describe `bfrun`, and not its ranks.
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_STORE_URL"}
 _LAUNCHER_VARIABLES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
-_LAUNCHER_VARIABLES |= {"TORCHELASTIC_USE_AGENT_STORE"}
+_LAUNCHER_VARIABLES |= {"TORCHELASTIC_USE_AGENT_STORE", "SLURM_STEP_NUM_TASKS", "SLURM_PTY_PORT"}
+_LAUNCHER_VARIABLES |= {"PMI_FD"}
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -122,15 +123,16 @@ def _plan(
             return job.first_specs(), job
     elif hosts or backend not in NETWORK_BACKENDS:
         mpiexec = launchers.find_mpiexec(arguments.prefix)
-        needs_mpi = hosts or backend == "mpi"
-        if mpiexec and (needs_mpi or launchers.mpi_library_version()):
+        is_asked_for = backend == "mpi" or (
+            hosts and (arguments.prefix or arguments.extra_mpi_flags)
+        )
+        if mpiexec and (is_asked_for or launchers.mpi_library_version()):
             spec = ProcessSpec(shim, environment)
-            return [launchers.over_mpiexec(spec, mpiexec, arguments, hosts)], None
+            return [launchers.over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)], None
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
-        if needs_mpi:
-            reason = "other hosts need" if hosts else "--backend mpi needs"
-            raise ValueError(f"{reason} an MPI. Install one, for example with: pip install mpich")
+        if backend == "mpi":
+            raise ValueError("--backend mpi needs an MPI. Install one, as with: pip install mpich")
     store_url = addresses.provide_store(hosts, interfaces, cleanup)
     environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_STORE_URL": store_url}
     specs: list[ProcessSpec] = []
@@ -143,6 +145,13 @@ def _plan(
                 spec = launchers.over_ssh(spec, host, arguments.ssh_port)
             specs.append(spec)
     return specs, None
+
+
+def _check_hosts(arguments: argparse.Namespace, first: ProcessSpec) -> None:
+    others = [host for host in _assigned_hosts(arguments) or () if not addresses.is_local(host)]
+    is_ssh = first.kind in ("shim", "ssh")
+    if others and (is_ssh or ssh.mpiexec_uses_plain_ssh(arguments.extra_mpi_flags, os.environ)):
+        ssh.check_hosts(others, arguments.ssh_port, is_certain=is_ssh)
 
 
 def _as_shell_command(spec: ProcessSpec) -> str:
@@ -180,6 +189,8 @@ def main() -> int:
     with ExitStack() as cleanup:
         try:
             specs, job = _plan(arguments, shim, cleanup)
+            if not arguments.dry_run:
+                _check_hosts(arguments, specs[0])
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:

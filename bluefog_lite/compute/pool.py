@@ -45,6 +45,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 _MADV_POPULATE_WRITE = 23
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
@@ -228,13 +229,21 @@ def is_freed(fd: int, offset: int) -> bool:
         return True
 
 
+def memfd_create(name: str) -> int:
+    """Make a file in memory. This calls the C library, since conda's Python lacks the function."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 class SharedFile:
     """The in-memory file (memfd) that holds all shared blocks of a rank."""
 
     fd = -1
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("bluefog-pool")
+        self.fd = memfd_create("bluefog-pool")
         self.creator = os.getpid()
         self._end = 0
 

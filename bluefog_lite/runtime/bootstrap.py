@@ -73,6 +73,8 @@ def join_process(options: Options) -> Runtime:
         gpus = Gpus.from_peers(0, [describe_process()])
         return Runtime(engine, NetworkBackend(), Machines([0]), gpus)
 
+    if launch.warning is not None:
+        logger.warning("bf.init: %s", launch.warning)
     rendezvous, backend, devices = _open_rendezvous(launch, options, timeout)
     with contextlib.ExitStack() as undo:
         local = listen_locally(rank) if share_memory else None

@@ -16,8 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from bluefog_lite.errors import BluefogError
 
 SYSFS = Path("/sys")
@@ -111,6 +109,8 @@ def gloo_has_ibverbs() -> bool:
     This searches torch's library for the name of the C++ namespace. Asking gloo to make such a
     device would fix its choice of transport for the rest of the process.
     """
+    import torch  # `bfrun` needs only the rest of this module, and should start quickly.
+
     library = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
     with (
         contextlib.suppress(OSError),

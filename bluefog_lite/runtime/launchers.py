@@ -5,7 +5,6 @@ world size, and the way to find the other ranks.
 """
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -14,7 +13,7 @@ import torch.distributed as dist
 
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.rendezvous.stores import Store, TcpStore, TorchStore, open_store
-from bluefog_lite.runtime import settings
+from bluefog_lite.runtime import settings, slurm
 from bluefog_lite.runtime.mpi import MpiUnusableError, place_in_world, world_size
 from bluefog_lite.runtime.settings import Options
 
@@ -40,6 +39,7 @@ class Launch:
         run_id: The default for the `run_id` of `init`.
         store_host: The host of that store. The route to it shows which interface to use.
         store_url: The URL of a store that can outlive any rank, for on_failure="continue".
+        warning: What to tell the user if the other ranks are unlikely to come.
     """
 
     rank: int
@@ -50,6 +50,7 @@ class Launch:
     run_id: str = ""
     store_host: str | None = None
     store_url: str | None = None
+    warning: str | None = None
 
 
 def find_launch(options: Options) -> Launch:
@@ -167,7 +168,14 @@ def _from_variables() -> Launch:
         launch.run_id = f"{settings.text('SLURM_JOB_ID')}.{settings.text('SLURM_STEP_ID')}"
         job, step = (int(settings.text(f"SLURM_{name}_ID") or 0) for name in ("JOB", "STEP"))
         is_one_node = settings.text("SLURM_STEP_NUM_NODES") == "1"
-        host = "127.0.0.1" if is_one_node else first_host(settings.text("SLURM_STEP_NODELIST"))
+        host = "127.0.0.1" if is_one_node else settings.text("MASTER_ADDR")
+        host = host or slurm.address_of_node(slurm.first_host(settings.text("SLURM_STEP_NODELIST")))
+        if slurm.is_in_interactive_shell():
+            launch.warning = (
+                f"rank {launch.rank} waits for the other ranks of a job of {launch.size}, because "
+                f"this shell is one task of `srun -n {launch.size}`. To start them all, use bfrun. "
+                "To run alone, unset SLURM_STEP_NUM_TASKS."
+            )
         port = 20000 + (job * 101 + step) % 10000  # Steps on one node should not collide.
         _use_master_store(launch, host, port, is_host=launch.rank == 0)
         return launch
@@ -224,8 +232,3 @@ def _use_master_store(launch: Launch, host: str, port: int, is_host: bool) -> No
     launch.store_host = host = settings.text("MASTER_ADDR") or host
     port = settings.integer("MASTER_PORT", least=1) or port
     launch.make_store = lambda: TcpStore(host, port, is_host)
-
-
-def first_host(nodelist: str) -> str:
-    """Return the first host of a SLURM node list, such as "gpu03" for "gpu[03-05,9],cpu1"."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodelist).partition(",")[0]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -33,10 +34,12 @@ class MpiUnusableError(BluefogError):
 
 
 def _load_mpi() -> ModuleType:
+    """Load the library without starting it, which aborts the process under the wrong launcher."""
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
         mpi4py.rc.finalize = False  # It would run in forked children too, so `end_mpi` does it.
+    before, mpi4py.rc.initialize = mpi4py.rc.initialize, False
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -44,7 +47,25 @@ def _load_mpi() -> ModuleType:
             "an MPI launcher started this process, but no MPI library can be loaded. "
             "Install one, for example with: pip install mpich"
         ) from error
+    finally:
+        mpi4py.rc.initialize = before
     return MPI
+
+
+def _require_the_launchers_protocol(mpi: ModuleType) -> None:
+    """Raise an error if the library is known not to speak the protocol that the launcher offers."""
+    has_pmi = "PMI_FD" in os.environ or "PMI_PORT" in os.environ
+    has_pmix, (vendor, version) = "PMIX_RANK" in os.environ, mpi.get_vendor()
+    speaks_only_pmix = vendor == "Open MPI" and version >= (5,)
+    text = mpi.Get_library_version().lower()
+    speaks_only_pmi = vendor == "MPICH" and not ("pmix" in text or "cray" in text)
+    if has_pmi != has_pmix and (speaks_only_pmi if has_pmix else speaks_only_pmix):
+        offered, flag = ("PMIx", "pmi2") if has_pmix else ("PMI", "pmix")
+        raise MpiUnusableError(
+            f"{vendor} cannot talk to this launcher, which speaks only {offered}. Use bfrun, that "
+            f"library's own mpiexec or srun --mpi={flag}, or point MPI4PY_LIBMPI at the launcher's "
+            "libmpi."
+        )
 
 
 def place_in_world(fits_launcher: Callable[[str], bool]) -> tuple[int, int]:
@@ -53,13 +74,7 @@ def place_in_world(fits_launcher: Callable[[str], bool]) -> tuple[int, int]:
     MPI_Init aborts the process under a launcher whose protocol it does not speak. So MPI is started
     only if `fits_launcher` accepts the library's description of itself.
     """
-    import mpi4py
-
-    before, mpi4py.rc.initialize = mpi4py.rc.initialize, False
-    try:
-        mpi = _load_mpi()
-    finally:
-        mpi4py.rc.initialize = before
+    mpi = _load_mpi()
     if not fits_launcher(mpi.Get_library_version()) and world_size() == 1:
         raise MpiUnusableError(f"{mpi.get_vendor()[0]} cannot get the ranks from that launcher.")
     if not mpi.Is_initialized():
@@ -109,6 +124,7 @@ class MpiRendezvous:
     def __init__(self, comm: "Comm | None", expected_size: int, timeout: float) -> None:
         mpi = _load_mpi()
         if not mpi.Is_initialized():
+            _require_the_launchers_protocol(mpi)
             mpi.Init_thread()
         given = mpi.COMM_WORLD if comm is None else comm
         self._rank, self._size = given.Get_rank(), given.Get_size()

@@ -23,7 +23,7 @@ import struct
 from collections import defaultdict, deque
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.compute.pool import Mapping, SharedFile, is_freed
+from bluefog_lite.compute.pool import Mapping, SharedFile, is_freed, memfd_create
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.base import (
     MAX_BODY_BYTES,
@@ -357,7 +357,7 @@ class _Writer:
         self.backlog: deque[bytes] = deque()
         self.socket = new_socket()
         self.ring: mmap.mmap | None = None
-        fds = [pool_fd, os.memfd_create("bluefog-ring")] if use_ring else [pool_fd]
+        fds = [pool_fd, memfd_create("bluefog-ring")] if use_ring else [pool_fd]
         try:
             if use_ring:
                 os.ftruncate(fds[1], _ring.SIZE)

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.launchers import find_launch, first_host
+from bluefog_lite.runtime.launchers import find_launch
 from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.slurm import first_host
 from tests.support import jobs, parts
 from tests.support.forked import Ranks
 
@@ -194,7 +195,7 @@ def test_the_other_mpis_launcher_is_refused(open_mpi, tmp_path):
     command = [jobs.BIN / "mpiexec", "-n", "2", open_mpi / "python", "-c", PLAIN]
     # Open MPI leaves these files behind when it aborts, and other tests check /dev/shm for leaks.
     job = jobs.run(command, OMPI_MCA_btl_sm_backing_directory=str(tmp_path))
-    assert job.returncode != 0 and "started 2 ranks, but MPI sees 1" in job.stderr
+    assert job.returncode != 0 and "Open MPI cannot talk to this launcher" in job.stderr
 
 
 def test_ranks_with_different_protocol_versions_refuse_each_other():
@@ -241,6 +242,7 @@ SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODE
     ],
 )
 def test_the_innermost_launcher_counts(monkeypatch, variables, place, has_mpi, host):
+    monkeypatch.setattr("bluefog_lite.runtime.slurm.address_of_node", str)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     launch = find_launch(Options())

@@ -8,6 +8,9 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
+from bluefog_lite.runtime import slurm
+from bluefog_lite.runtime.hardware import address_of, outward_address
+
 
 def is_local(host: str) -> bool:
     return host in ("localhost", "127.0.0.1", socket.gethostname())
@@ -19,14 +22,26 @@ def master_variables(hosts: Collection[str] | None, interfaces: str) -> dict[str
     if not is_local(first):  # No port can be tried there, so avoid those of outgoing connections.
         port = 20_000 + secrets.randbelow(10_000)
         return {"MASTER_ADDR": first.rpartition("@")[2], "MASTER_PORT": str(port)}
-    # Within an allocation, mpiexec uses all its hosts without being told.
-    address = socket.gethostname() if "SLURM_JOB_ID" in os.environ else "127.0.0.1"
+    address = "127.0.0.1"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    if other := _first_other(hosts):
-        address = _own_address(other, interfaces) or socket.gethostname()
+    if _first_other(hosts) or spans_an_allocation(hosts):
+        address = address_for_others(hosts, interfaces)
     return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+
+
+def spans_an_allocation(hosts: Collection[str] | None) -> bool:
+    """Return whether mpiexec would use the other nodes of a SLURM job without being told."""
+    return not hosts and slurm.has_several_nodes() and not slurm.is_in_step()
+
+
+def address_for_others(hosts: Collection[str] | None, interfaces: str) -> str:
+    """Return how the other hosts can reach this one, even if they cannot resolve its name."""
+    other = _first_other(hosts)
+    if other is None and "SLURM_JOB_NODELIST" in os.environ:
+        other = slurm.address_of_node(slurm.first_host(os.environ["SLURM_JOB_NODELIST"]))
+    return _own_address(other, interfaces) or socket.gethostname()
 
 
 def provide_store(
@@ -54,7 +69,5 @@ def _first_other(hosts: Collection[str] | None) -> str | None:
 
 def _own_address(other: str | None, interfaces: str) -> str | None:
     """Return an address of this host that another host can reach, if one is known."""
-    from bluefog_lite.runtime.hardware import address_of, outward_address  # These load torch.
-
     named = (address_of(name.strip()) for name in interfaces.split(",") if name)
     return next(filter(None, named), None) or outward_address(other and other.rpartition("@")[2])

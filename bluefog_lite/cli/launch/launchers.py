@@ -1,7 +1,7 @@
 """Starts the shims of a job, and sends signals to their ranks: directly, or through mpiexec or ssh.
 
-A job that continues after a failure uses ssh for other hosts, because mpiexec ends the whole job
-when one host is lost. ssh runs this module on the other host, where `_run_remote_shim` takes over.
+Other hosts are reached by ssh if there is no MPI, or if the job goes on after a failure, because
+mpiexec ends a job with any host. ssh runs this module there, and `_run_remote_shim` takes over.
 """
 
 import contextlib
@@ -16,8 +16,11 @@ import subprocess
 import sys
 import sysconfig
 from argparse import Namespace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO, Literal, NamedTuple
 
+from bluefog_lite.cli.launch import addresses
 from bluefog_lite.cli.launch.shim import (
     ASK_TO_STOP,
     LAUNCHER_IS_GONE,
@@ -25,6 +28,7 @@ from bluefog_lite.cli.launch.shim import (
     die_with_parent,
     write_all,
 )
+from bluefog_lite.runtime import slurm
 
 # These variables describe the starting host or its login, so other hosts keep their own values.
 _NOT_FORWARDED = re.compile(
@@ -139,14 +143,21 @@ def open_mpi_version(mpiexec: str) -> str | None:
 
 
 def over_mpiexec(
-    shim: ProcessSpec, mpiexec: str, arguments: Namespace, hosts: dict[str, int] | None
+    shim: ProcessSpec,
+    mpiexec: str,
+    arguments: Namespace,
+    hosts: dict[str, int] | None,
+    cleanup: contextlib.ExitStack,
 ) -> ProcessSpec:
     """Return the mpiexec process that starts `shim` once for every rank.
 
     The flags of `bfrun`, in `arguments`, are translated to those of Open MPI or MPICH. `hosts`
     holds the number of ranks on each host, or is None if all ranks run here.
     """
-    environment = dict(shim.environment)
+    environment, extra = dict(shim.environment), shlex.split(arguments.extra_mpi_flags or "")
+    stays_here = slurm.is_in_step() and not hosts
+    if slurm.is_in_step():  # A further step would wait for ever for the CPUs that this one holds.
+        environment["SLURM_OVERLAP"] = "1"
     host_list = ",".join(f"{host}:{slots}" for host, slots in (hosts or {}).items())
     interface = (arguments.network_interface or "").partition(",")[0]
     is_ip_interface = bool(interface) and os.path.exists(f"/sys/class/net/{interface}")
@@ -157,8 +168,16 @@ def over_mpiexec(
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         if is_before_5:  # Later versions forward every signal.
             command += [mca, "ess_base_forward_signals", ASK_TO_STOP.name]
+        if stays_here:
+            command += [mca, "ras", "^slurm", mca, "plm", "^slurm"]
         if hosts:
-            command += ["-H", host_list, "--map-by", "slot"]
+            if any("@" in host for host in hosts):  # Only a host file can name users.
+                file = Path(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")), "hosts")
+                file.write_text("".join(f"{host} slots={n}\n" for host, n in hosts.items()))
+                command += ["--hostfile", str(file)]
+            else:
+                command += ["-H", host_list]
+            command += ["--map-by", "slot"]
             for name in environment:
                 if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name):
                     command += ["-x", name]
@@ -171,12 +190,18 @@ def over_mpiexec(
     else:
         if hosts:
             command += ["-hosts", host_list]
+        if stays_here and "-launcher" not in extra:
+            command += ["-launcher", "fork", "-hosts", f"localhost:{arguments.num_proc}"]
         if hosts and is_ip_interface:
             command += ["-iface", interface]
+        elif (hosts or addresses.spans_an_allocation(hosts)) and not {"-iface", "-localhost"} & {
+            *extra
+        }:
+            command += ["-localhost", addresses.address_for_others(hosts, "")]
         if arguments.ssh_port:
             others = environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "")
             environment["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"-p {arguments.ssh_port} {others}".strip()
-    command += [*shlex.split(arguments.extra_mpi_flags or ""), *shim.command]
+    command += [*extra, *shim.command]
     return ProcessSpec(command, environment, "open mpi" if open_mpi else "mpich")
 
 
