@@ -92,10 +92,10 @@ def link_tables(repeats: int) -> None:
     fewer = {name: sent["None"] / nbytes for name, nbytes in sent.items()}
     rows = [[f"`{name}`", f"{sent[name] / 1e6:.2f} MB", f"{fewer[name]:.1f}×"] for name in sent]
     print_table(["`compression`", "A host's bytes a step", "Fewer"], rows)
-    case = f"`bf16`: {duration(times['bf16'])} a step, against {duration(times[DDP])}"
-    targets = [faster(case, times["bf16"], times[DDP], DDP, 2.1)]
-    case = f"`1bit`: {duration(times['1bit'])} a step, against {duration(times[ALONE])}"
-    targets.append(within(case, times["1bit"], times[ALONE], ALONE, 1.25))
+    names = [DDP, "bf16", "1bit", ALONE]
+    print_table(["", *names], [["One step", *(duration(times[name]) for name in names)]])
+    targets = [faster("`bf16`", times["bf16"], times[DDP], DDP, 2.1)]
+    targets.append(within("`1bit`", times["1bit"], times[ALONE], ALONE, 1.25))
     for name, least in (("1bit", 25), ("int8", 3.5), ("topk:0.01", 30)):
         targets.append(
             [

@@ -114,9 +114,9 @@ def main() -> None:
     case = f"{arguments.kills} kills in {len(pauses)} jobs"
     longest = f"{max(pauses):.2f} s (the jobs' median: {statistics.median(pauses):.2f} s)"
     print_table(
-        ["Case", "Target", "Measured", ""],
+        ["", "Target", "Measured", ""],
         [
-            [case, "no hang, NaN or disagreement", "none", "met"],
+            [f"hangs or wrong values, {case}", "none", "none", "met"],
             ["the longest step of a survivor", "at most 2 s", longest, verdict(max(pauses) <= 2)],
         ],
     )

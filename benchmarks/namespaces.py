@@ -11,7 +11,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -84,9 +84,17 @@ class Cluster:
 
 @contextlib.contextmanager
 def cluster(
-    count: int, megabits: int | None = None, milliseconds: float | None = None
+    count: int,
+    megabits: int | None = None,
+    milliseconds: float | None = None,
+    second_site: Collection[int] = (),
+    megabits_between_sites: int | None = None,
 ) -> Iterator[Cluster]:
-    """Make the hosts. Each sends at most `megabits` a second, with a one-way latency if given."""
+    """Make the hosts. Each sends at most `megabits` a second, with a one-way latency if given.
+
+    Without a latency, the hosts with the numbers in `second_site` are on a bridge of their own. One
+    link joins it to the first bridge.
+    """
     prefix, hosts = f"bf{secrets.token_hex(3)}", [f"10.77.0.{i + 1}" for i in range(count)]
     switch, names = f"{prefix}-switch", [f"{prefix}-{host}" for host in hosts]
     with contextlib.ExitStack() as undo:
@@ -99,6 +107,8 @@ def cluster(
         made = Cluster(prefix, hosts, ssh)
         if milliseconds is None:
             _join_by_a_bridge(names, switch, megabits)
+            if second_site:
+                _split_the_bridge(switch, second_site, megabits_between_sites)
         else:
             taps = [undo.enter_context(_tap(made, host)) for host in hosts]
             for name in names:
@@ -121,9 +131,23 @@ def _join_by_a_bridge(names: list[str], switch: str, megabits: int | None) -> No
         port = f"port{index}"
         _ip("-n", name, "link", "add", INTERFACE, "type", "veth", "peer", port, "netns", switch)
         _ip("-n", switch, "link", "set", port, "master", "br0", "up")
-        if megabits:
-            limit = f"root tbf rate {megabits}mbit burst 256kb latency 50ms".split()
-            _ip("netns", "exec", name, "tc", "qdisc", "add", "dev", INTERFACE, *limit)
+        _limit(name, INTERFACE, megabits)
+
+
+def _split_the_bridge(switch: str, moved: Collection[int], megabits: int | None) -> None:
+    _ip("-n", switch, "link", "add", "name", "br1", "up", "type", "bridge")
+    _ip("-n", switch, "link", "add", "trunk0", "type", "veth", "peer", "trunk1")
+    for site in (0, 1):
+        _ip("-n", switch, "link", "set", f"trunk{site}", "master", f"br{site}", "up")
+        _limit(switch, f"trunk{site}", megabits)
+    for index in moved:
+        _ip("-n", switch, "link", "set", f"port{index}", "master", "br1")
+
+
+def _limit(namespace: str, interface: str, megabits: int | None) -> None:
+    if megabits:
+        limit = f"root tbf rate {megabits}mbit burst 256kb latency 50ms".split()
+        _ip("netns", "exec", namespace, "tc", "qdisc", "add", "dev", interface, *limit)
 
 
 @contextlib.contextmanager

@@ -115,7 +115,7 @@ def main(repeats: int) -> None:
         ]
     medium, small = pair["1 MiB"], pair["4 KiB"]
     targets += [
-        faster("chained, 1 MiB", medium[CHAINED], medium[MPI_CHAINED], "mpi4py", 1.8),
+        faster("chained, 1 MiB", medium[CHAINED], medium[MPI_CHAINED], "mpi4py", 2),
         within("chained, 4 KiB", small[CHAINED], small[MPI_CHAINED], "mpi4py", 1),
         within("1,000 outstanding", many[MANY_OURS], many[MANY_MPI], "mpi4py", 1),
         faster("chained, 4 ranks, 19 MB", four[CHAINED], four[MPI_CHAINED], "mpi4py", 2),

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 PERFORMANCE = ROOT / "docs" / "performance.md"
 BLOCK = re.compile(r"(<!-- python benchmarks/((\w+)\.py.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
 ONLY_IF_NAMED = {"soak", "time_to_loss", "preemption", "returns"}
 SECONDS = {"µs": 1e-6, "ms": 1e-3}
 
@@ -28,10 +29,10 @@ def refill(page: Path, wanted: list[str]) -> None:
             words = [sys.executable, *shlex.split(f"benchmarks/{command}")]
             before = psutil.cpu_times()
             output = subprocess.check_output(words, cwd=ROOT, text=True)
-            remark = f"{stolen_since(before):.0%} stolen"
+            print(f"{output}The host took {stolen_since(before):.0%} of the busy time.")
             if f"Machine: {machine()}." not in PERFORMANCE.read_text():
-                remark += f"; run on {machine()}"
-            write_block(page, opening, f"{command}    # {remark}", output)
+                command += f"    # run on {machine()}"
+            write_block(page, opening, command, output)
 
 
 def stolen_since(before) -> float:
@@ -42,14 +43,24 @@ def stolen_since(before) -> float:
 
 def write_block(page: Path, opening: str, command: str, output: str) -> None:
     before, _, rest = page.read_text().partition(opening)
-    tables = output.replace(machine(), "").strip()
+    tables = TABLE.sub(without_targets, output.replace(machine(), ""))
+    tables = re.sub(r"\n{3,}", "\n\n", tables).strip()
     block = f"\n```sh\npython benchmarks/{command}\n```\n\n{tables}\n\n"
     page.write_text(before + opening + block + rest[rest.index("<!-- end -->") :])
 
 
+def without_targets(match: re.Match) -> str:
+    """The manual has the figures. Whether they meet our targets is for those who run the script."""
+    head, *rows = (line[2:-2].split(" | ") for line in match[0].splitlines())
+    if head[:2] == ["Case", "Target"] and head[2] == "Measured":
+        return ""
+    kept = [i for i, name in enumerate(head) if name != "Target" and (name or not i)]
+    return "".join(f"| {' | '.join(row[i] for i in kept)} |\n" for row in [head, *rows])
+
+
 def table(first_column: str) -> tuple[list[str], dict[str, list[float]]]:
     """The column heads and the rows, in seconds, of the table that has such a column first."""
-    tables = re.findall(r"(?:^\|.*\n)+", PERFORMANCE.read_text(), re.MULTILINE)
+    tables = TABLE.findall(PERFORMANCE.read_text())
     cells = ([line[2:-2].split(" | ") for line in each.splitlines()] for each in tables)
     head, _, *rows = next(each for each in cells if each[0][1] == first_column)
     times = {row[0].replace("`", ""): map(str.split, row[1:]) for row in rows}

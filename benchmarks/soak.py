@@ -98,7 +98,7 @@ def main(minutes: float) -> None:
         counts = [f"{a:.0f} → {b:.0f}" for a, b in zip(before, after, strict=True)]
         memory = f"{bytes_before / 1e6:.0f} → {bytes_after / 1e6:.0f} MB"
         rows.append([name, f"{result['calls']:,}", memory, *counts, verdict(is_flat)])
-    print_table([f"{minutes:g} minutes", "Calls", "Memory", "Descriptors", "Threads", "Flat"], rows)
+    print_table([f"{minutes:g} minutes", "Calls", "Memory", "Descriptors", "Threads", ""], rows)
 
 
 if __name__ == "__main__":

@@ -207,22 +207,23 @@ def speed_targets(repeats: int) -> list[list[str]]:
             columns[case] = times = measure(bfrun, "256", GLOO_SOCKET_IFNAME=namespaces.INTERFACE)
         wire = sum(each.nbytes for each in make_model().parameters()) * 8 / (MEGABITS * 1e6)
         targets.append(faster(case, times[OURS], times[DDP], DDP, 1.7))
-        targets.append(within(case, times[OURS], times[DECENT], DECENT, 1.05))
-        targets.append(within(case, times[OURS], wire, "one model on the wire", 1.15))
+        targets.append(faster(case, times[OURS], times[DECENT], DECENT, 1))
+        targets.append(within(case, times[OURS], wire, "one model on the wire", 1.1))
         targets += projected(times, wire * MEGABITS * 1e6 / 8)
     rows = [[name, *(duration(each[name]) for each in columns.values())] for name in times]
     print_table(["One step", *columns], rows)
 
     small = measure(2, "small")
     added = small[OURS] - small[ALONE]
-    targets.append(["300 small tensors", "adds under 1 ms", duration(added), verdict(added < 1e-3)])
+    costs = [["300 small tensors", "adds under 0.6 ms", duration(added), verdict(added < 6e-4)]]
     for name, shared in (("shared memory", "1"), ("MPI", "0")):
         # With a fixed threshold the allocator returns freed tensors, and hides nothing of ours.
         variables = {"BLUEFOG_SHARED_MEMORY": shared, "MALLOC_MMAP_THRESHOLD_": "65536"}
         small, large = (measure(2, f"memory {depth}", **variables) for depth in (4, 16))
         copies = (large["extra"] - small["extra"]) / (large["model"] - small["model"])
         found = f"{copies:.2f} copies + {(small['extra'] - copies * small['model']) / 1e6:.1f} MB"
-        targets.append([f"memory, {name}", "at most 2 more copies", found, verdict(copies < 2.01)])
+        costs.append([f"memory, {name}", "at most 2 more copies", found, verdict(copies < 2.01)])
+    print_table(["The wrapper adds", "Target", "Measured", ""], costs)
     return targets
 
 

@@ -69,6 +69,7 @@ from bluefog_lite.api.lifecycle import (
     seed as seed,
     shutdown as shutdown,
 )
+from bluefog_lite.api.links import measure_links as measure_links
 from bluefog_lite.api.parameters import (
     allreduce_parameters as allreduce_parameters,
     broadcast_optimizer_state as broadcast_optimizer_state,

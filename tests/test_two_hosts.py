@@ -2,6 +2,7 @@
 
 import pytest
 
+import bluefog_lite as bf
 from benchmarks import namespaces
 from tests.support import jobs, parts
 
@@ -97,3 +98,20 @@ except bf.PeerLostError as error:
     ended = [jobs.finish(rank) for rank in ranks]
     assert [job.stdout for job in ended] == [*["checked\nlost [3]\n"] * 3, "checked\n"], ended
     assert [job.returncode for job in ended] == [1, 1, 1, 9]
+
+
+def test_measuring_two_sites_finds_the_slow_link_and_a_topology_for_it(tmp_path):
+    parts.require(namespaces.why_unavailable())
+    file, plot = tmp_path / "links.json", tmp_path / "choice.png"
+    with namespaces.cluster(4, second_site=[1, 2], megabits_between_sites=20) as sites:
+        bfrun = sites.bfrun(jobs.BIN / "bfrun", [1] * 4, "--backend", "gloo")
+        jobs.succeed([*bfrun, *jobs.warm(jobs.BIN / "bluefog"), "topology", "measure", file])
+    network = bf.topology.load_network(file)
+    assert network.hosts == tuple(sites.hosts) and len(network.links) == 6
+    assert network.bandwidth[0, 1] < 40e6  # The link cannot be faster, however busy the machine is.
+    flags = ["--model-size", "100MB", "--save", tmp_path / "chosen.json", "--plot", plot]
+    report = jobs.succeed([jobs.BIN / "bluefog", "topology", "choose", file, *flags])
+    assert "2 sites: (10.77.0.1, 10.77.0.4), (10.77.0.2, 10.77.0.3)" in report
+    schedule = bf.topology.load(tmp_path / "chosen.json")
+    assert [each.destinations(0) for each in schedule] == [[3], [1], [3]]
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -5,7 +5,10 @@ an optimizer has one. A group's `view` lists its ranks that are still alive.
 """
 
 import gc
+from collections.abc import Callable
+from functools import partial
 
+from bluefog_lite.api.automatic import automatic_topology, is_automatic
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import SETUP, Call, Group
@@ -27,7 +30,8 @@ def set_topology(
     Args:
         topology: A name from `topology.names`, the path of a topology file, a `Schedule`, or a
             networkx graph in which the edge u→v means that u sends to v. The default is the
-            exponential graph.
+            exponential graph. With "auto", the ranks call `measure_links`, take the schedule that
+            `topology.choose` picks for messages of 10 MB, and print why.
         is_weighted: Whether to use the edge weights of a graph. If False, each rank takes the
             plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
             its own weights.
@@ -49,7 +53,12 @@ def set_topology(
         >>> bf.simulate(main, 4)
         [1.5, 0.5, 1.5, 2.5]
     """
-    with Call(group := resolve(group), scope=SETUP) as call:
+    group = resolve(group)
+    if _postpones(set_topology, topology, group):
+        return True
+    if is_automatic(topology):
+        topology = automatic_topology(group)
+    with Call(group, scope=SETUP) as call:
         new = group.make_topology(topology, is_weighted)
         if _has_windows(group) and not IsTopologyEquivalent(new.graph(), group.topology.graph()):
             agree(call, "set_topology while it has windows")
@@ -181,8 +190,8 @@ def set_machine_topology(
     that the nodes are machines, numbered as by `machine_rank`.
 
     Args:
-        topology: A name, the path of a topology file, a `Schedule` or a networkx graph, with one
-            node for each machine. The default is the exponential graph.
+        topology: A name, "auto", the path of a topology file, a `Schedule` or a networkx graph,
+            with one node for each machine. The default is the exponential graph.
         is_weighted: Whether to use the edge weights of a graph. If False, each machine takes the
             plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
             its own weights.
@@ -204,7 +213,12 @@ def set_machine_topology(
         >>> bf.simulate(main, 6, ranks_per_machine=2)
         [1.0, 1.0, 0.5, 0.5, 1.5, 1.5]
     """
-    with Call(group := resolve(group), scope=SETUP) as call:
+    group = resolve(group)
+    if _postpones(set_machine_topology, topology, group):
+        return True
+    if is_automatic(topology):
+        topology = automatic_topology(group, of_machines=True)
+    with Call(group, scope=SETUP) as call:
         new = group.make_topology(topology, is_weighted, of_machines=True)
         _agree_on(new, call, "set_machine_topology")
     group.machine_topology = new
@@ -305,6 +319,15 @@ def _between_ranks(group: Group | None) -> Topology:
 def _between_machines(group: Group | None) -> Topology:
     group = resolve(group)
     return group.machine_topology.over(group.view.machine_numbers)
+
+
+def _postpones(function: Callable[..., bool], topology: TopologyLike, group: Group) -> bool:
+    """Put off setting "auto" on a late rank that cannot reach the job yet, and say if so."""
+    group.postponed_topologies.pop(function.__name__, None)
+    if is_automatic(topology) and group.membership is not None and not group.membership.is_member:
+        group.postponed_topologies[function.__name__] = partial(function, topology, group=group)
+        return True
+    return False
 
 
 def _has_windows(group: Group) -> bool:

@@ -43,6 +43,7 @@ class HalfPrecision(Codec):
     """Sends the values in 16 bits. The parameters are never rounded, so small updates survive."""
 
     dtype: torch.dtype
+    bits = 16.0
 
     def describe(self) -> str:
         return str(self.dtype)

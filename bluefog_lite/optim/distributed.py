@@ -13,6 +13,7 @@ from typing import Literal
 
 import torch
 
+from bluefog_lite.api.automatic import is_automatic
 from bluefog_lite.api.parameters import broadcast_parameters
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.reentry import guarded
@@ -29,9 +30,9 @@ from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.codecs import choose_codec, for_a_changing_graph
 from bluefog_lite.optim.compressors import Compressor
 from bluefog_lite.optim.distance import DistanceMeter, total_distance
-from bluefog_lite.optim.elastic.admission import Participant
+from bluefog_lite.optim.elastic.admission import Participant, training_loop
 from bluefog_lite.optim.gossip import Clock
-from bluefog_lite.optim.matrix_chooser import MatrixChooser
+from bluefog_lite.optim.matrix_chooser import MatrixChooser, measured_topology
 from bluefog_lite.optim.models import Models, modules_of, shared_tensors, without_equal_constants
 from bluefog_lite.optim.options import (
     advice_for_slow_links,
@@ -82,7 +83,7 @@ class DistributedOptimizer(Wrapper):
             "gradient_tracking", "push_sum", "push_diging", "quasi_global_momentum" and "decentlam".
         topology: Anything that `set_topology` takes. The default is the topology given to `init` or
             `set_topology`. If there is none, the algorithm chooses one, which is "base2" for most
-            algorithms.
+            algorithms. "auto" measures the links, and chooses for this model and these options.
         hierarchical: Whether to average within each machine, and use the topology between machines.
             The default topology is then the one given to `set_machine_topology`, if there is one.
             Any compression applies only between machines.
@@ -160,13 +161,18 @@ class DistributedOptimizer(Wrapper):
         if on_nonfinite not in ("warn", "repair"):
             raise ValueError(f'on_nonfinite must be "warn" or "repair", not {on_nonfinite!r}')
         replica = replica_of(modules_of(model))
-        group = group_between(replica) if group is None else resolve(group)
+        has_own_group = group is not None
+        group = resolve(group) if has_own_group else group_between(replica)
         period = global_average_every
         period = None if period is None else whole_number("global_average_every", period, 1)
         local_steps = whole_number("local_steps", local_steps, 1)
         delay, fragments = whole_number("delay", delay, 0), whole_number("fragments", fragments, 1)
         hierarchical, codec = bool(hierarchical), choose_codec(compression)
-        if (other := for_a_changing_graph(codec)) is not codec:
+        if group.is_alone and (is_automatic(topology) or group.postponed_topologies):
+            training_loop().wait_until_admitted()  # Only the job can say what it has chosen.
+        if is_automatic(topology):
+            codec = for_a_changing_graph(codec)
+        elif (other := for_a_changing_graph(codec)) is not codec:
             asked = asked_topology(group, topology, hierarchical)
             codec = other if asked is not None and len(asked.schedule) > 1 else codec
         is_used = {
@@ -201,6 +207,14 @@ class DistributedOptimizer(Wrapper):
                 f"each mixes at its own times. {remedy}"
             )
         rule.check(optimizer)
+        if is_automatic(topology):
+            if is_part and has_own_group:
+                raise ValueError(
+                    'with group=, topology="auto" could choose differently for the ranks under one '
+                    "DistributedDataParallel. Leave out group=, which is then found by itself."
+                )
+            everyone = group if has_own_group else resolve(None)
+            topology = measured_topology(group, everyone, optimizer, rule, codec, hierarchical)
         chooser = MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)
         chooser.takes_mean_if_full = bool(outer_optimizer and compression is None and not limit)
         kind = PushSumSynchronizer if isinstance(rule, AsyncPushSum) else Synchronizer

@@ -211,8 +211,10 @@ class Codec(ABC):
         repairs_state: Whether the codec itself notices and repairs estimates that disagree.
         needs: What the codec requires of W, as in `UpdateRule.needs`.
         default_topology: The topology to use if the script has not chosen one.
+        bits: About how many bits travel for each value, or 0 to assume the value's own size.
     """
 
+    bits = 0.0
     is_exact = has_state = repairs_state = False
     overlaps = True
     needs: Any = "doubly stochastic"

@@ -2,13 +2,13 @@
 
 import torch
 
+from bluefog_lite.api.automatic import automatic_topology
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import Topology, TopologyLike
-from bluefog_lite.optim.gossip_round import MixingMatrix
+from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
+from bluefog_lite.optim.replicas import is_sharded
 from bluefog_lite.optim.rules import UpdateRule
-from bluefog_lite.optim.rules.basic import (
-    Outer,
-)
+from bluefog_lite.optim.rules.basic import Outer
 from bluefog_lite.topology import Schedule, weighted
 from bluefog_lite.topology.analysis import is_doubly_stochastic, is_symmetric
 
@@ -66,6 +66,29 @@ class MatrixChooser:
             adapted = given if is_same else group.make_topology(schedule, True, is_hierarchical)
             self._last = given, adapted
         return self._last[1]
+
+
+def measured_topology(
+    group: Group,
+    everyone: Group,
+    optimizer: torch.optim.Optimizer,
+    rule: UpdateRule,
+    codec: Codec,
+    hierarchical: bool,
+) -> str | Schedule:
+    """Return what the topology "auto" stands for, given the bytes that an optimizer sends."""
+    shared = (each for each in optimizer.param_groups if each.get("gossip", True))
+    parameters = [x for each in shared for x in each["params"]]
+    # A sharded parameter has the size of the whole, so all ranks arrive at the same figure.
+    shards = everyone.size // group.size if any(map(is_sharded, parameters)) else 1
+    bits = sum(x.numel() * (codec.bits or 8 * x.element_size()) for x in parameters)
+    return automatic_topology(
+        group,
+        max(bits / 8 / shards, 1),
+        of_machines=hierarchical,
+        fixed=rule.needs == "fixed and symmetric",
+        everyone=everyone,
+    )
 
 
 def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:

@@ -39,6 +39,7 @@ class LinkReferences(Codec):
 
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
+        self.bits = quantizer.bits + 32 / quantizer.block
         self._checksums: dict[tuple[str, int], Readback] = {}  # By the state's key and the peer.
 
     def describe(self) -> str:

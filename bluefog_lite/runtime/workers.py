@@ -108,7 +108,8 @@ def init_in_worker(
         return False
     process_slot.runtime = runtime = runtime or _runtime_like(parent)
     given = topology(parent.size) if callable(topology) else topology
-    runtime.world.topology = runtime.world.make_topology(given, is_weighted)
+    if not (isinstance(given, str) and given == "auto"):  # A worker has no links to measure.
+        runtime.world.topology = runtime.world.make_topology(given, is_weighted)
     return True
 
 

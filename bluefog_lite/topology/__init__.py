@@ -9,6 +9,8 @@ This package is pure mathematics, with no torch and no communication. Start with
 - `analysis` and `plots` show how fast a topology mixes, and what it costs.
 - `files` loads and saves topologies, with the help of `file_graph`, `file_formats`, `table_cells`
   and `table_graphs`.
+- `network` and `network_files` describe the links between hosts. `choice` picks the fastest of the
+  `candidates` for them.
 """
 
 from bluefog_lite.topology.analysis import (
@@ -35,12 +37,16 @@ from bluefog_lite.topology.bluefog import (
     StarGraph,
     SymmetricExponentialGraph,
 )
+from bluefog_lite.topology.choice import Choice, choose
 from bluefog_lite.topology.families import two_level, weighted
 from bluefog_lite.topology.files import load, save
 from bluefog_lite.topology.named import build, names
+from bluefog_lite.topology.network import Network
+from bluefog_lite.topology.network_files import load_network
 from bluefog_lite.topology.schedule import Round, Schedule
 
 __all__ = [
+    "Choice",
     "ExponentialGraph",
     "ExponentialTwoGraph",
     "FullyConnectedGraph",
@@ -53,6 +59,7 @@ __all__ = [
     "IsRegularGraph",
     "IsTopologyEquivalent",
     "MeshGrid2DGraph",
+    "Network",
     "Projection",
     "RingGraph",
     "Round",
@@ -60,8 +67,10 @@ __all__ = [
     "StarGraph",
     "SymmetricExponentialGraph",
     "build",
+    "choose",
     "error_after",
     "load",
+    "load_network",
     "names",
     "properties",
     "rounds_to_error",

@@ -21,7 +21,7 @@ from bluefog_lite.topology.schedule import Round, Schedule, as_schedule
 _MAX_DENSE_SIZE = 128  # Larger topologies are analyzed with sparse matrices.
 _ROUNDING_ERROR = 1e-13
 _PACKET_OVERHEAD = 1514 / 1448  # The size of an Ethernet frame, divided by its TCP payload.
-_MIXING_BYTES_PER_SECOND = 4e9  # For copying the model and mixing it, which nothing overlaps.
+MIXING_BYTES_PER_SECOND = 4e9  # For copying the model and mixing it, which nothing overlaps.
 _BUCKET_BYTES = 25 << 20  # The default of DistributedDataParallel.
 _BACKWARD_FRACTION = 2 / 3  # Of the computation time of a step.
 
@@ -233,7 +233,7 @@ class Projection:
         busiest = [max(map(max, traffic(each, self.ranks_per_machine))) for each in schedule]
         transfers = (self._seconds(models) + self.latency if models else 0 for models in busiest)
         overlapped = statistics.fmean(max(self.compute, transfer) for transfer in transfers)
-        return overlapped + self.model_bytes / _MIXING_BYTES_PER_SECOND
+        return overlapped + self.model_bytes / MIXING_BYTES_PER_SECOND
 
     def ring_allreduce(self, ranks: int) -> float:
         """Estimate the time of a step that averages the gradients with a ring allreduce.

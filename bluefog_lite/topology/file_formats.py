@@ -1,17 +1,20 @@
 """The readers of topology files with a formal syntax, which `files.load` calls.
 
-In order, they read GraphML, GML, JSON, NumPy's .npy, Matrix Market and DOT. Each returns a
-`FileGraph`, or one for each round. `rule` is the `weights` argument of `load`. Errors are
-ValueErrors that call the file "it", because `load` puts the path in front of the message.
+In order, they read GraphML, GML, JSON, NumPy's .npy, Matrix Market and DOT. A `parse_` function
+returns a networkx graph with the file's attributes, and a `read_` function returns a `FileGraph`,
+or one for each round. `rule` is the `weights` argument of `load`. Errors are ValueErrors that call
+the file "it", because `load` puts the path in front of the message.
 
 The parsing libraries can spend many seconds and gigabytes on a huge file before they find an error.
 So each reader first checks what it can learn by counting characters.
 """
 
+import contextlib
 import io
 import json
 import re
 import warnings
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 from xml.parsers import expat
@@ -56,7 +59,7 @@ _DOT_STRING_OR_COMMENT = re.compile(rf"({_DOT_STRING})|/\*.*?(?:\*/|\Z)|(?://|#)
 _DOT_NODE_ID = re.compile(rf"{_DOT_STRING}|<.*>|[^:]*", re.DOTALL)
 
 
-def _from_networkx(graph: Graph, rule: str | None) -> FileGraph:
+def from_networkx(graph: Graph, rule: str | None) -> FileGraph:
     """Convert a parsed graph. Nodes become ranks in the natural order of their IDs.
 
     Only an edge attribute with one of the `WEIGHT_NAMES` counts as a weight.
@@ -75,7 +78,7 @@ def _from_networkx(graph: Graph, rule: str | None) -> FileGraph:
         (rank[u], rank[v], edge_weight(f"the weight of {u}→{v}", w, rule) if is_weighted else 1.0)
         for u, v, w in given
     ]
-    return FileGraph.from_edges(len(nodes), edges, [_label(graph, node) for node in nodes])
+    return FileGraph.from_edges(len(nodes), edges, [label_of(graph, node) for node in nodes])
 
 
 def _attribute(data: dict[str, Any], names: tuple[str, ...]) -> Any:
@@ -84,13 +87,13 @@ def _attribute(data: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((named[name] for name in names if name in named), None)
 
 
-def _label(graph: Graph, node: Any) -> str:
+def label_of(graph: Graph, node: Any) -> str:
     """Return the label of a node on one line, or the node's ID if it has no label."""
     label = _attribute(graph.nodes[node], _LABEL_NAMES)
     return " ".join(str(label).split() if isinstance(label, str | int) else ()) or str(node)
 
 
-def read_graphml(text: str, rule: str | None) -> FileGraph:
+def parse_graphml(text: str) -> Graph:
     """Read GraphML with networkx."""
     if "graphml" not in text:
         raise ValueError("it is XML or HTML, but not GraphML")
@@ -105,10 +108,10 @@ def read_graphml(text: str, rule: str | None) -> FileGraph:
             graph: Graph = nx.parse_graphml(text)
     except Exception as error:  # networkx may raise any kind of error for a bad file.
         raise ValueError(f"it is not GraphML ({error})") from None
-    return _from_networkx(graph, rule)
+    return graph
 
 
-def read_gml(text: str, rule: str | None) -> FileGraph:
+def parse_gml(text: str) -> Graph:
     """Read GML with networkx, after repairing what networkx would reject or misread."""
     if len(text) > _MAX_GML_CHARACTERS:
         raise ValueError(
@@ -126,10 +129,10 @@ def read_gml(text: str, rule: str | None) -> FileGraph:
         raise ValueError(f"it is not GML ({error})") from None
     graph.graph.clear()  # An attribute of the whole graph must not pass for edge defaults.
     # networkx saves a node's number as its label, and invents the ID. So prefer numeric labels.
-    ids = {node: _label(graph, node) for node in graph}
+    ids = {node: label_of(graph, node) for node in graph}
     if not all(map(str.isdecimal, ids.values())) or len(set(ids.values())) < len(ids):
         ids = {node: str(node) for node in graph}
-    return _from_networkx(nx.relabel_nodes(graph, ids), rule)
+    return nx.relabel_nodes(graph, ids)
 
 
 def _repaired_gml(match: re.Match[str]) -> str:
@@ -155,18 +158,31 @@ def read_json(text: str, rule: str | None) -> list[FileGraph]:
     The text holds a matrix, a list of matrices, a node-link graph, or an object with a list of such
     graphs under "rounds", as `save` writes it.
     """
-    if text.count("[") + text.count("{") > _MAX_JSON_BRACKETS:
-        raise ValueError(f"it has more than {_MAX_JSON_BRACKETS:,} JSON lists and objects")
-    try:
-        if text.lstrip().startswith("["):
+    if text.lstrip().startswith("["):
+        with _reading_json(text):
             return _from_array(_json_array(text))
+    return [from_networkx(each, rule) for each in parse_node_link(text, JSON_VERSION)]
+
+
+def parse_node_link(text: str, newest_format: int) -> list[Graph]:
+    """Return the one graph of node-link JSON, or the graph of each of its "rounds"."""
+    with _reading_json(text):
         if text.lstrip().startswith("{") and '"nodes"' not in text and '"format"' not in text:
             raise ValueError('it is not node-link JSON: it has no "nodes"')
         data = json.loads(text, parse_int=_json_integer)
-        if data.get("format", JSON_VERSION) > JSON_VERSION:
+        if data.get("format", newest_format) > newest_format:
             raise ValueError(f"it has the format {data['format']}: upgrade bluefog_lite to load it")
         _check_round_count(len(rounds := data.get("rounds", [data])))
-        return [_from_networkx(_node_link_graph(each), rule) for each in rounds]
+        return list(map(_node_link_graph, rounds))
+
+
+@contextlib.contextmanager
+def _reading_json(text: str) -> Iterator[None]:
+    """Refuse a huge text, and turn what a malformed one raises in the block into a ValueError."""
+    if text.count("[") + text.count("{") > _MAX_JSON_BRACKETS:
+        raise ValueError(f"it has more than {_MAX_JSON_BRACKETS:,} JSON lists and objects")
+    try:
+        yield
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno} is not JSON: {error.msg}") from None
     except (AttributeError, KeyError, TypeError, RecursionError) as error:
@@ -196,12 +212,16 @@ def _node_link_graph(data: dict[str, Any]) -> Graph:
     graph: Graph = nx.MultiDiGraph() if data.get("directed") else nx.MultiGraph()
     check_node_count(len(data["nodes"]))
     for node in data["nodes"]:
-        graph.add_node(str(node["id"]), label=_attribute(node, _LABEL_NAMES))
+        graph.add_node(
+            str(node["id"]), label=_attribute(node, _LABEL_NAMES), ranks=node.get("ranks")
+        )
     for edge in data["links"] if "links" in data else data["edges"]:
         ends = str(edge["source"]), str(edge["target"])
         if not all(map(graph.has_node, ends)):
             raise ValueError(f"the edge {ends[0]}→{ends[1]} has an end that is no node")
-        graph.add_edge(*ends, **{k: v for k, v in edge.items() if k.lower() in WEIGHT_NAMES})
+        graph.add_edges_from([(*ends, edge)])
+    if isinstance(data.get("graph"), dict):
+        graph.graph["routed"] = data["graph"].get("routed")  # `Network.save` writes it.
     return graph
 
 
@@ -308,13 +328,13 @@ def _read_size_line(number: int, line: str, is_sparse: bool, symmetry: str) -> t
     return size, entries[0] if is_sparse else dense[symmetry]
 
 
-def read_dot(text: str, rule: str | None) -> FileGraph:
+def parse_dot(text: str) -> Graph:
     """Read Graphviz's DOT with pydot.
 
     networkx's own conversion of pydot's result drops the edges inside subgraphs, and takes a port
     such as `a:north` for another node. So the statements are collected here.
     """
-    parsed = _parse_dot(text.replace("\r\n", "\n").replace("\r", "\n"))
+    parsed = _pydot_graph(text.replace("\r\n", "\n").replace("\r", "\n"))
     graph: Graph = nx.MultiDiGraph()
     _add_dot_statements(graph, parsed, {}, "forward" if parsed["type"] == "digraph" else None)
     if parsed["strict"]:
@@ -323,10 +343,10 @@ def read_dot(text: str, rule: str | None) -> FileGraph:
     if all(weight is not None and weight.is_integer() for weight in weights):
         for _, _, data in graph.edges.data():
             data.pop("weight", None)  # Whole numbers are only Graphviz's hints for the layout.
-    return _from_networkx(graph, rule)
+    return graph
 
 
-def _parse_dot(text: str) -> Any:
+def _pydot_graph(text: str) -> Any:
     """Return pydot's dictionary for the one graph in `text`, unless parsing would take too long."""
     too_large = "it is too large or too deeply nested for the DOT parser. Use an edge list"
     if len(text) > _MAX_DOT_CHARACTERS:
@@ -402,10 +422,12 @@ def _add_dot_edges(
     if graph.graph["edges"] > MAX_LINES:
         raise ValueError(f"it has more than {MAX_LINES:,} edges")
     direction = direction and data.get("dir", direction)
-    weight = {"weight": data["weight"]} if "weight" in data else {}
+    # Graphviz knows only "weight", so `load` takes no other attribute for one.
+    kept = {k: v for k, v in data.items() if k == "weight" or k.lower() not in WEIGHT_NAMES}
     for tail, head in product(tails, heads):
         ways = {"forward": {(tail, head)}, "back": {(head, tail)}}
-        graph.add_edges_from(ways.get(direction or "", {(tail, head), (head, tail)}), **weight)
+        ends = ways.get(direction or "", {(tail, head), (head, tail)})
+        graph.add_edges_from((u, v, kept) for u, v in ends)
 
 
 def _dot_node_id(name: str) -> str:

@@ -3,17 +3,19 @@
 In all formats, the edge u→v means that u sends to v, and row i of a matrix holds the weights that
 rank i gives. Loading takes three steps:
 
-1. `_read_graphs` recognizes the format, mainly from the content of the file.
+1. `format_of` recognizes the format, mainly from the content of the file.
 2. A reader in `file_formats` or `table_graphs` returns a `FileGraph` for each round.
 3. `file_graph.mixing_round` turns the numbers of each graph into valid weights.
 """
 
+import contextlib
 import io
 import json
 import os
 import re
 import threading
 import warnings
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -88,18 +90,8 @@ def load(
         >>> schedule[0].weights(1)
         (0.75, {0: 0.25})
     """
-    file = Path(path).expanduser()
-    try:
-        status = file.stat()
-    except FileNotFoundError:
-        raise FileNotFoundError(f"there is no topology file {file}") from None
-    if not file.is_file() or status.st_size > MAX_BYTES:
-        raise ValueError(f"{file}: a topology must be a file of at most {MAX_BYTES // 10**6} MB")
-    try:
-        with _PARSE_LOCK:
-            schedule, is_ambiguous = _parse(file.read_bytes(), file.name, weights, directed)
-    except ValueError as error:
-        raise ValueError(f"{file}: {_shortened(str(error))}") from None
+    with reading(path) as (file, data):
+        schedule, is_ambiguous = _parse(data, file.name, weights, directed)
     if n not in (None, schedule.size):
         raise WrongSizeError(f"{file} has {schedule.size} nodes, but {n} are needed")
     if is_ambiguous:
@@ -179,6 +171,25 @@ def _as_node_link(round: Round, labels: tuple[str, ...] | None) -> dict[str, Any
     return {"directed": True, "multigraph": False, "graph": {}, "nodes": nodes, "edges": edges}
 
 
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[tuple[Path, bytes]]:
+    """Yield a file's path and its bytes. A ValueError in the block gets the path in front."""
+    file = Path(path).expanduser()
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        raise FileNotFoundError(f"there is no topology file {file}") from None
+    if not file.is_file() or status.st_size > MAX_BYTES:
+        raise ValueError(f"{file}: a topology must be a file of at most {MAX_BYTES // 10**6} MB")
+    try:
+        if not status.st_size:
+            raise ValueError("it is empty, so it has no edges and no matrix")
+        with _PARSE_LOCK:
+            yield file, file.read_bytes()
+    except ValueError as error:
+        raise ValueError(f"{file}: {_shortened(str(error))}") from None
+
+
 def _shortened(message: str) -> str:
     """Cut the middle out of a long error message, which may quote megabytes of a file."""
     half = _MAX_MESSAGE_LENGTH // 2
@@ -207,30 +218,43 @@ def _read_graphs(
     data: bytes, suffix: str, rule: str | None, directed: bool | None
 ) -> tuple[list[FileGraph], bool]:
     """Return the graph of each round, and True if the file does not say what its numbers are."""
-    if not data:
-        raise ValueError("it is empty, so it has no edges and no matrix")
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         return file_formats.read_npy(data), False
-    text = _decode(data).rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+    text = decode(data)
+    match format_of(text, suffix):
+        case "graphml":
+            return [file_formats.from_networkx(file_formats.parse_graphml(text), rule)], False
+        case "json":
+            return file_formats.read_json(text, rule), False
+        case "gml":
+            return [file_formats.from_networkx(file_formats.parse_gml(text), rule)], False
+        case "dot":
+            return [file_formats.from_networkx(file_formats.parse_dot(text), rule)], False
+        case "matrix market":
+            graph = file_formats.read_matrix_market(text, rule)
+        case _:
+            kind = "edges" if suffix in _EDGE_LIST_SUFFIXES else None
+            graph = read_table(text, kind, rule, directed)
+    return [graph], "weight" not in text.lstrip()[:_HEAD_LENGTH].lower()
+
+
+def format_of(text: str, suffix: str) -> str:
+    """Return the name of a text's format, which its beginning says more surely than its suffix."""
     head = text.lstrip()[:_HEAD_LENGTH]
     if head.startswith("<"):
-        return [file_formats.read_graphml(text, rule)], False
+        return "graphml"
     if suffix == ".json" or head.startswith(("{", "[")):
-        return file_formats.read_json(text, rule), False
+        return "json"
     # A table may have any suffix, and a title such as "graph [draft]", so look for a second sign.
     if (_GML.match(head) and re.search(r"node\s*\[", head)) or (suffix == ".gml" and "[" in head):
-        return [file_formats.read_gml(text, rule)], False
+        return "gml"
     looks_like_dot = _DOT.match(head) and re.search("-[->]", text)
     if looks_like_dot or (suffix in (".dot", ".gv") and "{" in head):
-        return [file_formats.read_dot(text, rule)], False
-    if _MATRIX_MARKET.search(head[:1000]):
-        graph = file_formats.read_matrix_market(text, rule)
-    else:
-        graph = read_table(text, "edges" if suffix in _EDGE_LIST_SUFFIXES else None, rule, directed)
-    return [graph], "weight" not in head.lower()
+        return "dot"
+    return "matrix market" if _MATRIX_MARKET.search(head[:1000]) else "table"
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     """Return the text of a file in UTF-8, UTF-16, UTF-32 or a Western single-byte encoding."""
     from bs4 import UnicodeDammit
 
@@ -239,4 +263,4 @@ def _decode(data: bytes) -> str:
     text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:
         raise ValueError("it is not text. Save a spreadsheet as CSV, and extract an archive")
-    return text
+    return text.rstrip("\x1a")  # DOS ends a file with Ctrl-Z.

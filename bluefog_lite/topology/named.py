@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import networkx as nx
 import numpy as np
@@ -26,7 +26,8 @@ from bluefog_lite.topology.schedule import Edge, Round, Schedule
 _RANDOM_PERIOD = 64  # The default number of rounds of a random topology that changes.
 _MAX_DRAWS = 200
 
-_Plan = list[list[Edge]]  # For each round, its weighted links. Each link is listed one way only.
+Plan = list[list[Edge]]  # For each round, its weighted links. Each link is listed one way only.
+_Link = TypeVar("_Link")
 
 
 class Family(NamedTuple):
@@ -106,7 +107,7 @@ def _fewest_factors(number: int, base: int) -> tuple[int, ...] | None:
     return min(options, key=len, default=None)
 
 
-def _plan_by_digits(ranks: Sequence[int], base: int) -> _Plan:
+def _plan_by_digits(ranks: Sequence[int], base: int) -> Plan:
     """Plan the exact mean of `ranks`, whose count must have no prime factor above `base`.
 
     The ranks are numbered in a mixed radix. Each round averages the ranks that differ in one digit.
@@ -125,7 +126,7 @@ def _plan_by_digits(ranks: Sequence[int], base: int) -> _Plan:
     return plan
 
 
-def _plan_by_blocks(ranks: range, base: int) -> _Plan:
+def _plan_by_blocks(ranks: range, base: int) -> Plan:
     """Plan the exact mean of any number of ranks.
 
     The ranks are split into one block for each nonzero digit of their count in `base`, and each
@@ -146,13 +147,13 @@ def _plan_by_blocks(ranks: range, base: int) -> _Plan:
             parts = [block[start : start + width] for start in range(0, len(block), width)]
             weight = width / (len(block) + len(later))
             links = [(rank, part[i], weight) for part in parts for i, rank in enumerate(later)]
-            idle: _Plan = [[] for _ in range(index)]
-            exchanges.append([*idle, links, *_in_parallel(_plan_by_digits(p, base) for p in parts)])
-    within = _in_parallel(_plan_by_digits(block, base) for block, _, _ in blocks)
-    return within + _in_parallel(exchanges)
+            idle: Plan = [[] for _ in range(index)]
+            exchanges.append([*idle, links, *in_parallel(_plan_by_digits(p, base) for p in parts)])
+    within = in_parallel(_plan_by_digits(block, base) for block, _, _ in blocks)
+    return within + in_parallel(exchanges)
 
 
-def _plan_by_groups(n: int, base: int) -> _Plan:
+def _plan_by_groups(n: int, base: int) -> Plan:
     """Plan the exact mean within equal groups of ranks, and then across the groups.
 
     The size of a group is what remains of `n` after all factors up to `base` are divided out.
@@ -163,10 +164,10 @@ def _plan_by_groups(n: int, base: int) -> _Plan:
             width //= factor
     within = (_plan_by_blocks(range(start, start + width), base) for start in range(0, n, width))
     across = (_plan_by_digits(range(start, n, width), base) for start in range(width))
-    return _in_parallel(within) + _in_parallel(across)
+    return in_parallel(within) + in_parallel(across)
 
 
-def _in_parallel(plans: Iterable[_Plan]) -> _Plan:
+def in_parallel(plans: Iterable[list[list[_Link]]]) -> list[list[_Link]]:
     """Merge plans round by round. In any one round, they must use different ranks."""
     return [[link for links in each if links for link in links] for each in zip_longest(*plans)]
 
@@ -347,7 +348,12 @@ def _family(name: str) -> Family:
         return FAMILIES[stem]
     if re.fullmatch(r"base\d+", stem) and int(stem[4:]) > 1:
         return _base_k(int(stem[4:]))
-    close = difflib.get_close_matches(stem.lower(), names(), n=1)
+    if stem == "auto":
+        raise ValueError(
+            'the topology "auto" depends on the links of a running job, and takes no parameter. '
+            "Without a job, use bf.topology.choose, or the command `bluefog topology choose`."
+        )
+    close = difflib.get_close_matches(stem.lower(), [*names(), "auto"], n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ValueError(f"unknown topology {name!r}.{hint} The names are: {', '.join(names())}")
 

@@ -1,9 +1,10 @@
-"""Draws the pictures of `bluefog topology show` and `bluefog topology compare`.
+"""Draws the pictures of the commands `show`, `compare` and `choose` of `bluefog topology`.
 
 matplotlib is imported only when a picture is drawn. Pictures go to a file, and no window opens.
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from bluefog_lite.topology.analysis import error_after, rounds_to_error, traffic
+from bluefog_lite.topology.choice import Choice
+from bluefog_lite.topology.network import Timing
 from bluefog_lite.topology.schedule import Schedule
 
 _MIN_ERROR = 1e-12  # A logarithmic axis cannot show an error of exactly 0.
@@ -54,6 +57,47 @@ def plot_comparison(schedules: Mapping[str, Schedule], file: Path, dpi: int = 11
     _save(figure, file, dpi)
 
 
+def plot_choice(choice: Choice, file: Path, dpi: int = 110) -> None:
+    """Save a picture of the links that a choice uses, and of each candidate's predicted time."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4.8), layout="constrained")
+    figure.suptitle(f'"{choice.name}" for {choice.network}')
+    links, times = figure.subplots(1, 2, width_ratios=(3, 2))
+    _draw_used_links(links, choice)
+    colors = ["C0" if name == choice.name else "C7" for name in choice.seconds]
+    bars = times.barh(list(choice.seconds), list(choice.seconds.values()), color=colors)
+    times.bar_label(bars, fmt="%.3g", padding=3)
+    times.set(xlabel=f"predicted seconds to an error of {choice.error:g}")
+    times.margins(x=0.15)
+    times.invert_yaxis()
+    _save(figure, file, dpi)
+
+
+def _draw_used_links(axes: Any, choice: Choice) -> None:
+    """Draw the ranks on a circle, site by site. A link's width shows how often it is used."""
+    from matplotlib.collections import LineCollection
+    from matplotlib.colors import LogNorm
+
+    timing, schedule = Timing(choice.network, choice.model_bytes), choice.schedule
+    ranks_of, hosts = choice.network.ranks_by_host(), choice.network.host_of_rank
+    order = [rank for (host,) in timing.levels()[-1] for rank in ranks_of[host]]
+    positions = _circle(schedule.size)[np.argsort(order)]
+    uses = Counter((u, v) for each in schedule for u, v, _ in each.edges() if u < v)
+    if uses:
+        lines = LineCollection(
+            [positions[list(pair)] for pair in uses],
+            linewidths=[0.5 + 3.5 * count / max(uses.values()) for count in uses.values()],
+            array=[timing.costs[hosts[u], hosts[v]] for u, v in uses],
+            norm=LogNorm(),
+            cmap="coolwarm",
+        )
+        axes.add_collection(lines)
+        axes.figure.colorbar(lines, ax=axes, shrink=0.7, label="seconds of one transfer")
+    _draw_nodes(axes, schedule, positions)
+    axes.set_title(f"the links of its {len(schedule)} round(s); wider ones are used more often")
+
+
 def _error_curve(schedule: Schedule) -> tuple[Any, list[float]]:
     """Return a sample of round numbers, until the error is negligible, and the error at each."""
     needed = rounds_to_error(schedule, 1e-9)
@@ -74,10 +118,8 @@ def _label_error_axes(axes: Any, label: str) -> None:
 def _draw_graph(axes: Any, schedule: Schedule) -> None:
     """Draw the ranks on a circle, and the links of the first four rounds in different colors."""
     size, shown = schedule.size, schedule[:4]
-    angles = np.pi / 2 - 2 * np.pi * np.arange(size) / size
-    positions = np.c_[np.cos(angles), np.sin(angles)]
-    labels = schedule.labels if size <= _MAX_LABELS else None
-    is_small = size <= (24 if labels else 32)  # Labels leave less room for the circle.
+    positions = _circle(size)
+    is_small = _draw_nodes(axes, schedule, positions)
     step = max(1, sum(len(each.arrays()[0]) for each in shown) // _MAX_ARROWS)
     for t, each in enumerate(shown):
         links = {(u, v) for u, v, _ in each.edges() if u != v}
@@ -90,18 +132,31 @@ def _draw_graph(axes: Any, schedule: Schedule) -> None:
                     "", positions[v], positions[u], arrowprops={**style, **gaps, "alpha": 0.7}
                 )
         axes.plot([], [], color=f"C{t}", label=f"round {t}")
-    axes.scatter(*positions.T, s=230 if is_small else 6, c="white", edgecolors="black", zorder=4)
-    for rank in range(size) if is_small else ():
-        axes.text(*positions[rank], rank, ha="center", va="center", fontsize=8, zorder=5)
-    if labels:
-        _draw_labels(axes, labels, positions, 11 if is_small else 4)
     if len(schedule) > 1:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     title = "links" if step == 1 else f"one in {step} links"
     title += f" of {len(shown)} of the {len(schedule)} rounds" * (len(shown) < len(schedule))
+    axes.set_title(title)
+
+
+def _circle(size: int) -> Any:
+    angles = np.pi / 2 - 2 * np.pi * np.arange(size) / size
+    return np.c_[np.cos(angles), np.sin(angles)]
+
+
+def _draw_nodes(axes: Any, schedule: Schedule, positions: Any) -> bool:
+    """Draw the ranks and their labels. Return whether they are few enough to show their numbers."""
+    labels = schedule.labels if schedule.size <= _MAX_LABELS else None
+    is_small = schedule.size <= (24 if labels else 32)  # Labels leave less room for the circle.
+    axes.scatter(*positions.T, s=230 if is_small else 6, c="white", edgecolors="black", zorder=4)
+    for rank in range(schedule.size) if is_small else ():
+        axes.text(*positions[rank], rank, ha="center", va="center", fontsize=8, zorder=5)
+    if labels:
+        _draw_labels(axes, labels, positions, 11 if is_small else 4)
     reach = 1.2 + 0.045 * min(max(map(len, labels)), _MAX_LABEL_LENGTH) if labels else 1.15
-    axes.set(aspect="equal", title=title, xlim=(-reach, reach), ylim=(-reach, reach))
+    axes.set(aspect="equal", xlim=(-reach, reach), ylim=(-reach, reach))
     axes.set_axis_off()
+    return is_small
 
 
 def _draw_labels(axes: Any, labels: Sequence[str], positions: Any, gap: float) -> None:

@@ -12,10 +12,10 @@ _SECONDS = 30
 _HOSTS_AT_ONCE = 8  # A jump host's sshd refuses more than ten logins in progress.
 _SSH_FAILED, _NO_PYTHON, _NO_FOLDER = 255, 91, 92
 # With any of these variables, mpiexec reaches the hosts in some other way.
-_OTHER_LAUNCHERS = [
+_OTHER_LAUNCHERS = (
     *("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "OMPI_MCA_plm", "PRTE_MCA_plm"),
     *("HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"),
-]
+)
 
 
 def mpiexec_uses_plain_ssh(extra_flags: str | None, environment: Mapping[str, str]) -> bool:

@@ -1,6 +1,6 @@
-"""Lists, shows and compares topologies.
+"""Lists, shows and compares topologies, and chooses one for a network.
 
-It needs no job: it only analyzes a topology's graph and weights.
+Only `measure` needs a job. The other commands analyze graphs and files.
 """
 
 import argparse
@@ -8,13 +8,17 @@ import dataclasses
 import json
 import math
 import re
+import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import bluefog_lite as bf
 from bluefog_lite import topology
-from bluefog_lite.cli.arguments import BYTE_UNITS, positive_int
+from bluefog_lite.cli.arguments import BYTE_UNITS, add_init_arguments, init_options, positive_int
 from bluefog_lite.topology import named, plots
+from bluefog_lite.topology.choice import DEFAULT_MODEL_BYTES
 
 _MAX_LABELS = 16
 _TIME_UNITS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
@@ -45,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     compare.add_argument("names", nargs="+", metavar="NAME_OR_FILE")
     compare.set_defaults(action=_compare)
     size = _unit_parser(_SIZE_UNITS, "100MB")
+    _add_network_commands(commands, size)
     for command in (show, compare):
         add = command.add_argument
         add("-n", type=positive_int, help="the number of ranks; optional for a file")
@@ -71,6 +76,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--latency", type=_unit_parser(_TIME_UNITS, "50us"), metavar="TIME", help="default: 0")
 
 
+def _add_network_commands(commands: Any, size: Callable[[str], float]) -> None:
+    measure = commands.add_parser("measure", help="under a launcher: time the links, and save them")
+    measure.add_argument("file", nargs="?", type=Path, default=Path("links.json"), metavar="FILE")
+    add_init_arguments(measure)
+    measure.set_defaults(action=_measure)
+    choose = commands.add_parser("choose", help="find the fastest topology for a network")
+    choose.set_defaults(action=_choose)
+    add = choose.add_argument
+    add("file", metavar="FILE", help="saved measurements, or a graph with capacities or delays")
+    sizes: dict[str, Any] = {"type": size, "default": DEFAULT_MODEL_BYTES, "metavar": "BYTES"}
+    add("--model-size", help="the size of one message (default: 10MB)", **sizes)
+    add("--error", type=float, default=1e-3, help="the target error (default: 1e-3)")
+    add("--fixed", action="store_true", help="use the same graph in every round")
+    add("--save", type=Path, metavar="FILE", help="write the choice as a topology file")
+    add("--json", action="store_true", help="print JSON")
+    plot = Path("choice.png")
+    add("--plot", nargs="?", type=Path, const=plot, default=plot, metavar="FILE")
+    add("--no-plot", dest="plot", action="store_const", const=None)
+
+
 def run(arguments: argparse.Namespace) -> int:
     arguments.action(arguments)
     return 0
@@ -82,6 +107,35 @@ def _list(arguments: argparse.Namespace) -> None:
         usage = f"{name}[:{family.parameter}]" if family.parameter else name
         print(f"{usage:<36}{family.summary}")
     print("base5, base6 and so on work too, as does the path of a file.")
+    print("In a job, auto measures the links and chooses. Without one, see the command choose.")
+
+
+def _measure(arguments: argparse.Namespace) -> None:
+    """Time the links of the job that this process is a rank of. Rank 0 saves the result."""
+    bf.init(**init_options(arguments))
+    network = bf.measure_links()
+    if bf.rank() == 0:
+        network.save(arguments.file)
+        print(f"{network}\nsaved: {arguments.file.resolve()}")
+        if len(network.hosts) == 1:
+            print("One host has no links. Start this command with `bfrun -H` or with `srun`.")
+
+
+def _choose(arguments: argparse.Namespace) -> None:
+    """Print which topology suits a network and why, and save or plot it if asked."""
+    with warnings.catch_warnings(record=True, action="always") as assumptions:
+        network = topology.load_network(arguments.file)
+    for each in assumptions:
+        print(f"bluefog: {each.message}", file=sys.stderr)
+    options = {"error": arguments.error, "fixed": arguments.fixed}
+    choice = topology.choose(network, arguments.model_size, **options)
+    fields = {"name": choice.name, "seconds": choice.seconds, "labels": choice.schedule.labels}
+    print(json.dumps(fields) if arguments.json else choice)
+    if arguments.save:
+        topology.save(choice.schedule, arguments.save)
+    if arguments.plot:
+        plots.plot_choice(choice, arguments.plot)
+        _print_plot_path(arguments)
 
 
 def _schedules(arguments: argparse.Namespace) -> dict[str, topology.Schedule]:

@@ -180,6 +180,9 @@ class TrainingLoop:
             self._fetched = ask_as_newcomer(self._world.engine, donors, _REGISTERED, {})
             for name in self.registered:
                 self._load(name)
+            for group in [self._world, *self._world.subgroups]:
+                for set_topology in list(group.postponed_topologies.values()):
+                    set_topology()
 
     def donors_in(self, group: Group) -> list[int]:
         membership = self._membership
