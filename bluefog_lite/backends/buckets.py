@@ -139,7 +139,7 @@ class PendingResult:
 
 def start_mix_with(bucket: Bucket, average: Callable[[torch.Tensor], Handle[Any]]) -> BucketMix:
     """Start a mix in which `average`, any nonblocking operation, computes WS from a flat S."""
-    if device := cuda_device_of(bucket.tensors):
+    if device := bucket.gpu:
         flat = bucket.flat_on(device)
         return PendingResult(
             average(flat), lambda mean: bucket.add_flats([mean, flat], (1.0, -1.0))

@@ -29,6 +29,7 @@ class Scattered:
     Attributes:
         nbytes: The total size of the tensors, which is the size of a flat buffer for them.
         length: The total number of values.
+        gpu: The device of the first CUDA tensor, if there is any.
         table: The address, flat offset and size in bytes of each tensor that a kernel can read.
     """
 
@@ -169,10 +170,10 @@ class Scattered:
     ) -> tuple[gpu_kernels.Table | None, list[tuple[torch.Tensor, slice]]]:
         """Return the table for a GPU kernel, if any, and the other tensors with their places."""
         self._follow_moves()
-        has_kernel = self._gpu is not None and (self.dtype, flat_type) in gpu_kernels.TYPE_PAIRS
+        has_kernel = self.gpu is not None and (self.dtype, flat_type) in gpu_kernels.TYPE_PAIRS
         if has_kernel and self._on_gpu is not None and self._on_gpu[0].device == device:
             return self._on_gpu
-        has_kernel = has_kernel and device == self._gpu and gpu_kernels.are_available(device)
+        has_kernel = has_kernel and device == self.gpu and gpu_kernels.are_available(device)
         placed, rest, size = [], [], self.dtype.itemsize
         for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
             is_readable = tensor.is_cuda and tensor.is_contiguous() and not tensor.is_neg()
@@ -203,7 +204,7 @@ class Scattered:
     def _build_table(self) -> None:
         """List the tensors that the kernel can handle in its table, and leave the rest to torch."""
         self._layout = self._read_layout()
-        self._gpu = next((each.device for each in self.tensors if each.is_cuda), None)
+        self.gpu = next((each.device for each in self.tensors if each.is_cuda), None)
         self._on_gpu = None
         self.table = array("Q")
         self._kernel_tensors: list[torch.Tensor] = []

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bluefog_lite.backends.buckets import Bucket, BucketMix, cuda_device_of
+from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.compute.quantizer import LARGEST_BLOCK, Quantizer
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
@@ -51,7 +51,7 @@ class HalfPrecision(Codec):
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         lengths = [each.numel() for each in bucket.tensors]
-        if gpu := cuda_device_of(bucket.tensors):
+        if gpu := bucket.gpu:
             own = bucket.flat_on(gpu, self.dtype)
         else:
             own = torch.empty(sum(lengths), dtype=self.dtype, device=device_of(bucket))

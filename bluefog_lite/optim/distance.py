@@ -43,6 +43,9 @@ class DistanceMeter:
         finish: Callable[[], None],
     ) -> None:
         """Call `finish`, which mixes the tensors. With `is_pull`, it leaves only the change."""
+        if (ids := list(map(id, tensors))) != self._ids:
+            self._ids = ids
+            self._choose_runs(tensors)
         before = self._sample(tensors)
         finish()
         weight = partial(self._weight_of_others, matrix, round, view)
@@ -66,9 +69,7 @@ class DistanceMeter:
         return 1 - schedule[round % len(schedule)].weights(node)[0] / sharing
 
     def _sample(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        ids = list(map(id, tensors))
-        if ids != self._ids or self._addresses != list(map(torch.Tensor.data_ptr, self._sampled)):
-            self._ids = ids
+        if self._addresses != list(map(torch.Tensor.data_ptr, self._sampled)):
             self._choose_runs(tensors)
         return torch.cat(self._runs) if self._runs else torch.empty(0, device="cpu")
 

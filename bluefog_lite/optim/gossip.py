@@ -28,7 +28,6 @@ from bluefog_lite.backends.buckets import (
     Bucket,
     BucketMix,
     Buckets,
-    cuda_device_of,
     start_mix_with,
 )
 from bluefog_lite.engine.reentry import guarded
@@ -246,4 +245,4 @@ class Gossip:
             return 0.0
         # One rank may run a forward pass alone, and must not hang. NCCL forbids that anyway, and
         # needs calls in the same order on all ranks, which a time limit would not guarantee.
-        return 1.0 if cuda_device_of(bucket.tensors) is None else math.inf
+        return 1.0 if bucket.gpu is None else math.inf

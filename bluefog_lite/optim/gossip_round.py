@@ -20,7 +20,6 @@ from bluefog_lite.backends.buckets import (
     Bucket,
     BucketMix,
     PendingResult,
-    cuda_device_of,
     start_mix_with,
 )
 from bluefog_lite.backends.layout import type_name
@@ -237,4 +236,4 @@ class Codec(ABC):
 
 def device_of(bucket: Bucket) -> torch.device:
     """Return the device on which to encode a bucket, which is a GPU if any tensor is on one."""
-    return cuda_device_of(bucket.tensors) or bucket.tensors[0].device
+    return bucket.gpu or bucket.tensors[0].device

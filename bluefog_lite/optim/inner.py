@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class InnerOptimizer:
         self.optimizer = optimizer
         self.modules = modules
         self.trained: set[int] = set()
+        self._all_trained: list[torch.Tensor] = []  # The latest parameters, if all were trained.
         self.is_sharded = any(map(is_sharded, self.whole_parameters()))
         self.shard_gradients = ShardGradients(())
         self.step_function: Callable[[torch.Tensor, dict[str, Any]], None] | None = None
@@ -60,11 +62,17 @@ class InnerOptimizer:
 
     def parameters(self) -> list[torch.Tensor]:
         """Return each parameter that gossips once, including any that has just been unfrozen."""
-        by_id = {id(each): each for group in self.gossiping_groups() for each in group["params"]}
-        if self.is_sharded:
-            by_id = {id(each): each for each in map(local, by_id.values())}
+        listed: list[torch.Tensor] = []
+        for group in self.gossiping_groups():
+            listed += group["params"]
+        listed = list(map(local, listed)) if self.is_sharded else listed
+        # This runs twice in each step, so the usual case needs no loop in Python.
+        if len(listed) == len(self._all_trained) and all(map(is_, listed, self._all_trained)):
+            return listed
+        by_id = dict(zip(map(id, listed), listed, strict=True))
         if self.trained.issuperset(by_id):
-            return list(by_id.values())
+            self._all_trained = list(by_id.values())
+            return list(self._all_trained)
         self.trained.update(key for key, each in by_id.items() if each.requires_grad)
         return [each for key, each in by_id.items() if key in self.trained]
 

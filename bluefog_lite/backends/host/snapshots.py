@@ -15,7 +15,6 @@ from bluefog_lite.backends.buckets import (
     Bucket,
     BucketMix,
     PendingResult,
-    cuda_device_of,
     start_mix_with,
 )
 from bluefog_lite.backends.host.averaging import average
@@ -39,7 +38,7 @@ def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
     holds the row of W as (numerators, divisor). A *held* task waits for the optimizer before it
     mixes. A *passive* one needs no background work, as all its peers read the snapshot in place.
     """
-    if cuda_device_of(bucket.tensors):
+    if bucket.gpu:
         return start_mix_with(bucket, lambda flat: average(call, bucket.kind, flat, mixing))
     engine, snapshot = call.engine, bucket.snapshot()
     weights = [weight / mixing.factors[1] for weight in mixing.factors[0]]
