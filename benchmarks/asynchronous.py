@@ -1,8 +1,7 @@
-"""Times a put against a copy, training beside a slow rank, and the cost of the timeline."""
+"""Times a put against a copy, and training beside a slow rank."""
 
 import argparse
 import statistics
-import tempfile
 import time
 
 from harness import (
@@ -68,20 +67,11 @@ def step_rates(repeats: int) -> dict:
     return {f"{a} {s}": statistics.median(each) for (a, s), *each in zip(cases, *runs, strict=True)}
 
 
-def small_average(repeats: int) -> dict:
-    import torch
-
-    import bluefog_lite as bf
-
-    x = torch.randn(SIZES["4 KiB"] // 4)
-    return time_interleaved({"average": lambda: bf.neighbor_allreduce(x)}, repeats)
-
-
 def worker(case: str, repeats: int) -> None:
     import bluefog_lite as bf
 
     bf.init()
-    report({"puts": puts, "rates": step_rates, "small": small_average}[case](repeats))
+    report({"puts": puts, "rates": step_rates}[case](repeats))
 
 
 def main(repeats: int) -> None:
@@ -107,12 +97,6 @@ def main(repeats: int) -> None:
     targets.append(
         ["`async_push_sum`", "keeps 90% of its rate", f"{share:.0%}", verdict(share >= 0.9)]
     )
-
-    with tempfile.TemporaryDirectory() as folder:
-        off, on = (
-            run_job(2, __file__, "small", flag, BLUEFOG_TIMELINE=p) for p in ("", folder + "/")
-        )
-    print(f"4 KiB average: {duration(off['average'])}; with a timeline {duration(on['average'])}\n")
     print_table(["Case", "Target", "Measured", ""], targets)
 
 

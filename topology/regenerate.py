@@ -15,7 +15,7 @@ PROJECTION = topology.Projection(model_bytes=100e6, compute=0.1, bandwidth=10e9,
 
 HEAD = """# The catalogue of topologies
 
-`make catalogue` writes this folder. [The manual](../docs/topologies.md) has the definitions and the file formats.
+`make catalogue` writes this folder. [The manual](../docs/topologies.md) has the definitions.
 
 ## Which one
 

@@ -69,7 +69,8 @@ def neighbor_allreduce(
 
     Here x_j is the tensor of rank j, and d_ji is `dst_weights[i]` on rank j, which is 1 by default.
     If you pass no weights, they come from the topology (see `set_topology`). Weights are never
-    renormalized.
+    renormalized. A rank that names itself in both `src_weights` and `dst_weights` adds its own
+    tensor times both weights.
 
     Args:
         tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes

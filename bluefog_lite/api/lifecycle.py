@@ -67,7 +67,10 @@ def init(
 
     Calling `init` again is cheap. A later call sets the topology again, and also the timeout if
     one is given. In a worker process that a rank has spawned, such as a DataLoader worker, `init`
-    joins nothing, and `rank` and `size` return the values of the parent process.
+    joins nothing, and `rank` and `size` return the values of the parent process. Operations raise
+    an error there, except that `barrier` and setting a topology return at once. A child process
+    does join as a rank if its rank, world size or rendezvous differs from its parent's, so
+    ``torch.multiprocessing.spawn`` can start ranks.
 
     Every keyword-only argument except ``comm`` can also be set by an environment variable, such as
     ``BLUEFOG_BACKEND`` for ``backend``. The argument takes precedence over the variable.

@@ -40,6 +40,19 @@ def allreduce(
     All ranks must call this function. It blocks until this rank has its result. The result is
     bitwise identical on all ranks of the reduction.
 
+    The algorithm "auto" takes the first of these ways that applies:
+
+    1. With 2 ranks, or up to 64 KiB on up to 8 ranks of one machine, each rank sends to all others.
+    2. Up to 64 KiB, the ranks exchange whole sums by recursive doubling.
+    3. On one machine, each rank sums one slice through shared memory.
+    4. With several ranks on each machine, they do the same, and the machines reduce the slices by
+       halving and doubling. This is not done for 16-bit floats.
+    5. Otherwise the ranks use halving and doubling. If their number is no power of two, some send
+       up to twice as much in a step.
+
+    Partial sums of 16-bit floats travel as float32, which doubles their bytes and their memory. In
+    a simulation, a group or a job that goes on after a loss, "native" means "auto".
+
     Args:
         tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
             tensors can be summed, but not averaged.

@@ -273,7 +273,8 @@ def load_checkpoint(
     same holds for a sharded model that is loaded with another sharding, or with none.
 
     If the saved optimizers had a ``group``, the job must have the same number of ranks. A group in
-    which a member has no saved state, because it had been lost, starts from that group's mean.
+    which a member has no saved state, because it had been lost, starts from that group's mean. If
+    the groups have changed, each rank gets its model and inner optimizer, and gossip starts anew.
 
     Args:
         directory: The folder that was given to `save_checkpoint`.

@@ -96,7 +96,8 @@ class DistributedOptimizer(Wrapper):
             gradient. With the topology "full", this is SlowMo or DiLoCo.
         compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
             "4bit", "sparse:0.01", "bf16", "fp16", "int8", "sign" and "topk:0.01", where the number
-            is the fraction to send. On a slow link, start with "1bit".
+            is the fraction to send. On a slow link, start with "1bit". The fraction of
+            "sparse" is rounded to 1/n, with n up to 65,536.
         delay: Apply each exchange this many steps later, and train in the meantime, which hides the
             link's latency. The next exchange starts only after that. So `local_steps` must be at
             least `delay`, and one more under "awc" without an outer optimizer. Plain gossip raises

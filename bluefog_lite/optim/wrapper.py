@@ -83,6 +83,15 @@ class Wrapper(torch.optim.Optimizer):
         exception is raised at the end. That call counts as a step, and the next step works on all
         ranks.
 
+        Gradient allreduce keeps its replicas identical if one rank has trouble:
+
+        - If its backward pass fails, the peers average with that rank's next gradients.
+        - If it steps without a backward pass, it gives zeros and takes the peers' gradients. With a
+          `GradScaler`, take another batch instead, or the scales drift apart.
+        - If its update fails, it takes another rank's state at the end of the next step.
+        - If it leaves out this call after a backward pass, all ranks raise a `MismatchError`.
+        - If it has another learning rate, the replicas do differ, and all ranks warn.
+
         Args:
             closure: A function that evaluates the model, computes the gradients and returns the
                 loss.
@@ -156,7 +165,8 @@ class Wrapper(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's optimizer state, without starting any communication.
 
-        Each rank should load the state that it saved itself.
+        Each rank should load the state that it saved itself. If this is called between a training
+        pass and its step, that step mixes nothing on this rank.
 
         Args:
             state_dict: The result of `state_dict()` on a distributed or a plain optimizer. With a

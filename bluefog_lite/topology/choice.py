@@ -20,12 +20,14 @@ _MAX_NAMES = 8
 class Choice:
     """The result of `choose`. Printing it says what was chosen, and why.
 
-    Attributes:
+    Args:
         name: The name of the chosen candidate.
         schedule: The chosen schedule, to pass to `set_topology` or `save`.
         candidates: The schedule of each candidate that the network's links allow, by name.
         seconds: The predicted time of each of them to reach the error, with the shortest first.
-        network, model_bytes, error: The arguments of `choose`.
+        network: The network that the choice is for.
+        model_bytes: The size of one message.
+        error: The consensus error that the times refer to.
 
     Example:
         >>> network = bf.topology.Network(["a", "b"], {(0, 1): (80e6, 0.0)})

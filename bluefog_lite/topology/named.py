@@ -288,6 +288,13 @@ def names() -> list[str]:
     "base5", "base6" and so on are accepted too, although they are not listed. The command
     ``bluefog topology list`` describes each name.
 
+    The exponential graphs, the rings and "full" give equal weights to a rank and its in-neighbors.
+    The other fixed graphs have Metropolis weights, except for "equi_static", which like
+    "equi_dynamic" follows Song et al. 2022. "base2" is from Takezawa et al. 2023.
+    "one_peer_exponential" (Ying et al. 2021) gives the exact mean after one period only if the
+    number of ranks is a power of two. Random topologies are drawn until they are connected, and
+    those that change repeat after 64 rounds.
+
     Returns:
         A new list of the names.
 

@@ -112,7 +112,7 @@ def test_between_machines(algorithm):
 
 
 class ExactDiffusion(bf.UpdateRule):
-    """The example of docs/training.md."""
+    """The example of docs/algorithms.md."""
 
     def step(self, step):
         last = step.state.get("last") or [x.clone() for x in step.parameters]

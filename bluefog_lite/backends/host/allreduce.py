@@ -1,6 +1,6 @@
 """The ways to carry out an allreduce, and the hierarchical average, which shares one of them.
 
-`docs/operations.md` says when each way is chosen, and `docs/performance.md` has the measurements.
+The docstring of `bf.allreduce` says when each way is chosen.
 
 Each way builds a `Task`, which is a list of exchanges for the engine. An exchange sends (peer,
 bytes, weight) triples, and passes what it receives to a *sink*: `Mix` takes a weighted sum, and

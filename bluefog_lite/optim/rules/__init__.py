@@ -71,6 +71,17 @@ class Step(Protocol):
 
         The rule must set `UpdateRule.remembers_parameters` to read this property. Ranks may get
         different answers.
+
+        Values from ``load_state_dict`` always count as replaced. Other edits, such as clipping, may
+        be a part of training. They count only if they move most of a parameter's values by a tenth
+        of their size, or twice as far as the last step did, and if the last seven steps had no such
+        edit. About 128 values of each parameter are compared.
+
+        The built-in rules keep the new values. An outer optimizer drops that parameter's momentum,
+        a compressor sends it once without compression, a delayed exchange in flight is not applied,
+        and asynchronous push-sum ignores what has already arrived. Under "awc", a step mixes
+        nothing if the old values had been sent, unless the script loads in every pass. The inner
+        optimizer's momentum stays, and Bluefog's window optimizers keep their neighbors' values.
         """
 
     @property
