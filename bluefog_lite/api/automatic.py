@@ -27,6 +27,7 @@ def is_automatic(topology: object) -> bool:
 
 def automatic_topology(
     group: Group,
+    user: str,
     model_bytes: float = DEFAULT_MODEL_BYTES,
     *,
     of_machines: bool = False,
@@ -36,16 +37,19 @@ def automatic_topology(
     """Measure the links, and return the name or the schedule that suits them best.
 
     All ranks of `everyone`, which is `group` by default, must call this. If they are in several
-    groups of equal size, all of those get the topology that suits the first rank's group.
+    groups of equal size, all of those get the topology that suits the first rank's group. `user`
+    names the function or the optimizer that asks, and tells a late rank which choice it needs.
     """
     everyone = everyone or group
-    request = f'"auto" for {model_bytes:.0f} bytes, {of_machines=}, {fixed=}'
-    subject = f"the topology {request} {everyone.id}".rstrip()
+    everyone.has_measured = True
+    request = f'the topology "auto" for {model_bytes:.0f} bytes'
+    request += " between machines" * of_machines + ", with a fixed graph" * fixed
+    subject = f"{request} of {user} {everyone.id}".rstrip()
     if everyone.is_alone:
         answer = _ask_the_job(everyone, subject)
     else:
         with Call(everyone, scope=SETUP) as call:
-            agree(call, f"set_topology with {request}")
+            agree(call, f"{user} with {request}")
         network, answer = measure_links(everyone), b""
         while not answer:  # The rank that chooses may be lost before it has told the others.
             own = b""

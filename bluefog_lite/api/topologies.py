@@ -57,7 +57,9 @@ def set_topology(
     if _postpones(set_topology, topology, group):
         return True
     if is_automatic(topology):
-        topology = automatic_topology(group)
+        if _has_windows(group):
+            raise ValueError('the topology cannot become "auto" while windows exist')
+        topology = automatic_topology(group, "set_topology")
     with Call(group, scope=SETUP) as call:
         new = group.make_topology(topology, is_weighted)
         if _has_windows(group) and not IsTopologyEquivalent(new.graph(), group.topology.graph()):
@@ -217,7 +219,7 @@ def set_machine_topology(
     if _postpones(set_machine_topology, topology, group):
         return True
     if is_automatic(topology):
-        topology = automatic_topology(group, of_machines=True)
+        topology = automatic_topology(group, "set_machine_topology", of_machines=True)
     with Call(group, scope=SETUP) as call:
         new = group.make_topology(topology, is_weighted, of_machines=True)
         _agree_on(new, call, "set_machine_topology")

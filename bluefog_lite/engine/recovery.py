@@ -101,9 +101,12 @@ class Recovery(PeerPolicy):
 
     def count_iteration(self) -> tuple[int, int]:
         """Count a pass through the training loop like a call. Return its epoch and its number."""
-        epoch = self.epoch_of_next(_ITERATIONS)
+        return self.epoch_of_next(_ITERATIONS), self.use_up_count(_ITERATIONS)
+
+    def use_up_count(self, key: OpKey) -> int:
+        """Count a call that starts no operation, so that later ones can belong to a later epoch."""
         with self._matcher.lock:
-            return epoch, self._matcher.next_id(_ITERATIONS).count
+            return self._matcher.next_id(key).count
 
     def has_collectives(self) -> bool:
         with self._matcher.lock:

@@ -208,12 +208,13 @@ class DistributedOptimizer(Wrapper):
                 f"each mixes at its own times. {remedy}"
             )
         rule.check(optimizer)
+        is_measured = is_automatic(topology) if topology is not None else group.has_measured
+        if is_part and has_own_group and is_measured:
+            raise ValueError(
+                'with group=, the topology "auto" could differ between the ranks under one '
+                'DistributedDataParallel. Leave out group=, and pass topology="auto".'
+            )
         if is_automatic(topology):
-            if is_part and has_own_group:
-                raise ValueError(
-                    'with group=, topology="auto" could choose differently for the ranks under one '
-                    "DistributedDataParallel. Leave out group=, which is then found by itself."
-                )
             everyone = group if has_own_group else resolve(None)
             topology = measured_topology(group, everyone, optimizer, rule, codec, hierarchical)
         chooser = MatrixChooser(group, rule, title, optimizer, topology, hierarchical, period)

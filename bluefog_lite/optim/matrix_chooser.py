@@ -84,6 +84,7 @@ def measured_topology(
     bits = sum(x.numel() * (codec.bits or 8 * x.element_size()) for x in parameters)
     return automatic_topology(
         group,
+        f"optimizer {group.optimizers_made + 1}",
         max(bits / 8 / shards, 1),
         of_machines=hierarchical,
         fixed=rule.needs == "fixed and symmetric",

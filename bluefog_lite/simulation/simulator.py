@@ -42,7 +42,8 @@ def simulate(
 
     Simulated ranks run the same engine as real ranks, and need no launcher. They start
     initialized, although ``fn`` may still call `init`. Each rank has its own torch, NumPy and
-    Python random number generators, but all ranks share global variables.
+    Python random number generators, but all ranks share global variables, and torch's
+    default dtype. Only a rank's own thread may call this library.
 
     The ranks are threads that take turns, so they must wait for each other only through this
     library's operations. The first exception on any rank stops the other ranks, and is raised

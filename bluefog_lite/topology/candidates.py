@@ -33,7 +33,7 @@ def candidates(timing: Timing, error: float, fixed: bool) -> dict[str, Schedule]
     size = len(network.host_of_rank)
     found = {name: build(name, size) for name in (_FIXED if fixed else _CHANGING)}
     plans: dict[str, Plan] = {}
-    if network.routed and len(network.hosts) > 1:
+    if network.routed and 1 < len(timing.sites()) < size:
         everyone = list(range(len(network.hosts)))
         plans["by site"] = _by_site(timing, everyone, _two_at_a_time)
         if 2 < len(timing.sites()) <= 8:

@@ -8,7 +8,14 @@ import numpy as np
 from bluefog_lite.topology.analysis import rounds_to_error
 from bluefog_lite.topology.candidates import candidates
 from bluefog_lite.topology.named import FAMILIES
-from bluefog_lite.topology.network import Network, Timing, format_seconds, site_numbers
+from bluefog_lite.topology.network import (
+    LOCAL_BANDWIDTH,
+    Network,
+    Timing,
+    format_rate,
+    format_seconds,
+    site_numbers,
+)
 from bluefog_lite.topology.schedule import Schedule
 
 DEFAULT_MODEL_BYTES = 10e6
@@ -48,12 +55,14 @@ class Choice:
         hosts, sites = self.network.hosts, Timing(self.network, self.model_bytes).sites()
         lines = [f"The network has {self.network}."]
         has_sites = 1 < len(sites) < len(hosts)
+        if len(hosts) == 1:
+            lines.append(f"Its memory is assumed to carry {format_rate(LOCAL_BANDWIDTH)}.")
         if has_sites:
             named = _first_few([f"({_first_few([hosts[i] for i in site])})" for site in sites])
             lines.append(f"Slow links divide the hosts into {len(sites)} sites: {named}.")
         lines.append(
             f"These are the predicted times to a consensus error of {self.error:g}, "
-            f"with messages of {self.model_bytes / 1e6:.3g} MB:"
+            f"with messages of {_format_bytes(self.model_bytes)}:"
         )
         site_of = site_numbers(sites)[list(self.network.host_of_rank)]
         for name, seconds in self.seconds.items():
@@ -130,6 +139,10 @@ def seconds_to_error(schedule: Schedule, timing: Timing, error: float) -> float:
         return math.inf
     periods, rest = divmod(int(rounds), len(times))
     return periods * sum(times) + sum(times[:rest])
+
+
+def _format_bytes(nbytes: float) -> str:
+    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 1e6 else f"{nbytes:,.0f} bytes"
 
 
 def _first_few(names: list[str]) -> str:

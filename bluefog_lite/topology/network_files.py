@@ -1,62 +1,23 @@
 """`load_network`, which reads saved measurements, or a graph whose links have a speed or a delay.
 
-The parsers are those of `files.load`. This module finds the two quantities among the attributes of
-a link, or the columns of a table, and works out their units.
+The parsers are those of `files.load`, and `link_figures` reads the attributes of each link.
 """
 
 import math
-import re
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import networkx as nx
 
 from bluefog_lite.topology import file_formats
 from bluefog_lite.topology.file_graph import number_nodes, sorted_names
 from bluefog_lite.topology.files import PathLike, decode, format_of, reading
+from bluefog_lite.topology.link_figures import figures_of, is_figure
 from bluefog_lite.topology.network import FORMAT_VERSION, Network, Pair
 from bluefog_lite.topology.schedule import Graph
-from bluefog_lite.topology.table_cells import edge_columns, parse_number, parse_table
+from bluefog_lite.topology.table_cells import edge_columns, parse_table
 
 MAX_HOSTS = 1024
-_AMOUNT = re.compile(r"([-+−]?[\d.,]{1,30}(?:[eE][+-]?\d{1,3})?) ?(\D{0,12})")
-_AMBIGUOUS = re.compile(r"[1-9]\d{0,2},\d{3}")
-_NO_VALUE = ("", "-", "n/a", "na", "nan", "none", "null")
-
-
-class Quantity(NamedTuple):
-    """How to recognize the bandwidth or the latency of a link.
-
-    Attributes:
-        names: Matches the names under which files give it.
-        units: The factor of each unit, in lower case, to bits per second or to seconds.
-        usual_unit: The unit of a number that has none.
-    """
-
-    title: str
-    names: re.Pattern[str]
-    units: dict[str, float]
-    usual_unit: str
-
-
-_RATES = {
-    prefix + unit: factor * bits
-    for prefix, factor in {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}.items()
-    for units, bits in (("bit bits bit/s bits/s b b/s bps", 1), ("byte/s bytes/s", 8))
-    for unit in units.split()
-}
-_BANDWIDTH = Quantity(
-    "bandwidth",
-    re.compile(r"capacit|bandwidth|throughput|speed|\b(bw|cap|rate|[kmg]?bps|[kmg]bits?)\b"),
-    _RATES | {"k": 1e3, "m": 1e6, "g": 1e9},
-    "Mbit/s",
-)
-_LATENCY = Quantity(
-    "latency",
-    re.compile(r"delay|latenc|\b(rtt|ping|[mun]s)\b"),
-    {"s": 1, "sec": 1, "seconds": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9},
-    "ms",
-)
 
 
 def load_network(path: PathLike) -> Network:
@@ -116,12 +77,14 @@ def _parse(text: str, suffix: str) -> Graph:
 
 def _parse_edge_list(text: str) -> Graph:
     header, *body = parse_table(text).rows
-    names = [_words(cell) for cell in header.cells]
-    columns = [i for i, name in enumerate(names) if _is_quantity(name)]
+    names = header.cells
+    columns = [i for i, name in enumerate(names) if is_figure(name)]
     named = edge_columns(header.cells, body)
     ends = (named or [0, 1])[:2]
     # Without the usual names, the ends are certain only if no other column could hold them.
-    if not body or not columns or not (named or columns == list(range(2, len(names)))):
+    could_be_ends = all(name.lower() not in ("", "id", "type") for name in names[:2])
+    is_certain = named or (could_be_ends and columns == list(range(2, len(names))))
+    if not (body and columns and is_certain):
         raise ValueError(
             "it needs a header such as 'source,target,capacity (Mbit/s),delay (ms)', and a line "
             "for each link"
@@ -135,7 +98,7 @@ def _parse_edge_list(text: str) -> Graph:
     _check_host_count(len(labels))
     graph: Graph = nx.MultiDiGraph()
     for _, cells in body:
-        data = {header.cells[i]: cells[i] for i in columns if i < len(cells) and i not in ends}
+        data = {names[i]: cell for i, cell in enumerate(cells) if i not in ends}
         u, v = (labels[rank[cells[end]]] for end in ends)
         graph.add_edges_from([(u, v, data)])
     return graph
@@ -154,12 +117,12 @@ def _from_graph(graph: Graph, assumptions: dict[str, None]) -> Network:
     given: list[tuple[int, int, float | None, float | None]] = []
     for u, v, data in graph.edges.data():
         try:
-            figures = [_find(each, defaults | data, assumptions) for each in (_BANDWIDTH, _LATENCY)]
+            figures = figures_of(defaults | data, assumptions)
         except ValueError as error:
             ends = hosts[number[u]], hosts[number[v]]
             raise ValueError(f"the link from {ends[0]} to {ends[1]} has {error}") from None
-        if u != v and figures[0] != 0:  # A link of no capacity is down.
-            given.append((number[u], number[v], figures[0], figures[1]))
+        if u != v:
+            given.append((number[u], number[v], *figures))
     rates = [rate for _, _, rate, _ in given if rate is not None]
     delays = [delay for _, _, _, delay in given if delay is not None]
     is_saved = isinstance(graph.graph.get("routed"), bool)
@@ -167,19 +130,22 @@ def _from_graph(graph: Graph, assumptions: dict[str, None]) -> Network:
         raise ValueError("none of its links has a capacity, a bandwidth, a delay or a latency")
     if any(0 < len(each) < len(given) for each in (rates, delays)):
         assumptions["A link that lacks a figure gets the worst one in the file."] = None
-    worst = min(rates, default=math.inf), max(delays, default=0.0)
+    worst = min(filter(None, rates), default=math.inf), max(delays, default=0.0)
     directed: dict[Pair, tuple[float, float]] = {}
     for u, v, rate, delay in given:  # One connection takes the best of several parallel links.
         pair = (u, v) if graph.is_directed() else (min(u, v), max(u, v))
-        link = rate or worst[0], worst[1] if delay is None else delay
+        link = worst[0] if rate is None else rate, worst[1] if delay is None else delay
         directed[pair] = max(link, directed.get(pair, link), key=lambda x: (x[0], -x[1]))
     links = {}
     for (u, v), link in sorted(directed.items()):
         back = directed.get((v, u), link)
-        links[min(u, v), max(u, v)] = min(link[0], back[0]), max(link[1], back[1])
+        if link[0] and back[0]:  # A link of no capacity is down.
+            links[min(u, v), max(u, v)] = min(link[0], back[0]), max(link[1], back[1])
     routed = graph.graph["routed"] if is_saved else len(links) == math.comb(len(nodes), 2)
     ranks = [graph.nodes[node].get("ranks") for node in nodes]
-    return Network(hosts, links, _host_of_rank(ranks) if is_saved else None, routed=routed)
+    return Network(
+        hosts, links, _host_of_rank(ranks) if is_saved and any(ranks) else None, routed=routed
+    )
 
 
 def _host_of_rank(ranks_by_host: list[Any]) -> list[int]:
@@ -192,43 +158,3 @@ def _host_of_rank(ranks_by_host: list[Any]) -> list[int]:
     if [rank for rank, _ in pairs] != list(range(len(pairs))):
         raise problem
     return [host for _, host in pairs]
-
-
-def _words(name: object) -> str:
-    """Return a name such as "link_Speed (MB/s)" as lower-case words: "link speed mbyte/s"."""
-    text = re.sub(r"(?<![A-Za-z])([kKMGT]?)B(?:/s|ps)\b", r"\1byte/s", str(name)[:200])
-    return " ".join(re.findall(r"(?:[^\W_]|/)+", text.lower()))
-
-
-def _is_quantity(words: str) -> bool:
-    return bool(_BANDWIDTH.names.search(words) or _LATENCY.names.search(words))
-
-
-def _find(quantity: Quantity, data: dict[str, Any], assumptions: dict[str, None]) -> float | None:
-    """Return a quantity in bits per second or in seconds, from the attributes of one link."""
-    values = {_words(name): str(value).strip() for name, value in data.items()}
-    if "linkspeedraw" in values:  # The Internet Topology Zoo gives the speed in three forms.
-        values = {"speed bit/s": values["linkspeedraw"]} | values
-    elif "linkspeed" in values:
-        values["linkspeed"] += values.pop("linkspeedunits", "")
-    for name, value in values.items():
-        if not quantity.names.search(name) or "unit" in name or value.lower() in _NO_VALUE:
-            continue
-        amount = _AMOUNT.fullmatch(value)
-        number = parse_number(amount[1]) if amount else None
-        if amount is None or number is None or not 0 <= number < math.inf:
-            raise ValueError(f"the {quantity.title} {value!r}, which is no number of at least 0")
-        if _AMBIGUOUS.fullmatch(amount[1]):
-            raise ValueError(f"the {quantity.title} {value!r}: write it without a comma")
-        unit = _words(amount[2]) or next((w for w in name.split() if w in quantity.units), "")
-        if not unit:
-            unit = quantity.usual_unit.lower()
-            assumptions[f"Its {name!r} has no unit, and is read as {quantity.usual_unit}."] = None
-        if unit not in quantity.units:
-            raise ValueError(f"the {quantity.title} {value!r}, whose unit is unknown")
-        return number * quantity.units[unit] / (2 if re.search(r"\b(rtt|ping)\b", name) else 1)
-    for name in ("label", "linklabel"):  # A drawing may show the figure as the link's caption.
-        amount = _AMOUNT.fullmatch(values.get(name, ""))
-        if amount and len(unit := _words(amount[2])) > 1 and unit in quantity.units:
-            return _find(quantity, {quantity.title: amount[0]}, assumptions)
-    return None

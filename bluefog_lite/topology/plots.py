@@ -95,7 +95,7 @@ def _draw_used_links(axes: Any, choice: Choice) -> None:
         axes.add_collection(lines)
         axes.figure.colorbar(lines, ax=axes, shrink=0.7, label="seconds of one transfer")
     _draw_nodes(axes, schedule, positions)
-    axes.set_title(f"the links of its {len(schedule)} round(s); wider ones are used more often")
+    axes.set_title("the links of one period; wider ones are used more often")
 
 
 def _error_curve(schedule: Schedule) -> tuple[Any, list[float]]:

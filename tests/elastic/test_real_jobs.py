@@ -72,6 +72,7 @@ def test_killed_and_frozen_ranks_return_and_a_preempted_one_leaves(tmp_path):
     assert "rank 0 was killed by SIGKILL; restart 1 of 2" in ended.stderr
     assert re.search("rank 0 was lost .*silent.*; restart 2 of 2", ended.stderr)
     assert "4 of 4 ranks have finished" in ended.stderr
+    assert "rank 0 has joined the running job" in ended.stderr
 
 
 def test_a_job_grows_from_two_ranks_to_six_and_refuses_strangers(tmp_path):

@@ -10,6 +10,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.nccl.queue import GpuQueue
+from bluefog_lite.engine.failure import Failure
 from bluefog_lite.runtime.state import current
 from tests.gpu import checks
 from tests.gpu.stand_in.world import Killed, World, on_host, queue
@@ -198,6 +199,25 @@ def test_a_rank_that_gives_up_after_its_signal_cannot_shift_later_results(world,
     world.run(main, 2)
 
 
+def test_a_rank_that_is_interrupted_in_its_transfer_aborts(world):
+    def main():
+        bf.allreduce(mine(3))
+        has_begun = stall_the_next_transfer(world) if bf.rank() == 0 else None
+        meeting.wait(20)
+        handle = bf.neighbor_allreduce_nonblocking(mine(3))
+        if has_begun:
+            assert has_begun.wait(20)
+            with current().engine._matcher.lock:
+                queue()._running[0].operation.abort(Failure.raised(0, KeyboardInterrupt()))
+        with pytest.raises(bf.BluefogError, match="rank 0"):
+            handle.wait()
+        with raises_soon(bf.BluefogError, "aborted"):
+            bf.neighbor_allreduce(mine(3))
+
+    meeting = threading.Barrier(2)
+    world.run(main, 2)
+
+
 A, B, C = (of_rank(rank, 6) for rank in range(3))
 WITHOUT_RANK_3 = {
     "neighbor_allreduce": [(2 * A + B) / 3, (A + B + C) / 3, (B + 2 * C) / 3],
@@ -241,14 +261,21 @@ def test_an_error_of_nccl_is_no_loss_and_three_in_a_row_lead_to_the_host(world, 
             while agreed_epoch() == epoch:
                 pass
         close(bf.allreduce(mine(3)), of_all(3).mean(0))
-        return bf.live_ranks(), bf.nccl_built()
+        uses_nccl = bf.nccl_built()
+        if bf.rank() == 0:
+            current().world.membership.end_epoch(3)
+        while agreed_epoch() == 3:
+            pass
+        for _ in range(2):
+            close(bf.allreduce(mine(3)), of_all(3).mean(0))
+        return bf.live_ranks(), uses_nccl, current().gpus._connection_of(current().world).epoch
 
     def agreed_epoch():
         epoch = torch.tensor(current().world.membership.recovery.epoch)
         return bf.allgather(on_host(epoch)).min().item()
 
     meeting = threading.Barrier(2)
-    assert world.run(main, 2, **GOES_ON) == [([0, 1], False)] * 2
+    assert world.run(main, 2, **GOES_ON) == [([0, 1], False, 4)] * 2
     warnings = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
     assert len(warnings) == 4 and "rank 1 has had 3 errors" in warnings[-1]
 

@@ -113,6 +113,27 @@ def test_a_late_rank_takes_the_choice_of_the_job(two_sites, kind, where, capsys)
     assert capsys.readouterr().err.count("The choice is") == 1
 
 
+def test_a_late_rank_tells_the_choices_of_two_equal_optimizers_apart(monkeypatch):
+    def main():
+        models, optimizers = [torch.nn.Linear(500, 1) for _ in range(2)], []
+        for slow in (1e3, 1e9):
+            speeds[bf.rank()], model = slow, models[len(optimizers)]
+            inner = torch.optim.SGD(model.parameters())
+            optimizers.append(bf.DistributedOptimizer(inner, model, topology="auto"))
+        while optimizers[0].steps_taken < 60:
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(torch.ones(500)).backward()
+                optimizer.step()
+        return bf.joined_late()
+
+    def time_link(group, peer):
+        return 1e9 if SITE_OF[group.rank] == SITE_OF[peer] else speeds[group.rank], 0.0
+
+    speeds, fault = {}, bf.Fault("kill", 3, 100, restart_after=9)
+    monkeypatch.setattr(links, "_time_link", time_link)
+    assert bf.simulate(main, 4, ranks_per_machine=1, faults=[fault]) == [False] * 3 + [True]
+
+
 @pytest.mark.parametrize("messages", range(20, 470, 100))
 def test_the_survivors_agree_if_rank_0_dies_while_they_choose(two_sites, messages):
     def main():

@@ -122,6 +122,11 @@ ONE_LINK = {
     "units in the cells.txt": "src dst bandwidth latency\na b 2Gbps 5000us\n",
     "bytes and a round trip.csv": "site;peer;speed [MB/s];rtt_ms\r\na;b;250;10,0\r\n",
     "both directions.csv": "from,to,bw_mbps,delay_s\na,b,2000,0.001\nb,a,9000,0.005\n",
+    "other figures.csv": "src,dst,jitter_ms,loss_rate,latency_ms,bw_mbps\na,b,1,0,5,2000\n",
+    "camel case.csv": "src,dst,bandwidthGbps,latencyUs\na,b,2,5000\n",
+    "snake case.csv": "src,dst,rate_MB_per_s,latency (microseconds)\na,b,250,5000\n",
+    "iperf.csv": "src,dst,bitrate,ping (usec)\na,b,2000 Mbits/sec,10000\n",
+    "column of units.csv": "src,dst,bandwidth,unit,delay_ms\na,b,2,Gbps,5\n",
     "parallel.dot": 'graph { a -- b [capacity="2 Gbit/s", delay="5ms"]; a -- b [bw="1 Gbit/s"] }',
     "caption.dot": 'graph { edge [delay="5 ms"]; a -- b [label="2 Gbit/s"] }',
     "zoo.gml": 'graph [ node [id 0 label "a"] node [id 1 label "b"] edge [source 0 target 1 '
@@ -175,7 +180,12 @@ def test_a_backbone_keeps_the_ranks_of_load_and_only_its_own_links():
         ("source,type,delay\na,fibre,1\n", "needs a header"),
         ("from,to,delay\n" + "".join(f"{i},{i + 1},1\n" for i in range(1024)), "1,025 nodes"),
         ('{"format": 2, "nodes": []}', "upgrade"),
-        (json.dumps(NODES | {"edges": [], "graph": {"routed": True}}), "list each rank"),
+        (
+            '{"nodes": [{"id": 0, "ranks": [1]}], "edges": [], "graph": {"routed": true}}',
+            "each rank",
+        ),
+        ("from,to,bw_gbps\na,b,1\nb,a,0\n", "no links lead from a to b"),
+        ("from,to,delay (ticks)\na,b,1\n", "unit is unknown"),
     ],
     ids=lambda text: text[:20],
 )

@@ -103,7 +103,9 @@ class _HeldSink:
             return False
         if any(weights) and not self._added:
             bucket.add(inputs, weights)
-        elif any(weights) and bucket.is_native():
+        elif any(weights):
+            if not bucket.is_native():
+                raise RuntimeError("a parameter has changed its layout in the middle of a mix")
             bucket.add_part(inputs, weights, self._added, arrived)
         self.is_applied, self._own, self._messages = True, None, []
         return True

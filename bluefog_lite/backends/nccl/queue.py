@@ -252,6 +252,10 @@ class GpuQueue:
     def _release_finished(self) -> bool:
         """Let the tasks of finished transfers go on, and return whether there were any."""
         finished = []
+        for transfer in self._running.copy():
+            # Its call was interrupted. A peer may leave it out, and pair it with the next one.
+            if (failure := transfer.operation.failure) is not None:
+                self._report(failure)
         with self._lock:  # No abort begins before `failure` is set, which empties `_running`.
             while self._running and self._running[0].done.query():
                 finished.append(self._running.popleft())

@@ -89,6 +89,8 @@ class Gpus:
             if connection.queue is not None:
                 call.use(connection.queue)
                 return call
+            if group.membership is not None:
+                group.membership.recovery.use_up_count(call.key)
         connection.warn_of_obstacle()
         return None
 
@@ -159,7 +161,7 @@ class _Connection:
             reason = str(error).strip().partition("\n")[0]
             own["obstacle"] = f"cannot use CuPy ({type(error).__name__}: {reason})"
         if self._errors[-_MOST_ERRORS:] == [view.job_ranks] * _MOST_ERRORS:
-            own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL in a row"
+            own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL"
         texts = allgather_bytes(group, json.dumps(own).encode(), "to set up NCCL")
         if self.epoch >= epoch:  # A callback has made a call meanwhile.
             return

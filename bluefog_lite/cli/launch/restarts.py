@@ -44,6 +44,7 @@ class Restarter:
             self._slot_of[int(details[1])] = slot
         elif kind == "admitted":
             self._replicas[slot // self._job.replica_size].failed_starts = 0
+            self._notify(f"rank {self._status.ranks[slot]} has joined the running job")
         elif kind not in ("lost", "left_early"):
             self._status.continues |= event == "joined to continue"
             self._status.record(slot, event)

@@ -153,7 +153,7 @@ def _check_shared_memory() -> Finding:
 def _check_mpi() -> Finding:
     """Check that mpi4py finds an MPI library, and that mpiexec belongs to the same MPI."""
     if (version := mpi_library_version()) is None:
-        text = "no library: gloo takes its place, and bfrun cannot reach other hosts"
+        text = "no library: gloo takes its place, which is slower between hosts"
         return Finding("MPI", "note", text, "pip install mpich, or load the site's MPI module")
     library = " ".join(version.partition("\n")[0].partition(",")[0].split())
     if (program := find_mpiexec(None)) is None:

@@ -118,7 +118,7 @@ def _measure(arguments: argparse.Namespace) -> None:
         network.save(arguments.file)
         print(f"{network}\nsaved: {arguments.file.resolve()}")
         if len(network.hosts) == 1:
-            print("One host has no links. Start this command with `bfrun -H` or with `srun`.")
+            print("One host has no links. Start this command on two or more hosts.")
 
 
 def _choose(arguments: argparse.Namespace) -> None:
@@ -133,6 +133,8 @@ def _choose(arguments: argparse.Namespace) -> None:
     print(json.dumps(fields) if arguments.json else choice)
     if arguments.save:
         topology.save(choice.schedule, arguments.save)
+        if not arguments.json:
+            print(f"saved: {arguments.save.resolve()}")
     if arguments.plot:
         plots.plot_choice(choice, arguments.plot)
         _print_plot_path(arguments)
