@@ -58,6 +58,7 @@ def test_bfrun_across_hosts(cluster, backend):
     assert 2 < (cluster.bytes_sent(cluster.hosts[1]) - before) / NBYTES < 4
 
 
+@pytest.mark.stress  # `make test-cluster` also starts Open MPI on two hosts.
 def test_open_mpi_across_hosts(cluster, open_mpi):
     command = cluster.bfrun("BFRUN", [2, 2], "--prefix", open_mpi.parent, open_mpi=True)
     at = command.index("BFRUN")

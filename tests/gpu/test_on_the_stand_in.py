@@ -22,6 +22,7 @@ from tests.gpu.step_counts import CASES, count_a_step
 from tests.support.data import close, mine, mixed, of_all, of_rank, raises_soon, same
 from tests.support.everywhere import CHECKS
 from tests.support.internals import matcher
+from tests.support.parts import under_stress
 
 CPU = torch.device("cpu")
 AS_ON_THE_HOST = {
@@ -56,7 +57,7 @@ def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
     check_quantizers(CPU)
 
 
-@pytest.mark.parametrize(("size", "ranks_per_machine"), [(1, ""), (3, ""), (5, "3")])
+@pytest.mark.parametrize(("size", "ranks_per_machine"), [(3, ""), *under_stress((1, ""), (5, "3"))])
 def test_the_checks_for_real_gpus(world, monkeypatch, size, ranks_per_machine):
     monkeypatch.setenv("BLUEFOG_NODES_PER_MACHINE", ranks_per_machine)
     assert world.run(lambda: checks.run_all(CPU), size) == [True] * size

@@ -6,6 +6,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite.api import links
 from bluefog_lite.topology.schedule import fingerprint
+from tests.support.parts import under_stress
 
 SITE_OF = [0, 1, 1, 0, 1, 0, 0, 1]
 
@@ -83,9 +84,8 @@ def train(steps=50, **options):
         {"compression": "int8", "hierarchical": True},
         {"compression": "1bit", "delay": 1, "local_steps": 2},
         {"algorithm": "exact_diffusion"},
-        {"algorithm": "gradient_tracking"},
         {"algorithm": "push_sum"},
-        {"algorithm": "atc", "deadline": 5.0},
+        *under_stress({"algorithm": "gradient_tracking"}, {"algorithm": "atc", "deadline": 5.0}),
     ],
     ids=str,
 )

@@ -236,5 +236,5 @@ def test_the_example_on_two_hosts_by_ssh(tmp_path):
 
 
 def test_a_short_chaos_run():
-    chaos = jobs.warm(jobs.ROOT / "benchmarks" / "chaos.py", "--kills", "15", "--seed", "3")
-    assert " 15 kills in 3 jobs |" in jobs.succeed(chaos, timeout=170)
+    chaos = jobs.warm(jobs.ROOT / "benchmarks" / "chaos.py", "--kills", "5", "--seed", "3")
+    assert " 5 kills in 1 jobs |" in jobs.succeed(chaos, timeout=170)

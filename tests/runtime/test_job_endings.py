@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support import jobs
+from tests.support.parts import under_stress
 
 NETWORK = {"BLUEFOG_SHARED_MEMORY": "0"}
 MPIEXEC = [jobs.BIN / "mpiexec", "-n", "2"]
@@ -94,7 +95,8 @@ def test_a_rank_that_never_joins_ends_the_job():
 
 
 @pytest.mark.parametrize(
-    ("launcher", "variables"), [(jobs.bfrun(2), {}), (MPIEXEC, NETWORK), (GLOO, NETWORK)]
+    ("launcher", "variables"),
+    [(jobs.bfrun(2), {}), (GLOO, NETWORK), *under_stress((MPIEXEC, NETWORK))],
 )
 def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variables):
     script = rank_script("""

@@ -10,6 +10,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite import topology
 from bluefog_lite.topology.healing import healed
+from tests.support.parts import under_stress
 
 LARGE = 20_000  # So many doubles are read in place, or streamed in several pieces.
 
@@ -80,7 +81,7 @@ def test_survivors_agree_on_the_round_and_then_keep_the_mean(seed, either_way):
     assert np.ptp(means) < 1e-9 and np.ptp(values[:, -1]) < 1e-2
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(12), *under_stress(*range(12, 30))])
 def test_global_operations_cover_the_same_ranks_on_all_survivors(seed, either_way):
     length = LARGE if seed % 3 == 0 else 12
 
@@ -164,7 +165,7 @@ def test_every_rule_goes_to_the_survivors_optimum(settings):
         assert settings.get("algorithm") not in EXACT or (own - optimum).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("after", range(0, 100, 5))
+@pytest.mark.parametrize("after", [*range(0, 100, 10), *under_stress(*range(5, 100, 10))])
 def test_rank_0_dies_while_the_optimizer_is_made_or_a_checkpoint_saved(tmp_path, after):
     def main():
         model = torch.nn.Linear(1, 1)

@@ -50,3 +50,9 @@ def environment_without_mpi(folder):
 
 def bfrun_in(scripts):
     return [scripts / "python", "-c", "from bluefog_lite.cli.bfrun import main; exit(main())"]
+
+
+def under_stress(*cases):
+    """Mark cases of a parametrized test that only `make stress` has the time for."""
+    values = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*each, marks=pytest.mark.stress) for each in values]
