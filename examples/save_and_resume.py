@@ -40,5 +40,5 @@ with bf.CheckpointManager(arguments.folder, model, optimizer) as manager:
         optimizer.step()
     manager.save(optimizer.steps_taken)
 say(f"Saved step {optimizer.steps_taken}.")
-bf.shutdown()  # srun would kill the other ranks as soon as one exits with an error code.
+bf.shutdown()  # Wait for all ranks, so that they exit at about the same time.
 sys.exit(UNFINISHED if optimizer.steps_taken < arguments.steps else 0)

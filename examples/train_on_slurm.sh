@@ -10,7 +10,8 @@
 #SBATCH --open-mode=append
 
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
-srun --kill-on-bad-exit python "$@"
+# Once one rank has exited, the others get a minute. Killing them at once would hide their exit code.
+srun --kill-on-bad-exit=0 --wait=60 python "$@"
 status=$?
 
 # SLURM sends SIGUSR1 two minutes before the limit. The script then saves, and exits with 75.

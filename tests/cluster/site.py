@@ -118,10 +118,12 @@ class Site:
         self.write_known_hosts(NODES)
         self.wait_for(f'scancel -u {USER}; test "$(sinfo -h -o %D%T)" = 2idle')
 
-    def wait_for(self, script, timeout=60):
+    def wait_for(self, script, timeout=60, **options):
         deadline = time.monotonic() + timeout
-        while (job := self.run(script, jobs.BIN)).returncode:
-            assert time.monotonic() < deadline, f"{script}: {job.stdout}{job.stderr}"
+        while (job := self.run(script, jobs.BIN, **options)).returncode:
+            if time.monotonic() > deadline:
+                state = self.run("tail log; scontrol show job; sinfo -R", jobs.BIN).stdout
+                raise TimeoutError(f"{script}: {job.stdout}{job.stderr}\n{state}")
             time.sleep(0.2)
 
 

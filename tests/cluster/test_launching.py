@@ -150,15 +150,24 @@ def test_a_python_without_memfd_create_shares_memory(site):
 @pytest.mark.timeout(400)
 def test_the_sbatch_example_saves_on_the_warning_and_resumes_after_the_requeue(site):
     examples, log = Path(jobs.ROOT, "examples"), site.home / "log"
-    sbatch = f"sbatch --parsable -o log {examples}/train_on_slurm.sh {examples}/save_and_resume.py"
+    # One rank is slow to exit, after Python has dropped its signal handlers, as on a busy node.
+    (site.home / "slow_exit.py").write_text(
+        "import atexit, os, runpy, signal, time\n"
+        "atexit.register(time.sleep, 3 * int(os.environ['SLURM_PROCID']))\n"
+        "atexit.register(signal.signal, signal.SIGTERM, signal.SIG_DFL)\n"
+        f"runpy.run_path('{examples}/save_and_resume.py')\n"
+    )
+    sbatch = f"sbatch --parsable -o log {examples}/train_on_slurm.sh slow_exit.py"
     number = site.run(f"{sbatch} --steps 10000000", jobs.BIN).stdout.strip()
     site.wait_for("grep 'Starting at step 0' log")
     before = site.bytes_sent()
     site.run(f"scontrol update JobId={number} TimeLimit=2", jobs.BIN)  # The warning is now due.
     site.wait_for("grep Saved log", timeout=90)
-    site.run(f"scontrol update JobId={number} TimeLimit=240", jobs.BIN, uid=0)
+    # With the short limit, the next run would be warned as it starts. SLURM may refuse the change
+    # while the job is between two runs.
+    site.wait_for(f"scontrol update JobId={number} TimeLimit=240", uid=0)
     step = int(re.search(r"Saved step (\d+)", log.read_text())[1])
-    site.wait_for(f"grep 'Starting at step {step}' log", timeout=150)
+    site.wait_for(f"grep 'Starting at step {step}' log", timeout=60)
     assert step > 0 and all(
         a > b + 1000 * step for a, b in zip(site.bytes_sent(), before, strict=True)
     )
