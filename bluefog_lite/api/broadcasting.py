@@ -4,7 +4,7 @@
 raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
 """
 
-from bluefog_lite.api.calls import begin
+from bluefog_lite.api.calls import before_making_equal, begin
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
@@ -141,6 +141,8 @@ def _broadcast(
     blocking: bool,
     in_place: bool,
 ) -> Handle[Tensors]:
+    if in_place:
+        before_making_equal(group, tensor)
     backend, call = begin(group, tensor, name, blocking)
     with call:
         root = call.group.ranks[checked_rank("root_rank", root_rank, call.group.size)]

@@ -4,6 +4,8 @@ import functools
 import logging
 from typing import Any
 
+import torch
+
 from bluefog_lite.backends import Backend, host, nccl
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.handle import Handle, Result
@@ -105,3 +107,16 @@ def _checked(handle: Handle[Result]) -> Handle[Result]:
     if not isinstance(handle, Handle):
         raise TypeError(f"expected the handle of a nonblocking call, not {type(handle).__name__}")
     return handle
+
+
+def before_making_equal(group: Group | None, tensors: Any) -> None:
+    """Tell the optimizers that a global operation is about to overwrite some tensors.
+
+    If those are parameters, an exchange from before the operation must not move them apart again.
+    """
+    runtime = current()
+    if runtime.optimizers and not runtime.averaged_blocks:
+        listed = tensors if isinstance(tensors, list | tuple) else [tensors]
+        plain = [x for x in listed if isinstance(x, torch.Tensor) and x.layout is torch.strided]
+        for optimizer in list(runtime.optimizers.values()):
+            optimizer._synchronizer.before_making_equal(resolve(group), plain)

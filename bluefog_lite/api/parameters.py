@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bluefog_lite.api.broadcasting import broadcast, broadcast_
 from bluefog_lite.api.reductions import allreduce, allreduce_
@@ -209,13 +209,19 @@ def _agreed_tensors(call: Call, function: str, params: Any) -> list[torch.Tensor
 
 
 def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return list(filter(_is_plain_tensor, tree_leaves(tree)))
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """A subclass, such as the state of an 8-bit optimizer, travels whole in the outline."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _with_empty_tensors(tree: Any, device: str) -> Any:
-    return tree_map_only(
-        torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=device), tree
-    )
+    def emptied(x: Any) -> Any:
+        return torch.empty(x.shape, dtype=x.dtype, device=device) if _is_plain_tensor(x) else x
+
+    return tree_map(emptied, tree)
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:

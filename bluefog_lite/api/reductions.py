@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 import torch
 
-from bluefog_lite.api.calls import begin
+from bluefog_lite.api.calls import before_making_equal, begin
 from bluefog_lite.backends import host
 from bluefog_lite.backends.host.allreduce import try_small_allreduce
 from bluefog_lite.backends.layout import layout_for, summed_type
@@ -215,6 +215,8 @@ def _allreduce(
     blocking: bool,
     in_place: bool,
 ) -> Handle[Tensors]:
+    if in_place and not local:
+        before_making_equal(group, tensor)
     if algorithm == "auto" and not local:
         small = try_small_allreduce(resolve(group), tensor, bool(average), name, in_place, blocking)
         if small is not None:
@@ -356,6 +358,7 @@ def allreduce_replicas_(
         kind = f"allreduce_replicas_ {operand.describe_sum(average)} {layout_for(specs[:1]).text}"
         count = Operand(call.engine, torch.tensor([[group.rank, len(tensors)]], device="cpu"))
         counts = dict(host.allgather(call, count, f"{kind}, by counts").collect().tolist())
+    before_making_equal(group, tensors)
     first, *others = (each.detach() for each in tensors)
     scale = headroom(sum(counts.values())) if average else 1
     total = first.to(summed_type(first.dtype)) * scale

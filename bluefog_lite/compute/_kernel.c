@@ -153,7 +153,7 @@ static PyObject *gather(PyObject *module, PyObject *args) {
 
 static PyObject *scatter_add(PyObject *module, PyObject *args) {
     PyObject *table, *inputs, *weights;
-    struct mix flat = {.divisor = 1};
+    struct mix flat = {.divisor = 1, .drops_nonfinite = 1};
     int threads;
     Py_ssize_t bytes = -1;
     size_t count;

@@ -31,7 +31,7 @@ def scatter_add(
     threads: int,
     /,
 ) -> None:
-    """Add to each tensor its range of `sum(weight * input)`, where the inputs are flat buffers."""
+    """Add to each tensor its range of `sum(weight * input)`, wherever that sum is finite."""
 
 def view(address: int, nbytes: int, /) -> memoryview:
     """Return a writable view of raw memory."""

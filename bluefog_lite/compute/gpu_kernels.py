@@ -119,12 +119,25 @@ class Table:
         self._launch("gather", flat.dtype, self.tensors[0].dtype, job)
 
     def scatter(self, flats: Sequence[torch.Tensor], weights: Sequence[float], adds: bool) -> None:
-        """Write `sum(weight * flat)` to the tensors, or with `adds` add it to them."""
+        """Write `sum(weight * flat)` to the tensors, or with `adds` add it where it is finite."""
         for start in range(0, len(flats), MAX_INPUTS):
             part = slice(start, start + MAX_INPUTS)
             job = _job_for(flats[part], (tuple(weights[part]), 1.0))
             job["adds"] = adds or start > 0
             self._launch("mix", self.tensors[0].dtype, flats[0].dtype, job)
+
+    def scan(self, flag: torch.Tensor) -> None:
+        """Set a float32 flag to 1 if any value is NaN or infinite."""
+        self._launch_with_flag("scan", flag)
+
+    def clear_if(self, flag: torch.Tensor) -> None:
+        """Set all values to 0, unless the flag is 0."""
+        self._launch_with_flag("clear", flag)
+
+    def _launch_with_flag(self, kind: str, flag: torch.Tensor) -> None:
+        job, dtype = np.zeros(1, _JOB), self.tensors[0].dtype
+        job["flat"] = flag.data_ptr()
+        self._launch(kind, dtype, dtype, job)
 
     def _launch(self, kind: str, out: torch.dtype, given: torch.dtype, job: np.ndarray) -> None:
         if self.pieces:

@@ -21,6 +21,7 @@ struct mix {
     /* A job of type BYTES can also check for NaN and infinity. If `out` is NULL, it only checks. */
     uint64_t exponents; /* A mask of the exponent bits of all numbers within 8 bytes. */
     int *found_nonfinite;
+    int drops_nonfinite; /* Whether the sum of all but the last input counts as 0 unless finite. */
 };
 
 /* Runs a job on buffers of `bytes` bytes. The caller holds the GIL, which a long job releases. */

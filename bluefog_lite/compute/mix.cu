@@ -1,4 +1,4 @@
-/* The GPU kernels that mix, gather and scatter. gpu_kernels.py describes them and their arguments.
+/* The GPU kernels that mix, gather, scatter and scan. gpu_kernels.py describes their arguments.
 
    They add the inputs in the same order as the CPU kernel, in float32 or wider. The file includes no
    header, so that NVRTC can compile it without a CUDA toolkit. */
@@ -18,7 +18,7 @@ struct Job {
     double divisor;
     count_t count;     /* The number of inputs. */
     count_t addresses; /* The bitwise OR of their addresses, which shows their alignment. */
-    count_t adds;      /* Whether the result is added to the output. */
+    count_t adds;      /* Whether the result is added to the output, wherever it is finite. */
     count_t flat, items;
     const Piece *table;
     count_t pieces;
@@ -57,7 +57,9 @@ __device__ inline void narrow(bfloat16 &to, float x) { /* Round to nearest, ties
 __device__ inline void narrow(float &to, float x) { to = x; }
 __device__ inline void narrow(double &to, double x) { to = x; }
 
-/* Each of the two structs below handles RUNS vectors of ITEMS values, which lie a block's width
+template <typename Wide> __device__ inline bool is_finite(Wide x) { return x - x == 0; }
+
+/* Each of the structs below handles RUNS vectors of ITEMS values, which lie a block's width
    apart. `at` is the index of the first vector. */
 
 template <typename Out, typename In> struct Mixer {
@@ -94,7 +96,10 @@ template <typename Out, typename In> struct Mixer {
                 for (int item = 0; item < ITEMS; item++) sums[run][item] /= divisor;
             if (job.adds)
 #pragma unroll
-                for (int item = 0; item < ITEMS; item++) sums[run][item] += widen(results[run].items[item]);
+                for (int item = 0; item < ITEMS; item++) {
+                    const Wide change = is_finite(sums[run][item]) ? sums[run][item] : 0;
+                    sums[run][item] = change + widen(results[run].items[item]);
+                }
 #pragma unroll
             for (int item = 0; item < ITEMS; item++) narrow(results[run].items[item], sums[run][item]);
             outs[run * blockDim.x] = results[run];
@@ -117,6 +122,32 @@ template <typename Out, typename In> struct Copier {
             for (int item = 0; item < ITEMS; item++) narrow(result.items[item], widen(vectors[run].items[item]));
             ((Vector<Out, ITEMS> *)out)[at + run * blockDim.x] = result;
         }
+    }
+};
+
+template <typename T> struct Scanner {
+    const T *in;
+    float *flag;
+
+    template <int ITEMS, int RUNS> __device__ inline void run(count_t at) const {
+        Vector<T, ITEMS> vectors[RUNS];
+        bool are_finite = true;
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) vectors[run] = ((const Vector<T, ITEMS> *)in)[at + run * blockDim.x];
+#pragma unroll
+        for (int run = 0; run < RUNS; run++)
+#pragma unroll
+            for (int item = 0; item < ITEMS; item++) are_finite &= is_finite(widen(vectors[run].items[item]));
+        if (!are_finite) *flag = 1; /* All threads write the same value, so their order is of no concern. */
+    }
+};
+
+template <typename T> struct Clearer {
+    T *out;
+
+    template <int ITEMS, int RUNS> __device__ inline void run(count_t at) const {
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) ((Vector<T, ITEMS> *)out)[at + run * blockDim.x] = {};
     }
 };
 
@@ -165,6 +196,28 @@ template <typename Out, typename In> __device__ inline void gather(const Job &jo
     const Copier<Out, In> copier = {(Out *)job.flat + piece.start, (const In *)piece.address};
     run_block<Out, In>(copier, piece, (count_t)copier.out, piece.address);
 }
+
+/* For these two kernels, `job.flat` is the address of a flag. */
+
+template <typename T> __device__ inline void scan(const Job &job) {
+    const Piece piece = piece_of_block(job);
+    run_block<T, T>(Scanner<T>{(const T *)piece.address, (float *)job.flat}, piece, 0, piece.address);
+}
+
+template <typename T> __device__ inline void clear(const Job &job) {
+    if (!*(const float *)job.flat) return;
+    const Piece piece = piece_of_block(job);
+    run_block<T, T>(Clearer<T>{(T *)piece.address}, piece, piece.address, 0);
+}
+
+#define FLAG_KERNELS(T)                                                        \
+    extern "C" __global__ void scan_##T##_##T(const Job job) { scan<T>(job); } \
+    extern "C" __global__ void clear_##T##_##T(const Job job) { clear<T>(job); }
+
+FLAG_KERNELS(float32)
+FLAG_KERNELS(float64)
+FLAG_KERNELS(float16)
+FLAG_KERNELS(bfloat16)
 
 #define KERNELS(Out, In)                                                                      \
     extern "C" __global__ void mix_##Out##_##In(const Job job) { mix<Out, In>(job); }         \

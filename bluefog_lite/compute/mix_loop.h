@@ -87,6 +87,12 @@ INLINE void NAME(store)(enum dtype dtype, char *to, size_t bytes, floats v, int 
     else memcpy(to, &narrow, bytes);
 }
 
+/* Replaces NaN and infinity with 0. Only for those, v - v is not 0. */
+INLINE floats NAME(finite_part)(enum dtype dtype, floats v) {
+    if (dtype == FLOAT64) return (floats)((longs)v & (longs)((doubles)v - (doubles)v == 0));
+    return (floats)((words)v & (words)(v - v == 0));
+}
+
 /* Mixes `vectors` vectors of `bytes` bytes each, keeping the sums in registers.
  *
  * A copy of BYTES also checks for NaN and infinity. Only these have all exponent bits set, so
@@ -101,6 +107,8 @@ INLINE void NAME(block)(const struct mix *mix, enum dtype dtype, size_t at, int 
     for (int v = 0; v < vectors; v++)
         sums[v] = NAME(term)(dtype, mix->inputs[0] + at + v * bytes, bytes, mix->weights[0]);
     for (size_t i = 1; i < mix->count; i++) {
+        if (mix->drops_nonfinite && i + 1 == mix->count)
+            for (int v = 0; v < vectors; v++) sums[v] = NAME(finite_part)(dtype, sums[v]);
         for (int v = 0; v < vectors; v++) {
             floats term = NAME(term)(dtype, mix->inputs[i] + at + v * bytes, bytes, mix->weights[i]);
             sums[v] = dtype == FLOAT64 ? (floats)((doubles)sums[v] + (doubles)term) : sums[v] + term;

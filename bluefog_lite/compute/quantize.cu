@@ -173,6 +173,8 @@ template <int BITS> struct Decoder {
     }
 };
 
+__device__ inline float finite_part(float x) { return x - x == 0 ? x : 0; }
+
 template <int BITS> __device__ inline void apply(const Job &job) {
     if (*(const count_t *)job.own != *(const count_t *)job.other) return; /* The references differ. */
     const count_t first = first_block();
@@ -187,8 +189,8 @@ template <int BITS> __device__ inline void apply(const Job &job) {
                 const unsigned i = turn + at.lane + 32 * k;
                 if (i >= at.count) continue;
                 const float mine = own.value(i, k), theirs = other.value(i, k);
-                *share.addresses[k] = share.x[k] + (theirs - mine) * (float)job.weight;
-                job.reference[at.start + i] = share.reference[k] + (mine + theirs) * 0.5f;
+                *share.addresses[k] = share.x[k] + finite_part((theirs - mine) * (float)job.weight);
+                job.reference[at.start + i] = share.reference[k] + finite_part((mine + theirs) * 0.5f);
             }
         }
     }

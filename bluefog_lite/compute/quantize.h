@@ -137,6 +137,8 @@ INLINE void decode(struct message message, size_t b, float *restrict values, con
     values[message.peaks[b] % BLOCK] = to_float(message.peaks[b] & UPPER_HALF);
 }
 
+INLINE float finite_part(float x) { return x - x == 0 ? x : 0; }
+
 /* Moves `count` values of the tensors and of the reference, given the two decoded messages. */
 INLINE void update(struct job *job, size_t start, size_t count, const float *own, const float *other) {
     const float weight = job->weight;
@@ -145,8 +147,8 @@ INLINE void update(struct job *job, size_t start, size_t count, const float *own
         float *restrict x = values_at(job, start + done, &run);
         float *restrict reference = job->reference + start + done;
         for (size_t i = 0; i < run; i++) {
-            x[i] += (other[done + i] - own[done + i]) * weight;
-            reference[i] += (own[done + i] + other[done + i]) * 0.5f;
+            x[i] += finite_part((other[done + i] - own[done + i]) * weight);
+            reference[i] += finite_part((own[done + i] + other[done + i]) * 0.5f);
         }
     }
 }

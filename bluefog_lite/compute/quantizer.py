@@ -24,7 +24,7 @@ import torch
 
 from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import bytes_of
-from bluefog_lite.compute.scattered import Scattered
+from bluefog_lite.compute.scattered import Scattered, finite_part
 
 try:
     from bluefog_lite.compute import _quantize
@@ -85,6 +85,8 @@ class Quantizer:
     ) -> None:
         """Decode two messages, and do x += weight (other − own); reference += (own + other)/2.
 
+        A change that is not finite is left out.
+
         The messages must have equal checksums. If `runs_in_cuda`, the kernel compares them itself,
         and changes nothing if they differ, so that the host need not wait for them.
         """
@@ -103,7 +105,7 @@ class Quantizer:
         else:
             mine, theirs = (self._unpack(each, reference) for each in (own, other))
             torch.sub(theirs, mine, out=change).mul_(weight)
-            reference.add_(mine.add_(theirs).mul_(0.5))
+            reference.add_(finite_part(mine.add_(theirs).mul_(0.5)))
         x.add_flat(change, 1.0)
 
     def _blocks(self, length: int) -> int:

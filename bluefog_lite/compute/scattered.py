@@ -3,6 +3,9 @@
 One call of the C kernel covers all the tensors, so a model with hundreds of small tensors needs no
 Python loop. On a GPU, one launch does the same. Tensors that no kernel can read, as when they are
 not contiguous, are handled one by one with torch.
+
+All gossip changes the parameters through the `add` methods, which leave out any change that is NaN
+or infinite. That is why such a value on one rank never reaches another.
 """
 
 import operator
@@ -83,7 +86,7 @@ class Scattered:
             parts = (as_tensor(view[start:stop], self.dtype).to(wide) for view in inputs)
             terms = [part * weight for part, weight in zip(parts, weights, strict=True)]
             change = sum(terms[1:], terms[0]).view(tensor.shape)
-            tensor.detach().add_(on_device(change, tensor.device))
+            tensor.detach().add_(on_device(finite_part(change), tensor.device))
 
     def add_part(
         self, inputs: list[memoryview], weights: tuple[float, ...], start: int, stop: int
@@ -129,7 +132,7 @@ class Scattered:
             if len(flats) > 1:
                 terms = [x[span].to(wide) * w for x, w in zip(flats, weights, strict=True)]
                 change = sum(terms[1:], terms[0])
-            changes.append(change.view(tensor.shape).to(tensor.device))
+            changes.append(finite_part(change).view(tensor.shape).to(tensor.device))
         if rest:
             factor = weights[0] if len(flats) == 1 else 1.0
             torch._foreach_add_([tensor for tensor, _ in rest], changes, alpha=factor)
@@ -223,6 +226,11 @@ def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
     except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
         for tensor in tensors:
             mark_changed(tensor)
+
+
+def finite_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy with 0 in place of NaN and infinity."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
 def has_nonfinite(tensor: torch.Tensor) -> bool:

@@ -60,15 +60,14 @@ class Link:
 
     Attributes:
         endpoint: The number by which the transport knows the peer.
-        skipped: The last operation that has gone on without the peer, because it was late.
-        is_behind: Whether the peer has still not reached that operation.
+        was_skipped: Whether any operation has gone on without the peer, because it was late.
+        is_behind: Whether no late message has come from the peer since the last such operation.
         counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.
         seconds_waited: How long this rank has slept while this peer was late.
         share_of_waiting: The same, but with each sleep divided among the peers that were late.
     """
 
-    skipped: frames.OpId | None = None
-    is_behind = False
+    was_skipped = is_behind = False
 
     def __init__(self, peer: int, transport: Transport, send_numbers: Iterator[int]) -> None:
         self.peer = self.endpoint = peer

@@ -209,8 +209,8 @@ class Matcher:
     def discard(self, message: Message | Rejection) -> None:
         """Drop a message that no operation wants, and warn once if the user addressed it here."""
         message.close()
-        if isinstance(message, Message) and message.link.skipped is not None:
-            message.link.is_behind &= message.op_id != message.link.skipped
+        if isinstance(message, Message) and message.link.was_skipped:
+            message.link.is_behind = False  # It is moving, so a wait lets it catch up.
         elif isinstance(message, Message) and message.addressed and not self._has_warned_of_discard:
             record = self.record_of(message.op_id)
             if record is None or record[3] is None:  # A failed call (item 3) raises its own error.

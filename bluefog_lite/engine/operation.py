@@ -165,13 +165,13 @@ class Operation:
     def skip_late_peers(self, only_if_behind: bool) -> None:
         """Go on without the peers that have not begun this exchange, and tell them to do the same.
 
-        With `only_if_behind`, these are only the peers that have not even begun an earlier one.
+        With `only_if_behind`, these are only the peers that have sent nothing since the last skip.
         Otherwise the operation also stops waiting for any peer to read this rank's payload.
         """
         for peer, need in self.waits():
             link = self._owner.links[peer]
             if need == DATA and (link.is_behind or not only_if_behind):
-                link.skipped, link.is_behind = self.op_id, True
+                link.was_skipped = link.is_behind = True
                 self._owner.control.send(peer, SKIP, op_id=self.op_id)
                 self._go_without(peer)
         if not only_if_behind:

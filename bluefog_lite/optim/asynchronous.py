@@ -26,7 +26,7 @@ from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.view import View
 from bluefog_lite.optim.gossip_round import Codec, GossipRound
 from bluefog_lite.optim.inner import Closure
-from bluefog_lite.optim.monitors import ReplacementDetector
+from bluefog_lite.optim.replacements import ReplacementDetector
 from bluefog_lite.optim.synchronizer import Synchronizer
 
 # An update moves X by 1/w times its size, so a rank keeps at least this much of its weight w.
@@ -322,7 +322,7 @@ class PushSumSynchronizer(WindowSynchronizer):
 
     def make_room_for_newcomers(self) -> None:
         """Take in all that is in transit. Every weight is then 1 again, as at the start."""
-        with torch.no_grad():
+        with torch.no_grad(), self._inner.copies.following():
             self._detector.check()
             for bucket in self._buckets():
                 self.windows.receive(bucket, None, consume=True)
@@ -338,22 +338,15 @@ class PushSumSynchronizer(WindowSynchronizer):
 
     def before_checkpoint(self, is_loading: bool) -> None:
         if self.windows.is_open:
-            self.settle(consume=True)
+            with self._inner.copies.following():
+                self.settle(consume=True)
             self._detector.after_step()
         super().before_checkpoint(is_loading)
 
-    def in_flight(self) -> list[torch.Tensor]:
+    def weighted_parameters(self) -> list[torch.Tensor]:
         return self.parameters() if self.windows.is_open else []
 
     def settle(self, consume: bool) -> list[tuple[list[torch.Tensor], float]]:
-        """Add everything that is in transit to the parameters. All ranks must call this.
-
-        Args:
-            consume: Whether to empty the slots. If not, the caller must restore the parameters.
-
-        Returns:
-            The parameters of each bucket, with their new weight w.
-        """
         buckets = self._buckets()
         self._detector.check()
         self.windows.flush()

@@ -20,7 +20,7 @@ import torch
 
 from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.compute.quantizer import LARGEST_BLOCK, Quantizer
-from bluefog_lite.errors import BluefogError
+from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.compressors import Compressor, Int8, Sign, TopK
 from bluefog_lite.optim.gossip_round import Codec, GossipRound, Span, device_of
 from bluefog_lite.optim.references import LinkReferences
@@ -57,8 +57,6 @@ class HalfPrecision(Codec):
             own = torch.empty(sum(lengths), dtype=self.dtype, device=device_of(bucket))
             for part, tensor in zip(torch.split(own, lengths), bucket.tensors, strict=True):
                 part.view(tensor.shape).copy_(tensor)
-        if self.dtype == torch.float16:
-            own.clamp_(-65504, 65504)  # The cast turned values beyond this range into infinity.
         wide = torch.promote_types(bucket.dtype, torch.float32)
 
         @torch.no_grad()
@@ -74,7 +72,8 @@ class HalfPrecision(Codec):
                     chunks = list(zip(*cut, strict=True))
                 for x, sent, by_neighbor in chunks:
                     for row, weight in zip(by_neighbor, weights, strict=True):
-                        x.add_(row.to(wide).sub_(sent).view(x.shape).to(x.device), alpha=weight)
+                        change = finite_part(row.to(wide).sub_(sent))
+                        x.add_(change.view(x.shape).to(x.device), alpha=weight)
 
         return round.exchange(own[None], apply)  # As one row, so `received` has a row per neighbor.
 
@@ -121,12 +120,7 @@ class Choco(Codec):
         if key not in state or state[key].shape != (2, len(x)):
             state[key] = x.new_zeros(2, len(x))
         estimate, pull = state[key] = state[key].to(x.device)  # These are E and (W − I)E.
-        if round.replaced and not state[key].isfinite().all():
-            raise BluefogError(
-                "the compressor's estimates hold NaN or infinity, which would spoil the weights "
-                "that were loaded. Load a whole checkpoint or make a new optimizer on all ranks."
-            )
-        message = self._encode(x.sub_(estimate), round.replaced)
+        message = self._encode(finite_part(x.sub_(estimate)), round.replaced)
         lengths = torch.tensor([list(map(len, message))], device="cpu")
 
         @torch.no_grad()

@@ -14,18 +14,11 @@ from typing import Literal
 import torch
 
 from bluefog_lite.api.automatic import is_automatic
-from bluefog_lite.api.parameters import broadcast_parameters
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import TopologyLike
-from bluefog_lite.optim.agreement import (
-    checksum,
-    describe,
-    from_a_live_rank,
-    gather_rows,
-    require_alike,
-)
+from bluefog_lite.optim.agreement import describe, require_alike
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.codecs import choose_codec, for_a_changing_graph
 from bluefog_lite.optim.compressors import Compressor
@@ -33,7 +26,7 @@ from bluefog_lite.optim.distance import DistanceMeter, total_distance
 from bluefog_lite.optim.elastic.admission import Participant, training_loop
 from bluefog_lite.optim.gossip import Clock
 from bluefog_lite.optim.matrix_chooser import MatrixChooser, measured_topology
-from bluefog_lite.optim.models import Models, modules_of, shared_tensors, without_equal_constants
+from bluefog_lite.optim.models import Models, modules_of, shared_tensors
 from bluefog_lite.optim.options import (
     advice_for_slow_links,
     asked_topology,
@@ -43,14 +36,10 @@ from bluefog_lite.optim.options import (
     rule_for_codec,
     streaming_rule,
 )
-from bluefog_lite.optim.repair import Repair
 from bluefog_lite.optim.replicas import group_between, replica_of, warn_if_gossip_is_idle
 from bluefog_lite.optim.rules import UpdateRule
-from bluefog_lite.optim.rules.basic import (
-    AsyncPushSum,
-    MakeOptimizer,
-    Outer,
-)
+from bluefog_lite.optim.rules.basic import AsyncPushSum
+from bluefog_lite.optim.rules.outer import MakeOptimizer
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.state import resolve
@@ -90,10 +79,11 @@ class DistributedOptimizer(Wrapper):
         local_steps: Communicate once every `local_steps` calls of `step()`.
         global_average_every: If this is k, every k-th communication takes the exact mean over all
             ranks.
-        broadcast: Whether to start all ranks from rank 0's parameters and buffers.
+        broadcast: Whether to start all ranks from rank 0's parameters and buffers. That includes
+            parameters that are added or resized later.
         outer_optimizer: A function that takes a list of parameters and returns an optimizer. After
-            the local steps, that optimizer takes a step with the ranks' mixed change as its
-            gradient. With the topology "full", this is SlowMo or DiLoCo.
+            the local steps, that optimizer takes a step with the rank's change as its gradient, and
+            the ranks mix the results. With SGD and the topology "full", this is SlowMo or DiLoCo.
         compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
             "4bit", "sparse:0.01", "bf16", "fp16", "int8", "sign" and "topk:0.01", where the number
             is the fraction to send. On a slow link, start with "1bit". The fraction of
@@ -108,9 +98,9 @@ class DistributedOptimizer(Wrapper):
             "all ranks" above means them. The default topology is that of the group. Pass the same
             group to `averaged`. For a sharded or wrapped model, the default is the ranks that have
             this rank's place in their copies of the model.
-        on_nonfinite: What a rank does about NaN and infinity. With "warn", they spread to all
-            ranks, and the rank that had them first says so. With "repair", a rank skips the update
-            if its gradients have them, and takes a neighbor's model if its parameters do.
+        on_nonfinite: What a rank does about NaN and infinity, which gossip never passes on. With
+            "repair", a rank skips the update if its gradients have them, and takes a neighbor's
+            model if its parameters do. With "warn", it only says so, and goes on with them.
         deadline: The number of seconds after which a round goes on without a neighbor that has not
             begun it. That neighbor leaves out the link too, and takes a model from a neighbor if it
             keeps being late. This needs "awc" or "atc", and a symmetric topology.
@@ -156,7 +146,7 @@ class DistributedOptimizer(Wrapper):
         delay: int = 0,
         fragments: int = 1,
         group: Group | None = None,
-        on_nonfinite: Literal["warn", "repair"] = "warn",
+        on_nonfinite: Literal["warn", "repair"] = "repair",
         deadline: float | None = None,
     ) -> None:
         if on_nonfinite not in ("warn", "repair"):
@@ -187,7 +177,7 @@ class DistributedOptimizer(Wrapper):
         }
         options = [name for name in is_used if is_used[name]]
         rule, title = choose_rule(algorithm, outer_optimizer, options)
-        if delay or fragments > 1 or (outer_optimizer is not None and compression is not None):
+        if delay or fragments > 1 or outer_optimizer is not None:
             rule = streaming_rule(rule, outer_optimizer, local_steps, delay, fragments)
             local_steps = rule.period
         if compression is not None and is_plain(rule):
@@ -225,9 +215,7 @@ class DistributedOptimizer(Wrapper):
         synchronizer = self._synchronizer
         synchronizer.gossip.can_pull = codec.is_exact and not (hierarchical or period)
         synchronizer.gossip.deadline = limit
-        if limit is not None or on_nonfinite == "repair":
-            name, checks_values = synchronizer.name, on_nonfinite == "repair"
-            synchronizer.repair = Repair(group, name, self._inner, checks_values, limit)
+        synchronizer.guard.repairs = on_nonfinite == "repair"
         synchronizer.gossip.starts_alike = bool(broadcast) and codec.has_state
         if is_plain(rule):
             options += ["deadline"] * (limit is not None)
@@ -258,10 +246,9 @@ class DistributedOptimizer(Wrapper):
             self._participant.fetch()
         else:
             require_alike("DistributedOptimizer", group, facts)
-            if broadcast:
-                differing = without_equal_constants(tensors, group)
-                take = partial(broadcast_parameters, differing, group=group)
-                from_a_live_rank(group, lambda: group.view.ranks[0], take)
+        if broadcast:
+            synchronizer.new_parameters.broadcast_model()
+            synchronizer.new_parameters.broadcasts = not synchronizer.is_asynchronous
         if replica is not None:
             synchronizer.may_warn_of_ddp = False
             warn_if_gossip_is_idle(replica, group, stacklevel=2)
@@ -271,9 +258,6 @@ class DistributedOptimizer(Wrapper):
             synchronizer.open_windows(in_force)
         elif group.rank == 0 and topology is not None:
             in_force.warn_of_flaws(stacklevel=3)
-        if isinstance(rule, Outer) and topology is not None and in_force.is_full and not limit:
-            name = f"the anchors of {synchronizer.name}"
-            rule.compare_ranks = partial(_compare_anchors, group, name)
 
     @property
     def steps_taken(self) -> int:
@@ -314,15 +298,3 @@ class DistributedOptimizer(Wrapper):
 
     def _after_step(self) -> None:
         self._participant.after_step()
-
-
-def _compare_anchors(
-    group: Group, name: str, anchors: list[torch.Tensor], replaced: list[bool]
-) -> tuple[bool, list[bool]]:
-    """Return whether all ranks have the same anchors, and which ones any rank has replaced.
-
-    The anchors are the outer optimizer's copies of the parameters, from the last communication.
-    """
-    rows = gather_rows(group, [checksum(anchors), *replaced], name).values()
-    checksums, *flags = zip(*rows, strict=True)
-    return len(set(checksums)) == 1, list(map(any, flags))

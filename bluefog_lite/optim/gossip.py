@@ -36,7 +36,7 @@ from bluefog_lite.group.group import Group
 from bluefog_lite.optim.distance import DistanceMeter
 from bluefog_lite.optim.gossip_round import Codec, GossipRound, MixingMatrix
 from bluefog_lite.optim.hierarchy import CompressedHierarchy
-from bluefog_lite.optim.monitors import NonfiniteMonitor, ReplacementDetector
+from bluefog_lite.optim.replacements import ReplacementDetector
 
 
 class Clock:
@@ -79,7 +79,7 @@ class Fragment(NamedTuple):
         replaced: For each tensor, whether the script has replaced it since the last round.
     """
 
-    number: int
+    number: int | str
     round: int = 0
     replaced: Sequence[bool] = ()
 
@@ -90,18 +90,23 @@ class PendingMix(list[BucketMix]):
     Attributes:
         is_stale: Whether the script has loaded other values since the snapshot. The exchange then
             goes on, because the neighbors count on it, but it does not change this rank's tensors.
+        kept: The tensors that the mix must not change, because all ranks have made them equal.
         measure: If set, a function that finishes the mix and measures its effect.
     """
 
     is_stale = False
+    kept: Sequence[torch.Tensor] = ()
     measure: Callable[[Callable[[], None]], None] | None = None
 
     def finish(self) -> None:
         """Wait for the neighbors' values, and change the tensors."""
+        kept = [(each.detach(), each.detach().clone()) for each in self.kept]
         if self.measure is None or self.is_stale:
             self._finish_parts()
         else:
             self.measure(self._finish_parts)
+        for tensor, values in kept:
+            tensor.copy_(values)
 
     def _finish_parts(self) -> None:
         for part in self:
@@ -133,6 +138,7 @@ class Gossip:
         starts_alike: Whether all ranks are expected to start from the same parameters.
         meters: If distances are measured, the meter of each fragment, or of None for the model.
         has_begun_round: Whether `start` has been called since this flag was last cleared.
+        has_sent_nonfinite: Whether a snapshot on the host has had NaN or infinity, likewise.
         deadline: If set, a round may go on without a neighbor that is late.
     """
 
@@ -142,17 +148,17 @@ class Gossip:
     choose_matrix: Callable[[int], MixingMatrix | None]
     codec: Codec
     detector: ReplacementDetector
-    nonfinite: NonfiniteMonitor
     state: dict[str, Any] = field(default_factory=dict)
     can_pull: bool = False
     starts_alike: bool = False
     meters: dict[Any, DistanceMeter] | None = None
     has_begun_round: bool = False
+    has_sent_nonfinite: bool = False
     deadline: Deadline | None = None
 
     def __post_init__(self) -> None:
         self.buckets = Buckets(self.group.engine)
-        self._fragments: dict[int, Buckets] = defaultdict(partial(Buckets, self.group.engine))
+        self._fragments: dict[int | str, Buckets] = defaultdict(partial(Buckets, self.group.engine))
 
     def begin(self, tensors: Sequence[torch.Tensor], fragment: Fragment | None = None) -> None:
         """Show the codec the tensors' initial values, before the first step changes them."""
@@ -189,7 +195,7 @@ class Gossip:
                 mix.append(round.pull(bucket) if pull else self._mix(bucket, round, replaced))
                 # If the codec took a snapshot, that copy has already checked for NaN and infinity.
                 if not (bucket.is_finite() if bucket.was_finite is None else bucket.was_finite):
-                    self.nonfinite.record(self.clock.steps + 1)
+                    self.has_sent_nonfinite = True
         except BaseException:
             mix.cancel()
             raise

@@ -43,14 +43,11 @@ class MixingMatrix(NamedTuple):
         hierarchical: Whether to average within each machine, and use the topology between machines.
         weights: The self weight, source weights and destination weights that override the
             topology's, as in `neighbor_allreduce`. `GossipRound.exchange` ignores them.
-        is_identical: Whether the exact mean must give all ranks the same bits. The mean then
-            overwrites the tensors, because X + (W − I)S would round differently on each rank.
     """
 
     topology: Topology | None
     hierarchical: bool = False
     weights: Weights = NO_WEIGHTS
-    is_identical: bool = False
 
 
 @dataclass
@@ -76,7 +73,7 @@ class GossipRound:
     matrix: MixingMatrix
     state: dict[str, Any]
     replaced: list[Span]
-    fragment: int | None = None
+    fragment: int | str | None = None
     neighbors: Neighbors | None = None
     span: Span | None = None
     deadline: Deadline | None = None
@@ -89,13 +86,10 @@ class GossipRound:
 
     def average(self, bucket: Bucket) -> BucketMix:
         """Start X += (W − I)S, with the snapshot S sent as it is."""
-        topology, hierarchical, weights, is_identical = self.matrix
+        topology, hierarchical, weights = self.matrix
         if topology is None:
             start_mean = partial(allreduce_nonblocking, name=self.name, group=self.group)
-            if not is_identical:
-                return start_mix_with(bucket, start_mean)
-            overwrite = partial(torch._foreach_copy_, bucket.tensors)
-            return PendingResult(start_mean(bucket.tensors), overwrite)
+            return start_mix_with(bucket, start_mean)
         backend, call = self._begin(bucket.tensors)
 
         def between_machines(flat: torch.Tensor) -> Handle[Any]:

@@ -11,7 +11,8 @@ from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.backends.layout import summed_type
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.scattered import Scattered, has_nonfinite
+from bluefog_lite.compute.finite import Scan
+from bluefog_lite.compute.scattered import Scattered
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
@@ -32,7 +33,8 @@ class GradientAverager:
 
     Attributes:
         is_under_way: Whether an average has begun and has not yet ended.
-        nonfinite: The parameters whose gradients on this rank brought NaN or infinity into a mean.
+        were_means_finite: Whether the last average was, as far as the hosts know.
+        is_origin: False if only other ranks have brought NaN or infinity into that average.
         _waiting_for: For each bucket, the ids of the parameters whose gradients are missing.
         _stale: The ids of the parameters whose gradients grew after they were sent.
     """
@@ -50,14 +52,13 @@ class GradientAverager:
         self._handles: list[Handle[Any]] = []
         self._stale: set[int] = set()
         self.is_under_way = False
-        self.nonfinite: list[torch.Tensor] = []
-        self._nonfinite_now: list[torch.Tensor] = []
-        self._were_means_finite = True
+        self.were_means_finite = self.is_origin = True
+        self._has_sent_nonfinite = False
 
     def begin(self, parameters: list[torch.Tensor]) -> None:
         """Begin an average, and sort the parameters into buckets."""
         self.is_under_way = True
-        self._buckets, self._handles, self._stale, self._nonfinite_now = [], [], set(), []
+        self._buckets, self._handles, self._stale, self._has_sent_nonfinite = [], [], set(), False
         self._gpu = gpu = cuda_device_of(parameters)
         if current().gpus.first_obstacle is not None:  # Other ranks may have no GPU.
             self._gpu = gpu = None
@@ -101,9 +102,9 @@ class GradientAverager:
         if discarded:
             return None
         # When gradients accumulate, NaN in one mean comes back from every rank in the next.
-        if self._were_means_finite or nonfinite < active:
-            self.nonfinite = self._nonfinite_now
-        self._were_means_finite = not nonfinite
+        if self.were_means_finite or nonfinite < active:
+            self.is_origin = self._has_sent_nonfinite or not nonfinite
+        self.were_means_finite = not nonfinite
         all_counts = iter(sums[len(status) :])
         for bucket in buckets:
             counts = list(itertools.islice(all_counts, 3 * len(bucket)))
@@ -119,11 +120,6 @@ class GradientAverager:
         report = self._start_the_rest(status, is_discarded=True)[-1]
         allreduce_nonblocking(report, False, name=self._report_name, group=self._group)
 
-    def take_nonfinite(self) -> list[torch.Tensor]:
-        """Return `nonfinite` at the end of a step, and start the next one without it."""
-        found, self.nonfinite, self._were_means_finite = self.nonfinite, [], True
-        return found
-
     def _start_the_rest(
         self, status: Sequence[int], is_discarded: bool
     ) -> tuple[list[list[torch.Tensor]], list[Handle[Any]], torch.Tensor]:
@@ -132,7 +128,7 @@ class GradientAverager:
         self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
         handles += map(self._start, buckets[len(handles) :])
         flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
-        report = [is_discarded, any(status), bool(self._nonfinite_now), *status, *flags]
+        report = [is_discarded, any(status), self._has_sent_nonfinite, *status, *flags]
         return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
 
     def _start(self, bucket: list[torch.Tensor]) -> Handle[Any]:
@@ -141,9 +137,7 @@ class GradientAverager:
         if self._gpu is not None:
             return self._start_flat(Scattered(dense, self._mixer), self._gpu)
         handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
-        runs = itertools.groupby(dense, key=lambda gradient: gradient.dtype)
-        if not all(Scattered(list(run), self._mixer).is_finite() for _, run in runs):
-            self._nonfinite_now += itertools.compress(bucket, map(has_nonfinite, dense))
+        self._has_sent_nonfinite |= Scan([x for x in dense if x.is_cpu], self._mixer).has_found
         return handle
 
     @guarded

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 
 from bluefog_lite.api.parameters import broadcast_optimizer_state, broadcast_parameters
-from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import BluefogError, MismatchError
 from bluefog_lite.optim.agreement import checksum, from_a_live_rank, gather_rows, mean_of
@@ -92,19 +91,23 @@ class GradientSynchronizer(Synchronizer):
     def _run_rule(
         self, is_due: bool, update: Closure | None, errors: list[Exception], has_closure: bool
     ) -> Any:
-        # Look for NaN in the parameters before the update, which can spread it to all of them.
-        candidates = self.parameters() if self._averager.nonfinite else []
-        suspects = [each for each in candidates if has_nonfinite(each.detach())]
+        self.guard.is_suspicious |= not self._averager.were_means_finite
         try:
             loss = super()._run_rule(is_due, update, errors, has_closure)
         finally:
             self._has_mean_gradients = False
-        if nonfinite := self._averager.take_nonfinite():
-            # It counts only if it has reached the parameters: a GradScaler skips such steps.
-            self._nonfinite.record(self._clock.steps, suspects + nonfinite[::-1])
+            self._averager.were_means_finite = self.guard.is_origin = True
         if self._failure is None:
             self._keep_replicas_equal(has_failed=bool(errors))
         return loss
+
+    def _after_repair(self) -> None:
+        super()._after_repair()
+        self._has_missed_update = True  # The neighbor may have been in the middle of an update.
+
+    def _on_new_parameters(self, new: list[torch.Tensor]) -> None:
+        super()._on_new_parameters(new)
+        self._has_mean_gradients = False  # The last average has left them out.
 
     def synchronize(self) -> None:
         if self._clock.is_due() and not self._has_mean_gradients:
@@ -176,7 +179,7 @@ class GradientSynchronizer(Synchronizer):
                 self._begin_averaging()
             sums = self._averager.finish(own)
         self._has_mean_gradients, self._has_stepped = True, False
-        self._is_late = is_late
+        self._is_late, self.guard.is_origin = is_late, self._averager.is_origin
         self._react_to(_Status(*sums))
 
     def _react_to(self, total: _Status) -> None:
@@ -285,12 +288,14 @@ class GradientSynchronizer(Synchronizer):
         groups = self._inner.gossiping_groups()
         rates = [each for group in groups if isinstance(each := group.get("lr"), int | float)]
         self._rates_checksum = zlib.crc32(repr(list(map(float, rates))).encode()) & 0xFFFF
-        self._has_missed_update |= has_failed
+        # The script may have spoiled the mean gradient on this rank alone.
+        self._has_missed_update |= has_failed or self.guard.has_ignored_gradients
+        self.guard.has_ignored_gradients = False
         if self._have_some_missed_an_update:
-            self._repair(_Priority.SUSPECT if self._has_missed_update else _Priority.HEALTHY)
+            self._make_equal(_Priority.SUSPECT if self._has_missed_update else _Priority.HEALTHY)
         self._has_stepped = True
 
-    def _repair(self, priority: _Priority) -> None:
+    def _make_equal(self, priority: _Priority) -> None:
         """Give all ranks the parameters and the state of one that has made every update."""
         self._join.announce(self.number, Event.REPAIR)
         rows, active = self._compare_ranks(priority, [checksum(self.parameters())])
@@ -317,11 +322,13 @@ class GradientSynchronizer(Synchronizer):
         optimizer = self._inner.optimizer
         groups, state = list(map(dict, optimizer.param_groups)), optimizer.state
         local = {i: group for i, group in enumerate(groups) if not group.get("gossip", True)}
-        kept = {p: state[p] for group in local.values() for p in group["params"] if p in state}
+        whole = self._inner.whole_parameters()
+        kept = {p: state[p] for at in self._inner.local_positions() if (p := whole[at]) in state}
         broadcast_parameters(self.parameters(), root, group=self.group)
         wrapper = self.runtime.optimizers[self.group, self.number]  # Its state has the counters.
         broadcast_optimizer_state(wrapper, root, group=self.group)
         optimizer.state.update(kept)
+        self._inner.copies.after_load(are_parameters_new=True)
         for index, group in local.items():
             optimizer.param_groups[index].update(group)
 
@@ -336,6 +343,6 @@ class GradientSynchronizer(Synchronizer):
         elif event is Event.FINAL_GRADIENTS:
             self._agree_on_gradients(is_finite=True, has_run_out=True)
         elif event is Event.REPAIR:
-            self._repair(_Priority.OUT_OF_BATCHES)
+            self._make_equal(_Priority.OUT_OF_BATCHES)
         elif event in (Event.LOSS, Event.OVERFLOW):
             self._mean_of(event, 0.0)

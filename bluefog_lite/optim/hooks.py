@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from bluefog_lite.optim.replicas import is_sharded, local
+
 
 class _Hook:
     """A hook that calls a method for as long as the method's object exists.
@@ -58,6 +60,7 @@ class Hooks:
     def __init__(self) -> None:
         self._handles: list[Any] = []
         self._hooked: set[int] = set()
+        self._loadable: weakref.WeakSet[Any] = weakref.WeakSet()
         self._compiled: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_removed = False
         weakref.finalize(self, _remove, self._handles).atexit = False  # No need at process exit.
@@ -99,7 +102,9 @@ class Hooks:
 
     def after_load(self, modules: Iterable[torch.nn.Module], method: Callable[..., None]) -> None:
         """Call the method with each loaded submodule, since a script may load just one part."""
-        for part in {part for module in modules for part in module.modules() if part._parameters}:
+        parts = {part for module in modules for part in module.modules() if part._parameters}
+        for part in () if self._is_removed else parts.difference(self._loadable):
+            self._loadable.add(part)
             with contextlib.suppress(RuntimeError):
                 hookable: Any = part
                 self._handles.append(hookable.register_load_state_dict_post_hook(_Hook(method)))
@@ -118,6 +123,49 @@ class Hooks:
                 self._hooked.add(id(parameter))
                 hookable: Any = parameter
                 self._handles.append(hookable.register_post_accumulate_grad_hook(_Hook(method)))
+
+
+class LastingStateDicts:
+    """Lets the state dicts that are taken from now on keep their values when the model changes.
+
+    Args:
+        changing: The ids of the parameters and buffers that are going to change.
+    """
+
+    def __init__(self, modules: list[torch.nn.Module], changing: set[int]) -> None:
+        self._changing, self._handles = changing, []
+        self._taken: list[weakref.ref[Any]] = []
+        for part in {part for module in modules for part in module.modules()}:
+            if part._parameters or part._buffers:
+                hookable: Any = part
+                self._handles.append(hookable._register_state_dict_hook(_StateHook(self._note)))
+                _hide_from_copies(part._state_dict_hooks)
+
+    def _note(self, module: torch.nn.Module, state: dict[str, Any], prefix: str) -> None:
+        for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            entry = state.get(prefix + key)
+            if entry is not None and entry is not tensor and id(local(tensor)) in self._changing:
+                self._taken.append(weakref.ref(entry))
+
+    def detach_from_the_model(self) -> None:
+        """Give each entry that is still in use memory of its own, which tied weights share."""
+        _remove(self._handles)
+        copies: dict[Any, torch.Tensor] = {}
+        for entry in (each for reference in self._taken if (each := reference()) is not None):
+            values = entry._local_tensor if is_sharded(entry) else entry
+            key = values.data_ptr(), values.shape, values.stride(), values.dtype
+            with torch.inference_mode(values.is_inference()):
+                copies[key] = copies[key] if key in copies else values.detach().clone()
+                if is_sharded(entry):
+                    entry._local_tensor = copies[key]
+                else:
+                    entry.data = copies[key]
+
+
+class _StateHook(_Hook):
+    def __call__(self, subject: Any, *arguments: Any) -> None:
+        if method := self._method and self._method():
+            method(subject, *arguments[:2])
 
 
 # The next two functions replace methods on a module's dict of hooks. A dict of another class cannot

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from bluefog_lite.optim.accum_adam import AccumAdamW
-from bluefog_lite.optim.replicas import ShardGradients, is_sharded, local
+from bluefog_lite.optim.copies import ParameterCopies
+from bluefog_lite.optim.replicas import ShardGradients, ignored_by_ddp, is_sharded, local
 
 Closure = Callable[[], Any]
 
@@ -33,6 +34,8 @@ class InnerOptimizer:
         trained: The ids of the parameters that gossip. They are in a parameter group that does not
             stay local, and have required gradients at some time. A parameter that is frozen later
             keeps gossiping, because its values may still differ between the ranks.
+        resized: The ids of the parameters whose shapes the script has changed at some time.
+        copies: The copies of the parameters that the optimizer keeps.
         step_function: If set, this function replaces the optimizer's step. It is called with each
             parameter that has a gradient, and with that parameter's group.
     """
@@ -41,11 +44,14 @@ class InnerOptimizer:
         self.optimizer = optimizer
         self.modules = modules
         self.trained: set[int] = set()
+        self.resized: set[int] = set()
+        self._ignored = ignored_by_ddp(modules)
         self._all_trained: list[torch.Tensor] = []  # The latest parameters, if all were trained.
         self.is_sharded = any(map(is_sharded, self.whole_parameters()))
         self.shard_gradients = ShardGradients(())
         self.step_function: Callable[[torch.Tensor, dict[str, Any]], None] | None = None
         self._scaling: Scaling | None = None
+        self.copies = ParameterCopies(optimizer, is_known=self._is_known())
 
     def whole_parameters(self) -> list[torch.Tensor]:
         """Return the parameters of all groups, in the order of the optimizer's state dict."""
@@ -66,6 +72,7 @@ class InnerOptimizer:
         for group in self.gossiping_groups():
             listed += group["params"]
         listed = list(map(local, listed)) if self.is_sharded else listed
+        listed = [x for x in listed if id(x) not in self._ignored] if self._ignored else listed
         # This runs twice in each step, so the usual case needs no loop in Python.
         if len(listed) == len(self._all_trained) and all(map(is_, listed, self._all_trained)):
             return listed
@@ -75,6 +82,23 @@ class InnerOptimizer:
             return list(self._all_trained)
         self.trained.update(key for key, each in by_id.items() if each.requires_grad)
         return [each for key, each in by_id.items() if key in self.trained]
+
+    def local_positions(self) -> set[int]:
+        """Return the positions of the parameters that stay local."""
+        groups = self.optimizer.param_groups
+        gossips = (group.get("gossip", True) for group in groups for _ in group["params"])
+        pairs = enumerate(zip(self.all_parameters(), gossips, strict=True))
+        return {at for at, (x, flag) in pairs if not flag or id(x) in self._ignored}
+
+    def gradients(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Return the gradients that exist: first the shared parameters', then the local ones'."""
+        gradients: list[Any] = [each.grad for each in self.whole_parameters()]
+        if self.is_sharded:
+            gradients = [getattr(each, "_local_tensor", each) for each in gradients]
+        if not self._ignored and len(self.gossiping_groups()) == len(self.optimizer.param_groups):
+            return [each for each in gradients if each is not None], []
+        own, found = self.local_positions(), [x for x in enumerate(gradients) if x[1] is not None]
+        return [x for at, x in found if at not in own], [x for at, x in found if at in own]
 
     def parameters_by_position(self) -> list[torch.Tensor | None]:
         """Return `all_parameters()`, with None in place of each one that does not gossip."""
@@ -105,9 +129,11 @@ class InnerOptimizer:
 
     def evaluates_closure_once(self) -> bool:
         """Return whether the step is known to call a closure only once, before anything else."""
+        return self._is_known() and type(self.optimizer) is not torch.optim.LBFGS
+
+    def _is_known(self) -> bool:
         kind = type(self.optimizer)
-        is_known = kind is AccumAdamW or kind.__module__.startswith("torch.optim.")
-        return is_known and kind is not torch.optim.LBFGS
+        return kind is AccumAdamW or kind.__module__.startswith("torch.optim.")
 
     def is_additive(self) -> bool:
         """Return whether the step is known to add a change that is independent of the weights."""
@@ -148,6 +174,7 @@ class InnerOptimizer:
         """Load the state. A local parameter group stays local unless the state says otherwise."""
         gossips = [group.get("gossip", True) for group in self.optimizer.param_groups]
         self.optimizer.load_state_dict(state_dict)
+        self.copies.after_load()
         for group, gossip in zip(self.optimizer.param_groups, gossips, strict=True):
             if not gossip:
                 group.setdefault("gossip", False)

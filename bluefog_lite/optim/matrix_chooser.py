@@ -6,9 +6,9 @@ from bluefog_lite.api.automatic import automatic_topology
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import Topology, TopologyLike
 from bluefog_lite.optim.gossip_round import Codec, MixingMatrix
+from bluefog_lite.optim.options import is_plain
 from bluefog_lite.optim.replicas import is_sharded
 from bluefog_lite.optim.rules import UpdateRule
-from bluefog_lite.optim.rules.basic import Outer
 from bluefog_lite.topology import Schedule, weighted
 from bluefog_lite.topology.analysis import is_doubly_stochastic, is_symmetric
 
@@ -46,7 +46,7 @@ class MatrixChooser:
         topology = self.topology()
         if self.takes_mean_if_full and topology.is_full:
             # Take the exact mean, which the full graph between unequal machines would not give.
-            return MixingMatrix(None, is_identical=isinstance(self._rule, Outer))
+            return MixingMatrix(None)
         if self._global_period and (round + 1) % self._global_period == 0:
             return MixingMatrix(None)
         return MixingMatrix(topology, self._is_hierarchical)
@@ -108,9 +108,11 @@ def _adapted(schedule: Schedule, rule: UpdateRule, title: str) -> Schedule:
     elif rule.needs.endswith("symmetric") and not is_symmetric(schedule):
         fault = "is directed"
     if fault is not None:
+        # A plain rule's needs come from compression or a deadline, which the push rules refuse.
+        other = "" if is_plain(rule) else ' algorithm="push_diging" takes any connected graph.'
         raise ValueError(
             f"{title} needs a {rule.needs} W, but {schedule.name or 'this topology'} {fault}. Use "
             f'topology="{rule.default_topology}", or bf.topology.weighted(graph) for an undirected '
-            'graph of your own. algorithm="push_diging" takes any connected graph.'
+            f"graph of your own.{other}"
         )
     return schedule

@@ -4,7 +4,7 @@ import copy
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,15 @@ from bluefog_lite.backends.operand import Operand
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import checksum, gather_rows, mean_of
-from bluefog_lite.optim.replicas import Replica, group_between, local, reshard, sharded_replica
+from bluefog_lite.optim.hooks import LastingStateDicts
+from bluefog_lite.optim.replicas import (
+    Replica,
+    group_between,
+    ignored_by_ddp,
+    local,
+    reshard,
+    sharded_replica,
+)
 from bluefog_lite.runtime.state import current, resolve
 
 Models = torch.nn.Module | Iterable[torch.nn.Module]
@@ -38,10 +46,13 @@ def prefixes_of(modules: list[torch.nn.Module]) -> list[str]:
 
 
 def shared_tensors(
-    modules: list[torch.nn.Module], extra: Iterable[torch.Tensor] = ()
+    modules: list[torch.nn.Module], extra: Iterable[torch.Tensor] = (), with_caches: bool = False
 ) -> dict[str, torch.Tensor]:
-    """Return the parameters and buffers by name, except for those that an optimizer keeps local."""
-    seen = {
+    """Return the parameters and buffers by name, except for those that stay local.
+
+    A *cache* is a buffer that the state dict leaves out. Its shape may differ between the ranks.
+    """
+    seen = ignored_by_ddp(modules) | {
         id(local(parameter))
         for optimizer in list(current().optimizers.values())
         for group in optimizer.param_groups
@@ -50,7 +61,8 @@ def shared_tensors(
     }
     named: list[tuple[str, torch.Tensor]] = []
     for module, prefix in zip(modules, prefixes_of(modules), strict=True):
-        named += [*module.named_parameters(prefix), *module.named_buffers(prefix)]
+        named += module.named_parameters(prefix)
+    named += [(name, each.get()) for name, each in buffer_slots(modules, with_caches).items()]
     named += [(f"the optimizer's parameter {index}", each) for index, each in enumerate(extra)]
     tensors = {}
     for name, whole in named:
@@ -61,18 +73,53 @@ def shared_tensors(
     return tensors
 
 
+class BufferSlot(NamedTuple):
+    """The place of a buffer in its module. A forward pass may put another tensor there."""
+
+    module: torch.nn.Module
+    key: str
+
+    def get(self) -> Any:
+        return getattr(self.module, self.key, None)
+
+
+def buffer_slots(
+    modules: list[torch.nn.Module], with_caches: bool = False
+) -> dict[str, BufferSlot]:
+    """Return the places of the buffers by name, except for those that stay local."""
+    ignored, slots = ignored_by_ddp(modules), {}
+    for module, prefix in zip(modules, prefixes_of(modules), strict=True):
+        for path, part in module.named_modules(prefix=prefix):
+            for key, buffer in part._buffers.items():
+                is_wanted = with_caches or key not in part._non_persistent_buffers_set
+                if is_wanted and buffer is not None and id(local(buffer)) not in ignored:
+                    slots[f"{path}.{key}".lstrip(".")] = BufferSlot(part, key)
+    return slots
+
+
+def name_of(parameter: torch.Tensor, modules: list[torch.nn.Module]) -> str:
+    """Return a parameter's name for a message."""
+    for module, prefix in zip(modules, prefixes_of(modules), strict=True):
+        for name, each in module.named_parameters(prefix):
+            if local(each) is parameter:
+                return name
+    return f"of the shape {list(parameter.shape)}"
+
+
 def trained_ids() -> set[int]:
     """Return the ids of the parameters that any optimizer gossips, even if they are frozen now."""
     return set().union(*(each._inner.trained for each in list(current().optimizers.values())))
 
 
 def without_equal_constants(
-    tensors: dict[str, torch.Tensor], group: Group
+    tensors: dict[str, torch.Tensor], group: Group, caches: dict[str, torch.Tensor] | None = None
 ) -> dict[str, torch.Tensor]:
     """Leave out the frozen parameters, and likewise the buffers, if all ranks have the same.
 
-    Checksums decide that, since a frozen parameter can still differ, as in a moving average.
+    Checksums decide that, since a frozen parameter can still differ, as in a moving average. The
+    `caches` are added if their values differ, but their shapes do not.
     """
+    caches = caches or {}
     trained = trained_ids()
     constants = {
         name: x for name, x in tensors.items() if not (x.requires_grad or id(x) in trained)
@@ -80,17 +127,20 @@ def without_equal_constants(
     frozen: dict[str, torch.Tensor]
     frozen = {name: x for name, x in constants.items() if isinstance(x, torch.nn.Parameter)}
     buffers = {name: x for name, x in constants.items() if name not in frozen}
-    rows = gather_rows(group, [_fingerprint(frozen), _fingerprint(buffers)]).values()
-    equal: set[str] = set()
-    for index, kind in enumerate([frozen, buffers]):
-        if len({row[index] for row in rows}) == 1:
-            equal.update(kind)
-    return {name: x for name, x in tensors.items() if name not in equal}
+    own = [_fingerprint(frozen), _fingerprint(buffers), _fingerprint(caches), _layout(caches)]
+    columns = zip(*gather_rows(group, own).values(), strict=True)
+    same_frozen, same_buffers, same_caches, same_shapes = (len(set(x)) == 1 for x in columns)
+    equal = {*(frozen if same_frozen else ()), *(buffers if same_buffers else ())}
+    differing = {name: x for name, x in tensors.items() if name not in equal}
+    return differing | (caches if same_shapes and not same_caches else {})
+
+
+def _layout(tensors: dict[str, torch.Tensor]) -> int:
+    return zlib.crc32(repr([(name, x.shape, x.dtype) for name, x in tensors.items()]).encode())
 
 
 def _fingerprint(tensors: dict[str, torch.Tensor]) -> int:
-    layout = repr([(name, each.shape, each.dtype) for name, each in tensors.items()])
-    return zlib.crc32(layout.encode(), checksum(tensors.values()))
+    return _layout(tensors) ^ checksum(tensors.values())
 
 
 def _is_whole_buffer(tensor: torch.Tensor) -> bool:
@@ -112,7 +162,7 @@ def _group_for(modules: list[torch.nn.Module], group: Group | None) -> Group:
 
 def _can_be_overwritten(tensor: torch.Tensor) -> bool:
     """Return False for a sparse or an expanded buffer, which the model treats as a constant."""
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided or torch.nn.parameter.is_lazy(tensor):
         return False
     return all(
         step or length <= 1 for step, length in zip(tensor.stride(), tensor.shape, strict=True)
@@ -130,11 +180,10 @@ def averaged(
     the model.
 
     Both parameters and buffers are averaged, except for the parameter groups that an existing
-    optimizer keeps local. Under asynchronous push-sum, the mean includes the values that are still
-    in flight. Frozen parameters do not travel if they are the same on all ranks.
-
-    A `state_dict()` taken in the block refers to the parameters themselves, so it does not keep the
-    mean after the block. Use `averaged_state_dict` for a lasting copy.
+    optimizer keeps local, non-persistent buffers, and what the model tells DistributedDataParallel
+    to ignore. Under the push rules, each rank counts by its weight, and values in flight are
+    included. Frozen parameters do not travel if they are the same on all ranks. A `state_dict()`
+    that is taken in the block keeps the mean.
 
     Args:
         model: The module, or a list of modules, to average.
@@ -158,10 +207,16 @@ def averaged(
     """
     runtime, modules = current(), modules_of(model)
     group, tensors = _group_for(modules, group), shared_tensors(modules)
-    buffers = [(part, dict(part._buffers)) for module in modules for part in module.modules()]
+    buffers = [(slot, slot.get()) for slot in buffer_slots(modules).values()]
     shared = {id(tensor): tensor for tensor in tensors.values()}
-    synchronizers = (optimizer._synchronizer for optimizer in list(runtime.optimizers.values()))
-    push_sums = [each for each in synchronizers if any(id(x) in shared for x in each.in_flight())]
+    synchronizers = [
+        each._synchronizer
+        for each in list(runtime.optimizers.values())
+        if not each._inner.trained.isdisjoint(shared)
+    ]
+    for synchronizer in () if runtime.averaged_blocks else synchronizers:
+        synchronizer.repair_values(must_succeed=False)
+    push_sums = [each for each in synchronizers if each.weighted_parameters()]
     differing = without_equal_constants(tensors, group)
     if runtime.training_loop and not runtime.averaged_blocks:  # Leaving ranks are gone by now.
         runtime.training_loop.take_gifts()
@@ -170,9 +225,10 @@ def averaged(
         for name, x in tensors.items()
         if restore_frozen or name in differing or not isinstance(x, torch.nn.Parameter)
     }
-    changed |= {id(x): x for each in push_sums for x in each.in_flight()}
+    changed |= {id(x): x for each in push_sums for x in each.weighted_parameters()}
     own = [tensor.detach().clone() for tensor in changed.values()]
     runtime.averaged_blocks.append(group)
+    state_dicts = LastingStateDicts(modules, set(changed))
     try:
         for push_sum in push_sums:  # Under push-sum, each rank counts by its weight.
             for parameters, weight in push_sum.settle(consume=False):
@@ -187,8 +243,9 @@ def averaged(
     finally:
         runtime.averaged_blocks.remove(group)
         reshard(modules)
-        for part, bound in buffers:  # A forward pass may have put other tensors in their place.
-            part._buffers.update(bound)
+        state_dicts.detach_from_the_model()
+        for slot, buffer in buffers:
+            slot.module._buffers[slot.key] = buffer
         Operand(runtime.engine, list(changed.values())).overwrite_with(own)
 
 

@@ -18,11 +18,10 @@ from bluefog_lite.optim.rules.basic import (
     AdaptWithCombine,
     AsyncPushSum,
     GradientAllreduce,
-    MakeOptimizer,
-    Outer,
 )
 from bluefog_lite.optim.rules.corrected import ExactDiffusion, GradientTracking, PushDIGing, PushSum
 from bluefog_lite.optim.rules.momentum import DecentLaM, QuasiGlobalMomentum
+from bluefog_lite.optim.rules.outer import MakeOptimizer
 from bluefog_lite.optim.rules.streaming import Streaming
 
 RULES: dict[str, type[UpdateRule]] = {
@@ -44,7 +43,7 @@ _MOST_FRAGMENTS = 1024
 
 
 def is_plain(rule: UpdateRule) -> bool:
-    return type(rule) in (*_BASIC, Outer, Streaming)
+    return type(rule) in (*_BASIC, Streaming)
 
 
 def choose_rule(
@@ -63,7 +62,7 @@ def choose_rule(
     if outer is not None and not is_basic:
         raise ValueError(f"{title} takes no outer_optimizer: leave algorithm at its default")
     if outer is not None:
-        return Outer(outer), "an outer_optimizer"
+        return AdaptThenCombine(), "an outer_optimizer"
     if rule.averages_gradients and options:
         raise ValueError(
             f"{title} is over all ranks in every step, so it takes no {' or '.join(options)}. "
@@ -111,6 +110,8 @@ def rule_for_codec(rule: UpdateRule, codec: Codec) -> UpdateRule:
         rule = AdaptWithCombine() if rule.overlaps and codec.overlaps else AdaptThenCombine()
         rule.remembers_parameters = codec.has_state
         rule._has_independent_state = codec.repairs_state or not codec.has_state
+    elif codec.has_state:
+        rule._has_independent_state = False
     rule.needs, rule.default_topology = codec.needs, codec.default_topology
     return rule
 

@@ -47,7 +47,8 @@ class LinkReferences(Codec):
 
     def begin(self, bucket: Bucket, round: GossipRound) -> None:
         if (key := round.key("references", bucket)) not in round.state:
-            round.state[key] = {"links": {}, "origin": _flat(bucket)}
+            origin = _if_finite(_flat(bucket))
+            round.state[key] = {"links": {}} | ({} if origin is None else {"origin": origin})
 
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
@@ -91,7 +92,7 @@ class LinkReferences(Codec):
                 wide = torch.promote_types(bucket.dtype, torch.float32)
                 mine, theirs = (each[HEADER_BYTES:].view(wide) for each in (own, other))
                 bucket.add_flat(theirs - mine, weight)
-                links[peer] = torch.add(mine, theirs).mul_(0.5)
+                links[peer] = _if_finite(torch.add(mine, theirs).mul_(0.5))
 
         mix = round.exchange_in_pairs(bucket, self.describe(), message_for, apply)
         for peer in links.keys() - round.all_peers():  # It is lost, or the topology has changed.
@@ -124,6 +125,11 @@ def _reference_for(
     if reference is None or reference.nbytes // wide.itemsize != bucket.length:
         return None
     return reference.to(device_of(bucket)) if reference.dtype == wide else None
+
+
+def _if_finite(reference: torch.Tensor) -> torch.Tensor | None:
+    """Refuse a reference with NaN or infinity, whose block of values could never be mixed."""
+    return reference if reference.sum().isfinite() else None
 
 
 def _flat(bucket: Bucket) -> torch.Tensor:

@@ -189,3 +189,13 @@ def warn_if_gossip_is_idle(replica: Replica, group: Group, stacklevel: int) -> N
         return
     if group.engine.rank == min(together if replica.mesh is None else replica.ranks):
         warnings.warn(problem, stacklevel=stacklevel + 1)
+
+
+def ignored_by_ddp(modules: list[torch.nn.Module]) -> set[int]:
+    """Return the ids of the tensors that a model has told DDP to leave alone. They stay local."""
+    ignored: set[int] = set()
+    for part in (part for module in modules for part in module.modules()):
+        if names := set(vars(part).get("_ddp_params_and_buffers_to_ignore", ())):
+            named = [*part.named_parameters(), *part.named_buffers()]
+            ignored.update(id(local(each)) for name, each in named if name in names)
+    return ignored

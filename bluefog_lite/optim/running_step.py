@@ -1,6 +1,7 @@
 """`RunningStep`, which is what an update rule gets to see of one call of `optimizer.step()`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -93,11 +94,14 @@ class RunningStep:
     ) -> list[torch.Tensor]:
         kept = self.state.setdefault(name, {})
         for x, (position, _) in zip(self.parameters, self._positions, strict=True):
-            if position not in kept:
+            if position not in kept or self._was_resized(x, kept[position]):
                 kept[position] = start(x.detach())
             elif kept[position].device != x.device:  # A checkpoint is loaded onto the host.
                 kept[position] = kept[position].to(start(x.detach()).device)
         return [kept[position] for position, _ in self._positions]
+
+    def _was_resized(self, x: torch.Tensor, buffer: torch.Tensor) -> bool:
+        return id(x) in self._inner.resized and buffer.shape != x.shape
 
     def positions(self) -> list[int]:
         """Return each parameter's position in the optimizer, which is its key in `buffers`."""
@@ -110,15 +114,21 @@ class RunningStep:
                 for (x, _), gradient in zip(originals, gradients or (), strict=True):
                     # The inner optimizer gets a copy, since it may overwrite its gradients.
                     x.grad = gradient.to(x.dtype, copy=True) if x.requires_grad else None
-                with torch.set_grad_enabled(self._has_closure):
+                with self.deferring_errors(), torch.set_grad_enabled(self._has_closure):
                     self.loss = run_user_code(self._update)
-            except Exception as error:
-                self._errors.append(error)
             finally:
                 for x, original in originals:
                     x.grad = original
         self._has_closure = False
         self._finish_deferred()
+
+    @contextlib.contextmanager
+    def deferring_errors(self) -> Iterator[None]:
+        """Keep an exception of the user's optimizer for the end of the step."""
+        try:
+            yield
+        except Exception as error:
+            self._errors.append(error)
 
     def combine(self) -> None:
         mix, self._early = self._early or self._start(self.parameters), None

@@ -5,8 +5,8 @@ drives it. A newcomer's donor is paused, so its state is exact. During a repair 
 and may give some values from before a step and others from after it, which does no harm.
 """
 
+import copy
 import io
-import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,13 +15,14 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from bluefog_lite.api.parameters import plain_options, plain_tree
+from bluefog_lite.compute.finite import stored_values
 from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.agreement import checksum
 from bluefog_lite.optim.inner import InnerOptimizer
-from bluefog_lite.optim.models import prefixes_of, shared_tensors
+from bluefog_lite.optim.models import buffer_slots, shared_tensors
 from bluefog_lite.optim.replicas import from_shard, is_sharded, local
 
 Message = dict[str, Any]
@@ -71,94 +72,103 @@ def _unpacked(data: bytes) -> Message:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) if data else {}
 
 
-def is_finite(tree: Any) -> bool:
+def is_finite(tree: Any, allows_infinity: bool = False) -> bool:
     """Return whether no tensor holds NaN or infinity. This waits for the GPU, if any is on one."""
-    tensors = (each for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
-    floats = (local(x).detach() for x in tensors if x.is_floating_point() or x.is_complex())
-    dense = [x.coalesce().values() if x.is_sparse else x for x in floats]
-    flags = [x.isfinite().all() for x in dense if not x.is_cpu]
-    return not any(map(has_nonfinite, dense)) and all(flags)
+    tensors = (local(each) for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
+    # A subclass, such as the state of an 8-bit optimizer, may not support the checks.
+    plain = (x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter))
+    floats = [stored_values(x) for x in plain if x.is_floating_point() or x.is_complex()]
+    if allows_infinity:
+        return not any(x.isnan().any() for x in floats)
+    flags = [x.isfinite().all() for x in floats if not x.is_cpu]
+    return not any(map(has_nonfinite, floats)) and all(flags)
+
+
+def read_optimizer(inner: InnerOptimizer) -> Message:
+    """Return the parameters that gossip and their state, which may share the optimizer's memory."""
+    state, own = inner.optimizer.state_dict(), inner.local_positions()
+    by_position = {at: x for at, x in state.pop("state").items() if at not in own}
+    entries = {at: dict(x) for at, x in by_position.items() if isinstance(x, dict)}
+    parameters = enumerate(inner.parameters_by_position())
+    return {
+        "parameters": {at: x.detach() for at, x in parameters if x is not None},
+        "requires_grad": [each.requires_grad for each in inner.whole_parameters()],
+        "options": list(map(plain_options, state.pop("param_groups"))),
+        "optimizer": plain_tree(tree_map(local, state | {"state": by_position | entries})),
+        "sharded": [[at, key] for at, x in entries.items() for key in x if is_sharded(x[key])],
+    }
+
+
+@torch.no_grad()
+def write_optimizer(inner: InnerOptimizer, given: Message, with_options: bool) -> None:
+    """Take over the result of `read_optimizer`. `with_options` includes its learning rates."""
+    state, whole = inner.optimizer.state_dict(), inner.whole_parameters()
+    groups, own = state["param_groups"], inner.local_positions()
+    if with_options:
+        if len(groups) != len(given["options"]):
+            raise JoinError("the job has added parameter groups that this process lacks")
+        groups = [mine | theirs for mine, theirs in zip(groups, given["options"], strict=True)]
+        for parameter, flag in zip(whole, given["requires_grad"], strict=False):
+            parameter.requires_grad_(flag)
+    for at, values in given["parameters"].items():
+        _overwrite(local(whole[at]), values)
+    by_position = {at: copy.copy(each) for at, each in given["optimizer"]["state"].items()}
+    by_position |= {at: each for at, each in state["state"].items() if at in own}
+    for at, key in given["sharded"]:
+        by_position[at][key] = from_shard(by_position[at][key], whole[at])
+    inner.load_state_dict(given["optimizer"] | {"state": by_position, "param_groups": groups})
+    inner.copies.after_load(are_parameters_new=True)
+
+
+def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    # A needless copy would make autograd refuse a pass that has already begun.
+    if not tensor.equal(values.to(tensor.device)):
+        tensor.copy_(values)
 
 
 class ModelState:
     """Reads and replaces the parameters, buffers and inner state that belong to one optimizer.
 
-    The parameter groups that stay local are left out. Of a sharded model, this is one shard.
+    Whatever stays local is left out. Of a sharded model, this is one shard.
     """
 
     def __init__(self, inner: InnerOptimizer) -> None:
         self._inner = inner
         # During a forward pass, FSDP puts other parameters into the modules, so list them now.
-        self._tensors = shared_tensors(inner.modules, extra=inner.parameters())
-        self._buffer_names = {
-            name for name, each in self._tensors.items() if not isinstance(each, torch.nn.Parameter)
-        }
-
-    def buffers(self) -> dict[str, torch.Tensor]:
-        """Return the buffers, looked up anew because a forward pass may replace them."""
-        modules = self._inner.modules
-        named = itertools.chain(*map(torch.nn.Module.named_buffers, modules, prefixes_of(modules)))
-        return {name: local(each) for name, each in named if name in self._buffer_names}
+        tensors = shared_tensors(inner.modules, with_caches=True)
+        self._parameters = {n: x for n, x in tensors.items() if isinstance(x, torch.nn.Parameter)}
+        slots = buffer_slots(inner.modules, with_caches=True)
+        self._slots = {name: slot for name, slot in slots.items() if name in tensors}
 
     def frozen_checksum(self) -> int:
         return checksum(self._frozen().values())
 
     def read(self, with_frozen: bool = False) -> Message:
         """Return the state. Its tensors may share their memory with the model."""
-        frozen = {} if with_frozen else self._frozen()
-        tensors = {name: x for name, x in self._all().items() if name not in frozen}
-        state, whole = self._inner.optimizer.state_dict(), self._inner.whole_parameters()
-        own = self._local_positions()
-        by_position = {at: dict(x) for at, x in state.pop("state").items() if at not in own}
-        sharded = [[at, key] for at, x in by_position.items() for key in x if is_sharded(x[key])]
-        options = list(map(plain_options, state.pop("param_groups")))
-        return {
-            "tensors": {name: each.detach() for name, each in tensors.items()},
-            "requires_grad": [each.requires_grad for each in whole],
-            "optimizer": plain_tree(tree_map(local, state | {"state": by_position})),
-            "options": options,
-            "sharded": sharded,
-        }
+        frozen, trained = {} if with_frozen else self._frozen(), self._inner.trained
+        others = {n: x for n, x in self._all().items() if n not in frozen and id(x) not in trained}
+        tensors = {name: each.detach() for name, each in others.items()}
+        return read_optimizer(self._inner) | {"tensors": tensors}
 
     @torch.no_grad()
-    def write(self, given: Message, with_options: bool) -> None:
-        """Take over another rank's state. `with_options` includes its learning rates."""
+    def write(self, given: Message) -> None:
+        """Take over another rank's state. A cache of another size stays as it is."""
         for name, tensor in self._all().items():
-            value = given["tensors"].get(name)
-            # A needless copy would make autograd refuse a pass that has already begun.
-            if value is not None and not tensor.equal(value.to(tensor.device)):
-                tensor.copy_(value)
-        state, whole = self._inner.optimizer.state_dict(), self._inner.whole_parameters()
-        own = self._local_positions()
-        by_position = {at: dict(each) for at, each in given["optimizer"]["state"].items()}
-        by_position |= {at: each for at, each in state["state"].items() if at in own}
-        for at, key in given["sharded"]:
-            by_position[at][key] = from_shard(by_position[at][key], whole[at])
-        groups = state["param_groups"]
-        if with_options:
-            if len(groups) != len(given["options"]):
-                raise JoinError("the job has added parameter groups that this process lacks")
-            groups = [mine | theirs for mine, theirs in zip(groups, given["options"], strict=True)]
-            for parameter, flag in zip(whole, given["requires_grad"], strict=False):
-                parameter.requires_grad_(flag)
-        self._inner.load_state_dict(
-            given["optimizer"] | {"state": by_position, "param_groups": groups}
-        )
+            if (values := given["tensors"].get(name)) is not None and values.shape == tensor.shape:
+                _overwrite(tensor, values)
+        write_optimizer(self._inner, given, with_options=True)
 
     def _all(self) -> dict[str, torch.Tensor]:
-        return self._tensors | self.buffers()
+        buffers = {name: slot.get() for name, slot in self._slots.items()}
+        return self._parameters | {name: local(x) for name, x in buffers.items() if x is not None}
 
     def _frozen(self) -> dict[str, torch.Tensor]:
+        trained = self._inner.trained
         return {
             name: x
-            for name, x in self._tensors.items()
-            if not (x.requires_grad or id(x) in self._inner.trained or name in self._buffer_names)
+            for name, x in self._parameters.items()
+            if not (x.requires_grad or id(x) in trained)
         }
-
-    def _local_positions(self) -> set[int]:
-        groups = self._inner.optimizer.param_groups
-        gossips = (group.get("gossip", True) for group in groups for _ in group["params"])
-        return {position for position, flag in enumerate(gossips) if not flag}
 
 
 def donors_for(group: Group, candidates: Iterable[int]) -> list[int]:

@@ -42,6 +42,7 @@ class Runtime:
         optimizers: The distributed optimizers that exist, by group and order of creation in it.
         skips_negotiation: A setting of Bluefog's, which is only stored so that it can be read back.
         averaged_blocks: The group of each `bf.averaged` block that is open, on any thread.
+        reported_parameters: The ids of the parameters that a warning has named as not covered.
         replica_groups: For the ranks of this rank's replica of a model, the group that gossips.
         saving_groups: For the same ranks, the torch process group that saves their shards.
     """
@@ -68,6 +69,7 @@ class Runtime:
         self.replica_groups: dict[tuple[int, ...], Group] = {}
         self.saving_groups: dict[tuple[int, ...], Any] = {}
         self.skips_negotiation = False
+        self.reported_parameters: set[int] = set()
 
 
 class Slot:

@@ -86,7 +86,7 @@ def test_other_types_and_layouts(implementation):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_value_that_is_not_finite_is_not_hidden(implementation, bad):
+def test_a_value_that_is_not_finite_is_reported_and_not_applied(implementation, bad):
     for form in QUANTIZERS:
         values, reference = of_rank(0, 600).float(), torch.zeros(600)
         clean, is_finite = form.encode(other := scattered(values), reference)
@@ -94,7 +94,7 @@ def test_a_value_that_is_not_finite_is_not_hidden(implementation, bad):
         values[400] = bad
         message, is_finite = form.encode(scattered(values), reference)
         form.apply(other, reference, clean, message, 0.5)
-        assert not is_finite and not torch.cat(other.tensors)[400].isfinite()
+        assert not is_finite and torch.cat([*other.tensors, reference]).isfinite().all()
 
 
 def test_the_kernel_refuses_buffers_that_do_not_fit():

@@ -1,4 +1,4 @@
-"""`on_nonfinite="repair"` and `deadline=`."""
+"""`deadline=`."""
 
 import math
 
@@ -7,11 +7,11 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.runtime.state import current
-from tests.support.data import close, same
+from tests.support.data import close
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere
 from tests.support.internals import matcher, sleep
-from tests.support.training import batch, flat, network, sgd, train
+from tests.support.training import flat, network, sgd, train
 
 PLAIN = [
     {},
@@ -20,80 +20,27 @@ PLAIN = [
     {"compression": "4bit", "delay": 1, "fragments": 2},
     {"outer_optimizer": nesterov, "local_steps": 2, "topology": "full"},
 ]
-OTHERS = [
-    {"hierarchical": True},
-    {"algorithm": "gradient_allreduce"},
-    {"algorithm": "gradient_tracking"},
-    {"algorithm": "async_push_sum"},
-]
 
 
 def name_of(options):
     return " ".join(f"{k}={getattr(v, '__name__', v)}" for k, v in options.items())
 
 
-@pytest.mark.parametrize("options", PLAIN + OTHERS, ids=name_of)
-@pytest.mark.parametrize("place", ["gradient", "parameter", "state", "buffer"])
-def test_nan_on_one_rank_reaches_no_other(options, place):
+@pytest.mark.parametrize("options", PLAIN, ids=name_of)
+def test_a_rank_that_pauses_once_catches_up_and_its_data_count(options):
     def main():
-        model = network()
-        model.register_buffer("statistic", torch.zeros(2))
-        model.register_buffer("mask", torch.tensor(-math.inf))
-        optimizer = bf.DistributedOptimizer(sgd(model), model, on_nonfinite="repair", **options)
-        for step in range(10):
-            is_bad = (bf.rank(), step) == (1, 4)
-            if is_bad and place in ("parameter", "buffer"):
-                (model[0].weight.data if place == "parameter" else model.statistic).fill_(math.nan)
-            if is_bad and place == "state":
-                optimizer.state[model[2].bias]["momentum_buffer"].fill_(math.inf)
-            optimizer.zero_grad()
-            loss = model(batch(step, bf.rank())).square().mean()
-            (loss * (math.nan if is_bad and place == "gradient" else 1)).backward()
+        model = torch.nn.ParameterList([torch.zeros(1).double() for _ in range(2)])
+        inner = torch.optim.SGD(model, lr=0.05)
+        optimizer = bf.DistributedOptimizer(inner, model, deadline=0.5, **options)
+        for step in range(180):
+            sleep(1 if (bf.rank(), step) == (3, 5) else 0.03)
+            for each in model:
+                each.grad = each.detach() - 10 * bf.rank()
             optimizer.step()
-            assert bf.rank() == 1 or flat(model).isfinite().all()
-        assert flat(model).isfinite().all() and model.statistic.isfinite().all()
-        return flat(model)
+        with bf.averaged(model):
+            return model[0].item()
 
-    results = bf.simulate(main, 4, ranks_per_machine=2)
-    if options.get("algorithm") == "gradient_allreduce":
-        same(results[0], results[1])
-
-
-def test_a_skipped_update_is_a_step_without_a_gradient_and_a_repair_copies_a_neighbor():
-    def main(on_nonfinite, factor):
-        model = network(bf.rank())
-        options = {"on_nonfinite": on_nonfinite, "broadcast": False, "local_steps": 3}
-        optimizer = bf.DistributedOptimizer(sgd(model), model, **options)
-        if bf.rank() or factor:
-            (model(batch(0)).sum() * (1 if bf.rank() else factor)).backward()
-        optimizer.step()
-        train(model, optimizer, range(2))
-        return model, optimizer
-
-    skipped = bf.simulate(lambda: flat(main("repair", math.inf)[0]), 3)
-    same(skipped[1], bf.simulate(lambda: flat(main("warn", 0)[0]), 3)[1])
-
-    def repaired():
-        model, optimizer = main("repair", 1)
-        model[0].bias.data *= 1 if bf.rank() else math.nan
-        optimizer.zero_grad()
-        optimizer.step()
-        bf.barrier()
-        return torch.cat([flat(model), optimizer.state[model[0].bias]["momentum_buffer"]])
-
-    same(*bf.simulate(repaired, 3)[:2])
-
-
-def test_it_is_an_error_if_no_rank_is_finite():
-    def main():
-        model = network()
-        optimizer = bf.DistributedOptimizer(sgd(model), model, on_nonfinite="repair")
-        model[0].bias.data.fill_(math.nan)
-        bf.barrier()
-        optimizer.step()
-
-    with pytest.raises(bf.BluefogError, match="no rank has finite values"):
-        bf.simulate(main, 2)
+    assert bf.simulate(main, 4) == pytest.approx([15] * 4, abs=0.05)
 
 
 @pytest.mark.parametrize("options", PLAIN[:4], ids=name_of)
@@ -147,9 +94,7 @@ def test_a_deadline_that_never_passes_changes_nothing():
         train(model, optimizer, range(6), bf.rank())
         return flat(model)
 
-    close(
-        bf.simulate(lambda: main(deadline=9, on_nonfinite="repair"), 3)[0], bf.simulate(main, 3)[0]
-    )
+    close(bf.simulate(lambda: main(deadline=9), 3)[0], bf.simulate(main, 3)[0])
 
 
 @pytest.mark.parametrize(
@@ -161,7 +106,7 @@ def test_a_deadline_that_never_passes_changes_nothing():
         ({"deadline": 1, "algorithm": "exact_diffusion"}, "takes no deadline"),
         ({"deadline": 1, "compression": "sign"}, "takes no deadline"),
         ({"deadline": 1, "topology": "directed_ring"}, "a deadline needs a symmetric W"),
-        ({"on_nonfinite": "fix"}, "warn.* or .*repair"),
+        ({"deadline": 1, "topology": "directed_ring"}, "graph of your own.$"),  # No push rule.
     ],
 )
 def test_refusals(options, words):
@@ -172,7 +117,7 @@ def test_refusals(options, words):
 @everywhere
 def test_a_repair_and_a_missed_deadline_on_every_transport():
     model = torch.nn.ParameterList([torch.ones(20_000).double()])
-    options = {"on_nonfinite": "repair", "deadline": 0.05, "topology": "ring"}
+    options = {"deadline": 0.05, "topology": "ring"}
     optimizer = bf.DistributedOptimizer(sgd(model, 0), model, **options)
     model[0].data.fill_(math.nan if bf.rank() == 1 else 1)
     optimizer.step()

@@ -13,6 +13,7 @@ from tests.gpu.stand_in import world
 
 NOT_CUPYS = {"world", "here"}
 NAMES = [kernel_name(kind, *pair) for kind in ("mix", "gather") for pair in TYPE_PAIRS]
+NAMES += [kernel_name(kind, a, b) for kind in ("scan", "clear") for a, b in TYPE_PAIRS if a == b]
 compared, unlike = [], []
 
 

@@ -188,10 +188,10 @@ def a_scaler_skips_only_the_update_that_overflows(device):
         assert scaler.get_scale() == (4 if bf.rank() else 2) and not hasattr(inner, "found_inf")
 
 
-def loaded_weights_stay_and_nan_is_repaired(device):
+def loaded_weights_stay_and_a_bad_batch_is_ignored(device):
     for through_data in (False, True):
         model = torch.nn.Linear(300, 1, bias=False, device=device)
-        options = {"outer_optimizer": nesterov, "local_steps": 2, "on_nonfinite": "repair"}
+        options = {"outer_optimizer": nesterov, "local_steps": 2}
         optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model, **options)
         for step in range(8):
             if step == 3:
@@ -201,6 +201,24 @@ def loaded_weights_stay_and_nan_is_repaired(device):
             (model(torch.ones(300, device=device)) * factor).backward()
             optimizer.step()
         torch.testing.assert_close(model.weight.detach().cpu(), torch.full((1, 300), 7.0))
+
+
+def nan_in_a_parameter_reaches_no_other_rank(device):
+    for options in ({}, {"compression": "1bit"}, {"algorithm": "gradient_allreduce"}):
+        model = torch.nn.Conv2d(3, 100, 2, device=device)
+        if not options:  # The kernels leave such a tensor to torch.
+            model.to(memory_format=torch.channels_last)
+        inner = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
+        optimizer = bf.DistributedOptimizer(inner, model, **options)
+        for step in range(6):
+            if (bf.rank(), step) == (1, 2):
+                model.weight.data[7] = model.bias.data[9] = math.nan
+            optimizer.zero_grad()
+            model(torch.ones(1, 3, 2, 2, device=device)).square().mean().backward()
+            optimizer.step()
+            if bf.rank() != 1 or step > 2:
+                assert all(each.isfinite().all() for each in model.parameters())
+        assert bf.consensus_distance(model) <= (0 if "algorithm" in options else 0.1)
 
 
 def an_abort_mixes_nothing(device):
@@ -267,7 +285,8 @@ CHECKS = [
     compressed_gossip_gives_the_dense_result,
     ranks_with_unequal_references_find_each_other_again,
     a_scaler_skips_only_the_update_that_overflows,
-    loaded_weights_stay_and_nan_is_repaired,
+    loaded_weights_stay_and_a_bad_batch_is_ignored,
+    nan_in_a_parameter_reaches_no_other_rank,
     windows_go_through_the_host,
 ]
 

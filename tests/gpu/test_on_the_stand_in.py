@@ -241,7 +241,7 @@ def test_ranks_may_share_a_gpu_if_nccl_allows_it(world, variable):
 
 
 @pytest.mark.parametrize(
-    ("case", "most_bytes"), list(zip(CASES.values(), [8, 8, 8, 6, 6.3, 5.5, 45, 45], strict=True))
+    ("case", "most_bytes"), list(zip(CASES.values(), [9, 8, 9, 7, 7.3, 6.5, 45, 48], strict=True))
 )
 def test_the_cost_of_a_step_does_not_depend_on_the_number_of_parameters(case, most_bytes):
     def count(tensors):

@@ -78,9 +78,19 @@ def outer(x, name):
     for t, a in enumerate(RATES):
         x = x - a * g(x)
         if t % 2:
-            change = w(name, t // 2) @ (start - x)
-            velocity = 0.9 * velocity + change
-            x = start = w(name, t // 2) @ start - 0.7 * (change + 0.9 * velocity)
+            velocity = 0.9 * velocity + (change := start - x)
+            x = start = w(name, t // 2) @ (start - 0.7 * (change + 0.9 * velocity))
+        yield x
+
+
+def diloco(x):
+    """The textbook form, whose momentum is that of the mean change."""
+    start, velocity = x, 0
+    for t, a in enumerate(RATES):
+        x = x - a * g(x)
+        if t % 2:
+            velocity = 0.9 * velocity + (change := (start - x).mean(0))
+            x = start = (start.mean(0) - 0.7 * (change + 0.9 * velocity)).expand_as(x)
         yield x
 
 
@@ -130,7 +140,7 @@ CASES = {
     ),
     "quasi_global": (quasi_global_momentum, {"algorithm": bf.QuasiGlobalMomentum(BETA)}),
     "decentlam": (decentlam, {"algorithm": "decentlam", **RING}),
-    "diloco": (lambda x: outer(x, "full"), {**OUTER, "topology": "full"}),
+    "diloco": (diloco, {**OUTER, "topology": "full"}),
     "its gossip form": (lambda x: outer(x, "base2"), OUTER),
     "bf16": (lambda x: half_width(x, torch.bfloat16, False), {"compression": "bf16"}),
     "fp16": (

@@ -261,20 +261,3 @@ def test_a_loss_in_one_group_leaves_the_training_of_another_unchanged(algorithm)
     results = bf.simulate(main, 6, faults=[bf.Fault("kill", 2, 30)])
     assert results[1::2] == calm[1::2]
     assert results[0] == results[4] != calm[0] and results[0][0] == [0, 2]
-
-
-def test_nan_is_reported_once_in_each_group():
-    def main():
-        row, _ = grid(2)
-        model = network()
-        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="atc", group=row)
-        for step in range(4):
-            optimizer.zero_grad()
-            is_bad = (bf.rank(), step) in ((1, 0), (2, 2))
-            (model(batch(step)).sum() * (torch.nan if is_bad else 1)).backward()
-            optimizer.step()
-            bf.barrier()
-
-    with pytest.warns(RuntimeWarning) as caught:
-        bf.simulate(main, 4)
-    assert [str(each.message).split(",")[0][-6:] for each in caught] == ["rank 1", "rank 2"]

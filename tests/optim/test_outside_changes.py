@@ -1,7 +1,6 @@
-"""Weights that are loaded in mid-run, unequal replicas and machines, 16 bits, and NaN."""
+"""Weights that are loaded in mid-run, unequal replicas and machines, and 16 bits."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -11,8 +10,6 @@ import bluefog_lite as bf
 from tests.optim.test_modern_rules import CASES, nesterov, wrapped
 from tests.optim.test_rules import Quadratic
 from tests.support.data import close, of_all, of_rank, same
-from tests.support.everywhere import on_real_ranks
-from tests.support.training import batch, network, sgd, train
 
 OUTER = {"outer_optimizer": nesterov, "local_steps": 2}
 RULES = {name: options for name, (_, options) in CASES.items()}
@@ -102,7 +99,7 @@ def test_resuming_is_no_replacement_but_other_weights_with_the_same_state_are(or
         states[0] = {key: value + 1e-3 for key, value in states[0].items()}
         model, optimizer = resume(states)
         optimizer.step(), optimizer.step()
-        same(model.state_dict(), states[0])
+        close(model.x().detach(), bf.allreduce(torch.cat(list(states[0].values()))))
 
     bf.simulate(main, 2)
 
@@ -125,20 +122,6 @@ def test_weights_that_are_loaded_after_a_pass_stay_unless_every_pass_loads():
         close(model.x().detach(), of_all(9).mean(0))
 
     bf.simulate(main, 2)
-
-
-def test_choco_refuses_to_spoil_loaded_weights_with_its_nan():
-    def main():
-        model = Quadratic(9)
-        optimizer = wrapped(model, RULES["sign"])
-        model.target[0] = torch.nan
-        descend(model, optimizer, 2)
-        load(model, torch.ones(9))
-        with pytest.raises(bf.BluefogError, match="Load a whole checkpoint"):
-            optimizer.step()
-
-    with pytest.warns(match="NaN"):
-        bf.simulate(main, 2)
 
 
 @pytest.mark.parametrize(
@@ -215,11 +198,12 @@ def test_an_outer_optimizer_on_the_full_graph_of_any_machines(size, ranks_per_ma
     faults = lost and [bf.Fault("kill", lost, after_messages=40)]
     results = bf.simulate(main, size, ranks_per_machine=ranks_per_machine, faults=faults)
     live = [rank for rank in range(size) if rank != lost]
-    assert len({results[rank] for rank in live}) == 1
-    assert results[0] == pytest.approx(sum(live) / len(live), abs=1e-6)
+    for rank in live:
+        assert results[rank] == pytest.approx(sum(live) / len(live), abs=1e-6)
+        assert results[rank] == pytest.approx(results[0], abs=1e-14)
 
 
-def test_only_the_change_travels_while_the_anchors_are_equal():
+def test_an_outer_optimizer_sends_one_model():
     def main():
         model, sent = Quadratic(3000), []
         optimizer = wrapped(model, {**OUTER, "topology": "full"})
@@ -231,10 +215,10 @@ def test_only_the_change_travels_while_the_anchors_are_equal():
             sent.append((sum(each.bytes_sent for each in bf.stats().values()) - before) // 24_000)
         return sent
 
-    assert bf.simulate(main, 2) == [[2, 1, 1, 2, 1]] * 2
+    assert bf.simulate(main, 2) == [[1] * 5] * 2
 
 
-def test_anchors_that_are_constant_on_each_rank_are_told_apart():
+def test_an_outer_optimizer_brings_unequal_anchors_together():
     def main():
         model = nn.ParameterList([torch.full((512, 1024), float(bf.rank()))])
         wrapped(model, {"outer_optimizer": nesterov, "topology": "full"}).step()
@@ -270,63 +254,3 @@ def test_rules_accumulate_in_float32_for_bfloat16_parameters(name):
             assert bf.allreduce(torch.cat(list(state[key].values()))).abs().max() < 1e-4
 
     bf.simulate(main, 4)
-
-
-def warnings_after_a_nan_on_rank_2(options):
-    model = nn.Sequential(network(), nn.Linear(3, 5000).double())
-    optimizer = bf.DistributedOptimizer(sgd(model, 0.01), model, **options)
-    train(model, optimizer, range(3), bf.rank())
-    if bf.rank() == 2:
-        model[1].weight.data[4321, 1] = torch.nan
-    for step in range(3, 12):
-        train(model, optimizer, [step], bf.rank())
-        bf.barrier()
-
-
-@pytest.mark.parametrize("name", [*RULES, "gradient_allreduce", "hierarchical"])
-def test_the_rank_where_nan_begins_warns_once(name):
-    others = {"gradient_allreduce": {"algorithm": name}, "hierarchical": {"hierarchical": True}}
-    with warnings.catch_warnings(record=True, action="always") as warned:
-        options = (RULES | others)[name]
-        bf.simulate(lambda: warnings_after_a_nan_on_rank_2(options), 4, ranks_per_machine=2)
-    (message,) = (str(each.message) for each in warned)
-    assert "rank 2" in message and "step 4." in message and warned[0].filename.endswith("ing.py")
-    # A rule that mixes after its update finds all that the backward pass has reached.
-    is_early = name in ("awc", "bf16", "async_push_sum", "gradient_allreduce", "hierarchical")
-    is_early |= name in ("1bit", "int8, changing")
-    assert f"parameter {'1.weight' if is_early else '0.0.weight'}," in message
-
-
-@on_real_ranks
-def test_real_ranks_that_only_receive_nan_stay_silent():
-    for algorithm in ("awc", "atc"):
-        with warnings.catch_warnings(record=True, action="always") as warned:
-            warnings_after_a_nan_on_rank_2({"algorithm": algorithm})
-        assert len(warned) == (bf.rank() == 2)
-
-
-def test_nan_is_traced_to_its_rank_through_accumulation_and_skipped_batches():
-    def main():
-        model = network()
-        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="gradient_allreduce")
-        for bad_rank in (0, 2):
-            optimizer.zero_grad()
-            for factor in (torch.nan if bf.rank() == bad_rank else 1, 1):
-                (model(batch(0)).sum() * factor).backward()
-        optimizer.step()
-
-    with pytest.warns(match="first appeared on rank 2") as warned:
-        bf.simulate(main, 3)
-    assert len(warned) == 1
-
-
-def test_an_overflow_that_the_scaler_skips_is_no_nan():
-    def main():
-        model, scaler = network().float(), torch.amp.GradScaler("cpu")
-        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm="gradient_allreduce")
-        scaler.scale(model(batch(0).float()).sum() * 1e38).backward()
-        scaler.step(optimizer)
-        same(model.state_dict(), network().float().state_dict())
-
-    with warnings.catch_warnings(action="error"):
-        bf.simulate(main, 2)

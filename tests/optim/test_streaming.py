@@ -7,8 +7,7 @@ import torch
 
 import bluefog_lite as bf
 from tests.optim.test_link_references import bytes_sent, check_against_the_dense_model, resting
-from tests.optim.test_modern_rules import step, wrapped
-from tests.optim.test_rules import Quadratic
+from tests.optim.test_modern_rules import wrapped
 from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere_with_a_compiler
@@ -43,19 +42,46 @@ def test_large_fragments_in_flight():
     set_hosts(real_hosts)
 
 
-def test_with_the_exact_mean_and_no_delay_it_is_diloco():
-    def main():
-        models = [Quadratic(9), Quadratic(9)]
-        for model in models:
-            model.parts = torch.nn.ParameterList([model.x().detach()])
-        options = {"outer_optimizer": nesterov, "local_steps": 2, "topology": "full"}
-        options["broadcast"] = True
-        # With one tensor, only the second fragment is used, and it has the usual turn.
-        old, new = wrapped(models[0], options), wrapped(models[1], options | {"fragments": 3})
-        for _ in range(7):
-            close(step(models[1], new, 0.1), step(models[0], old, 0.1))
+@pytest.mark.parametrize(
+    ("topology", "options"),
+    [
+        *((name, {}) for name in ("ring", "hypercube", "exponential", "equi_static", "base2")),
+        ("full", {"delay": 1}),
+        ("ring", {"hierarchical": True, "compression": "bf16"}),
+    ],
+)
+@pytest.mark.parametrize("lost", [None, 7])
+def test_outer_momentum_is_stable_on_every_topology(topology, options, lost):
+    """One local step at a rate of 1 is the worst case: as with many, a rank forgets its start."""
 
-    bf.simulate(main, 3)
+    def main():
+        model = torch.nn.ParameterList([torch.zeros(()).double()])
+        inner, spreads = torch.optim.SGD(model, lr=1), []
+        optimizer = bf.DistributedOptimizer(
+            inner, model, outer_optimizer=nesterov, topology=topology, **options
+        )
+        for _ in range(90):
+            model[0].grad = model[0].detach() - (-1) ** bf.rank() * bf.rank()
+            optimizer.step()
+            spreads.append(model[0].abs().item())
+        return max(spreads[-6:])
+
+    faults = lost and [bf.Fault("kill", lost, after_messages=20)]
+    assert max(filter(None, bf.simulate(main, 8, ranks_per_machine=1, faults=faults))) < 12
+
+
+def test_the_outer_momentum_survives_when_a_layer_is_unfrozen():
+    def main(unfreezes):
+        model = layers(3, 3)
+        model[0].requires_grad_(False)
+        inner = torch.optim.SGD(model.parameters(), lr=0.01)
+        optimizer = bf.DistributedOptimizer(inner, model, outer_optimizer=nesterov)
+        for index in range(6):
+            model[0].requires_grad_(unfreezes and index >= 3)
+            noisy_step(model, optimizer, index)
+        return model[1].detach()
+
+    bf.simulate(lambda: same(main(True), main(False)), 2)
 
 
 @pytest.mark.parametrize("delay", [1, 3])

@@ -55,9 +55,7 @@ class Dense:
         self.communicates = left + 1 == self.options.get("local_steps", 1)
         self.was_replaced |= inputs.is_replaced
         name, compression = self.options["algorithm"], self.options.get("compression")
-        if "outer_optimizer" in self.options:
-            name = "outer"
-        elif isinstance(compression, bf.Compressor):
+        if isinstance(compression, bf.Compressor):
             name = "atc"
         self.x = getattr(self, name)(self.x, inputs.gradients, self.matrix())
         self.steps += 1
@@ -200,19 +198,6 @@ class Dense:
         self.memory = MOMENTUM * self.memory + moved / self.inputs.rates
         return x - self.inputs.rates * self.memory
 
-    def outer(self, x, g, w):
-        is_new = self.inputs.is_replaced
-        self.anchor = x if self.anchor is None else torch.where(is_new, x, self.anchor)
-        x = x - self.update()
-        if self.communicates:
-            is_shared = self.options["topology"] == "full"
-            self.memory *= ~(self.was_replaced.any() if is_shared else self.was_replaced)
-            self.was_replaced.fill_(False)
-            change = w @ (self.anchor - x)
-            self.memory = OUTER_MOMENTUM * self.memory + change
-            x = self.anchor = w @ self.anchor - OUTER_RATE * (change + OUTER_MOMENTUM * self.memory)
-        return x
-
 
 class DenseStreaming(Dense):
     """Late exchanges. Each fragment is some columns of X, with a `Dense` for its codec's state."""
@@ -253,9 +238,20 @@ class DenseStreaming(Dense):
             self.anchor[part] -= OUTER_RATE * (change + OUTER_MOMENTUM * self.memory[part])
             self.x[part] = self.anchor[part]
         codec.is_loaded = False
-        self.pending[self.steps + self.delay, number] = codec.correction(
-            self.x[part], codec.matrix()
-        )
+        change = codec.correction(self.x[part], codec.matrix())
+        self.pending[self.steps + self.delay, number] = self.share(codec) * change
+
+    def share(self, codec):
+        """An outer optimizer takes as much of a round as leaves W no negative eigenvalue."""
+        if not self.has_outer:
+            return 1
+        share, topology = 0.9 if self.delay == self.period else 1, self.options["topology"]
+        if codec.is_global_round() or topology == "full":
+            return share
+        size = max(self.machines) + 1 if self.options.get("hierarchical") else len(self.x)
+        w = bf.topology.build(topology, size).matrix(codec.round)
+        lowest = np.linalg.eigvals(w).real.min() if (w == w.T).all() else 2 * w.diagonal().min() - 1
+        return share / (1 - min(lowest.round(9), 0))
 
     def apply(self, number):
         if (change := self.pending.pop((self.steps, number), None)) is not None:
@@ -265,6 +261,5 @@ class DenseStreaming(Dense):
 
 
 def dense_model(x, options, machines):
-    is_late = "delay" in options or "fragments" in options
-    is_late |= "outer_optimizer" in options and "compression" in options
+    is_late = {"delay", "fragments", "outer_optimizer"} & options.keys()
     return (DenseStreaming if is_late else Dense)(x, options, machines)

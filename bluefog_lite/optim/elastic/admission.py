@@ -303,14 +303,15 @@ class Participant:
             self.synchronizer.average_with(self._gifts.pop())
 
     def _load(self, state: Message) -> None:
-        self._model.write(state, with_options=True)
+        self._model.write(state)
         self.synchronizer.load_state_dict(state["wrapper"])
 
     def _answer(self, request: Message) -> Message:
         assert self._group.membership is not None
         if "gift" in request:
             is_staying = not self._group.membership.has_finished
-            self._gifts += [request["gift"]] * is_staying
+            if is_staying:
+                self._gifts.append(request["gift"])
             return {"taken": is_staying}
         if not self._loop.is_serving:
             return TRY_AGAIN

@@ -7,9 +7,8 @@ it adds (W − I)S to the fragment, where W is the mixing matrix and I is the id
 A fragment has at most one exchange in flight. Starting one in every step would correct the same
 difference `delay` times over, which diverges from a delay of 2.
 
-With an outer optimizer, each rank first steps its anchor A with its own gradient A − X, and sets X
-to the result. That result is the snapshot, and (W − I)S is later added to both X and A. Only one
-model travels. With the exact mean, no delay and an outer SGD, this is DiLoCo.
+With an outer optimizer, a rank first takes the outer step of `outer.py`. Its result is the
+snapshot, and (W − I)S is later added to both the parameters and their anchors.
 """
 
 import contextlib
@@ -21,7 +20,7 @@ import torch
 
 from bluefog_lite.optim.gossip import Fragment, Gossip, PendingMix
 from bluefog_lite.optim.rules import Step, UpdateRule, wide_buffers
-from bluefog_lite.optim.rules.basic import MakeOptimizer, OuterOptimizer, check_outer
+from bluefog_lite.optim.rules.outer import MakeOptimizer, OuterOptimizer, check_outer, stable_share
 
 
 class _StepWithGossip(Step, Protocol):
@@ -30,9 +29,11 @@ class _StepWithGossip(Step, Protocol):
 
     def positions(self) -> list[int]: ...
 
+    def deferring_errors(self) -> contextlib.AbstractContextManager[None]: ...
+
 
 class Streaming(UpdateRule):
-    """The rule behind `delay` and `fragments`, and behind an outer optimizer with compression.
+    """The rule behind `delay` and `fragments`, and behind an outer optimizer.
 
     A mix runs on a fragment's *change* buffers. They hold S while the mix starts, and are then set
     to zero, so that finishing it leaves (W − I)S in them. A checkpoint can therefore finish a mix
@@ -58,7 +59,8 @@ class Streaming(UpdateRule):
         self.period, self.delay, self.fragments = period, delay, fragments
         self.make_outer = make_outer
         self._outers: dict[int, OuterOptimizer] = {}
-        self._in_flight: dict[int, PendingMix] = {}
+        self._has_independent_state = delay == 0 and fragments == 1
+        self._in_flight: dict[int, tuple[PendingMix, list[torch.Tensor], float]] = {}
         self._finished: dict[int, PendingMix] = {}  # The peers may still need their snapshots.
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
@@ -73,6 +75,21 @@ class Streaming(UpdateRule):
     def _finish_exchanges(self) -> None:
         for number in list(self._in_flight):
             self._receive(number)
+
+    def keep_equal(self, state: dict[str, Any], moves: dict[int, torch.Tensor]) -> None:
+        """Drop the pending changes of parameters that all ranks have made equal.
+
+        `moves` holds how far each has moved, by its position. Its anchor moves along.
+        """
+        self._finish_exchanges()
+        for position, move in moves.items():
+            if position in state.get("fragment of", ()):
+                state["change"][position].zero_()
+                if self.make_outer is not None:
+                    anchor = state["start"][position]
+                    anchor.add_(move.to(anchor.device))
+                key = f"replaced in fragment {state['fragment of'][position] % self.fragments}"
+                state.setdefault(key, []).append(position)
 
     def step(self, step: Any) -> None:
         model = _Model(step, self.fragments, has_anchors=self.make_outer is not None)
@@ -90,7 +107,7 @@ class Streaming(UpdateRule):
             offset = -(-(number + 1) * self.period // self.fragments)  # The last one is `period`.
             round, phase = divmod(now - offset, self.period)
             if phase == 0 and indices:
-                self._start(step, model, Fragment(number, round))
+                self._start(step, model, number, round)
                 positions = model.pick(model.positions, indices)
                 if self.delay:
                     due[number] = now + self.delay, positions
@@ -98,33 +115,43 @@ class Streaming(UpdateRule):
                     self._finish(number)
                     model.apply_changes(positions)
 
-    def _start(self, step: _StepWithGossip, model: "_Model", fragment: Fragment) -> None:
+    def _start(self, step: _StepWithGossip, model: "_Model", number: int, round: int) -> None:
         """Take a fragment's outer step, if there is one, and start its exchange."""
-        number, indices = fragment.number, model.fragments[fragment.number]
+        fragment, indices = Fragment(number, round), model.fragments[number]
         self._finish(number)  # A state that was loaded since may not know of the last exchange.
-        replaced = model.take_replaced(indices)
+        replaced, positions = model.take_replaced(indices), model.pick(model.positions, indices)
         if self.make_outer is not None:
             parameters, anchors = (model.pick(x, indices) for x in (model.values, model.anchors))
-            # The anchor is rounded as X was, so that the rounding does not act as a gradient.
-            gradients = [a.to(x.dtype) - x for a, x in zip(anchors, parameters, strict=True)]
             outer = self._outers.setdefault(number, OuterOptimizer(self.make_outer))
             state = step.state.setdefault(f"fragment {number}", {})
-            outer.step(state, parameters, anchors, gradients, replaced)
-            torch._foreach_copy_(parameters, anchors)
+            with step.deferring_errors():
+                outer.step(state, parameters, anchors, positions, replaced)
         model.copy_to_changes(indices)
         changes = model.pick(model.changes, indices)
-        replaced = _replaced_for_the_codec(
-            step, fragment, model.pick(model.positions, indices), replaced
-        )
-        fragment = fragment._replace(replaced=replaced)
-        self._in_flight[number] = step.gossip.start(changes, fragment=fragment)
+        replaced = _replaced_for_the_codec(step, fragment, positions, replaced)
+        mix = step.gossip.start(changes, fragment=fragment._replace(replaced=replaced))
+        self._in_flight[number] = mix, changes, self._share(step.gossip, round)
         torch._foreach_zero_(changes)
+
+    def _share(self, gossip: Gossip, round: int) -> float:
+        """Return how much of a round's change to apply, so that outer momentum stays stable."""
+        if self.make_outer is None or (matrix := gossip.choose_matrix(round)) is None:
+            return 1.0
+        # A change that arrives only just before the next outer step needs some more damping.
+        share, view = 0.9 if self.delay > 0.9 * self.period else 1.0, gossip.group.view
+        if matrix.topology is None:
+            return share
+        live = matrix.topology.over(view.machine_numbers if matrix.hierarchical else view.ranks)
+        return share * stable_share(live.schedule[round % len(live.schedule)])
 
     def _receive(self, number: int) -> None:
         """Wait until a fragment's change buffers hold (W − I)S. One rank may do this alone."""
-        if (mix := self._in_flight.pop(number, None)) is not None:
+        if number in self._in_flight:
+            mix, changes, share = self._in_flight.pop(number)
             with _cancelled_on_error(mix):
                 mix.finish()
+            if share != 1:
+                torch._foreach_mul_(changes, share)
             self._finished[number] = mix
 
     def _finish(self, number: int) -> None:
@@ -216,7 +243,10 @@ class _Model:
         """Add the changes, except to the parameters that were replaced after the snapshot."""
         wanted = set(positions).difference(self._replaced)
         indices = [index for index, position in enumerate(self.positions) if position in wanted]
-        for target in (self.values, self.anchors)[self.anchors is self.values :] if indices else ():
+        if not indices:
+            return
+        targets = [self.values] if self.anchors is self.values else [self.values, self.anchors]
+        for target in targets:
             torch._foreach_add_(self.pick(target, indices), self.pick(self.changes, indices))
 
 

@@ -85,6 +85,8 @@ def memory_used_by(name, job):
         return values * (2 if kind == "apply" else 1)
     out, given = (getattr(torch, each).itemsize for each in types)
     rows = rows if pieces else [(job["flat"], 0, job["items"])]
+    if kind in ("scan", "clear"):  # The second touches the tensors only after a find.
+        return [(job["flat"], 4)] + [(row[0], out * row[2]) for row in rows if kind == "scan"]
     if kind == "gather":
         spans = [(int(job["flat"]) + out * row[1], out * row[2]) for row in rows]
         return spans + [(row[0], given * row[2]) for row in rows]

@@ -1,22 +1,12 @@
-"""Two monitors of the parameters, for things that happen outside the update rule's equations.
+"""Notices when the script replaces parameters, as by loading a model."""
 
-`ReplacementDetector` notices when the script replaces parameters, as by loading a model.
-`NonfiniteMonitor` finds the rank on which NaN or infinity first appeared.
-"""
-
-import threading
-import warnings
-import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from bluefog_lite.compute.gpu import Readback
-from bluefog_lite.compute.scattered import has_nonfinite
-from bluefog_lite.group.group import Group
 from bluefog_lite.optim.inner import InnerOptimizer
-from bluefog_lite.optim.models import shared_tensors
 
 _SAMPLE_SIZE = 128
 # An edit is large if it moves most values by this fraction of their size, or this many times as far
@@ -66,6 +56,10 @@ class ReplacementDetector:
     def note_load(self, parameters: Iterable[torch.Tensor]) -> None:
         """Record that `load_state_dict` has written to these parameters."""
         self._loaded.update(map(id, parameters))
+
+    def note_replaced(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Count these parameters as replaced, whatever their samples show."""
+        self._replaced.update(map(id, parameters))
 
     def which_replaced(self, tensors: Sequence[torch.Tensor], forget: bool = True) -> list[bool]:
         """Return for each tensor whether it has been replaced since a caller last acted on that."""
@@ -224,87 +218,3 @@ def _evenly_spaced(parameter: torch.Tensor | None) -> torch.Tensor:
     # An odd stride (`| 1`) does not stay in one column of a matrix whose width is a power of two.
     stride = parameter.numel() // _SAMPLE_SIZE | 1
     return parameter.detach().as_strided([-(-parameter.numel() // stride)], [stride])
-
-
-class _Origin(NamedTuple):
-    """Where NaN or infinity was found. Origins compare by step, so the earliest is the smallest."""
-
-    step: int
-    rank: int
-    parameter: str
-
-
-class NonfiniteMonitor:
-    """Warns once, on the rank where NaN or infinity first appeared.
-
-    Averaging spreads such a value to all ranks within a few steps. The rank that finds one tells
-    its peers, which pass the message on, so a rank that has only received the value stays silent.
-    Nothing is sent while all values are finite.
-    """
-
-    def __init__(self, group: Group, name: str, inner: InnerOptimizer) -> None:
-        self._engine = group.engine
-        self._ranks = group.ranks
-        self._lock = threading.Lock()  # Messages arrive on other threads.
-        # The engine keeps this monitor until shutdown, which must not keep the model alive.
-        self._inner: InnerOptimizer = weakref.proxy(inner)
-        self._kind = f"nonfinite in {name} {group.id}"
-        self._origin: _Origin | None = None
-        self._informed_peers: set[int] = set()
-        self._may_warn = False
-        self._engine.control.subscribe(self._kind, self._receive)
-
-    @property
-    def knows_origin(self) -> bool:
-        """Whether this rank has found NaN or infinity, or has heard of a rank that found it."""
-        return self._origin is not None
-
-    def record(self, step: int, suspects: list[torch.Tensor] | None = None) -> None:
-        """Take the first suspect that is not finite as the origin, unless an origin is known.
-
-        By default all parameters are suspects. Call this method in every round whose values are not
-        finite, because each round can bring a new peer that must be informed.
-        """
-        if self._origin is None:
-            parameters = self._inner.parameters()
-            culprit = next((x for x in suspects or parameters if has_nonfinite(x.detach())), None)
-            named = shared_tensors(self._inner.modules, extra=parameters)
-            name = next((name for name, tensor in named.items() if tensor is culprit), None)
-            with self._lock:
-                if self._origin is None and name is not None:
-                    self._origin, self._may_warn = _Origin(step, self._engine.rank, name), True
-        self._inform_peers()
-
-    def warn_if_first(self) -> None:
-        """Warn at the end of a step, when a message about an earlier origin could have arrived."""
-        if not self._may_warn:
-            return
-        self._may_warn = False
-        self._engine.progress.poll_once()
-        assert self._origin is not None
-        step, rank, parameter = self._origin
-        if rank == self._engine.rank:
-            warnings.warn(
-                f"NaN or infinity first appeared on rank {rank}, in the parameter {parameter}, and "
-                f"was found in step {step}. Averaging will spread it to all ranks.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-
-    def _receive(self, peer: int, fields: dict[str, Any]) -> None:
-        """Adopt and pass on a peer's origin if none is known, or if it averts a wrong warning."""
-        origin = _Origin(*fields["origin"])
-        with self._lock:
-            if self._origin is not None and not (self._may_warn and origin < self._origin):
-                return
-            self._origin, self._informed_peers = origin, {peer}
-        self._inform_peers()
-
-    def _inform_peers(self) -> None:
-        """Send the origin, if one is known, to the connected peers that have not had it yet."""
-        peers = set(self._engine.control.connected_peers()).intersection(self._ranks)
-        with self._lock:
-            origin, peers = self._origin, peers - self._informed_peers if self._origin else set()
-            self._informed_peers |= peers
-        for peer in peers:
-            self._engine.control.send(peer, self._kind, origin=origin)
