@@ -18,10 +18,7 @@ from bluefog_lite.optim.replicas import is_sharded, local
 
 
 class _Hook:
-    """A hook that calls a method for as long as the method's object exists.
-
-    Models that version 0.1.0 pickled refer to this class by name, and make it without a method.
-    """
+    """A hook that calls a method for as long as the method's object exists."""
 
     def __init__(self, method: Callable[..., None] | None = None) -> None:
         self._method = method and weakref.WeakMethod(method)
@@ -31,9 +28,6 @@ class _Hook:
             return
         if method := self._method and self._method():
             method(subject)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
 
 
 class _CallWithHook:
