@@ -15,7 +15,8 @@ def without_the_users_settings(monkeypatch):
 
 @pytest.fixture(scope="session")
 def release_files(tmp_path_factory):
-    return stored.unpack(tmp_path_factory.mktemp("release"))
+    """The folder of each release's stored files, by commit."""
+    return {each: stored.unpack(each, tmp_path_factory.mktemp(each)) for each in stored.RECORDS}
 
 
 @pytest.fixture(scope="session")

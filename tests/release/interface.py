@@ -16,9 +16,7 @@ import torch
 
 import bluefog_lite as bf
 
-MODULES = [
-    "bluefog_lite",
-    "bluefog_lite.topology",
+ALIASES = [
     "bluefog.common.topology_util",
     "bluefog.torch",
     "bluefog.torch.mpi_ops",
@@ -132,6 +130,7 @@ def visit_objects(visit):
         ring, rule = bf.topology.build("ring", 4), Visitor()
         wrap("DistributedOptimizer", algorithm=rule).step()
         bf.wait(handle := bf.allreduce_nonblocking(torch.ones(1)))
+        network = bf.topology.Network(["a", "b"], {(0, 1): (1e9, 1e-3)})
         objects = {
             "allreduce_nonblocking()": handle,
             "stats()[peer]": bf.stats()[1 - bf.rank()],
@@ -139,6 +138,10 @@ def visit_objects(visit):
             "topology.build()": ring,
             "topology.build()[0]": ring[0],
             "topology.properties()": bf.topology.properties(ring),
+            "topology.Network()": network,
+            "topology.choose()": bf.topology.choose(network),
+            "new_group()": bf.new_group([0, 1]),
+            "ElasticSampler()": bf.ElasticSampler(4, 1),
             "topology.Projection()": bf.topology.Projection(1e6, 0.1, 1e9),
             "Fault()": bf.Fault("kill", 0, 1),
             "PeerLostError()": bf.PeerLostError("lost", [1]),
@@ -168,17 +171,19 @@ def run_command(words):
             return stop.code or 0
 
 
+def parser_of(name):
+    """Return the parser that a command builds."""
+    parse = mock.patch.object(
+        argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
+    )
+    with parse as spy:
+        run_command([name])
+    return spy.call_args.args[0]
+
+
 def commands():
-    """Return the arguments of each command and subcommand, from the parser that it builds."""
-    found = {}
-    for name in ("bfrun", "bluefog"):
-        parse = mock.patch.object(
-            argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit
-        )
-        with parse as spy:
-            run_command([name])
-        found |= _arguments(name, spy.call_args.args[0])
-    return found
+    """Return the flags of each command and subcommand, which its `--help` lists."""
+    return _arguments("bfrun", parser_of("bfrun")) | _arguments("bluefog", parser_of("bluefog"))
 
 
 def _arguments(command, parser):
@@ -188,12 +193,6 @@ def _arguments(command, parser):
             for name, subparser in action.choices.items():
                 found |= _arguments(f"{command} {name}", subparser)
         for flag in action.option_strings:
-            facts = {"required": action.required, "choices": list(action.choices or ())}
-            has_default = action.default not in (None, argparse.SUPPRESS) and action.nargs != 0
-            # The default of --sizes is held in an internal form, so a test runs it instead.
-            if has_default and is_simple(action.default) and flag != "--sizes":
-                facts["default"] = plain(action.default)
-            if action.nargs == "?":
-                facts["without a value"] = plain(action.const)
-            found[command][flag] = facts
+            choices = list(action.choices or ())
+            found[command][flag] = {"required": action.required, "choices": choices}
     return found

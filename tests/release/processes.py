@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pkgutil
+import socket
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 TIME_LIMIT = 60
+PRELOADED = ["bluefog_lite:init", "torch._dynamo", "torch.distributed.checkpoint.state_dict"]
 
 
 class Processes(contextlib.AbstractContextManager):
@@ -28,12 +30,23 @@ class Processes(contextlib.AbstractContextManager):
         place = os.getcwd(), dict(os.environ)
         return self._parent.submit(_fork, function, variables, *place).result(2 * TIME_LIMIT)
 
+    def run_as_under_torchrun(self, function, ranks):
+        """Call `function` in each rank of a job, and return the results."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
+        shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": 1}
+        places = (shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks))
+        outcomes = self.run(function, *places)
+        if errors := [each for each in outcomes if isinstance(each, Exception)]:
+            raise ExceptionGroup("some ranks have failed", errors)
+        return outcomes
+
     def __exit__(self, *_):
         self._parent.shutdown()
 
 
 def _preload():
-    for name in ("bluefog_lite:init", "bluefog_lite.topology", "matplotlib.figure"):
+    for name in PRELOADED:
         pkgutil.resolve_name(name)
     gc.freeze()  # Otherwise each child's garbage collector would copy all of this memory.
 

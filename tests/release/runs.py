@@ -6,7 +6,7 @@ values depend on every number here, so add new runs but do not edit the existing
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,7 @@ OTHER_RANKS = 3
 # Seven steps end in the middle of a period of two rounds, and between three local steps.
 STEPS_BEFORE = 7
 STEPS_AFTER = 6
+SAMPLES, BATCH_SIZE = 48, 2
 
 
 def numbers(shape, seed):
@@ -43,6 +44,15 @@ def accum_adamw(model):
 def sgd_with_a_local_head(model):
     groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "gossip": False}]
     return torch.optim.SGD(groups, lr=0.05, momentum=0.9)
+
+
+def one_for_each_layer(model):
+    return [sgd(model[0]), adamw(model[2])]
+
+
+def adamw_for_the_head(model):
+    model[0].requires_grad_(False)
+    return adamw(model[2])
 
 
 def nesterov(parameters):
@@ -98,6 +108,7 @@ class Run:
     width: int = 3
     ranks_per_machine: int | None = None
     is_asynchronous: bool = False
+    steps_before: int = STEPS_BEFORE
 
 
 def outer(topology, make=nesterov):
@@ -112,6 +123,11 @@ def unbalanced(algorithm):
         return bf.DistributedOptimizer(inner, model, algorithm=algorithm, topology=star)
 
     return wrap
+
+
+def in_pairs(inner, model):
+    group = bf.new_group([bf.rank() % 2, bf.rank() % 2 + 2])
+    return bf.DistributedOptimizer(inner, model, group=group, algorithm="gradient_tracking")
 
 
 def rounding(compression, width=3, **options):
@@ -157,14 +173,32 @@ RUNS = {
     "bluefog_gradient_allreduce": Run(bluefog("GradientAllreduce")),
     "bluefog_win_put": Run(bluefog("WinPut", "ring", force_barrier=True)),
     "bluefog_push_sum": Run(bluefog("PushSum", "star"), is_asynchronous=True),
+    "several_optimizers": Run(distributed(local_steps=2), one_for_each_layer),
+    "groups": Run(in_pairs),
+    "1bit": rounding("1bit", width=43),
+    "2bit": rounding("2bit", topology="ring"),
+    "4bit": rounding("4bit", algorithm="atc"),
+    "sparse": rounding("sparse:0.25", local_steps=2),
+    "int8_changing": rounding("int8", topology="base2"),
+    "1bit_hierarchical": replace(rounding("1bit", hierarchical=True), ranks_per_machine=2),
+    # A rank has not met all of its peers yet, so it still keeps the initial values.
+    "1bit_in_its_first_period": replace(rounding("1bit"), steps_before=1),
+    # Each of the next four is saved with an exchange in flight.
+    "delay": Run(distributed(delay=2), adamw),
+    "fragments": Run(distributed(algorithm="atc", delay=2, fragments=2, local_steps=4)),
+    "1bit_delay": rounding("1bit", delay=2, fragments=2),
+    "outer_delay": rounding(None, outer_optimizer=nesterov, local_steps=3, delay=2, fragments=2),
+    "outer_4bit": rounding("4bit", outer_optimizer=nesterov, local_steps=2),
+    "deadline": Run(distributed(deadline=60, on_nonfinite="repair")),
 }
+MANAGED = Run(distributed(), adamw_for_the_head)
 
 # These runs are also saved with torch.save, as the state dicts of the model and the wrapper.
-STATE_DICTS = ["local_steps", "push_diging", "topk", "outer_gossip", "bluefog_awc"]
+STATE_DICTS = ["local_steps", "push_diging", "topk", "outer_gossip", "bluefog_awc", "1bit_delay"]
 
 
 class Training:
-    """One rank's model, optimizer and scheduler."""
+    """One rank's model, its optimizers, and a scheduler for the first of them."""
 
     def __init__(self, run, seed):
         self.run = run
@@ -174,14 +208,18 @@ class Training:
         with torch.no_grad():
             for index, parameter in enumerate(self.model.parameters()):
                 parameter.copy_(numbers(parameter.shape, seed + index) / run.width)
-        self.optimizer = run.wrap(run.inner(self.model), self.model)
+        made = run.inner(self.model)
+        inners = made if isinstance(made, list) else [made]
+        self.optimizers = [run.wrap(inner, self.model) for inner in inners]
+        self.optimizer = self.optimizers[0]
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.97)
 
     def train(self, first, steps):
         for step in range(first, first + steps):
-            self.optimizer.zero_grad()
+            self.model.zero_grad()
             self.loss(step).backward()
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                optimizer.step()
             self.scheduler.step()
             self.model.samples += 1 + bf.rank()
 
@@ -196,7 +234,7 @@ class Training:
         return 0 * loss + flat(self.model) @ slopes
 
     def extras(self):
-        return {"step": STEPS_BEFORE, "rank": bf.rank(), "lr": self.scheduler.state_dict()}
+        return {"step": self.run.steps_before, "rank": bf.rank(), "lr": self.scheduler.state_dict()}
 
     def finish(self, extras):
         """Train on from where the extras say, and return the parameters."""
@@ -209,7 +247,8 @@ class Training:
 
 
 def flat(model):
-    return torch.cat([parameter.flatten().double() for parameter in model.parameters()])
+    whole = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in model.parameters())
+    return torch.cat([parameter.flatten().double() for parameter in whole])
 
 
 def draws():
@@ -217,29 +256,32 @@ def draws():
     return [torch.rand(()).item(), np.random.random(), random.random()]
 
 
-def resume(name, folder, ranks, inspect=lambda training, extras: None):
+def resume(run, folder, ranks, inspect=lambda training, extras: None):
     """Load a checkpoint into other weights and generators, train, and return the ranks' values."""
 
     def main():
-        training = Training(RUNS[name], seed=50)
-        extras = bf.load_checkpoint(folder, training.model, training.optimizer)
+        training = Training(run, seed=50)
+        extras = bf.load_checkpoint(folder, training.model, training.optimizers)
         inspect(training, extras)
         return training.finish(extras)
 
-    return torch.stack(simulate(name, main, ranks))
+    return torch.stack(simulate(run, main, ranks))
 
 
-def resume_from_state_dicts(name, folder):
+def resume_from_state_dicts(run, folder):
     def main():
-        training = Training(RUNS[name], seed=50)
+        training = Training(run, seed=50)
         saved = torch.load(folder / f"rank{bf.rank()}.pt", weights_only=True)
         training.model.load_state_dict(saved["model"])
         training.optimizer.load_state_dict(saved["optimizer"])
         return training.finish(saved["extras"])
 
-    return torch.stack(simulate(name, main, RANKS))
+    return torch.stack(simulate(run, main, RANKS))
 
 
-def simulate(name, main, ranks, seed=2, **options):
-    ranks_per_machine = RUNS[name].ranks_per_machine
-    return bf.simulate(main, ranks, ranks_per_machine=ranks_per_machine, seed=seed, **options)
+def sampler():
+    return bf.ElasticSampler(SAMPLES, BATCH_SIZE, endless=True)
+
+
+def simulate(run, main, ranks, seed=2, **options):
+    return bf.simulate(main, ranks, ranks_per_machine=run.ranks_per_machine, seed=seed, **options)

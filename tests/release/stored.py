@@ -4,12 +4,15 @@ import json
 import tarfile
 from pathlib import Path
 
-FOLDER = Path(__file__).parent / "0.1.0"
-RECORD = json.loads((FOLDER / "record.json").read_text())
+FOLDER = Path(__file__).parent
+# The files of every release must open, but only the latest one's interface must stay.
+COMMITS = ["16f8652", "25b9c1f"]
+RECORDS = {each: json.loads((FOLDER / each / "record.json").read_text()) for each in COMMITS}
+RECORD = RECORDS[COMMITS[-1]]
 
 
-def unpack(folder):
-    with tarfile.open(FOLDER / "stored.tar.xz") as archive:
+def unpack(commit, folder):
+    with tarfile.open(FOLDER / commit / "stored.tar.xz") as archive:
         for entry in archive:
             file = folder / entry.name
             file.parent.mkdir(parents=True, exist_ok=True)

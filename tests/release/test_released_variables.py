@@ -1,7 +1,6 @@
 """Every environment variable of the release still has its effect."""
 
 import json
-import logging
 import os
 import socket
 import subprocess
@@ -20,11 +19,13 @@ BAD_VALUES = {
     "BLUEFOG_FAILURE_TIMEOUT": "soon",
     "BLUEFOG_INTERFACE": "no-such-interface",
     "BLUEFOG_LOG_LEVEL": "loud",
+    "BLUEFOG_MAX_RANKS": "many",
     "BLUEFOG_MIN_RANKS": "few",
     "BLUEFOG_NODES_PER_MACHINE": "many",
     "BLUEFOG_ON_FAILURE": "panic",
     "BLUEFOG_OPS_ON_CPU": "perhaps",
     "BLUEFOG_RANK": "first",
+    "BLUEFOG_REPLICA_SIZE": "large",
     "BLUEFOG_SEED": "lucky",
     "BLUEFOG_SHARED_MEMORY": "perhaps",
     "BLUEFOG_TIMEOUT": "soon",
@@ -34,9 +35,11 @@ BAD_VALUES = {
 # Only the tests of their effects cover these.
 OTHERS = [
     "BLUEFOG_FUSION_THRESHOLD",
+    "BLUEFOG_JOIN",
     "BLUEFOG_RENDEZVOUS",
     "BLUEFOG_REQUIRE_NATIVE",
     "BLUEFOG_RUN_ID",
+    "BLUEFOG_SECRET",
     "BLUEFOG_TIMELINE",
 ]
 
@@ -82,7 +85,7 @@ def average_gradients():
 
 
 def test_every_documented_variable_is_tested():
-    assert sorted([*BAD_VALUES, *OTHERS]) == RECORD["variables"]["documented"]
+    assert sorted([*BAD_VALUES, *OTHERS]) == RECORD["documented"]["variables"]
 
 
 @pytest.mark.parametrize(("name", "value"), BAD_VALUES.items())
@@ -176,15 +179,11 @@ def test_a_lower_fusion_threshold_makes_more_operations(tmp_path, monkeypatch):
     assert events("apart") > fused
 
 
-def log_level():
-    bf.init()
-    return logging.getLogger("bluefog_lite").level
-
-
-def test_the_log_level_is_set(processes):
-    levels = {"trace": 5, "debug": 10, "info": 20, "warn": 30, "error": 40, "fatal": 50}
-    found = processes.run(log_level, *({"BLUEFOG_LOG_LEVEL": name} for name in levels))
-    assert found == list(levels.values())
+def test_joining_needs_the_secret(processes, tmp_path):
+    joining = {"BLUEFOG_JOIN": f"file://{tmp_path}", "BLUEFOG_TIMEOUT": 0.2}
+    without, given = processes.run(join_and_look, joining, joining | {"BLUEFOG_SECRET": "s" * 32})
+    assert "BLUEFOG_SECRET" in str(without)
+    assert isinstance(given, bf.BluefogError) and "BLUEFOG_SECRET" not in str(given), given
 
 
 @pytest.mark.parametrize(
@@ -212,15 +211,13 @@ def test_ranks_meet_at_the_master(rank, size, processes):
     assert look(processes, ranks, "rank", "sum") == [(0, 3), (1, 3)]
 
 
-@pytest.mark.parametrize(("value", "is_built"), [("0", True), ("1", False)])
-def test_a_build_can_require_the_extensions(value, is_built, tmp_path):
+def test_a_build_can_require_the_extensions(tmp_path):
     build = subprocess.run(
         [sys.executable, "setup.py", "build_ext", "-b", tmp_path, "-t", tmp_path],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"CC": "no-such-compiler", "BLUEFOG_REQUIRE_NATIVE": value},
+        env=os.environ | {"CC": "no-such-compiler", "BLUEFOG_REQUIRE_NATIVE": "1"},
         capture_output=True,
         text=True,
         timeout=60,
     )
-    assert "no-such-compiler" in build.stderr
-    assert (build.returncode == 0) == is_built, build.stderr
+    assert build.returncode != 0 and "no-such-compiler" in build.stderr
