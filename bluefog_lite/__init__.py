@@ -7,7 +7,7 @@ The public names are listed in `_api`. They load on first use, so that `bfrun` a
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from bluefog_lite._api import *  # noqa: F403

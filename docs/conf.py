@@ -14,7 +14,7 @@ project = "bluefog-lite"
 release = bluefog_lite.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
-include_patterns = ["README.md", "CONTRIBUTING.md", "docs/**", "topology/**"]
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**", "topology/**"]
 exclude_patterns = [".*", "build"]
 
 html_theme = "furo"
