@@ -21,10 +21,6 @@ from bluefog_lite.topology.schedule import Round, Schedule
 _SCOPE = "of the automatic topology"
 
 
-def is_automatic(topology: object) -> bool:
-    return isinstance(topology, str) and topology == "auto"
-
-
 def automatic_topology(
     group: Group,
     user: str,
@@ -41,7 +37,6 @@ def automatic_topology(
     names the function or the optimizer that asks, and tells a late rank which choice it needs.
     """
     everyone = everyone or group
-    everyone.has_measured = True
     request = f'the topology "auto" for {model_bytes:.0f} bytes'
     request += " between machines" * of_machines + ", with a fixed graph" * fixed
     subject = f"{request} of {user} {everyone.id}".rstrip()
@@ -74,16 +69,22 @@ def _as_seen_by(group: Group, everyone: Group, network: Network, of_machines: bo
     if group is everyone and not of_machines:
         return network
     host_of = dict(zip(everyone.ranks, network.host_of_rank, strict=True))
-    nodes = [each[0] for each in group.machines.members] if of_machines else group.ranks
-    hosts = sorted({host_of[rank] for rank in nodes})
+    nodes = group.latest_machines().members if of_machines else [[rank] for rank in group.ranks]
+    hosts = sorted({host_of[ranks[0]] for ranks in nodes if ranks})
     links = {
         (i, j): (float(network.bandwidth[u, v]), float(network.latency[u, v]))
         for i, u in enumerate(hosts)
         for j, v in enumerate(hosts)
         if i < j
     }
-    places = [hosts.index(host_of[rank]) for rank in nodes]
-    return Network([network.hosts[host] for host in hosts], links, places)
+    names, places = [network.hosts[host] for host in hosts], []
+    for ranks in nodes:
+        if ranks:
+            places.append(hosts.index(host_of[ranks[0]]))
+        else:  # All ranks of this machine have moved to others. Without links, it counts as slow.
+            places.append(len(names))
+            names.append(f"absent/{len(places) - 1}")
+    return Network(names, links, places)
 
 
 def _ask_the_job(group: Group, subject: str) -> bytes:

@@ -8,11 +8,11 @@ import gc
 from collections.abc import Callable
 from functools import partial
 
-from bluefog_lite.api.automatic import automatic_topology, is_automatic
+from bluefog_lite.api.automatic import automatic_topology
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import SETUP, Call, Group
-from bluefog_lite.group.topology import Topology, TopologyLike
+from bluefog_lite.group.topology import Topology, TopologyLike, is_automatic
 from bluefog_lite.runtime.state import current, resolve
 from bluefog_lite.topology import IsTopologyEquivalent, Schedule
 from bluefog_lite.topology.schedule import DiGraph
@@ -44,7 +44,8 @@ def set_topology(
 
     Raises:
         MismatchError: The ranks gave different topologies. The old topology stays in effect.
-        ValueError: The name is unknown, or the topology does not have one node for each rank.
+        ValueError: The name is unknown, or the topology does not have one node for each rank. It
+            is also raised for "auto" while windows exist.
 
     Example:
         >>> def main():
@@ -56,7 +57,7 @@ def set_topology(
     group = resolve(group)
     if _postpones(set_topology, topology, group):
         return True
-    if is_automatic(topology):
+    if is_measured := is_automatic(topology):
         if _has_windows(group):
             raise ValueError('the topology cannot become "auto" while windows exist')
         topology = automatic_topology(group, "set_topology")
@@ -66,6 +67,7 @@ def set_topology(
             agree(call, "set_topology while it has windows")
             return False
         _agree_on(new, call, "set_topology")
+    new.is_measured = is_measured
     group.topology = new
     return True
 
@@ -218,11 +220,12 @@ def set_machine_topology(
     group = resolve(group)
     if _postpones(set_machine_topology, topology, group):
         return True
-    if is_automatic(topology):
+    if is_measured := is_automatic(topology):
         topology = automatic_topology(group, "set_machine_topology", of_machines=True)
     with Call(group, scope=SETUP) as call:
         new = group.make_topology(topology, is_weighted, of_machines=True)
         _agree_on(new, call, "set_machine_topology")
+    new.is_measured = is_measured
     group.machine_topology = new
     return True
 

@@ -66,7 +66,6 @@ class Group:
         self.join_callbacks: list[Callable[[list[int]], object]] = []
         self.subgroups: WeakSet[Group] = WeakSet()  # Only the world has any.
         self.checked_topologies: set[str] = set()  # Summaries of those checked for flaws.
-        self.has_measured = False  # Whether its ranks have chosen a topology "auto" by themselves.
         # A late rank runs these calls once it can ask the job what "auto" has stood for.
         self.postponed_topologies: dict[str, Callable[[], object]] = {}
         self.join: Any = None  # The state that the group's optimizers share for uneven inputs.

@@ -26,6 +26,10 @@ else:
 _HEALED_KEPT = 64  # Ranks that come and go make ever more sets of live ranks.
 
 
+def is_automatic(topology: object) -> bool:
+    return isinstance(topology, str) and topology == "auto"
+
+
 class Topology:
     """A schedule whose nodes are the ranks of one group, or the machines of that group.
 
@@ -40,11 +44,12 @@ class Topology:
         is_chosen: Whether the user chose this topology, and did not just get the default.
         is_full: Whether this is the named topology in which all nodes are neighbors.
         is_healed: Whether this is a repaired version of a topology that has lost nodes.
+        is_measured: Whether the group's ranks chose this topology by measuring their links.
         mixings: This rank's `Mixing` for each round that has been used. `weights.py` fills it.
         fixed_mixing: The only entry of `mixings`, if the schedule has just one round.
     """
 
-    is_healed = False
+    is_healed = is_measured = False
 
     def __init__(
         self, given: TopologyLike, is_weighted: bool, size: int, nodes: str, owner: str = "job"

@@ -13,11 +13,10 @@ from typing import Literal
 
 import torch
 
-from bluefog_lite.api.automatic import is_automatic
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
-from bluefog_lite.group.topology import TopologyLike
+from bluefog_lite.group.topology import TopologyLike, is_automatic
 from bluefog_lite.optim.agreement import describe, require_alike
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.codecs import choose_codec, for_a_changing_graph
@@ -198,7 +197,8 @@ class DistributedOptimizer(Wrapper):
                 f"each mixes at its own times. {remedy}"
             )
         rule.check(optimizer)
-        is_measured = is_automatic(topology) if topology is not None else group.has_measured
+        set_before = group.machine_topology if hierarchical else group.topology
+        is_measured = set_before.is_measured if topology is None else is_automatic(topology)
         if is_part and has_own_group and is_measured:
             raise ValueError(
                 'with group=, the topology "auto" could differ between the ranks under one '

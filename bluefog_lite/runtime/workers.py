@@ -27,7 +27,7 @@ from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.group.topology import TopologyLike
+from bluefog_lite.group.topology import TopologyLike, is_automatic
 from bluefog_lite.group.view import Machines
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.launchers import launched_size, rank_variables, rank_variables_unchanged
@@ -108,7 +108,7 @@ def init_in_worker(
         return False
     process_slot.runtime = runtime = runtime or _runtime_like(parent)
     given = topology(parent.size) if callable(topology) else topology
-    if not (isinstance(given, str) and given == "auto"):  # A worker has no links to measure.
+    if not is_automatic(given):  # A worker has no links to measure.
         runtime.world.topology = runtime.world.make_topology(given, is_weighted)
     return True
 

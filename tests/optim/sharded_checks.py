@@ -105,6 +105,19 @@ def ddp_within_replicas(mesh, folder):
         torch.save(model.module.state_dict(), folder / f"ddp mean {bf.rank()}.pt")
 
 
+def only_a_measured_topology_in_force_is_refused(mesh, folder):
+    model = DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
+    column = bf.new_group(mesh["replicate"])
+    bf.set_topology("auto", group=column)
+    with pytest.raises(ValueError, match="could differ between the ranks"):
+        wrap(model, group=column)
+    bf.set_topology("ring", group=column)
+    bf.set_machine_topology("auto", group=column)
+    train(model, wrap(model, group=column), range(1))
+    with pytest.raises(ValueError, match="could differ between the ranks"):
+        wrap(model, group=column, hierarchical=True)
+
+
 def warnings_and_refusals(mesh, folder):
     def expect(text):
         return pytest.warns(match=text) if bf.rank() == 0 else warnings.catch_warnings()
@@ -169,6 +182,7 @@ if __name__ == "__main__":
         shards_equal_whole_replicas,
         one_bit_overlaps_and_sends_only_the_shard,
         ddp_within_replicas,
+        only_a_measured_topology_in_force_is_refused,
         warnings_and_refusals,
         checkpoints,
         buffers_are_averaged_within_a_replica_too,

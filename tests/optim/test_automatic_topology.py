@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.api import links
+from bluefog_lite.api import automatic, links
+from bluefog_lite.group.view import Machines
+from bluefog_lite.simulation import simulator
 from bluefog_lite.topology.schedule import fingerprint
 from tests.support.parts import under_stress
 
@@ -111,6 +113,27 @@ def test_a_late_rank_takes_the_choice_of_the_job(two_sites, kind, where, capsys)
     assert late == tuple(rank == 5 for rank in range(8))
     assert max(errors) < 0.3 and len(set(schedules)) == 1
     assert capsys.readouterr().err.count("The choice is") == 1
+
+
+@pytest.mark.parametrize("hosts", [[0, 1, 1, 2], [0, 1, 2, 2]], ids=["shared", "left empty"])
+def test_each_machine_keeps_its_host_after_a_rank_has_moved(hosts, monkeypatch):
+    """A simulated rank returns on host 0, so rank 1 no longer speaks for machine 1."""
+
+    def main():
+        train(steps=60)
+        bf.set_machine_topology("auto")
+        return bf.machine_rank()
+
+    def choose(network, *arguments, **options):
+        seen.append(network)
+        return bf.topology.choose(network, *arguments, **options)
+
+    seen, fault = [], bf.Fault("kill", 1, 40, restart_after=9)
+    monkeypatch.setattr(simulator, "Machines", lambda *_: Machines(hosts))
+    monkeypatch.setattr(automatic, "choose", choose)
+    assert bf.simulate(main, 4, faults=[fault]) == [0, 0, *hosts[2:]]
+    (network,) = seen
+    assert len(network.host_of_rank) == len(set(network.host_of_rank)) == 3
 
 
 def test_a_late_rank_tells_the_choices_of_two_equal_optimizers_apart(monkeypatch):
