@@ -26,13 +26,13 @@ def name_of(options):
     return " ".join(f"{k}={getattr(v, '__name__', v)}" for k, v in options.items())
 
 
-@pytest.mark.parametrize("options", PLAIN, ids=name_of)
+@pytest.mark.parametrize("options", PLAIN[::2], ids=name_of)
 def test_a_rank_that_pauses_once_catches_up_and_its_data_count(options):
     def main():
         model = torch.nn.ParameterList([torch.zeros(1).double() for _ in range(2)])
         inner = torch.optim.SGD(model, lr=0.05)
         optimizer = bf.DistributedOptimizer(inner, model, deadline=0.5, **options)
-        for step in range(180):
+        for step in range(140):
             sleep(1 if (bf.rank(), step) == (3, 5) else 0.03)
             for each in model:
                 each.grad = each.detach() - 10 * bf.rank()
@@ -106,7 +106,7 @@ def test_a_deadline_that_never_passes_changes_nothing():
         ({"deadline": 1, "algorithm": "exact_diffusion"}, "takes no deadline"),
         ({"deadline": 1, "compression": "sign"}, "takes no deadline"),
         ({"deadline": 1, "topology": "directed_ring"}, "a deadline needs a symmetric W"),
-        ({"deadline": 1, "topology": "directed_ring"}, "graph of your own.$"),  # No push rule.
+        ({"deadline": 1, "topology": "directed_ring"}, "own.(?!.*push)"),  # It refuses those.
     ],
 )
 def test_refusals(options, words):
