@@ -25,6 +25,7 @@ from typing import Any, Protocol
 from bluefog_lite.engine.failure import Failure, PeerPolicy
 from bluefog_lite.engine.frames import ONE_SIDED, REQUEST, SHUTDOWN, OpId, OpKey
 from bluefog_lite.engine.link import PendingSend
+from bluefog_lite.engine.marks import Marks
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.operation import Operation
@@ -61,6 +62,7 @@ class Recovery(PeerPolicy):
         is_changing_view: True from when a rank is lost until the survivors agree on the new view.
         is_over: True once all ranks have left, after which a closed connection is no failure.
         error: Why this rank has stopped, if it has.
+        marks: The counts on which the ranks agree at each view change, besides those of calls.
     """
 
     substitutes_lost_peers = True
@@ -69,6 +71,7 @@ class Recovery(PeerPolicy):
         self.is_changing_view = False
         self.is_over = False
         self.error: PeerLostError | None = None
+        self.marks = Marks(matcher)
         self._matcher = matcher
         self._progress = progress
         self._listener = listener
@@ -107,6 +110,14 @@ class Recovery(PeerPolicy):
         """Count a call that starts no operation, so that later ones can belong to a later epoch."""
         with self._matcher.lock:
             return self._matcher.next_id(key).count
+
+    def reserve_mark(self, name: str, count: int) -> None:
+        """Advance a mark between two view changes, so that the next one knows of it."""
+        self._once_view_is_stable(lambda: self.marks.advance(name, count))
+
+    def last_mark(self, name: str, epoch: int) -> int:
+        """Return the highest value of a mark that any survivor knew when an epoch ended."""
+        return self._last_counts[epoch].get(OpKey(name=name), 0)
 
     def has_collectives(self) -> bool:
         with self._matcher.lock:
@@ -204,7 +215,7 @@ class Recovery(PeerPolicy):
                 for key, count in self._matcher.counts.items()
                 if not key.epoch and not key.name.startswith((ONE_SIDED, REQUEST))
             ]
-            report: Report = {"started": started, "has": [], "lacks": []}
+            report: Report = {"started": started + self.marks.as_calls(), "has": [], "lacks": []}
             report["reserved"] = list(self._reserved.items())
             for op_id, operation, retry in self._collectives():
                 report["has" if operation.step >= retry.result_at else "lacks"].append(op_id)

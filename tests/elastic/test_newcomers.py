@@ -1,6 +1,8 @@
 """Simulated ranks return and join. The log, the detector and the transfers are the real ones."""
 
 import copy
+from collections import Counter
+from itertools import chain
 
 import pytest
 import torch
@@ -294,8 +296,9 @@ def test_the_sampler_follows_ranks_that_come_and_go(after, depth):
     seen = {}
     steps = bf.simulate(main, 4, faults=[joins(3, after), returns_soon(0, after // 2)])
     assert len(set(steps)) == 1 and steps[0] < 3 * 26
-    for samples in seen.values():  # Only a lost rank's last batches and a newcomer's first differ.
-        assert len(set(samples)) >= 101 - 2 * (depth + 3) and len(samples) < 110 + 4 * (depth + 1)
+    counts = Counter(chain(*seen.values()))
+    assert min(counts[sample] for sample in range(101)) == 3
+    assert counts.total() < 3 * 110 + 4 * (depth + 1)
 
 
 @pytest.mark.parametrize("after", range(40, 160, 30))

@@ -12,6 +12,7 @@ step. When newcomers wait, the members pause there, and these things happen in o
 import itertools
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
@@ -61,6 +62,8 @@ class TrainingLoop:
         registered: The objects whose state a newcomer gets, by name.
         steps: How many steps this process has taken, by the optimizer that steps most often.
         managers: The checkpoint managers, whose saves must end before ranks are added.
+        samplers: The `ElasticSampler` objects, which follow the steps.
+        samplers_made: Counts them by group and length, which yields the same names on all ranks.
         stop_poll: The state of `stop_requested`.
         catches_signals: Whether the signals that ask to stop have been given their handlers.
         is_serving: Whether this rank is paused and ready to give its state to newcomers.
@@ -71,6 +74,8 @@ class TrainingLoop:
         self.registered: dict[str, Any] = {}
         self.steps = self._steps_before_iteration = self._hint_until = 0
         self.managers: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self.samplers: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self.samplers_made: Counter[str] = Counter()
         self.stop_poll = StopPoll(runtime.world)
         self.is_serving = self.catches_signals = False
         self._world = runtime.world
@@ -105,6 +110,8 @@ class TrainingLoop:
         optimizer.has_stepped, optimizer.steps = True, optimizer.steps + 1
         self.steps = max(self.steps, optimizer.steps)
         optimizer.take_gifts()
+        for sampler in self.samplers.values():
+            sampler._share_progress()
         if self.steps == self._hint_until:
             self._membership.recovery.mismatch_hint = ""
         if all(each.has_stepped or each.synchronizer.is_retired for each in self.optimizers):
