@@ -9,8 +9,8 @@ This package is pure mathematics, with no torch and no communication. Start with
 - `analysis` and `plots` show how fast a topology mixes, and what it costs.
 - `files` loads and saves topologies, with the help of `file_graph`, `file_formats`, `table_cells`
   and `table_graphs`.
-- `network`, `network_files` and `link_figures` describe the links between hosts. `choice` picks the
-  fastest of the `candidates` for them.
+- `network` describes the links between hosts, and `network_files` reads them with the help of
+  `link_tables` and `link_figures`. `choice` picks the fastest of the `candidates` for them.
 """
 
 from bluefog_lite.topology.analysis import (

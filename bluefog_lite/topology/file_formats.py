@@ -159,14 +159,14 @@ def read_json(text: str, rule: str | None) -> list[FileGraph]:
     graphs under "rounds", as `save` writes it.
     """
     if text.lstrip().startswith("["):
-        with _reading_json(text):
+        with reading_json(text):
             return _from_array(_json_array(text))
     return [from_networkx(each, rule) for each in parse_node_link(text, JSON_VERSION)]
 
 
 def parse_node_link(text: str, newest_format: int) -> list[Graph]:
     """Return the one graph of node-link JSON, or the graph of each of its "rounds"."""
-    with _reading_json(text):
+    with reading_json(text):
         if text.lstrip().startswith("{") and '"nodes"' not in text and '"format"' not in text:
             raise ValueError('it is not node-link JSON: it has no "nodes"')
         data = json.loads(text, parse_int=_json_integer)
@@ -177,7 +177,7 @@ def parse_node_link(text: str, newest_format: int) -> list[Graph]:
 
 
 @contextlib.contextmanager
-def _reading_json(text: str) -> Iterator[None]:
+def reading_json(text: str) -> Iterator[None]:
     """Refuse a huge text, and turn what a malformed one raises in the block into a ValueError."""
     if text.count("[") + text.count("{") > _MAX_JSON_BRACKETS:
         raise ValueError(f"it has more than {_MAX_JSON_BRACKETS:,} JSON lists and objects")

@@ -30,7 +30,7 @@ from bluefog_lite.topology.table_cells import MAX_LINES
 from bluefog_lite.topology.table_graphs import read_table
 
 MAX_BYTES = 32_000_000
-_MAX_MESSAGE_LENGTH = 600
+_MAX_MESSAGE_LENGTH = 800
 _EDGE_LIST_SUFFIXES = (".edges", ".edgelist")
 _MATRIX_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 # These patterns recognize a format by how it begins. Only the head of a file is searched.
@@ -82,9 +82,11 @@ def load(
             ``n`` nodes.
 
     Example:
-        >>> with open("lab.edges", "w") as file:
-        ...     print("hub node1", "hub node2", "hub node10", sep="\\n", file=file)
-        >>> schedule = bf.topology.load("lab.edges", directed=False)
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = pathlib.Path(folder, "lab.edges")
+        ...     _ = file.write_text("hub node1\\nhub node2\\nhub node10")
+        ...     schedule = bf.topology.load(file, directed=False)
         >>> schedule.labels
         ('hub', 'node1', 'node2', 'node10')
         >>> schedule[0].weights(1)
@@ -119,9 +121,11 @@ def save(topology: Any, path: PathLike) -> None:
             would be too large for `load`.
 
     Example:
-        >>> from pathlib import Path
-        >>> bf.topology.save(bf.topology.build("directed_ring", 3), "ring.csv")
-        >>> print(Path("ring.csv").read_text(), end="")
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     file = pathlib.Path(folder, "ring.csv")
+        ...     bf.topology.save(bf.topology.build("directed_ring", 3), file)
+        ...     print(file.read_text(), end="")
         0.5,0.0,0.5
         0.5,0.5,0.0
         0.0,0.5,0.5

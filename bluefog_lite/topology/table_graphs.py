@@ -21,9 +21,12 @@ from bluefog_lite.topology.file_graph import (
     replaces_weights,
 )
 from bluefog_lite.topology.table_cells import (
+    Matrix,
     Row,
     edge_columns,
     is_measurement,
+    is_missing,
+    labelled_matrix,
     parse_number,
     parse_table,
     parse_whole,
@@ -42,13 +45,24 @@ def read_table(text: str, kind: str | None, rule: str | None, directed: bool | N
         rule: The `weights` argument of `load`.
         directed: The `directed` argument of `load`. If it is None, the file decides.
     """
-    rows, counts, comments = parse_table(text)
+    rows, counts, comments, whole = parse_table(text)
     kind = next((each for each in ("matrix", "edges") if each in comments), kind)
     nodes = parse_whole(counts[0].cells[0]) if counts else None
     # A table that is too small for the matrix of the stated nodes must be an edge list.
     if kind is None and nodes and min(len(rows), len(rows[-1].cells)) < nodes:
         kind = "edges" if len(rows[-1].cells) <= 3 else None
-    graph = _read_rows(rows, kind, rule)
+    try:
+        graph = _read_rows(rows, kind, rule)
+    except ValueError as error:
+        matrix = labelled_matrix(whole) if kind != "edges" else None
+        if matrix is None or not any(is_missing(cell) for *_, cell in matrix.cells):
+            raise
+        if not replaces_weights(rule):
+            line, row, column, _ = next(each for each in matrix.cells if is_missing(each[3]))
+            problem = f"line {line}: the entry for {row} and {column} is empty"
+            raise ValueError(f"{problem}. {LINKS_HINT}") from error
+        graph = _links_of_matrix(matrix, rule)
+        return graph if directed else graph.undirected(rule)
     if nodes not in (None, graph.size):
         raise ValueError(
             f"line {counts[0].line} says that there are {nodes} nodes, but {graph.size} follow. "
@@ -190,6 +204,17 @@ def _read_matrix(rows: list[Row]) -> FileGraph:
     if label_columns or len(header) >= size:
         graph.labels = labels if label_columns else header[-size:]
     return graph
+
+
+def _links_of_matrix(matrix: Matrix, rule: str | None) -> FileGraph:
+    """Read a matrix of measurements, whose empty cells are no links."""
+    rank, labels = number_nodes({node for _, u, v, _ in matrix.cells for node in (u, v)})
+    edges = [
+        (rank[column], rank[row], 1.0)
+        for line, row, column, cell in matrix.cells
+        if not is_missing(cell) and edge_weight(f"line {line}", cell, rule)
+    ]
+    return FileGraph.from_edges(len(labels), edges, labels)
 
 
 def _has_matrix_header(rows: list[Row]) -> bool:

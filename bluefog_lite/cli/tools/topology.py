@@ -24,6 +24,13 @@ _MAX_LABELS = 16
 _TIME_UNITS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
 _RATE_UNITS = {"bit": 1, "kbit": 10**3, "mbit": 10**6, "gbit": 10**9}
 _SIZE_UNITS = BYTE_UNITS | {f"{prefix}b": factor for prefix, factor in BYTE_UNITS.items()}
+_COLUMNS = {
+    "source": "one end of each link",
+    "target": "the other end",
+    "bandwidth": "the bandwidth",
+    "latency": "the one-way latency",
+    "rtt": "the time of a round trip",
+}
 
 
 def _unit_parser(units: dict[str, Any], example: str) -> Callable[[str], float]:
@@ -84,7 +91,7 @@ def _add_network_commands(commands: Any, size: Callable[[str], float]) -> None:
     choose = commands.add_parser("choose", help="find the fastest topology for a network")
     choose.set_defaults(action=_choose)
     add = choose.add_argument
-    add("file", metavar="FILE", help="saved measurements, or a graph with capacities or delays")
+    add("file", metavar="FILE", help="saved measurements, or links with capacities or delays")
     sizes: dict[str, Any] = {"type": size, "default": DEFAULT_MODEL_BYTES, "metavar": "BYTES"}
     add("--model-size", help="the size of one message (default: 10MB)", **sizes)
     add("--error", type=float, default=1e-3, help="the target error (default: 1e-3)")
@@ -94,6 +101,11 @@ def _add_network_commands(commands: Any, size: Callable[[str], float]) -> None:
     plot = Path("choice.png")
     add("--plot", nargs="?", type=Path, const=plot, default=plot, metavar="FILE")
     add("--no-plot", dest="plot", action="store_const", const=None)
+    add = choose.add_argument_group("reading", "for unusual names and missing units").add_argument
+    for name, content in _COLUMNS.items():
+        add(f"--{name}-column", dest=name, metavar="NAME", help=f"the column that holds {content}")
+    add("--bandwidth-unit", metavar="UNIT", help="the unit of the bandwidths, as in bit/s")
+    add("--latency-unit", metavar="UNIT", help="the unit of the latencies or round trips, as in us")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -123,8 +135,9 @@ def _measure(arguments: argparse.Namespace) -> None:
 
 def _choose(arguments: argparse.Namespace) -> None:
     """Print which topology suits a network and why, and save or plot it if asked."""
+    given = {x: getattr(arguments, x) for x in (*_COLUMNS, "bandwidth_unit", "latency_unit")}
     with warnings.catch_warnings(record=True, action="always") as assumptions:
-        network = topology.load_network(arguments.file)
+        network = topology.load_network(arguments.file, **given)
     for each in assumptions:
         print(f"bluefog: {each.message}", file=sys.stderr)
     options = {"error": arguments.error, "fixed": arguments.fixed}
