@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import bluefog_lite as bf
 from benchmarks import returns
-from tests.support.data import close, same
+from tests.support.data import close, prefetched, same
 from tests.support.internals import sleep
 from tests.support.training import batch, flat, network, sgd, train
 
@@ -247,16 +247,6 @@ def test_all_ranks_stop_at_the_same_step(asked_at):
 
     steps = bf.simulate(main, 4)
     assert len(set(steps)) == 1 and asked_at <= steps[0] <= asked_at + 130
-
-
-def prefetched(iterable, depth):
-    """Run ahead as a DataLoader with workers does."""
-    waiting = []
-    for each in iterable:
-        waiting.append(each)
-        if len(waiting) > depth:
-            yield waiting.pop(0)
-    yield from waiting
 
 
 def epochs_of(sampler, model, optimizer, seen, depth=3, stop=None):

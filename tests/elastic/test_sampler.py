@@ -8,18 +8,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import bluefog_lite as bf
+from tests.support.data import prefetched
 from tests.support.internals import sleep
 
 LENGTH, BATCH = 203, 2
-
-
-def prefetched(batches, depth):
-    waiting = []
-    for each in batches:
-        waiting.append(each)
-        if len(waiting) > depth:
-            yield waiting.pop(0)
-    yield from waiting
 
 
 class Job:

@@ -92,3 +92,13 @@ def next_operation_works():
     for length in LENGTHS:
         close(bf.neighbor_allreduce(mine(length, seed=99)), mixed(length, seed=99))
     close(bf.allreduce(mine(3)), of_all(3).mean(0))
+
+
+def prefetched(iterable, depth):
+    """Run ahead as a DataLoader with workers does."""
+    waiting = []
+    for each in iterable:
+        waiting.append(each)
+        if len(waiting) > depth:
+            yield waiting.pop(0)
+    yield from waiting
