@@ -3,14 +3,16 @@
 import math
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from bluefog_lite.topology.table_cells import is_missing, parse_number
 
-_AMOUNT = re.compile(r"([-+−]?(?:[\d.,]|[ '’\u202f]\d{3}){1,30}(?:[eE][+-]?\d{1,3})?) ?(\D{0,24})")
+_AMOUNT = re.compile(
+    r"<?([-+−]?(?:[\d.,]|[ '’\u202f]\d{3}){1,30}(?:[eE][+-]?\d{1,3})?) ?(\D{0,24})"
+)
 _ONE_GROUP = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # Its mark may be decimal, or for thousands.
 _GROUPS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _OTHER_MARK = {".": ",", ",": "."}
@@ -23,12 +25,12 @@ _STATUS = re.compile(r"status|state|result|outcome|error|success(ful)?|ok|reacha
 # These attributes have the name or the unit of one of the two figures, but are something else.
 _OTHER = re.compile(
     r"jitter|loss|error|drop|dev\b|std|varia|unit|(?<!trip )time\b|duration|success|fail|retr"
-    r"|\b(count|timeout|timestamp|date|id|status)\b"
+    r"|\b(count|num|seq|size|interval|timeout|timestamp|date|id|status)\b"
 )
 _AVERAGE = re.compile(r"\b(avg|average|mean|median|med|p ?50)\b")
-_EXTREME = re.compile(r"\b(min|max)(imum)?\b|\b(best|worst|peak|last|p ?\d+)\b")
+_EXTREME = re.compile(r"\b(min|max)(imum)?\b|\b(best|worst|peak|last|samples|p ?\d+)\b")
 _ROUND_TRIP = re.compile(r"\b(rtt|ping)\d*\b|\b(min|max|avg)rtt\b|round ?trip")
-_PING_COUNTER = re.compile(r"\b(sent|snt|rcvd|received|transmitted|ttl|icmp)\b")
+_PING_COUNTER = re.compile(r"\b(sent|snt|rcvd|received|transmitted|attempts|loss|mdev|ttl|icmp)\b")
 _PING_TIME = re.compile(r"((ping|response|rtt) )?time [mu]s")
 _PER_SECOND = re.compile(r"bps|/s|per.?s", re.IGNORECASE)
 _SPELLINGS = {
@@ -53,7 +55,8 @@ class Quantity(NamedTuple):
         names: Matches the names under which files give it.
         units: The factor of each unit, to bits per second or to seconds.
         usual_unit: The unit of a number that has none.
-        plausible: The range in which the median of such numbers must lie.
+        plausible: The range in which such numbers must lie.
+        judged: Picks the one among them that is judged. Only latencies have huge outliers.
         other_unit: A unit that they may have instead.
     """
 
@@ -62,6 +65,7 @@ class Quantity(NamedTuple):
     units: dict[str, float]
     usual_unit: str
     plausible: tuple[float, float]
+    judged: Callable[..., Any]
     other_unit: str
 
 
@@ -73,6 +77,7 @@ BANDWIDTH = Quantity(
     | {prefix: _PREFIXES[prefix] for prefix in "kmg"},
     "Mbit/s",
     (0, 1e6),
+    max,
     "bit/s",
 )
 LATENCY = Quantity(
@@ -81,6 +86,7 @@ LATENCY = Quantity(
     {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9},
     "ms",
     (1e-3, 2e3),
+    statistics.median_high,
     "us",
 )
 
@@ -139,22 +145,27 @@ class FigureReader:
         free = (name for name in names if not any(is_called(name, each) for each in taken))
         return _likely_columns(quantity.title, tuple(free))
 
-    def samples(self, quantity: Quantity, links: list[Link]) -> list[list[float]]:
-        """Return the values that each link has for a quantity, in bits per second or seconds."""
-        found = [self._filled_columns(quantity, link) for link in links]
-        cells = {
-            link.attributes[column.name]
-            for link, columns in zip(links, found, strict=True)
-            for column in columns
-        }
-        self._decimal_mark = _decimal_mark_of(cells)
+    def read(self, links: list[Link]) -> list[tuple[Link, list[float], list[float]]]:
+        """Return each link with its samples of the bandwidth in bit/s, and of the latency in s."""
+        names = attribute_names(links)
+        figures = set()
+        for quantity in (BANDWIDTH, LATENCY):
+            columns = self.columns(quantity, names)
+            if not columns and (chosen := self.chosen.get(quantity.title)):
+                raise ValueError(f"it has no column {chosen.name!r}. Its links have {names}")
+            figures |= {link.attributes.get(x.name, "") for x in columns for link in links}
+        self._decimal_mark = _decimal_mark_of(figures)
+        rates, delays = self._samples(BANDWIDTH, links), self._samples(LATENCY, links)
+        return list(zip(links, rates, delays, strict=True))
+
+    def _samples(self, quantity: Quantity, links: list[Link]) -> list[list[float]]:
         guessed: list[tuple[float, str]] = []
-        samples = [
-            [self._convert(quantity, link, column, guessed) for column in columns]
-            for link, columns in zip(links, found, strict=True)
-        ]
+        samples = []
+        for link in links:
+            columns = self._filled_columns(quantity, link)
+            samples.append([self._convert(quantity, link, each, guessed) for each in columns])
         if guessed:
-            number, shown = statistics.median_high(guessed)
+            number, shown = quantity.judged(guessed)
             if not quantity.plausible[0] <= number < quantity.plausible[1]:
                 raise ValueError(
                     f"{shown} with no unit, which is implausible in {quantity.usual_unit}. "
@@ -170,12 +181,10 @@ class FigureReader:
             captions = (name for name in values if name.lower() in ("label", "linklabel"))
             return [Column(name) for name in captions if has_unit_of(quantity, values[name])][:1]
         first, *others = (each.name for each in columns)
-        if len(columns) > 1 and (stem := _stem(first)) != _stem(others[0]):
-            if _preference(first) == _preference(others[0]):
+        if others:
+            columns = [each for each in columns if _stem(each.name) == _stem(first)]
+            if len(columns) == 1 and _preference(first) == _preference(others[0]):
                 self.notes[f"Of {first!r} and {others[0]!r}, only the first is used."] = None
-            columns = columns[:1]
-        elif len(columns) > 1:
-            columns = [each for each in columns if _stem(each.name) == stem]
         has_failed = any(_says_failure(name, value) for name, value in values.items())
         failed = [x for x in columns if has_failed or _FAILED.fullmatch(values[x.name])]
         self.failures += [_describe(quantity, link, each) for each in failed]
@@ -211,6 +220,10 @@ class FigureReader:
             hint = unit_hint(quantity, quantity.usual_unit)
             raise ValueError(problem if amount[2] else f"{problem}. {hint}")
         return number * quantity.units[unit] / (2 if column.is_round_trip else 1)
+
+
+def attribute_names(links: list[Link]) -> list[str]:
+    return list({name: None for link in links for name in link.attributes})
 
 
 def unit_hint(quantity: Quantity, unit: str) -> str:
@@ -265,8 +278,9 @@ def _likely_columns(title: str, names: tuple[str, ...]) -> list[Column]:
     is_ping = False
     if quantity is LATENCY and not any(quantity.names.search(_words(name)) for name in found):
         # Ping calls a round trip a "time", and sums them up as "min", "avg" and "max".
-        if is_ping := any(_PING_COUNTER.search(_words(name)) for name in names):
+        if any(_PING_COUNTER.search(_words(name)) for name in names):
             found = found or [name for name in usable if _AVERAGE.fullmatch(_words(name))]
+            is_ping = any(_AVERAGE.search(_words(name)) for name in found)
         if not found and not _likely_columns(BANDWIDTH.title, names):
             found, is_ping = [name for name in names if _PING_TIME.fullmatch(_words(name))], True
     return [
@@ -288,6 +302,7 @@ def _is_round_trip(name: str) -> bool:
     return bool(_ROUND_TRIP.search(_words(name)))
 
 
+@lru_cache(maxsize=256)
 def _preference(name: str) -> int:
     """Rank an average before a plain name, and that before a minimum or a maximum."""
     words = _words(name).replace("rtt", " ")

@@ -67,7 +67,9 @@ def links_of(table: Table, ends: Sequence[str | None], reader: FigureReader) -> 
     """
     header, *body = table.rows
     names = header.cells
-    if not (any(ends) or edge_columns(names, body)) and (matrix := labelled_matrix(table.whole)):
+    matrix = None if any(ends) else labelled_matrix(table.whole)
+    # A title above a list of links may name some nodes too.
+    if matrix and not (matrix.line < header.line and edge_columns(names, body)):
         titles = [" ".join(row.cells) for row in table.whole if row.line < matrix.line]
         return _matrix_links(matrix.cells, [matrix.corner, *titles, *table.comments], reader)
     columns = _end_columns(header, body, ends, reader)

@@ -13,7 +13,14 @@ from typing import Any
 from bluefog_lite.topology import file_formats
 from bluefog_lite.topology.file_graph import number_nodes, sorted_names
 from bluefog_lite.topology.files import PathLike, decode, format_of, reading
-from bluefog_lite.topology.link_figures import BANDWIDTH, LATENCY, Column, FigureReader, Link
+from bluefog_lite.topology.link_figures import (
+    BANDWIDTH,
+    LATENCY,
+    Column,
+    FigureReader,
+    Link,
+    attribute_names,
+)
 from bluefog_lite.topology.link_tables import COLUMNS_HINT, links_of, table_of_records
 from bluefog_lite.topology.network import FORMAT_VERSION, Network, Pair
 from bluefog_lite.topology.schedule import Graph
@@ -121,7 +128,7 @@ def _from_table(links: list[Link], reader: FigureReader) -> Network:
     links = [link for link in links if rank[link.sender] != rank[link.receiver]]
     rates: dict[Pair, list[float]] = defaultdict(list)
     delays: dict[Pair, list[float]] = defaultdict(list)
-    for link, rate, delay in _read_figures(links, reader):
+    for link, rate, delay in reader.read(links):
         pair = rank[link.sender], rank[link.receiver]
         rates[pair] += rate
         delays[pair] += delay
@@ -151,7 +158,7 @@ def _from_graph(graph: Graph, reader: FigureReader) -> Network:
         place = f"the link from {hosts[number[u]]} to {hosts[number[v]]}"
         links += [Link(place, number[u], number[v], values)] if u != v else []
     parallel: dict[Pair, list[Figures]] = defaultdict(list)
-    for link, rates, delays in _read_figures(links, reader):
+    for link, rates, delays in reader.read(links):
         ends = link.sender, link.receiver
         pair = ends if graph.is_directed() else (min(ends), max(ends))
         parallel[pair].append((_median(rates, keeps_zero=True), _median(delays, keeps_zero=True)))
@@ -172,23 +179,11 @@ def _check_host_count(count: int) -> None:
         raise ValueError(f"it has {count:,} nodes, but a network has from 1 to {MAX_HOSTS:,}")
 
 
-def _read_figures(
-    links: list[Link], reader: FigureReader
-) -> list[tuple[Link, list[float], list[float]]]:
-    """Return each link with its samples of the bandwidth and of the latency."""
-    names = list({name: None for link in links for name in link.attributes})
-    for quantity in (BANDWIDTH, LATENCY):
-        if (chosen := reader.chosen.get(quantity.title)) and not reader.columns(quantity, names):
-            raise ValueError(f"it has no column {chosen.name!r}. Its links have {names}")
-    rates, delays = reader.samples(BANDWIDTH, links), reader.samples(LATENCY, links)
-    return list(zip(links, rates, delays, strict=True))
-
-
 def _no_figures(links: list[Link], reader: FigureReader) -> ValueError:
     if reader.failures:
         problem = f"{reader.failures[0]}, which is a failed probe or no number of at least 0"
         return ValueError(f"{problem}, and no other link has a figure")
-    names = list({name: None for link in links for name in link.attributes})
+    names = attribute_names(links)
     hint = f". They have {names}. {COLUMNS_HINT}" if names else ""
     return ValueError(f"none of its links has a capacity, a bandwidth, a delay or a latency{hint}")
 

@@ -26,7 +26,7 @@ _SENDER = re.compile("source|src|from|send|sender|start|origin|tail|node1")
 _RECEIVER = re.compile("target|dst|dest|destination|to|recv|receiver|end|head|node2")
 # These are words within a longer header, such as "src_region" or "Remote Host".
 _SENDING = re.compile("source|src|from|sender|sending|origin|client|local|probe|prb")
-_RECEIVING = re.compile("target|dst|dest|destination|to|receiver|receiving|server|remote|peer")
+_RECEIVING = re.compile("target|dst|dest(ination)?|to|receiv(er|ing)|server|remote|peer|anchor")
 _NODE = re.compile("host|hostname|node|site|region|city|location")
 _NO_NODE = re.compile(r"\b(port|iface|interface|date|lat|lon|\w+itude|count|cpu|bytes|packets)\b")
 _UNIT = re.compile(r"[(\[]?(in )?([mµμun]?s(ec\w*)?|\w+seconds|km|%|[kmgt]?i?b\w*(ps|/s\w*))[)\]]?")
@@ -152,7 +152,11 @@ def parse_table(text: str, has_header: bool = False) -> Table:
     above = [each for each in headers if each.line < rows[0].line]
     if above and len(above[-1].cells) == len(rows[0].cells) and not edge_columns(rows[0].cells, []):
         rows.insert(0, above[-1])
-    rows = _without_margin(rows)
+    (number, names), *body = rows = _without_margin(rows)
+    has_empty_column = bool(body) and not any(row.cells[0] for row in body)
+    if has_empty_column and _has_only_words(names) and not edge_columns(names, body):
+        is_named = len(names) >= max(len(row.cells) for row in body)
+        rows = [Row(number, names[1:] if is_named else names), *_without_margin(body)]
     if has_header or edge_columns(rows[0].cells, rows[1:]):
         rows = _only_links(rows)
     return Table(rows, counts, set(comments.values()), whole)
@@ -241,7 +245,7 @@ def labelled_matrix(rows: list[Row]) -> Matrix | None:
     Rows and columns may differ in their order, and either may lack some nodes.
     """
     for index in range(min(len(rows) - 2, _MAX_TITLE_ROWS)):
-        if len(rows) > _MAX_CELLS or edge_columns(rows[index].cells, rows[index + 1 :]):
+        if len(rows) > _MAX_CELLS or (index and edge_columns(rows[index - 1].cells, rows[index:])):
             break
         (line, header), *body = _without_margin(rows[index:])
         body = [row for row in body if row.cells[0].lower() not in ("", *_SUMMARIES)]
@@ -410,13 +414,16 @@ def _guess_delimiter(lines: list[str]) -> str:
 
 
 def _fits_header(lines: list[str], sample: list[str], delimiter: str) -> bool:
-    """Return True if a line of words at the top has as many delimiters as the sampled lines do.
+    """Return True if a line of words at the top is a header for the sample, with this delimiter.
 
     Spaces between digits are then inside the cells, as in "2024-07-03 20:00:41".
     """
     counts = {line.count(delimiter) for line in sample if delimiter in line}
-    count = max(counts)
-    if len(counts) > 1 or count < 2:
+    if delimiter == ",":  # A decimal comma is the only one in its number.
+        separates = 2 * sum(bool(re.search(r",[^,\s]*+,|, ", x)) for x in sample) > len(sample)
+    else:  # Tabs that only align the columns vary in number.
+        separates = len(counts) == 1
+    if not separates or (count := max(counts)) < 2:
         return False
     top = pairwise(lines[:_MAX_TITLE_ROWS])
     headers = (_split_line(line, delimiter) for line, below in top if delimiter in below)

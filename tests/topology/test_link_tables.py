@@ -42,6 +42,10 @@ LATENCIES = {
     "loss": "from,to,latency,packet_loss\na,b,10,0%\na,b,1000,100%\nb,c,30,20%\n",
     "dates": "Datetime,From,To,Latency (MS)\n"
     "2024-07-03 20:00:41,a,b,10\n2024-07-03 20:00:42,b,c,30",
+    "dates and notes": "Time,From,To,Delay,Note\n"
+    '2024-07-03 20:00,a,b,10,"slow, very"\n2024-07-03 20:01,b,c,30\n',
+    "ping's summary": "source,destination,min,avg,max,mdev\na,b,1,20,99,3\nb,c,1,60,99,3\n",
+    "ping's settings": "src,dst,ping_seq,ping_size,ping_ms\na,b,1,56,20\nb,c,2,56,<60\n",
     "dates and tabs": "Date time\tFrom\tTo\tRTT (ms)\n3 7 2024\ta\tb\t20\n3 7 2024\tb\tc\t60\n",
     "statistics": "id,src_region,dst_region,min_rtt,avg_rtt,max_rtt,mdev_rtt,sent\n"
     "1,a,b,1,20,99,3,10\n2,b,c,2,60,99,3,10\n",
@@ -54,8 +58,8 @@ LATENCIES = {
     "7,1,a,10.0.0.2,b,3,3,1,20,99\n7,1,a,10.0.0.2,b,3,0,-1,-1,-1\n7,2,b,10.0.0.2,c,3,3,1,60,99\n",
     "three probes": "when,site_a,site_b,rtt1,rtt2,rtt3\nMon,a,b,90,20,18\nMon,b,c,*,50,70\n",
     "round trip": "Origin,Destination,Round-trip time (ms)\na,b,20\nb,c,60\n",
-    "empty first column": ",from,to,delay\n,a,b,10\n,b,c,30\n",
-    "named empty column": "note,from,to,delay\n,a,b,10\n,b,c,30\n",
+    "empty first column": ",src_host,dst_host,delay,lost\n,a,b,10\n,b,c,30\n",
+    "named empty column": "Notiz,von,nach,delay\n,a,b,10\n,b,c,30\n",
     "index": ",from,to,delay\n0,a,b,10\n1,b,c,30\n",
     "empty last columns": "from,to,delay,error,note,owner\na,b,10,,,\nb,c,30,,,\n",
     "units": "from,to,delay\n,,us\na,b,10000\nb,c,30000\n",
@@ -82,6 +86,7 @@ BANDWIDTHS = {
     "thousands": 'from,to,Mbit/s\na,b,"1,000.5"\nb,c,"2,500"\n',
     "European thousands": "from;to;Mbit/s\na;b;1.000,5\nb;c;2.500\n",
     "spaces": "from;to;speed\na;b;1 000,5 Mbit/s\nb;c;2'500 Mbit/s\n",
+    "thousands beside decimals": 'from,to,Mbit/s,ms\na,b,"1,000",0.5\na,b,"1,001",1\nb,c,2500,1',
     "millions": 'from,to,throughput (bit/s)\na,b,"1,000,500,000"\nb,c,2.5e9\n',
     "iperf3": "client,server,start,end,bytes,bits_per_second,retransmits\n"
     "a,b,0,1,125062500,1000500000,0\na,b,1,2,0,0,9\nb,c,0,1,312500000,2500000000,0\n",
@@ -157,6 +162,7 @@ UNKNOWN = "tag,hier,dort,zeit,menge\nMo,a,b,20000,5000000\nMo,b,c,60000,7000000\
         (UNKNOWN, {"source": "da"}, "no column 'da'.*'hier'"),
         ("from,to,delay\na,b,1\n", {"bandwidth": "x"}, "no column 'x'.*'delay'"),
         ("from,to,throughput\na,b,941000000\n", {}, "line 2.*'941000000'.*bandwidth_unit='bit/s'"),
+        ("from,to,bw\na,b,9e5\nb,c,8e5\nc,d,9e9\n", {}, "line 4.*'9e9'.*--bandwidth-unit"),
         ("from,to,rtt\na,b,48211\n", {}, "line 2.*'48211'.*--latency-unit us"),
         ("from,to,delay\na,b,0.00004\n", {}, "line 2.*'0.00004'.*latency_unit='s'"),
         ('graph { a -- b [capacity="1e9"] }', {}, "'1e9'.*bandwidth_unit"),
