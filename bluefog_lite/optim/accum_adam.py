@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from bluefog_lite.topology.families import whole_number
+from bluefog_lite.arguments import whole_number
 
 
 class AccumAdamW(torch.optim.Optimizer):

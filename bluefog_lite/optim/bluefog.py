@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.group.weights import Weights
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer, WindowSynchronizer
 from bluefog_lite.optim.codecs import Identity
@@ -33,7 +34,6 @@ from bluefog_lite.optim.rules.basic import (
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.state import current
-from bluefog_lite.topology.families import whole_number
 
 _OLDER_NAMES = {
     "neighbor_weights": "src_weights",

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
@@ -24,7 +25,6 @@ from bluefog_lite.optim.checkpoints import Directory, Optimizers
 from bluefog_lite.optim.elastic.admission import training_loop
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.runtime.state import current
-from bluefog_lite.topology.families import whole_number
 
 _NAME = "of CheckpointManager"
 

@@ -13,6 +13,7 @@ from typing import Literal
 
 import torch
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
@@ -42,7 +43,6 @@ from bluefog_lite.optim.rules.outer import MakeOptimizer
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime.state import resolve
-from bluefog_lite.topology.families import whole_number
 
 
 class DistributedOptimizer(Wrapper):

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from bluefog_lite.topology.families import whole_number
+from bluefog_lite.arguments import whole_number
 
 # The `NetworkBackend` classes, which take a rank, a size and an address. They are given by name,
 # because `bfrun` must not load torch. MPI is not listed, since it also starts the ranks.

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.compute.buffer import EMPTY
 from bluefog_lite.errors import JoinError
 from bluefog_lite.membership.detector import FailureDetector
@@ -25,7 +26,6 @@ from bluefog_lite.rendezvous.stores import MemoryStore
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT
 from bluefog_lite.runtime.state import Runtime
 from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
-from bluefog_lite.topology.families import whole_number
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar, cast
 
 from bluefog_lite.api.lifecycle import join_job, shutdown
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
@@ -22,7 +23,6 @@ from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, Slot, slot
 from bluefog_lite.simulation.faults import Fault, FaultInjector, FaultyTransport
 from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
-from bluefog_lite.topology.families import whole_number
 from bluefog_lite.transport.base import Router
 
 _MAX_RANKS_DESCRIBED = 64

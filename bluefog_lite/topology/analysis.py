@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bluefog_lite.topology.families import whole_number
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.topology.schedule import Round, Schedule, as_schedule
 
 _MAX_DENSE_SIZE = 128  # Larger topologies are analyzed with sparse matrices.

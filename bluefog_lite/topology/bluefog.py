@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.topology import families
-from bluefog_lite.topology.families import powers_below, whole_number
+from bluefog_lite.topology.families import powers_below
 from bluefog_lite.topology.schedule import DiGraph, Graph, Round, weighted_graph
 
 Peers = Iterator[tuple[list[int], list[int]]]  # For each round, whom to send to and receive from.

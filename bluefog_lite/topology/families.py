@@ -5,28 +5,14 @@ self-loops. No dense matrix is built, so the time is linear in the number of edg
 """
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from bluefog_lite.topology.schedule import Edge, Graph, Round, Schedule, as_schedule
 
 MAX_EDGES = 20_000_000
 
 Links = set[tuple[int, int]]  # Pairs of a sender and a receiver, without weights or self-loops.
-
-
-def whole_number(argument: str, value: Any, least: int, most: int | None = None) -> int:
-    """Return `value` as an int if it is within the bounds. An error names `argument`."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be an integer, not {value!r}") from None
-    if number < least or (most is not None and number > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{argument} must be {bounds}, not {number}")
-    return number
 
 
 def powers_below(limit: int, base: int) -> list[int]:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Sampler
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.membership.membership import Membership
@@ -22,7 +23,6 @@ from bluefog_lite.optim.elastic.admission import training_loop
 from bluefog_lite.optim.elastic.deals import Deal, Dealer
 from bluefog_lite.optim.transfer import Message, ask_as_newcomer, serve
 from bluefog_lite.runtime.state import current, resolve
-from bluefog_lite.topology.families import whole_number
 
 _MOST_PREFETCHED = 64  # Without an optimizer, so many drawn batches may not have been trained on.
 
