@@ -124,6 +124,11 @@ from bluefog_lite.api.windows import (
     win_lock as win_lock,
     win_mutex as win_mutex,
 )
+from bluefog_lite.checkpoint.manager import CheckpointManager as CheckpointManager
+from bluefog_lite.checkpoint.saving import (
+    load_checkpoint as load_checkpoint,
+    save_checkpoint as save_checkpoint,
+)
 from bluefog_lite.engine.handle import Handle as Handle
 from bluefog_lite.errors import (
     BluefogError as BluefogError,
@@ -145,11 +150,6 @@ from bluefog_lite.optim.bluefog import (
     DistributedPullGetOptimizer as DistributedPullGetOptimizer,
     DistributedPushSumOptimizer as DistributedPushSumOptimizer,
     DistributedWinPutOptimizer as DistributedWinPutOptimizer,
-)
-from bluefog_lite.optim.checkpoint_manager import CheckpointManager as CheckpointManager
-from bluefog_lite.optim.checkpoints import (
-    load_checkpoint as load_checkpoint,
-    save_checkpoint as save_checkpoint,
 )
 from bluefog_lite.optim.compressors import (
     Compressor as Compressor,

@@ -7,6 +7,7 @@ tensors then travel in ordinary broadcasts or allreduces.
 import contextlib
 import io
 import json
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +32,10 @@ WRAPPER_KEY = "bluefog"  # Where a `DistributedOptimizer` keeps its own state in
 # These parts of that state are not broadcast. "weights" are the weights of push-sum.
 _PER_RANK = ("rule", "weights", "samples", "rank", "group")
 _BUCKET_BYTES = 64 << 20  # This bounds the extra memory that a large model needs.
+ONLY_DATA = (
+    "a saved state can hold only tensors, numbers, strings and containers of them. "
+    "Save an object's state_dict() in its place."
+)
 
 
 @guarded
@@ -252,3 +257,15 @@ def plain_tree(tree: Any) -> Any:
         )
 
     return tree_map(convert, tree, is_leaf=lambda node: type(node) not in (list, tuple))
+
+
+def loadable(name: str, value: Any) -> Any:
+    """Turn an extra value's NumPy numbers into Python's, and check that it could be loaded."""
+    value = tree_map(lambda each: each.item() if isinstance(each, np.generic) else each, value)
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        torch.load(io.BytesIO(stream.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise TypeError(f"{name}= cannot be saved: {ONLY_DATA}") from error
+    return value

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.optim.test_checkpoint_manager import export
+from tests.checkpoint.test_manager import export
 from tests.support import jobs
 from tests.support.data import close
 

@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
     from safetensors.torch import save_file
 
-    from bluefog_lite.optim import checkpoint_files
+    from bluefog_lite.checkpoint import files as checkpoint_files
 
     if not arguments.output.parent.is_dir() or arguments.output.is_dir():
         raise ValueError(f"{arguments.output} must be a file in a folder that exists")
@@ -54,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _choose_files(given: Path, ranks: list[int] | None) -> tuple[Path, list[Path]]:
     """Return the folder itself or its latest complete checkpoint, and the ranks' files there."""
-    from bluefog_lite.optim.checkpoint_files import MANIFEST, files_of, parse_manifest
-    from bluefog_lite.optim.checkpoint_manager import folder_of, steps_in
+    from bluefog_lite.checkpoint.files import MANIFEST, files_of, parse_manifest
+    from bluefog_lite.checkpoint.manager import folder_of, steps_in
 
     problem = f"there is no checkpoint in {given}"
     own_states = given / "gossip", Path(f"{given}.gossip")  # The integrations write these.
@@ -71,7 +71,7 @@ def _choose_files(given: Path, ranks: list[int] | None) -> tuple[Path, list[Path
 
 
 def _choose_ranks(manifest: dict[str, Any], ranks: list[int] | None) -> list[int]:
-    from bluefog_lite.optim.checkpoint_files import saved_ranks
+    from bluefog_lite.checkpoint.files import saved_ranks
 
     saved = saved_ranks(manifest)
     if ranks is None and manifest.get("has_groups"):

@@ -18,12 +18,12 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
+from bluefog_lite.api.parameters import loadable
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.group import Group
 from bluefog_lite.membership.membership import Membership
-from bluefog_lite.optim.checkpoint_files import loadable
 from bluefog_lite.optim.elastic.stop_poll import StopPoll
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.transfer import (

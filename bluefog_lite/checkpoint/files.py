@@ -7,7 +7,6 @@ a rank's file says where they belong.
 
 import contextlib
 import copy
-import io
 import json
 import os
 import pickle
@@ -16,14 +15,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from bluefog_lite.api.groups import job_ranks_of
-from bluefog_lite.api.parameters import WRAPPER_KEY
+from bluefog_lite.api.parameters import ONLY_DATA, WRAPPER_KEY, loadable
 from bluefog_lite.optim.models import trained_ids
 from bluefog_lite.optim.replicas import is_sharded, local, sharded_replica
 from bluefog_lite.runtime import generators
@@ -31,10 +29,6 @@ from bluefog_lite.runtime.state import current
 
 FORMAT_VERSION = 2  # A checkpoint that needs nothing of format 2 is written in format 1.
 MANIFEST = "checkpoint.json"
-_ONLY_DATA = (
-    "a saved state can hold only tensors, numbers, strings and containers of them. "
-    "Save an object's state_dict() in its place."
-)
 
 State = dict[str, Any]
 # A place is ["models", index, name] or ["optimizers", index, the parameter's position, name].
@@ -101,7 +95,7 @@ class RankFiles:
             try:
                 read(Path(stream.name))
             except pickle.UnpicklingError as error:
-                problem = f"the model or the optimizer cannot be saved: {_ONLY_DATA}"
+                problem = f"the model or the optimizer cannot be saved: {ONLY_DATA}"
                 raise TypeError(problem) from error
 
         write_atomically(file, save)
@@ -159,18 +153,6 @@ def _owner(state: State, place: Place) -> Any:
 
 def _key(place: Place) -> str:
     return ".".join(map(str, place))
-
-
-def loadable(name: str, value: Any) -> Any:
-    """Turn an extra value's NumPy numbers into Python's, and check that it could be loaded."""
-    value = tree_map(lambda each: each.item() if isinstance(each, np.generic) else each, value)
-    stream = io.BytesIO()
-    try:
-        torch.save(value, stream)
-        torch.load(io.BytesIO(stream.getvalue()), map_location="cpu", weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
-        raise TypeError(f"{name}= cannot be saved: {_ONLY_DATA}") from error
-    return value
 
 
 def _random_state() -> State:

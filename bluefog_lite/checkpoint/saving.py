@@ -25,12 +25,7 @@ import torch
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.api.reductions import allreduce
 from bluefog_lite.backends.host.gathering import allgather_bytes
-from bluefog_lite.engine.reentry import guarded
-from bluefog_lite.errors import JoinError, MismatchError
-from bluefog_lite.group.barrier import agree
-from bluefog_lite.group.group import Call, Group
-from bluefog_lite.optim.agreement import gather_rows
-from bluefog_lite.optim.checkpoint_files import (
+from bluefog_lite.checkpoint.files import (
     MANIFEST,
     Place,
     RankFiles,
@@ -43,6 +38,11 @@ from bluefog_lite.optim.checkpoint_files import (
     saved_ranks,
     write_atomically,
 )
+from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.errors import JoinError, MismatchError
+from bluefog_lite.group.barrier import agree
+from bluefog_lite.group.group import Call, Group
+from bluefog_lite.optim.agreement import gather_rows
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.optim.replicas import sharded_replica
 from bluefog_lite.optim.wrapper import Wrapper

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import bluefog_lite as bf
+from bluefog_lite.checkpoint.files import RankFiles
 from bluefog_lite.cli import bluefog
-from bluefog_lite.optim.checkpoint_files import RankFiles
 from tests.support.data import close, same
 from tests.support.training import flat, network, seeded, sgd, train
 

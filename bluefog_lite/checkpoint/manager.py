@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.checkpoint import saving as checkpoints
+from bluefog_lite.checkpoint.files import MANIFEST
+from bluefog_lite.checkpoint.saving import Directory, Optimizers
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call
-from bluefog_lite.optim import checkpoints
 from bluefog_lite.optim.agreement import gather_rows
-from bluefog_lite.optim.checkpoint_files import MANIFEST
-from bluefog_lite.optim.checkpoints import Directory, Optimizers
 from bluefog_lite.optim.elastic.admission import training_loop
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.runtime.state import current

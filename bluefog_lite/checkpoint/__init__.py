@@ -1,0 +1,1 @@
+"""Saves and restores the training state of all ranks."""
