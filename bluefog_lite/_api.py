@@ -124,11 +124,9 @@ from bluefog_lite.api.windows import (
     win_lock as win_lock,
     win_mutex as win_mutex,
 )
+from bluefog_lite.checkpoint.loading import load_checkpoint as load_checkpoint
 from bluefog_lite.checkpoint.manager import CheckpointManager as CheckpointManager
-from bluefog_lite.checkpoint.saving import (
-    load_checkpoint as load_checkpoint,
-    save_checkpoint as save_checkpoint,
-)
+from bluefog_lite.checkpoint.saving import save_checkpoint as save_checkpoint
 from bluefog_lite.engine.handle import Handle as Handle
 from bluefog_lite.errors import (
     BluefogError as BluefogError,

@@ -3,30 +3,34 @@
 A save in the background needs no communication from its thread. The manifest is written at once,
 and each rank's file appears when it is whole. Such a checkpoint counts only if all files are there,
 and older ones are deleted only when all ranks have confirmed that.
+
+The *latest* checkpoint is the one that was saved last. After a run has gone back to an earlier
+step, that is not the one with the highest step.
 """
 
-import json
 import re
-import shutil
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bluefog_lite.backends.host.gathering import allgather_bytes
-from bluefog_lite.checkpoint import saving as checkpoints
-from bluefog_lite.checkpoint.files import MANIFEST
-from bluefog_lite.checkpoint.saving import Directory, Optimizers
+from bluefog_lite.checkpoint import manifest
+from bluefog_lite.checkpoint.loading import Load, warn_once
+from bluefog_lite.checkpoint.names import positions_of, trained_names
+from bluefog_lite.checkpoint.saving import (
+    Directory,
+    Optimizers,
+    Save,
+    optimizers_of,
+    remove_everywhere,
+)
+from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
-from bluefog_lite.group.group import Call
-from bluefog_lite.optim.agreement import gather_rows
+from bluefog_lite.group.group import Call, Group
 from bluefog_lite.optim.elastic.admission import training_loop
 from bluefog_lite.optim.models import Models, modules_of
 from bluefog_lite.runtime.state import current
 from bluefog_lite.topology.families import whole_number
-
-_NAME = "of CheckpointManager"
 
 
 class CheckpointManager:
@@ -40,7 +44,7 @@ class CheckpointManager:
         directory: The folder for the checkpoints, which is created if necessary.
         model: The module, or a list of modules, to save and restore.
         optimizer: The optimizer, or a list of optimizers, to save and restore.
-        keep_last: The number of checkpoints to keep, or None to keep all.
+        keep_last: The number of whole checkpoints to keep, or None to keep all.
         background: Whether `save` returns as soon as it has copied the state to host memory. The
             files are then written while training goes on.
         skip_frozen: Whether to leave out the parameters that are frozen and have never been
@@ -70,15 +74,19 @@ class CheckpointManager:
         skip_frozen: bool = False,
     ) -> None:
         self._directory, self._modules = Path(directory), modules_of(model)
-        self._optimizers = checkpoints.optimizers_of(optimizer)
+        self._optimizers = optimizers_of(optimizer)
         self._keep_last = None if keep_last is None else whole_number("keep_last", keep_last, 1)
         self._is_background, self._skips_frozen = bool(background), bool(skip_frozen)
         self._pending: tuple[int, Callable[[], None]] | None = None  # A step, and how to end it.
-        self._unfinished: set[int] = set()
+        self._passed_over: set[int] = set()
+        self._has_skipped = False  # Whether the last save was left out for NaN or infinity.
 
     @guarded
     def save(self, step: int, **extra: Any) -> None:
         """Save a checkpoint, after waiting for the previous one.
+
+        The next `resume` goes on from it, even if an earlier run has left higher steps in the
+        folder. Those are kept until this run has passed them.
 
         Args:
             step: The number of the checkpoint, which must be the same on all ranks. An existing
@@ -88,6 +96,8 @@ class CheckpointManager:
         Raises:
             OSError: On every rank, if any rank cannot write. For a save in the background, the
                 next call of any method raises it. The older checkpoints stay.
+            FloatingPointError: As in `save_checkpoint`. If only some ranks have NaN or infinity,
+                they may yet recover, so one save is first left out with a warning.
         """
         self.wait()
         if (world := current().world).is_alone:  # The others have saved this step.
@@ -95,28 +105,36 @@ class CheckpointManager:
         with Call(world) as call:
             folder = folder_of(self._directory, step := whole_number("step", step, 0))
             agree(call, f"CheckpointManager.save of step {step}")
-        is_new = not any(row[0] for row in gather_rows(world, [folder.exists()]).values())
-        save = checkpoints.Save(folder, self._modules, self._optimizers, self._skips_frozen)
-        loop = training_loop()
+        serials = serials_in(self._directory, world)
+        latest = max(serials, key=lambda each: (serials[each], each), default=step)
+        previous = folder_of(self._directory, latest)
+        save = Save(folder, self._modules, self._optimizers, self._skips_frozen, previous)
+        is_new, loop = step not in serials, training_loop()
         # Asynchronous ranks pause for newcomers at different steps, and could not end a save there.
         is_free = any(each.synchronizer.is_asynchronous for each in loop.optimizers)
         try:
             if self._is_background and is_new and not (is_free and loop.is_elastic):
                 self._pending = step, save.start({"step": step, **extra})
                 loop.managers[str(self._directory)] = self
-                return
-            save.run({"step": step, **extra})
-        except (OSError, TypeError):
-            self._unfinished |= {step} if is_new else set()
-            raise
-        self._delete_older_than(step)
+            else:
+                save.run({"step": step, **extra}, is_new)
+        except FloatingPointError as error:
+            if self._has_skipped or not save.has_finite_ranks:
+                raise
+            self._has_skipped = True
+            return warn_once(str(error), stacklevel=3)
+        self._has_skipped = False
+        if latest > step and latest not in self._passed_over:
+            problem = f"{self._directory} holds step {latest} of an earlier run. It is kept, but "
+            warn_once(f"{problem}resume() now goes on from step {step}.", stacklevel=3)
+        if self._pending is None:
+            self._delete_older_than(step)
 
     @guarded
     def wait(self) -> None:
         """Wait until a save in the background has ended on all ranks."""
         if self._pending is not None:
             (step, finish), self._pending = self._pending, None
-            self._unfinished.add(step)
             finish()
             self._delete_older_than(step)
 
@@ -124,41 +142,40 @@ class CheckpointManager:
     def steps(self) -> list[int]:
         """Return the steps of the checkpoints in the folder, in ascending order."""
         self.wait()
-        own = json.dumps(steps_in(self._directory)).encode()
-        lists = map(json.loads, allgather_bytes(current().world, own, _NAME))
-        return sorted(set().union(*lists) - self._unfinished)
+        serials = serials_in(self._directory, current().world)
+        return sorted({x for x in serials if serials[x] != manifest.ABSENT} - self._passed_over)
 
     @guarded
     def resume(self) -> dict[str, Any] | None:
-        """Load the latest complete checkpoint, as `load_checkpoint` does.
+        """Load the latest whole checkpoint, as `load_checkpoint` does.
 
-        A later one that a crash has left unfinished is passed over with a warning.
+        A later one is passed over with a warning if it is unfinished, damaged or not finite.
 
         Returns:
-            The extras that were given to `save`, and the step under the key "step". If there is no
-            checkpoint, the result is None.
+            The extras that were given to `save`, and the step under the key "step". If no save has
+            ever ended in this folder, the result is None.
 
         Raises:
-            FileNotFoundError: If files are missing from a checkpoint that was finished, and none is
-                complete. The ranks then probably do not see the disks that they saved to.
+            FileNotFoundError: If no checkpoint is whole, and the latest lacks files. The ranks then
+                probably do not see all the disks that they saved to.
+            ValueError: If no checkpoint is whole, and the latest is damaged or not finite.
         """
-        checkpoints.refuse_on_a_late_rank()
-        if (self._directory / MANIFEST).exists():
+        load, world = Load(self._modules, self._optimizers), current().world
+        self.wait()
+        if any(gather(world, (self._directory / manifest.MANIFEST).exists).values()):
             raise ValueError(f"{self._directory} is a single checkpoint: use bf.load_checkpoint")
-        steps, damaged = self.steps(), []
-        for step in reversed(steps):
-            folder = folder_of(self._directory, step)
-            is_complete = checkpoints.is_complete(folder, self._modules, self._optimizers)
-            if is_complete:
-                self._pass_over(steps[steps.index(step) + 1 :])
-                return checkpoints.load_checkpoint(folder, self._modules, self._optimizers)
-            damaged += [] if is_complete is None else [step]
-        if damaged:
-            raise FileNotFoundError(
-                f"in {self._directory}, some rank lacks its files of the steps {damaged}"
-            )
-        self._pass_over(steps)
-        return None
+        serials = serials_in(self._directory, world)
+        step, stored, problems = latest_whole(self._directory, serials, load.find)
+        self._passed_over = set(problems)
+        if problems:
+            steps, reasons = sorted(problems), "; ".join(map(str, problems.values()))
+            warn_once(f"the steps {steps} are unfinished or damaged: {reasons}", stacklevel=3)
+        if stored is None:
+            return None
+        if higher := sorted(each for each in serials if each > step and each not in problems):
+            problem = f"{stored.folder} was saved after the steps {higher} of an earlier run"
+            warn_once(f"{problem}. Those need bf.load_checkpoint.", stacklevel=3)
+        return load.run(stored)
 
     def __enter__(self) -> "CheckpointManager":
         return self
@@ -167,31 +184,78 @@ class CheckpointManager:
         if kind is None:  # After an error the peers may be elsewhere. The thread still ends.
             self.wait()
 
-    def _pass_over(self, steps: list[int]) -> None:
-        self._unfinished.update(steps)
-        world = current().world
-        if steps and world.rank == world.view.ranks[0]:
-            problem = f"the checkpoints of the steps {steps} in {self._directory} are unfinished"
-            warnings.warn(problem, stacklevel=4)
-
     def _delete_older_than(self, step: int) -> None:
-        """Tidy up after a save. Later steps stay, since they may be from another run."""
-        self._unfinished.discard(step)
-        with Call(world := current().world) as call:
-            if call.view.local[0] == world.rank:  # Each machine may have its own disk.
-                found = [each for each in steps_in(self._directory) if each <= step]
-                kept = [each for each in found if each not in self._unfinished]
-                for old in set(found).difference(kept[-(self._keep_last or 0) :]):
-                    (folder_of(self._directory, old) / MANIFEST).unlink(missing_ok=True)
-                    shutil.rmtree(folder_of(self._directory, old), ignore_errors=True)
-            agree(call, "CheckpointManager, tidied")
+        """Delete what precedes the last few whole checkpoints, except for higher steps."""
+        self._passed_over.discard(step)
+        if self._keep_last is None:
+            return
+        serials = serials_in(self._directory, world := current().world)
+        older = [each for each in _latest_first(serials) if each < step]
+        unreadable = [each for each in older if serials[each] < 0]
+        older, kept = [each for each in older if serials[each] >= 0], [step]
+        while len(kept) < self._keep_last <= len(kept) + len(older) - 1:
+            if self._is_whole(candidate := older.pop(0)):
+                kept.append(candidate)
+            else:
+                unreadable.append(candidate)
+        if len(kept) == self._keep_last:
+            outdated = [*older, *(each for each in unreadable if each < min(kept))]
+            remove_everywhere(world, [folder_of(self._directory, each) for each in outdated])
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            stored = Stored(folder_of(self._directory, step), current().world)
+            stored.check(trained_names(positions_of(self._modules, self._optimizers)))
+            stored.require_finite()
+        except (FileNotFoundError, ValueError):
+            return False
+        return True
 
 
 def folder_of(directory: Path, step: int) -> Path:
     return directory / f"step-{step}"
 
 
-def steps_in(directory: Path) -> list[int]:
-    """Return the steps of the folders that a manager has made, complete or not."""
-    matches = (re.fullmatch(r"step-(0|[1-9]\d*)", each.name) for each in directory.glob("step-*/"))
-    return sorted(int(match[1]) for match in matches if match)
+def serials_in(directory: Path, world: Group | None) -> dict[int, int]:
+    """Return the serial number of each step's folder that any rank sees, whole or not."""
+
+    def look() -> list[tuple[int, int]]:
+        matches = (re.fullmatch(r"step-(0|[1-9]\d*)", x.name) for x in directory.glob("step-*/"))
+        steps = sorted(int(match[1]) for match in matches if match)
+        return [(x, manifest.serial_of(manifest.text_in(folder_of(directory, x)))) for x in steps]
+
+    # Where the disks differ, the highest number comes last and prevails.
+    return dict(sorted({(x, n) for each in gather(world, look).values() for x, n in each}))
+
+
+def _latest_first(serials: dict[int, int]) -> list[int]:
+    """Sort the steps. One without a readable manifest is taken to follow all lower steps."""
+
+    def order(step: int) -> tuple[int, int]:
+        if serials[step] >= 0:
+            return serials[step], step
+        return max(0, *(serial for each, serial in serials.items() if each <= step)), step
+
+    return sorted(serials, key=order, reverse=True)
+
+
+def latest_whole(
+    directory: Path, serials: dict[int, int], find: Callable[[Path], Stored]
+) -> tuple[int, Stored | None, dict[int, Exception]]:
+    """Return the latest whole checkpoint's step, the checkpoint, and what is wrong with later ones.
+
+    The checkpoint is None only if no save has ever ended. If all are unusable, this raises.
+    """
+    problems: dict[int, Exception] = {}
+    for step in _latest_first(serials):
+        try:
+            stored = find(folder_of(directory, step))
+            stored.require_finite()
+        except UNUSABLE as error:
+            problems[step] = error
+        else:
+            return step, stored, problems
+    if lost := [each for each in problems.values() if not isinstance(each, UnfinishedError)]:
+        kind = FileNotFoundError if isinstance(lost[0], FileNotFoundError) else ValueError
+        raise kind(f"no checkpoint in {directory} is whole: {'; '.join(map(str, lost))}")
+    return 0, None, problems

@@ -36,7 +36,7 @@ def set_state(state: State) -> None:
     random.setstate(state["python"])
 
 
-def _seed_all(seed: int, rank: int) -> None:
+def seed_all(seed: int, rank: int) -> None:
     """Seed all generators, so that each rank and each generator gets an independent stream."""
     seeds = np.random.SeedSequence([seed, rank]).generate_state(3)
     for_torch, for_numpy, for_python = seeds.tolist()
@@ -55,7 +55,7 @@ class RankGenerators:
     """
 
     def __init__(self, seed: int, rank: int) -> None:
-        _seed_all(seed, rank)
+        seed_all(seed, rank)
         self._state = get_state()
         self._seeded_raw, self._seeded_numpy = _raw_numpy_state(), None
         if self._seeded_raw:

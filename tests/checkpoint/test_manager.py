@@ -69,7 +69,7 @@ def test_training_goes_on_while_the_values_of_the_call_are_written(tmp_path):
         manager.resume()
         same(flat(model), saved)
 
-    with mock.patch.object(RankFiles, "write", lambda *args: (may_write.wait(20), write(*args))):
+    with mock.patch.object(RankFiles, "write", lambda *args: (may_write.wait(20), write(*args))[1]):
         bf.simulate(main, 2)
 
 
@@ -78,7 +78,7 @@ def test_a_full_disk_reaches_all_ranks_and_costs_no_older_checkpoint(tmp_path, b
     def write(files, file, real=RankFiles.write):
         if file.match("step-2/*/rank1.pt"):
             raise OSError(errno.ENOSPC, "full")
-        real(files, file)
+        return real(files, file)
 
     def main():
         *_, manager = start(tmp_path, keep_last=1, background=background)

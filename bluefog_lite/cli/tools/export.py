@@ -5,8 +5,12 @@ torch.compile. If the checkpoint has several modules, each name begins with the 
 """
 
 import argparse
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bluefog_lite.checkpoint.stored import Stored
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,16 +26,18 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
     from safetensors.torch import save_file
 
-    from bluefog_lite.checkpoint import files as checkpoint_files
+    from bluefog_lite.checkpoint.files import read
+    from bluefog_lite.checkpoint.mean import mean_state
+    from bluefog_lite.checkpoint.stored import rank_file
+    from bluefog_lite.checkpoint.tensors import decoded
 
     if not arguments.output.parent.is_dir() or arguments.output.is_dir():
         raise ValueError(f"{arguments.output} must be a file in a folder that exists")
-    folder, files = _choose_files(arguments.checkpoint, arguments.ranks)
-    state = checkpoint_files.mean_state(files, with_optimizers=False)
-    whole = torch.empty(0)
-    checkpoint_files.read_shards(
-        state, files[0].parent, lambda place: whole if place[0] == "models" else None
-    )
+    stored = _choose_checkpoint(arguments.checkpoint, arguments.ranks)
+    ranks, whole = _choose_ranks(stored.manifest, arguments.ranks), torch.empty(0)
+    with stored.opened() as path_of:
+        states = [read(path_of(rank_file(rank)), allow_unknown=True) for rank in ranks]
+        state = mean_state(states, path_of, lambda place: whole if place[0] == "models" else None)
     tensors, models = {}, state["models"]
     for index, values in enumerate(models):
         prefix = state["prefixes"][index] if "prefixes" in state else ""
@@ -39,39 +45,47 @@ def run(arguments: argparse.Namespace) -> int:
             name = name.replace("_orig_mod.", "").removeprefix(prefix)
             if isinstance(value, torch.Tensor):
                 # The format refuses tensors that are sparse, share memory or are not contiguous.
-                value = value.to_dense().clone(memory_format=torch.contiguous_format)
+                value = decoded(value).to_dense().clone(memory_format=torch.contiguous_format)
                 tensors[f"{index}.{name}" if len(models) > 1 else name] = value
             else:
                 print(f"{name} is left out, because it is not a tensor.")
     save_file(tensors, arguments.output, metadata={"format": "pt"})
-    print(
-        f"Wrote {len(tensors)} tensors to {arguments.output}, from {len(files)} ranks in {folder}."
-    )
+    origin = f"{len(ranks)} ranks in {stored.folder}"
+    print(f"Wrote {len(tensors)} tensors to {arguments.output}, from {origin}.")
     if frozen := sum(map(len, state.get("left_out", ()))):
         print(f"The checkpoint lacks {frozen} frozen tensors, so load the file with strict=False.")
     return 0
 
 
-def _choose_files(given: Path, ranks: list[int] | None) -> tuple[Path, list[Path]]:
-    """Return the folder itself or its latest complete checkpoint, and the ranks' files there."""
-    from bluefog_lite.checkpoint.files import MANIFEST, files_of, parse_manifest
-    from bluefog_lite.checkpoint.manager import folder_of, steps_in
+def _choose_checkpoint(given: Path, ranks: list[int] | None) -> "Stored":
+    """Return the checkpoint in the folder, or else the latest whole one in its subfolders."""
+    from bluefog_lite.checkpoint import files
+    from bluefog_lite.checkpoint.manager import latest_whole, serials_in
+    from bluefog_lite.checkpoint.manifest import MANIFEST
+    from bluefog_lite.checkpoint.stored import Stored
 
-    problem = f"there is no checkpoint in {given}"
+    def find(folder: Path) -> Stored:
+        stored = Stored(folder, None)
+        chosen = _choose_ranks(stored.manifest, ranks)
+        stored.check(ranks=chosen if ranks else None)
+        return stored
+
+    files.checksum.cache_clear()
     own_states = given / "gossip", Path(f"{given}.gossip")  # The integrations write these.
     given = next(filter(Path.is_dir, own_states), given)
-    for folder in [given, *(folder_of(given, step) for step in reversed(steps_in(given)))]:
-        if (folder / MANIFEST).is_file():
-            manifest = parse_manifest((folder / MANIFEST).read_bytes(), folder)
-            files = files_of(folder, manifest, _choose_ranks(manifest, ranks))
-            if not (missing := [each for each in files if not each.is_file()]):
-                return folder, files
-            problem = f"{missing[0]} is missing. Copy the files of all hosts into one folder."
-    raise FileNotFoundError(problem)
+    if (given / MANIFEST).is_file() or not (serials := serials_in(given, None)):
+        (single := find(given)).require_finite()
+        return single
+    _, latest, problems = latest_whole(given, serials, find)
+    for step, problem in problems.items():
+        print(f"Step {step} is passed over: {problem}", file=sys.stderr)
+    if latest is None:
+        raise FileNotFoundError(f"there is no checkpoint in {given}")
+    return latest
 
 
 def _choose_ranks(manifest: dict[str, Any], ranks: list[int] | None) -> list[int]:
-    from bluefog_lite.checkpoint.files import saved_ranks
+    from bluefog_lite.checkpoint.manifest import saved_ranks
 
     saved = saved_ranks(manifest)
     if ranks is None and manifest.get("has_groups"):

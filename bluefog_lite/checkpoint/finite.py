@@ -1,0 +1,55 @@
+"""Finds the NaN and infinity that show that training has diverged.
+
+Infinity is a fault only in what is trained, since a buffer such as a mask may rightly hold it. NaN
+is a fault anywhere. A model may still hold either by design, as in a placeholder, so only NaN in
+what is trained is *fatal*. A save accepts the other faults if its predecessor had them too.
+"""
+
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+
+from bluefog_lite.api.parameters import WRAPPER_KEY
+from bluefog_lite.checkpoint.names import bare
+from bluefog_lite.checkpoint.tensors import floats_in, tensors_in
+from bluefog_lite.optim.references import without_references
+
+_STATISTICS = ("running_mean", "running_var")
+
+Faults = dict[str, bool]  # Whether the fault in each named tensor is fatal.
+
+
+def faults_in(state: dict[str, Any], trained: Container[str]) -> Faults:
+    """Return the faults in a rank's state. `trained` has the bare names of trained parameters."""
+    faults: Faults = {}
+    for name, tensor, is_trained in _tensors_of(state, trained):
+        for values in floats_in(tensor):
+            # A sum is much faster than isfinite(), but finite values can overflow it.
+            if values.sum().isfinite():
+                continue
+            if values.isnan().any():
+                faults[name] = is_trained
+            elif is_trained and values.isinf().any():
+                faults.setdefault(name, False)
+    return faults
+
+
+def _tensors_of(
+    state: dict[str, Any], trained: Container[str]
+) -> Iterator[tuple[str, torch.Tensor, bool]]:
+    for model in state.get("models", ()):
+        for name, value in model.items():
+            is_trained = bare(name) in trained or name.endswith(_STATISTICS)
+            yield from ((bare(name), each, is_trained) for each in tensors_in(value))
+    for optimizer in state.get("optimizers", ()):
+        # A link's reference repairs itself, and a single number may be a bound or a best loss.
+        rule = without_references(optimizer.get(WRAPPER_KEY, {}).get("rule", {}))
+        for each in tensors_in([optimizer.get("state"), rule]):
+            yield "the optimizer's state", each, each.ndim > 0
+
+
+def listing(names: Any) -> str:
+    """Return the first few names, for a message."""
+    first, others = sorted(names)[:3], len(names) - 3
+    return ", ".join(first) + (f" and {others} more" if others > 0 else "")
