@@ -160,7 +160,7 @@ class Wrapper(torch.optim.Optimizer):
             the update rule's state. A plain optimizer can load the dict too.
         """
         own = {"version": _STATE_VERSION, **self._synchronizer.state_dict()}
-        return combine_state(self.optimizer.state_dict(), own)
+        return combine_state(self.optimizer.state_dict(), own, self._rule.averages_gradients)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's optimizer state, without starting any communication.

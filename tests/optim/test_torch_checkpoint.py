@@ -42,17 +42,19 @@ def restore(model, optimizer, state, **options):
     )
 
 
-@pytest.mark.parametrize("is_full", [False, True])
-def test_resuming_equals_not_stopping(is_full, monkeypatch):
-    form = {"options": StateDictOptions(full_state_dict=is_full)}
+@pytest.mark.parametrize("option", ["strict", "full_state_dict", "flatten_optimizer_state_dict"])
+def test_resuming_equals_not_stopping(option, monkeypatch):
+    form, is_full = {"options": StateDictOptions(**{option: True})}, option == "full_state_dict"
+    cases = [{}, {"local_steps": 2}, *(options for _, options in CASES.values())]
     # torch asks for a process group here, although no tensor is sharded.
     monkeypatch.setattr(dist.distributed_c10d, "_get_default_group", lambda: None)
 
     def main():
-        for options in [{}, {"local_steps": 2}, *(options for _, options in CASES.values())]:
+        for options in cases if option != "flatten_optimizer_state_dict" else cases[1:4]:
             model, optimizer = begin(options)
             if is_full and isinstance(optimizer, torch.optim.SGD):
                 continue  # torch refuses an optimizer without state
+            torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
             train(model, optimizer, range(3), bf.rank())
             optimizer.zero_grad()
             if bf.rank() == 0:  # nothing in it communicates
@@ -70,7 +72,7 @@ def test_resuming_equals_not_stopping(is_full, monkeypatch):
 
 
 def test_state_that_cannot_be_right_gets_a_warning():
-    states, flattened = {}, StateDictOptions(flatten_optimizer_state_dict=True)
+    states = {}
 
     def load_rank_0s():
         model, optimizer = begin({"algorithm": "gradient_tracking"})
@@ -79,14 +81,41 @@ def test_state_that_cannot_be_right_gets_a_warning():
         bf.barrier()
         restore(model, optimizer, states[0])
 
-    def load_flattened():
-        parts = begin({})
-        restore(*parts, get_state_dict(*parts, options=flattened), options=flattened)
+    def load_the_inner_state():
+        model, optimizer = begin({})
+        restore(model, optimizer, get_state_dict(model, optimizer.optimizer))
 
     with pytest.warns(match="rank 1 is loading the optimizer state of rank 0"):
         bf.simulate(load_rank_0s, 2)
     with pytest.warns(match="starts again from round 0"):
-        bf.simulate(load_flattened, 1)
+        bf.simulate(load_the_inner_state, 1)
+
+
+def test_a_new_rank_takes_the_steps_from_another_ranks_state():
+    def save():
+        train(*(parts := begin({"algorithm": "push_sum"})), range(3), bf.rank())
+        return get_state_dict(*parts)
+
+    def load():
+        model, optimizer = begin({"algorithm": "push_sum"})
+        restore(model, optimizer, copy.deepcopy(states[bf.rank() % 2]))
+        train(model, optimizer, [3], bf.rank())
+        return optimizer.steps_taken
+
+    states = bf.simulate(save, 2)
+    with warnings.catch_warnings(action="ignore"):
+        assert bf.simulate(load, 3) == [4] * 3
+
+
+def test_values_in_flight_are_refused():
+    def main():
+        model, optimizer = begin({"algorithm": "async_push_sum"})
+        get_state_dict(model, optimizer)
+        train(model, optimizer, [0], bf.rank())
+        with pytest.raises(ValueError, match="in flight"):
+            get_state_dict(model, optimizer)
+
+    bf.simulate(main, 2)
 
 
 class ThroughFiles:
@@ -113,6 +142,12 @@ class ThroughFiles:
             restore(model, optimizer, state[key])
             train(model, optimizer, range(3, 7), bf.rank())
             same(flat(model), uninterrupted(options))
+            assert b"bluefog_lite" not in b"".join(each.read_bytes() for each in folder.iterdir())
+        for save in (dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result()):
+            with pytest.raises(dcp.CheckpointException, match="would be a patchwork"):
+                save({"all": list(get_state_dict(model, optimizer))}, checkpoint_id=folder)
+        equal = begin({"algorithm": "gradient_allreduce"})
+        dcp.save({"all": list(get_state_dict(*equal))}, checkpoint_id=self.folder / "equal")
         dist.destroy_process_group()
         return "resumed"
 
