@@ -2,36 +2,17 @@
 
 import errno
 import json
-import sys
 import threading
 from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import bluefog_lite as bf
 from bluefog_lite.checkpoint.files import RankFiles
-from bluefog_lite.cli import bluefog
+from tests.checkpoint.support import export, names_in, start
 from tests.support.data import close, same
 from tests.support.training import flat, network, seeded, sgd, train
-
-
-def export(folder, *flags):
-    output = folder.with_suffix(".safetensors")
-    with mock.patch.object(sys, "argv", ["bluefog", "export", str(folder), str(output), *flags]):
-        assert bluefog.main() == 0
-    return load_file(output)
-
-
-def start(folder, **options):
-    model = network()
-    optimizer = bf.DistributedOptimizer(sgd(model), model, compression="1bit")
-    return model, optimizer, bf.CheckpointManager(folder, model, optimizer, **options)
-
-
-def names_in(folder):
-    return sorted(each.name for each in folder.iterdir())
 
 
 @pytest.mark.parametrize("background", [False, True])

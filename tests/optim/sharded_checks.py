@@ -124,6 +124,13 @@ def warnings_and_refusals(mesh, folder):
         bf.load_checkpoint(folder / "ddp", sharded(mesh["shard"]))
 
 
+def mean_outer_momentum(optimizer, mesh):
+    """Return that of the first weight, which is sharded over a mesh unless that is None."""
+    rule = optimizer.state_dict()["bluefog"]["rule"]
+    own = rule["fragment 0"]["outer"]["state"][0]["momentum_buffer"]
+    return bf.allreduce(own if mesh is None else bf.allgather(own, group=bf.new_group(mesh)))
+
+
 def checkpoints(mesh, folder):
     for index, options in enumerate([{"compression": "1bit"}, {**OUTER, "delay": 1}]):
         first, second = sharded(mesh["shard"]), sharded(mesh["shard"], 7)
@@ -132,19 +139,21 @@ def checkpoints(mesh, folder):
             train(first, optimizer, range(2))
             with bf.averaged(first):
                 mean = whole(first)
+            momentum = mean_outer_momentum(optimizer, mesh["shard"]) if index else None
             manager.save(index)
             train(first, optimizer, range(2, 5))
         assert bf.CheckpointManager(folder / "sharded", second, resumed).resume() == {"step": index}
         train(second, resumed, range(2, 5))
         same(whole(second), whole(first))
     torch.save(mean, folder / f"sharded mean {bf.rank()}.pt")
-    for other in (sharded(mesh["replicate"]), network()):
-        optimizer = wrap(other)
+    for other, within in [(sharded(mesh["replicate"]), mesh["replicate"]), (network(), None)]:
+        optimizer = wrap(other, **options)
         with warnings.catch_warnings(record=True, action="always") as warned:
             bf.load_checkpoint(folder / "sharded" / "step-1", other, optimizer)
         assert len(warned) == (bf.rank() == 0)
         close(whole(other), mean)
-        assert optimizer.state[other[0].weight]["step"] == 2
+        assert optimizer.state[other[0].weight]["step"] == optimizer.steps_taken == 2
+        close(mean_outer_momentum(optimizer, within), momentum)
         train(other, optimizer, range(2))
 
 
