@@ -257,5 +257,6 @@ def latest_whole(
             return step, stored, problems
     if lost := [each for each in problems.values() if not isinstance(each, UnfinishedError)]:
         kind = FileNotFoundError if isinstance(lost[0], FileNotFoundError) else ValueError
-        raise kind(f"no checkpoint in {directory} is whole: {'; '.join(map(str, lost))}")
+        reasons = "".join(f"\n  {each}" for each in lost)
+        raise kind(f"no checkpoint in {directory} is whole, so repair or remove them:{reasons}")
     return 0, None, problems

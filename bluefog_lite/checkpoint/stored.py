@@ -111,7 +111,10 @@ class Stored:
         own = [name for name, source in self._sources.items() if source == self._rank]
         if self._world is not None:
             self._world.engine.requests.serve(_SUBJECT, self._answer)
-        reports = gather(self._world, lambda: self._examine(own, trained)).values()
+        by_rank = gather(self._world, lambda: self._examine(own, trained))
+        if not by_rank.keys() >= set(self._sources.values()):  # A rank was lost with its share.
+            return self.check(trained, ranks)
+        reports = by_rank.values()
         if problems := {each["problem"] for each in reports if "problem" in each}:
             raise DamageError(listing(problems))
         self.nonfinite.update(*(each["nonfinite"] for each in reports))
