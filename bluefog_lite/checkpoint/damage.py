@@ -6,6 +6,7 @@ gives each tensor, and that `torch.load` does not verify.
 """
 
 import io
+import stat
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,3 +73,6 @@ def _check_archive(source: Path | IO[bytes]) -> None:
         has_checksums = any(each.CRC for each in archive.infolist())  # torch can turn them off.
         if has_checksums and archive.testzip():
             raise zipfile.BadZipFile("its checksum is wrong")
+        # torch would return uninitialized memory for such an entry.
+        if any(each.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for each in archive.infolist()):
+            raise zipfile.BadZipFile("an entry is marked as a folder")
