@@ -15,9 +15,10 @@ from bluefog_lite.runtime import generators
 
 COUNTERS = ("steps", "rounds", "passes")
 # These entries of a rule's state mean the same on any ranks: momenta, and the outer optimizer.
-_PORTABLE = re.compile(r"momentum|start|outer|outer_size|fragment .*")
+# Without "due", the buffers in "change" are only room for the next exchange.
+_PORTABLE = re.compile(r"momentum|start|outer|outer_size|fragment .*|change")
 # These belong to a link or to an exchange. The pending changes sum to zero over the ranks.
-_DROPPED = re.compile(r"references .*|choco.*|due|change|replaced.*")
+_DROPPED = re.compile(r"references .*|choco.*|due|replaced.*")
 
 
 def group_entry(optimizer: Wrapper) -> list[int] | None:
@@ -28,7 +29,7 @@ def group_entry(optimizer: Wrapper) -> list[int] | None:
 
 def wrapper_state(owns: list[State], rules: list[State], optimizer: Wrapper) -> State:
     """Return what is valid among any ranks, of some wrappers' states and their rules' states."""
-    result = {key: owns[0][key] for key in ("version", *COUNTERS) if key in owns[0]}
+    result = {key: owns[0][key] for key in ("version", "copies", *COUNTERS) if key in owns[0]}
     result["trained"] = list(map(any, zip(*(own.get("trained", ()) for own in owns), strict=False)))
     rule = mean([_only(each, _DROPPED, False) for each in rules or [{}]])
     portable = _only(rule, _PORTABLE, True)

@@ -66,6 +66,7 @@ def test_a_resize_keeps_the_mean_of_the_outer_state_and_drops_what_is_pending(tm
         bf.load_checkpoint(tmp_path, model, optimizer)
         close(outer_state(optimizer), mean)
         assert optimizer.state_dict()["bluefog"]["trained"] == [True] * 4
+        bf.broadcast_parameters(model.state_dict(), 0)  # Many scripts do this after a load.
         train(model, optimizer, range(5, 9))
         assert optimizer.steps_taken == 9 and bf.consensus_distance(model) < 1e-9
 
