@@ -2,36 +2,17 @@
 
 import errno
 import json
-import sys
 import threading
 from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import bluefog_lite as bf
-from bluefog_lite.cli import bluefog
-from bluefog_lite.optim.checkpoint_files import RankFiles
+from bluefog_lite.checkpoint.files import RankFiles
+from tests.checkpoint.support import export, names_in, start
 from tests.support.data import close, same
 from tests.support.training import flat, network, seeded, sgd, train
-
-
-def export(folder, *flags):
-    output = folder.with_suffix(".safetensors")
-    with mock.patch.object(sys, "argv", ["bluefog", "export", str(folder), str(output), *flags]):
-        assert bluefog.main() == 0
-    return load_file(output)
-
-
-def start(folder, **options):
-    model = network()
-    optimizer = bf.DistributedOptimizer(sgd(model), model, compression="1bit")
-    return model, optimizer, bf.CheckpointManager(folder, model, optimizer, **options)
-
-
-def names_in(folder):
-    return sorted(each.name for each in folder.iterdir())
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -69,7 +50,7 @@ def test_training_goes_on_while_the_values_of_the_call_are_written(tmp_path):
         manager.resume()
         same(flat(model), saved)
 
-    with mock.patch.object(RankFiles, "write", lambda *args: (may_write.wait(20), write(*args))):
+    with mock.patch.object(RankFiles, "write", lambda *args: (may_write.wait(20), write(*args))[1]):
         bf.simulate(main, 2)
 
 
@@ -78,7 +59,7 @@ def test_a_full_disk_reaches_all_ranks_and_costs_no_older_checkpoint(tmp_path, b
     def write(files, file, real=RankFiles.write):
         if file.match("step-2/*/rank1.pt"):
             raise OSError(errno.ENOSPC, "full")
-        real(files, file)
+        return real(files, file)
 
     def main():
         *_, manager = start(tmp_path, keep_last=1, background=background)
