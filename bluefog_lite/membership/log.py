@@ -196,8 +196,10 @@ class MembershipLog:
     @_raises_store_error()
     def claim(self, index: int, entry: Entry) -> None:
         """Write an entry, unless another rank has already written one with this number."""
-        if index and self.read(index - 1) is None:  # The server may have restarted empty.
-            raise ConnectionError("it no longer has this job's record")
+        if index and self.read(index - 1) is None:
+            raise ConnectionError(
+                "it no longer has this job's record, as after a restart, a failover or an eviction"
+            )
         self._store.claim(self._topic, str(index), self._signed(f"{self._topic} {index}", entry))
 
     @_raises_store_error()

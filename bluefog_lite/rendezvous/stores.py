@@ -1,17 +1,16 @@
 """The kinds of key-value store through which ranks can find each other.
 
-`open_store` turns a rendezvous URL into a store: a shared folder, a Redis server, or torch's
-TCPStore. `TorchStore` reuses the store of torch.distributed, and `MemoryStore` serves simulations.
-`Store` is the interface of them all, and `StoreWithDeadline` gives any store a deadline.
+`open_store` turns a rendezvous URL into a store: a shared folder (`file_store.py`), a Redis server
+(`redis_store.py`), or torch's TCPStore. `TorchStore` reuses the store of torch.distributed, and
+`MemoryStore` serves simulations. `Store` is the interface of them all, and `StoreWithDeadline`
+gives any store a deadline.
 """
 
 import contextlib
 import errno
 import ipaddress
-import os
 import socket
 import struct
-import tempfile
 import threading
 import time
 from collections import defaultdict
@@ -20,16 +19,17 @@ from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import torch
 from torch._C._distributed_c10d import TCPStore
 
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.rendezvous.file_store import FileStore
+from bluefog_lite.rendezvous.redis_store import RedisStore
 from bluefog_lite.transport.sockets import receive_exactly
 
 _TIMEOUT_SECONDS = 10.0
-_REDIS_EXPIRY_SECONDS = 3600
 _NO_ANSWER = "it does not answer, so its server has stopped or another program has the port"
 _MIN_WAIT_SECONDS = 2.0  # Even after the deadline, a call gets this many seconds to clean up.
 _WRONG_ANSWER = "its answer makes no sense, so another program may have the port"
@@ -139,7 +139,7 @@ def open_store(url: str, is_host: bool = False) -> Store:
     if separator and scheme == "file" and rest.startswith("/"):
         return FileStore(Path(unquote(rest)))
     if separator and scheme in ("redis", "rediss"):
-        return RedisStore(url)
+        return RedisStore(url, "{}://{}:{}".format(scheme, *host_and_port(url, 6379)))
     if separator and scheme == "tcp":
         return TcpStore(*host_and_port(url), is_host)
     raise ValueError(
@@ -185,125 +185,6 @@ class MemoryStore:
 
     def close(self) -> None:
         pass
-
-
-class FileStore:
-    """A store in a folder that all ranks can write to.
-
-    Each value is a file that only its owner can read. The file is written under a temporary name
-    and then renamed or linked, so a reader never sees half a value.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.place = f"file://{folder}"
-        self._folder = folder
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise BluefogError(
-                f"cannot use {folder} for the rendezvous: {error.strerror}"
-            ) from None
-
-    def put(self, topic: str, key: str, value: bytes) -> None:
-        os.replace(self._write_temporary(value), self._path(topic, key))
-
-    def claim(self, topic: str, key: str, value: bytes) -> None:
-        temporary = self._write_temporary(value)
-        try:
-            with contextlib.suppress(FileExistsError):
-                os.link(temporary, self._path(topic, key))
-        finally:
-            os.unlink(temporary)
-
-    def get(self, topic: str, key: str) -> bytes | None:
-        with contextlib.suppress(OSError):
-            return self._path(topic, key).read_bytes()
-        return None
-
-    def read_all(self, topic: str) -> dict[str, bytes]:
-        prefix = self._path(topic, "").name
-        names = [name for name in os.listdir(self._folder) if name.startswith(prefix)]
-        keys = [name.removeprefix(prefix) for name in names]
-        return {key: value for key in keys if (value := self.get(topic, key))}
-
-    def delete(self, topic: str, key: str) -> None:
-        with contextlib.suppress(OSError):
-            self._path(topic, key).unlink()
-
-    def close(self) -> None:
-        pass
-
-    def _write_temporary(self, value: bytes) -> str:
-        """Write the value to a new file in the folder, and return the file's path."""
-        fd, temporary = tempfile.mkstemp(dir=self._folder, prefix=".bluefog-")
-        with open(fd, "wb") as file:
-            file.write(value)
-        return temporary
-
-    def _path(self, topic: str, key: str) -> Path:
-        return self._folder / f"{quote(topic, safe='')}+{key}"
-
-
-class RedisStore:
-    """A store on a Redis server. Each topic is a hash that expires an hour after its last write."""
-
-    def __init__(self, url: str) -> None:
-        self.place = "redis://{}:{}".format(*host_and_port(url, 6379))
-        try:
-            import redis
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
-        except ImportError:
-            raise BluefogError(
-                "a redis:// rendezvous needs its client: pip install redis"
-            ) from None
-        self._errors = redis.exceptions
-        self._client: Any = redis.Redis.from_url(
-            url, socket_timeout=_TIMEOUT_SECONDS, retry=Retry(NoBackoff(), 0)
-        )
-
-    def put(self, topic: str, key: str, value: bytes) -> None:
-        with self._translate_errors():
-            commands = self._client.pipeline().hset(topic, key, value)
-            commands.expire(topic, _REDIS_EXPIRY_SECONDS).execute()
-
-    def claim(self, topic: str, key: str, value: bytes) -> None:
-        with self._translate_errors():
-            commands = self._client.pipeline().hsetnx(topic, key, value)
-            commands.expire(topic, _REDIS_EXPIRY_SECONDS).execute()
-
-    def get(self, topic: str, key: str) -> bytes | None:
-        with self._translate_errors():
-            value: bytes | None = self._client.hget(topic, key)
-            return value
-
-    def read_all(self, topic: str) -> dict[str, bytes]:
-        with self._translate_errors():
-            return {key.decode(): value for key, value in self._client.hgetall(topic).items()}
-
-    def delete(self, topic: str, key: str) -> None:
-        with self._translate_errors():
-            self._client.hdel(topic, key)
-
-    def close(self) -> None:
-        self._client.close()
-
-    @contextlib.contextmanager
-    def _translate_errors(self) -> Iterator[None]:
-        """Raise ConnectionError where a retry may help, and BluefogError where it cannot."""
-        try:
-            yield
-        except self._errors.AuthenticationError:
-            raise BluefogError(
-                f"{self.place} wants another password: give it as redis://:PASSWORD@host:port"
-            ) from None
-        except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
-            raise ConnectionError(str(error)) from None
-        except self._errors.ResponseError as error:
-            raise BluefogError(f"{self.place} refuses a command: {error}") from None
-        except Exception as error:  # The client's parser raises many types of exception.
-            raise ConnectionError(f"{_WRONG_ANSWER} ({type(error).__name__})") from None
 
 
 class TorchStore:

@@ -28,8 +28,10 @@ from bluefog_lite.membership.heartbeat import Heartbeat
 from bluefog_lite.membership.log import MembershipLog
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.service import MembershipService
+from bluefog_lite.rendezvous.file_store import FileStore
 from bluefog_lite.rendezvous.protocol import PeerInfo, Rendezvous, StoreRendezvous
-from bluefog_lite.rendezvous.stores import StoreWithDeadline, open_store
+from bluefog_lite.rendezvous.redis_store import RedisStore
+from bluefog_lite.rendezvous.stores import StoreWithDeadline, TcpStore, open_store
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.hardware import DeviceChoice, choose_devices, gloo_address
 from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
@@ -47,6 +49,7 @@ _SPIN_SECONDS = 1e-3
 _CROWDED_SPIN_SECONDS = 100e-6  # When ranks share cores, the peer may be waiting for this core.
 _STORE_SECONDS = 10.0
 _CONTINUE = 'bf.init: on_failure="continue"'
+_NEEDS_STORE = f"{_CONTINUE} needs a store that no rank hosts"
 # The fields of the peer info that all ranks must share, each with its title and advice for errors.
 _MUST_MATCH = {
     "protocol": ("protocol version", "Install one version everywhere."),
@@ -230,7 +233,7 @@ def spin_seconds(cores: float) -> float:
 def require_independent_store(launch: Launch, options: Options) -> None:
     """Raise an error unless the job can go on after any of its ranks is lost."""
     advice = "Start the job with bfrun --on-failure continue, or give a rendezvous."
-    needs_store, url = f"{_CONTINUE} needs a store that no rank hosts", launch.store_url
+    url = launch.store_url
     if (options.min_ranks or 1) > launch.size:
         raise ValueError(f"min_ranks is {options.min_ranks}, but the job has {launch.size} ranks")
     if options.backend == "mpi" or (launch.has_mpi and launch.size > 1):
@@ -238,19 +241,28 @@ def require_independent_store(launch: Launch, options: Options) -> None:
             f"{_CONTINUE} cannot run on MPI, which ends a job with any rank. {advice}"
         )
     if launch.size > 1 and url is None:
-        raise BluefogError(f"{needs_store}, but {launch.why}. {advice}")
-    if url is None or (launch.size == 1 and not options.is_elastic) or not url.startswith("tcp:"):
+        raise BluefogError(f"{_NEEDS_STORE}, but {launch.why}. {advice}")
+    if url is None or (launch.size == 1 and not options.is_elastic):
         return
-    seconds = min(_STORE_SECONDS, options.timeout or _STORE_SECONDS)
-    store = StoreWithDeadline(open_store(url), time.monotonic() + seconds)
+    with contextlib.closing(open_store(url)) as store:
+        if isinstance(store, FileStore):
+            store.require_claims()
+        elif isinstance(store, TcpStore):
+            _require_server(store, url, min(_STORE_SECONDS, options.timeout or _STORE_SECONDS))
+        elif isinstance(store, RedisStore) and launch.rank == 0:
+            store.warn_if_it_evicts()
+
+
+def _require_server(store: TcpStore, url: str, seconds: float) -> None:
+    limited = StoreWithDeadline(store, time.monotonic() + seconds)
     while True:
         try:
-            store.get("bluefog", "anything")
+            limited.get("bluefog", "anything")
             return
         except ConnectionError as error:
-            if time.monotonic() >= store.deadline:
+            if time.monotonic() >= limited.deadline:
                 raise BluefogError(
-                    f"{needs_store}, and none answers at {url} ({error}). "
+                    f"{_NEEDS_STORE}, and none answers at {url} ({error}). "
                     f"Start one first: bluefog store {url}"
                 ) from None
         time.sleep(0.1)
