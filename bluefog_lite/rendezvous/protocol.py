@@ -10,8 +10,11 @@ The store may hold anything from earlier runs that crashed, so old values must n
    keys of their entries. A process accepts an answer only if it lists the process's own key, which
    no old answer can.
 
-If ranks are missing or conflict, the answer holds an error instead. Any rank can write such an
-answer, because rank 0 may be the one that is missing.
+If ranks are missing or conflict, the answer holds an error instead. Rank 0 may be the one that is
+missing, so after a while one other process, the *deputy*, also reads the entries and can write such
+an answer. The deputy keeps rewriting a *note* that names the missing ranks, and is replaced if that
+note stops changing. All others read only the answer and the note, so the load on the store is
+linear in the number of ranks.
 """
 
 import contextlib
@@ -28,7 +31,7 @@ from bluefog_lite.rendezvous.stores import Store, StoreWithDeadline
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_KEY = "answer"
+_ANSWER_KEY, _NOTE_KEY = "answer", "note"
 _MAX_POLL_SECONDS = 0.2
 _STALE_SECONDS = 3.0  # A process counts as dead if its entry has not changed for this long.
 _LINGER_SECONDS = 3.0
@@ -79,14 +82,18 @@ class _Round:
         self, store: StoreWithDeadline, topic: str, rank: int, size: int, info: PeerInfo
     ) -> None:
         self._store = store
-        self._topic = topic
+        self._topic, self._deputy_topic = topic, f"{topic}:deputy"
         self._is_leader = rank == 0
+        self._is_deputy = False
         self._size = size
         self._key = secrets.token_hex(8)
         self._own_entry: _Entry = {"rank": rank, "size": size, "card": info, "beat": 0}
         self._entries: dict[str, bytes] = {}  # All entries as they were last read, by key.
         self._changed_at: dict[str, float] = {}  # When each entry was last seen to change.
         self._ranks_seen = {rank}
+        self._note: bytes | None = None  # The deputy's note as it was last read.
+        self._note_changed_at = 0.0
+        self._missing_in_note: list[int] = []
         self._conflict_since: float | None = None
         self._complete_since: float | None = None
         self._connection_problem = ""
@@ -96,12 +103,14 @@ class _Round:
         try:
             answer = self._wait_for_answer(timeout)
             is_own_error = "error" in answer and "for" not in answer
-            if self._is_leader or is_own_error:
+            if self._is_leader or (self._is_deputy and is_own_error):
                 self._publish(answer)
         finally:
             self._store.deadline = time.monotonic()  # Only cleaning up is left.
             with contextlib.suppress(ConnectionError, BluefogError):
                 self._store.delete(self._topic, self._key)
+                if self._is_deputy:
+                    self._store.delete(self._deputy_topic, _NOTE_KEY)
         if "missing" in answer:
             raise StallError(f"bf.init: {answer['error']}", answer["missing"])
         if "error" in answer:
@@ -110,8 +119,9 @@ class _Round:
         return infos
 
     def delete_keys(self) -> None:
-        """Delete the answer and all remaining entries, including those of earlier runs."""
+        """Delete the answer, the note and all remaining entries, also those of earlier runs."""
         with contextlib.suppress(ConnectionError):
+            self._store.delete(self._deputy_topic, _NOTE_KEY)
             for key in [_ANSWER_KEY, *self._entries]:
                 self._store.delete(self._topic, key)
 
@@ -121,10 +131,11 @@ class _Round:
         self._store.deadline = start + timeout
         while True:
             waited = time.monotonic() - start
-            # After a while the other ranks read the entries too, in case rank 0 is missing.
             is_late = waited > min(_STALE_SECONDS, timeout - _STALE_SECONDS)
             try:
-                if answer := self._poll(reads_entries=self._is_leader or is_late):
+                if is_late and not self._is_leader:
+                    self._follow_deputy(patience=min(_STALE_SECONDS, timeout / 3))
+                if answer := self._poll():
                     return answer
                 self._connection_problem = ""
             except ConnectionError as error:
@@ -137,14 +148,38 @@ class _Round:
                 logger.warning("bf.init: %s", self._timeout_answer(waited)["error"])
             time.sleep(min(0.005 + waited / 16, _MAX_POLL_SECONDS))
 
-    def _poll(self, reads_entries: bool) -> _Answer | None:
+    def _poll(self) -> _Answer | None:
         """Send one heartbeat, and return the answer if there is one by now."""
         self._own_entry["beat"] += 1
         self._store.put(self._topic, self._key, json.dumps(self._own_entry).encode())
-        if not reads_entries:
+        if not (self._is_leader or self._is_deputy):
             return self._read_answer()
         self._read_entries()
+        if self._is_deputy:
+            self._write_note(self._missing_ranks())
         return self._read_answer() or self._decide()
+
+    def _follow_deputy(self, patience: float) -> None:
+        """Read the deputy's note, or apply for its place if it has been silent for too long.
+
+        Several processes may apply at once. The last to write finds its own note in the next call.
+        """
+        previous, self._note = self._note, self._store.get(self._deputy_topic, _NOTE_KEY)
+        note: dict[str, Any] = {}
+        with contextlib.suppress(ValueError):  # It may be missing, or a crash may have damaged it.
+            note = json.loads(self._note or b"")
+        self._is_deputy = note.get("key") == self._key
+        if note and self._note != previous:
+            self._note_changed_at = time.monotonic()
+            if previous and note["missing"] is not None:  # The first may be from an earlier run.
+                self._missing_in_note = note["missing"]
+                self._ranks_seen |= set(range(self._size)).difference(note["missing"])
+        elif not note or time.monotonic() > self._note_changed_at + patience:
+            self._write_note(missing=None)
+
+    def _write_note(self, missing: list[int] | None) -> None:
+        note = {"key": self._key, "beat": self._own_entry["beat"], "missing": missing}
+        self._store.put(self._deputy_topic, _NOTE_KEY, json.dumps(note).encode())
 
     def _read_entries(self) -> None:
         """Read the entries of all processes, and record which of them have changed."""
@@ -193,12 +228,18 @@ class _Round:
         conflict = _find_conflict(self._live_entries(since))
         return {"error": f"at {self._store.place}, {conflict}"} if conflict else None
 
+    def _missing_ranks(self) -> list[int]:
+        """Blame the ranks that never came. Those that came and left may have timed out first."""
+        ranks = set(range(self._size))
+        if never_came := ranks - self._ranks_seen:
+            return sorted(never_came)
+        if not (self._is_leader or self._is_deputy):
+            return self._missing_in_note
+        return sorted(ranks - {entry["rank"] for entry in self._live_entries().values()})
+
     def _timeout_answer(self, waited: float) -> _Answer:
         """Return an error answer that names a conflict, or else the ranks that are missing."""
-        ranks = set(range(self._size))
-        live_ranks = {entry["rank"] for entry in self._live_entries().values()}
-        # Blame the ranks that never came. Ranks that came and left may merely have timed out first.
-        missing = sorted(ranks - self._ranks_seen or ranks - live_ranks)
+        missing = self._missing_ranks()
         return self._conflict_answer() or {
             "missing": missing,
             "error": f"after {waited:.0f} s, the ranks {missing} of {self._size} have not come to "

@@ -9,11 +9,12 @@ from bluefog_lite.group.view import Machines
 from bluefog_lite.membership.log import History, MembershipLog
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.rendezvous.stores import MemoryStore
+from tests.support.counting_store import CountingStore
 from tests.support.engines import Cluster
 
 
-def cluster_with_membership(size, min_ranks=1):
-    cluster, store = Cluster(size), MemoryStore()
+def cluster_with_membership(size, min_ranks=1, store=None):
+    cluster, store = Cluster(size), store or MemoryStore()
     members = [
         Membership(each, MembershipLog(store, "job"), min_ranks, 30) for each in cluster.engines
     ]
@@ -80,6 +81,19 @@ def test_a_second_loss_during_a_view_change_gives_one_new_view():
     members[1].accuse({3: "it was silent"})
     cluster.run(1.0)
     assert members[0].history.views[1:] == [(0, 1)] and not members[1].recovery.is_changing_view
+
+
+def test_one_poll_by_each_rank_reads_a_few_values_for_each_rank():
+    store, size = CountingStore(), 24
+    cluster, members = cluster_with_membership(size, store=store)
+    cluster.frozen = {size - 2, size - 1}
+    members[0].accuse({size - 1: "it was silent"})
+    cluster.run(1.0)
+    assert members[1].recovery.is_changing_view  # All wait for one more report.
+    store.reads = 0
+    for membership in members[:-2]:
+        membership.work()
+    assert store.reads <= 2 * size
 
 
 def test_a_view_change_that_never_ends_is_a_stall():

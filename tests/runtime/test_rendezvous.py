@@ -19,6 +19,7 @@ from bluefog_lite.rendezvous.stores import MemoryStore, open_store
 from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
+from tests.support.counting_store import CountingStore
 
 PASSWORD = "s3cr@t"
 
@@ -99,6 +100,32 @@ def test_missing_ranks_are_named(url, short_linger):
         assert "s3cr" not in str(error)
     (error,) = meet(url, [(1, 2, "missing")], timeout=0.5)
     assert error.ranks == [0]
+
+
+def stalled(store, rank, size, timeout):
+    with pytest.raises(bf.StallError) as caught:
+        StoreRendezvous(store, "", rank, size).exchange({}, timeout)
+    return caught.value.ranks
+
+
+@pytest.mark.parametrize("missing", [0, 7])
+def test_the_reads_of_waiting_ranks_do_not_grow_with_their_number(missing, short_linger):
+    store, size = CountingStore(), 32
+    store.put("bluefog::0:deputy", "note", b'{"key": "crashed", "beat": 9, "missing": [1]}')
+    with ThreadPoolExecutor(size) as threads:
+        calls = [threads.submit(stalled, store, r, size, 1.5) for r in range(size) if r != missing]
+    assert [call.result() for call in calls] == [[missing]] * (size - 1)
+    assert store.reads < 8 * store.writes  # It would be 31 if each rank read all entries.
+
+
+def test_a_rank_that_gives_up_early_learns_from_the_deputy_who_is_missing(short_linger):
+    store = MemoryStore()
+    with ThreadPoolExecutor(2) as threads:
+        patient = [threads.submit(stalled, store, rank, 4, 1.5) for rank in (1, 2)]
+        while not store.get("bluefog::0:deputy", "note"):
+            time.sleep(0.01)
+        assert stalled(store, 3, 4, 0.7) == [0]
+    assert [call.result() for call in patient] == [[0], [0]]
 
 
 def test_a_wrong_password_is_told_at_once_and_not_shown(redis_port):
