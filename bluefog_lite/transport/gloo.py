@@ -13,7 +13,9 @@ their results in a queue, which `GlooTransport.poll` empties.
 """
 
 import contextlib
+import errno
 import hmac
+import os
 import secrets
 import select
 import socket
@@ -174,6 +176,11 @@ class GlooTransport(BulkTransport):
         while not self._descriptors.have_room(promised=self._count_half_connected()):
             if self._is_closing.wait(0.05):
                 raise OSError("the transport is closed")
+
+    def raise_if_out_of_descriptors(self, error: Exception) -> None:
+        """Keep a healthy peer from being blamed if the program took the descriptors meanwhile."""
+        if any(os.strerror(number) in str(error) for number in (errno.EMFILE, errno.ENFILE)):
+            raise self._descriptors.error() from error
 
     def report_arrival(self, peer: int, frame: bytes | None) -> None:
         """Queue a frame for `poll` to return. None says that the peer has disconnected."""
@@ -379,9 +386,11 @@ class _Writer(_ChannelEnd):
                 for message in self._unsent:
                     self._start_send(message)
                 self._unsent.clear()
-        except (OSError, RuntimeError):
+        except (OSError, RuntimeError) as error:
+            self._transport.raise_if_out_of_descriptors(error)
             self._transport.report_failed_transfer(self._peer)
-        self._connect_ended.set()
+        finally:
+            self._connect_ended.set()
         self._wait_for_transfers()
 
     def _start_send(self, message: bytearray) -> None:
@@ -407,10 +416,12 @@ class _Reader(_ChannelEnd):
     def _run(self) -> None:
         """Connect, report frames until the channel ends, and then report that the peer is gone."""
         assert self.connection is not None
-        with contextlib.suppress(OSError, RuntimeError):
+        try:
             self.group = self._connect_group(self.connection)
             self._read_frames()
             self._close_group()
+        except (OSError, RuntimeError) as error:
+            self._transport.raise_if_out_of_descriptors(error)
         self._transport.report_arrival(self._peer, None)
 
     def _read_frames(self) -> None:

@@ -50,10 +50,13 @@ class DescriptorGuard:
         since = self.short_since
         if since is not None and time.monotonic() > since + MAX_WAIT_SECONDS:
             self.short_since = None
-            raise BluefogError(
-                f"rank {self._rank} cannot connect to a peer, as it has too many open files. "
-                f"Its limit is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}: raise `ulimit -n`."
-            )
+            raise self.error()
+
+    def error(self) -> BluefogError:
+        return BluefogError(
+            f"rank {self._rank} cannot connect to a peer, as it has too many open files. "
+            f"Its limit is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}: raise `ulimit -n`."
+        )
 
 
 def _can_open(count: int) -> bool:

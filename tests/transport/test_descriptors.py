@@ -1,6 +1,7 @@
 """Connecting when the process has run out of file descriptors."""
 
 import contextlib
+import errno
 import os
 import resource
 import time
@@ -74,6 +75,22 @@ def test_at_the_hard_limit_the_error_is_clear_and_no_frame_is_lost(ends, who, sp
     monkeypatch.setattr(sockets, "MAX_WAIT_SECONDS", 60)
     sender.poll()
     assert ends[1].receive() == b"hello"
+
+
+@pytest.mark.parametrize("role", [0, 1], ids=["sender", "receiver"])
+@pytest.mark.parametrize("ends", ["gloo"], indirect=True)
+def test_no_peer_is_blamed_if_they_run_out_while_gloo_connects(ends, role, monkeypatch):
+    def new_group(device, rank, size, exchange):
+        if rank != role:
+            exchange(bytes(4))  # This waits for the other end.
+        raise RuntimeError(f"[gloo/transport/tcp/socket.cc] socket: {os.strerror(errno.EMFILE)}")
+
+    monkeypatch.setattr("bluefog_lite.transport.gloo.new_group", new_group)
+    ends[0].transport.send(1, b"hello")
+    with pytest.raises(BluefogError, match=f"rank {role} .* raise `ulimit -n`"):
+        for _ in range(2000):
+            assert ends[role].transport.poll() == []
+            time.sleep(0.005)
 
 
 def test_the_death_of_a_peer_that_has_never_sent_is_noticed():
