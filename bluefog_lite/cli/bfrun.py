@@ -12,11 +12,12 @@ import sys
 import sysconfig
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from bluefog_lite import __version__
 from bluefog_lite.cli import arguments as parsing
 from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
-from bluefog_lite.cli.launch import addresses, elastic, launchers, ssh
+from bluefog_lite.cli.launch import addresses, elastic, launchers, remote, ssh, ssh_options
 from bluefog_lite.cli.launch.elastic import ElasticJob
 from bluefog_lite.cli.launch.launchers import ProcessSpec
 from bluefog_lite.cli.launch.shim import shim_command
@@ -28,6 +29,12 @@ _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_ST
 _LAUNCHER_VARIABLES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
 _LAUNCHER_VARIABLES |= {"TORCHELASTIC_USE_AGENT_STORE", "SLURM_STEP_NUM_TASKS", "SLURM_PTY_PORT"}
 _LAUNCHER_VARIABLES |= {"PMI_FD"}
+
+
+class _Plan(NamedTuple):
+    specs: list[ProcessSpec]
+    logins: ssh.Logins
+    job: ElasticJob | None = None
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -100,10 +107,8 @@ def _rank_environment(arguments: argparse.Namespace) -> dict[str, str]:
     return inherited | {name: value for name, value in chosen.items() if value}
 
 
-def _plan(
-    arguments: argparse.Namespace, shim: list[str], cleanup: ExitStack
-) -> tuple[list[ProcessSpec], ElasticJob | None]:
-    """Return the processes that run the command `shim` once for each rank, and any elastic job.
+def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: ExitStack) -> _Plan:
+    """Return the processes that run the command `shim` once for each rank.
 
     If MPI can be used, the result is a single mpiexec. Otherwise it has a process for each rank,
     and the ranks find each other through a rendezvous store, which lives until `cleanup` closes.
@@ -111,6 +116,8 @@ def _plan(
     hosts, environment = _assigned_hosts(arguments), _rank_environment(arguments)
     interfaces = environment.get("BLUEFOG_INTERFACE", "")
     environment = addresses.master_variables(hosts, interfaces) | environment
+    port = ssh_options.for_port(arguments.ssh_port)
+    logins = ssh.Logins(addresses.other_hosts(hosts), port, remote.agent_command(token))
     is_elastic = any(vars(arguments)[name] is not None for name in elastic.FLAGS)
     backend = environment.get("BLUEFOG_BACKEND", "auto")
     if is_elastic or environment.get("BLUEFOG_ON_FAILURE") == "continue":
@@ -120,7 +127,7 @@ def _plan(
             raise ValueError("--min-ranks is more than -np")
         if is_elastic:
             job = ElasticJob(arguments, hosts, ProcessSpec(shim, environment), cleanup)
-            return job.first_specs(), job
+            return _Plan(job.first_specs(), logins, job)
     elif hosts or backend not in NETWORK_BACKENDS:
         mpiexec = launchers.find_mpiexec(arguments.prefix)
         is_asked_for = backend == "mpi" or (
@@ -128,7 +135,8 @@ def _plan(
         )
         if mpiexec and (is_asked_for or launchers.mpi_library_version()):
             spec = ProcessSpec(shim, environment)
-            return [launchers.over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)], None
+            spec, logins = launchers.over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)
+            return _Plan([spec], logins)
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
         if backend == "mpi":
@@ -140,18 +148,9 @@ def _plan(
         for slot in range(slots):
             own = {"PMI_RANK": str(len(specs)), "MPI_LOCALNRANKS": str(slots)}
             own["MPI_LOCALRANKID"] = str(slot)
-            spec = ProcessSpec(shim, environment | own)
-            if not addresses.is_local(host):
-                spec = launchers.over_ssh(spec, host, arguments.ssh_port)
-            specs.append(spec)
-    return specs, None
-
-
-def _check_hosts(arguments: argparse.Namespace, first: ProcessSpec) -> None:
-    others = [host for host in _assigned_hosts(arguments) or () if not addresses.is_local(host)]
-    is_ssh = first.kind in ("shim", "ssh")
-    if others and (is_ssh or ssh.mpiexec_uses_plain_ssh(arguments.extra_mpi_flags, os.environ)):
-        ssh.check_hosts(others, arguments.ssh_port, is_certain=is_ssh)
+            other = None if addresses.is_local(host) else host
+            specs.append(ProcessSpec(shim, environment | own, host=other))
+    return _Plan(specs, logins)
 
 
 def _as_shell_command(spec: ProcessSpec) -> str:
@@ -159,7 +158,8 @@ def _as_shell_command(spec: ProcessSpec) -> str:
     changed = {k: v for k, v in spec.environment.items() if os.getenv(k, "") != v}
     changed.pop("BLUEFOG_SECRET", None)
     words = [f"{k}={shlex.quote(elastic.without_password(v))}" for k, v in changed.items()]
-    return " ".join([*words, shlex.join(spec.command)])
+    place = [f"# on {spec.host}"] if spec.host else []
+    return " ".join([*words, shlex.join(spec.command), *place])
 
 
 def _parse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
@@ -188,14 +188,16 @@ def main() -> int:
     shim = shim_command(token, arguments.tag_output, arguments.grace_period, command)
     with ExitStack() as cleanup:
         try:
-            specs, job = _plan(arguments, shim, cleanup)
+            specs, logins, job = _plan(arguments, shim, token, cleanup)
+            cleanup.callback(logins.close)
             if not arguments.dry_run:
-                _check_hosts(arguments, specs[0])
+                logins.check(is_certain=specs[0].kind == "shim")
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:
             stream = sys.stdout if arguments.dry_run else sys.stderr
-            print(*map(_as_shell_command, specs), sep="\n", file=stream, flush=True)
+            lines = [shlex.join(logins.command(host)) for host in logins.hosts]
+            print(*lines, *map(_as_shell_command, specs), sep="\n", file=stream, flush=True)
         if arguments.dry_run:
             return 0
         path = specs[0].environment["PATH"]
@@ -203,7 +205,7 @@ def main() -> int:
             parser.exit(127, f"bfrun: {command[0]}: command not found\n")
         if job and job.invitation:
             print(f"bfrun: others can join with: {job.invitation}", file=sys.stderr, flush=True)
-        return supervise(specs, token, arguments.num_proc, arguments.grace_period, job)
+        return supervise(specs, logins, token, arguments.num_proc, arguments.grace_period, job)
 
 
 if __name__ == "__main__":

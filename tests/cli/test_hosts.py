@@ -56,10 +56,11 @@ def test_a_dry_run_for_mpich():
     words = shlex.split(jobs.succeed([jobs.BIN / "bfrun", *FLAGS]))
     assert "-n 3 -hosts a:2,b:1 -iface lo -verbose" in " ".join(words) and words[-1] == "+a b"
     settings = ["BLUEFOG_INTERFACE=lo", "BLUEFOG_TRANSPORT=ibverbs", "BLUEFOG_TIMELINE=t"]
-    assert {*settings, "HYDRA_LAUNCHER_EXTRA_ARGS=-p 2222"} <= set(words)
+    assert set(settings) <= set(words)
+    assert any(word.startswith("HYDRA_LAUNCHER_EXTRA_ARGS=-p 2222 ") for word in words)
 
 
 def test_a_dry_run_for_open_mpi(open_mpi):
     command = jobs.succeed([*parts.bfrun_in(open_mpi), *FLAGS], MY_SETTING="1")
-    for part in ("-H a:2,b:1", "-x MY_SETTING", "-x BLUEFOG_TRANSPORT", "plm_ssh_args '-p 2222'"):
+    for part in ("-H a:2,b:1", "-x MY_SETTING", "-x BLUEFOG_TRANSPORT", "plm_ssh_args '-p 2222 "):
         assert part in command

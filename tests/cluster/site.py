@@ -103,8 +103,13 @@ class Site:
     def bytes_sent(self):
         return [self.cluster.bytes_sent(address) for address in self.cluster.hosts]
 
-    def write_hosts(self, name, known):
+    def logins(self, name):
+        return (self.folder / f"sshd-{name}.log").read_text().count("Accepted publickey")
+
+    def write_hosts(self, name, known, aliases=()):
+        """The `aliases` are more names of the host "b"."""
         lines = ["127.0.0.1 localhost", *(f"{self.addresses[each]} {each}" for each in known)]
+        lines += [f"{self.addresses['b']} {alias}" for alias in aliases]
         (self.folder / f"hosts-{name}").write_text("\n".join(lines) + "\n")
 
     def write_known_hosts(self, names):
@@ -116,6 +121,7 @@ class Site:
         for name in NODES:
             self.write_hosts(name, NODES)
         self.write_known_hosts(NODES)
+        (self.home / ".ssh" / "config").unlink(missing_ok=True)
         self.wait_for(f'scancel -u {USER}; test "$(sinfo -h -o %D%T)" = 2idle')
 
     def wait_for(self, script, timeout=60, **options):

@@ -101,6 +101,40 @@ def test_an_unknown_host_key_and_a_missing_login(site, mpi):
     assert job.returncode == 2 and "`ssh-copy-id nobody-here@b`" in job.stderr
 
 
+@pytest.mark.parametrize("mpi", EVERY_MPI)
+def test_many_ranks_need_one_login_that_is_kept_alive(site, mpi):
+    before = site.logins("b")
+    # The rank on the first host shows the ssh processes, and the others are as light as can be.
+    show = "test $RANK != 0 || ps -o args= -C ssh; echo ran"
+    job = site.run(f"bfrun -np 25 -H a:1,b:24 sh -c '{show}'", site.environments[mpi])
+    assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
+    assert site.logins("b") == before + 1 and "-oServerAliveInterval=30" in job.stdout
+
+
+@pytest.mark.parametrize("mpi", EVERY_MPI)
+def test_many_hosts_behind_one_sshd_and_the_users_own_options(site, mpi):
+    """All logins meet one limit, as on a jump host. The slow proxy keeps them in progress."""
+    hosts = [f"alias{number}" for number in range(24)]
+    site.write_hosts("a", "ab", aliases=hosts)
+    proxy = "bash -c 'exec 3<>/dev/tcp/b/22; sleep 1; cat <&3 & exec cat >&3'"
+    config = f"Host alias*\nHostKeyAlias b\nServerAliveInterval 7\nProxyCommand {proxy}\n"
+    (site.home / ".ssh" / "config").write_text(config)
+    before, show = site.logins("b"), "test $RANK != 0 || ps -o args= -C ssh; echo ran"
+    command = f"bfrun -np 25 -H a,{','.join(hosts)} sh -c '{show}'"
+    job = site.run(command, site.environments[mpi], timeout=150)
+    assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
+    assert site.logins("b") == before + 24
+    assert "alias0" in job.stdout and "ServerAlive" not in job.stdout
+
+
+def test_a_restarted_rank_uses_the_login_of_its_host(site):
+    before = site.logins("b")
+    flags = "-np 3 -H b:3 --on-failure continue --max-restarts 1"
+    job = site.run(f"bfrun {flags} python {jobs.ROOT}/examples/come_and_go.py", jobs.BIN, 150)
+    assert job.returncode == 0 and "on the ranks [0, 1, 2]" in job.stdout, job.stderr
+    assert "restart 1 of 1" in job.stderr and site.logins("b") == before + 1
+
+
 def test_a_host_that_does_not_exist(site):
     job = site.run("bfrun -np 2 -H a,c python train.py", site.environments["no mpi"])
     assert job.returncode == 2 and "c cannot be reached (ssh: Could not resolve" in job.stderr

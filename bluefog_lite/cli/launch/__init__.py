@@ -1,10 +1,12 @@
 """The parts of `bfrun` that start a job, watch it and stop it.
 
-The process tree is: `bfrun`, then mpiexec or ssh if one is needed, then one shim for each rank, and
-then the user's command.
+The process tree is: `bfrun`, then mpiexec or an ssh for each host if needed, then one shim for each
+rank, and then the user's command.
 
 - `launchers` builds the commands that start the shims, and sends signals through them.
+- `ssh` logs in to the other hosts, with the options of `ssh_options`.
+- `remote` runs the shims on those hosts, if mpiexec does not.
 - `shim` is the parent of one rank, and reports what happens to the rank.
 - `job_status` decides from those reports whether the job has failed.
-- `supervisor` is the main loop of `bfrun`, which connects the other three.
+- `supervisor` is the main loop of `bfrun`, which connects the others.
 """

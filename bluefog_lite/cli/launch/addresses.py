@@ -16,6 +16,10 @@ def is_local(host: str) -> bool:
     return host in ("localhost", "127.0.0.1", socket.gethostname())
 
 
+def other_hosts(hosts: Collection[str] | None) -> list[str]:
+    return [host for host in hosts or () if not is_local(host)]
+
+
 def master_variables(hosts: Collection[str] | None, interfaces: str) -> dict[str, str]:
     """Return the address at which rank 0 may serve torch.distributed's store, as torchrun does."""
     first = next(iter(hosts or ["localhost"]))
@@ -64,7 +68,7 @@ def provide_store(
 
 
 def _first_other(hosts: Collection[str] | None) -> str | None:
-    return next((host for host in hosts or () if not is_local(host)), None)
+    return next(iter(other_hosts(hosts)), None)
 
 
 def _own_address(other: str | None, interfaces: str) -> str | None:

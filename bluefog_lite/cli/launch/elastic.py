@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bluefog_lite.cli.arguments import Hosts
-from bluefog_lite.cli.launch import addresses, launchers
+from bluefog_lite.cli.launch import addresses
 from bluefog_lite.cli.launch.launchers import ProcessSpec
 from bluefog_lite.cli.launch.shim import OUTLIVES_LAUNCHER
 from bluefog_lite.runtime.settings import SHORTEST_SECRET
@@ -48,7 +48,7 @@ class ElasticJob:
         _check(arguments, shim.environment)
         slots = (hosts or {"localhost": self.size}).items()
         self._places = [(host, index, count) for host, count in slots for index in range(count)]
-        self._command, self._ssh_port = shim.command, arguments.ssh_port
+        self._command = shim.command
         self._interfaces = interfaces = shim.environment.get("BLUEFOG_INTERFACE", "")
         given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
         is_open = arguments.max_ranks is not None
@@ -98,9 +98,8 @@ class ElasticJob:
             variables = {key: str(value) for key, value in own.items()}
             variables["BLUEFOG_RANK"] = str(ranks.get(slot, ""))
             variables["BLUEFOG_REPLICA"] = f"{name}:{place}"
-            spec = ProcessSpec(self._command, shared | variables)
-            is_local = addresses.is_local(host)
-            specs.append(spec if is_local else launchers.over_ssh(spec, host, self._ssh_port))
+            other = None if addresses.is_local(host) else host
+            specs.append(ProcessSpec(self._command, shared | variables, host=other))
         return specs
 
 

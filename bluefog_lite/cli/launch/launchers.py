@@ -1,14 +1,11 @@
-"""Starts the shims of a job, and sends signals to their ranks: directly, or through mpiexec or ssh.
+"""Starts the shims of a job, and sends signals to their ranks: directly, or through mpiexec.
 
-Other hosts are reached by ssh if there is no MPI, or if the job goes on after a failure, because
-mpiexec ends a job with any host. ssh runs this module there, and `_run_remote_shim` takes over.
+`remote.py` does the same through ssh.
 """
 
 import contextlib
-import json
 import os
 import re
-import select
 import shlex
 import shutil
 import signal
@@ -18,20 +15,14 @@ import sysconfig
 from argparse import Namespace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from bluefog_lite.cli.launch import addresses
-from bluefog_lite.cli.launch.shim import (
-    ASK_TO_STOP,
-    LAUNCHER_IS_GONE,
-    OUTLIVES_LAUNCHER,
-    die_with_parent,
-    write_all,
-)
+from bluefog_lite.cli.launch import addresses, ssh, ssh_options
+from bluefog_lite.cli.launch.shim import ASK_TO_STOP, end_with_parent
 from bluefog_lite.runtime import slurm
 
 # These variables describe the starting host or its login, so other hosts keep their own values.
-_NOT_FORWARDED = re.compile(
+NOT_FORWARDED = re.compile(
     r"HOSTNAME|PWD|OLDPWD|SHLVL|_|DISPLAY|TERM|SSH_.*|XDG_.*|OMPI_.*|PMIX?_.*"
 )
 _PRINT_MPI_VERSION = (
@@ -41,38 +32,44 @@ _PRINT_MPI_VERSION = (
 
 
 class ProcessSpec(NamedTuple):
-    """A process for `bfrun` to start: the shim of one rank, ssh for one rank, or mpiexec for all.
+    """A process for `bfrun` to start: the shim of one rank, or mpiexec for all.
 
     The kind of an mpiexec is "open mpi", or "mpich" for MPICH and its relatives, such as Intel MPI.
     """
 
     command: list[str]
     environment: dict[str, str]
-    kind: Literal["shim", "ssh", "mpich", "open mpi"] = "shim"
-    ssh_request: bytes = b""  # The first line for the stdin of ssh. See `over_ssh`.
+    kind: Literal["shim", "mpich", "open mpi"] = "shim"
+    host: str | None = None  # The host of a shim, unless it is this one.
 
 
 class Child:
     """A running child process of `bfrun`, whose stderr is a pipe to `bfrun`.
 
-    Each kind of child needs its own way to pass a signal on. If mpiexec or ssh simply got SIGTERM,
-    it could kill the ranks before they save their work, or lose their last output.
+    Each kind of child needs its own way to pass a signal on. If mpiexec simply got SIGTERM, it
+    could kill the ranks before they save their work, or lose their last output.
     """
 
     def __init__(self, spec: ProcessSpec, inherits_stdin: bool) -> None:
         self.kind = spec.kind
-        stdin = None if inherits_stdin else subprocess.DEVNULL
         self.popen = subprocess.Popen(
             spec.command,
             env=spec.environment,
-            stdin=subprocess.PIPE if spec.kind == "ssh" else stdin,
+            stdin=None if inherits_stdin else subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C must reach the child only once, through `bfrun`.
-            preexec_fn=_end_with_bfrun,
+            preexec_fn=end_with_parent,
         )
         assert self.popen.stderr is not None
         self.stderr = self.popen.stderr
-        self._write_to_ssh(spec.ssh_request)
+
+    def poll(self) -> int | None:
+        """Return the exit code, or None if the child still runs."""
+        return self.popen.poll()
+
+    def read(self) -> bytes | None:
+        """Return the next output on stderr, or None at its end. This blocks if there is none."""
+        return os.read(self.stderr.fileno(), 1 << 16) or None
 
     def forward(self, number: int) -> None:
         """Pass on a signal that does not stop the job."""
@@ -83,41 +80,31 @@ class Child:
 
     def signal_ranks(self, number: int) -> None:
         """Ask this child's ranks to stop, with the signal `number` if the launcher allows it."""
-        if self.kind == "ssh":
-            self._write_to_ssh(b"%d\n" % number)
-        elif self.kind == "open mpi":  # On SIGTERM or SIGINT, it would kill the ranks at once.
+        if self.kind == "open mpi":  # On SIGTERM or SIGINT, it would kill the ranks at once.
             self.popen.send_signal(ASK_TO_STOP)
         elif self.kind == "mpich":  # Its process group holds its ssh clients, which must stay.
             self.popen.send_signal(number)
         else:
-            self.signal_group(number)
+            self._signal_group(number)
         if self.kind != "open mpi":
-            self.signal_group(signal.SIGCONT)  # A suspended process would not see the signal.
+            self._signal_group(signal.SIGCONT)  # A suspended process would not see the signal.
 
     def kill_ranks(self) -> None:
         """Kill this child's ranks, in a way that lets the launcher clean up."""
-        if self.kind == "ssh":
-            self._write_to_ssh(b"%d\n" % signal.SIGKILL)
-        elif self.kind == "open mpi":  # It then kills its ranks and removes its files.
+        if self.kind == "open mpi":  # It then kills its ranks and removes its files.
             self.popen.send_signal(signal.SIGTERM)
         else:  # MPICH's helper processes kill their ranks when mpiexec is gone.
-            self.signal_group(signal.SIGKILL)
+            self._signal_group(signal.SIGKILL)
 
-    def signal_group(self, number: int) -> None:
+    def abandon(self) -> None:
+        """Kill the child, which has had its time to clean up."""
+        self._signal_group(signal.SIGKILL)
+
+    def _signal_group(self, number: int) -> None:
         """Send a signal to the child's whole process group, unless the child has exited."""
         if self.popen.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.popen.pid, number)
-
-    def _write_to_ssh(self, line: bytes) -> None:
-        if self.popen.stdin is not None:
-            write_all(self.popen.stdin.fileno(), line)
-
-
-def _end_with_bfrun() -> None:
-    """Make a child that was just forked get `LAUNCHER_IS_GONE` when `bfrun` dies."""
-    signal.signal(LAUNCHER_IS_GONE, signal.SIG_DFL)  # Under nohup, it would be ignored.
-    die_with_parent(LAUNCHER_IS_GONE)
 
 
 def find_mpiexec(prefix: str | None) -> str | None:
@@ -148,8 +135,8 @@ def over_mpiexec(
     arguments: Namespace,
     hosts: dict[str, int] | None,
     cleanup: contextlib.ExitStack,
-) -> ProcessSpec:
-    """Return the mpiexec process that starts `shim` once for every rank.
+) -> tuple[ProcessSpec, ssh.Logins]:
+    """Return the mpiexec process that starts `shim` once for every rank, and the logins for it.
 
     The flags of `bfrun`, in `arguments`, are translated to those of Open MPI or MPICH. `hosts`
     holds the number of ranks on each host, or is None if all ranks run here.
@@ -162,9 +149,17 @@ def over_mpiexec(
     interface = (arguments.network_interface or "").partition(",")[0]
     is_ip_interface = bool(interface) and os.path.exists(f"/sys/class/net/{interface}")
     command = [mpiexec, "-n", str(arguments.num_proc)]
-    if open_mpi := open_mpi_version(mpiexec):
+    open_mpi, port = open_mpi_version(mpiexec), ssh_options.for_port(arguments.ssh_port)
+    if open_mpi:
+        own = ssh_options.arguments_of_open_mpi(extra, environment, Path(mpiexec).parents[1])
+    else:
+        own = ssh_options.arguments_of_mpich(extra, environment)
+    others = [] if own is None else addresses.other_hosts(hosts)
+    logins = ssh.Logins(others, [*port, *(own or ())], program=None)
+    options = logins.share(cleanup) if others else []
+    if open_mpi:
         is_before_5 = "OpenRTE" in open_mpi or bool(re.search(r"\) [1-4]\.", open_mpi))
-        mca, ssh = ("--mca", "plm_rsh_args") if is_before_5 else ("--prtemca", "plm_ssh_args")
+        mca, plm = ("--mca", "plm_rsh") if is_before_5 else ("--prtemca", "plm_ssh")
         command += ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
         if is_before_5:  # Later versions forward every signal.
             command += [mca, "ess_base_forward_signals", ASK_TO_STOP.name]
@@ -179,12 +174,14 @@ def over_mpiexec(
                 command += ["-H", host_list]
             command += ["--map-by", "slot"]
             for name in environment:
-                if name.isidentifier() and not _NOT_FORWARDED.fullmatch(name):
+                if name.isidentifier() and not NOT_FORWARDED.fullmatch(name):
                     command += ["-x", name]
         if hosts and is_ip_interface:
             command += [mca, "oob_tcp_if_include" if is_before_5 else "prte_if_include", interface]
-        if arguments.ssh_port:
-            command += [mca, ssh, f"-p {arguments.ssh_port}"]
+        if port or options:
+            command += [mca, f"{plm}_args", " ".join([*port, *(own or ()), *options])]
+        if options:  # Otherwise the hosts would log in to each other.
+            command += [mca, f"{plm}_no_tree_spawn", "1"]
         if arguments.prefix:
             command += ["--prefix", arguments.prefix]
     else:
@@ -198,56 +195,8 @@ def over_mpiexec(
             *extra
         }:
             command += ["-localhost", addresses.address_for_others(hosts, "")]
-        if arguments.ssh_port:
-            others = environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "")
-            environment["HYDRA_LAUNCHER_EXTRA_ARGS"] = f"-p {arguments.ssh_port} {others}".strip()
+        if port or options:
+            given = environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "").split()
+            environment["HYDRA_LAUNCHER_EXTRA_ARGS"] = " ".join([*port, *given, *options])
     command += [*extra, *shim.command]
-    return ProcessSpec(command, environment, "open mpi" if open_mpi else "mpich")
-
-
-def over_ssh(shim: ProcessSpec, host: str, port: int | None) -> ProcessSpec:
-    """Return the ssh process that starts `shim` on another host.
-
-    The working directory, the environment and the command travel on stdin as one line of JSON, so
-    that no variable is visible in the list of processes.
-    """
-    forwarded = {k: v for k, v in shim.environment.items() if not _NOT_FORWARDED.fullmatch(k)}
-    forwarded |= {name: shim.environment[name] for name in ("PMI_RANK", "PMI_SIZE")}
-    request = json.dumps([os.getcwd(), forwarded, shim.command]).encode() + b"\n"
-    ssh = ["ssh", "-x", *(["-p", str(port)] if port else []), host]
-    command = [*ssh, shlex.join([sys.executable, "-P", "-m", __name__])]
-    return ProcessSpec(command, shim.environment, "ssh", request)
-
-
-def _run_remote_shim(stdin: BinaryIO) -> int:
-    """Run the shim that the first line of `stdin` describes, and return the shim's exit code.
-
-    Each later line is the number of a signal to send to the shim and its rank. The end of `stdin`
-    means that `bfrun` is gone, so the rank is stopped, unless the job can do without `bfrun`.
-    """
-    folder, forwarded, command = json.loads(stdin.readline())
-    outlives = bool(forwarded.get(OUTLIVES_LAUNCHER))
-    shim = subprocess.Popen(
-        command,
-        cwd=folder,
-        env=os.environ | forwarded,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=None if outlives else lambda: die_with_parent(LAUNCHER_IS_GONE),
-    )
-    while shim.poll() is None:
-        if select.select([stdin], [], [], 0.1)[0]:
-            if not (line := stdin.readline()) and outlives:
-                break
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(shim.pid, int(line or signal.SIGTERM))
-                os.killpg(shim.pid, signal.SIGCONT)  # A suspended process would not see the signal.
-            if not line:
-                shim.send_signal(LAUNCHER_IS_GONE)
-                break
-    return shim.wait()
-
-
-if __name__ == "__main__":
-    with open(0, "rb", buffering=0) as unbuffered:  # `select` would not see what a buffer holds.
-        sys.exit(_run_remote_shim(unbuffered))
+    return ProcessSpec(command, environment, "open mpi" if open_mpi else "mpich"), logins

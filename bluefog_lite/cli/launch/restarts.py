@@ -4,7 +4,6 @@ A rank reports two more events in such a job: "claimed RANK ENDPOINT" when it ha
 running job, and "admitted" when it takes part. Its peers name a lost process by its endpoint.
 """
 
-import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from bluefog_lite.cli.launch.elastic import ElasticJob
 from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
+from bluefog_lite.cli.launch.remote import RemoteChild
 
 _EXIT_SECONDS = 2.0  # A rank that is declared lost gets this long to print its error.
 _SSH_SECONDS = 1.0
@@ -54,7 +54,7 @@ class Restarter:
     def is_pending(self) -> bool:
         return any(map(self._may_restart, self._replicas))
 
-    def advance(self, children: Sequence[Child]) -> dict[int, ProcessSpec]:
+    def advance(self, children: Sequence[Child | RemoteChild]) -> dict[int, ProcessSpec]:
         """End what is left of failed replicas. Return the processes to start now, by slot."""
         due: dict[int, ProcessSpec] = {}
         for replica in self._replicas:
@@ -75,7 +75,7 @@ class Restarter:
         is_allowed = replica.restarts < self._job.max_restarts
         return has_failed and is_allowed and not any(map(status.would_fail_again, slots))
 
-    def _has_ended(self, replica: _Replica, children: list[Child]) -> bool:
+    def _has_ended(self, replica: _Replica, children: list[Child | RemoteChild]) -> bool:
         """Kill the replica's processes in time, and return whether it is time for new ones."""
         now, slots = time.monotonic(), replica.slots
         replica.failed_at = replica.failed_at or now
@@ -88,9 +88,9 @@ class Restarter:
                     child.kill_ranks()
             return False
         for child in children if now > replica.killed_at + _SSH_SECONDS else ():
-            child.signal_group(signal.SIGKILL)  # Its host may be gone.
+            child.abandon()  # Its host may be gone.
         delay = min(2.0**replica.failed_starts - 1, _LONGEST_DELAY)
-        have_ended = all(child.popen.poll() is not None for child in children)
+        have_ended = all(child.poll() is not None for child in children)
         return have_ended and now >= replica.killed_at + delay
 
     def _restart(self, replica: _Replica) -> dict[int, ProcessSpec]:

@@ -246,6 +246,12 @@ def die_with_parent(signal_number: int) -> None:
     prctl(_PR_SET_PDEATHSIG, signal_number)
 
 
+def end_with_parent() -> None:
+    """Make a child that was just forked get `LAUNCHER_IS_GONE` when its parent dies."""
+    signal.signal(LAUNCHER_IS_GONE, signal.SIG_DFL)  # Under nohup, it would be ignored.
+    die_with_parent(LAUNCHER_IS_GONE)
+
+
 def write_all(fd: int, data: bytes) -> None:
     """Write all of `data`, even if `fd` is non-blocking. Give up quietly if the reader is gone."""
     with contextlib.suppress(BrokenPipeError):

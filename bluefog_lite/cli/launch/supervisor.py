@@ -11,13 +11,15 @@ import re
 import selectors
 import signal
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from bluefog_lite.cli.launch import shim
 from bluefog_lite.cli.launch.elastic import ElasticJob
 from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
+from bluefog_lite.cli.launch.remote import Agent, RemoteChild
 from bluefog_lite.cli.launch.restarts import Restarter
+from bluefog_lite.cli.launch.ssh import Login, Logins
 
 _TRACEBACK_SECONDS = 1.0  # After a failure, ranks get this long to print their tracebacks.
 _SHUTDOWN_SECONDS = 4.5  # They get this long if a rank is shutting down, to learn its exit code.
@@ -30,6 +32,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def supervise(
     specs: list[ProcessSpec],
+    logins: Logins,
     token: str,
     size: int,
     grace_period: float,
@@ -39,6 +42,7 @@ def supervise(
 
     Args:
         specs: The processes to start: one mpiexec, or one process for each rank, in rank order.
+        logins: The logins for those of them that run on other hosts.
         token: The text with which the job's shims mark their events.
         size: The number of ranks.
         grace_period: How many seconds the ranks may take to exit after `bfrun` gets a signal.
@@ -46,37 +50,25 @@ def supervise(
     """
     shim.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, so we can kill them.
     signals = _StopSignals()
-    children = [Child(spec, inherits_stdin=spec is specs[0]) for spec in specs]
-    status = JobStatus(len(specs), is_one_host=all(spec.kind != "ssh" for spec in specs))
+    status = JobStatus(len(specs), is_one_host=not any(spec.host for spec in specs))
     restarter = elastic and Restarter(elastic, status, _print_notice)
-    pipes = selectors.DefaultSelector()
-
-    def listen_to(child: Child) -> EventFilter:
-        events = EventFilter(token, restarter or status)
-        pipes.register(child.stderr, selectors.EVENT_READ, events)
-        return events
-
-    filters = list(map(listen_to, children))
+    processes = _Processes(logins, token, restarter or status)
+    for slot, spec in enumerate(specs):
+        processes.start(slot, spec, inherits_stdin=slot == 0)
+    children = processes.children
     failed_at, stopper = math.inf, None
     culprit, summary = None, []
     while True:
-        readable = pipes.select(0.1 if pipes.get_map() else 0.005)
-        for pipe, _ in readable:
-            if not (data := os.read(pipe.fd, 1 << 16)):
-                pipes.unregister(pipe.fileobj)
-            elif not (stopper and stopper.is_killing):  # Launchers complain of being killed.
-                shim.write_all(2, pipe.data.feed(data))
+        is_quiet = stopper is not None and stopper.is_killing  # Launchers complain of being killed.
+        has_read = processes.pass_on_output(is_quiet)
         while signals.to_forward:
             number = signals.to_forward.pop()
             for child in children:
                 child.forward(number)
         may_restart = restarter is not None and stopper is None and not signals.first
         for slot, spec in restarter.advance(children).items() if restarter and may_restart else ():
-            with children[slot].popen, contextlib.suppress(KeyError):  # This closes its pipes.
-                pipes.unregister(children[slot].stderr)
-            children[slot] = Child(spec, inherits_stdin=False)
-            filters[slot] = listen_to(children[slot])
-        now, codes = time.monotonic(), [child.popen.poll() for child in children]
+            processes.start(slot, spec, inherits_stdin=False)
+        now, codes = time.monotonic(), [child.poll() for child in children]
         if stopper is None:  # Once `bfrun` stops the job, no rank is blamed for how it ends.
             if status.continues:  # A shim or its ssh may die without sending an event.
                 status.mark_ended([rank for rank, code in enumerate(codes) if code is not None])
@@ -93,13 +85,11 @@ def supervise(
                 delay = 0.1
             if signals.first or now > failed_at + delay:
                 # Until all ranks have started there is no work to save, and one may miss a signal.
-                have_all_started = sum(len(events.started) for events in filters) >= size
-                is_graceful = signals.first and have_all_started
-                stopper = _Stopper(children, signals, grace_period if is_graceful else None)
+                is_graceful = signals.first and len(processes.started_ranks()) >= size
+                stopper = _Stopper(processes, signals, grace_period if is_graceful else None)
         else:
-            alive = [each for each, code in zip(filters, codes, strict=True) if code is None]
-            stopper.advance([rank for events in alive for rank in events.started - events.exited])
-        if not readable and None not in codes:
+            stopper.advance(processes.running_ranks())
+        if not has_read and None not in codes and processes.have_logins_ended():
             break
     code = next(filter(None, codes), 0)
     if signals.first or culprit or code or summary:
@@ -116,6 +106,78 @@ def supervise(
     return code if code >= 0 else 128 - code
 
 
+class _Processes:
+    """Starts the children of a job, and reads the stderr of each local child and of each login.
+
+    Attributes:
+        children: The latest child of each slot. A slot stands for one rank, or for mpiexec.
+    """
+
+    def __init__(self, logins: Logins, token: str, status: JobStatus | Restarter) -> None:
+        self.children: list[Child | RemoteChild] = []
+        self._logins, self._token, self._status = logins, token, status
+        self._agents: dict[Login, Agent] = {}
+        self._filters: dict[Child | Login, EventFilter] = {}
+        self._pipes = selectors.DefaultSelector()
+
+    def start(self, slot: int, spec: ProcessSpec, inherits_stdin: bool) -> None:
+        """Start the child of the next slot, or of a slot whose child has ended."""
+        if slot < len(self.children) and isinstance(old := self.children[slot], Child):
+            with old.popen, contextlib.suppress(KeyError):  # This closes its pipes.
+                self._pipes.unregister(old.stderr)
+        child: Child | RemoteChild
+        if spec.host is None:
+            child = Child(spec, inherits_stdin)
+            self._listen_to(child, self._status)
+        else:
+            login = self._logins.to(spec.host)
+            agent = self._agents.setdefault(login, Agent(login, self._status.record))
+            child = agent.start(slot, spec)
+        self.children[slot : slot + 1] = [child]
+
+    def pass_on_output(self, is_quiet: bool) -> bool:
+        """Wait briefly for output, and record its events. Return whether there was any."""
+        self._logins.advance()
+        for login, agent in self._agents.items():
+            if login.popen is not None and login not in self._filters:
+                self._listen_to(login, agent)
+        readable = self._pipes.select(0.1 if self._pipes.get_map() else 0.005)
+        for pipe, _ in readable:
+            source = pipe.data
+            if (data := source.read()) is not None:
+                output = self._filters[source].feed(data)
+                shim.write_all(2, b"" if is_quiet else output)
+                continue
+            self._pipes.unregister(pipe.fileobj)
+            if isinstance(source, Login):
+                source.close()
+                source.stderr.close()
+                if not (source.is_ready or is_quiet):
+                    _print_notice(self._logins.problem_of(source)[0])
+        return bool(readable)
+
+    def started_ranks(self) -> set[int]:
+        return {rank for events in self._filters.values() for rank in events.started}
+
+    def running_ranks(self) -> set[int]:
+        alive = (events for source, events in self._filters.items() if source.poll() is None)
+        return {rank for events in alive for rank in events.started - events.exited}
+
+    def have_logins_ended(self) -> bool:
+        """Until its ssh has ended, a login may still be passing on its ranks' last output."""
+        return all(login.poll() is not None for login in self._agents)
+
+    def abandon(self) -> None:
+        for child in self.children:
+            child.abandon()
+        for login in self._agents:
+            login.kill()
+
+    def _listen_to(self, source: Child | Login, status: JobStatus | Restarter | Agent) -> None:
+        self._filters[source] = EventFilter(self._token, status)
+        self._pipes.register(source.stderr, selectors.EVENT_READ, source)
+
+
 class EventFilter:
     """Removes the shims' events from the stderr of one child, and records them in a `JobStatus`.
 
@@ -124,7 +186,7 @@ class EventFilter:
         exited: The ranks of this child that have exited.
     """
 
-    def __init__(self, token: str, status: JobStatus | Restarter) -> None:
+    def __init__(self, token: str, status: JobStatus | Restarter | Agent) -> None:
         self.started: set[int] = set()
         self.exited: set[int] = set()
         self._prefix = shim.EVENT_MARK + token.encode() + b" "
@@ -146,8 +208,9 @@ class EventFilter:
         rank, event = int(match[1]), match[2].decode(errors="replace")
         if event == "started":
             self.started.add(rank)
+            self.exited.discard(rank)
             return b""
-        if event.startswith("exited "):
+        if event.startswith(("exited ", "ended ")):
             self.exited.add(rank)
         self._status.record(rank, event)
         return b""
@@ -183,16 +246,16 @@ class _Stopper:
     """
 
     def __init__(
-        self, children: Sequence[Child], signals: _StopSignals, grace_period: float | None
+        self, processes: _Processes, signals: _StopSignals, grace_period: float | None
     ) -> None:
         self.is_killing = False
-        self._children = children
+        self._processes = processes
         self._signals = signals
         self._grace_period = grace_period
         now = time.monotonic()
         self._deadline = now + (shim.KILL_AFTER_SECONDS if grace_period is None else grace_period)
         self._notice_at = math.inf if grace_period is None else now + _NOTICE_SECONDS
-        for child in children:
+        for child in processes.children:
             child.signal_ranks(signal.SIGINT if signals.first == signal.SIGINT else signal.SIGTERM)
 
     def advance(self, running: Collection[int]) -> None:
@@ -200,13 +263,12 @@ class _Stopper:
         now = time.monotonic()
         if self.is_killing:
             if now > self._deadline:  # The launchers have had their time to clean up.
-                for child in self._children:
-                    child.signal_group(signal.SIGKILL)
+                self._processes.abandon()
         elif now > self._deadline or self._signals.is_repeated:
             if running and self._grace_period is not None:
                 _print_notice(f"killing the ranks {sorted(running)}")
             self.is_killing, self._deadline = True, now + _CLEAN_UP_SECONDS
-            for child in self._children:
+            for child in self._processes.children:
                 child.kill_ranks()
         elif not running:
             self._deadline = min(self._deadline, now + _LAST_OUTPUT_SECONDS)
