@@ -52,7 +52,7 @@ def test_each_host_gets_one_login_in_its_turn(logins, tmp_path):
 
 
 RANK = """
-import os, sys, time
+import os, signal, sys, time
 from bluefog_lite.runtime.supervision import report
 report("joined to continue")
 is_restart, done = "BLUEFOG_JOIN" in os.environ, sys.argv[1]
@@ -61,6 +61,8 @@ if is_restart:
 elif os.environ["BLUEFOG_RANK"] == "1":
     if number := int(sys.argv[3]):
         os.kill(int(open(sys.argv[2]).read().split()[1]), number)
+    if number == signal.SIGKILL:  # The whole host has died.
+        os.killpg(0, number)
     sys.exit(3)
 while not os.path.exists(done):
     time.sleep(0.01)
