@@ -99,7 +99,8 @@ class Engine:
 
     def can_send_in_place(self, buffer: Buffer, peers: Sequence[int]) -> bool:
         """Return True if a copy is needless: the buffer is shared or small, or no peer is local."""
-        if buffer.extent is not None or len(buffer.view) <= MAX_BODY_BYTES:
+        is_shared = buffer.extent is not None and self._matcher.policy.can_revoke
+        if is_shared or len(buffer.view) <= MAX_BODY_BYTES:
             return True
         return not any(map(self.router.is_local, peers))
 

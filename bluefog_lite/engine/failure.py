@@ -80,6 +80,7 @@ class PeerPolicy:
     """
 
     substitutes_lost_peers = False
+    can_revoke = True  # Whether peers learn in time that an interrupted call's payload is invalid.
     mismatch_hint = ""  # A likely cause of any mismatch at present, for the user.
 
     def handle_disconnect(self, peer: int) -> bool:

@@ -230,7 +230,7 @@ class FastPath:
         timeline = matcher.timeline
         since = 0 if timeline is None else timeline.now()
         address, payload = tensor.data_ptr(), None
-        extent = pool.extent_at(address)
+        extent = pool.extent_at(address) if matcher.policy.can_revoke else None
         if extent is None:  # Peers can read only the pool, so the tensor is copied there.
             payload = pool.take(nbytes)
             if (extent := payload.extent) is None:

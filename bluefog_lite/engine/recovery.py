@@ -64,6 +64,7 @@ class Recovery(PeerPolicy):
     """
 
     substitutes_lost_peers = True
+    can_revoke = False  # An interrupted rank drops out in silence, so that its peers do not fail.
 
     def __init__(self, matcher: Matcher, progress: Progress, listener: Listener) -> None:
         self.is_changing_view = False

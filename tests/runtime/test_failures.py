@@ -92,6 +92,30 @@ def test_survivors_shut_down_though_gloo_never_ends_a_half_done_transfer(tmp_pat
         assert ranks.outcomes([0, 2], 40) == [[0, 2]] * 2
 
 
+def overwrite_after_an_interrupt(folder, name):
+    """Rank 0 is interrupted while it waits, and rank 1 reads its tensor only afterwards."""
+    x = torch.ones(500_000)
+    for _ in range(3):  # A result lies in memory that peers can read, and the route gets ready.
+        x = bf.neighbor_allreduce(x)
+    if bf.rank() == 1:
+        while not (folder / "overwritten").exists():
+            time.sleep(0.01)
+        return getattr(bf, name)(x).unique().tolist()
+    signal.signal(signal.SIGALRM, lambda *_: die(signal.SIGINT))
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(bf, name)(x)
+    x.fill_(999)
+    (folder / "overwritten").touch()
+    time.sleep(60)
+
+
+@pytest.mark.parametrize("name", ["neighbor_allreduce", "neighbor_allgather"])
+def test_the_input_of_an_interrupted_call_may_be_overwritten_at_once(tmp_path, name):
+    with surviving(partial(overwrite_after_an_interrupt, tmp_path, name), 2, tmp_path) as ranks:
+        assert ranks.outcomes([1]) == [[1.0]]
+
+
 def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
     url = f"tcp://127.0.0.1:{parts.free_port()}"
     store = jobs.start(jobs.warm(jobs.BIN / "bluefog", "store", url))
