@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.site import OTHER_USER, running_site, why_unavailable
+from tests.cluster.site import OTHER_USER, USER, running_site, why_unavailable
 from tests.conftest import OPEN_MPI
 from tests.support import jobs, parts
 
@@ -133,6 +133,21 @@ def test_a_restarted_rank_uses_the_login_of_its_host(site):
     job = site.run(f"bfrun {flags} python {jobs.ROOT}/examples/come_and_go.py", jobs.BIN, 150)
     assert job.returncode == 0 and "on the ranks [0, 1, 2]" in job.stdout, job.stderr
     assert "restart 1 of 1" in job.stderr and site.logins("b") == before + 1
+
+
+@pytest.mark.parametrize("mpi", EVERY_MPI)
+@pytest.mark.parametrize("number", ["TERM", "KILL"])
+def test_a_signal_reaches_the_other_host_through_the_login(site, mpi, number):
+    rank = "trap 'sleep 1; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done"
+    script = f"""
+        : > out; bfrun -np 3 -H a:1,b:2 sh -c {shlex.quote(rank)} >> out &
+        until test $(grep -c ready out) = 3; do sleep 0.1; done
+        kill -{number} $!; wait; grep -c saved out
+    """
+    job = site.run(script, site.environments[mpi])
+    assert number == "KILL" or job.stdout == "3\n", job.stderr
+    for host in "ab":
+        site.wait_for(f"test $(pgrep -c -u {USER} 'python|ssh|^sh$|cat|prte|hydra') = 0", host=host)
 
 
 def test_a_host_that_does_not_exist(site):
