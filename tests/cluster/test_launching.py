@@ -102,13 +102,17 @@ def test_an_unknown_host_key_and_a_missing_login(site, mpi):
 
 
 @pytest.mark.parametrize("mpi", EVERY_MPI)
-def test_many_ranks_need_one_login_that_is_kept_alive(site, mpi):
+@pytest.mark.parametrize("config", ["", "ControlMaster auto\nControlPath ~/%C\nControlPersist 1"])
+def test_many_ranks_need_one_login_that_is_kept_alive(site, mpi, config):
+    (site.home / ".ssh" / "config").write_text(config)
     before = site.logins("b")
     # The rank on the first host shows the ssh processes, and the others are as light as can be.
     show = "test $RANK != 0 || ps -o args= -C ssh; echo ran"
     job = site.run(f"bfrun -np 25 -H a:1,b:24 sh -c '{show}'", site.environments[mpi])
     assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
     assert site.logins("b") == before + 1 and "-oServerAliveInterval=30" in job.stdout
+    assert not (config and "-oControl" in job.stdout)
+    site.wait_for("! pgrep -x ssh")  # The user's own connection persists for a moment.
 
 
 @pytest.mark.parametrize("mpi", EVERY_MPI)

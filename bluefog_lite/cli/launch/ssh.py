@@ -120,17 +120,17 @@ class Logins:
         self, hosts: Sequence[str], arguments: Sequence[str], program: list[str] | None
     ) -> None:
         self.hosts = hosts
-        self.all: list[Login] = []
+        self._logins: list[Login] = []
         self._arguments, self._program = tuple(arguments), program
         self._sharing: list[str] = []
 
     def to(self, host: str) -> Login:
         """Return the open login to a host. If there is none, a new one waits for its turn."""
-        for login in self.all:
+        for login in self._logins:
             if login.host == host and login.takes_ranks and login.poll() is None:
                 return login
-        self.all.append(Login(host, self.command(host)))
-        return self.all[-1]
+        self._logins.append(Login(host, self.command(host)))
+        return self._logins[-1]
 
     def command(self, host: str) -> list[str]:
         script = f"test -x {shlex.quote(sys.executable)} || exit {_NO_PYTHON}; "
@@ -150,23 +150,20 @@ class Logins:
         if is_set_up or not os.access("/tmp", os.W_OK):  # TMPDIR may be too long for a socket.
             return options
         folder = cleanup.enter_context(TemporaryDirectory(prefix="bfrun-", dir="/tmp"))
-        self._sharing = [
-            "-oControlMaster=auto",
-            "-oControlPersist=no",
-            f"-oControlPath={folder}/%C",
-        ]
-        return [*options, f"-oControlPath={folder}/%C"]
+        path = f"-oControlPath={folder}/%C"
+        self._sharing = ["-oControlMaster=auto", "-oControlPersist=no", path]
+        return [*options, path]
 
     def advance(self) -> None:
         """Start the logins whose turn has come, and give up overdue ones. Call this often."""
-        in_progress = [login for login in self.all if login.is_in_progress()]
-        waiting = [login for login in self.all if login.popen is None and login.poll() is None]
+        in_progress = [login for login in self._logins if login.is_in_progress()]
+        waiting = [login for login in self._logins if login.popen is None and login.poll() is None]
         for login in waiting[: _LOGINS_AT_ONCE - len(in_progress)]:
             login.start(has_output=self._program is not None)
         for login in in_progress:
             if time.monotonic() > login.deadline:
                 login.kill()
-        for login in self.all:
+        for login in self._logins:
             login.flush()
 
     def check(self, is_certain: bool) -> None:
@@ -194,24 +191,20 @@ class Logins:
         if code == -signal.SIGKILL:
             return f"{host} has not answered ssh in {_LOGIN_SECONDS} s", False
         if code == _NO_PYTHON:
-            return (
-                f"{host} has no {sys.executable}. Install the environment at the same path.",
-                True,
-            )
+            remedy = "Install the environment at the same path."
+            return f"{host} has no {sys.executable}. {remedy}", True
         if code == _NO_FOLDER:
             return f"{host} has no folder {os.getcwd()}. Copy the project to the same path.", False
         if "Host key verification failed" in said:
-            return (
-                f"the key of {host} is unknown or has changed. Run `{by_hand}` to check it.",
-                True,
-            )
+            remedy = f"Run `{by_hand}` to check it."
+            return f"the key of {host} is unknown or has changed. {remedy}", True
         if "Permission denied" in said:
             copy = by_hand.replace("ssh", "ssh-copy-id", 1)
             return f"{host} does not let you in without a password. Run `{copy}`.", True
         return f"{host} cannot be reached ({said}). Check that `{by_hand}` works.", False
 
     def close(self) -> None:
-        for login in self.all:
+        for login in self._logins:
             login.kill()
             if login.popen is not None:
                 login.popen.wait()
