@@ -120,7 +120,8 @@ def test_many_hosts_behind_one_sshd_and_the_users_own_options(site, mpi):
     """All logins meet one limit, as on a jump host. The slow proxy keeps them in progress."""
     hosts = [f"alias{number}" for number in range(24)]
     site.write_hosts("a", "ab", aliases=hosts)
-    proxy = "bash -c 'exec 3<>/dev/tcp/b/22; sleep 1; cat <&3 & exec cat >&3'"
+    relay = 'exec 3<>/dev/tcp/b/22; sleep 1; cat <&3 & trap "kill $!" EXIT; cat >&3'
+    proxy = f"bash -c '{relay}'"
     config = f"Host alias*\nHostKeyAlias b\nServerAliveInterval 7\nProxyCommand {proxy}\n"
     (site.home / ".ssh" / "config").write_text(config)
     before, show = site.logins("b"), "test $RANK != 0 || ps -o args= -C ssh; echo ran"
