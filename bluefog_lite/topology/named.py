@@ -19,6 +19,7 @@ import networkx as nx
 import numpy as np
 from numpy.random import Generator
 
+from bluefog_lite.arguments import whole_number
 from bluefog_lite.topology import families
 from bluefog_lite.topology.files import load
 from bluefog_lite.topology.schedule import Edge, Round, Schedule
@@ -333,10 +334,10 @@ def build(name: str | os.PathLike[str], n: int, seed: int | None = None) -> Sche
     """
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"a topology's name must be a string, not {type(name).__name__}")
-    n = families.whole_number("n", n, 1)
+    n = whole_number("n", n, 1)
     if not isinstance(name, str) or is_path(name):
         return load(name, n)
-    seed = default_seed() if seed is None else families.whole_number("seed", seed, 0)
+    seed = default_seed() if seed is None else whole_number("seed", seed, 0)
     return _build(name, n, seed if _family(name).is_random else 0)
 
 
