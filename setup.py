@@ -12,7 +12,7 @@ MODULES = [
     "compute._kernel",
     "compute._quantize",
     "transport._ring",
-    "engine._fast_path",
+    "engine.fast._fast_path",
     "membership._heartbeat",
 ]
 

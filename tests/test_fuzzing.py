@@ -11,9 +11,9 @@ from bluefog_lite import topology
 from bluefog_lite.cli.arguments import parse_host_list, read_host_file
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.link import Link
-from bluefog_lite.engine.messages import MESSAGE_TYPES
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.link import Link
+from bluefog_lite.engine.wire.messages import MESSAGE_TYPES
 from bluefog_lite.transport.base import NullTransport
 from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import mutations

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from bluefog_lite.backends.host.gathering import gather_bytes_in
-from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.engine.wire.frames import shorten
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.group.group import SETUP, Call, Group
 from bluefog_lite.group.view import Machines

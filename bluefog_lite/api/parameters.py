@@ -18,8 +18,8 @@ from bluefog_lite.api.broadcasting import broadcast, broadcast_
 from bluefog_lite.api.reductions import allreduce, allreduce_
 from bluefog_lite.backends.layout import type_name
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.engine.frames import ALONE, shorten
 from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.engine.wire.frames import ALONE, shorten
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.weights import checked_rank

@@ -20,8 +20,8 @@ from bluefog_lite.compute.buffer import (
     mark_changed,
 )
 from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.engine.frames import shorten
 from bluefog_lite.engine.task import Segment
+from bluefog_lite.engine.wire.frames import shorten
 
 ALIGNMENT = 64
 

@@ -16,7 +16,7 @@ from bluefog_lite.compute.buffer import Buffer, bytes_of, is_plain, on_device
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.compute.pool import POOLED_ABOVE
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import shorten
+from bluefog_lite.engine.wire.frames import shorten
 
 # A tensor gives a tensor, and a list gives a list.
 Tensors = TypeVar("Tensors", torch.Tensor, Sequence[torch.Tensor])

@@ -7,10 +7,7 @@ from functools import partial
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Factors, Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.fast_path import MOST_PEERS, FastPath, HeaderTemplate, Unfinished
-from bluefog_lite.engine.frames import OpId, OpKey
-from bluefog_lite.engine.link import BYTES_SENT, PendingSend
+from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath, HeaderTemplate, Unfinished
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
@@ -19,6 +16,9 @@ from bluefog_lite.engine.requests import Requests
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
 from bluefog_lite.engine.windows import WindowServer
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.frames import OpId, OpKey
+from bluefog_lite.engine.wire.link import BYTES_SENT, PendingSend
 from bluefog_lite.transport.base import MAX_BODY_BYTES, Router
 
 

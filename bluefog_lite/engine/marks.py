@@ -4,9 +4,9 @@ A rank's report for a view change includes its marks, as it does its counts of c
 so learn the highest value that any of them knew, without a call of their own.
 """
 
-from bluefog_lite.engine.control import Fields
-from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.matcher import Matcher
+from bluefog_lite.engine.wire.control import Fields
+from bluefog_lite.engine.wire.frames import OpId, OpKey
 
 _MARKS = "marks"
 

@@ -17,15 +17,15 @@ from typing import Protocol
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.control import REJECTION, SKIP, ControlChannel, Fields
-from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection, Skip
-from bluefog_lite.engine.frames import OpId, OpKey
-from bluefog_lite.engine.link import Links, PendingSend
-from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
 from bluefog_lite.engine.operation import DATA, Operation, Owner
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.control import REJECTION, SKIP, ControlChannel, Fields
+from bluefog_lite.engine.wire.failure import Failure, PeerPolicy, Rejection, Skip
+from bluefog_lite.engine.wire.frames import OpId, OpKey
+from bluefog_lite.engine.wire.link import Links, PendingSend
+from bluefog_lite.engine.wire.messages import MESSAGE_TYPES, Message
 from bluefog_lite.errors import BluefogError, PeerLostError
 from bluefog_lite.transport.base import Router
 from bluefog_lite.transport.threads import ThreadError

@@ -12,12 +12,12 @@ from typing import Any, Protocol
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.control import SKIP, ControlChannel
-from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection, Skip
-from bluefog_lite.engine.frames import OpId, make_label
-from bluefog_lite.engine.link import Links, PendingSend
-from bluefog_lite.engine.messages import Message, Substitute
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
+from bluefog_lite.engine.wire.control import SKIP, ControlChannel
+from bluefog_lite.engine.wire.failure import Failure, PeerPolicy, Rejection, Skip
+from bluefog_lite.engine.wire.frames import OpId, make_label
+from bluefog_lite.engine.wire.link import Links, PendingSend
+from bluefog_lite.engine.wire.messages import Message, Substitute
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.transport.base import MAX_BODY_BYTES
 

@@ -13,12 +13,12 @@ import time
 from collections.abc import Callable
 from traceback import walk_stack
 
-from bluefog_lite.engine.deadlocks import DeadlockDetector
-from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.diagnosis.deadlocks import DeadlockDetector
+from bluefog_lite.engine.diagnosis.stalls import CHECK_EVERY, StallMonitor
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.reentry import ASLEEP, IN_ENGINE, this_thread
-from bluefog_lite.engine.stalls import CHECK_EVERY, StallMonitor
+from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell, ThreadError
 

@@ -22,15 +22,15 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
-from bluefog_lite.engine.failure import Failure, PeerPolicy
-from bluefog_lite.engine.frames import ONE_SIDED, REQUEST, SHUTDOWN, OpId, OpKey
-from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.marks import Marks
 from bluefog_lite.engine.matcher import Matcher
-from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Retry, Task
+from bluefog_lite.engine.wire.failure import Failure, PeerPolicy
+from bluefog_lite.engine.wire.frames import ONE_SIDED, REQUEST, SHUTDOWN, OpId, OpKey
+from bluefog_lite.engine.wire.link import PendingSend
+from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.errors import PeerLostError, StallError
 
 # Both travel through the store as JSON. See `Recovery.report` and `merge_reports`.

@@ -7,13 +7,13 @@ peer start its side of the operation, which receives the request and then sends 
 from collections.abc import Callable
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.engine.control import Fields
-from bluefog_lite.engine.frames import REQUEST, OpKey
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.matcher import Matcher
-from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Exchange, Place, Task
+from bluefog_lite.engine.wire.control import Fields
+from bluefog_lite.engine.wire.frames import REQUEST, OpKey
+from bluefog_lite.engine.wire.messages import Message
 
 Handler = Callable[[bytes], memoryview]
 

@@ -17,8 +17,8 @@ import torch
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, Factors, Mixer, with_senders_weights
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.messages import Message
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.messages import Message
 
 Send = tuple[int, Buffer, float]  # A peer, the payload, and the weight that the peer applies to it.
 Segment = tuple[torch.dtype, int]  # The dtype of a run of bytes, and the offset of the run's end.

@@ -18,9 +18,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.operation import Operation, Owner
 from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.wire.frames import OpId, OpKey
 
 _END = b"\n]\n"
 _FIRST_NAMED_ROW = 1_000_000

@@ -23,15 +23,15 @@ import torch
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.control import Fields
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.frames import ONE_SIDED, OpKey
 from bluefog_lite.engine.handle import AllOf, Handle
 from bluefog_lite.engine.matcher import Matcher
-from bluefog_lite.engine.messages import Message, Substitute
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
+from bluefog_lite.engine.wire.control import Fields
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.frames import ONE_SIDED, OpKey
+from bluefog_lite.engine.wire.messages import Message, Substitute
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.transport.base import Callback
 

@@ -15,10 +15,10 @@ from weakref import WeakSet
 import torch
 
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import ALONE, OpKey, shorten
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.task import Deadline, Task
+from bluefog_lite.engine.wire.frames import ALONE, OpKey, shorten
+from bluefog_lite.engine.wire.link import PendingSend
 from bluefog_lite.errors import BluefogError, JoinError
 from bluefog_lite.group.topology import Topology, TopologyLike
 from bluefog_lite.group.view import Machines, View

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from bluefog_lite.compute.mixing import factors
-from bluefog_lite.engine.fast_path import FastPath
+from bluefog_lite.engine.fast.path import FastPath
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.view import View
 

@@ -20,9 +20,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from bluefog_lite.engine.control import Fields
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.recovery import Report, merge_reports
+from bluefog_lite.engine.wire.control import Fields
 from bluefog_lite.errors import JoinError, PeerLostError
 from bluefog_lite.membership.log import (
     CLOSED,

@@ -22,7 +22,7 @@ import time
 from collections import Counter
 from typing import Any, Protocol
 
-from bluefog_lite.engine.stalls import WARN_AFTER
+from bluefog_lite.engine.diagnosis.stalls import WARN_AFTER
 from bluefog_lite.errors import BluefogError, MismatchError, StallError
 from bluefog_lite.rendezvous.stores import Store, StoreWithDeadline
 

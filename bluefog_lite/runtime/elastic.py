@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
+from bluefog_lite.engine.diagnosis.stalls import DEFAULT_TIMEOUT
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import PROTOCOL_VERSION
-from bluefog_lite.engine.stalls import DEFAULT_TIMEOUT
+from bluefog_lite.engine.wire.frames import PROTOCOL_VERSION
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.view import Machines
 from bluefog_lite.membership.detector import heartbeat_interval

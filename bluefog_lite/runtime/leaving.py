@@ -17,8 +17,8 @@ import time
 from functools import partial
 from types import TracebackType
 
-from bluefog_lite.engine.frames import SHUTDOWN, OpKey
 from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.wire.frames import SHUTDOWN, OpKey
 from bluefog_lite.errors import BluefogError, JoinError, PeerLostError, StallError
 from bluefog_lite.group.barrier import attempt_in_epoch, barrier_exchanges
 from bluefog_lite.group.view import View

@@ -22,10 +22,10 @@ from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import OpKey
-from bluefog_lite.engine.link import PendingSend
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.engine.wire.frames import OpKey
+from bluefog_lite.engine.wire.link import PendingSend
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.topology import TopologyLike, is_automatic
 from bluefog_lite.group.view import Machines

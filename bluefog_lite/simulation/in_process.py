@@ -15,7 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.engine.frames import CONTROL
+from bluefog_lite.engine.wire.frames import CONTROL
 from bluefog_lite.transport.base import Arrival, Transport
 
 _DEADLOCK_SECONDS = 10.0  # by then the engine has diagnosed every stall that it can

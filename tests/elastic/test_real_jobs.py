@@ -14,7 +14,7 @@ import torch
 
 import bluefog_lite as bf
 from benchmarks import namespaces
-from bluefog_lite.engine.frames import PROTOCOL_VERSION
+from bluefog_lite.engine.wire.frames import PROTOCOL_VERSION
 from bluefog_lite.membership.log import MembershipLog
 from bluefog_lite.rendezvous.stores import MemoryStore, open_store
 from tests.support import jobs, parts

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.engine import frames
 from bluefog_lite.engine.task import Place
+from bluefog_lite.engine.wire import frames
 from bluefog_lite.runtime.state import current
 from tests.support.data import (
     LARGE,

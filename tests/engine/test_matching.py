@@ -6,11 +6,11 @@ import re
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.frames import OpId, OpKey
-from bluefog_lite.engine.link import CREDIT, MESSAGE_COST
-from bluefog_lite.engine.stalls import WARN_AFTER
+from bluefog_lite.engine.diagnosis.stalls import WARN_AFTER
 from bluefog_lite.engine.task import PIECE_BYTES
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.frames import OpId, OpKey
+from bluefog_lite.engine.wire.link import CREDIT, MESSAGE_COST
 from bluefog_lite.transport.base import MAX_BODY_BYTES
 from tests.support.engines import Cluster
 

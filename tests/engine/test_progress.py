@@ -16,10 +16,10 @@ import bluefog_lite as bf
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import OpKey
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.link import CREDIT
 from bluefog_lite.engine.task import Exchange, Task
+from bluefog_lite.engine.wire.frames import OpKey
+from bluefog_lite.engine.wire.link import CREDIT
 from bluefog_lite.runtime.state import current
 from bluefog_lite.transport.base import NullTransport, Router
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same

@@ -10,7 +10,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.nccl.queue import GpuQueue
-from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.runtime.state import current
 from tests.gpu import checks
 from tests.gpu.stand_in.world import Killed, World, on_host, queue

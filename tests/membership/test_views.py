@@ -3,7 +3,7 @@
 import pytest
 
 import bluefog_lite as bf
-from bluefog_lite.engine.frames import OpKey
+from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.view import Machines
 from bluefog_lite.membership.log import History, MembershipLog

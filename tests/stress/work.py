@@ -161,7 +161,7 @@ def threads_without_names(seed):
 
 def natively(seed):
     """Also shows that each of the shortcut's functions has been reached."""
-    from bluefog_lite.engine import _fast_path
+    from bluefog_lite.engine.fast import _fast_path
 
     used = set()
 

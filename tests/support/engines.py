@@ -8,8 +8,8 @@ from bluefog_lite.compute.buffer import EMPTY, Buffer, bytes_of
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.frames import OpKey
 from bluefog_lite.engine.task import Exchange, Mix, Task
+from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.transport.base import Router, Transport
 
 TICK = 0.25

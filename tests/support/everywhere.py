@@ -32,10 +32,10 @@ CHECKS = {}
 # The seconds between the steps of a diagnosis, at a fifth of their usual values.
 SHORT_TIMERS = {
     "bluefog_lite.engine.progress.CHECK_EVERY": 0.05,
-    "bluefog_lite.engine.stalls.CHECK_EVERY": 0.05,
-    "bluefog_lite.engine.stalls._ASK_AFTER": 0.1,
-    "bluefog_lite.engine.stalls._ASK_EVERY": 0.2,
-    "bluefog_lite.engine.deadlocks._PROBE_LIFETIME": 0.05,
+    "bluefog_lite.engine.diagnosis.stalls.CHECK_EVERY": 0.05,
+    "bluefog_lite.engine.diagnosis.stalls._ASK_AFTER": 0.1,
+    "bluefog_lite.engine.diagnosis.stalls._ASK_EVERY": 0.2,
+    "bluefog_lite.engine.diagnosis.deadlocks._PROBE_LIFETIME": 0.05,
 }
 
 

@@ -20,7 +20,7 @@ WARM_SERVER = "TESTS_WARM_SERVER"  # The variable that holds the server's addres
 # The first lines of a rank that behaves as if no compiler had been found.
 WITHOUT_NATIVE = """
 import sys
-modules = "compute._kernel compute._quantize transport._ring engine._fast_path"
+modules = "compute._kernel compute._quantize transport._ring engine.fast._fast_path"
 for module in [*modules.split(), "membership._heartbeat"]:
     sys.modules[f"bluefog_lite.{module}"] = None
 """

@@ -20,11 +20,11 @@ from bluefog_lite.backends.layout import layout_for
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
-from bluefog_lite.engine import frames
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.fast_path import FastPath, HeaderTemplate, Unfinished
+from bluefog_lite.engine.fast.path import FastPath, HeaderTemplate, Unfinished
 from bluefog_lite.engine.handle import Completed, Handle
 from bluefog_lite.engine.task import Exchange, Mix, Task
+from bluefog_lite.engine.wire import frames
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.weights import Mixing
 from bluefog_lite.transport.base import MAX_BODY_BYTES

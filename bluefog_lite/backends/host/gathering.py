@@ -22,8 +22,8 @@ from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor, on_device
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.task import Exchange, Place, Task
+from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.group.group import Call, Group
 
 _SIZES = struct.Struct("<QQ")  # The rows and the bytes of one rank's payload.

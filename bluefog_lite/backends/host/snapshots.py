@@ -23,8 +23,8 @@ from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.task import PIECE_BYTES, STAGING_BYTES, Exchange, Mix, Task
+from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.group.group import Call
 from bluefog_lite.group.weights import Mixing
 

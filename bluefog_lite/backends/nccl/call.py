@@ -8,11 +8,11 @@ import torch
 
 from bluefog_lite.backends.nccl.queue import GpuQueue, Transfer
 from bluefog_lite.compute.gpu import Event
-from bluefog_lite.engine.frames import OpKey
 from bluefog_lite.engine.handle import Handle, Result
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.group.barrier import attempt_in_epoch
 from bluefog_lite.group.group import Call, Group, key_of
 

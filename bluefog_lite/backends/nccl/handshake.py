@@ -24,9 +24,9 @@ from bluefog_lite.backends.nccl.queue import Transfer
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor, on_device
 from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.task import Exchange, Place, Task
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.errors import BluefogError, MismatchError
 
 _OFFER = struct.Struct("<??dQ")

@@ -23,9 +23,9 @@ from bluefog_lite.compute.gpu import Event, Gpu
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.messages import Message
 from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.errors import PeerLostError, StallError
 from bluefog_lite.transport.nccl import NcclTransport
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell, ThreadError

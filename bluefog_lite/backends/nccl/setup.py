@@ -26,7 +26,7 @@ from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.queue import GpuQueue
 from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.gpu import Gpu
-from bluefog_lite.engine.failure import Failure
+from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.group.group import Group
 from bluefog_lite.rendezvous.protocol import PeerInfo

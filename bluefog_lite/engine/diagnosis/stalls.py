@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from bluefog_lite.engine.control import Fields
-from bluefog_lite.engine.deadlocks import DeadlockDetector
-from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure
-from bluefog_lite.engine.frames import OpId
+from bluefog_lite.engine.diagnosis.deadlocks import DeadlockDetector
 from bluefog_lite.engine.matcher import QUESTION, Matcher
 from bluefog_lite.engine.operation import DATA, Operation
+from bluefog_lite.engine.wire.control import Fields
+from bluefog_lite.engine.wire.failure import UNEVEN_INPUTS, Failure
+from bluefog_lite.engine.wire.frames import OpId
 from bluefog_lite.errors import PeerLostError, StallError
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bluefog_lite.engine.frames import OpId, shorten
+from bluefog_lite.engine.wire.frames import OpId, shorten
 from bluefog_lite.errors import BluefogError, MismatchError, PeerLostError, StallError
 
 _ERRORS = {error.__name__: error for error in (PeerLostError, StallError)}

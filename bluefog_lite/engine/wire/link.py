@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.engine import frames
+from bluefog_lite.engine.wire import frames
 from bluefog_lite.transport.base import (
     MAX_BODY_BYTES,
     BulkTransport,

@@ -20,11 +20,11 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from bluefog_lite.engine.control import Fields
-from bluefog_lite.engine.failure import UNEVEN_INPUTS, Failure, Rejection
-from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import DATA, RELEASE, TRANSFER, Operation
+from bluefog_lite.engine.wire.control import Fields
+from bluefog_lite.engine.wire.failure import UNEVEN_INPUTS, Failure, Rejection
+from bluefog_lite.engine.wire.frames import OpId, OpKey
 
 _PROBE, _DEADLOCK = "probe", "deadlock"
 _WAITS_IN_MESSAGE = 6

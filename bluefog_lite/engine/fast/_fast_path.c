@@ -1,9 +1,9 @@
 /* The native part of the fast path. It writes a neighbor average's messages into the shared-memory
  * rings, checks the frames that arrive, and mixes their payloads in place.
- * fast_path.py says when this is used, and _fast_path.pyi describes the arguments. */
+ * path.py says when this is used, and _fast_path.pyi describes the arguments. */
 
-#include "../transport/ring.h"
-#include "../compute/kernel.h"
+#include "../../transport/ring.h"
+#include "../../compute/kernel.h"
 
 #include <sys/socket.h>
 

@@ -9,8 +9,8 @@ which arrive in a *staging* buffer. The caller must hold the engine's lock.
 import struct
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.link import Link, PendingSend
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.link import Link, PendingSend
 from bluefog_lite.transport.base import MAX_BODY_BYTES, BulkTransport, Callback
 
 

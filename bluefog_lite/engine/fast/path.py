@@ -26,21 +26,21 @@ import torch
 
 from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
 from bluefog_lite.compute.mixing import CacheBypassTuner, Factors
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.frames import OpId, OpKey
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.link import Link, PendingSend
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.frames import OpId, OpKey
+from bluefog_lite.engine.wire.link import Link, PendingSend
 from bluefog_lite.transport.base import TICKET, RingPair
 
 try:
-    from bluefog_lite.engine import _fast_path
+    from bluefog_lite.engine.fast import _fast_path
 
     MOST_PEERS = _fast_path.MOST_PEERS
 except ImportError:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from bluefog_lite.engine.failure import Failure
-from bluefog_lite.engine.frames import CONTROL, OpId
-from bluefog_lite.engine.link import Links
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.frames import CONTROL, OpId
+from bluefog_lite.engine.wire.link import Links
 
 Fields = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""The fast path. `path` decides when to take it, and `_fast_path.c` does the work."""
