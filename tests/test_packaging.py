@@ -42,7 +42,7 @@ def test_an_installed_copy_runs(sdist, tmp_path, compiler):
     assert modules(package, "*.so") == (extensions if shutil.which(compiler) else set())
     assert modules(package, "*.pyi") == extensions
     assert modules(package, "*.py") == modules(source / "bluefog_lite", "*.py")
-    assert (package / "compute" / "mix.cu").exists()
+    assert (package / "compute" / "gpu" / "mix.cu").exists()
     assert (package / "py.typed").exists() and (target / "bluefog" / "py.typed").exists()
     assert any(target.glob("*.dist-info/licenses/LICENSE"))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from bluefog_lite.compute import gpu_kernels
+from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.mixing import KERNEL_TYPES, NATIVE, Mixer
 from bluefog_lite.compute.scattered import has_nonfinite
 
@@ -25,7 +25,7 @@ class Scan:
     def __init__(self, tensors: Sequence[torch.Tensor], mixer: Mixer) -> None:
         self.has_found = False
         self.flag: torch.Tensor | None = None
-        self._tables: list[gpu_kernels.Table] = []
+        self._tables: list[kernels.Table] = []
         self._others: list[torch.Tensor] = []
         host_tables: dict[torch.dtype, array[int]] = defaultdict(lambda: array("Q"))
         on_gpus = defaultdict(list)
@@ -60,8 +60,8 @@ class Scan:
     def _scan_on_gpu(
         self, tensors: list[torch.Tensor], device: torch.device, dtype: torch.dtype
     ) -> None:
-        if (dtype, dtype) in gpu_kernels.TYPE_PAIRS and gpu_kernels.are_available(device):
-            self._tables.append(table := gpu_kernels.Table(device, [(x, 0) for x in tensors]))
+        if (dtype, dtype) in kernels.TYPE_PAIRS and kernels.are_available(device):
+            self._tables.append(table := kernels.Table(device, [(x, 0) for x in tensors]))
             table.scan(flag := torch.zeros((), dtype=torch.float32, device=device))
             self._add_flag(flag)
         else:

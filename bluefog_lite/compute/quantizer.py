@@ -22,8 +22,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import bytes_of
+from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.scattered import Scattered, finite_part
 
 try:
@@ -38,7 +38,7 @@ BLOCK = 256
 LARGEST_BLOCK = 1 << 16  # An index has 16 bits.
 _STEP_OVER_MEAN = {1: 2.0, 2: 1.25}  # With more bits, the codes cover the range up to the peak.
 _UPPER_HALF, _MAGNITUDE = -(1 << 16), 0x7FFFFFFF
-_BLOCKS_PER_LAUNCH_BLOCK = gpu_kernels.THREADS_PER_BLOCK // 32 * 16  # A warp takes 16 blocks.
+_BLOCKS_PER_LAUNCH_BLOCK = kernels.THREADS_PER_BLOCK // 32 * 16  # A warp takes 16 blocks.
 _JOB = np.dtype("u8,u8,u8,u8,u8,u8,u8,u8,f8")  # The layout of `struct Job` in quantize.cu.
 
 
@@ -178,7 +178,7 @@ class Quantizer:
                 np.array([(*addresses, *sizes, weight)], _JOB),
                 -(-blocks // _BLOCKS_PER_LAUNCH_BLOCK),
             )
-            gpu_kernels.launch("quantize.cu", f"{name}_{self.bits}", reference.device, grid, job)
+            kernels.launch("quantize.cu", f"{name}_{self.bits}", reference.device, grid, job)
 
 
 def _flat(x: Scattered, like: torch.Tensor) -> torch.Tensor:
@@ -191,7 +191,7 @@ def _runs_in_c(reference: torch.Tensor) -> bool:
 
 def runs_in_cuda(reference: torch.Tensor) -> bool:
     is_float32 = reference.dtype == torch.float32
-    return is_float32 and reference.is_cuda and gpu_kernels.are_available(reference.device)
+    return is_float32 and reference.is_cuda and kernels.are_available(reference.device)
 
 
 def _is_cuda_float32(x: Scattered, reference: torch.Tensor) -> bool:

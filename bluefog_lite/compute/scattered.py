@@ -16,8 +16,8 @@ from itertools import accumulate
 
 import torch
 
-from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import as_tensor, copy_values, is_plain, mark_changed, on_device
+from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
 
 if NATIVE:
@@ -36,7 +36,7 @@ class Scattered:
         table: The address, flat offset and size in bytes of each tensor that a kernel can read.
     """
 
-    _on_gpu: tuple[gpu_kernels.Table, list[tuple[torch.Tensor, slice]]] | None
+    _on_gpu: tuple[kernels.Table, list[tuple[torch.Tensor, slice]]] | None
 
     def __init__(self, tensors: list[torch.Tensor], mixer: Mixer) -> None:
         self.tensors = tensors
@@ -147,7 +147,7 @@ class Scattered:
         for tensor, span in rest:
             tensor.copy_(flat[span].view(tensor.shape))
 
-    def gpu_table(self, device: torch.device) -> gpu_kernels.Table | None:
+    def gpu_table(self, device: torch.device) -> kernels.Table | None:
         """Return a table of all the tensors, or None unless a kernel on this GPU can read all."""
         table, rest = self._split_for_gpu(device, self.dtype)
         return None if rest else table
@@ -170,13 +170,13 @@ class Scattered:
 
     def _split_for_gpu(
         self, device: torch.device, flat_type: torch.dtype
-    ) -> tuple[gpu_kernels.Table | None, list[tuple[torch.Tensor, slice]]]:
+    ) -> tuple[kernels.Table | None, list[tuple[torch.Tensor, slice]]]:
         """Return the table for a GPU kernel, if any, and the other tensors with their places."""
         self._follow_moves()
-        has_kernel = self.gpu is not None and (self.dtype, flat_type) in gpu_kernels.TYPE_PAIRS
+        has_kernel = self.gpu is not None and (self.dtype, flat_type) in kernels.TYPE_PAIRS
         if has_kernel and self._on_gpu is not None and self._on_gpu[0].device == device:
             return self._on_gpu
-        has_kernel = has_kernel and device == self.gpu and gpu_kernels.are_available(device)
+        has_kernel = has_kernel and device == self.gpu and kernels.are_available(device)
         placed, rest, size = [], [], self.dtype.itemsize
         for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
             is_readable = tensor.is_cuda and tensor.is_contiguous() and not tensor.is_neg()
@@ -186,7 +186,7 @@ class Scattered:
                 rest.append((tensor, slice(start // size, (start + nbytes) // size)))
         if not placed:
             return None, rest
-        self._on_gpu = gpu_kernels.Table(device, placed), rest
+        self._on_gpu = kernels.Table(device, placed), rest
         return self._on_gpu
 
     def _follow_moves(self) -> None:

@@ -8,7 +8,7 @@ import types
 import cupy
 import cupy.cuda.nccl
 
-from bluefog_lite.compute.gpu_kernels import TYPE_PAIRS, compile_kernel, kernel_name
+from bluefog_lite.compute.gpu.kernels import TYPE_PAIRS, compile_kernel, kernel_name
 from tests.gpu.stand_in import world
 
 NOT_CUPYS = {"world", "here"}

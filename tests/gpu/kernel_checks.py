@@ -3,7 +3,7 @@
 import torch
 
 from bluefog_lite.compute.buffer import bytes_of
-from bluefog_lite.compute.gpu_kernels import MAX_INPUTS, TYPE_PAIRS, mix
+from bluefog_lite.compute.gpu.kernels import MAX_INPUTS, TYPE_PAIRS, mix
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
 from bluefog_lite.compute.scattered import Scattered
 from tests.support.data import of_rank, same

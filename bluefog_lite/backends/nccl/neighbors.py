@@ -20,8 +20,8 @@ from bluefog_lite.backends.nccl.collectives import kept_for_a_retry, reduce_segm
 from bluefog_lite.backends.nccl.flat import GpuBytes, views_of
 from bluefog_lite.backends.nccl.handshake import Handshake
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import Buffer, mark_changed
+from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.mixing import Factors, with_senders_weights
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Segment
@@ -213,5 +213,5 @@ def _mix(
 ) -> None:
     start = 0
     for dtype, stop in segments:
-        gpu_kernels.mix(out[start:stop], [each[start:stop] for each in inputs], factors, dtype)
+        kernels.mix(out[start:stop], [each[start:stop] for each in inputs], factors, dtype)
         start = stop

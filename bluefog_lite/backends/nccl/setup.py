@@ -24,8 +24,7 @@ import torch
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.queue import GpuQueue
-from bluefog_lite.compute import gpu_kernels
-from bluefog_lite.compute.gpu import Gpu
+from bluefog_lite.compute.gpu import Gpu, kernels
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.group.group import Group
@@ -154,7 +153,7 @@ class _Connection:
         own: dict[str, Any] = {"rank": rank, "gpu": "", "obstacle": None}
         try:
             gpu = Gpu(device)
-            gpu_kernels.load("mix.cu", device)
+            kernels.load("mix.cu", device)
             own["gpu"] = f"{_nccl_host() or socket.gethostname()} {gpu.identity}"
             own["ids"] = [new_unique_id().hex() if ranks[0] == rank else "" for ranks in members]
         except Exception as error:

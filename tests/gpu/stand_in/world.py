@@ -22,7 +22,8 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.host import averaging
-from bluefog_lite.compute import gpu_kernels, quantizer
+from bluefog_lite.compute import quantizer
+from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.elastic import join_elastic_job
@@ -32,7 +33,7 @@ from bluefog_lite.runtime.state import Slot, current, slot
 from tests.gpu.stand_in import nccl, streams
 from tests.gpu.stand_in.streams import here
 
-KERNELS = Path(gpu_kernels.__file__).parent
+KERNELS = Path(kernels.__file__).parent
 
 
 @functools.cache
@@ -197,7 +198,7 @@ class World(contextlib.ExitStack):
         self.enter_context(mock.patch.multiple(torch.cuda, **cuda))
         methods = {"record_stream": record_stream, "pin_memory": lambda x: on_host(x.clone())}
         self.enter_context(mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, **methods))
-        for cached in (gpu_kernels.load, gpu_kernels.are_available, gpu_kernels._uploaded):
+        for cached in (kernels.load, kernels.are_available, kernels._uploaded):
             cached.cache_clear()
             self.callback(cached.cache_clear)
         self.callback(self._end_hanging_calls)

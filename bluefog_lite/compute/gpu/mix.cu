@@ -1,9 +1,9 @@
-/* The GPU kernels that mix, gather, scatter and scan. gpu_kernels.py describes their arguments.
+/* The GPU kernels that mix, gather, scatter and scan. kernels.py describes their arguments.
 
    They add the inputs in the same order as the CPU kernel, in float32 or wider. The file includes no
    header, so that NVRTC can compile it without a CUDA toolkit. */
 
-#define MAX_INPUTS 128   /* gpu_kernels.py relies on these two values. */
+#define MAX_INPUTS 128   /* kernels.py relies on these two values. */
 #define BLOCK_ITEMS 8192 /* One block of threads handles this many values of one tensor. */
 #define UNROLL 4         /* Each thread handles this many vectors at once, so that its loads overlap. */
 
