@@ -124,20 +124,7 @@ from bluefog_lite.api.windows import (
     win_lock as win_lock,
     win_mutex as win_mutex,
 )
-from bluefog_lite.checkpoint.loading import load_checkpoint as load_checkpoint
-from bluefog_lite.checkpoint.manager import CheckpointManager as CheckpointManager
-from bluefog_lite.checkpoint.saving import save_checkpoint as save_checkpoint
-from bluefog_lite.engine.handle import Handle as Handle
-from bluefog_lite.errors import (
-    BluefogError as BluefogError,
-    JoinError as JoinError,
-    MismatchError as MismatchError,
-    PeerLostError as PeerLostError,
-    StallError as StallError,
-)
-from bluefog_lite.group.group import Group as Group
-from bluefog_lite.optim.accum_adam import AccumAdamW as AccumAdamW
-from bluefog_lite.optim.bluefog import (
+from bluefog_lite.bluefog.optimizers import (
     CommunicationType as CommunicationType,
     DistributedAdaptThenCombineOptimizer as DistributedAdaptThenCombineOptimizer,
     DistributedAdaptWithCombineOptimizer as DistributedAdaptWithCombineOptimizer,
@@ -149,27 +136,39 @@ from bluefog_lite.optim.bluefog import (
     DistributedPushSumOptimizer as DistributedPushSumOptimizer,
     DistributedWinPutOptimizer as DistributedWinPutOptimizer,
 )
-from bluefog_lite.optim.compressors import (
-    Compressor as Compressor,
-    Int8 as Int8,
-    Sign as Sign,
-    TopK as TopK,
-)
-from bluefog_lite.optim.distributed import DistributedOptimizer as DistributedOptimizer
-from bluefog_lite.optim.elastic.admission import register_state as register_state
-from bluefog_lite.optim.elastic.sampler import ElasticSampler as ElasticSampler
-from bluefog_lite.optim.elastic.stopping import (
+from bluefog_lite.checkpoint.loading import load_checkpoint as load_checkpoint
+from bluefog_lite.checkpoint.manager import CheckpointManager as CheckpointManager
+from bluefog_lite.checkpoint.saving import save_checkpoint as save_checkpoint
+from bluefog_lite.elastic.admission import register_state as register_state
+from bluefog_lite.elastic.sampler import ElasticSampler as ElasticSampler
+from bluefog_lite.elastic.stopping import (
     leave as leave,
     preempted as preempted,
     request_stop as request_stop,
     stop_requested as stop_requested,
 )
-from bluefog_lite.optim.models import (
+from bluefog_lite.engine.handle import Handle as Handle
+from bluefog_lite.errors import (
+    BluefogError as BluefogError,
+    JoinError as JoinError,
+    MismatchError as MismatchError,
+    PeerLostError as PeerLostError,
+    StallError as StallError,
+)
+from bluefog_lite.group.group import Group as Group
+from bluefog_lite.optim.accum_adam import AccumAdamW as AccumAdamW
+from bluefog_lite.optim.averaging import (
     averaged as averaged,
     averaged_state_dict as averaged_state_dict,
     consensus_distance as consensus_distance,
 )
-from bluefog_lite.optim.rules import Step as Step, UpdateRule as UpdateRule
+from bluefog_lite.optim.gossip.compressors import (
+    Compressor as Compressor,
+    Int8 as Int8,
+    Sign as Sign,
+    TopK as TopK,
+)
+from bluefog_lite.optim.rules import UpdateRule as UpdateRule
 from bluefog_lite.optim.rules.corrected import (
     ExactDiffusion as ExactDiffusion,
     GradientTracking as GradientTracking,
@@ -180,6 +179,8 @@ from bluefog_lite.optim.rules.momentum import (
     DecentLaM as DecentLaM,
     QuasiGlobalMomentum as QuasiGlobalMomentum,
 )
+from bluefog_lite.optim.rules.step import Step as Step
+from bluefog_lite.optimizer import DistributedOptimizer as DistributedOptimizer
 from bluefog_lite.simulation.faults import Fault as Fault
 from bluefog_lite.simulation.simulator import simulate as simulate
 from bluefog_lite.topology import (

@@ -8,9 +8,9 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.compute.buffer import EMPTY
-from bluefog_lite.optim.codecs import CODECS
-from bluefog_lite.optim.gossip_round import Codec, device_of
-from bluefog_lite.optim.options import RULES
+from bluefog_lite.optim.gossip.codecs import CODECS
+from bluefog_lite.optim.gossip.round import Codec, device_of
+from bluefog_lite.optim.plan import RULES
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import NETWORK_BACKENDS
 from bluefog_lite.topology import families

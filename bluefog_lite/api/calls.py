@@ -119,4 +119,4 @@ def before_making_equal(group: Group | None, tensors: Any) -> None:
         listed = tensors if isinstance(tensors, list | tuple) else [tensors]
         plain = [x for x in listed if isinstance(x, torch.Tensor) and x.layout is torch.strided]
         for optimizer in list(runtime.optimizers.values()):
-            optimizer._synchronizer.before_making_equal(resolve(group), plain)
+            optimizer.before_making_equal(resolve(group), plain)

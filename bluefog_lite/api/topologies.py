@@ -338,7 +338,7 @@ def _postpones(function: Callable[..., bool], topology: TopologyLike, group: Gro
 def _has_windows(group: Group) -> bool:
     def an_optimizer_has_one() -> bool:
         optimizers = list(current().optimizers.items())
-        return any(owner is group and each._holds_the_topology() for (owner, _), each in optimizers)
+        return any(owner is group and each.holds_the_topology() for (owner, _), each in optimizers)
 
     if an_optimizer_has_one():
         gc.collect()  # Otherwise a dropped optimizer could still exist on some ranks only.

@@ -13,15 +13,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
-from bluefog_lite.api.parameters import ONLY_DATA, loadable
+from bluefog_lite.api.parameters import ONLY_DATA, WRAPPER_KEY, loadable
 from bluefog_lite.checkpoint import shards
 from bluefog_lite.checkpoint.finite import faults_in
 from bluefog_lite.checkpoint.manifest import DamageError, write_atomically
 from bluefog_lite.checkpoint.names import positions_of, trained_names
 from bluefog_lite.checkpoint.shards import State
 from bluefog_lite.checkpoint.tensors import copy_to_host
-from bluefog_lite.optim.models import trained_ids
-from bluefog_lite.optim.replicas import local, sharded_replica
+from bluefog_lite.optim.migration import migrated
+from bluefog_lite.replica.sharding import local, sharded_replica
+from bluefog_lite.replica.tensors import trained_ids
 from bluefog_lite.runtime import generators
 
 _ALLOWING = threading.Lock()  # torch has one list of allowed classes for all threads.
@@ -164,6 +165,9 @@ def read(file: Path, allow_unknown: bool = False) -> State:
         raise DamageError(f"{file} is damaged") from error
     if "optimizer" in state:
         state["optimizers"] = [state.pop("optimizer")]
+    for each in state["optimizers"]:
+        if WRAPPER_KEY in each:
+            each[WRAPPER_KEY] = migrated(each[WRAPPER_KEY])
     return state
 
 

@@ -13,7 +13,6 @@ import torch
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.checkpoint.names import bare
 from bluefog_lite.checkpoint.tensors import floats_in, tensors_in
-from bluefog_lite.optim.references import without_references
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -44,8 +43,9 @@ def _tensors_of(
             yield from ((bare(name), each, is_trained) for each in tensors_in(value))
     for optimizer in state.get("optimizers", ()):
         # A link's reference repairs itself, and a single number may be a bound or a best loss.
-        rule = without_references(optimizer.get(WRAPPER_KEY, {}).get("rule", {}))
-        for each in tensors_in([optimizer.get("state"), rule]):
+        own = optimizer.get(WRAPPER_KEY, {})
+        pipeline = [value for key, value in own.get("pipeline", {}).items() if key != "codec"]
+        for each in tensors_in([optimizer.get("state"), own.get("rule"), pipeline]):
             yield "the optimizer's state", each, each.ndim > 0
 
 

@@ -25,10 +25,10 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
-from bluefog_lite.optim.agreement import gather_rows
-from bluefog_lite.optim.models import Models, modules_of
-from bluefog_lite.optim.replicas import from_shard, sharded_replica
 from bluefog_lite.optim.wrapper import Wrapper
+from bluefog_lite.replica.agreement import gather_rows
+from bluefog_lite.replica.sharding import from_shard, sharded_replica
+from bluefog_lite.replica.tensors import Models, modules_of
 from bluefog_lite.runtime import generators
 from bluefog_lite.runtime.state import current
 
@@ -198,7 +198,7 @@ class Load:
         for index, wrapper in self._wrappers.items():
             owns = [each["optimizers"][index].get(WRAPPER_KEY) for each in states]
             if all(owns):
-                rules = [own.get("rule", {}) for own in owns]
+                rules = list(map(resizing.portable, owns))
                 if "sharded" in state:
                     rules = resizing.for_own_shard(rules, states, index, wrapper, self._shard)
                 state["optimizers"][index][WRAPPER_KEY] = resizing.wrapper_state(
@@ -218,7 +218,7 @@ class Load:
                 if group.rank == group.view.ranks[0]:
                     problem = "this state is from another group, so gossip keeps only a part of it"
                     warnings.warn(problem, stacklevel=5)
-                own = resizing.wrapper_state([own], [own.get("rule", {})], wrapper)
+                own = resizing.wrapper_state([own], [resizing.portable(own)], wrapper)
                 saved[WRAPPER_KEY] = own | dict(zip(resizing.COUNTERS, rows[0][1:], strict=True))
 
     def _apply(self, state: State) -> None:

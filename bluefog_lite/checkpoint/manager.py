@@ -25,11 +25,11 @@ from bluefog_lite.checkpoint.saving import (
     remove_everywhere,
 )
 from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather
+from bluefog_lite.elastic.admission import training_loop
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
-from bluefog_lite.optim.elastic.admission import training_loop
-from bluefog_lite.optim.models import Models, modules_of
+from bluefog_lite.replica.tensors import Models, modules_of
 from bluefog_lite.runtime.state import current
 
 

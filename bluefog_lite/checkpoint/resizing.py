@@ -1,6 +1,5 @@
 """What carries over when a rank does not get its own saved state among the same peers."""
 
-import re
 import zlib
 from typing import Any
 
@@ -14,11 +13,8 @@ from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.runtime import generators
 
 COUNTERS = ("steps", "rounds", "passes")
-# These entries of a rule's state mean the same on any ranks: momenta, and the outer optimizer.
-# Without "due", the buffers in "change" are only room for the next exchange.
-_PORTABLE = re.compile(r"momentum|start|outer|outer_size|fragment .*|change")
-# These belong to a link or to an exchange. The pending changes sum to zero over the ranks.
-_DROPPED = re.compile(r"references .*|choco.*|due|replaced.*")
+# The rest of the pipeline's state belongs to links, or is changes that sum to zero over the ranks.
+_PORTABLE = ("anchors", "outer", "fragment of")
 
 
 def group_entry(optimizer: Wrapper) -> list[int] | None:
@@ -27,36 +23,46 @@ def group_entry(optimizer: Wrapper) -> list[int] | None:
     return list(group.ranks) if group.id else None
 
 
+def portable(own: State) -> State:
+    """Return the rule's state, and the part of the pipeline's that is valid among any ranks."""
+    pipeline = {key: value for key, value in own.get("pipeline", {}).items() if key in _PORTABLE}
+    return {"rule": own.get("rule", {}), "pipeline": pipeline}
+
+
 def wrapper_state(owns: list[State], rules: list[State], optimizer: Wrapper) -> State:
-    """Return what is valid among any ranks, of some wrappers' states and their rules' states."""
+    """Return what is valid among any ranks, of some wrappers' states and their `portable` parts."""
     result = {key: owns[0][key] for key in ("version", "copies", *COUNTERS) if key in owns[0]}
     result["trained"] = list(map(any, zip(*(own.get("trained", ()) for own in owns), strict=False)))
-    rule = mean([_only(each, _DROPPED, False) for each in rules or [{}]])
-    portable = _only(rule, _PORTABLE, True)
-    optimizer._rule.restart(rule)  # Of anything else, the rule keeps what outlives a lost rank.
-    return result | {"rule": rule | portable, "group": group_entry(optimizer)}
+    result |= mean(rules or [portable({})])
+    momentum = _momentum_of(result["rule"])
+    optimizer._plan.rule.restart(result["rule"])  # It keeps what outlives a lost rank.
+    return result | {"rule": result["rule"] | momentum, "group": group_entry(optimizer)}
 
 
-def _only(rule: State, pattern: re.Pattern[str], matches: bool) -> State:
-    return {key: x for key, x in rule.items() if bool(pattern.fullmatch(str(key))) == matches}
+def _momentum_of(rule: State) -> State:
+    """A momentum means the same on any ranks."""
+    return {key: value for key, value in rule.items() if key == "momentum"}
 
 
 def for_own_shard(
     rules: list[State], states: list[State], index: int, optimizer: Wrapper, shard: str | None
 ) -> list[State]:
-    """Return each saved replica's rule state for this rank's shard, or none if it cannot be cut.
+    """Return each saved replica's `portable` part for this rank's shard, if it can be cut.
 
-    A rule keeps plain tensors that have the shapes of its rank's shards.
+    It holds plain tensors that have the shapes of its rank's shards.
     """
     pairs = list(zip(rules, states, strict=True))
     if alike := [rule for rule, state in pairs if shard and state.get("shard") == shard]:
         return alike
     replicas: dict[str, dict[Any, State]] = {}
+    fragment_of = rules[0]["pipeline"].get("fragment of")
     for rule, state in pairs:
         held = state["rows"][index] if "rows" in state else None
-        if held is None or rule.get("fragment of") != rules[0].get("fragment of"):
+        if held is None or rule["pipeline"].get("fragment of") != fragment_of:
             return []
-        replicas.setdefault(state["replica"], {})[held] = _only(rule, _PORTABLE, True)
+        replicas.setdefault(state["replica"], {})[held] = rule | {
+            "rule": _momentum_of(rule["rule"])
+        }
     if (rows := rows_held(optimizer)) is None:
         return []
 

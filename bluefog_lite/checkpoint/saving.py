@@ -23,10 +23,10 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
-from bluefog_lite.optim.agreement import gather_rows
-from bluefog_lite.optim.models import Models, modules_of
-from bluefog_lite.optim.replicas import sharded_replica
 from bluefog_lite.optim.wrapper import Wrapper
+from bluefog_lite.replica.agreement import gather_rows
+from bluefog_lite.replica.sharding import sharded_replica
+from bluefog_lite.replica.tensors import Models, modules_of
 from bluefog_lite.runtime.state import current
 
 _MOST_RANKS_NAMED = 8
@@ -134,8 +134,6 @@ class Save:
         """Agree on a new subfolder, and collect this rank's state and the manifest's details."""
         with Call(world := self._world) as call:
             subfolder = "ranks-" + agree(call, "save_checkpoint", secrets.token_bytes(8)).hex()
-        if (loop := current().training_loop) is not None and not current().averaged_blocks:
-            loop.take_gifts()
         self._own_file = self._folder / subfolder / rank_file(world.rank)
         for each in self._optimizers:
             if isinstance(each, Wrapper):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bluefog_lite.optim.replicas import is_sharded
+from bluefog_lite.replica.sharding import is_sharded
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -103,7 +103,7 @@ class Quantizer:
         if _runs_in_c(reference) or runs_in_cuda(reference):
             self.apply(x.like([change]), reference, own, other, weight)
         else:
-            mine, theirs = (self._unpack(each, reference) for each in (own, other))
+            mine, theirs = (self.unpack(each, reference) for each in (own, other))
             torch.sub(theirs, mine, out=change).mul_(weight)
             reference.add_(finite_part(mine.add_(theirs).mul_(0.5)))
         x.add_flat(change, 1.0)
@@ -142,7 +142,7 @@ class Quantizer:
         packed = (codes << self._shifts(device)).sum(1, dtype=torch.uint8)
         return [peaks | index, packed, (steps >> 16).short()]
 
-    def _unpack(self, message: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    def unpack(self, message: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """Return the values that a message stands for, with the length and dtype of `like`."""
         count = self._blocks(len(like))
         sizes = [HEADER_BYTES, 4 * count, 32 * self.bits * count, 2 * count * bool(self.bits)]

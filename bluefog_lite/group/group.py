@@ -68,7 +68,6 @@ class Group:
         self.checked_topologies: set[str] = set()  # Summaries of those checked for flaws.
         # A late rank runs these calls once it can ask the job what "auto" has stood for.
         self.postponed_topologies: dict[str, Callable[[], object]] = {}
-        self.join: Any = None  # The state that the group's optimizers share for uneven inputs.
         # The in-place sum of MPI or Gloo. Only the world can have one.
         self.native_allreduce: Callable[[torch.Tensor, AllgatherBytes], None] | None = None
         self.set_machines(machines)

@@ -86,7 +86,7 @@ class _OwnEntry(bytes):
     def of(cls, own: dict[str, Any], data: bytes) -> "_OwnEntry":
         entry = cls(data)
         # The ranks of one replica have the same place in their groups, and may share a key.
-        may_share = "group" in own and not own["rule"]
+        may_share = "group" in own and not (own["rule"] or own["pipeline"])
         entry.owner = own["group"].index(own["rank"]) if may_share else own["rank"]
         return entry
 

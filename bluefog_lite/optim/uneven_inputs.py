@@ -45,9 +45,8 @@ class Join:
         self._last: Handle[torch.Tensor] | None = None
         self._is_following = False
 
-    @property
     def is_open(self) -> bool:
-        """Whether any optimizer of the group is in a block."""
+        """Return whether any optimizer of the group is in a block."""
         return bool(self._followers)
 
     def has_block_of(self, optimizer: int) -> bool:

@@ -2,8 +2,7 @@
 
 To schedulers, gradient scalers and `isinstance`, a wrapper looks like the optimizer inside it. It
 has no parameter groups or state of its own, and looks them up on the inner optimizer each time.
-The work is done by two parts that it owns: an update rule says what a step computes, and a
-synchronizer runs that rule and communicates. Subclasses only choose and configure those parts.
+Its synchronizer does the work. Subclasses only make the plan for that.
 """
 
 import contextlib
@@ -14,17 +13,17 @@ import torch
 
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
-from bluefog_lite.optim.gossip import Clock
-from bluefog_lite.optim.gossip_round import Codec
-from bluefog_lite.optim.gradient_sync import GradientSynchronizer
-from bluefog_lite.optim.inner import Closure, InnerOptimizer, Scaling
-from bluefog_lite.optim.models import Models, modules_of
-from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.gossip.exchange import ChooseMatrix
+from bluefog_lite.optim.gradients.synchronizer import GradientSynchronizer
+from bluefog_lite.optim.migration import STATE_VERSION, migrated
+from bluefog_lite.optim.plan import Plan
 from bluefog_lite.optim.rules.momentum import MomentumRule
-from bluefog_lite.optim.synchronizer import ChooseMatrix, Synchronizer
+from bluefog_lite.optim.synchronizer import Synchronizer, synchronizers
 from bluefog_lite.optim.torch_checkpoint import combine_state, is_initializing_step, split_state
+from bluefog_lite.replica.inner import Closure, InnerOptimizer, Scaling
+from bluefog_lite.replica.tensors import Models, modules_of
 
-_STATE_VERSION = 1
 _OWN_ATTRIBUTES = ("optimizer", *Scaling._fields)
 
 
@@ -32,10 +31,8 @@ class Wrapper(torch.optim.Optimizer):
     """A torch optimizer that runs an update rule around the step of an inner optimizer.
 
     Args:
-        group: The ranks that train together.
         clock: Says which steps communicate.
         choose_matrix: Returns the mixing matrix for a round's number.
-        codec: Says in what form the values travel.
         kind: The class of the synchronizer, unless the rule averages gradients.
     """
 
@@ -49,10 +46,9 @@ class Wrapper(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer,
         model: Models,
         group: Group,
-        rule: UpdateRule,
+        plan: Plan,
         clock: Clock,
         choose_matrix: ChooseMatrix,
-        codec: Codec,
         kind: type[Synchronizer] = Synchronizer,
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -63,16 +59,14 @@ class Wrapper(torch.optim.Optimizer):
         self._inner = InnerOptimizer(optimizer, modules_of(model))
         if self._inner.is_sharded and not self._takes_shards:
             raise TypeError("for a sharded model, use bf.DistributedOptimizer")
-        self._rule = rule
-        kind = GradientSynchronizer if rule.averages_gradients else kind
-        self._synchronizer = synchronizer = kind(
-            group, self._inner, rule, clock, choose_matrix, codec
-        )
+        self._plan = plan
+        kind = GradientSynchronizer if plan.rule.averages_gradients else kind
+        self._synchronizer = synchronizer = kind(group, self._inner, plan, clock, choose_matrix)
         own_parameters = set(map(id, synchronizer.parameters()))
-        for older in list(synchronizer.runtime.optimizers.values()):
-            if own_parameters.issuperset(older._inner.trained):
-                older._retire()
-        synchronizer.runtime.optimizers[group, synchronizer.number] = self
+        for older in synchronizers():
+            if own_parameters.issuperset(older.gossiping_ids()):
+                older.make_room_for_a_newer_optimizer()
+        synchronizer.runtime.optimizers[group, synchronizer.number] = synchronizer
 
     @guarded
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
@@ -106,7 +100,7 @@ class Wrapper(torch.optim.Optimizer):
         """
         if closure is None and is_initializing_step(self.optimizer):
             # A rule with its own momentum never gives the inner optimizer any state.
-            return None if isinstance(self._rule, MomentumRule) else self.optimizer.step()
+            return None if isinstance(self._plan.rule, MomentumRule) else self.optimizer.step()
         scaling = Scaling(*map(vars(self).get, Scaling._fields))
         errors: list[Exception] = []
         try:
@@ -159,8 +153,8 @@ class Wrapper(torch.optim.Optimizer):
             The inner optimizer's state dict with one more key, "bluefog", which holds the round and
             the update rule's state. A plain optimizer can load the dict too.
         """
-        own = {"version": _STATE_VERSION, **self._synchronizer.state_dict()}
-        return combine_state(self.optimizer.state_dict(), own, self._rule.averages_gradients)
+        own = {"version": STATE_VERSION, **self._synchronizer.state_dict()}
+        return combine_state(self.optimizer.state_dict(), own, self._plan.rule.averages_gradients)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's optimizer state, without starting any communication.
@@ -176,8 +170,7 @@ class Wrapper(torch.optim.Optimizer):
             ValueError: If the state is from a newer version of this package.
         """
         inner, own = split_state(state_dict)
-        if own.get("version", _STATE_VERSION) > _STATE_VERSION:
-            raise ValueError("this state is from a newer bluefog_lite: upgrade to load it")
+        own = migrated(own)
         self._inner.load_state_dict(inner)
         self._synchronizer.load_state_dict(own)
 
@@ -196,14 +189,6 @@ class Wrapper(torch.optim.Optimizer):
 
     def _after_step(self) -> None:
         """Act on a step that has been counted, even if the inner optimizer has raised."""
-
-    def _retire(self) -> None:
-        """Make room for a newer wrapper of the same parameters."""
-        self._synchronizer.retire()
-
-    def _holds_the_topology(self) -> bool:
-        """Return whether `set_topology` must refuse another graph while this optimizer exists."""
-        return False
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer":

@@ -4,8 +4,10 @@ import secrets
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
+
+import torch
 
 from bluefog_lite.backends.host.windows import TensorWindow
 from bluefog_lite.backends.nccl.setup import Gpus
@@ -19,9 +21,27 @@ from bluefog_lite.rendezvous.protocol import Rendezvous
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.topology import named
 
+Part = TypeVar("Part")
+
 
 class NotInitializedError(BluefogError, ValueError):
     """This is also a ValueError, as in Bluefog, so that scripts written for it catch it."""
+
+
+class RunningOptimizer(Protocol):
+    """What the lower layers need to know of a distributed optimizer."""
+
+    def gossiping_ids(self) -> set[int]:
+        """Return the ids of the parameters that it mixes, even if they are frozen now."""
+
+    def local_ids(self) -> set[int]:
+        """Return the ids of its parameters that stay local."""
+
+    def holds_the_topology(self) -> bool:
+        """Return whether `set_topology` must refuse another graph while it exists."""
+
+    def before_making_equal(self, group: Group, tensors: list[torch.Tensor]) -> None:
+        """Take note of tensors that a global operation is about to overwrite."""
 
 
 class Runtime:
@@ -33,7 +53,6 @@ class Runtime:
         membership_service: The threads that detect lost ranks. Only a real job with
             on_failure="continue" has them.
         publish: If newcomers may join, tells them of the job. `bf.init` calls it once.
-        training_loop: What follows the script's iterations. `optim/` makes it on first use.
         seed: The job's seed. It starts random, and `bf.init` replaces it with one that all ranks
             share. The simulator and a worker process set it themselves.
         has_called_init: Whether `bf.init` has run on this runtime. It may be called again.
@@ -42,7 +61,6 @@ class Runtime:
         optimizers: The distributed optimizers that exist, by group and order of creation in it.
         skips_negotiation: A setting of Bluefog's, which is only stored so that it can be read back.
         averaged_blocks: The group of each `bf.averaged` block that is open, on any thread.
-        reported_parameters: The ids of the parameters that a warning has named as not covered.
         replica_groups: For the ranks of this rank's replica of a model, the group that gossips.
         saving_groups: For the same ranks, the torch process group that saves their shards.
     """
@@ -59,17 +77,23 @@ class Runtime:
         self.rendezvous: Rendezvous | None = None
         self.membership_service: MembershipService | None = None
         self.publish: Callable[[], None] | None = None
-        self.training_loop: Any = None
         self.seed = secrets.randbits(32)
         self.has_called_init = False
         self.windows: dict[tuple[Group, str], TensorWindow] = {}
         self.windows_carry_p = False
-        self.optimizers: WeakValueDictionary[tuple[Group, int], Any] = WeakValueDictionary()
+        self.optimizers = WeakValueDictionary[tuple[Group, int], RunningOptimizer]()
         self.averaged_blocks: list[Group] = []
         self.replica_groups: dict[tuple[int, ...], Group] = {}
         self.saving_groups: dict[tuple[int, ...], Any] = {}
         self.skips_negotiation = False
-        self.reported_parameters: set[int] = set()
+        self._parts: dict[Any, Any] = {}
+
+    def part(self, kind: Callable[..., Part], *arguments: Any) -> Part:
+        """Return this rank's `kind(*arguments)`, an object of a higher layer that is made once."""
+        if (key := (kind, *arguments)) not in self._parts:
+            self._parts[key] = kind(*arguments)
+        part: Part = self._parts[key]
+        return part
 
 
 class Slot:

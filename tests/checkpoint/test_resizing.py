@@ -51,8 +51,8 @@ def test_a_resize_keeps_the_mean_of_the_outer_state_and_drops_what_is_pending(tm
         return model, bf.DistributedOptimizer(sgd(model), model, **options)
 
     def outer_state(optimizer):
-        rule = optimizer.state_dict()["bluefog"]["rule"]
-        return copy.deepcopy([rule["start"], rule["fragment 0"]["outer"]["state"]])
+        state = optimizer.state_dict()["bluefog"]["pipeline"]
+        return copy.deepcopy([state["anchors"], state["outer"]["fragment 0"]["outer"]["state"]])
 
     def save():
         model, optimizer = begin()

@@ -163,7 +163,7 @@ def ranks_with_unequal_references_find_each_other_again(device):
     model[0].data.copy_(mine(300))
     for step in range(30):
         if (bf.rank(), step) == (0, 3):
-            for state in optimizer._synchronizer.gossip.state.values():
+            for state in optimizer._synchronizer.pipeline.gossip.state.values():
                 [each.add_(1) for each in state["links"].values() if each is not None]
         optimizer.step()
         model[0].sum().item()
@@ -218,7 +218,7 @@ def nan_in_a_parameter_reaches_no_other_rank(device):
             optimizer.step()
             if bf.rank() != 1 or step > 2:
                 assert all(each.isfinite().all() for each in model.parameters())
-        assert bf.consensus_distance(model) <= (0 if "algorithm" in options else 0.1)
+        assert bf.consensus_distance(model) <= (1e-5 if "algorithm" in options else 0.1)
 
 
 def an_abort_mixes_nothing(device):

@@ -53,7 +53,7 @@ def test_the_kernels_source_gives_torchs_bits(world):
 
 def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
     monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer._pack")
-    monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer._unpack")
+    monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer.unpack")
     check_quantizers(CPU)
 
 

@@ -109,12 +109,12 @@ def only_a_measured_topology_in_force_is_refused(mesh, folder):
     model = DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
     column = bf.new_group(mesh["replicate"])
     bf.set_topology("auto", group=column)
-    with pytest.raises(ValueError, match="could differ between the ranks"):
+    with pytest.raises(ValueError, match="could choose different ones"):
         wrap(model, group=column)
     bf.set_topology("ring", group=column)
     bf.set_machine_topology("auto", group=column)
     train(model, wrap(model, group=column), range(1))
-    with pytest.raises(ValueError, match="could differ between the ranks"):
+    with pytest.raises(ValueError, match="could choose different ones"):
         wrap(model, group=column, hierarchical=True)
 
 

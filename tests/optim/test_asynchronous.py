@@ -90,7 +90,7 @@ def test_a_checkpoint_keeps_what_was_in_flight(tmp_path):
         train(model, optimizer, 2)
         with bf.averaged(model):
             close(model.x().detach(), of_all(5).mean(0))
-        with pytest.raises(ValueError, match="cannot be used"):
+        with pytest.raises(ValueError, match="takes no"):
             push_sum(model, 0, global_average_every=2)
 
     bf.simulate(main, 4)

@@ -106,7 +106,7 @@ def test_a_rank_keeps_one_reference_for_each_peer():
         _, optimizer = resting(mine(1000).float(), compression="1bit", broadcast=True)
         for _ in range(3):
             optimizer.step()
-        state = torch.utils._pytree.tree_leaves(optimizer.state_dict()["bluefog"]["rule"])
+        state = torch.utils._pytree.tree_leaves(optimizer.state_dict()["bluefog"]["pipeline"])
         return sum(each.nbytes for each in state) / 4000
 
     assert bf.simulate(main, 8) == [3] * 8
@@ -120,10 +120,10 @@ def test_references_that_no_longer_agree_are_repaired(event):
         optimizer = wrapped(model, {"compression": "1bit"})
         for index in range(60):
             if index == 2:
-                old = copy.deepcopy(optimizer.state_dict()["bluefog"]["rule"])
+                old = copy.deepcopy(optimizer.state_dict()["bluefog"]["pipeline"])
             if index == 6 and bf.rank() == 1 and "state" in event:
                 state = optimizer.state_dict()
-                state["bluefog"]["rule"] = old if event == "an old state" else {}
+                state["bluefog"]["pipeline"] = old if event == "an old state" else {}
                 optimizer.load_state_dict(state)
             if index == 6 and event == "a new graph":
                 bf.set_topology("full")
@@ -218,5 +218,5 @@ def test_hierarchy_when_only_one_dtype_of_one_rank_starts_early(monkeypatch):
         bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model, **options).step()
         torch.testing.assert_close(model[0].detach(), of_all(40).mean(0).float())
 
-    monkeypatch.setattr("bluefog_lite.optim.gossip.Gossip._patience", patience)
+    monkeypatch.setattr("bluefog_lite.optim.gossip.exchange.Gossip._patience", patience)
     bf.simulate(main, 4, ranks_per_machine=2)

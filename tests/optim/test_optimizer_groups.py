@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.optim.options import RULES
+from bluefog_lite.optim.plan import RULES
 from tests.support.data import close
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere

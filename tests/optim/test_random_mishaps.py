@@ -63,10 +63,12 @@ def draw_options(draw, size):
     options, topologies, extras = {"algorithm": algorithm}, ["base2", "ring", "full"], {}
     if algorithm == ALLREDUCE:
         return options
-    if algorithm in (*plain, "gradient_tracking", "quasi_global_momentum"):
-        extras = {"hierarchical": True, "global_average_every": 3}
+    extras["local_steps"] = draw.choice([2, 3])
+    if algorithm != ASYNCHRONOUS:
+        extras["hierarchical"] = True
+    if algorithm not in (ASYNCHRONOUS, "exact_diffusion", "decentlam"):
+        extras["global_average_every"] = 3
     if algorithm in (*plain, ASYNCHRONOUS):
-        extras["local_steps"] = draw.choice([2, 3])
         topologies.append("exponential")
     if "push" in algorithm:
         topologies.append(unbalanced(size))
@@ -84,6 +86,8 @@ def draw_options(draw, size):
     if is_choco or algorithm in ("exact_diffusion", "decentlam"):
         topologies = ["ring", "full"]
     options["topology"] = draw.choice(topologies)
+    if not isinstance(options["topology"], str):  # That graph is one of ranks.
+        extras.pop("hierarchical", None)
     return options | {key: value for key, value in extras.items() if draw.random() < 0.4}
 
 

@@ -4,13 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
+import bluefog_lite as bf
 from benchmarks import namespaces
-from bluefog_lite.optim.slow_links import WaitMonitor
+from bluefog_lite.optim.gossip.codecs import Identity
+from bluefog_lite.optim.plan import Plan
+from bluefog_lite.optim.watch.slow_links import WaitMonitor
 from tests.support import jobs, parts
 
 SCRIPT = """
 import sys, time, torch, bluefog_lite as bf
-from bluefog_lite.optim import slow_links
+from bluefog_lite.optim.watch import slow_links
 slow_links._WINDOW_SECONDS = 0.1
 bf.init(timeout=60)
 for options, pause in [({}, 0), ({"compression": "1bit"}, 0), ({"delay": 2}, 0.03)]:
@@ -21,6 +24,7 @@ for options, pause in [({}, 0), ({"compression": "1bit"}, 0), ({"delay": 2}, 0.0
         time.sleep(pause * bf.rank())  # A slow peer is not a slow link.
         optimizer.step()
 """
+PLAN = Plan(bf.GradientTracking(), Identity())
 
 
 def train(shares, steps=40, machines=2, swap_at=None):
@@ -35,7 +39,7 @@ def train(shares, steps=40, machines=2, swap_at=None):
         engine = SimpleNamespace(rank=rank, control=control, clock=lambda: now)
         engine.seconds_waited_outside = lambda local: waited[rank]
         view = SimpleNamespace(machines=range(machines), local=[rank], job_ranks=range(len(shares)))
-        made = WaitMonitor(SimpleNamespace(id="", engine=engine, view=view), "optimizer 1")
+        made = WaitMonitor(SimpleNamespace(id="", engine=engine, view=view), "optimizer 1", PLAN)
         made._is_done = False
         return made
 

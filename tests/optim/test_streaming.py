@@ -197,7 +197,7 @@ def test_the_references_restart_after_a_load_that_an_exact_mean_follows(load_at)
         ({"fragments": 10**9}, "at most 1024"),
         ({"delay": 2, "local_steps": 2}, "local_steps must be at least 3"),
         ({"delay": 3, "local_steps": 2, "outer_optimizer": nesterov}, "at least 3"),
-        ({"delay": 1, "algorithm": "gradient_tracking"}, "cannot be used with delay"),
+        ({"delay": 2, "local_steps": 2, "algorithm": "gradient_tracking"}, "at least 3"),
         ({"fragments": 2, "algorithm": "gradient_allreduce"}, "takes no fragments"),
     ],
 )

@@ -115,7 +115,7 @@ def assert_exports(folder, mean, tmp_path):
 def test_a_checkpoint_resumes(commit, name, release_files, expected):
     run, released = runs.RUNS[name], expected[commit][name]
     values = resume_whole(run, release_files[commit] / "checkpoints" / name, released)
-    if name not in OTHER_EQUATIONS:
+    if name not in [*OTHER_EQUATIONS, "int8"]:  # "int8" was CHOCO on a fixed graph.
         assert_close(run, values, released["resumed"])
 
 
@@ -173,8 +173,7 @@ def test_the_outer_optimizer_gets_its_anchors_and_its_state(commit, name, releas
     saved = [each["optimizers"][0]["bluefog"]["rule"] for each in saved_states(folder)]
     outer_states = [each["outer"]["state"] if "outer" in each else {} for each in saved]
     torch.testing.assert_close(list(states), outer_states, rtol=0, atol=0)
-    # Mixing the anchors before the step would change each rank's, but not their mean.
-    torch.testing.assert_close(mean_of(anchors), mean_of([each["start"] for each in saved]))
+    torch.testing.assert_close(list(anchors), [each["start"] for each in saved], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

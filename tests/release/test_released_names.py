@@ -13,6 +13,7 @@ from tests.release import interface
 from tests.release.stored import RECORD, RECORDS
 
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+CHANGED = ["refuses"]  # The changelog has the upgrade step for each.
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 # The changelog has an upgrade step for each of these.
 CHANGED_DEFAULTS = {"on_nonfinite": "repair"}
@@ -57,13 +58,13 @@ def breaks(released, value):
         for name in value.__abstractmethods__ - set(released.get("abstract", ())):
             yield f"subclasses must now define {name}"
     for name, old in released.get("members", {}).items():
-        if not hasattr(value, name):
+        if not (hasattr(value, name) or name in getattr(value, "__dataclass_fields__", ())):
             yield f"{name} is gone"
         elif "parameters" in old:
             today = interface.member(value, name).get("parameters")
             found = ["no method"] if today is None else broken_calls(old["parameters"], today)
             yield from (f"{name}(): {each}" for each in found)
-        elif "value" in old and interface.member(value, name) != old:
+        elif "value" in old and name not in CHANGED and interface.member(value, name) != old:
             yield f"{name} is no longer {old['value']!r}"
 
 

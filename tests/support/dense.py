@@ -43,6 +43,7 @@ class Dense:
         self.velocity, self.memory = torch.zeros_like(x), torch.zeros_like(x)
         self.anchor, self.weights, self.last_rates = None, torch.ones_like(x[:, :1]), 0
         self.was_replaced = torch.zeros(len(x), 1, dtype=torch.bool)
+        self.moves = 0
         self.references = {}  # By the sender and the receiver.
         self.origin = None  # The initial model, if the optimizer has broadcast it.
 
@@ -57,6 +58,7 @@ class Dense:
         name, compression = self.options["algorithm"], self.options.get("compression")
         if isinstance(compression, bf.Compressor):
             name = "atc"
+        self.period = self.options.get("local_steps", 1)
         self.x = getattr(self, name)(self.x, inputs.gradients, self.matrix())
         self.steps += 1
 
@@ -170,8 +172,8 @@ class Dense:
         rates = self.inputs.rates
         self.memory *= torch.where(rates < self.last_rates, rates / self.last_rates, 1)
         self.last_rates, adapted = rates, x - self.update()
-        x = (adapted + self.memory + w @ (adapted + self.memory)) / 2
-        self.memory = x - adapted
+        pull = (w @ (adapted + self.memory) - (adapted + self.memory)) / 2
+        x, self.memory = adapted + self.memory + pull, self.memory + pull / (2 * self.period - 1)
         return x
 
     def gradient_tracking(self, x, g, w):
@@ -190,13 +192,18 @@ class Dense:
 
     def quasi_global_momentum(self, x, g, w):
         new = w @ (x - self.update(g + MOMENTUM * self.memory, momentum=0))
-        self.memory = MOMENTUM * self.memory + (1 - MOMENTUM) * (x - new) / self.inputs.rates
+        self.moves += (x - new) / self.inputs.rates / self.period
+        if self.communicates:
+            self.memory, self.moves = MOMENTUM * self.memory + (1 - MOMENTUM) * self.moves, 0
         return new
 
     def decentlam(self, x, g, w):
-        moved = x - w @ (x - self.update(momentum=0))
-        self.memory = MOMENTUM * self.memory + moved / self.inputs.rates
-        return x - self.inputs.rates * self.memory
+        new = w @ (x - self.update(momentum=0))
+        self.moves += (x - new) / self.inputs.rates / self.period
+        if self.communicates:
+            new = new - self.period * self.inputs.rates * MOMENTUM * self.memory
+            self.memory, self.moves = MOMENTUM * self.memory + self.moves, 0
+        return new
 
 
 class DenseStreaming(Dense):

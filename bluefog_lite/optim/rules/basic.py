@@ -1,14 +1,10 @@
-"""The basic update rules.
+"""The basic update rules, which keep no state of their own.
 
-In the equations, row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the
-learning rate, W is the mixing matrix, and J is the matrix that takes the mean over all ranks.
-
-To *adapt* is to take the inner optimizer's step, and to *combine* is to mix the parameters with the
-neighbors' parameters. A *local step* adapts without communicating. `UpdateRule` explains the class
-attributes. For example, `refuses` lists the optimizer options that a rule does not support.
+To *adapt* is to take the inner optimizer's step, and to *combine* is to mix the parameters.
 """
 
-from bluefog_lite.optim.rules import EVERY_OPTION, Step, UpdateRule
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.step import Step
 
 
 class AdaptWithCombine(UpdateRule):
@@ -18,8 +14,6 @@ class AdaptWithCombine(UpdateRule):
     """
 
     overlaps = True
-    refuses = ()
-    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         if step.is_additive:  # The order does not matter, so the update can overlap the exchange.
@@ -36,9 +30,6 @@ class AdaptThenCombine(UpdateRule):
     On the full graph with plain SGD this is synchronous SGD. No computation overlaps the exchange.
     """
 
-    refuses = ()
-    _has_independent_state = True
-
     def step(self, step: Step) -> None:
         step.adapt()
         step.mix_(step.parameters)
@@ -51,8 +42,6 @@ class GradientAllreduce(UpdateRule):
     """
 
     averages_gradients = True
-    refuses = EVERY_OPTION
-    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         step.adapt()
@@ -61,14 +50,12 @@ class GradientAllreduce(UpdateRule):
 class AsyncPushSum(UpdateRule):
     """Asynchronous push-sum, which is stochastic gradient push (Assran et al. 2019) without rounds.
 
-    The wrapper runs this rule with `asynchronous.PushSumWindows`, which holds the equations.
+    The wrapper runs this rule with `PushSumWindows`, which holds the equations.
     """
 
     overlaps = True  # The early snapshot separates the inner optimizer's update from the old X.
     default_topology = "exponential"
-    refuses = ("hierarchical", "global_average_every", "compression")
     remembers_parameters = True  # Older values wait in the neighbors' receive buffers.
-    _has_independent_state = True
 
     def step(self, step: Step) -> None:
         step.adapt()

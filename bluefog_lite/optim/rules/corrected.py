@@ -2,18 +2,15 @@
 
 Exact diffusion and gradient tracking remove the bias that comes from differences between the ranks'
 data. Push-sum removes the bias of an unbalanced directed graph, and Push-DIGing removes both.
-
-A bias here is a lasting distance from the optimum. `Step.adapt` takes the inner optimizer's step,
-`Step.mix_` replaces tensors T with WT, and `Step.pull` returns (W − I)T. `wide_buffers` keeps one
-tensor for each parameter between steps, in float32 or wider. A rule's `needs` says what it requires
-of W, and `refuses` lists the optimizer options that it does not support.
+A bias here is a lasting distance from the optimum.
 """
 
 from collections.abc import Sequence
 
 import torch
 
-from bluefog_lite.optim.rules import EVERY_OPTION, Step, UpdateRule, wide_buffers
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.step import Step, wide_buffers
 
 
 class ExactDiffusion(UpdateRule):
@@ -24,15 +21,11 @@ class ExactDiffusion(UpdateRule):
 
         P = X − aG;  X ← ½(I + W)(P + C);  C ← X − P
 
-    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
-    rate, W is the mixing matrix, and I is the identity. The inner optimizer's step stands for −aG.
     The correction C starts at 0, and cancels the part of each gradient that is specific to its
-    rank.
+    rank. With local steps it is added in each of them, and so it changes more slowly.
 
-    Pass an instance, or the name "exact_diffusion", as the `algorithm` of `DistributedOptimizer`.
-    The rule needs a fixed, symmetric and doubly stochastic W, and its default topology is
-    "hypercube". It cannot be used with `local_steps`, `hierarchical`, `global_average_every` or
-    `compression`.
+    Its name is "exact_diffusion". It needs a fixed, symmetric and doubly stochastic W, and its
+    default topology is "hypercube".
 
     Example:
         Rank i minimizes ½(x − i)², so the optimum of the mean loss on four ranks is 1.5.
@@ -52,7 +45,6 @@ class ExactDiffusion(UpdateRule):
 
     default_topology = "hypercube"
     needs = "fixed and symmetric"
-    refuses = EVERY_OPTION
 
     def step(self, step: Step) -> None:
         corrections = wide_buffers(step, "correction")
@@ -68,7 +60,7 @@ class ExactDiffusion(UpdateRule):
         pulls = step.pull(step.parameters)
         for x, c, pull in zip(step.parameters, corrections, pulls, strict=True):
             x.add_(pull, alpha=0.5)
-            c.add_(pull, alpha=0.5)
+            c.add_(pull, alpha=0.5 / (2 * step.period - 1))
 
 
 class GradientTracking(UpdateRule):
@@ -78,16 +70,12 @@ class GradientTracking(UpdateRule):
 
         X′ = W(X − aY);  Y′ = WY + G(X′) − G(X);  Y₀ = G(X₀)
 
-    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
-    rate, and W is the mixing matrix. A prime marks the next step's value. The mean of Y over the
-    ranks is always the mean gradient. The inner optimizer gets Y in place of G, so Adam scales what
-    all ranks have in common instead of each rank's own gradient. Both X and Y are sent, which
-    doubles the traffic.
+    The mean of Y over the ranks is always the mean gradient. The inner optimizer gets Y in place of
+    G, so Adam scales what all ranks have in common instead of each rank's own gradient. Both X and
+    Y are sent, which doubles the traffic.
 
-    Pass an instance, or the name "gradient_tracking", as the `algorithm` of `DistributedOptimizer`.
-    The rule needs a doubly stochastic W, which may be directed and may change between rounds. Its
-    default topology is "base2". It cannot be used with `local_steps` or `compression`. The inner
-    optimizer cannot be LBFGS or SparseAdam.
+    Its name is "gradient_tracking". It needs a doubly stochastic W, which may be directed and may
+    change between rounds. The inner optimizer cannot be LBFGS or SparseAdam.
 
     Example:
         Rank i minimizes ½(x − i)², so the optimum of the mean loss on four ranks is 1.5.
@@ -106,7 +94,6 @@ class GradientTracking(UpdateRule):
     """
 
     needs = "doubly stochastic"
-    refuses = ("local_steps", "compression")
 
     def check(self, optimizer: torch.optim.Optimizer) -> None:
         _require_dense_first_order(self, optimizer)
@@ -126,14 +113,13 @@ class PushSum(UpdateRule):
 
         U ← W(U − aG(X));  w ← Ww;  X = U/w
 
-    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
-    rate, and W is a mixing matrix whose columns sum to 1. U holds the weighted parameters, and w
-    holds one weight for each rank, which starts at 1. The inner optimizer's step stands for −aG.
+    The columns of W sum to 1. U holds the weighted parameters, and w holds one weight for each
+    rank, which starts at 1.
 
-    Pass an instance, or the name "push_sum", as the `algorithm` of `DistributedOptimizer`. Each
-    rank splits its values evenly over its links, unless the columns of the given weights already
-    sum to 1 and every rank keeps a part. The default topology is "one_peer_exponential". The rule
-    cannot be used with `local_steps`, `hierarchical`, `global_average_every` or `compression`.
+    Its name is "push_sum". Each rank splits its values evenly over its links, unless the columns of
+    the given weights already sum to 1 and every rank keeps a part. The default topology is
+    "one_peer_exponential". Compression, fragments, a deadline and an outer optimizer need a doubly
+    stochastic W. There w stays 1, and the rule is adapt-then-combine.
 
     Example:
         Without gradients, the ranks converge to the mean of their starting values, although the
@@ -156,7 +142,6 @@ class PushSum(UpdateRule):
 
     default_topology = "one_peer_exponential"
     needs = "column stochastic"
-    refuses = EVERY_OPTION
 
     def step(self, step: Step) -> None:
         _push(step)
@@ -170,15 +155,8 @@ class PushDIGing(PushSum):
 
         U′ = W(U − aY);  w′ = Ww;  X′ = U′/w′;  Y′ = WY + G(X′) − G(X)
 
-    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
-    rate, and W is a mixing matrix whose columns sum to 1. A prime marks the next step's value. U
-    holds the weighted parameters, and w holds one weight for each rank, which starts at 1. Y tracks
-    the mean gradient, and the inner optimizer gets Y in place of G. Both U and Y are sent, which
-    doubles the traffic.
-
-    Pass an instance, or the name "push_diging", as the `algorithm` of `DistributedOptimizer`. The
-    weights, the default topology and the unsupported options are those of `PushSum`. The inner
-    optimizer cannot be LBFGS or SparseAdam.
+    Its name is "push_diging". The weights and the topologies are those of `PushSum`, and the
+    traffic and the inner optimizers are those of `GradientTracking`.
 
     Example:
         Rank i minimizes ½(x − i)², so the optimum of the mean loss on four ranks is 1.5.

@@ -1,13 +1,7 @@
 """Update rules that replace SGD's momentum, because plain momentum magnifies the bias of gossip.
 
-When the ranks' data differ, gossip at a constant learning rate settles a little away from the
-optimum. That error is the bias. The rules here take the inner SGD's step (`Step.adapt`) with its
-momentum switched off, and keep their own momentum M in `wide_buffers`: one tensor for each
-parameter, in float32 or wider. `Step.groups` gives the `param_groups` entry of each parameter.
-
-A rule's `needs` says what it requires of the mixing matrix, and `refuses` lists the optimizer
-options that it does not support. The topology "base2" changes from round to round, and reaches the
-exact mean in a few rounds for any number of ranks.
+The rules here take the inner SGD's step with its momentum switched off, and keep their own momentum
+M. With local steps, a whole round counts as one step of M.
 """
 
 from collections.abc import Sequence
@@ -17,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bluefog_lite.optim.rules import EVERY_OPTION, Step, UpdateRule, wide_buffers
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.step import Step, wide_buffers
 from bluefog_lite.topology import Schedule
 
 _LARGEST_CHECKED_SIZE = 256  # The stability check needs eigenvalues, which are slow for more ranks.
@@ -55,6 +50,25 @@ class MomentumRule(UpdateRule):
             for group, momentum in momenta:
                 group["momentum"] = momentum
 
+    def _moves(self, step: Step, before: list[torch.Tensor]) -> list[torch.Tensor | None]:
+        """At the end of a round, return the mean of (X − X′)/a over its steps, and otherwise None.
+
+        A step at a rate of zero counts for nothing.
+        """
+        moves: list[torch.Tensor | None] = []
+        for x, old, group in zip(step.parameters, before, step.groups, strict=True):
+            wide, rate = torch.promote_types(x.dtype, torch.float32), float(group["lr"])
+            moves.append(old.to(wide).sub_(x).div_(rate) if rate else None)
+        if step.period == 1:
+            return moves
+        for index, total in enumerate(wide_buffers(step, "moves")):
+            if (move := moves[index]) is not None:
+                total.add_(move)
+            moves[index] = total / step.period if step.communicates else None
+            if step.communicates:
+                total.zero_()
+        return moves
+
 
 class QuasiGlobalMomentum(MomentumRule):
     """Quasi-global momentum is an update rule whose momentum follows the mixed parameters.
@@ -63,15 +77,12 @@ class QuasiGlobalMomentum(MomentumRule):
 
         X′ = W(X − a(βM + G));  M ← βM + (1 − β)(X − X′)/a
 
-    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
-    rate, and W is the mixing matrix. X′ is the next step's X. The momentum M follows how the
-    parameters really move, so it reflects the neighbors' gradients too, at no extra traffic.
+    The momentum M follows how the parameters really move, so it reflects the neighbors' gradients
+    too, at no extra traffic.
 
-    Pass an instance, or the name "quasi_global_momentum", as the `algorithm` of
-    `DistributedOptimizer`. The rule needs a doubly stochastic W, which may be directed and may
-    change between rounds. Its default topology is "base2". It cannot be used with `local_steps` or
-    `compression`. A topology of up to 256 ranks on which the rule would diverge, such as a long
-    directed ring, is refused.
+    Its name is "quasi_global_momentum". It needs a doubly stochastic W, which may be directed and
+    may change between rounds. A topology of up to 256 ranks on which the rule would diverge, such
+    as a long directed ring, is refused.
 
     The inner optimizer must be `torch.optim.SGD` without `nesterov` or `maximize`, and M replaces
     its momentum. The rule divides by a, so do not raise the learning rate by orders of magnitude at
@@ -102,7 +113,6 @@ class QuasiGlobalMomentum(MomentumRule):
     """
 
     needs = "doubly stochastic"
-    refuses = ("local_steps", "compression")
 
     def check_topology(self, schedule: Schedule, optimizer: torch.optim.Optimizer) -> None:
         beta = max(self._betas(optimizer.param_groups))
@@ -118,10 +128,9 @@ class QuasiGlobalMomentum(MomentumRule):
         terms = zip(step.gradients, momenta, betas, strict=True)
         self._adapt_plainly(step, [g.add(m, alpha=beta) for g, m, beta in terms])
         step.mix_(step.parameters)
-        by_parameter = zip(step.parameters, before, momenta, betas, step.groups, strict=True)
-        for x, old, m, beta, group in by_parameter:
-            if rate := float(group["lr"]):
-                m.lerp_(old.to(m.dtype).sub_(x).div_(rate), 1 - beta)
+        for m, move, beta in zip(momenta, self._moves(step, before), betas, strict=True):
+            if move is not None:
+                m.lerp_(move, 1 - beta)
 
 
 class DecentLaM(MomentumRule):
@@ -131,18 +140,11 @@ class DecentLaM(MomentumRule):
 
         D = (X − W(X − aG))/a;  M ← βM + D;  X ← X − aM
 
-    Row i of X holds rank i's parameters, G holds the ranks' local gradients, a is the learning
-    rate, and W is the mixing matrix. The momentum M accumulates D, which is the gradient with the
-    effect of mixing included. The step equals X ← W(X − aG) − aβM with the old M, and that form
-    also holds at a = 0.
+    The momentum M accumulates D, which is the gradient with the effect of mixing included. The step
+    equals X ← W(X − aG) − aβM with the old M, and that form also holds at a = 0.
 
-    Pass an instance, or the name "decentlam", as the `algorithm` of `DistributedOptimizer`. The
-    rule needs a fixed, symmetric and doubly stochastic W, and its default topology is "hypercube".
-    It cannot be used with `local_steps`, `hierarchical`, `global_average_every` or `compression`.
-
-    The inner optimizer must be `torch.optim.SGD` without `nesterov` or `maximize`, and M replaces
-    its momentum. The rule divides by a, so do not raise the learning rate by orders of magnitude at
-    once.
+    Its name is "decentlam". It needs a fixed, symmetric and doubly stochastic W, and its default
+    topology is "hypercube". The inner optimizer and the rate are as in `QuasiGlobalMomentum`.
 
     Args:
         beta: The momentum factor β, which is at least 0 and below 1. By default it is the inner
@@ -170,19 +172,19 @@ class DecentLaM(MomentumRule):
 
     default_topology = "hypercube"
     needs = "fixed and symmetric"
-    refuses = EVERY_OPTION
 
     def step(self, step: Step) -> None:
         momenta, betas = wide_buffers(step, "momentum"), self._betas(step.groups)
         before = [x.clone() for x in step.parameters]
         self._adapt_plainly(step)
         step.mix_(step.parameters)
-        by_parameter = zip(step.parameters, before, momenta, betas, step.groups, strict=True)
-        for x, old, m, beta, group in by_parameter:
-            rate, moved = float(group["lr"]), old.to(m.dtype).sub_(x)
+        moves = self._moves(step, before)
+        by_parameter = zip(step.parameters, moves, momenta, betas, step.groups, strict=True)
+        for x, move, m, beta, group in by_parameter if step.communicates else ():
+            rate = float(group["lr"]) * step.period
             x.sub_(m.mul_(beta), alpha=rate * x.requires_grad)  # A frozen x gets no momentum.
-            if rate:
-                m += moved.div_(rate)
+            if move is not None:
+                m += move
 
 
 @lru_cache(maxsize=8)

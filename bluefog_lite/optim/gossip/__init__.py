@@ -1,0 +1,1 @@
+"""One exchange with the neighbors, in the form that a codec chooses. Start at `exchange.py`."""

@@ -1,0 +1,1 @@
+"""Gradient allreduce, which averages the gradients during the backward pass."""

@@ -1,0 +1,179 @@
+"""Averages gradients over all ranks in buckets, which travel while the backward pass goes on."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from bluefog_lite.api.calls import begin
+from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
+from bluefog_lite.backends.buckets import cuda_device_of
+from bluefog_lite.backends.layout import summed_type
+from bluefog_lite.backends.operand import Operand
+from bluefog_lite.compute.finite import Scan
+from bluefog_lite.compute.scattered import Scattered
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.group.group import Group
+from bluefog_lite.replica.inner import dense_gradients
+from bluefog_lite.runtime import settings
+from bluefog_lite.runtime.state import current
+
+_BUCKET_BYTES = 4 << 20
+_GPU_BUCKET_BYTES = 32 << 20  # Each call of NCCL has a handshake on the host.
+
+
+class GradientAverager:
+    """Averages gradients over all ranks, bucket by bucket, while the backward pass goes on.
+
+    One average runs at a time, from `begin` to `finish` or `discard`. The buckets start in the same
+    order on all ranks, as NCCL requires, whichever gradients come first. A final small sum, the
+    report, tells all ranks which gradients existed on any rank.
+
+    Attributes:
+        is_under_way: Whether an average has begun and has not yet ended.
+        were_means_finite: Whether the last average was, as far as the hosts know.
+        is_origin: False if only other ranks have brought NaN or infinity into that average.
+        _waiting_for: For each bucket, the ids of the parameters whose gradients are missing.
+        _stale: The ids of the parameters whose gradients grew after they were sent.
+    """
+
+    def __init__(self, group: Group, name: str) -> None:
+        self._group = group
+        self._mixer = group.engine.mixer
+        self._name = f"{name}, gradients"
+        self._report_name = f"{self._name} in use"
+        self._threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
+        self._gpu: torch.device | None = None
+        self._buckets: list[list[torch.Tensor]] = []
+        self._bucket_of: dict[int, int] = {}
+        self._waiting_for: list[set[int]] = []
+        self._handles: list[Handle[Any]] = []
+        self._stale: set[int] = set()
+        self.is_under_way = False
+        self.were_means_finite = self.is_origin = True
+        self._has_sent_nonfinite = False
+
+    def begin(self, parameters: list[torch.Tensor]) -> None:
+        """Begin an average, and sort the parameters into buckets."""
+        self.is_under_way = True
+        self._buckets, self._handles, self._stale, self._has_sent_nonfinite = [], [], set(), False
+        self._gpu = gpu = cuda_device_of(parameters)
+        if current().gpus.first_obstacle is not None:  # Other ranks may have no GPU.
+            self._gpu = gpu = None
+        default = _BUCKET_BYTES if gpu is None else _GPU_BUCKET_BYTES
+        limit = default if self._threshold is None else self._threshold
+        filling: dict[torch.dtype | None, tuple[list[torch.Tensor], int]] = {}
+        for parameter in reversed(parameters):  # Their gradients come in roughly this order.
+            kind = None if gpu is None else parameter.dtype  # A flat tensor has only one dtype.
+            bucket, nbytes = filling.get(kind, ([], limit))
+            if nbytes >= limit:
+                self._buckets.append(bucket := [])
+                nbytes = 0
+            bucket.append(parameter)
+            filling[kind] = bucket, nbytes + parameter.nbytes
+        self._bucket_of = {id(p): i for i, bucket in enumerate(self._buckets) for p in bucket}
+        self._waiting_for = [set(map(id, bucket)) for bucket in self._buckets]
+
+    @torch.no_grad()
+    def gradient_is_ready(self, parameter: torch.Tensor) -> None:
+        """Record a gradient, and start every bucket that is now complete and next in order."""
+        index, handles = self._bucket_of.get(id(parameter)), self._handles
+        if index is None:
+            return
+        if index < len(handles):  # Reentrant checkpointing can add to a gradient again.
+            self._stale.add(id(parameter))
+        self._waiting_for[index].discard(id(parameter))
+        while len(handles) < len(self._buckets) and not self._waiting_for[len(handles)]:
+            handles.append(self._start(self._buckets[len(handles)]))
+
+    @torch.no_grad()
+    def finish(self, status: Sequence[int]) -> list[int] | None:
+        """Replace the gradients by their means, and return the sums of `status` over all ranks.
+
+        The status of a rank that has run out of batches is all zeros.
+
+        If another rank has called `discard`, the gradients stay as they are and the result is None.
+        """
+        buckets, handles, report = self._start_the_rest(status, is_discarded=False)
+        totals = allreduce(report, False, name=self._report_name, group=self._group).tolist()
+        discarded, active, nonfinite, *sums = totals
+        if discarded:
+            return None
+        # When gradients accumulate, NaN in one mean comes back from every rank in the next.
+        if self.were_means_finite or nonfinite < active:
+            self.is_origin = self._has_sent_nonfinite or not nonfinite
+        self.were_means_finite = not nonfinite
+        all_counts = iter(sums[len(status) :])
+        for bucket in buckets:
+            counts = list(itertools.islice(all_counts, 3 * len(bucket)))
+            dense, sparse, stale = counts[0::3], counts[1::3], counts[2::3]
+            means = handles.pop(0).wait()
+            means = self._start(bucket).wait() if any(stale) else means
+            self._store(bucket, means, dense, sparse)
+        return list(map(int, sums[: len(status)]))
+
+    @torch.no_grad()
+    def discard(self, status: Sequence[int]) -> None:
+        """Make all ranks drop this average, without waiting, since they may be in another one."""
+        report = self._start_the_rest(status, is_discarded=True)[-1]
+        allreduce_nonblocking(report, False, name=self._report_name, group=self._group)
+
+    def _start_the_rest(
+        self, status: Sequence[int], is_discarded: bool
+    ) -> tuple[list[list[torch.Tensor]], list[Handle[Any]], torch.Tensor]:
+        """Return all buckets, their handles, and the numbers that are summed beside them."""
+        buckets, handles = self._buckets, self._handles
+        self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
+        handles += map(self._start, buckets[len(handles) :])
+        flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
+        report = [is_discarded, any(status), self._has_sent_nonfinite, *status, *flags]
+        return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
+
+    def _start(self, bucket: list[torch.Tensor]) -> Handle[Any]:
+        """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
+        dense = dense_gradients(bucket)
+        if self._gpu is not None:
+            return self._start_flat(Scattered(dense, self._mixer), self._gpu)
+        handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
+        self._has_sent_nonfinite |= Scan([x for x in dense if x.is_cpu], self._mixer).has_found
+        return handle
+
+    @guarded
+    def _start_flat(self, gradients: Scattered, device: torch.device) -> Handle[Any]:
+        flat = gradients.flat_on(device, summed_type(gradients.dtype))
+        backend, call = begin(self._group, flat, self._name, blocking=False)
+        with call:
+            operand = Operand(call.engine, flat, is_private=True)
+            return backend.allreduce(call, operand, True, False, "auto")
+
+    def _store(
+        self, bucket: list[torch.Tensor], means: Any, dense: list[float], sparse: list[float]
+    ) -> None:
+        """Replace a bucket's gradients. `means` is a list of tensors, or one flat tensor."""
+        if isinstance(means, torch.Tensor):
+            gradients = [x.grad for x in bucket if x.grad is not None and not x.grad.is_sparse]
+            if len(gradients) == len(bucket):
+                Scattered(gradients, self._mixer).assign_flat(means)
+                return
+            parts = zip(torch.split(means, [x.numel() for x in bucket]), bucket, strict=True)
+            means = [part.view(x.shape).to(x) for part, x in parts]
+        for entry in zip(bucket, means, dense, sparse, strict=True):
+            _set_gradient(*entry)
+
+    def _flags(self, parameter: torch.Tensor) -> tuple[bool, bool, bool]:
+        """Return whether the gradient is dense, whether it is sparse, and whether it is stale."""
+        gradient = parameter.grad
+        is_sparse = gradient is not None and gradient.is_sparse
+        return gradient is not None and not is_sparse, is_sparse, id(parameter) in self._stale
+
+
+def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:
+    """Store a mean gradient. `dense` and `sparse` count the ranks that had each kind."""
+    if dense and parameter.grad is not None and not parameter.grad.is_sparse:
+        parameter.grad.copy_(mean)
+    elif dense:
+        parameter.grad = torch.empty_like(parameter).copy_(mean)
+    elif sparse:
+        parameter.grad = mean.to_sparse(1)

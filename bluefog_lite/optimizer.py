@@ -1,0 +1,244 @@
+"""`bf.DistributedOptimizer`, which makes a plan from the options, and brings the ranks together."""
+
+import logging
+import math
+from typing import Literal
+
+import torch
+
+from bluefog_lite.backends.buckets import cuda_device_of
+from bluefog_lite.elastic.admission import Participant, training_loop
+from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.group.group import Group
+from bluefog_lite.group.topology import TopologyLike, is_automatic
+from bluefog_lite.optim.asynchronous import PushSumSynchronizer
+from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.gossip.compressors import Compressor
+from bluefog_lite.optim.gossip.distance import total_distance
+from bluefog_lite.optim.matrices import MatrixChooser, measured_topology
+from bluefog_lite.optim.outer import MakeOptimizer
+from bluefog_lite.optim.plan import MEASURED_GROUP, SHARDED, UNDER_DDP, make_plan
+from bluefog_lite.optim.rules import UpdateRule
+from bluefog_lite.optim.rules.basic import AsyncPushSum
+from bluefog_lite.optim.synchronizer import Synchronizer
+from bluefog_lite.optim.wrapper import Wrapper
+from bluefog_lite.replica.agreement import describe, require_alike
+from bluefog_lite.replica.sharding import Replica, group_between, replica_of, warn_if_gossip_is_idle
+from bluefog_lite.replica.tensors import Models, modules_of, shared_tensors
+from bluefog_lite.runtime.state import resolve
+
+logger = logging.getLogger(__name__)
+
+
+class DistributedOptimizer(Wrapper):
+    """A distributed optimizer wraps any torch optimizer for decentralized training.
+
+    All ranks must make it with matching models and settings, and then train as before, each on its
+    own shard of the data. All ranks must take the same number of steps, except inside `join` or
+    under "async_push_sum". A step of the default algorithm, adapt-with-combine, is::
+
+        X ← WX − U
+
+    U holds the inner optimizers' updates. The exchange for WX overlaps the training pass.
+
+    Buffers stay local, and so does a parameter group with `"gossip": False`. The ranks' models
+    differ during training, so evaluate their mean with `averaged`, and save them with
+    `save_checkpoint`.
+
+    Args:
+        optimizer: The inner optimizer. It is kept as the attribute `optimizer`, and is never
+            rebuilt.
+        model: The module, or a list of modules, whose forward pass starts the exchange. It may be
+            sharded with FSDP2, or wrapped in DistributedDataParallel over some of the ranks.
+        algorithm: The update rule. It is an `UpdateRule`, or one of "awc" (adapt-with-combine),
+            "atc" (adapt-then-combine), "gradient_allreduce", "async_push_sum", "exact_diffusion",
+            "gradient_tracking", "push_sum", "push_diging", "quasi_global_momentum" and "decentlam".
+        topology: Anything that `set_topology` takes. The default is the topology given to `init` or
+            `set_topology`. If there is none, the algorithm chooses one, which is "base2" for most
+            algorithms. "auto" measures the links, and chooses for this model and these options.
+            Under DistributedDataParallel, that excludes `group`.
+        hierarchical: Whether to average within each machine, and use the topology between machines.
+            The default topology is then the one given to `set_machine_topology`, if there is one.
+            Any compression applies only between machines.
+        local_steps: Communicate once every `local_steps` calls of `step()`.
+        global_average_every: If this is k, every k-th communication takes the exact mean over all
+            ranks.
+        broadcast: Whether to start all ranks from rank 0's parameters and buffers. That includes
+            parameters that are added or resized later.
+        outer_optimizer: A function that takes a list of parameters and returns an optimizer. After
+            the local steps, that optimizer takes a step with the rank's change as its gradient, and
+            the ranks mix the results. With SGD and the topology "full", this is SlowMo or DiLoCo.
+        compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
+            "4bit", "sparse:0.01", "bf16", "fp16", "int8", "sign" and "topk:0.01", where the number
+            is the fraction to send. On a slow link, start with "1bit". The fraction of
+            "sparse" is rounded to 1/n, with n up to 65,536.
+        delay: Apply each exchange this many steps later, and train in the meantime, which hides the
+            link's latency. The next exchange starts only after that. So `local_steps` must be at
+            least `delay`, and one more under "awc" without an outer optimizer. Without an outer
+            optimizer, the default of 1 is raised to that number, which is logged.
+        fragments: Cut the model into this many parts, which take turns to communicate within each
+            `local_steps` steps, so that the link is used evenly. The limit is 1,024.
+        group: The ranks that train together, from `new_group`. Only they make this optimizer, and
+            "all ranks" above means them. The default topology is that of the group. Pass the same
+            group to `averaged`. For a sharded or wrapped model, the default is the ranks that have
+            this rank's place in their copies of the model.
+        on_nonfinite: What a rank does about NaN and infinity, which gossip never passes on. With
+            "repair", a rank skips the update if its gradients have them, and takes a neighbor's
+            model if its parameters do. With "warn", it only says so, and goes on with them.
+        deadline: The number of seconds after which a round goes on without a neighbor that has not
+            begun it. That neighbor leaves out the link too, and takes a model from a neighbor if it
+            keeps being late. This needs a symmetric topology.
+
+    Raises:
+        JoinError: If this process has joined late, and cannot take part.
+        ValueError: If the algorithm does not support the options, the topology or the inner
+            optimizer.
+        MismatchError: If the ranks' models or settings differ.
+
+    Example:
+        Rank i minimizes ½(x − i)². The mean model reaches the optimum of the mean loss.
+
+        >>> def main():
+        ...     model = torch.nn.Linear(1, 1, bias=False)
+        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
+        ...     optimizer = bf.DistributedOptimizer(sgd, model)
+        ...     for _ in range(12):
+        ...         optimizer.zero_grad()
+        ...         ((model(torch.ones(1)) - bf.rank()) ** 2 / 2).backward()
+        ...         optimizer.step()
+        ...     with bf.averaged(model):
+        ...         return round(model.weight.item(), 2)
+        >>> bf.simulate(main, 4)
+        [1.5, 1.5, 1.5, 1.5]
+    """
+
+    _takes_shards = True
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: Models,
+        *,
+        algorithm: str | UpdateRule = "awc",
+        topology: TopologyLike = None,
+        hierarchical: bool = False,
+        local_steps: int = 1,
+        global_average_every: int | None = None,
+        broadcast: bool = True,
+        outer_optimizer: MakeOptimizer | None = None,
+        compression: str | Compressor | None = None,
+        delay: int = 0,
+        fragments: int = 1,
+        group: Group | None = None,
+        on_nonfinite: Literal["warn", "repair"] = "repair",
+        deadline: float | None = None,
+    ) -> None:
+        replica, has_own_group = replica_of(modules_of(model)), group is not None
+        group = resolve(group) if has_own_group else group_between(replica)
+        if group.is_alone and (is_automatic(topology) or group.postponed_topologies):
+            training_loop().wait_until_admitted()  # Only the job can say what it has chosen.
+        in_force = group.machine_topology if hierarchical else group.topology
+        is_measured = in_force.is_measured if topology is None else is_automatic(topology)
+        applies = {
+            "topology": topology is not None,
+            SHARDED: replica and replica.mesh is not None,
+            UNDER_DDP: replica
+            and replica.mesh is None
+            and 1 < len(replica.ranks) < group.engine.size,
+            MEASURED_GROUP: has_own_group and is_measured,
+        }
+        plan = make_plan(
+            algorithm,
+            list(filter(applies.get, applies)),
+            hierarchical=hierarchical,
+            local_steps=local_steps,
+            global_average_every=global_average_every,
+            broadcast=broadcast,
+            outer_optimizer=outer_optimizer,
+            compression=compression,
+            delay=delay,
+            fragments=fragments,
+            on_nonfinite=on_nonfinite,
+            deadline=deadline,
+        )
+        plan.rule.check(optimizer)
+        if is_automatic(topology):
+            everyone = group if has_own_group else resolve(None)
+            topology = measured_topology(group, everyone, optimizer, plan)
+        chooser = MatrixChooser(group, plan, optimizer, topology)
+        kind = PushSumSynchronizer if isinstance(plan.rule, AsyncPushSum) else Synchronizer
+        super().__init__(optimizer, model, group, plan, Clock(plan.period), chooser.matrix, kind)
+        self._meet_the_others(chooser, replica)
+        if replica is not None:
+            self._synchronizer.may_warn_of_ddp = False
+            warn_if_gossip_is_idle(replica, group, stacklevel=2)
+        if isinstance(self._synchronizer, PushSumSynchronizer):  # It ignores the edge weights.
+            self._synchronizer.open_windows(chooser.topology())
+        elif group.rank == 0 and topology is not None:
+            chooser.topology().warn_of_flaws(stacklevel=3)
+        if group.rank == 0 and plan.period > local_steps:
+            logger.warning(
+                "with delay=%d, the ranks communicate only every %d steps. Pass local_steps=%d to "
+                "confirm that.",
+                *(delay, plan.period, plan.period),
+            )
+
+    def _meet_the_others(self, chooser: MatrixChooser, replica: Replica | None) -> None:
+        """Check that all ranks have the same model and settings, and start from one state."""
+        synchronizer, plan, inner = self._synchronizer, self._plan, self._inner
+        parameters = synchronizer.parameters()
+        if not plan.codec.is_exact and any(x.is_complex() for x in parameters):
+            raise ValueError("compression takes no complex parameters: leave it out")
+        facts = [*plan.facts(), chooser.topology().summary()]
+        facts.append("the whole model" if replica is None else replica.shard)
+        if synchronizer.runtime.gpus.first_obstacle is None:  # Only the host connects the two.
+            facts.append(f"a model on the {'CPU' if cuda_device_of(parameters) is None else 'GPU'}")
+        for name, x in shared_tensors(inner.modules, extra=parameters).items():
+            facts.append(describe(name, x) + (", trained" if id(x) in inner.trained else ""))
+        self._participant = Participant(synchronizer, facts, lambda: chooser.topology().summary())
+        if synchronizer.group.is_alone:
+            self._participant.fetch()
+        else:
+            require_alike("DistributedOptimizer", synchronizer.group, facts)
+        if plan.broadcast:
+            synchronizer.broadcast_model()
+
+    @property
+    def steps_taken(self) -> int:
+        """The number of steps so far, including those before a checkpoint or a late join."""
+        return self._synchronizer.clock.steps
+
+    @guarded
+    def start_gossip(self) -> None:
+        """Start the next step's exchange now, so that it overlaps the training pass.
+
+        The model's forward pass normally does this. Call this method before a pass that does not go
+        through the model's `__call__`. It does nothing if the exchange has started already, if the
+        next step is a local one, or if the algorithm cannot overlap.
+        """
+        self._synchronizer.start_gossip()
+
+    def gossip_stats(self) -> dict[str, float]:
+        """Return this rank's figures for a log, without communicating.
+
+        Returns:
+            A dict of numbers. "step" and "round" count the steps, and those that communicated.
+            "bytes_sent" and "seconds_waited" are this rank's totals since `init`, for all of its
+            operations. "live_ranks" is the number of live ranks in the optimizer's group.
+            "neighbor_distance" estimates the Euclidean distance from this rank's parameters to the
+            weighted mean of its neighbors', from 512 values in the last round. It is NaN under
+            "async_push_sum".
+        """
+        clock, group = self._synchronizer.clock, self._synchronizer.group
+        meters = self._synchronizer.pipeline.gossip.meters
+        return {
+            "step": clock.steps,
+            "round": clock.rounds,
+            "bytes_sent": sum(sent for sent, _ in group.engine.traffic().values()),
+            "seconds_waited": group.engine.seconds_waited_outside(()),
+            "live_ranks": len(group.view.ranks),
+            "neighbor_distance": math.nan if meters is None else total_distance([*meters.values()]),
+        }
+
+    def _after_step(self) -> None:
+        self._participant.after_step()
