@@ -13,7 +13,7 @@ from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import SETUP, Call, Group
-from bluefog_lite.topology.choice import DEFAULT_MODEL_BYTES, choose
+from bluefog_lite.topology.auto.choice import DEFAULT_MODEL_BYTES, choose
 from bluefog_lite.topology.named import FAMILIES
 from bluefog_lite.topology.network import Network
 from bluefog_lite.topology.schedule import Round, Schedule

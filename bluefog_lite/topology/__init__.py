@@ -20,6 +20,7 @@ from bluefog_lite.topology.analysis import (
     rounds_to_error,
     spectral_gap,
 )
+from bluefog_lite.topology.auto.choice import Choice, choose
 from bluefog_lite.topology.bluefog import (
     ExponentialGraph,
     ExponentialTwoGraph,
@@ -37,12 +38,11 @@ from bluefog_lite.topology.bluefog import (
     StarGraph,
     SymmetricExponentialGraph,
 )
-from bluefog_lite.topology.choice import Choice, choose
 from bluefog_lite.topology.families import two_level, weighted
-from bluefog_lite.topology.files import load, save
+from bluefog_lite.topology.io.files import load, save
+from bluefog_lite.topology.io.network_files import load_network
 from bluefog_lite.topology.named import build, names
 from bluefog_lite.topology.network import Network
-from bluefog_lite.topology.network_files import load_network
 from bluefog_lite.topology.schedule import Round, Schedule
 
 __all__ = [

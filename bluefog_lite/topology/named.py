@@ -21,7 +21,7 @@ from numpy.random import Generator
 
 from bluefog_lite.arguments import whole_number
 from bluefog_lite.topology import families
-from bluefog_lite.topology.files import load
+from bluefog_lite.topology.io.files import load
 from bluefog_lite.topology.schedule import Edge, Round, Schedule
 
 _RANDOM_PERIOD = 64  # The default number of rounds of a random topology that changes.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bluefog_lite.topology.analysis import error_after, rounds_to_error, traffic
-from bluefog_lite.topology.choice import Choice
+from bluefog_lite.topology.auto.choice import Choice
 from bluefog_lite.topology.network import Timing
 from bluefog_lite.topology.schedule import Schedule
 

@@ -18,7 +18,7 @@ import bluefog_lite as bf
 from bluefog_lite import topology
 from bluefog_lite.cli.arguments import BYTE_UNITS, add_init_arguments, init_options, positive_int
 from bluefog_lite.topology import named, plots
-from bluefog_lite.topology.choice import DEFAULT_MODEL_BYTES
+from bluefog_lite.topology.auto.choice import DEFAULT_MODEL_BYTES
 
 _MAX_LABELS = 16
 _TIME_UNITS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}

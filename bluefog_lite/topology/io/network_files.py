@@ -10,10 +10,10 @@ import warnings
 from collections import defaultdict
 from typing import Any
 
-from bluefog_lite.topology import file_formats
-from bluefog_lite.topology.file_graph import number_nodes, sorted_names
-from bluefog_lite.topology.files import PathLike, decode, format_of, reading
-from bluefog_lite.topology.link_figures import (
+from bluefog_lite.topology.io import file_formats
+from bluefog_lite.topology.io.file_graph import number_nodes, sorted_names
+from bluefog_lite.topology.io.files import PathLike, decode, format_of, reading
+from bluefog_lite.topology.io.link_figures import (
     BANDWIDTH,
     LATENCY,
     Column,
@@ -21,10 +21,10 @@ from bluefog_lite.topology.link_figures import (
     Link,
     attribute_names,
 )
-from bluefog_lite.topology.link_tables import COLUMNS_HINT, links_of, table_of_records
+from bluefog_lite.topology.io.link_tables import COLUMNS_HINT, links_of, table_of_records
+from bluefog_lite.topology.io.table_cells import parse_table
 from bluefog_lite.topology.network import FORMAT_VERSION, Network, Pair
 from bluefog_lite.topology.schedule import Graph
-from bluefog_lite.topology.table_cells import parse_table
 
 MAX_HOSTS = 1024
 

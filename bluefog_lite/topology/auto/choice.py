@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bluefog_lite.topology.analysis import rounds_to_error
-from bluefog_lite.topology.candidates import candidates
+from bluefog_lite.topology.auto.candidates import candidates
 from bluefog_lite.topology.named import FAMILIES
 from bluefog_lite.topology.network import (
     LOCAL_BANDWIDTH,

@@ -22,7 +22,7 @@ from xml.parsers import expat
 import networkx as nx
 import numpy as np
 
-from bluefog_lite.topology.file_graph import (
+from bluefog_lite.topology.io.file_graph import (
     LINKS_HINT,
     FileGraph,
     check_node_count,
@@ -31,8 +31,8 @@ from bluefog_lite.topology.file_graph import (
     replaces_weights,
     sorted_names,
 )
+from bluefog_lite.topology.io.table_cells import MAX_LINES, WEIGHT_NAMES, parse_number, split_lines
 from bluefog_lite.topology.schedule import Graph
-from bluefog_lite.topology.table_cells import MAX_LINES, WEIGHT_NAMES, parse_number, split_lines
 
 JSON_VERSION = 1  # Of the JSON format for several rounds.
 _LABEL_NAMES = ("label", "name")

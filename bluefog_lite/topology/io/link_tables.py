@@ -7,8 +7,8 @@ import json
 from collections.abc import Sequence
 from itertools import compress
 
-from bluefog_lite.topology.file_formats import reading_json
-from bluefog_lite.topology.link_figures import (
+from bluefog_lite.topology.io.file_formats import reading_json
+from bluefog_lite.topology.io.link_figures import (
     BANDWIDTH,
     LATENCY,
     FigureReader,
@@ -18,7 +18,7 @@ from bluefog_lite.topology.link_figures import (
     name_in_caption,
     unit_hint,
 )
-from bluefog_lite.topology.table_cells import (
+from bluefog_lite.topology.io.table_cells import (
     Row,
     Table,
     edge_columns,

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bluefog_lite.topology.families import MAX_EDGES, one_way_link, weighted_round
+from bluefog_lite.topology.io.table_cells import parse_number, parse_whole
 from bluefog_lite.topology.schedule import Edge, Round
-from bluefog_lite.topology.table_cells import parse_number, parse_whole
 
 MAX_NODES = 100_000
 _ROUNDING_TOLERANCE = 0.03  # How far from 1 a sum of weights with two decimals may be.

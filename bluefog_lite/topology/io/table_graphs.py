@@ -11,7 +11,7 @@ from itertools import product
 
 import numpy as np
 
-from bluefog_lite.topology.file_graph import (
+from bluefog_lite.topology.io.file_graph import (
     LINKS_HINT,
     FileGraph,
     check_node_count,
@@ -20,7 +20,7 @@ from bluefog_lite.topology.file_graph import (
     number_nodes,
     replaces_weights,
 )
-from bluefog_lite.topology.table_cells import (
+from bluefog_lite.topology.io.table_cells import (
     Matrix,
     Row,
     edge_columns,

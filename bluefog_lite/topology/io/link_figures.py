@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from bluefog_lite.topology.table_cells import is_missing, parse_number
+from bluefog_lite.topology.io.table_cells import is_missing, parse_number
 
 _AMOUNT = re.compile(
     r"<?([-+−]?(?:[\d.,]|[ '’\u202f]\d{3}){1,30}(?:[eE][+-]?\d{1,3})?) ?(\D{0,24})"

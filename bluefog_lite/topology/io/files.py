@@ -23,11 +23,11 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from bluefog_lite.topology import file_formats
-from bluefog_lite.topology.file_graph import LINKS_HINT, FileGraph, mixing_round
+from bluefog_lite.topology.io import file_formats
+from bluefog_lite.topology.io.file_graph import LINKS_HINT, FileGraph, mixing_round
+from bluefog_lite.topology.io.table_cells import MAX_LINES
+from bluefog_lite.topology.io.table_graphs import read_table
 from bluefog_lite.topology.schedule import Round, Schedule, WrongSizeError, as_schedule
-from bluefog_lite.topology.table_cells import MAX_LINES
-from bluefog_lite.topology.table_graphs import read_table
 
 MAX_BYTES = 32_000_000
 _MAX_MESSAGE_LENGTH = 800
