@@ -2,9 +2,6 @@
 
 The reader of every format returns a `FileGraph`, so the rules here apply to all formats: how nodes
 become ranks, and how the file's numbers become mixing weights.
-
-Throughout, `rule` is the `weights` argument of `load`. It is None to use the file's numbers after
-checking their sums, "given" to use them unchecked, or the name of a rule that replaces them.
 """
 
 import math
@@ -17,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bluefog_lite.topology.families import MAX_EDGES, one_way_link, weighted_round
-from bluefog_lite.topology.io.table_cells import parse_number, parse_whole
-from bluefog_lite.topology.schedule import Edge, Round
+from bluefog_lite.topology.io.graph_formats import attribute, label_of
+from bluefog_lite.topology.io.source import MAX_NODES, check_limit
+from bluefog_lite.topology.io.table_cells import WEIGHT_NAMES, parse_number, parse_whole
+from bluefog_lite.topology.schedule import Edge, Graph, Round
 
-MAX_NODES = 100_000
 _ROUNDING_TOLERANCE = 0.03  # How far from 1 a sum of weights with two decimals may be.
 _QUANTITY = re.compile(r"\d[\d.,]*+ ?[a-zµ/]+", re.IGNORECASE)  # Such as 5ms or 10 Gbit/s.
 LINKS_HINT = (
@@ -32,25 +30,15 @@ LINKS_HINT = (
 
 @dataclass
 class FileGraph:
-    """The graph exactly as a file gives it, before any weights are added or replaced.
-
-    Attributes:
-        size: The number of nodes.
-        senders: The rank at which each edge starts.
-        receivers: The rank at which each edge ends.
-        numbers: The number that the file gives for each edge.
-        has_weights: False if all numbers are 0 or 1, which only say whether a link exists.
-        labels: The name of each rank's node, if the file has names.
-        row_lines: For a text matrix, the line number of each rank's row. Otherwise it is empty.
-    """
+    """The graph exactly as a file gives it, before any weights are added or replaced."""
 
     size: int
-    senders: NDArray[np.int64]
+    senders: NDArray[np.int64]  # These three arrays have an entry for each edge.
     receivers: NDArray[np.int64]
     numbers: NDArray[np.float64]
-    has_weights: bool
-    labels: Sequence[str] = ()
-    row_lines: Sequence[int] = ()
+    has_weights: bool  # False if all numbers are 0 or 1, which only say whether a link exists.
+    labels: Sequence[str] = ()  # The name of each rank's node, if the file has names.
+    row_lines: Sequence[int] = ()  # For a text matrix, the line number of each rank's row.
 
     @classmethod
     def from_edges(cls, size: int, edges: Sequence[Edge], labels: Sequence[str] = ()) -> Self:
@@ -59,8 +47,7 @@ class FileGraph:
 
     @classmethod
     def from_matrix(cls, matrix: NDArray[Any]) -> Self:
-        if np.count_nonzero(matrix) > MAX_EDGES:
-            raise ValueError(f"it has more than {MAX_EDGES:,} links")
+        check_limit(int(np.count_nonzero(matrix)), MAX_EDGES, "links")
         receivers, senders = np.nonzero(matrix)
         numbers = matrix[receivers, senders].astype(float, copy=False)
         return cls(len(matrix), senders, receivers, numbers, bool((numbers != 1).any()))
@@ -87,7 +74,6 @@ class FileGraph:
         return self.from_edges(self.size, [(*link, w) for link, w in both.items()], self.labels)
 
     def has_self_weights(self) -> bool:
-        """Return True if any rank has a weight for itself."""
         return bool(self.numbers[self.senders == self.receivers].any())
 
     def shortfall(self) -> NDArray[Any]:
@@ -100,9 +86,26 @@ class FileGraph:
         return self.has_weights and not self.has_self_weights() and is_short
 
 
-def check_node_count(count: int) -> None:
-    if count > MAX_NODES:
-        raise ValueError(f"it has more than {MAX_NODES:,} nodes")
+def from_networkx(graph: Graph, rule: str | None) -> FileGraph:
+    """Convert a parsed graph. Nodes become ranks in the natural order of their IDs.
+
+    Only an edge attribute with one of the `WEIGHT_NAMES` counts as a weight.
+    """
+    if not graph:
+        raise ValueError("it has no nodes")
+    check_limit(len(graph), MAX_NODES, "nodes")
+    nodes, defaults = sorted_names(graph), graph.graph.get("edge_default", {})
+    rank = {node: rank for rank, node in enumerate(nodes)}
+    given = [
+        (u, v, attribute(defaults | data, WEIGHT_NAMES))
+        for u, v, data in graph.to_directed(as_view=True).edges.data()
+    ]
+    is_weighted = any(weight is not None for _, _, weight in given)
+    edges = [
+        (rank[u], rank[v], edge_weight(f"the weight of {u}→{v}", w, rule) if is_weighted else 1.0)
+        for u, v, w in given
+    ]
+    return FileGraph.from_edges(len(nodes), edges, [label_of(graph, node) for node in nodes])
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:

@@ -1,21 +1,8 @@
-"""`load` and `save`, which read and write topology files.
+"""`load` and `save`, which read and write topology files."""
 
-In all formats, the edge u→v means that u sends to v, and row i of a matrix holds the weights that
-rank i gives. Loading takes three steps:
-
-1. `format_of` recognizes the format, mainly from the content of the file.
-2. A reader in `file_formats` or `table_graphs` returns a `FileGraph` for each round.
-3. `file_graph.mixing_round` turns the numbers of each graph into valid weights.
-"""
-
-import contextlib
 import io
 import json
-import os
-import re
-import threading
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,28 +10,16 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from bluefog_lite.topology.io import file_formats
-from bluefog_lite.topology.io.file_graph import LINKS_HINT, FileGraph, mixing_round
-from bluefog_lite.topology.io.table_cells import MAX_LINES
+from bluefog_lite.topology.io import matrix_formats, source
+from bluefog_lite.topology.io.file_graph import LINKS_HINT, FileGraph, from_networkx, mixing_round
+from bluefog_lite.topology.io.graph_formats import GRAPH_FORMATS, parse_graphs
+from bluefog_lite.topology.io.source import MAX_BYTES, MAX_LINES, PathLike
 from bluefog_lite.topology.io.table_graphs import read_table
 from bluefog_lite.topology.schedule import Round, Schedule, WrongSizeError, as_schedule
 
-MAX_BYTES = 32_000_000
-_MAX_MESSAGE_LENGTH = 800
+_JSON_VERSION = 1  # Of the JSON format for several rounds.
 _EDGE_LIST_SUFFIXES = (".edges", ".edgelist")
 _MATRIX_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
-# These patterns recognize a format by how it begins. Only the head of a file is searched.
-_HEAD_LENGTH = 65_536
-_COMMENTS = r"(?:\s|(?:#|//)[^\r\n]*|/\*.*?\*/)*+"
-_MATRIX_MARKET = re.compile(r"%\s?MatrixMarket\s", re.IGNORECASE)
-_GML = re.compile(rf'{_COMMENTS}(?:\w++\s++(?:"[^"]*+"|[\d.]++){_COMMENTS})*+graph\s*+\[')
-_DOT = re.compile(
-    rf'{_COMMENTS}(?:strict\s+)?(?:di)?graph\b{_COMMENTS}(?:"[^"]*+"|[\w.]++)?{_COMMENTS}\{{',
-    re.IGNORECASE | re.DOTALL,
-)
-_PARSE_LOCK = threading.RLock()  # Simulated ranks load concurrently, and pydot is not thread-safe.
-
-PathLike = str | os.PathLike[str]
 
 
 def load(
@@ -82,17 +57,15 @@ def load(
             ``n`` nodes.
 
     Example:
-        >>> import pathlib, tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     file = pathlib.Path(folder, "lab.edges")
-        ...     _ = file.write_text("hub node1\\nhub node2\\nhub node10")
-        ...     schedule = bf.topology.load(file, directed=False)
+        >>> import pathlib
+        >>> _ = pathlib.Path("lab.edges").write_text("hub node1\\nhub node2\\nhub node10")
+        >>> schedule = bf.topology.load("lab.edges", directed=False)
         >>> schedule.labels
         ('hub', 'node1', 'node2', 'node10')
         >>> schedule[0].weights(1)
         (0.75, {0: 0.25})
     """
-    with reading(path) as (file, data):
+    with source.reading(path) as (file, data):
         schedule, is_ambiguous = _parse(data, file.name, weights, directed)
     if n not in (None, schedule.size):
         raise WrongSizeError(f"{file} has {schedule.size} nodes, but {n} are needed")
@@ -121,14 +94,9 @@ def save(topology: Any, path: PathLike) -> None:
             would be too large for `load`.
 
     Example:
-        >>> import pathlib, tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     file = pathlib.Path(folder, "ring.csv")
-        ...     bf.topology.save(bf.topology.build("directed_ring", 3), file)
-        ...     print(file.read_text(), end="")
-        0.5,0.0,0.5
-        0.5,0.5,0.0
-        0.0,0.5,0.5
+        >>> bf.topology.save(bf.topology.build("directed_ring", 3), "ring.csv")
+        >>> bf.topology.load("ring.csv").matrix().tolist()
+        [[0.5, 0.0, 0.5], [0.5, 0.5, 0.0], [0.0, 0.5, 0.5]]
     """
     schedule, file = as_schedule(topology), Path(path).expanduser()
     suffix, stream = file.suffix.lower(), io.BytesIO()
@@ -140,7 +108,7 @@ def save(topology: Any, path: PathLike) -> None:
         raise ValueError(f"the matrix of {schedule.size} nodes is too large: use .json or .edges")
     if suffix == ".json":
         rounds = [_as_node_link(each, schedule.labels) for each in schedule]
-        several = {"format": file_formats.JSON_VERSION, "rounds": rounds}
+        several = {"format": _JSON_VERSION, "rounds": rounds}
         text = json.dumps(rounds[0] if len(rounds) == 1 else several)
         stream.write(text.replace("}, ", "},\n").encode() + b"\n")
     elif suffix == ".npy":
@@ -175,31 +143,6 @@ def _as_node_link(round: Round, labels: tuple[str, ...] | None) -> dict[str, Any
     return {"directed": True, "multigraph": False, "graph": {}, "nodes": nodes, "edges": edges}
 
 
-@contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[tuple[Path, bytes]]:
-    """Yield a file's path and its bytes. A ValueError in the block gets the path in front."""
-    file = Path(path).expanduser()
-    try:
-        status = file.stat()
-    except FileNotFoundError:
-        raise FileNotFoundError(f"there is no topology file {file}") from None
-    if not file.is_file() or status.st_size > MAX_BYTES:
-        raise ValueError(f"{file}: a topology must be a file of at most {MAX_BYTES // 10**6} MB")
-    try:
-        if not status.st_size:
-            raise ValueError("it is empty, so it has no edges and no matrix")
-        with _PARSE_LOCK:
-            yield file, file.read_bytes()
-    except ValueError as error:
-        raise ValueError(f"{file}: {_shortened(str(error))}") from None
-
-
-def _shortened(message: str) -> str:
-    """Cut the middle out of a long error message, which may quote megabytes of a file."""
-    half = _MAX_MESSAGE_LENGTH // 2
-    return message if len(message) <= _MAX_MESSAGE_LENGTH else f"{message[:half]}…{message[-half:]}"
-
-
 @lru_cache(maxsize=2)  # Simulated ranks all read the same file.
 def _parse(
     data: bytes, name: str, rule: str | None, directed: bool | None
@@ -223,48 +166,16 @@ def _read_graphs(
 ) -> tuple[list[FileGraph], bool]:
     """Return the graph of each round, and True if the file does not say what its numbers are."""
     if data.startswith(np.lib.format.MAGIC_PREFIX):
-        return file_formats.read_npy(data), False
-    text = decode(data)
-    match format_of(text, suffix):
-        case "graphml":
-            return [file_formats.from_networkx(file_formats.parse_graphml(text), rule)], False
-        case "json":
-            return file_formats.read_json(text, rule), False
-        case "gml":
-            return [file_formats.from_networkx(file_formats.parse_gml(text), rule)], False
-        case "dot":
-            return [file_formats.from_networkx(file_formats.parse_dot(text), rule)], False
-        case "matrix market":
-            graph = file_formats.read_matrix_market(text, rule)
-        case _:
-            kind = "edges" if suffix in _EDGE_LIST_SUFFIXES else None
-            graph = read_table(text, kind, rule, directed)
-    return [graph], "weight" not in text.lstrip()[:_HEAD_LENGTH].lower()
-
-
-def format_of(text: str, suffix: str) -> str:
-    """Return the name of a text's format, which its beginning says more surely than its suffix."""
-    head = text.lstrip()[:_HEAD_LENGTH]
-    if head.startswith("<"):
-        return "graphml"
-    if suffix == ".json" or head.startswith(("{", "[")):
-        return "json"
-    # A table may have any suffix, and a title such as "graph [draft]", so look for a second sign.
-    if (_GML.match(head) and re.search(r"node\s*\[", head)) or (suffix == ".gml" and "[" in head):
-        return "gml"
-    looks_like_dot = _DOT.match(head) and re.search("-[->]", text)
-    if looks_like_dot or (suffix in (".dot", ".gv") and "{" in head):
-        return "dot"
-    return "matrix market" if _MATRIX_MARKET.search(head[:1000]) else "table"
-
-
-def decode(data: bytes) -> str:
-    """Return the text of a file in UTF-8, UTF-16, UTF-32 or a Western single-byte encoding."""
-    from bs4 import UnicodeDammit
-
-    # The list is fixed, because statistical detectors misread short tables that are valid UTF-8.
-    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
-    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
-    if "\0" in text:
-        raise ValueError("it is not text. Save a spreadsheet as CSV, and extract an archive")
-    return text.rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+        return matrix_formats.read_npy(data), False
+    text = source.decode(data)
+    kind = source.format_of(text, suffix)
+    if kind in GRAPH_FORMATS:
+        graphs = parse_graphs(text, kind, _JSON_VERSION)
+        return [from_networkx(each, rule) for each in graphs], False
+    if kind == "json list":
+        return matrix_formats.read_json(text), False
+    if kind == "matrix market":
+        graph = matrix_formats.read_matrix_market(text, rule)
+    else:
+        graph = read_table(text, "edges" if suffix in _EDGE_LIST_SUFFIXES else None, rule, directed)
+    return [graph], "weight" not in text.lstrip()[: source.HEAD_LENGTH].lower()

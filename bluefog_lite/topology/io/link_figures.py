@@ -49,24 +49,15 @@ _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 
 
 
 class Quantity(NamedTuple):
-    """How to recognize the bandwidth or the latency.
-
-    Attributes:
-        names: Matches the names under which files give it.
-        units: The factor of each unit, to bits per second or to seconds.
-        usual_unit: The unit of a number that has none.
-        plausible: The range in which such numbers must lie.
-        judged: Picks the one among them that is judged. Only latencies have huge outliers.
-        other_unit: A unit that they may have instead.
-    """
+    """How to recognize the bandwidth or the latency."""
 
     title: str
-    names: re.Pattern[str]
-    units: dict[str, float]
-    usual_unit: str
-    plausible: tuple[float, float]
-    judged: Callable[..., Any]
-    other_unit: str
+    names: re.Pattern[str]  # Matches the names under which files give it.
+    units: dict[str, float]  # The factor of each unit, to bits per second or to seconds.
+    usual_unit: str  # The unit of a number that has none.
+    other_unit: str  # A unit that such numbers may have instead.
+    plausible: tuple[float, float]  # The range in which such numbers must lie.
+    judged: Callable[..., Any]  # Picks the one that is judged. Only latencies have huge outliers.
 
 
 BANDWIDTH = Quantity(
@@ -75,35 +66,30 @@ BANDWIDTH = Quantity(
     {f"{prefix}bit/s": factor for prefix, factor in _PREFIXES.items()}
     | {f"{prefix}byte/s": 8 * factor for prefix, factor in _PREFIXES.items()}
     | {prefix: _PREFIXES[prefix] for prefix in "kmg"},
-    "Mbit/s",
-    (0, 1e6),
-    max,
-    "bit/s",
+    usual_unit="Mbit/s",
+    other_unit="bit/s",
+    plausible=(0, 1e6),
+    judged=max,
 )
 LATENCY = Quantity(
     "latency",
     re.compile(rf"delay|latenc|\blat [mun]s\b|{_ROUND_TRIP.pattern}"),
     {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9},
-    "ms",
-    (1e-3, 2e3),
-    statistics.median_high,
-    "us",
+    usual_unit="ms",
+    other_unit="us",
+    plausible=(1e-3, 2e3),
+    judged=statistics.median_high,
 )
 
 
 class Link(NamedTuple):
-    """One line, cell or edge of a file.
+    """One line, cell or edge of a file."""
 
-    Attributes:
-        place: Says where it is, for messages.
-        is_measured: Whether its figures are known to come from probes.
-    """
-
-    place: str
+    place: str  # Says where it is, for messages.
     sender: Any
     receiver: Any
     attributes: dict[str, str]
-    is_measured: bool = False
+    is_measured: bool = False  # Whether its figures are known to come from probes.
 
 
 class Column(NamedTuple):
@@ -115,19 +101,12 @@ class Column(NamedTuple):
 
 @dataclass
 class FigureReader:
-    """Reads the figures of one file's links.
+    """Reads the figures of one file's links."""
 
-    Attributes:
-        chosen: The attribute that the user has named for a quantity, by the quantity's title.
-        units: The unit that the user has given for a quantity, likewise.
-        notes: Its keys say what had to be assumed.
-        failures: Describes each failed measurement.
-    """
-
-    chosen: dict[str, Column]
-    units: dict[str, str]
-    notes: dict[str, None] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
+    chosen: dict[str, Column]  # The attribute that the user has named, by the quantity's title.
+    units: dict[str, str]  # The unit that the user has given, likewise.
+    notes: dict[str, None] = field(default_factory=dict)  # An ordered set.
+    failures: list[str] = field(default_factory=list)  # Describes each failed measurement.
     _decimal_mark: str | None = None
 
     def __post_init__(self) -> None:
@@ -135,6 +114,10 @@ class FigureReader:
             if (unit := self.units.get(quantity.title)) and _words(unit) not in quantity.units:
                 examples = f"{quantity.usual_unit!r} or {quantity.other_unit!r}"
                 raise ValueError(f"{quantity.title}_unit must be like {examples}, not {unit!r}")
+
+    def note(self, assumption: str) -> None:
+        """Remember what had to be assumed, for one warning at the end."""
+        self.notes[assumption] = None
 
     def columns(self, quantity: Quantity, names: Iterable[str]) -> list[Column]:
         """Return the attributes that may hold a quantity, with the most suitable first."""
@@ -184,7 +167,7 @@ class FigureReader:
         if others:
             columns = [each for each in columns if _stem(each.name) == _stem(first)]
             if len(columns) == 1 and _preference(first) == _preference(others[0]):
-                self.notes[f"Of {first!r} and {others[0]!r}, only the first is used."] = None
+                self.note(f"Of {first!r} and {others[0]!r}, only the first is used.")
         has_failed = any(_says_failure(name, value) for name, value in values.items())
         failed = [x for x in columns if has_failed or _FAILED.fullmatch(values[x.name])]
         self.failures += [_describe(quantity, link, each) for each in failed]
@@ -213,7 +196,7 @@ class FigureReader:
         unit = next(filter(None, [_words(amount[2]), given, *known, *in_brackets]), "")
         if not unit:
             unit = quantity.usual_unit.lower()
-            self.notes[f"Its {name!r} has no unit, and is read as {quantity.usual_unit}."] = None
+            self.note(f"Its {name!r} has no unit, and is read as {quantity.usual_unit}.")
             guessed += [(number, shown)] if number else []
         if unit not in quantity.units:
             problem = f"{shown} under {name!r}, whose unit is unknown"

@@ -1,13 +1,8 @@
-"""Reads the links of a network from a table: a list with a header, or a matrix with labels.
+"""Finds the links of a network in a table: a list with a header, or a matrix with labels."""
 
-`table_cells` has split the text into cells, and `link_figures` reads the numbers in them.
-"""
-
-import json
 from collections.abc import Sequence
 from itertools import compress
 
-from bluefog_lite.topology.io.file_formats import reading_json
 from bluefog_lite.topology.io.link_figures import (
     BANDWIDTH,
     LATENCY,
@@ -18,18 +13,18 @@ from bluefog_lite.topology.io.link_figures import (
     name_in_caption,
     unit_hint,
 )
+from bluefog_lite.topology.io.source import parse_json
 from bluefog_lite.topology.io.table_cells import (
     Row,
-    Table,
     edge_columns,
     end_columns,
     folded,
     is_measurement,
     is_missing,
-    labelled_matrix,
     parse_number,
     similar_columns,
 )
+from bluefog_lite.topology.io.table_rows import Table, labelled_matrix
 
 _HEADER = "'source,target,capacity (Mbit/s),delay (ms)'"
 _NO_ENDS = ("", "id", "type", "date", "datetime")
@@ -48,8 +43,7 @@ def table_of_records(text: str) -> Table | None:
         text = f"[{','.join(line for line in text.splitlines() if line.strip())}]"
     if not (text.startswith("[") and text[1:].lstrip().startswith("{")):
         return None
-    with reading_json(text):
-        records = json.loads(text)
+    records = parse_json(text, parse_int=int)  # As floats, long IDs would round to the same node.
     if not all(isinstance(record, dict) for record in records):
         raise ValueError("a JSON list of links must hold only objects")
     names = list({name: None for record in records for name in record})
@@ -110,7 +104,7 @@ def _end_columns(
         pairs = [(usual[0], usual[1])]
     if len(pairs) > 1 and not all(ends):
         source, target = (names[column] for column in pairs[0])
-        reader.notes[f"Its nodes are taken from the columns {source!r} and {target!r}."] = None
+        reader.note(f"Its nodes are taken from the columns {source!r} and {target!r}.")
     if not pairs and _must_begin_with_ends(names, body, reader):
         pairs = [(0, 1)]
     columns: list[int | None] = list(pairs[0]) if pairs else [None, None]
@@ -172,10 +166,10 @@ def _name_of_entries(cells: list[str], captions: list[str], reader: FigureReader
             "it is a matrix of numbers up to 1, which may be mixing weights or latencies. "
             + unit_hint(LATENCY, "s")
         )
-    reader.notes[
+    reader.note(
         "Its matrix is read as one-way latencies. To say otherwise, write 'rtt (ms)' or "
         "'bandwidth (Mbit/s)' in its first cell."
-    ] = None
+    )
     return LATENCY.title
 
 
@@ -183,4 +177,4 @@ def _note_similar_names(nodes: set[str], reader: FigureReader) -> None:
     seen: dict[str, str] = {}
     for node in sorted(nodes):
         if (other := seen.setdefault(folded(node), node)) != node:
-            reader.notes[f"{other!r} and {node!r} are taken for different nodes."] = None
+            reader.note(f"{other!r} and {node!r} are taken for different nodes.")

@@ -1,7 +1,6 @@
 """`load_network`, which reads saved measurements, or links that have a speed or a delay.
 
-The parsers are those of `files.load`. `link_tables` finds the links of a table, `link_figures`
-reads the numbers of each, and this module merges those of each pair of hosts.
+This module merges the figures of all links between two hosts into one bandwidth and one latency.
 """
 
 import math
@@ -10,9 +9,8 @@ import warnings
 from collections import defaultdict
 from typing import Any
 
-from bluefog_lite.topology.io import file_formats
 from bluefog_lite.topology.io.file_graph import number_nodes, sorted_names
-from bluefog_lite.topology.io.files import PathLike, decode, format_of, reading
+from bluefog_lite.topology.io.graph_formats import GRAPH_FORMATS, label_of, parse_graphs
 from bluefog_lite.topology.io.link_figures import (
     BANDWIDTH,
     LATENCY,
@@ -22,7 +20,8 @@ from bluefog_lite.topology.io.link_figures import (
     attribute_names,
 )
 from bluefog_lite.topology.io.link_tables import COLUMNS_HINT, links_of, table_of_records
-from bluefog_lite.topology.io.table_cells import parse_table
+from bluefog_lite.topology.io.source import PathLike, decode, format_of, reading
+from bluefog_lite.topology.io.table_rows import parse_table
 from bluefog_lite.topology.network import FORMAT_VERSION, Network, Pair
 from bluefog_lite.topology.schedule import Graph
 
@@ -74,12 +73,10 @@ def load_network(
             the arguments above, or has nodes that cannot reach each other.
 
     Example:
-        >>> import pathlib, tempfile
+        >>> import pathlib
         >>> rows = "from,to,capacity,delay (ms)", "bern,graz,10 Gbit/s,4", "graz,oslo,1 Gbit/s,12"
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     file = pathlib.Path(folder, "links.csv")
-        ...     _ = file.write_text("\\n".join(rows))
-        ...     print(bf.topology.load_network(file))
+        >>> _ = pathlib.Path("links.csv").write_text("\\n".join(rows))
+        >>> print(bf.topology.load_network("links.csv"))
         3 ranks on 3 hosts, with links of 1 Gbit/s to 10 Gbit/s and 4 ms to 12 ms
     """
     if latency and rtt:
@@ -103,22 +100,15 @@ def load_network(
 
 
 def _parse_graph(text: str, kind: str) -> Graph:
-    match kind:
-        case "graphml":
-            return file_formats.parse_graphml(text)
-        case "gml":
-            return file_formats.parse_gml(text)
-        case "dot":
-            return file_formats.parse_dot(text)
-        case "json" if not text.lstrip().startswith("["):
-            graphs = file_formats.parse_node_link(text, FORMAT_VERSION)
-            if len(graphs) != 1:
-                raise ValueError("it holds the rounds of a schedule, and not a network")
-            return graphs[0]
-    raise ValueError(
-        "it is a matrix, which cannot say what its numbers are. Use a list of links, or a table "
-        "whose rows and columns are named"
-    )
+    if kind not in GRAPH_FORMATS:
+        raise ValueError(
+            "it is a matrix, which cannot say what its numbers are. Use a list of links, or a "
+            "table whose rows and columns are named"
+        )
+    graphs = parse_graphs(text, kind, FORMAT_VERSION)
+    if len(graphs) != 1:
+        raise ValueError("it holds the rounds of a schedule, and not a network")
+    return graphs[0]
 
 
 def _from_table(links: list[Link], reader: FigureReader) -> Network:
@@ -148,7 +138,7 @@ def _from_graph(graph: Graph, reader: FigureReader) -> Network:
     _check_host_count(len(graph))
     nodes, defaults = sorted_names(graph), graph.graph.get("edge_default", {})
     number = {node: index for index, node in enumerate(nodes)}
-    hosts = [file_formats.label_of(graph, node) for node in nodes]
+    hosts = [label_of(graph, node) for node in nodes]
     links = []
     for u, v, data in graph.edges.data():
         values = {str(name)[:200]: str(value).strip() for name, value in (defaults | data).items()}
@@ -156,7 +146,8 @@ def _from_graph(graph: Graph, reader: FigureReader) -> Network:
             values = {name: x for name, x in values.items() if not name.startswith("LinkSpeed")}
             values["speed (bit/s)"] = raw
         place = f"the link from {hosts[number[u]]} to {hosts[number[v]]}"
-        links += [Link(place, number[u], number[v], values)] if u != v else []
+        if u != v:
+            links.append(Link(place, number[u], number[v], values))
     parallel: dict[Pair, list[Figures]] = defaultdict(list)
     for link, rates, delays in reader.read(links):
         ends = link.sender, link.receiver
@@ -169,9 +160,8 @@ def _from_graph(graph: Graph, reader: FigureReader) -> Network:
     merged = _both_ways({pair: max(each, key=_merit) for pair, each in parallel.items()}, reader)
     routed = graph.graph["routed"] if is_saved else len(merged) == math.comb(len(nodes), 2)
     ranks = [graph.nodes[node].get("ranks") for node in nodes]
-    return Network(
-        hosts, merged, _host_of_rank(ranks) if is_saved and any(ranks) else None, routed=routed
-    )
+    host_of_rank = _host_of_rank(ranks) if is_saved and any(ranks) else None
+    return Network(hosts, merged, host_of_rank, routed=routed)
 
 
 def _check_host_count(count: int) -> None:
@@ -214,7 +204,7 @@ def _both_ways(
         own_rates = [rates[way] for way in ((u, v), (v, u)) if way in rates]
         own_delays = [delays[way] for way in ((u, v), (v, u)) if way in delays]
         if (rates and not own_rates) or (delays and not own_delays):
-            reader.notes["A link that lacks a figure gets the worst one in the file."] = None
+            reader.note("A link that lacks a figure gets the worst one in the file.")
         if rate := min(own_rates, default=worst_rate):  # A link of no capacity is down.
             links[u, v] = rate, max(own_delays, default=worst_delay)
     return links

@@ -1,8 +1,7 @@
 """Reads a text table, such as a CSV file, as a graph: either an edge list or a matrix.
 
-`table_cells` has split the text into cells. This module decides which of the two kinds the table
-is, and whether its edges are directed. If a table is ambiguous, it raises a ValueError that tells
-the user how to settle the question. Messages call the file "it", because `load` adds the path.
+This module decides which of the two kinds the table is, and whether its edges are directed. If a
+table is ambiguous, the error tells the user how to settle the question.
 """
 
 import re
@@ -14,36 +13,30 @@ import numpy as np
 from bluefog_lite.topology.io.file_graph import (
     LINKS_HINT,
     FileGraph,
-    check_node_count,
     checked_weight,
     edge_weight,
     number_nodes,
     replaces_weights,
 )
+from bluefog_lite.topology.io.source import MAX_NODES, check_limit
 from bluefog_lite.topology.io.table_cells import (
-    Matrix,
     Row,
     edge_columns,
     is_measurement,
     is_missing,
-    labelled_matrix,
     parse_number,
-    parse_table,
     parse_whole,
 )
+from bluefog_lite.topology.io.table_rows import Matrix, labelled_matrix, parse_table
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]000")
 
 
 def read_table(text: str, kind: str | None, rule: str | None, directed: bool | None) -> FileGraph:
-    """Return the graph of a text table.
+    """Return the graph of a text table. If `directed` is None, the file decides.
 
-    Args:
-        text: The content of the file.
-        kind: "edges" if the file's suffix says so, or None to guess. A comment `# matrix` or
-            `# edges` in the file overrides it.
-        rule: The `weights` argument of `load`.
-        directed: The `directed` argument of `load`. If it is None, the file decides.
+    `kind` is "edges" if the file's suffix says so, or None to guess. A comment `# matrix` or
+    `# edges` in the file overrides it.
     """
     rows, counts, comments, whole = parse_table(text)
     kind = next((each for each in ("matrix", "edges") if each in comments), kind)
@@ -179,11 +172,9 @@ def _read_matrix(rows: list[Row]) -> FileGraph:
     is_wider = 2 * sum(len(row.cells) == size + 1 for row in body) > size
     are_words = all(parse_number(label) is None for label in labels)
     label_columns = 1 if are_words or (is_wider and _are_indices(labels)) else 0
-    for row in body:
-        if (entries := len(row.cells) - label_columns) != size:
-            raise ValueError(
-                f"line {row.line} has {entries} entries, but the matrix has {size} rows"
-            )
+    for line, cells in body:
+        if (entries := len(cells) - label_columns) != size:
+            raise ValueError(f"line {line} has {entries} entries, but the matrix has {size} rows")
     if not size:
         raise ValueError("it has a header, but no rows")
     senders = np.arange(size)
@@ -245,7 +236,7 @@ def _read_edge_list(rows: list[Row], columns: list[int] | None, rule: str | None
     body = rows[1:] if has_header else rows
     columns = _checked_columns(first, body, columns, rule)
     uses = Counter(row.cells[column] for row in body for column in columns[:2])
-    check_node_count(len(uses))
+    check_limit(len(uses), MAX_NODES, "nodes")
     _check_nodes(body, columns, uses)
     rank, labels = number_nodes(set(uses))
     seen: dict[tuple[int, int], tuple[int, float]] = {}  # The line and the weight of each link.
@@ -291,11 +282,9 @@ def _checked_columns(
             )
         columns = columns[:2]
     last = max(columns)
-    for row in body:
-        if not last < len(row.cells) <= width:
-            raise ValueError(
-                f"line {row.line} has {len(row.cells)} cells, where others have {width}"
-            )
+    for line, cells in body:
+        if not last < len(cells) <= width:
+            raise ValueError(f"line {line} has {len(cells)} cells, where others have {width}")
     return columns
 
 
@@ -339,21 +328,15 @@ def _check_first_line(rows: list[Row], uses: Counter[str], graph: FileGraph) -> 
 
 def _has_edge_header(rows: list[Row]) -> bool:
     """Return True if the first row has only words, and the second row has a number."""
-    has_words = all(parse_number(cell) is None for cell in rows[0].cells)
-    return (
-        has_words
-        and len(rows) > 1
-        and any(parse_number(cell) is not None for cell in rows[1].cells)
-    )
+    has_number = [any(parse_number(cell) is not None for cell in row.cells) for row in rows[:2]]
+    return has_number == [False, True]
 
 
 def _has_measurement_header(rows: list[Row]) -> bool:
     """Return True for a header such as 'site, peer, delay, capacity'."""
     ends, others = rows[0].cells[:2], rows[0].cells[2:]
     is_measured = bool(others) and all(map(is_measurement, others))
-    are_nodes = all(
-        end.lower() not in ("", "id", "type") and not is_measurement(end) for end in ends
-    )
+    are_nodes = not any(end.lower() in ("", "id", "type") or is_measurement(end) for end in ends)
     return is_measured and are_nodes and _has_edge_header(rows)
 
 
