@@ -20,8 +20,9 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.runtime.state import resolve
+from bluefog_lite.topology.auto.timing import Timing
 from bluefog_lite.topology.named import in_parallel
-from bluefog_lite.topology.network import LOCAL_BANDWIDTH, Network, Pair, Timing
+from bluefog_lite.topology.network import LOCAL_BANDWIDTH, Network, Pair
 
 _SCOPE = "of measure_links"
 _ALL_PAIRS_UP_TO = 16  # Hosts. Each doubling beyond this adds `_ROUNDS_PER_DOUBLING`.

@@ -7,10 +7,8 @@ This package is pure mathematics, with no torch and no communication. Start with
   `bluefog` has the functions of the original Bluefog.
 - `healing` adapts a topology to the loss of ranks.
 - `analysis` and `plots` show how fast a topology mixes, and what it costs.
-- `files` loads and saves topologies, with the help of `file_graph`, `file_formats`, `table_cells`
-  and `table_graphs`.
-- `network` describes the links between hosts, and `network_files` reads them with the help of
-  `link_tables` and `link_figures`. `choice` picks the fastest of the `candidates` for them.
+- `network` describes the links between hosts, and `auto` chooses a topology for them.
+- `io` reads and writes the files of topologies and networks.
 """
 
 from bluefog_lite.topology.analysis import (

@@ -81,24 +81,18 @@ def error_after(topology: Any, rounds: int) -> float:
 
 
 def rounds_to_error(topology: Any, error: float = 1e-6) -> float:
-    """Return the smallest number of rounds for which `error_after` is at most ``error``.
+    """The variant of `error_after` that takes an error, and returns the fewest rounds to reach it.
+
+    The result is infinity if no number of rounds is enough, as for a topology that is not
+    connected or not doubly stochastic.
 
     Args:
-        topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
-        error: The fraction of the initial distance from the mean that may remain.
-
-    Returns:
-        The number of rounds, or infinity if no number is enough, as for a topology that is not
-        connected or not doubly stochastic.
-
-    Raises:
-        ValueError: ``error`` is not strictly between 0 and 1.
+        error: The fraction of the initial distance from the mean that may remain. It must lie
+            strictly between 0 and 1.
 
     Example:
         >>> bf.topology.rounds_to_error(bf.topology.build("ring", 16))
         266
-        >>> bf.topology.rounds_to_error(bf.topology.build("one_peer_exponential", 16))
-        4
     """
     if not 0 < error < 1:
         raise ValueError(f"error must lie between 0 and 1, not {error}")
@@ -219,16 +213,10 @@ class Projection:
             raise ValueError("the size and the bandwidth must be positive, and no time negative")
 
     def gossip(self, schedule: Schedule) -> float:
-        """Estimate the time of a step of adapt-with-combine gossip.
+        """Estimate the seconds of a step of adapt-with-combine gossip, on average over the rounds.
 
         The transfer on the busiest link overlaps the computation. Copying and mixing the model
         then add the time to process its bytes at 4 GB/s.
-
-        Args:
-            schedule: The topology to gossip on.
-
-        Returns:
-            The time of a step in seconds, averaged over the rounds of the schedule.
         """
         busiest = [max(map(max, traffic(each, self.ranks_per_machine))) for each in schedule]
         transfers = (self._seconds(models) + self.latency if models else 0 for models in busiest)
@@ -236,19 +224,13 @@ class Projection:
         return overlapped + self.model_bytes / MIXING_BYTES_PER_SECOND
 
     def ring_allreduce(self, ranks: int) -> float:
-        """Estimate the time of a step that averages the gradients with a ring allreduce.
+        """Estimate the seconds of a step in which so many ranks use a ring allreduce.
 
         The gradients are sent in buckets of 25 MiB. All buckets but the last can overlap the
         backward pass, which is assumed to take two thirds of the computation time.
-
-        Args:
-            ranks: The number of ranks.
-
-        Returns:
-            The time of a step in seconds.
         """
-        machines = -(-ranks // self.ranks_per_machine)
-        buckets = -(-self.model_bytes // _BUCKET_BYTES)
+        machines = math.ceil(ranks / self.ranks_per_machine)
+        buckets = math.ceil(self.model_bytes / _BUCKET_BYTES)
         transfer = self._seconds(2 * (machines - 1) / machines) + 2 * (machines - 1) * self.latency
         overlapped = (1 - 1 / buckets) * min(transfer, _BACKWARD_FRACTION * self.compute)
         return self.compute + transfer - overlapped
@@ -262,7 +244,7 @@ def traffic(round: Round, ranks_per_machine: int) -> tuple[NDArray[Any], NDArray
     """Return how many tensors each machine sends to other machines, and how many it receives."""
     width = whole_number("ranks_per_machine", ranks_per_machine, 1)
     senders, receivers = (ends // width for ends in round.arrays()[:2])
-    crosses, machines = senders != receivers, -(-round.size // width)
+    crosses, machines = senders != receivers, math.ceil(round.size / width)
     sent, received = (np.bincount(e[crosses], minlength=machines) for e in (senders, receivers))
     return sent, received
 

@@ -1,8 +1,7 @@
 """The topology functions of the original Bluefog, under their original names.
 
-There are three kinds: builders of fixed graphs, queries on a graph, and iterators that give a
-rank's peers in each round. A builder returns a weighted `networkx.DiGraph` with self-loops. The
-edge u→v means that u sends to v, and its weight is the weight that v gives to u.
+There are three kinds: builders of fixed graphs, which take their edges from `families`, queries on
+a graph, and iterators that give a rank's peers in each round.
 """
 
 import itertools
@@ -15,25 +14,6 @@ from bluefog_lite.topology.families import powers_below
 from bluefog_lite.topology.schedule import DiGraph, Graph, Round, weighted_graph
 
 Peers = Iterator[tuple[list[int], list[int]]]  # For each round, whom to send to and receive from.
-
-
-def ExponentialTwoGraph(size: int) -> DiGraph:
-    """Return the graph in which rank i sends to the ranks i + 1, i + 2, i + 4, and so on.
-
-    The offsets are the powers of two below ``size``, and ranks wrap around modulo ``size``. Each
-    rank gives equal weights to itself and its in-neighbors. This is the default topology.
-
-    Args:
-        size: The number of ranks.
-
-    Returns:
-        A weighted ``networkx.DiGraph`` with self-loops. The edge u→v means that u sends to v.
-
-    Example:
-        >>> bf.GetSendWeights(bf.ExponentialTwoGraph(8), 0)
-        (0.25, {1: 0.25, 2: 0.25, 4: 0.25})
-    """
-    return ExponentialGraph(size, base=2)
 
 
 def ExponentialGraph(size: int, base: int = 2) -> DiGraph:
@@ -57,22 +37,15 @@ def ExponentialGraph(size: int, base: int = 2) -> DiGraph:
     return weighted_graph(size, families.exponential(size, base))
 
 
+def ExponentialTwoGraph(size: int) -> DiGraph:
+    """The variant of `ExponentialGraph` with the base 2. This is the default topology."""
+    return ExponentialGraph(size, base=2)
+
+
 def SymmetricExponentialGraph(size: int, base: int = 4) -> DiGraph:
-    """Return the graph that links two ranks if their distance on a ring is a power of ``base``.
+    """The variant of `ExponentialGraph` whose links go both ways.
 
-    The distance is measured the shorter way around the ring, and every link goes both ways. Each
-    rank gives equal weights to itself and its neighbors.
-
-    Args:
-        size: The number of ranks.
-        base: The base of the distances, which is at least 2.
-
-    Returns:
-        A weighted ``networkx.DiGraph`` with self-loops.
-
-    Example:
-        >>> bf.GetSendWeights(bf.SymmetricExponentialGraph(12), 0)
-        (0.2, {1: 0.2, 4: 0.2, 8: 0.2, 11: 0.2})
+    Two ranks are linked if their distance, the shorter way around a ring, is a power of ``base``.
     """
     size, base = whole_number("size", size, 1), whole_number("base", base, 2)
     distances = powers_below(size // 2 + 1, base)
@@ -80,25 +53,24 @@ def SymmetricExponentialGraph(size: int, base: int = 4) -> DiGraph:
 
 
 def RingGraph(size: int, connect_style: int = 0) -> DiGraph:
-    """Return a ring in which each rank gives equal weights to itself and its in-neighbors.
+    """The variant of `ExponentialGraph` in which a rank sends only to the ranks next to it.
 
     Args:
-        size: The number of ranks.
         connect_style: The direction of the links. With 0, rank i sends to both i − 1 and i + 1.
             With 1, it sends only to i − 1, and with 2, only to i + 1.
-
-    Returns:
-        A weighted ``networkx.DiGraph`` with self-loops. The edge u→v means that u sends to v.
-
-    Example:
-        >>> sorted(bf.RingGraph(5).successors(0))
-        [0, 1, 4]
-        >>> bf.GetSendWeights(bf.RingGraph(5, connect_style=2), 0)
-        (0.5, {1: 0.5})
     """
     size = whole_number("size", size, 1)
     offsets = ([-1, 1], [-1], [1])[whole_number("connect_style", connect_style, 0, 2)]
     return weighted_graph(size, families.circulant(size, offsets))
+
+
+def FullyConnectedGraph(size: int) -> DiGraph:
+    """The variant of `ExponentialGraph` in which every rank sends to every other rank.
+
+    All weights are 1 / size, so one round of averaging gives the exact mean.
+    """
+    size = whole_number("size", size, 1)
+    return weighted_graph(size, families.circulant(size, range(size)))
 
 
 def MeshGrid2DGraph(size: int, shape: Sequence[int] | None = None) -> DiGraph:
@@ -132,48 +104,17 @@ def MeshGrid2DGraph(size: int, shape: Sequence[int] | None = None) -> DiGraph:
 
 
 def StarGraph(size: int, center_rank: int = 0) -> DiGraph:
-    """Return the graph that links one central rank with every other rank.
+    """The variant of `MeshGrid2DGraph` that links one central rank with every other rank.
 
-    Each link goes both ways and has the weight 1 / size. Each rank gives the remaining weight to
-    itself. Pass ``is_weighted=True`` to `set_topology`, because plain averaging on a star does not
-    preserve the mean over the ranks.
+    Each link has the weight 1 / size. Pass ``is_weighted=True`` to `set_topology`, because plain
+    averaging on a star does not preserve the mean over the ranks.
 
     Args:
-        size: The number of ranks.
         center_rank: The rank at the center.
-
-    Returns:
-        A weighted ``networkx.DiGraph`` with self-loops.
-
-    Example:
-        >>> star = bf.StarGraph(4)
-        >>> bf.GetRecvWeights(star, 0)
-        (0.25, {1: 0.25, 2: 0.25, 3: 0.25})
-        >>> bf.GetRecvWeights(star, 1)
-        (0.75, {0: 0.25})
     """
     size = whole_number("size", size, 1)
     center = whole_number("center_rank", center_rank, 0, size - 1)
     return weighted_graph(size, families.star(size, center))
-
-
-def FullyConnectedGraph(size: int) -> DiGraph:
-    """Return the graph in which every rank sends to every other rank.
-
-    All weights are 1 / size, so one round of averaging gives the exact mean.
-
-    Args:
-        size: The number of ranks.
-
-    Returns:
-        A weighted ``networkx.DiGraph`` with self-loops.
-
-    Example:
-        >>> bf.GetRecvWeights(bf.FullyConnectedGraph(4), 0)
-        (0.25, {1: 0.25, 2: 0.25, 3: 0.25})
-    """
-    size = whole_number("size", size, 1)
-    return weighted_graph(size, families.circulant(size, range(size)))
 
 
 def GetRecvWeights(topo: Graph, rank: int) -> tuple[float, dict[int, float]]:
@@ -195,19 +136,9 @@ def GetRecvWeights(topo: Graph, rank: int) -> tuple[float, dict[int, float]]:
 
 
 def GetSendWeights(topo: Graph, rank: int) -> tuple[float, dict[int, float]]:
-    """Return the weights that a rank is given by itself and by its out-neighbors.
+    """The variant of `GetRecvWeights` for a sender.
 
-    Args:
-        topo: A networkx graph whose nodes are the ranks. An edge without a weight has weight 1.
-        rank: The sending rank.
-
-    Returns:
-        A pair of the self weight, which is 0 without a self-loop, and a dict that maps each
-        out-neighbor to the weight that this neighbor gives to ``rank``.
-
-    Example:
-        >>> bf.GetSendWeights(bf.ExponentialTwoGraph(8), 0)
-        (0.25, {1: 0.25, 2: 0.25, 4: 0.25})
+    Its dict maps each out-neighbor to the weight that this neighbor gives to ``rank``.
     """
     return _split_self_loop(topo.adj, rank)
 
@@ -297,42 +228,6 @@ def GetDynamicOnePeerSendRecvRanks(topo: Graph, self_rank: int) -> Peers:
     )
 
 
-def GetExp2DynamicSendRecvMachineRanks(
-    world_size: int, local_size: int, self_rank: int, local_rank: int
-) -> Peers:
-    """Return an iterator over a machine's peers in the one-peer exponential graph of machines.
-
-    In each round, machine m sends to machine m + d and receives from machine m − d, modulo the
-    number of machines. The distance d cycles through the powers of two below that number.
-
-    Args:
-        world_size: The number of ranks, which is a multiple of ``local_size``.
-        local_size: The number of consecutive ranks on each machine.
-        self_rank: A rank on the machine whose peers to generate.
-        local_rank: The index of that rank on its machine. It does not affect the result.
-
-    Returns:
-        An endless iterator that gives a pair of lists, ``(send_machines, recv_machines)``, for
-        each round. The lists hold machine ranks, and are empty if there is only one machine.
-
-    Example:
-        >>> peers = bf.GetExp2DynamicSendRecvMachineRanks(
-        ...     world_size=8, local_size=2, self_rank=0, local_rank=0
-        ... )
-        >>> [next(peers) for _ in range(3)]
-        [([1], [3]), ([2], [2]), ([1], [3])]
-    """
-    machines = _count_machines(world_size, local_size, self_rank, min_local_size=1)
-    whole_number("local_rank", local_rank, 0, local_size - 1)
-    machine = self_rank // local_size
-    if machines == 1:
-        return (([], []) for _ in itertools.count())
-    return (
-        ([(machine + distance) % machines], [(machine - distance) % machines])
-        for distance in itertools.cycle(powers_below(machines, 2))
-    )
-
-
 def GetInnerOuterRingDynamicSendRecvRanks(
     world_size: int, local_size: int, self_rank: int
 ) -> Peers:
@@ -362,30 +257,38 @@ def GetInnerOuterRingDynamicSendRecvRanks(
 def GetInnerOuterExpo2DynamicSendRecvRanks(
     world_size: int, local_size: int, self_rank: int
 ) -> Peers:
-    """Return an iterator over a rank's peers on exponential graphs within and between machines.
+    """The variant of `GetInnerOuterRingDynamicSendRecvRanks` with exponential graphs for rings.
 
-    In round t, the rank with the local rank ``t % local_size`` sends to the same local rank on
-    another machine. The other ranks of each machine send to each other, skipping that rank. The
-    distance between machines and the distance within a machine both cycle through the powers of
-    two.
-
-    Args:
-        world_size: The number of ranks, which is a multiple of ``local_size``.
-        local_size: The number of consecutive ranks on each machine, which is at least 3.
-        self_rank: The rank whose peers to generate.
-
-    Returns:
-        An endless iterator that gives a pair of lists, ``(send_ranks, recv_ranks)``, for each
-        round. Each list holds one rank.
-
-    Example:
-        >>> peers = bf.GetInnerOuterExpo2DynamicSendRecvRanks(16, local_size=4, self_rank=1)
-        >>> [next(peers) for _ in range(4)]
-        [([2], [3]), ([9], [9]), ([3], [0]), ([0], [2])]
+    The distance between machines and the distance within a machine both cycle through the powers
+    of two, instead of being 1.
     """
     machines = _count_machines(world_size, local_size, self_rank, min_local_size=3)
     outer, inner = powers_below(machines, 2) or [1], powers_below(local_size - 1, 2)
     return _inner_outer(machines, local_size, self_rank, outer, inner)
+
+
+def GetExp2DynamicSendRecvMachineRanks(
+    world_size: int, local_size: int, self_rank: int, local_rank: int
+) -> Peers:
+    """The variant of `GetInnerOuterRingDynamicSendRecvRanks` whose peers are whole machines.
+
+    In each round, machine m sends to machine m + d and receives from machine m − d, modulo the
+    number of machines. The distance d cycles through the powers of two below that number. The
+    lists hold machine ranks, and are empty if there is only one machine.
+
+    Args:
+        local_size: The number of consecutive ranks on each machine, which may be as low as 1.
+        local_rank: The index of ``self_rank`` on its machine. It does not affect the result.
+    """
+    machines = _count_machines(world_size, local_size, self_rank, min_local_size=1)
+    whole_number("local_rank", local_rank, 0, local_size - 1)
+    machine = self_rank // local_size
+    if machines == 1:
+        return (([], []) for _ in itertools.count())
+    return (
+        ([(machine + distance) % machines], [(machine - distance) % machines])
+        for distance in itertools.cycle(powers_below(machines, 2))
+    )
 
 
 def _inner_outer(

@@ -1,8 +1,7 @@
 """The built-in topologies, and `build`, which finds a topology by its name.
 
-Every built-in topology works for any number of ranks, and preserves the mean over the ranks. The
-module has three parts: the functions that construct rounds, the table `FAMILIES` that gives each
-topology its name, and the public functions that look names up.
+The module has three parts: the functions that construct rounds, the table `FAMILIES` that gives
+each topology its name, and the public functions that look names up.
 """
 
 import difflib
@@ -32,20 +31,13 @@ _Link = TypeVar("_Link")
 
 
 class Family(NamedTuple):
-    """A built-in topology, for all numbers of ranks.
+    """A built-in topology, for all numbers of ranks."""
 
-    Attributes:
-        summary: The description that `bluefog topology list` prints.
-        rounds: A function that returns the rounds of one period. It takes the number of ranks, a
-            random generator, and the value of the parameter or None.
-        parameter: The meaning of the number that may follow a colon, as in "random_regular:6".
-        is_random: Whether the rounds depend on the seed.
-    """
-
-    summary: str
+    summary: str  # The description that `bluefog topology list` prints.
+    # Takes the number of ranks, a random generator, and the parameter or None. Returns one period.
     rounds: Callable[[int, Generator, float | None], list[Round]]
-    parameter: str = ""
-    is_random: bool = False
+    parameter: str = ""  # What the number after a colon means, as in "random_regular:6".
+    is_random: bool = False  # Whether the rounds depend on the seed.
 
 
 def _fixed(summary: str, edges: Callable[[int], Iterable[Edge]]) -> Family:
@@ -188,7 +180,9 @@ def _equi_static(
     n: int, rng: Generator, distances: float | None, undirected: bool = False
 ) -> list[Round]:
     shifts = rng.integers(1, n, int(distances or math.ceil(math.log2(n)))).tolist()
-    return [_equi_round(n, shifts + [-shift for shift in shifts if undirected], 1.0)]
+    if undirected:
+        shifts += [-shift for shift in shifts]
+    return [_equi_round(n, shifts, 1.0)]
 
 
 def _equi_dynamic(n: int, rng: Generator, period: float | None) -> list[Round]:
@@ -279,8 +273,8 @@ FAMILIES = {
 }
 
 # The runtime replaces this function with one that returns the job's seed, so that all ranks draw
-# the same random topology. Until then, it returns 0.
-default_seed: Callable[[], int] = int
+# the same random topology.
+default_seed: Callable[[], int] = lambda: 0  # noqa: E731
 
 
 def names() -> list[str]:

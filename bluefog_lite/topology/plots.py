@@ -13,7 +13,7 @@ import numpy as np
 
 from bluefog_lite.topology.analysis import error_after, rounds_to_error, traffic
 from bluefog_lite.topology.auto.choice import Choice
-from bluefog_lite.topology.network import Timing
+from bluefog_lite.topology.auto.timing import Timing
 from bluefog_lite.topology.schedule import Schedule
 
 _MIN_ERROR = 1e-12  # A logarithmic axis cannot show an error of exactly 0.
@@ -25,10 +25,7 @@ _MAX_LABEL_LENGTH = 16
 
 def plot_topology(schedule: Schedule, file: Path, dpi: int = 110) -> None:
     """Save a picture of one topology: its graph, its matrix, and the error after each round."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 3.9), layout="constrained")
-    figure.suptitle(f"{schedule.name} on {schedule.size} ranks")
+    figure = _figure(f"{schedule.name} on {schedule.size} ranks", (12, 3.9))
     graph, matrix, errors = figure.subplots(1, 3)
     _draw_graph(graph, schedule)
     _draw_matrix(matrix, schedule)
@@ -39,10 +36,7 @@ def plot_topology(schedule: Schedule, file: Path, dpi: int = 110) -> None:
 
 def plot_comparison(schedules: Mapping[str, Schedule], file: Path, dpi: int = 110) -> None:
     """Save a picture of each topology's error, against the rounds and against the bytes sent."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    figure.suptitle(f"{next(iter(schedules.values())).size} ranks")
+    figure = _figure(f"{next(iter(schedules.values())).size} ranks", (11, 4.2))
     by_rounds, by_bytes = figure.subplots(1, 2)
     for index, (name, schedule) in enumerate(schedules.items()):
         rounds, errors = _error_curve(schedule)
@@ -59,10 +53,7 @@ def plot_comparison(schedules: Mapping[str, Schedule], file: Path, dpi: int = 11
 
 def plot_choice(choice: Choice, file: Path, dpi: int = 110) -> None:
     """Save a picture of the links that a choice uses, and of each candidate's predicted time."""
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 4.8), layout="constrained")
-    figure.suptitle(f'"{choice.name}" for {choice.network}')
+    figure = _figure(f'"{choice.name}" for {choice.network}', (11, 4.8))
     links, times = figure.subplots(1, 2, width_ratios=(3, 2))
     _draw_used_links(links, choice)
     colors = ["C0" if name == choice.name else "C7" for name in choice.seconds]
@@ -127,7 +118,7 @@ def _draw_graph(axes: Any, schedule: Schedule) -> None:
             if u < v or (v, u) not in links:
                 style = {"arrowstyle": "-" if (v, u) in links else "-|>", "color": f"C{t}"}
                 style |= {"connectionstyle": f"arc3,rad={0.09 * t}"}
-                gaps = dict.fromkeys(("shrinkA", "shrinkB"), 8 * is_small)
+                gaps = dict.fromkeys(("shrinkA", "shrinkB"), 8 if is_small else 0)
                 axes.annotate(
                     "", positions[v], positions[u], arrowprops={**style, **gaps, "alpha": 0.7}
                 )
@@ -135,7 +126,8 @@ def _draw_graph(axes: Any, schedule: Schedule) -> None:
     if len(schedule) > 1:
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     title = "links" if step == 1 else f"one in {step} links"
-    title += f" of {len(shown)} of the {len(schedule)} rounds" * (len(shown) < len(schedule))
+    if len(shown) < len(schedule):
+        title += f" of {len(shown)} of the {len(schedule)} rounds"
     axes.set_title(title)
 
 
@@ -168,7 +160,7 @@ def _draw_labels(axes: Any, labels: Sequence[str], positions: Any, gap: float) -
             (x, y),
             (gap * x, gap * y),
             textcoords="offset points",
-            rotation=math.degrees(math.atan2(y, x)) + 180 * is_left,
+            rotation=math.degrees(math.atan2(y, x)) + (180 if is_left else 0),
             rotation_mode="anchor",
             ha="right" if is_left else "left",
             va="center",
@@ -192,6 +184,14 @@ def _draw_matrix(axes: Any, schedule: Schedule) -> None:
     axes.set(title=title, xlabel="sender", ylabel="receiver")
     for axis in (axes.xaxis, axes.yaxis):
         axis.get_major_locator().set_params(integer=True)
+
+
+def _figure(title: str, inches: tuple[float, float]) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=inches, layout="constrained")
+    figure.suptitle(title)
+    return figure
 
 
 def _save(figure: Any, file: Path, dpi: int) -> None:

@@ -1,9 +1,4 @@
-"""`Round` and `Schedule`, the form to which every kind of topology is converted.
-
-A `Round` is one step of gossip, X ← WX, where row i of X is the value on rank i. So W[i, j] is the
-weight that rank i gives to rank j. In a graph, the edge u→v means that u sends to v, and its weight
-is W[v, u]. A `Schedule` is a list of rounds that repeats forever.
-"""
+"""`Round` and `Schedule`, the form to which every kind of topology is converted."""
 
 from __future__ import annotations
 
@@ -37,15 +32,13 @@ class Round:
     """The sparse mixing matrix W of one round of gossip.
 
     With row i of X on rank i, a round computes X ← WX, so ``W[i, j]`` is the weight that rank i
-    gives to rank j. The matrix is stored as a list of edges.
+    gives to rank j. The matrix is stored as a list of edges. The edge u→v means that u sends to v,
+    and its weight is ``W[v, u]``.
 
     Args:
-        size: The number of ranks.
+        size: The number of ranks, which is an attribute too.
         edges: Tuples of ``(sender, receiver, weight)``. A self-loop holds the weight that a rank
             gives to itself. The weights of repeated edges are added.
-
-    Attributes:
-        size: The number of ranks.
 
     Raises:
         ValueError: An edge names a rank that does not exist, or its weight is not finite.
@@ -83,9 +76,6 @@ class Round:
                 both ways.
             weighted: Whether to use the graph's weights, with 1 for an edge that has none. If
                 False, each rank takes the plain mean of itself and its in-neighbors.
-
-        Returns:
-            The new round.
         """
         rank = _number_nodes(graph)
         edges = graph.to_directed(as_view=True).edges(data="weight", default=1.0)
@@ -98,14 +88,7 @@ class Round:
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike) -> Round:
-        """Create a round from a dense mixing matrix.
-
-        Args:
-            matrix: The square matrix W, whose row i holds the weights that rank i gives.
-
-        Returns:
-            The new round, with an edge for each nonzero entry.
-        """
+        """Create a round from the square matrix W, with an edge for each nonzero entry."""
         dense = np.asarray(matrix, dtype=np.float64)
         if dense.ndim != 2 or dense.shape[0] != dense.shape[1]:
             raise ValueError(f"a mixing matrix must be square, but its shape is {dense.shape}")
@@ -125,27 +108,13 @@ class Round:
         return self._senders, self._receivers, self._weights
 
     def weights(self, rank: int) -> tuple[float, dict[int, float]]:
-        """Return the weights that a rank gives to itself and to its in-neighbors.
-
-        Args:
-            rank: The receiving rank.
-
-        Returns:
-            A pair of the self weight and a dict that maps each in-neighbor to its weight.
-        """
+        """Return the weight that ``rank`` gives to itself, and a dict of those for in-neighbors."""
         row = slice(*np.searchsorted(self._receivers, [rank, rank + 1]))
         sources = dict(zip(self._senders[row].tolist(), self._weights[row].tolist(), strict=True))
         return sources.pop(rank, 0.0), sources
 
     def destinations(self, rank: int) -> list[int]:
-        """Return the ranks that a rank sends to.
-
-        Args:
-            rank: The sending rank.
-
-        Returns:
-            The out-neighbors in ascending order, without ``rank`` itself.
-        """
+        """Return the other ranks that ``rank`` sends to, in ascending order."""
         senders, receivers = self._by_sender
         column = slice(*np.searchsorted(senders, [rank, rank + 1]))
         return [peer for peer in receivers[column].tolist() if peer != rank]
@@ -183,13 +152,11 @@ class Schedule(Sequence[Round]):
         rounds: The rounds of one period. Each is a weighted networkx graph, a `Round`, or a
             matrix W whose row i holds the weights that rank i gives.
         name: A name to display for the schedule.
-        labels: A name for the node of each rank.
+        labels: A name for the node of each rank, such as those from a topology file.
 
     Attributes:
         size: The number of ranks.
-        name: The name of the schedule.
-        labels: The node names by rank, such as those from a topology file, or None if the nodes
-            have no names.
+        name, labels: The arguments of these names. ``labels`` is None if the nodes have no names.
 
     Raises:
         ValueError: There are no rounds, the rounds differ in size, or the number of labels is not
@@ -244,25 +211,13 @@ class Schedule(Sequence[Round]):
         return f"Schedule(name={self.name!r}, size={self.size}, period={len(self)})"
 
     def matrix(self, t: int = 0) -> NDArray[np.float64]:
-        """Return the mixing matrix W of a round.
-
-        Args:
-            t: The number of the round, taken modulo the period.
-
-        Returns:
-            A dense NumPy array whose row i holds the weights that rank i gives.
-        """
+        """Return the mixing matrix W of round ``t``, modulo the period, as a dense NumPy array."""
         return self[operator.index(t) % len(self)].matrix()
 
     def graph(self, t: int | None = None) -> DiGraph:
-        """Return one round, or the whole period, as a graph.
+        """Return round ``t``, modulo the period, as a new weighted ``networkx.DiGraph``.
 
-        Args:
-            t: The number of the round, taken modulo the period. By default, the graph has the
-                edges of all rounds, with their mean weights over the period.
-
-        Returns:
-            A new weighted ``networkx.DiGraph`` in which the edge u→v means that u sends to v.
+        By default, the graph has the edges of all rounds, with their mean weights over the period.
         """
         if t is not None:
             return self[operator.index(t) % len(self)].graph()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bluefog_lite import topology
-from bluefog_lite.topology.network import Timing
+from bluefog_lite.topology.auto.timing import Timing
 
 SAMPLES = Path(__file__).with_name("samples")
 FAST, SLOW = (1e9, 0.0), (1e7, 0.0)

@@ -72,9 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--json", action="store_true", help="print JSON")
     show.add_argument("--plot", nargs="?", type=Path, const=Path("topology.png"), metavar="FILE")
     show.add_argument("--save", type=Path, metavar="FILE", help="write it as a topology file")
-    plot = Path("topologies.png")
-    compare.add_argument("--plot", nargs="?", type=Path, const=plot, default=plot, metavar="FILE")
-    compare.add_argument("--no-plot", dest="plot", action="store_const", const=None)
+    _add_plot_flags(compare, Path("topologies.png"))
     group = compare.add_argument_group("projection", "estimates step times; needs --model-size")
     add = group.add_argument
     duration, rate = _unit_parser(_TIME_UNITS, "200ms"), _unit_parser(_RATE_UNITS, "10Gbit")
@@ -98,14 +96,18 @@ def _add_network_commands(commands: Any, size: Callable[[str], float]) -> None:
     add("--fixed", action="store_true", help="use the same graph in every round")
     add("--save", type=Path, metavar="FILE", help="write the choice as a topology file")
     add("--json", action="store_true", help="print JSON")
-    plot = Path("choice.png")
-    add("--plot", nargs="?", type=Path, const=plot, default=plot, metavar="FILE")
-    add("--no-plot", dest="plot", action="store_const", const=None)
+    _add_plot_flags(choose, Path("choice.png"))
     add = choose.add_argument_group("reading", "for unusual names and missing units").add_argument
     for name, content in _COLUMNS.items():
         add(f"--{name}-column", dest=name, metavar="NAME", help=f"the column that holds {content}")
     add("--bandwidth-unit", metavar="UNIT", help="the unit of the bandwidths, as in bit/s")
     add("--latency-unit", metavar="UNIT", help="the unit of the latencies or round trips, as in us")
+
+
+def _add_plot_flags(command: argparse.ArgumentParser, file: Path) -> None:
+    """Let a command draw to `file`, unless the user names another file or wants no picture."""
+    command.add_argument("--plot", nargs="?", type=Path, const=file, default=file, metavar="FILE")
+    command.add_argument("--no-plot", dest="plot", action="store_const", const=None)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -148,9 +150,7 @@ def _choose(arguments: argparse.Namespace) -> None:
         topology.save(choice.schedule, arguments.save)
         if not arguments.json:
             print(f"saved: {arguments.save.resolve()}")
-    if arguments.plot:
-        plots.plot_choice(choice, arguments.plot)
-        _print_plot_path(arguments)
+    _plot(plots.plot_choice, choice, arguments)
 
 
 def _schedules(arguments: argparse.Namespace) -> dict[str, topology.Schedule]:
@@ -219,9 +219,7 @@ def _show(arguments: argparse.Namespace) -> None:
             print(f"  {'nodes by rank':<24}{_format_labels(schedule.labels)}")
     if arguments.save:
         topology.save(schedule, arguments.save)
-    if arguments.plot:
-        plots.plot_topology(schedule, arguments.plot)
-        _print_plot_path(arguments)
+    _plot(plots.plot_topology, schedule, arguments)
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -246,9 +244,7 @@ def _compare(arguments: argparse.Namespace) -> None:
         first, *widths = (max(map(len, column)) + 2 for column in zip(*table, strict=True))
         for name, *cells in table:
             print(name.ljust(first) + "".join(map(str.rjust, cells, widths)))
-    if arguments.plot:
-        plots.plot_comparison(schedules, arguments.plot)
-        _print_plot_path(arguments)
+    _plot(plots.plot_comparison, schedules, arguments)
 
 
 def _projection(arguments: argparse.Namespace) -> topology.Projection | None:
@@ -261,6 +257,8 @@ def _projection(arguments: argparse.Namespace) -> topology.Projection | None:
     return topology.Projection(*needed, arguments.latency or 0.0, arguments.ranks_per_machine)
 
 
-def _print_plot_path(arguments: argparse.Namespace) -> None:
-    if not arguments.json:
-        print(f"plot: {arguments.plot.resolve()}")
+def _plot(draw: Callable[[Any, Path], None], subject: Any, arguments: argparse.Namespace) -> None:
+    if arguments.plot:
+        draw(subject, arguments.plot)
+        if not arguments.json:
+            print(f"plot: {arguments.plot.resolve()}")

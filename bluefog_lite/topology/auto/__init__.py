@@ -1,1 +1,1 @@
-"""Chooses a topology for a network: `choice` picks the fastest of the `candidates`."""
+"""Chooses a topology for a network: `choice` picks among the `candidates` by their `timing`."""

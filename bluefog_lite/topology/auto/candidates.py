@@ -13,14 +13,15 @@ import networkx as nx
 import numpy as np
 
 from bluefog_lite.topology import families
+from bluefog_lite.topology.auto.timing import Timing
 from bluefog_lite.topology.named import Plan, build, in_parallel
-from bluefog_lite.topology.network import Pair, Timing
+from bluefog_lite.topology.network import Pair
 from bluefog_lite.topology.schedule import Edge, Round, Schedule
 
 _CHANGING, _FIXED = ("base2", "base3", "base4"), ("hypercube", "torus", "ring")
 _MAX_PERIOD = 256
 _GREEDY_PERIOD = 64
-_GREEDY_RANKS = 64  # With more, it follows so many random directions instead of all.
+_GREEDY_RANKS = 64  # With more ranks, `_greedy_pairs` mixes this many random vectors instead of I.
 _GREEDY_LINKS = math.comb(_GREEDY_RANKS, 2)
 _NEGLIGIBLE = 1e-9
 

@@ -7,15 +7,9 @@ import numpy as np
 
 from bluefog_lite.topology.analysis import rounds_to_error
 from bluefog_lite.topology.auto.candidates import candidates
+from bluefog_lite.topology.auto.timing import Timing, site_numbers
 from bluefog_lite.topology.named import FAMILIES
-from bluefog_lite.topology.network import (
-    LOCAL_BANDWIDTH,
-    Network,
-    Timing,
-    format_rate,
-    format_seconds,
-    site_numbers,
-)
+from bluefog_lite.topology.network import LOCAL_BANDWIDTH, Network, format_rate, format_seconds
 from bluefog_lite.topology.schedule import Schedule
 
 DEFAULT_MODEL_BYTES = 10e6
@@ -119,7 +113,7 @@ def choose(
         raise ValueError(f"error must lie between 0 and 1, not {error}")
     timing = Timing(network, model_bytes)
     schedules = candidates(timing, error, fixed)
-    times = {name: seconds_to_error(each, timing, error) for name, each in schedules.items()}
+    times = {name: _seconds_to_error(each, timing, error) for name, each in schedules.items()}
     possible = [name for name in times if times[name] < math.inf]
     if not possible:
         raise ValueError("the links differ too much for any candidate to reach the mean")
@@ -128,11 +122,12 @@ def choose(
     name = usual if times[usual] <= _MARGIN * times[ranked[0]] else ranked[0]
     labels = [network.hosts[host] for host in network.host_of_rank]
     schedule = Schedule(schedules[name], name if name in FAMILIES else f"auto ({name})", labels)
-    by_name = {each: schedules[each] for each in ranked}, {each: times[each] for each in ranked}
-    return Choice(name, schedule, *by_name, network, model_bytes, error)
+    schedules = {each: schedules[each] for each in ranked}
+    times = {each: times[each] for each in ranked}
+    return Choice(name, schedule, schedules, times, network, model_bytes, error)
 
 
-def seconds_to_error(schedule: Schedule, timing: Timing, error: float) -> float:
+def _seconds_to_error(schedule: Schedule, timing: Timing, error: float) -> float:
     """Return the predicted time to the error, or infinity if the schedule uses a missing link."""
     times = [timing.seconds(each) for each in schedule]
     if math.inf in times or (rounds := rounds_to_error(schedule, error)) == math.inf:
