@@ -34,6 +34,7 @@ SAVED_AS = [
     lambda text: text.replace(",", "\t").replace(".", ","),
     lambda text: text.replace(",", ", "),
     lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    lambda text: "\ufeff\ufeff" + text,
     lambda text: text.replace("\n", "\r"),
     lambda text: text.encode("utf-16"),
     lambda text: text.encode("utf-16-be"),
@@ -80,6 +81,23 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, content):
 def test_names_keep_their_order_in_every_encoding(tmp_path, encoding):
     text = "from,to,weight\n" + renamed(["Malmö", "Århus", "Évora", "Žatec"])
     assert (loaded(tmp_path, text.replace(",", "\xa0").encode(encoding)) == W).all()
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (("A→B", "Győr"), "utf-8"),
+        (("é", "ü"), "utf-8"),
+        (("ü", "Tromsø"), "cp1252"),
+        (("€", "µs"), "cp1252"),
+        (("大阪", "東京"), "utf-16-le"),
+    ],
+)
+def test_the_names_of_a_table_too_short_for_statistics_are_read_exactly(tmp_path, names, encoding):
+    first, second = names
+    text = f"from,to\n{first},{second}\n{second},{first}\n"
+    (file := tmp_path / "graph.csv").write_text(text, encoding)
+    assert topology.load(file).labels == names
 
 
 def test_other_programs_files(tmp_path):

@@ -48,7 +48,8 @@ _LOWER_CASE_SPELLINGS: dict[str, Any] = {
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-class Quantity(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Quantity:
     """How to recognize the bandwidth or the latency."""
 
     title: str
@@ -103,15 +104,15 @@ class Column(NamedTuple):
 class FigureReader:
     """Reads the figures of one file's links."""
 
-    chosen: dict[str, Column]  # The attribute that the user has named, by the quantity's title.
-    units: dict[str, str]  # The unit that the user has given, likewise.
+    chosen: dict[Quantity, Column]  # The attributes that the user has named.
+    units: dict[Quantity, str]  # The units that the user has given.
     notes: dict[str, None] = field(default_factory=dict)  # An ordered set.
     failures: list[str] = field(default_factory=list)  # Describes each failed measurement.
     _decimal_mark: str | None = None
 
     def __post_init__(self) -> None:
-        for quantity in (BANDWIDTH, LATENCY):
-            if (unit := self.units.get(quantity.title)) and _words(unit) not in quantity.units:
+        for quantity, unit in self.units.items():
+            if _words(unit) not in quantity.units:
                 examples = f"{quantity.usual_unit!r} or {quantity.other_unit!r}"
                 raise ValueError(f"{quantity.title}_unit must be like {examples}, not {unit!r}")
 
@@ -121,12 +122,12 @@ class FigureReader:
 
     def columns(self, quantity: Quantity, names: Iterable[str]) -> list[Column]:
         """Return the attributes that may hold a quantity, with the most suitable first."""
-        if chosen := self.chosen.get(quantity.title):
+        if chosen := self.chosen.get(quantity):
             is_round_trip = chosen.is_round_trip or _is_round_trip(chosen.name)
             return [Column(name, is_round_trip) for name in names if is_called(name, chosen.name)]
         taken = [each.name for each in self.chosen.values()]
         free = (name for name in names if not any(is_called(name, each) for each in taken))
-        return _likely_columns(quantity.title, tuple(free))
+        return _likely_columns(quantity, tuple(free))
 
     def read(self, links: list[Link]) -> list[tuple[Link, list[float], list[float]]]:
         """Return each link with its samples of the bandwidth in bit/s, and of the latency in s."""
@@ -134,7 +135,7 @@ class FigureReader:
         figures = set()
         for quantity in (BANDWIDTH, LATENCY):
             columns = self.columns(quantity, names)
-            if not columns and (chosen := self.chosen.get(quantity.title)):
+            if not columns and (chosen := self.chosen.get(quantity)):
                 raise ValueError(f"it has no column {chosen.name!r}. Its links have {names}")
             figures |= {link.attributes.get(x.name, "") for x in columns for link in links}
         self._decimal_mark = _decimal_mark_of(figures)
@@ -142,7 +143,7 @@ class FigureReader:
         return list(zip(links, rates, delays, strict=True))
 
     def _samples(self, quantity: Quantity, links: list[Link]) -> list[list[float]]:
-        guessed: list[tuple[float, str]] = []
+        guessed: list[tuple[float, str]] = []  # Each number that has no unit, and its description.
         samples = []
         for link in links:
             columns = self._filled_columns(quantity, link)
@@ -192,12 +193,13 @@ class FigureReader:
         beside = [_words(x) for other, x in link.attributes.items() if "unit" in other.lower()]
         known = [each for each in (*_words(name).split(), *beside) if each in quantity.units]
         in_brackets = [x for x in re.findall(r"[(\[]([^)\]]+)", name) if not _AVERAGE.search(x)]
-        given = _words(self.units.get(quantity.title, ""))
+        given = _words(self.units.get(quantity, ""))
         unit = next(filter(None, [_words(amount[2]), given, *known, *in_brackets]), "")
         if not unit:
             unit = quantity.usual_unit.lower()
             self.note(f"Its {name!r} has no unit, and is read as {quantity.usual_unit}.")
-            guessed += [(number, shown)] if number else []
+            if number:
+                guessed.append((number, shown))
         if unit not in quantity.units:
             problem = f"{shown} under {name!r}, whose unit is unknown"
             hint = unit_hint(quantity, quantity.usual_unit)
@@ -252,9 +254,8 @@ def _words(text: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _likely_columns(title: str, names: tuple[str, ...]) -> list[Column]:
+def _likely_columns(quantity: Quantity, names: tuple[str, ...]) -> list[Column]:
     """Return the attributes that are called after a quantity, or else only after its unit."""
-    quantity = BANDWIDTH if title == BANDWIDTH.title else LATENCY
     usable = [name for name in names if not _OTHER.search(_words(name))]
     found = [name for name in usable if quantity.names.search(_words(name))]
     found = found or [name for name in usable if _is_only_a_unit(quantity, name)]
@@ -264,7 +265,7 @@ def _likely_columns(title: str, names: tuple[str, ...]) -> list[Column]:
         if any(_PING_COUNTER.search(_words(name)) for name in names):
             found = found or [name for name in usable if _AVERAGE.fullmatch(_words(name))]
             is_ping = any(_AVERAGE.search(_words(name)) for name in found)
-        if not found and not _likely_columns(BANDWIDTH.title, names):
+        if not found and not _likely_columns(BANDWIDTH, names):
             found, is_ping = [name for name in names if _PING_TIME.fullmatch(_words(name))], True
     return [
         Column(name, quantity is LATENCY and (is_ping or _is_round_trip(name)))
@@ -293,6 +294,7 @@ def _preference(name: str) -> int:
 
 
 def _stem(name: str) -> str:
+    """Return what the names of a series such as rtt1, rtt2 and rtt3 have in common."""
     return name if _preference(name) != 1 else re.sub(r"\d+", "", name)
 
 

@@ -151,7 +151,7 @@ def _name_of_entries(cells: list[str], captions: list[str], reader: FigureReader
         return next(iter(reader.chosen.values())).name
     if len(reader.units) > 1:
         raise ValueError("a matrix holds either bandwidths or latencies, so give only one unit")
-    quantities = [each for each in (LATENCY, BANDWIDTH) if each.title in reader.units]
+    quantities = list(reader.units)
     for each in (LATENCY, BANDWIDTH):
         if not quantities and any(has_unit_of(each, cell) for cell in set(cells)):
             quantities = [each]

@@ -19,8 +19,8 @@ _MTX_BANNER = re.compile(
     r"%+ ?matrixmarket\s+matrix\s+(coordinate|array)\s+(real|double|integer|pattern)"
     r"\s+(general|symmetric|skew-symmetric)"
 )
-_MTX_INDEX = r"\d{1,18}"
-_MTX_REAL = r"-?(?:\d++\.?\d*+|\.\d+)(?:e[+-]?\d+)?"
+_MTX_INDEX = r"(\d{1,18})"
+_MTX_REAL = r"\+?(-?(?:\d++\.?\d*+|\.\d+)(?:e[+-]?\d+)?)"
 
 
 def read_npy(data: bytes) -> list[FileGraph]:
@@ -96,13 +96,12 @@ def _checked_matrix_market(text: str) -> tuple[str, bool]:
     size, count = _read_size_line(number, size_line, is_sparse, symmetry)
     if count != len(rows):
         raise ValueError(f"line {number} promises {count:,} entries, but {len(rows):,} follow")
-    cells = {"row": f"({_MTX_INDEX})", "column": f"({_MTX_INDEX})"} if is_sparse else {}
-    cells |= {} if is_pattern else {"value": rf"\+?({_MTX_REAL})"}
+    cells = {"row": _MTX_INDEX, "column": _MTX_INDEX} if is_sparse else {}
+    if not is_pattern:
+        cells["value"] = _MTX_REAL
     pattern = re.compile(r"\s+".join(cells.values()), re.ASCII)
-    clean = [
-        f"%%MatrixMarket matrix {layout} {'pattern' if is_pattern else 'real'} {symmetry}",
-        " ".join(size_line.split()),
-    ]
+    header = f"%%MatrixMarket matrix {layout} {'pattern' if is_pattern else 'real'} {symmetry}"
+    clean = [header, " ".join(size_line.split())]
     for number, line in rows:
         if (entry := pattern.fullmatch(line)) is None:
             raise ValueError(f"line {number} must be '{' '.join(cells)}', but is {line[:80]!r}")

@@ -81,11 +81,11 @@ def load_network(
     """
     if latency and rtt:
         raise ValueError("give either the column of the latency or that of the rtt, but not both")
-    chosen = {BANDWIDTH.title: Column(bandwidth)} if bandwidth else {}
+    chosen = {BANDWIDTH: Column(bandwidth)} if bandwidth else {}
     if name := latency or rtt:
-        chosen[LATENCY.title] = Column(name, is_round_trip=bool(rtt))
-    units = {BANDWIDTH.title: bandwidth_unit, LATENCY.title: latency_unit}
-    reader = FigureReader(chosen, {title: unit for title, unit in units.items() if unit})
+        chosen[LATENCY] = Column(name, is_round_trip=bool(rtt))
+    units = {BANDWIDTH: bandwidth_unit, LATENCY: latency_unit}
+    reader = FigureReader(chosen, {each: unit for each, unit in units.items() if unit})
     with reading(path) as (file, data):
         text = decode(data)
         kind = format_of(text, file.suffix.lower())

@@ -87,7 +87,8 @@ def parse_table(text: str, has_header: bool = False) -> Table:
     above = [each for each in headers if each.line < rows[0].line]
     if above and len(above[-1].cells) == len(rows[0].cells) and not edge_columns(rows[0].cells, []):
         rows.insert(0, above[-1])
-    (number, names), *body = rows = _without_margin(rows)
+    rows = _without_margin(rows)
+    (number, names), *body = rows
     has_empty_column = bool(body) and not any(row.cells[0] for row in body)
     if has_empty_column and has_only_words(names) and not edge_columns(names, body):
         is_named = len(names) >= max(len(row.cells) for row in body)
@@ -113,6 +114,7 @@ def labelled_matrix(rows: list[Row]) -> Matrix | None:
         if folded(header[0]) in labels and max(len(row.cells) for row in body) > len(header):
             header = ["", *header]  # R writes no cell above the names of the rows.
         corner, *columns = header
+        # The header may spell all nodes in another way than the rows, but in the same order.
         differ = len(columns) == len(labels) and labels.keys().isdisjoint(map(folded, columns))
         if differ and all(map(is_same_node, columns, labels.values())):
             columns = list(labels.values())
@@ -139,6 +141,7 @@ def _matrix_cells(columns: list[str], body: list[Row]) -> list[tuple[int, str, s
 
 
 def _without_margin(rows: list[Row]) -> list[Row]:
+    """Drop the columns on the left that are empty in all rows."""
     indent = min(next(i for i, cell in enumerate(row.cells) if cell) for row in rows)
     return [Row(row.line, row.cells[indent:]) for row in rows] if indent else rows
 
@@ -291,7 +294,7 @@ def _without_title(rows: list[Row], has_header: bool) -> list[Row]:
     """
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if len(row.cells) - width in (-1, 0, 1) and edge_columns(row.cells, rows[index + 1 :]):
+        if abs(len(row.cells) - width) <= 1 and edge_columns(row.cells, rows[index + 1 :]):
             below = rows[index + 1].cells if index + 1 < len(rows) else []
             if below != row.cells and has_only_words(below) and edge_columns(below, rows[index:]):
                 continue  # It is a title such as "Delays, from here, to there".
