@@ -7,10 +7,8 @@ This package is pure mathematics, with no torch and no communication. Start with
   `bluefog` has the functions of the original Bluefog.
 - `healing` adapts a topology to the loss of ranks.
 - `analysis` and `plots` show how fast a topology mixes, and what it costs.
-- `files` loads and saves topologies, with the help of `file_graph`, `file_formats`, `table_cells`
-  and `table_graphs`.
-- `network` describes the links between hosts, and `network_files` reads them with the help of
-  `link_tables` and `link_figures`. `choice` picks the fastest of the `candidates` for them.
+- `network` describes the links between hosts, and `auto` chooses a topology for them.
+- `io` reads and writes the files of topologies and networks.
 """
 
 from bluefog_lite.topology.analysis import (
@@ -20,6 +18,7 @@ from bluefog_lite.topology.analysis import (
     rounds_to_error,
     spectral_gap,
 )
+from bluefog_lite.topology.auto.choice import Choice, choose
 from bluefog_lite.topology.bluefog import (
     ExponentialGraph,
     ExponentialTwoGraph,
@@ -37,12 +36,11 @@ from bluefog_lite.topology.bluefog import (
     StarGraph,
     SymmetricExponentialGraph,
 )
-from bluefog_lite.topology.choice import Choice, choose
 from bluefog_lite.topology.families import two_level, weighted
-from bluefog_lite.topology.files import load, save
+from bluefog_lite.topology.io.files import load, save
+from bluefog_lite.topology.io.network_files import load_network
 from bluefog_lite.topology.named import build, names
 from bluefog_lite.topology.network import Network
-from bluefog_lite.topology.network_files import load_network
 from bluefog_lite.topology.schedule import Round, Schedule
 
 __all__ = [

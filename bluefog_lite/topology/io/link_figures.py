@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from bluefog_lite.topology.table_cells import is_missing, parse_number
+from bluefog_lite.topology.io.table_cells import is_missing, parse_number
 
 _AMOUNT = re.compile(
     r"<?([-+−]?(?:[\d.,]|[ '’\u202f]\d{3}){1,30}(?:[eE][+-]?\d{1,3})?) ?(\D{0,24})"
@@ -48,25 +48,17 @@ _LOWER_CASE_SPELLINGS: dict[str, Any] = {
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-class Quantity(NamedTuple):
-    """How to recognize the bandwidth or the latency.
-
-    Attributes:
-        names: Matches the names under which files give it.
-        units: The factor of each unit, to bits per second or to seconds.
-        usual_unit: The unit of a number that has none.
-        plausible: The range in which such numbers must lie.
-        judged: Picks the one among them that is judged. Only latencies have huge outliers.
-        other_unit: A unit that they may have instead.
-    """
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    """How to recognize the bandwidth or the latency."""
 
     title: str
-    names: re.Pattern[str]
-    units: dict[str, float]
-    usual_unit: str
-    plausible: tuple[float, float]
-    judged: Callable[..., Any]
-    other_unit: str
+    names: re.Pattern[str]  # Matches the names under which files give it.
+    units: dict[str, float]  # The factor of each unit, to bits per second or to seconds.
+    usual_unit: str  # The unit of a number that has none.
+    other_unit: str  # A unit that such numbers may have instead.
+    plausible: tuple[float, float]  # The range in which such numbers must lie.
+    judged: Callable[..., Any]  # Picks the one that is judged. Only latencies have huge outliers.
 
 
 BANDWIDTH = Quantity(
@@ -75,35 +67,30 @@ BANDWIDTH = Quantity(
     {f"{prefix}bit/s": factor for prefix, factor in _PREFIXES.items()}
     | {f"{prefix}byte/s": 8 * factor for prefix, factor in _PREFIXES.items()}
     | {prefix: _PREFIXES[prefix] for prefix in "kmg"},
-    "Mbit/s",
-    (0, 1e6),
-    max,
-    "bit/s",
+    usual_unit="Mbit/s",
+    other_unit="bit/s",
+    plausible=(0, 1e6),
+    judged=max,
 )
 LATENCY = Quantity(
     "latency",
     re.compile(rf"delay|latenc|\blat [mun]s\b|{_ROUND_TRIP.pattern}"),
     {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9},
-    "ms",
-    (1e-3, 2e3),
-    statistics.median_high,
-    "us",
+    usual_unit="ms",
+    other_unit="us",
+    plausible=(1e-3, 2e3),
+    judged=statistics.median_high,
 )
 
 
 class Link(NamedTuple):
-    """One line, cell or edge of a file.
+    """One line, cell or edge of a file."""
 
-    Attributes:
-        place: Says where it is, for messages.
-        is_measured: Whether its figures are known to come from probes.
-    """
-
-    place: str
+    place: str  # Says where it is, for messages.
     sender: Any
     receiver: Any
     attributes: dict[str, str]
-    is_measured: bool = False
+    is_measured: bool = False  # Whether its figures are known to come from probes.
 
 
 class Column(NamedTuple):
@@ -115,35 +102,32 @@ class Column(NamedTuple):
 
 @dataclass
 class FigureReader:
-    """Reads the figures of one file's links.
+    """Reads the figures of one file's links."""
 
-    Attributes:
-        chosen: The attribute that the user has named for a quantity, by the quantity's title.
-        units: The unit that the user has given for a quantity, likewise.
-        notes: Its keys say what had to be assumed.
-        failures: Describes each failed measurement.
-    """
-
-    chosen: dict[str, Column]
-    units: dict[str, str]
-    notes: dict[str, None] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
+    chosen: dict[Quantity, Column]  # The attributes that the user has named.
+    units: dict[Quantity, str]  # The units that the user has given.
+    notes: dict[str, None] = field(default_factory=dict)  # An ordered set.
+    failures: list[str] = field(default_factory=list)  # Describes each failed measurement.
     _decimal_mark: str | None = None
 
     def __post_init__(self) -> None:
-        for quantity in (BANDWIDTH, LATENCY):
-            if (unit := self.units.get(quantity.title)) and _words(unit) not in quantity.units:
+        for quantity, unit in self.units.items():
+            if _words(unit) not in quantity.units:
                 examples = f"{quantity.usual_unit!r} or {quantity.other_unit!r}"
                 raise ValueError(f"{quantity.title}_unit must be like {examples}, not {unit!r}")
 
+    def note(self, assumption: str) -> None:
+        """Remember what had to be assumed, for one warning at the end."""
+        self.notes[assumption] = None
+
     def columns(self, quantity: Quantity, names: Iterable[str]) -> list[Column]:
         """Return the attributes that may hold a quantity, with the most suitable first."""
-        if chosen := self.chosen.get(quantity.title):
+        if chosen := self.chosen.get(quantity):
             is_round_trip = chosen.is_round_trip or _is_round_trip(chosen.name)
             return [Column(name, is_round_trip) for name in names if is_called(name, chosen.name)]
         taken = [each.name for each in self.chosen.values()]
         free = (name for name in names if not any(is_called(name, each) for each in taken))
-        return _likely_columns(quantity.title, tuple(free))
+        return _likely_columns(quantity, tuple(free))
 
     def read(self, links: list[Link]) -> list[tuple[Link, list[float], list[float]]]:
         """Return each link with its samples of the bandwidth in bit/s, and of the latency in s."""
@@ -151,7 +135,7 @@ class FigureReader:
         figures = set()
         for quantity in (BANDWIDTH, LATENCY):
             columns = self.columns(quantity, names)
-            if not columns and (chosen := self.chosen.get(quantity.title)):
+            if not columns and (chosen := self.chosen.get(quantity)):
                 raise ValueError(f"it has no column {chosen.name!r}. Its links have {names}")
             figures |= {link.attributes.get(x.name, "") for x in columns for link in links}
         self._decimal_mark = _decimal_mark_of(figures)
@@ -159,7 +143,7 @@ class FigureReader:
         return list(zip(links, rates, delays, strict=True))
 
     def _samples(self, quantity: Quantity, links: list[Link]) -> list[list[float]]:
-        guessed: list[tuple[float, str]] = []
+        guessed: list[tuple[float, str]] = []  # Each number that has no unit, and its description.
         samples = []
         for link in links:
             columns = self._filled_columns(quantity, link)
@@ -184,7 +168,7 @@ class FigureReader:
         if others:
             columns = [each for each in columns if _stem(each.name) == _stem(first)]
             if len(columns) == 1 and _preference(first) == _preference(others[0]):
-                self.notes[f"Of {first!r} and {others[0]!r}, only the first is used."] = None
+                self.note(f"Of {first!r} and {others[0]!r}, only the first is used.")
         has_failed = any(_says_failure(name, value) for name, value in values.items())
         failed = [x for x in columns if has_failed or _FAILED.fullmatch(values[x.name])]
         self.failures += [_describe(quantity, link, each) for each in failed]
@@ -209,12 +193,13 @@ class FigureReader:
         beside = [_words(x) for other, x in link.attributes.items() if "unit" in other.lower()]
         known = [each for each in (*_words(name).split(), *beside) if each in quantity.units]
         in_brackets = [x for x in re.findall(r"[(\[]([^)\]]+)", name) if not _AVERAGE.search(x)]
-        given = _words(self.units.get(quantity.title, ""))
+        given = _words(self.units.get(quantity, ""))
         unit = next(filter(None, [_words(amount[2]), given, *known, *in_brackets]), "")
         if not unit:
             unit = quantity.usual_unit.lower()
-            self.notes[f"Its {name!r} has no unit, and is read as {quantity.usual_unit}."] = None
-            guessed += [(number, shown)] if number else []
+            self.note(f"Its {name!r} has no unit, and is read as {quantity.usual_unit}.")
+            if number:
+                guessed.append((number, shown))
         if unit not in quantity.units:
             problem = f"{shown} under {name!r}, whose unit is unknown"
             hint = unit_hint(quantity, quantity.usual_unit)
@@ -269,9 +254,8 @@ def _words(text: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _likely_columns(title: str, names: tuple[str, ...]) -> list[Column]:
+def _likely_columns(quantity: Quantity, names: tuple[str, ...]) -> list[Column]:
     """Return the attributes that are called after a quantity, or else only after its unit."""
-    quantity = BANDWIDTH if title == BANDWIDTH.title else LATENCY
     usable = [name for name in names if not _OTHER.search(_words(name))]
     found = [name for name in usable if quantity.names.search(_words(name))]
     found = found or [name for name in usable if _is_only_a_unit(quantity, name)]
@@ -281,7 +265,7 @@ def _likely_columns(title: str, names: tuple[str, ...]) -> list[Column]:
         if any(_PING_COUNTER.search(_words(name)) for name in names):
             found = found or [name for name in usable if _AVERAGE.fullmatch(_words(name))]
             is_ping = any(_AVERAGE.search(_words(name)) for name in found)
-        if not found and not _likely_columns(BANDWIDTH.title, names):
+        if not found and not _likely_columns(BANDWIDTH, names):
             found, is_ping = [name for name in names if _PING_TIME.fullmatch(_words(name))], True
     return [
         Column(name, quantity is LATENCY and (is_ping or _is_round_trip(name)))
@@ -310,6 +294,7 @@ def _preference(name: str) -> int:
 
 
 def _stem(name: str) -> str:
+    """Return what the names of a series such as rtt1, rtt2 and rtt3 have in common."""
     return name if _preference(name) != 1 else re.sub(r"\d+", "", name)
 
 

@@ -1,127 +1,62 @@
-"""Splits a text table into rows of cells. `table_graphs` then reads those as a graph.
+"""Splits a text table into rows of cells, for topologies and networks alike.
 
 People and spreadsheets save tables in many ways. `parse_table` guesses the delimiter, and sets
-aside comments, titles and empty rows. The other public functions interpret single cells and
-headers.
+aside comments, titles and empty rows. `labelled_matrix` finds a matrix whose nodes are named.
 """
 
 import csv
-import math
 import re
 import sys
-import unicodedata
 from collections import Counter
-from fractions import Fraction
-from itertools import islice, pairwise, product
+from itertools import islice, pairwise
 from typing import NamedTuple
 
+from bluefog_lite.topology.io.source import MAX_LINES, check_limit, with_newlines
+from bluefog_lite.topology.io.table_cells import (
+    Row,
+    edge_columns,
+    folded,
+    has_only_words,
+    is_measurement,
+    is_same_node,
+    parse_number,
+    parse_whole,
+)
+
 # Every pattern here must match in linear time, because a line can be very long.
-_NUMBER = re.compile(r"[+-]?(\d++\.?\d*+|\.\d+)(e[+-]?\d+)?|[+-]?(nan|inf|infinity)")
 _COMMENT = re.compile(r'[" \t]*(%|//|```|#(?!N/A|[A-Z/0]+[!?]))')  # #DIV/0! is a cell.
 _TRAILING_COMMENT = re.compile(r'((?<![^\s,;|])"[^"]*+")|\s#.*')  # Group 1 is a quoted cell.
 _UNCLOSED_QUOTE = re.compile(r'(?<![^,;\t])"[^"]*+$')
 _HAS_CONTENT = re.compile(r'[^\s,;|"\x1a:+=-]')  # Markdown rules a line below the header.
 _NETWORKX_WEIGHT = re.compile(r"'weight': *(?:np\.\w+\()?([^,})]*)")
-_SENDER = re.compile("source|src|from|send|sender|start|origin|tail|node1")
-_RECEIVER = re.compile("target|dst|dest|destination|to|recv|receiver|end|head|node2")
-# These are words within a longer header, such as "src_region" or "Remote Host".
-_SENDING = re.compile("source|src|from|sender|sending|origin|client|local|probe|prb")
-_RECEIVING = re.compile("target|dst|dest(ination)?|to|receiv(er|ing)|server|remote|peer|anchor")
-_NODE = re.compile("host|hostname|node|site|region|city|location")
-_NO_NODE = re.compile(r"\b(port|iface|interface|date|lat|lon|\w+itude|count|cpu|bytes|packets)\b")
 _UNIT = re.compile(r"[(\[]?(in )?([mµμun]?s(ec\w*)?|\w+seconds|km|%|[kmgt]?i?b\w*(ps|/s\w*))[)\]]?")
-_MISSING = ("", "-", "--", "–", "—", "*", "?", "x", "n/a", "#n/a", "na", "nan", "none", "null")
 _SUMMARIES = ("total", "sum", "average", "avg", "mean", "median")
 # Lines whose cells are separated by spaces, although the lines contain commas or tabs too.
 _SPACE_DELIMITED = {",": r"\d +\d|^[^,][^, ]*+ [^,]+ \d++,\d+$", "\t": r"\d +\d|\S\t\t+\S"}
-WEIGHT_NAMES = ("weight", "weights", "value", "w")
-# Headers of quantities that are measured on a link. Such a column is not a mixing weight.
-_MEASUREMENT = re.compile(
-    "delay|latenc|distance|length|capacit|bandwidth|throughput|speed|cost|metric|timestamp"
-    "|(?<![a-z])(rtt|ping|time|[mun]s|dist|len|km|miles|hops|cap|bw|[kmg]?b(ps|its?))(?![a-z])"
-)
-_INDEX_HEADERS = ("", "id", "index", "key", "label", "no")
-MAX_LINES = 500_000
 _MAX_LINE_LENGTH = 500_000
 _MAX_CELLS = 10_000  # A matrix within the size limit of `load` has at most 4,000 columns.
 _MAX_TITLE_ROWS = 20
 
 
-class Row(NamedTuple):
-    """The cells of one row, and the row's line number in the file, counting from 1."""
-
-    line: int
-    cells: list[str]
-
-
 class Table(NamedTuple):
-    """The parts of a text table.
-
-    Attributes:
-        rows: The header, if any, and the data. Titles and empty rows and margins are left out.
-        counts: Up to two lines above the rows, which state the numbers of nodes and of edges.
-        comments: The text of each comment line, in lower case.
-        whole: All rows as they are in the file, with the titles.
-    """
-
-    rows: list[Row]
-    counts: list[Row]
-    comments: set[str]
-    whole: list[Row]
+    rows: list[Row]  # The header, if any, and the data, without titles, empty rows and margins.
+    counts: list[Row]  # Up to two lines above the rows, with the numbers of nodes and of edges.
+    comments: set[str]  # The text of each comment line, in lower case.
+    whole: list[Row]  # All rows as they are in the file, with the titles.
 
 
 class Matrix(NamedTuple):
-    """A matrix whose rows and columns are named after nodes.
+    """A matrix whose rows and columns are named after nodes."""
 
-    Attributes:
-        line: The line number of its header.
-        corner: The header's cell above the names of the rows.
-        cells: The line number, the row's node, the column's node and the text of each entry.
-    """
-
-    line: int
-    corner: str
-    cells: list[tuple[int, str, str, str]]
-
-
-def parse_number(cell: str) -> float | None:
-    """Return a cell's value, or None for a word. 0,5 and 1/2 and 50% are all numbers."""
-    text = cell.lower().replace("−", "-").replace(",", ".").replace(" ", "")
-    if _NUMBER.fullmatch(text.removesuffix("%")):
-        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if match := re.fullmatch(r"([+-]?\d{1,18})/(\d{1,18})", text):
-        return float(Fraction(text)) if int(match[2]) else math.nan
-    return None
-
-
-def parse_whole(cell: str) -> int | None:
-    """Return the value of a cell that can be a node's number, and otherwise None."""
-    if cell.isdecimal() and len(cell) < 100:
-        return int(cell)  # As floats, different long IDs would round to the same node.
-    value = parse_number(cell)
-    return int(value) if value is not None and value >= 0 and value.is_integer() else None
-
-
-def is_missing(cell: str) -> bool:
-    """Return True for an empty cell, or for what people write in place of one."""
-    return cell.lower() in _MISSING
-
-
-def folded(name: str) -> str:
-    """Return the form in which different spellings of a node's name are equal."""
-    return unicodedata.normalize("NFKC", name).casefold().strip(".")
-
-
-def is_measurement(header: str) -> bool:
-    """Return True if a column's header names a quantity such as a delay or a bandwidth."""
-    return "weight" not in header.lower() and bool(_MEASUREMENT.search(header.lower()))
+    line: int  # Of its header.
+    corner: str  # The header's cell above the names of the rows.
+    cells: list[tuple[int, str, str, str]]  # The line, row's node, column's node and text of each.
 
 
 def split_lines(text: str) -> list[str]:
     """Split a text into lines. Raise ValueError if no topology needs so many or such long ones."""
-    if max(text.count("\n"), text.count("\r")) > MAX_LINES:
-        raise ValueError(f"it has more than {MAX_LINES:,} lines")
-    lines = text.replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    check_limit(max(text.count("\n"), text.count("\r")), MAX_LINES, "lines")
+    lines = with_newlines(text).replace("\xa0", " ").split("\n")
     if len(longest := max(lines, key=len)) > _MAX_LINE_LENGTH:
         raise ValueError(
             f"line {lines.index(longest) + 1} has more than {_MAX_LINE_LENGTH:,} characters. "
@@ -152,91 +87,15 @@ def parse_table(text: str, has_header: bool = False) -> Table:
     above = [each for each in headers if each.line < rows[0].line]
     if above and len(above[-1].cells) == len(rows[0].cells) and not edge_columns(rows[0].cells, []):
         rows.insert(0, above[-1])
-    (number, names), *body = rows = _without_margin(rows)
+    rows = _without_margin(rows)
+    (number, names), *body = rows
     has_empty_column = bool(body) and not any(row.cells[0] for row in body)
-    if has_empty_column and _has_only_words(names) and not edge_columns(names, body):
+    if has_empty_column and has_only_words(names) and not edge_columns(names, body):
         is_named = len(names) >= max(len(row.cells) for row in body)
         rows = [Row(number, names[1:] if is_named else names), *_without_margin(body)]
     if has_header or edge_columns(rows[0].cells, rows[1:]):
         rows = _only_links(rows)
     return Table(rows, counts, set(comments.values()), whole)
-
-
-def edge_columns(header: list[str], body: list[Row]) -> list[int] | None:
-    """Return the columns of the sender and the receiver, followed by any that may be the weight.
-
-    The result is None unless `header` is the header of an edge list, such as "source, target, w".
-    `body` holds the rows below the header, and may be empty.
-    """
-    if len(header) > 1000:
-        return None
-    words = list(map(_plain_word, header))
-    measured = [i for i, cell in enumerate(header) if is_measurement(cell)]
-    first = next((i for i, word in enumerate(words) if word not in _INDEX_HEADERS), 0)
-    if any(map(_SENDER.fullmatch, words)) and any(map(_RECEIVER.fullmatch, words)):
-        ends = list(end_columns(header, body)[0])
-        if not measured and any(header[ends[0]] in row.cells for row in body):
-            return None  # The word is the name of a node, so the row is an edge.
-    elif not measured:  # Only beside a measurement do other words make a header.
-        return None
-    elif (similar := similar_columns(header)) and similar[0][0] == first < min(measured):
-        ends = list(similar[0])
-    elif _has_only_words(header) and (pairs := end_columns(header, body)):
-        ends = list(pairs[0])
-    else:
-        return None
-    others = [i for i in range(len(words)) if i not in ends and i not in measured]
-    if weights := [i for i in others if words[i] in WEIGHT_NAMES]:
-        return ends + weights
-    first_row = body[0].cells if body else []
-    numeric = [i for i in others if i < len(first_row) and parse_number(first_row[i]) is not None]
-    return ends + [i for i in numeric if words[i] not in _INDEX_HEADERS]
-
-
-def end_columns(header: list[str], body: list[Row]) -> list[tuple[int, int]]:
-    """Return the pairs of columns that are named as a sender and a receiver, the likeliest first.
-
-    Of src_cloud, src_region, dst_cloud and dst_region, the pair with more nodes is likelier.
-    """
-    plain, words = list(map(_plain_word, header)), list(map(_split_words, header))
-    usual_senders = [i for i, word in enumerate(plain) if _SENDER.fullmatch(word)]
-    usual_receivers = [i for i, word in enumerate(plain) if _RECEIVER.fullmatch(word)]
-    if usual_senders and usual_receivers and plain[usual_senders[0]] != "start":
-        return [(usual_senders[0], usual_receivers[0])]
-
-    def named(usual: list[int], role: re.Pattern[str]) -> dict[int, str]:
-        """Return the columns of one end, each with the rest of its name."""
-        found = dict.fromkeys(usual, "")
-        for i, each in enumerate(words):
-            rest = " ".join(word for word in each if not role.fullmatch(word))
-            is_node = not (is_measurement(header[i]) or _NO_NODE.search(rest))
-            if is_node and any(map(role.fullmatch, each)):
-                found.setdefault(i, rest)
-        return found
-
-    senders, receivers = named(usual_senders, _SENDING), named(usual_receivers, _RECEIVING)
-    senders = senders or {i: "" for i, word in enumerate(plain) if _NODE.fullmatch(word)}
-
-    def doubt(pair: tuple[int, int]) -> tuple[bool, bool, bool, int]:
-        u, v = pair
-        nodes = {cell for row in body for cell in row.cells[u : u + 1] + row.cells[v : v + 1]}
-        # iperf's "start" and "end" are times. RIPE Atlas has the public address under "from".
-        is_time = plain[u] == "start" or plain[v] == "end"
-        return is_time, plain[u] != "from", senders[u] != receivers[v], -len(nodes)
-
-    pairs = [(u, v) for u, v in product(list(senders)[:8], list(receivers)[:8]) if u != v]
-    return sorted(pairs, key=doubt)
-
-
-def similar_columns(header: list[str]) -> list[tuple[int, int]]:
-    """Return the neighboring columns with names such as u and v, or city1 and city2."""
-    words = {i: x for i, x in enumerate(map(_plain_word, header)) if x not in _INDEX_HEADERS}
-    return [
-        (u, v)
-        for u, v in pairwise(words)
-        if words[u][:-1] == words[v][:-1] and not words[u].isdecimal()
-        if not (is_measurement(header[u]) or is_measurement(header[v]))
-    ]
 
 
 def labelled_matrix(rows: list[Row]) -> Matrix | None:
@@ -255,8 +114,9 @@ def labelled_matrix(rows: list[Row]) -> Matrix | None:
         if folded(header[0]) in labels and max(len(row.cells) for row in body) > len(header):
             header = ["", *header]  # R writes no cell above the names of the rows.
         corner, *columns = header
+        # The header may spell all nodes in another way than the rows, but in the same order.
         differ = len(columns) == len(labels) and labels.keys().isdisjoint(map(folded, columns))
-        if differ and all(map(_is_same_node, columns, labels.values())):
+        if differ and all(map(is_same_node, columns, labels.values())):
             columns = list(labels.values())
         columns = [labels.get(folded(column), column) for column in columns]
         shared = len(set(columns).intersection(labels.values()))
@@ -280,26 +140,8 @@ def _matrix_cells(columns: list[str], body: list[Row]) -> list[tuple[int, str, s
     return [each for each in cells if each[2] in nodes]
 
 
-def _is_same_node(first: str, second: str) -> bool:
-    """Return True if one name is a part of the other, as in eu-west-1 and Ireland (eu-west-1)."""
-    shorter, longer = sorted(map(set, map(_split_words, (first, second))), key=len)
-    return bool(shorter) and shorter <= longer
-
-
-def _has_only_words(cells: list[str]) -> bool:
-    return not any(cell[:1].isdigit() for cell in cells)
-
-
-def _plain_word(header: str) -> str:
-    """Reduce a header such as "Source_Node_ID" to "source"."""
-    return re.sub(r"[\W_]|(?<=..)(node_?id|rank|node|id)$", "", header.lower())
-
-
-def _split_words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-
-
 def _without_margin(rows: list[Row]) -> list[Row]:
+    """Drop the columns on the left that are empty in all rows."""
     indent = min(next(i for i, cell in enumerate(row.cells) if cell) for row in rows)
     return [Row(row.line, row.cells[indent:]) for row in rows] if indent else rows
 
@@ -380,9 +222,8 @@ def _pop_counts(rows: list[Row]) -> list[Row]:
     counts: list[Row] = []
     while len(counts) < 2 and len(cells := [cell for cell in rows[0].cells if cell]) == 1:
         # Above a matrix of one or two nodes, 0 and 1 are the names of columns.
-        if (parse_whole(cells[0]) or 0) < (1 if counts else 2) or sum(
-            map(bool, rows[-1].cells)
-        ) < 2:
+        is_count = (parse_whole(cells[0]) or 0) >= (1 if counts else 2)
+        if not is_count or sum(map(bool, rows[-1].cells)) < 2:
             break
         counts.append(Row(rows.pop(0).line, cells))
     return counts
@@ -405,9 +246,8 @@ def _guess_delimiter(lines: list[str]) -> str:
     sample = [re.sub(r'"[^"]*"', "x", line).strip(" ") for line in lines[-20:]]
     for delimiter in ";\t|,":
         if 2 * sum(delimiter in line for line in sample) >= len(sample):
-            spaced = sum(
-                bool(re.search(_SPACE_DELIMITED.get(delimiter, "$^"), line)) for line in sample
-            )
+            pattern = _SPACE_DELIMITED.get(delimiter)
+            spaced = sum(bool(pattern and re.search(pattern, line)) for line in sample)
             is_spaced = 2 * spaced > len(sample) and not _fits_header(lines, sample, delimiter)
             return " " if is_spaced else delimiter
     return " "
@@ -427,7 +267,7 @@ def _fits_header(lines: list[str], sample: list[str], delimiter: str) -> bool:
         return False
     top = pairwise(lines[:_MAX_TITLE_ROWS])
     headers = (_split_line(line, delimiter) for line, below in top if delimiter in below)
-    return any(len(cells) >= count and _has_only_words(cells) for cells in headers)
+    return any(len(cells) >= count and has_only_words(cells) for cells in headers)
 
 
 def _split_line(line: str, delimiter: str) -> list[str]:
@@ -454,9 +294,9 @@ def _without_title(rows: list[Row], has_header: bool) -> list[Row]:
     """
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if len(row.cells) - width in (-1, 0, 1) and edge_columns(row.cells, rows[index + 1 :]):
+        if abs(len(row.cells) - width) <= 1 and edge_columns(row.cells, rows[index + 1 :]):
             below = rows[index + 1].cells if index + 1 < len(rows) else []
-            if below != row.cells and _has_only_words(below) and edge_columns(below, rows[index:]):
+            if below != row.cells and has_only_words(below) and edge_columns(below, rows[index:]):
                 continue  # It is a title such as "Delays, from here, to there".
             blanks = [""] * (width - len(row.cells))  # R writes no header above its row names.
             return [Row(row.line, blanks + row.cells), *rows[index + 1 :]]
@@ -473,7 +313,7 @@ def _without_title(rows: list[Row], has_header: bool) -> list[Row]:
         return not any(cells[0] in row.cells[:2] for row in rows[index + 1 :])
 
     first = next(i for i in range(len(rows)) if i > _MAX_TITLE_ROWS or not is_title(i))
-    if has_header and first and not _has_only_words(rows[first].cells):
+    if has_header and first and not has_only_words(rows[first].cells):
         # A header is wider than most rows if its last columns are mostly empty.
         widest = max(range(first), key=lambda i: len(rows[i].cells))
         first = widest if len(rows[widest].cells) > width else first
