@@ -60,7 +60,12 @@ bench-gpu: gpu-extensions
 gpu-extensions:
 	$(PYTHON) setup.py --quiet build_ext --inplace || echo "going on without the C extensions"
 
-test-stacks: install
+# The oldest Transformers that pyproject.toml accepts, with the older packages that it needs.
+.venv/transformers4: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
+
+test-stacks: install .venv/transformers4
 	$(BIN)/pytest -m stacks tests/integrations tests/elastic
 
 # It needs root, and: apt-get install iproute2 openssh-server slurm-wlm munge libpmix-dev

@@ -63,6 +63,7 @@ from bluefog_lite.api.groups import (
 from bluefog_lite.api.lifecycle import (
     device as device,
     init as init,
+    is_elastic as is_elastic,
     is_initialized as is_initialized,
     joined_late as joined_late,
     nccl_built as nccl_built,

@@ -250,6 +250,21 @@ def is_initialized() -> bool:
     return slot.get().runtime is not None
 
 
+def is_elastic() -> bool:
+    """Return whether processes may join this job while it runs.
+
+    Returns:
+        True if the job has both ``on_failure="continue"`` and a secret, as under
+        ``bfrun --max-restarts``.
+
+    Example:
+        >>> bf.simulate(bf.is_elastic, 2)
+        [False, False]
+    """
+    membership = current().world.membership
+    return membership is not None and membership.is_elastic
+
+
 def joined_late() -> bool:
     """Return whether this process has joined a job that was already running.
 

@@ -16,6 +16,7 @@ from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.recovery import Listener, Recovery
 from bluefog_lite.engine.requests import Requests
+from bluefog_lite.engine.roll_call import RollCall
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
 from bluefog_lite.engine.windows import WindowServer
@@ -35,6 +36,7 @@ class Engine:
         control: Carries control messages.
         windows: Sends and serves one-sided requests.
         requests: Sends and answers the requests by which ranks fetch each other's state.
+        roll_call: Finds out whether all ranks come to a call.
         dead_peers: The peers whose connections have closed. With on_failure="continue" it is empty.
         timeline: The trace that operations are recorded in, if there is one.
     """
@@ -60,6 +62,7 @@ class Engine:
         self.control = matcher.control
         self.windows = WindowServer(matcher, self.progress)
         self.requests = Requests(matcher, self.progress)
+        self.roll_call = RollCall(matcher, self.progress)
         self.dead_peers = matcher.dead
         self.timeline: Timeline | None = None
 

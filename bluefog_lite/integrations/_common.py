@@ -3,18 +3,36 @@
 import contextlib
 import inspect
 import math
-import os
-import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.integrations._mean import checksums, differs_between_ranks
 
-_MARK, _HAS_GOSSIPED = "gossip_checkpoint", "_bluefog_has_gossiped"
+_HAS_GOSSIPED = "_bluefog_has_gossiped"
+
+
+def require_names(package: str, owner: Any, *names: str) -> None:
+    """Refuse a version of a stack that lacks a private name, whose override would never run."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise ImportError(
+            f"bluefog_lite does not support this version of {package}, which lacks "
+            f"{', '.join(missing)}. Upgrade bluefog-lite, or install another {package}."
+        )
+
+
+def surround(owner: Any, method: str, block: Callable[..., Any]) -> None:
+    """Make one object run a method inside `with block(...)`, which gets the same arguments."""
+    setattr(owner, method, partial(_call_within, block, getattr(type(owner), method), owner))
+
+
+def _call_within(block: Any, method: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with block(*args, **kwargs):
+        return method(owner, *args, **kwargs)
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -27,20 +45,15 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(options or {})
 
 
-def is_elastic() -> bool:
-    """Return whether ranks may come and go. The stack then sees only its own process."""
-    return bool(os.environ.get("BLUEFOG_SECRET"))
-
-
 def join_job(processes: int, may_be_elastic: bool = False) -> None:
     """Call `bf.init` unless the script has, and check that the stack sees the same processes."""
     if not bf.is_initialized():
         bf.init()
-    if is_elastic() and not (may_be_elastic and processes == 1):
+    if bf.is_elastic() and not (may_be_elastic and processes == 1):
         raise ValueError(
             "ranks that come and go need GossipTrainer or a bare loop, and here no --replica-size"
         )
-    if bf.size() != processes and not is_elastic():
+    if bf.size() != processes and not bf.is_elastic():
         raise ValueError(
             f"the job has {bf.size()} ranks, but the training stack sees {processes}, so the ranks "
             "would not get their own data. Start the script with bfrun or torchrun."
@@ -60,6 +73,18 @@ def no_sync(optimizers: Iterable[Any]) -> Iterator[None]:
         yield
 
 
+def schedule_free_weights(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    """Return the weights from which such optimizers' `eval()` computes the model to evaluate."""
+    return [
+        each.state[parameter]["z"] if "z" in each.state.get(parameter, ()) else parameter.clone()
+        for each in optimizers
+        if hasattr(each, "eval")
+        for group in each.param_groups
+        for parameter in group["params"]
+        if parameter.requires_grad and group.get("gossip", True)
+    ]
+
+
 def figures_to_log(optimizers: Sequence[Any]) -> dict[str, float]:
     """Return the optimizers' `gossip_stats`, with names such as "gossip/round"."""
     return {
@@ -74,7 +99,8 @@ def wrap(optimizer: Any, modules: list[torch.nn.Module], options: dict[str, Any]
     """Make the optimizer distributed. A model that has gossiped before starts from its mean."""
     if options.get("broadcast", True):  # Otherwise all ranks but the first would lose their work.
         parameters = (each for module in modules for each in module.parameters())
-        if trained := [each for each in parameters if hasattr(each, _HAS_GOSSIPED)]:
+        trained = [each for each in parameters if hasattr(each, _HAS_GOSSIPED)]
+        if trained and differs_between_ranks(checksums(trained), options.get("group")):
             bf.allreduce_parameters(trained, group=options.get("group"))
     wrapper = bf.DistributedOptimizer(optimizer, modules, **options)
     for group in optimizer.param_groups:
@@ -84,77 +110,13 @@ def wrap(optimizer: Any, modules: list[torch.nn.Module], options: dict[str, Any]
     return wrapper
 
 
+def warn_of_unused_options(optimizer: Any, options: dict[str, Any]) -> None:
+    if options and isinstance(optimizer, bf.DistributedOptimizer):
+        problem = f"this optimizer is distributed already, so it does not get {', '.join(options)}"
+        warnings.warn(problem, stacklevel=3)
+
+
 def warn_if_nothing_gossips(optimizers: Iterable[Any], advice: str) -> None:
     if not list(optimizers) and bf.size() > 1:
         problem = f"no optimizer gossips, so each rank trains a model of its own. {advice}"
         warnings.warn(problem, stacklevel=3)
-
-
-class OwnState(NamedTuple):
-    """What differs between the ranks. It is saved in a folder beside the stack's checkpoint.
-
-    A mark in the stack's optimizer states ties the two together. So a checkpoint that has been
-    replaced, as by a run without gossip, is never resumed with the folder of the old one.
-
-    Attributes:
-        names: A description of the modules and optimizers, which must not change until the load.
-    """
-
-    modules: list[torch.nn.Module]
-    optimizers: Sequence[Any]
-    scaler: Any
-    names: str = ""
-    sampler: Any = None
-
-    def new_mark(self) -> dict[str, Any]:
-        """Return the entry for the stack's optimizer states. All ranks must call this."""
-        times = bf.allgather(torch.tensor([time.time_ns()], device="cpu"))
-        return {_MARK: [int(times[0]), self._description()]}
-
-    @contextlib.contextmanager
-    def marking(self) -> Iterator[dict[str, Any]]:
-        """Add a new mark to each optimizer state that is taken within the block."""
-        mark = self.new_mark()
-        with contextlib.ExitStack() as hooks:
-            for each in self.optimizers:
-                register = each.optimizer.register_state_dict_post_hook
-                hooks.enter_context(register(lambda _, state: state | mark))
-            yield mark
-
-    @contextlib.contextmanager
-    def reading_mark(self) -> Iterator[dict[str, Any]]:
-        """Yield a dict that gets the mark of any optimizer state that is loaded in the block."""
-        mark: dict[str, Any] = {}
-        with contextlib.ExitStack() as hooks:
-            for each in self.optimizers:
-                register = each.optimizer.register_load_state_dict_pre_hook
-                hooks.enter_context(register(lambda _, x: mark.update({_MARK: x.pop(_MARK, None)})))
-            yield mark
-
-    def save(self, folder: Path, mark: dict[str, Any]) -> None:
-        extras = {name: each.state_dict() for name, each in self._extras().items()}
-        self._manager(folder).save(mark[_MARK][0], **extras)
-
-    def load(self, folder: Path, mark: dict[str, Any]) -> None:
-        """Undo `save`, after the stack has loaded its own checkpoint."""
-        number, description = mark.get(_MARK) or (None, None)
-        if description == self._description() and number in self._manager(folder).steps():
-            extras = bf.load_checkpoint(folder / f"step-{number}", self.modules, self.optimizers)
-            for name, each in self._extras().items():
-                if extras.get(name):
-                    each.load_state_dict(extras[name])
-        elif bf.rank() == 0:
-            problem = f"{folder} has no state for each rank that belongs to this checkpoint and "
-            problem += "these models, so all ranks resume from the same state"
-            warnings.warn(problem, stacklevel=2)
-
-    def _extras(self) -> dict[str, Any]:
-        parts = {"scaler": self.scaler, "sampler": self.sampler}
-        return {name: each for name, each in parts.items() if each is not None}
-
-    def _description(self) -> str:
-        return f"{len(self.modules)} modules, {len(self.optimizers)} optimizers {self.names}"
-
-    def _manager(self, folder: Path) -> Any:
-        options: dict[str, Any] = {"keep_last": 1, "skip_frozen": True}
-        return bf.CheckpointManager(folder, self.modules, self.optimizers, **options)

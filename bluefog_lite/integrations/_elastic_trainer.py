@@ -14,7 +14,6 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 import bluefog_lite as bf
-from bluefog_lite.integrations._common import is_elastic
 
 _LOADER_OPTIONS = [
     "collate_fn",
@@ -30,9 +29,12 @@ _LOADER_OPTIONS = [
 class ElasticTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if is_elastic():
+        if bf.is_elastic():
             if "epoch" in (self.args.eval_strategy, self.args.save_strategy):
                 raise ValueError('if ranks come and go, evaluate and save by "steps", not "epoch"')
+            order = getattr(self.args, "train_sampling_strategy", "random")
+            if order != "random" or getattr(self.args, "group_by_length", False):
+                raise ValueError("if ranks come and go, the training data must be in random order")
             self.args.ignore_data_skip = True  # The sampler has its own state.
             self.args.eval_on_start &= not bf.joined_late()
             bf.on_ranks_lost(self._choose_the_writer)
@@ -45,7 +47,7 @@ class ElasticTrainer(Trainer):
 
     def get_train_dataloader(self) -> Any:
         loader, args = super().get_train_dataloader(), self.args
-        if not is_elastic():
+        if not bf.is_elastic():
             return loader
         if isinstance(loader.dataset, IterableDataset):
             raise ValueError("if ranks come and go, the training data must have a length")
@@ -60,19 +62,24 @@ class ElasticTrainer(Trainer):
         options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
         return DataLoader(loader.dataset, batch_sampler=sampler, **options)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        result = super()._prepare_for_training(*args, **kwargs)
-        if is_elastic():
+    def _before_first_step(self) -> None:
+        if bf.is_elastic():
             bf.register_state(scheduler=self.lr_scheduler, trainer=_Progress(self))
+            self._globalstep_last_logged: int = self.state.global_step
             self._choose_the_writer()
-        return result
+
+    def _stateful_callbacks(self) -> list[Any]:
+        callbacks = self.callback_handler.callbacks
+        return [each for each in callbacks if isinstance(each, ExportableState)]
 
     def _save_rng_state(self, output_dir: str) -> None:
-        if not is_elastic():  # All ranks would write one file, and each one's own state has them.
+        if (
+            not bf.is_elastic()
+        ):  # All ranks would write one file, and each one's own state has them.
             super()._save_rng_state(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not is_elastic():
+        if not bf.is_elastic():
             super()._load_rng_state(checkpoint)
 
     def _choose_the_writer(self, *_: object) -> None:
@@ -90,14 +97,10 @@ class _Progress:
         self._trainer = trainer
 
     def state_dict(self) -> dict[str, str]:
-        callbacks = [each.state()["attributes"] for each in self._callbacks()]
+        callbacks = [each.state()["attributes"] for each in self._trainer._stateful_callbacks()]
         return {"text": json.dumps([dataclasses.asdict(self._trainer.state), *callbacks])}
 
     def load_state_dict(self, state: dict[str, str]) -> None:
-        owners = [self._trainer.state, *self._callbacks()]
+        owners = [self._trainer.state, *self._trainer._stateful_callbacks()]
         for owner, attributes in zip(owners, json.loads(state["text"]), strict=True):
             vars(owner).update(attributes)
-
-    def _callbacks(self) -> list[Any]:
-        callbacks = self._trainer.callback_handler.callbacks
-        return [each for each in callbacks if isinstance(each, ExportableState)]

@@ -3,19 +3,27 @@
 import contextlib
 import copy
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator, DistributedType, PartialState
+from accelerate.utils import DDPCommunicationHookType
 
 import bluefog_lite as bf
 from bluefog_lite.integrations import _common
+from bluefog_lite.integrations._attendance import Attendance
+from bluefog_lite.integrations._own_state import OwnState, load_objects
 
 __all__ = ["GossipAccelerator"]
 
 OWN_STATE = "gossip"  # The subfolder of a checkpoint that holds each rank's state.
+
+_common.require_names(
+    "accelerate", Accelerator, "prepare_model", "prepare_optimizer", "get_state_dict"
+)
 
 
 class GossipAccelerator(Accelerator):
@@ -23,7 +31,8 @@ class GossipAccelerator(Accelerator):
 
     The processes' models differ, so evaluate inside `averaged`. `get_state_dict`, `save_model` and
     `save_state` give the mean, and all processes must call them. `save_state` also keeps each
-    process's own state for `load_state`. `log` adds the optimizers' `gossip_stats`.
+    process's own state for `load_state`, with that of the registered objects. `log` adds the
+    optimizers' `gossip_stats`.
 
     Args:
         *args: The arguments of `Accelerator`.
@@ -32,7 +41,7 @@ class GossipAccelerator(Accelerator):
 
     Raises:
         TypeError: If `gossip` has an unknown option.
-        ValueError: If Accelerate is set to use FSDP, DeepSpeed or Megatron.
+        ValueError: If Accelerate is set to use FSDP, DeepSpeed, Megatron or tensor parallelism.
     """
 
     def __init__(self, *args: Any, gossip: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
@@ -46,10 +55,18 @@ class GossipAccelerator(Accelerator):
         kind = self.distributed_type
         if kind in (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
             raise ValueError(f"{kind.value} synchronizes all processes, so turn it off for gossip")
+        if getattr(self.parallelism_config, "non_data_parallel_size", 1) > 1:
+            raise ValueError("each process gossips a whole model, so leave out parallelism_config")
+        if self.ddp_handler and self.ddp_handler.comm_hook != DDPCommunicationHookType.NO:
+            problem = 'comm_hook has no effect without DDP. Pass gossip={"compression": ...}.'
+            warnings.warn(problem, stacklevel=3)
+        lists = "_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects"
+        _common.require_names("accelerate", self, *lists)
         _common.join_job(self.num_processes, may_be_elastic)
         self._gossip, self._is_preparing = options, False
         self._sampler: Any = None  # `GossipTrainer` sets it if ranks come and go.
-        self._averaged: list[torch.nn.Module] = []
+        self._attendance = Attendance(options)
+        self._attendance.watch([])
         if self.dataloader_config.dispatch_batches is None:  # Rank 0 would send out every batch.
             self.dataloader_config.dispatch_batches = False
 
@@ -67,11 +84,13 @@ class GossipAccelerator(Accelerator):
     ) -> Any:
         # This mode does all but wrap the model in DistributedDataParallel.
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        self._attendance.watch([model])
         self._wrap_optimizers()
         return model
 
-    def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = super().prepare_optimizer(*args, **kwargs)
+    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        _common.warn_of_unused_options(optimizer, self._gossip)
+        optimizer = super().prepare_optimizer(optimizer, *args, **kwargs)
         self._wrap_optimizers()
         return optimizer
 
@@ -97,10 +116,26 @@ class GossipAccelerator(Accelerator):
         return _common.no_sync(self._wrappers())
 
     @contextlib.contextmanager
+    def join_uneven_inputs(
+        self, joinables: Any, even_batches: bool | None = None
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as blocks:
+            for loader in self._dataloaders if even_batches is not None else ():
+                if hasattr(sampler := loader.batch_sampler, "even_batches"):
+                    blocks.callback(setattr, sampler, "even_batches", sampler.even_batches)
+                    sampler.even_batches = even_batches
+            for optimizer in self._wrappers():
+                blocks.enter_context(optimizer.join())
+            yield
+
+    @contextlib.contextmanager
     def averaged(self, *models: torch.nn.Module) -> Iterator[None]:
         """Give the models their mean over the processes within a `with` block.
 
-        All processes must enter the block. See `bluefog_lite.averaged`.
+        All processes must enter the block. The copies of the weights in registered objects and in
+        a schedule-free optimizer are averaged too, so the block may swap those in. Afterwards each
+        process has its own values again, except in tensors that the block has changed: as under
+        DDP, such edits last. `bluefog_lite.averaged` would undo them.
 
         Args:
             *models: The models to average. The default is all that have been prepared.
@@ -108,48 +143,87 @@ class GossipAccelerator(Accelerator):
         Yields:
             Nothing.
         """
-        with self._use_the_mean(list(models or self._models), restore_frozen=True):
+        chosen = list(models or self._models)
+        with self._attendance.averaging("averaged", chosen), self._averaging_copies(chosen):
             yield
 
+    def _averaging_copies(self, models: list[Any]) -> Any:
+        states = [each.state_dict() for each in self._custom_objects]
+        copies = [states, _common.schedule_free_weights(self._wrappers())]
+        return self._attendance.averaging_copies(copies, models)
+
     @contextlib.contextmanager
-    def _use_the_mean(self, models: list[Any], restore_frozen: bool = False) -> Iterator[None]:
-        before, group = self._averaged, self._gossip.get("group")
-        new = [each for each in models if each not in before]
-        with bf.averaged(new, group=group, restore_frozen=restore_frozen):
-            self._averaged = before + new
-            try:
-                yield
-            finally:
-                self._averaged = before
+    def _saving(self, call: str, models: list[Any], path: Any) -> Iterator[None]:
+        """Surround a save. A process that is alone in it must not wait, and may have to write."""
+        attendance, shared = self._attendance, vars(PartialState())
+        with attendance.attending(call, models, path), contextlib.ExitStack() as undo:
+            changes: dict[str, Any] = {}
+            if attendance.is_alone:
+                changes["distributed_type"] = DistributedType.NO
+            if attendance.is_writer is not None:
+                index = 0 if attendance.is_writer else 1
+                changes |= {"process_index": index, "local_process_index": index}
+            undo.callback(shared.update, {name: shared[name] for name in changes})
+            shared.update(changes)
+            yield
 
     def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
-        with self._use_the_mean([model]):
+        with self._attendance.averaging("get_state_dict", [model]):
             return copy.deepcopy(super().get_state_dict(model, unwrap))
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        if self._averaged:
+    def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        with self._saving("save_model", [model], save_directory):
+            super().save_model(model, save_directory, *args, **kwargs)
+
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        attendance, models, own = self._attendance, self._models, self._own_state()
+        if attendance.mean.open_blocks and attendance.failure is None:
             raise ValueError("save_state needs each rank's own model: call it after `averaged`")
-        with self._inner_optimizers() as own, own.marking() as mark:
-            folder = super().save_state(*args, **kwargs)
-        own.save(Path(folder, OWN_STATE), mark)
+        path = output_dir or self.project_dir or ""
+        with self._saving("save_state", models, path), self._inner_optimizers():
+            if attendance.is_alone:
+                return super().save_state(output_dir, *args, **kwargs)
+            own.begin()
+            is_numbered = self.project_configuration.automatic_checkpoint_naming
+            if not is_numbered:  # If this fails, the checkpoint that is there stays whole.
+                own.save(Path(output_dir, OWN_STATE))
+            with attendance.mean.of(models), self._averaging_copies(models), own.marking():
+                own.note_mean()
+                folder = super().save_state(output_dir, *args, **kwargs)
+            if is_numbered:
+                own.save(Path(folder, OWN_STATE))
+            states = {name: each.state_dict() for name, each in self._objects().items()}
+            own.save_objects(Path(folder, OWN_STATE), states)
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        folders = []
+        folders, own = [], self._own_state()
         hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
-        with hook, self._inner_optimizers() as own, own.reading_mark() as mark:
+        with hook, self._inner_optimizers(), own.reading_mark():
             super().load_state(*args, **kwargs)
-        own.load(Path(folders[0], OWN_STATE), mark)
+        folder, objects = Path(folders[0], OWN_STATE), self._objects()
+        for name, state in load_objects(folder, own.mark, weights_only=False).items():
+            if name in objects:
+                objects[name].load_state_dict(state)
+        own.load(folder)
+
+    def _objects(self) -> dict[str, Any]:
+        """Return the objects of which Accelerate keeps only the main process's state."""
+        loaders = [x for x in self._dataloaders if getattr(x, "use_stateful_dataloader", False)]
+        kinds = {"object": self._custom_objects, "scheduler": self._schedulers, "loader": loaders}
+        return {f"{kind} {i}": each for kind in kinds for i, each in enumerate(kinds[kind])}
+
+    def _own_state(self) -> OwnState:
+        return OwnState(self._models, self._wrappers(), scaler=self.scaler, sampler=self._sampler)
 
     @contextlib.contextmanager
-    def _inner_optimizers(self) -> Iterator[_common.OwnState]:
+    def _inner_optimizers(self) -> Iterator[None]:
         """Let the stack save or load plain optimizer states, which suit any rank or trainer."""
-        own = _common.OwnState(self._models, self._wrappers(), self.scaler, "", self._sampler)
         wrapped = [(x, x.optimizer) for x in self._optimizers if x.optimizer in self._wrappers()]
         try:
             for each, wrapper in wrapped:
                 each.optimizer = wrapper.optimizer
-            yield own
+            yield
         finally:
             for each, wrapper in wrapped:
                 each.optimizer = wrapper

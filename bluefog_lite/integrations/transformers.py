@@ -1,31 +1,53 @@
 """`GossipTrainer`, which takes the place of the `Trainer` of Transformers."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import bluefog_lite as bf
-from bluefog_lite.integrations import _common
+from bluefog_lite.integrations import _common, _mean
 from bluefog_lite.integrations._elastic_trainer import ElasticTrainer
+from bluefog_lite.integrations._own_state import OwnState, load_objects
 from bluefog_lite.integrations.accelerate import OWN_STATE, GossipAccelerator, needs_the_cpu_flag
 
 __all__ = ["GossipTrainer"]
+
+# `_track_num_input_tokens` is not listed. Without it, as in version 4, the count is just gathered.
+_common.require_names(
+    "transformers",
+    Trainer,
+    "create_accelerator_and_postprocess",
+    "evaluation_loop",
+    "get_batch_samples",
+    "store_flos",
+    "_get_learning_rate",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_load_scaler",
+    "_maybe_log_save_evaluate",
+    "_save_checkpoint",
+    "_save_optimizer_and_scheduler",
+    "_save_rng_state",
+)
 
 
 class GossipTrainer(ElasticTrainer):
     """A `Trainer` whose processes gossip, and do not use DistributedDataParallel.
 
     `evaluate`, `predict`, `save_model` and checkpoints use the mean of the processes' models, and
-    all processes must call them. A checkpoint also keeps each process's own state for resuming.
-    The logs have each process's own training loss, and the optimizer's `gossip_stats`. Ranks may
-    come and go, as under ``bfrun --max-restarts``.
+    all processes must call them. After `train`, each process holds that mean. A checkpoint also
+    keeps each process's own state for resuming. The logs have each process's own training loss, and
+    the optimizer's `gossip_stats`. Ranks may come and go, as under ``bfrun --max-restarts``.
 
     Args:
         model: The model, as for `Trainer`.
-        args: The `TrainingArguments`. `average_tokens_across_devices` is turned off.
+        args: The `TrainingArguments`. Only "gradient_allreduce" averages token counts across
+            the processes. Under gossip, a warning says so if the counts differ.
         *others: The other arguments of `Trainer`.
         gossip: The options of `DistributedOptimizer`, such as ``{"compression": "1bit"}``.
         **kwargs: The keyword arguments of `Trainer`.
@@ -45,11 +67,18 @@ class GossipTrainer(ElasticTrainer):
     ) -> None:
         self._gossip = _common.checked_options(gossip)
         args = args or TrainingArguments("tmp_trainer")
-        args.average_tokens_across_devices = False  # It would gather in every step.
+        self._own: OwnState | None = None  # It is set while all processes save a checkpoint.
+        self._own_callback_states: dict[int, Any] = {}
+        self._first_token_count: float | None = None
+        self._has_warned_of_tokens = False
+        if getattr(args, "use_legacy_prediction_loop", False):
+            raise ValueError("use_legacy_prediction_loop would evaluate each rank's own model")
         if needs_the_cpu_flag() and not args.use_cpu:
             args.use_cpu, args.dataloader_pin_memory = True, False
             del args._setup_devices  # This cached property has found only one process.
             args._setup_devices  # noqa: B018
+        if args.device.type == "cpu":  # Version 4 would resume onto "cpu:0", which torch refuses.
+            args._setup_devices = torch.device("cpu")
         super().__init__(model, args, *others, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -57,34 +86,125 @@ class GossipTrainer(ElasticTrainer):
         self.accelerator.__class__ = GossipAccelerator  # `Trainer` cannot be told the class.
         self.accelerator._use_gossip(self._gossip, may_be_elastic=True)
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator._attendance.watch([])
+        # Unlike a callback of ours, these run before and after all of the user's callbacks.
+        _common.surround(self.callback_handler, "on_train_begin", self._around_train_begin)
+        _common.surround(self.callback_handler, "on_save", self._around_on_save)
+        _common.surround(self.callback_handler, "on_train_end", self._around_train_end)
+        return super().train(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _around_train_begin(self, *_: Any, **__: Any) -> Iterator[None]:
+        for index, callback in enumerate(self._stateful_callbacks()):
+            vars(callback).update(self._own_callback_states.pop(index, {}))
+        self._before_first_step()
+        yield
+
+    def _around_on_save(self, *_: Any, **__: Any) -> Any:
+        """Give the mean to callbacks that add files to a checkpoint."""
+        attendance, callbacks = self.accelerator._attendance, self.callback_handler.callbacks
+        if attendance.averages_gradients:
+            return contextlib.nullcontext()
+        methods = {getattr(type(each), "on_save", None) for each in callbacks}
+        # Some callbacks exist only on rank 0.
+        (is_used,) = _mean.holds_on_any_rank([methods != {TrainerCallback.on_save}])
+        return attendance.mean.of([self.model] if is_used else [])
+
+    @contextlib.contextmanager
+    def _around_train_end(self, *_: Any, **__: Any) -> Iterator[None]:
+        self.accelerator._attendance.make_equal([self.model])
+        yield
+        self.accelerator._attendance.make_equal([self.model])  # A callback may swap weights in.
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self.accelerator._use_the_mean([self.model]):
+        if callable(getattr(self.optimizer, "eval", None)):
+            self.optimizer.eval()  # `Trainer` does this too, but it must come before the mean.
+        with self.accelerator._attendance.averaging("evaluate or predict", [self.model]):
             return super().evaluation_loop(*args, **kwargs)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self.accelerator._use_the_mean([self.model]):
-            super().save_model(*args, **kwargs)
-        if (
-            _common.is_elastic()
-        ):  # `Trainer` does not know of the ranks that must wait for the files.
-            bf.barrier()
+    def save_model(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+        attendance = self.accelerator._attendance
+        call = "save_model", [self.model], output_dir or self.args.output_dir
+        with self.accelerator._saving(*call), attendance.averaging(*call):
+            if self._own is not None:
+                self._own.note_mean()
+            super().save_model(output_dir, *args, **kwargs)
+            if bf.is_elastic() and not attendance.is_alone:
+                bf.barrier()  # `Trainer` does not know of the ranks that must wait for the files.
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self.accelerator._saving("_save_checkpoint", [self.model], self.args.output_dir):
+            if not self.accelerator._attendance.is_alone:
+                self._own = self.accelerator._own_state()
+                self._own.begin()
+            try:
+                super()._save_checkpoint(*args, **kwargs)
+            finally:
+                self._own = None
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with self.accelerator._inner_optimizers() as own, own.marking() as mark:
+        own = self._own or self.accelerator._own_state()
+        with self.accelerator._inner_optimizers(), own.marking():
             super()._save_optimizer_and_scheduler(output_dir)
-        own.save(Path(output_dir, OWN_STATE), mark)
+        if own.mark:
+            states = [each.state()["attributes"] for each in self._stateful_callbacks()]
+            own.save(Path(output_dir, OWN_STATE))
+            own.save_objects(Path(output_dir, OWN_STATE), dict(enumerate(states)))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        with self.accelerator._inner_optimizers() as own, own.reading_mark() as mark:
+        own = self.accelerator._own_state()
+        with self.accelerator._inner_optimizers(), own.reading_mark():
             super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             super()._load_scaler(checkpoint)
-            own.load(Path(checkpoint, OWN_STATE), mark)
+            folder = Path(checkpoint, OWN_STATE)
+            if self.args.restore_callback_states_from_checkpoint:
+                self._own_callback_states = load_objects(folder, own.mark, weights_only=True)
+            own.load(folder)
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         """Do nothing, since each process has just got its own scaler back."""
 
-    # In `Trainer`, each of the methods below gathers a number from all processes.
+    # In `Trainer`, each of the methods below gathers a number from all processes. Gossip must not
+    # wait for them in every step, so it takes a process's own number for that of the others.
+
+    @property
+    def _may_gather(self) -> bool:
+        return self.accelerator._attendance.averages_gradients and not bf.is_elastic()
+
+    @contextlib.contextmanager
+    def _without_gathering(self, total: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        self.accelerator.gather = self.accelerator.gather if self._may_gather else total
+        try:
+            yield
+        finally:
+            del self.accelerator.gather
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        with self._without_gathering(lambda count: count * self.accelerator.num_processes):
+            batches, count = super().get_batch_samples(*args, **kwargs)
+        if count is not None and self.args.average_tokens_across_devices and not self._may_gather:
+            if self.accelerator._attendance.averages_gradients:  # `Trainer` sees only this rank.
+                return batches, bf.allreduce(torch.as_tensor(count).float())
+            self._warn_if_token_counts_differ(torch.as_tensor(count))
+        return batches, count
+
+    def _warn_if_token_counts_differ(self, counts: torch.Tensor) -> None:
+        if self._has_warned_of_tokens or bf.size() == 1:
+            return
+        count, differs = counts.sum().item(), False
+        if self._first_token_count is None:  # If no count ever differs from this one, all is well.
+            self._first_token_count = count
+            differs = not bf.joined_late() and _mean.differs_between_ranks(count)
+        if differs or count != self._first_token_count:
+            self._has_warned_of_tokens = True
+            warnings.warn(
+                "average_tokens_across_devices would make every step wait for all ranks, so under "
+                "gossip each rank divides its loss by its own number of tokens. Set it to False to "
+                'accept that, or use gossip={"algorithm": "gradient_allreduce"}.',
+                stacklevel=2,
+            )
 
     def _maybe_log_save_evaluate(
         self,
@@ -99,10 +219,12 @@ class GossipTrainer(ElasticTrainer):
     ) -> None:
         steps: int = self.state.global_step - self._globalstep_last_logged
         if self.control.should_log and steps > 0:
-            total = tr_loss.item()
+            total = (
+                self.accelerator.reduce(tr_loss, "mean") if self._may_gather else tr_loss
+            ).item()
             tr_loss.zero_()
             self._total_loss_scalar += total
-            self._globalstep_last_logged: int = self.state.global_step
+            self._globalstep_last_logged = self.state.global_step
             rate = self._get_learning_rate() if learning_rate is None else learning_rate
             logs = {"loss": total / steps, "learning_rate": rate}
             logs |= {} if grad_norm is None else {"grad_norm": float(grad_norm)}
@@ -116,8 +238,5 @@ class GossipTrainer(ElasticTrainer):
         self.current_flos: float = 0
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
-        self.accelerator.gather = lambda count: count * len(bf.live_ranks())
-        try:
+        with self._without_gathering(lambda count: count * len(bf.live_ranks())):
             super()._track_num_input_tokens(inputs)
-        finally:
-            del self.accelerator.gather

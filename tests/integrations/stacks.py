@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 import bluefog_lite as bf
 from bluefog_lite.group.group import Call
+from tests.integrations import saves, swaps
 
 STEPS, BATCH, ACCUMULATE, RATE, CLIP = 6, 2, 2, 0.01, 0.5
 GOSSIP = {"compression": "1bit"}
@@ -72,13 +73,13 @@ def bare_loop(batches, lora=False, bf16=False, skipped=(), gossip=GOSSIP):
     return model
 
 
-def compare_with_the_bare_loop(model, batches, **options):
-    """Check the ranks' data and parameters, and return the mean model."""
+def compare_with_the_bare_loop(own, batches, **options):
+    """Check the ranks' data, and their parameters after the last step. Return the mean model."""
     seen = bf.allgather(torch.cat(batches))
     assert len(batches) == STEPS * ACCUMULATE and len(seen.unique(dim=0)) == len(seen)
     expected = bare_loop(batches, **options)
-    torch.testing.assert_close(flat(model), flat(expected), rtol=0, atol=1e-5)
-    assert bf.consensus_distance(model) > 1e-2  # Under DDP it would be 0.
+    torch.testing.assert_close(own, flat(expected), rtol=0, atol=1e-5)
+    assert (own - bf.allreduce(own)).norm() > 1e-2  # Under DDP it would be 0.
     bf.allreduce_parameters(expected.state_dict())
     return expected.eval()
 
@@ -114,7 +115,12 @@ class Watch(contextlib.ExitStack):
 
         for name in [*TORCH_COLLECTIVES, "all_gather_object", "broadcast_object_list"]:
             spy(dist, name, lambda *_, name=name: name)
-        spy(Call, "start", lambda call, task, *_: task.description.partition(" ")[0])
+
+        def name_of(call, task, *_):
+            is_poll = "stop_requested" in call.key.name and not call.blocking
+            return None if is_poll else task.description.partition(" ")[0]
+
+        spy(Call, "start", name_of)
         ddp = torch.nn.parallel.DistributedDataParallel
         self.enter_context(mock.patch.object(ddp, "__init__", side_effect=AssertionError("DDP")))
         return self
@@ -134,9 +140,13 @@ def trainer(folder, lora=True, bf16=False, gossip=GOSSIP):
 
     from bluefog_lite.integrations.transformers import GossipTrainer
 
+    # Version 4 gathers the number of tokens, and counts one label too many in each text.
+    is_old = transformers.__version__.startswith("4.")
+
     class Marks(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
+        def on_step_end(self, args, state, control, model, **_):
             watch.mark(state.global_step)
+            model.own_values = flat(model)
 
     def make(name):
         arguments = transformers.TrainingArguments(
@@ -150,14 +160,16 @@ def trainer(folder, lora=True, bf16=False, gossip=GOSSIP):
             save_steps=4,
             eval_strategy="steps",
             eval_steps=5,
-            include_num_input_tokens_seen="all",
+            include_num_input_tokens_seen="no" if is_old else "all",
             disable_tqdm=True,
             report_to="none",
             **({"bf16": True, "use_cpu": True} if bf16 else {}),
         )
         model = make_model(lora)
         parts = {"optimizers": (adamw(model), None), "callbacks": [Marks()], "gossip": gossip}
-        return GossipTrainer(model, arguments, train_dataset=DATA, eval_dataset=DATA[:8], **parts)
+        made = GossipTrainer(model, arguments, train_dataset=DATA, eval_dataset=DATA[:8], **parts)
+        made.model_accepts_loss_kwargs &= not is_old
+        return made
 
     with Watch() as watch:
         first = make("first")
@@ -165,17 +177,19 @@ def trainer(folder, lora=True, bf16=False, gossip=GOSSIP):
         first.train()
     if "delay" not in gossip:
         watch.assert_only_gossip(1, 4)
-    mean = compare_with_the_bare_loop(first.model, batches, lora=lora, bf16=bf16, gossip=gossip)
+    own = first.model.own_values
+    mean = compare_with_the_bare_loop(own, batches, lora=lora, bf16=bf16, gossip=gossip)
+    torch.testing.assert_close(flat(first.model), flat(mean), rtol=0, atol=1e-5)
     assert abs(first.evaluate()["eval_loss"] - loss_of(mean)) < (0.02 if bf16 else 1e-5)
     first.save_model(folder / "model")
     bf.barrier()
     assert_is_the_mean(load_file(next((folder / "model").glob("*.safetensors"))), mean)
     logged = [each for each in first.state.log_history if "loss" in each][-1]
     assert logged["gossip/live_ranks"] == 2 and logged["gossip/neighbor_distance"] > 0
-    assert logged["num_input_tokens_seen"] == TEXTS.numel()
+    assert is_old or logged["num_input_tokens_seen"] == TEXTS.numel()
     second = make("second")
     second.train(str(folder / "first" / "checkpoint-4"))
-    assert flat(second.model).equal(flat(first.model))
+    assert second.model.own_values.equal(own)
 
 
 def accelerator(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False):
@@ -224,7 +238,7 @@ def accelerator(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False):
         watch.assert_only_gossip(1, 4)
     options = {"lora": lora, "bf16": bf16, "gossip": gossip}
     mean = compare_with_the_bare_loop(
-        model, batches, skipped=[1] * overflows * bf.rank(), **options
+        flat(model), batches, skipped=[1] * overflows * bf.rank(), **options
     )
     with made.averaged():
         assert abs(loss_of(model.eval()) - loss_of(mean)) < (0.02 if bf16 else 1e-5)
@@ -264,6 +278,7 @@ def lightning(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False, de
         def on_train_batch_end(self, outputs, batch, index):
             if index % ACCUMULATE == ACCUMULATE - 1:
                 watch.mark(self.global_step)
+            self.own_values = flat(self)
 
         def validation_step(self, batch, index):
             self.log("loss", self.model(**batch).loss, sync_dist=True)
@@ -308,13 +323,13 @@ def lightning(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False, de
     if "delay" not in gossip:
         watch.assert_only_gossip(1, 3)
     options = {"lora": lora, "bf16": bf16, "gossip": gossip, "skipped": [1] * overflows * bf.rank()}
-    mean, own = compare_with_the_bare_loop(module.model, batches, **options), flat(module)
+    mean = compare_with_the_bare_loop(own := module.own_values, batches, **options)
+    torch.testing.assert_close(flat(module), flat(mean), rtol=0, atol=1e-5)
     losses = [
         first.callback_metrics["loss"],
         first.validate(module, validation, verbose=False)[0]["loss"],
     ]
     assert all(abs(each - loss_of(mean)) < (0.02 if bf16 else 1e-5) for each in losses)
-    assert flat(module).equal(own)
     if not lora:
         state = torch.load(folder / "first" / "epoch=1.ckpt")["state_dict"]
         assert_is_the_mean(state, mean, "model.")
@@ -322,7 +337,7 @@ def lightning(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False, de
     second, resumed = make("second"), Module()
     with Watch() as watch:
         second.fit(resumed, val_dataloaders=validation, ckpt_path=folder / "first" / "epoch=0.ckpt")
-    assert flat(resumed).equal(own)
+    assert resumed.own_values.equal(own)
     second.strategy.remove_checkpoint(folder / "second" / "epoch=1.ckpt")
     bf.barrier()
     assert not list(folder.glob("second/epoch=1*"))
@@ -365,7 +380,7 @@ def fabric(folder, lora=True, bf16=False, gossip=GOSSIP, overflows=False, device
     if "delay" not in gossip:
         watch.assert_only_gossip(1, 4)
     options = {"lora": lora, "bf16": bf16, "gossip": gossip, "skipped": [1] * overflows * bf.rank()}
-    mean = compare_with_the_bare_loop(model, batches, **options)
+    mean = compare_with_the_bare_loop(flat(model), batches, **options)
     saved = torch.load(folder / "model.ckpt")["model"]
     torch.testing.assert_close(saved, mean.state_dict(), rtol=0, atol=1e-5, check_device=False)
     assert flat(run(resumes=True)[0]).equal(flat(model))
@@ -471,6 +486,7 @@ for name, (check, _) in list(CHECKS.items()):
     if check in (lightning, fabric):
         CHECKS[f"{name} on two devices"] = check, {"devices": 2}
 CHECKS["unusual uses"] = unusual_uses, {}
+CHECKS |= swaps.CHECKS | saves.CHECKS
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", module="bluefog_lite")

@@ -1,0 +1,248 @@
+"""The part of `GossipStrategy` for Lightning's `Trainer`.
+
+An evaluation's hooks come in pairs, of which any may swap other weights in and out. The mean is
+taken after the first hook of each pair, and given up before the second:
+
+    on_validation_start
+        the mean
+            on_validation_epoch_start
+                the mean again, if that hook has changed the weights
+                    the batches
+            on_validation_epoch_end
+    on_validation_end, which still sees the mean unless on_validation_start has changed the weights
+"""
+
+import contextlib
+import copy
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from bluefog_lite.integrations import _common, _mean
+from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner
+from bluefog_lite.integrations._lightning_signals import Signals
+from bluefog_lite.integrations._own_state import MARK, OwnState, load_objects
+
+_SHARED = "state_dict", "current_model_state", "callbacks"  # Of a checkpoint's entries.
+
+
+class ForTrainer(Gossiping):
+    model: Any
+    lightning_module: Any
+    optimizers: list[Any]
+
+    def _start(self, cluster_environment: Any) -> None:
+        self._base.__init__(cluster_environment=cluster_environment)
+        self._signals: Signals | None = None
+        self._own: OwnState | None = None  # It is set while all ranks save their own states.
+        self._loaded_path: Any = None
+        self._checksums_before_hooks: list[int] = []
+        self._holds_mean_to_the_end = self._has_equal_batches = False
+
+    def setup(self, trainer: Any) -> None:
+        if trainer.state.fn == "fit":
+            self._base.setup(trainer)
+        else:  # The base class would overwrite all models with rank 0's.
+            self._base.accelerator.setup(trainer)
+            self._base.precision_plugin.convert_module(self.model)
+            self._base.model_to_device()
+            self._base.setup_precision_plugin()
+        self._attendance.watch([self.model])
+        if self.world_size > 1:
+            self._signals = self._signals or Signals()
+            self._signals.take_over(trainer)
+        _common.surround(trainer, "save_checkpoint", self._around_save)
+        _common.surround(trainer.fit_loop, "on_run_end", self._around_train_end)
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+        ):
+            self._follow(loop, "_on_evaluation_end")
+        self._follow(trainer.predict_loop, "_on_predict_end")
+        for callback in trainer.callbacks:
+            if hasattr(callback, "_run_pruning"):  # All ranks must prune the same weights.
+                _common.surround(callback, "apply_pruning", self._around_pruning)
+
+    def configure_ddp(self) -> None:
+        pass
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        self._base.setup_optimizers(trainer)
+        self.optimizers = [self._wrap(each, [self.model]) for each in self.optimizers]
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        trainer = self.lightning_module.trainer
+        if (
+            trainer._logger_connector.should_update_logs
+            and not trainer.fit_loop._should_accumulate()
+        ):
+            step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            for logger in trainer.loggers:
+                logger.log_metrics(_common.figures_to_log(self.optimizers), step)
+        for optimizer in self.optimizers:  # The step need not call the module's `forward`.
+            optimizer.start_gossip()
+        return self._base.training_step(*args, **kwargs)
+
+    def block_backward_sync(self) -> Any:
+        return _common.no_sync(self.optimizers)
+
+    def averaged(self) -> Any:
+        """Return a `with` block in which the model holds the mean over the processes.
+
+        All processes must enter the block. Afterwards each has its own values again, except in
+        tensors that the block has changed: as under DDP, such edits last. Under Fabric, the block
+        covers all modules that have been set up.
+        """
+        return self._averaged([self.model], self.optimizers)
+
+    @contextlib.contextmanager
+    def _around_pruning(self, *_: Any, **__: Any) -> Iterator[None]:
+        # torch ranks the weights of a pruned layer by the masked copy of its last forward pass.
+        mean, parts = self._attendance.mean, self.model.modules()
+        masked = [each for part in parts for each in vars(part).values() if torch.is_tensor(each)]
+        with mean.of([self.model]), mean.of_copies(masked, [self.model]):
+            yield
+
+    @contextlib.contextmanager
+    def _around_train_end(self) -> Iterator[None]:
+        self._attendance.make_equal(self._all_modules())
+        yield
+        self._attendance.make_equal([self.model])  # A hook may have swapped other weights in.
+
+    def _all_modules(self) -> list[torch.nn.Module]:
+        """Return the model, and the moving averages of it that callbacks keep."""
+        callbacks = self.lightning_module.trainer.callbacks
+        copies = (getattr(each, "_average_model", None) for each in callbacks)
+        return [self.model, *(each for each in copies if each is not None)]
+
+    # Evaluation
+
+    def _follow(self, loop: Any, end_hooks: str) -> None:
+        _common.surround(loop, "on_run_start", partial(self._around_start_hooks, loop))
+        _common.surround(loop, "on_run_end", self._around_hooks_after_batches)
+        _common.surround(loop, end_hooks, self._around_end_hooks)
+
+    @contextlib.contextmanager
+    def _around_start_hooks(self, loop: Any) -> Iterator[None]:
+        self._checksums_before_hooks = _mean.checksums(_mean.trained_parameters([self.model]))
+        yield
+        self._attendance.mean.enter([self.model])
+        batches = sum(loop.max_batches)
+        self._has_equal_batches = not _mean.differs_between_ranks(batches) and batches < math.inf
+
+    def _between_start_hooks(self) -> None:
+        now = _mean.checksums(_mean.trained_parameters([self.model]))
+        (is_swapped,) = _mean.holds_on_any_rank([now != self._checksums_before_hooks])
+        self._holds_mean_to_the_end = not is_swapped
+        self._attendance.mean.enter([self.model])
+
+    on_validation_start = on_test_start = on_predict_start = _between_start_hooks
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_signalled()
+        return self._base.validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_signalled()
+        return self._base.test_step(*args, **kwargs)
+
+    def _stop_if_signalled(self) -> None:
+        if self._signals is not None and self._has_equal_batches:  # All must ask equally often.
+            self._signals.stop_if_signalled()
+
+    @contextlib.contextmanager
+    def _around_hooks_after_batches(self) -> Iterator[None]:
+        self._attendance.mean.exit()
+        yield
+
+    @contextlib.contextmanager
+    def _around_end_hooks(self) -> Iterator[None]:
+        if not self._holds_mean_to_the_end:
+            self._attendance.mean.exit()
+        yield
+        if self._holds_mean_to_the_end:
+            self._attendance.mean.exit()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._attendance.mean.exit_all()
+
+    # Checkpoints
+
+    @contextlib.contextmanager
+    def _around_save(
+        self, filepath: Any, weights_only: bool | None = None, *_: Any, **__: Any
+    ) -> Iterator[None]:
+        attendance, own = self._attendance, self._own_state()
+        with (
+            self._saving("save_checkpoint", [self.model], filepath),
+            contextlib.ExitStack() as mean,
+        ):
+            if not attendance.is_alone:
+                if self.optimizers and not weights_only:
+                    own.begin()
+                    with attendance.mean.lifted():  # Callbacks save before a validation has ended.
+                        own.save(beside(filepath))
+                mean.enter_context(attendance.mean.of(own.modules))
+                own.note_mean()
+            self._own = own if own.mark else None
+            try:
+                yield
+            finally:
+                self._own = None
+
+    def lightning_module_state_dict(self) -> Any:
+        if self._attendance.is_saving:
+            return self._base.lightning_module_state_dict()
+        with self._attendance.averaging("lightning_module_state_dict", [self.model]):
+            return copy.deepcopy(self._base.lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: Any) -> Any:
+        state = inner(optimizer).state_dict()
+        return state if self._own is None else state | {MARK: self._own.mark}
+
+    def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        entries = {key: each for key, each in checkpoint.items() if key != "optimizer_states"}
+        if self._own is not None:
+            states = {(key,): each for key, each in entries.items() if key not in _SHARED}
+            callbacks = checkpoint.get("callbacks", {})
+            states |= {("callbacks", key): each for key, each in callbacks.items()}
+            self._own.save_objects(beside(filepath), states)
+        with contextlib.ExitStack() as blocks:
+            if self._attendance.is_saving:  # Hooks may have put their own weights in.
+                blocks.enter_context(
+                    self._attendance.averaging_copies(entries, self._all_modules())
+                )
+            self._base.save_checkpoint(checkpoint, filepath, storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.local_rank == 0 and not os.path.islink(filepath):
+            shutil.rmtree(beside(filepath), ignore_errors=True)
+        self._base.remove_checkpoint(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        self._loaded_path = checkpoint_path
+        checkpoint = self._base.load_checkpoint(checkpoint_path, weights_only)
+        states = checkpoint.get("optimizer_states")
+        trainer: Any = getattr(self.lightning_module, "_trainer", None)
+        is_resuming = trainer and trainer.training and trainer.ckpt_path is checkpoint_path
+        if states and is_resuming:
+            objects = load_objects(beside(checkpoint_path), states[0].get(MARK, []), weights_only)
+            for (*parents, key), value in objects.items():
+                owner = checkpoint.setdefault("callbacks", {}) if parents else checkpoint
+                owner[key] = value
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        with (own := self._own_state()).reading_mark():
+            self._base.load_optimizer_state_dict(checkpoint)
+        own.load(beside(self._loaded_path))
+
+    def _own_state(self) -> OwnState:
+        scaler = getattr(self._base.precision_plugin, "scaler", None)
+        return OwnState(self._all_modules(), self.optimizers, scaler=scaler)

@@ -1,0 +1,212 @@
+"""Puts the mean of the ranks' models in place while a stack evaluates or saves.
+
+Unlike a plain `bf.averaged` block, this must leave the user's hooks their effect. They may swap
+other weights in or out, or prune the model for good. So a tensor gets its own values back only if
+it still holds the mean, and the mean is taken again after a hook has swapped weights in.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import bluefog_lite as bf
+
+Modules = Sequence[torch.nn.Module]
+
+_ROUNDING = 4  # An edit of at most this many times the dtype's epsilon has only been rounded.
+
+
+def trained_parameters(modules: Modules) -> list[torch.Tensor]:
+    parameters = (each for module in modules for each in module.parameters())
+    return [each for each in parameters if each.requires_grad and _is_plain(each)]
+
+
+def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [zlib.crc32(_bytes_of(each).cpu().numpy().data) for each in tensors]
+
+
+def frozen_totals(modules: Modules) -> str:
+    """Describe the frozen parameters, which may be too large to copy from their device."""
+    frozen = (each for module in modules for each in module.parameters() if not each.requires_grad)
+    floats = (each for each in frozen if each.is_floating_point() and _is_plain(each))
+    return repr([each.sum(dtype=torch.float32).item() for each in floats])
+
+
+def differs_between_ranks(value: object, group: Any = None) -> bool:
+    own = torch.tensor([zlib.crc32(repr(value).encode())], device="cpu")
+    return len(set(bf.allgather(own, group=group).tolist())) > 1
+
+
+def holds_on_any_rank(flags: list[bool], group: Any = None) -> list[bool]:
+    own = torch.tensor(flags, dtype=torch.int32, device="cpu")
+    return [count > 0 for count in bf.allreduce(own, average=False, group=group).tolist()]
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Return whether a value is a dense tensor, and not a wrapper such as a quantized one."""
+    if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+        return False
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not is_wrapper
+
+
+def _has_layout_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return (tensor.shape, tensor.dtype) == (other.shape, other.dtype)
+
+
+class _Block:
+    """An open `bf.averaged` block that keeps the edits which are made inside it."""
+
+    def __init__(self, modules: Modules, group: Any) -> None:
+        self.modules = modules
+        self._exit, frozen = contextlib.ExitStack(), frozen_totals(modules)
+        self._exit.enter_context(bf.averaged(list(modules), group=group, restore_frozen=False))
+        parameters = trained_parameters(modules)
+        if frozen_totals(modules) != frozen:  # Otherwise the block leaves the frozen ones alone.
+            parameters = [each for module in modules for each in module.parameters()]
+        buffers = [each for module in modules for each in module.buffers()]
+        tensors = filter(_is_plain, dict.fromkeys([*parameters, *buffers]))
+        self.means = {each: each.detach().to("cpu", copy=True) for each in tensors}
+
+    def is_edited(self, tensor: torch.Tensor) -> bool:
+        mean = self.means[tensor]
+        return not (_has_layout_of(tensor, mean) and _bytes_of(tensor).cpu().equal(_bytes_of(mean)))
+
+    def close(self) -> None:
+        edited = {each: each.data for each in self.means if self.is_edited(each)}
+        parts = [part for module in self.modules for part in module.modules()]
+        buffers = [dict(part._buffers) for part in parts]
+        for tensor in edited:  # The rank's own values go to this spare memory.
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = torch.empty_like(self.means[tensor], device=tensor.device)
+                tensor.data.copy_(self.means[tensor])
+        self._exit.close()
+        for part, bound in zip(parts, buffers, strict=True):
+            part._buffers.clear()
+            part._buffers.update(bound)
+        for tensor, values in edited.items():
+            with torch.inference_mode(tensor.is_inference()):
+                own, mean = tensor.data, self.means[tensor].to(tensor.device)
+                if _is_only_rounded(values, mean):  # As by a schedule-free eval() and train().
+                    values += own - mean
+                tensor.data = values
+
+
+def _is_only_rounded(values: torch.Tensor, mean: torch.Tensor) -> bool:
+    if not (_has_layout_of(values, mean) and mean.is_floating_point() and mean.isfinite().all()):
+        return False
+    limit = _ROUNDING * torch.finfo(mean.dtype).eps * mean.abs().max()
+    return bool((values - mean).abs().max() <= limit)
+
+
+class Mean:
+    """The averaged blocks that one stack has open. All ranks must call its methods together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._levels: list[tuple[Modules, _Block | None]] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self._levels)
+
+    @property
+    def open_blocks(self) -> int:
+        return sum(block is not None for _, block in self._levels)
+
+    def covers(self, modules: Modules) -> bool:
+        """Return whether the modules are averaged now, without communicating."""
+        return all(self._latest_block_of(each) for each in modules)
+
+    def enter(self, modules: Modules) -> None:
+        """Average those modules that do not hold their mean already."""
+        stale = list(modules)
+        if self._levels and modules:
+            flags = holds_on_any_rank([not self._holds_mean(x) for x in modules], self._group)
+            stale = [each for each, is_stale in zip(modules, flags, strict=True) if is_stale]
+        self._levels.append((modules, _Block(stale, self._group) if stale else None))
+
+    def exit(self) -> None:
+        """Undo the latest `enter`, without communicating."""
+        if block := self._levels.pop()[1]:
+            block.close()
+
+    def exit_all(self) -> None:
+        while self._levels:
+            self.exit()
+
+    @contextlib.contextmanager
+    def of(self, modules: Modules) -> Iterator[None]:
+        self.enter(modules)
+        try:
+            yield
+        finally:
+            self.exit()
+
+    @contextlib.contextmanager
+    def of_copies(self, state: Any, modules: Modules) -> Iterator[None]:
+        """Average the copies of the modules' weights in a state, such as a moving average.
+
+        They are known by their shapes. Nothing is averaged if the ranks hold different kinds.
+        """
+        own = [each for module in modules for each in (*module.parameters(), *module.buffers())]
+        addresses = {each.data_ptr() for each in filter(_is_plain, own)}
+        shapes = {each.shape for each in trained_parameters(modules)}
+        holder = torch.nn.Module()
+        for each in filter(_is_plain, tree_leaves(state)):
+            is_copy = each.is_floating_point() and each.shape in shapes
+            if is_copy and each.data_ptr() not in addresses:
+                addresses.add(each.data_ptr())
+                holder.register_buffer(f"copy {len(holder._buffers)}", each.detach())
+        layout = [(each.shape, each.dtype) for each in holder.buffers()]
+        can_average = not differs_between_ranks(layout, self._group) and layout
+        with self.of([holder] if can_average else []):
+            yield
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Give the modules their own values within a block, and then the mean again."""
+        levels = [modules for modules, _ in self._levels]
+        self.exit_all()
+        try:
+            yield
+        except BaseException:  # The peers may be gone, so take no mean.
+            self._levels = [(modules, None) for modules in levels]
+            raise
+        for modules in levels:
+            self.enter(modules)
+
+    def keep(self, modules: Modules) -> None:
+        """Give the modules their mean for good."""
+        if not differs_between_ranks(_description(modules), self._group):
+            return
+        block = _Block(modules, self._group)
+        block.close()
+        for tensor, mean in block.means.items():
+            if block.is_edited(tensor):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(mean)
+
+    def _latest_block_of(self, module: torch.nn.Module) -> _Block | None:
+        for _, block in reversed(self._levels):
+            if block and any(module in each.modules() for each in block.modules):
+                return block
+        return None
+
+    def _holds_mean(self, module: torch.nn.Module) -> bool:
+        if (block := self._latest_block_of(module)) is None:
+            return False
+        return not any(block.is_edited(each) for each in module.parameters() if each in block.means)
+
+
+def _description(modules: Modules) -> object:
+    buffers = filter(_is_plain, (each for module in modules for each in module.buffers()))
+    return checksums([*trained_parameters(modules), *buffers]), frozen_totals(modules)
