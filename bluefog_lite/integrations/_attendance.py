@@ -152,11 +152,13 @@ def _counts(optimizers: Any, with_steps: bool, is_asked: bool) -> dict[str, int]
     is_in_torch = frame is not None and frame.f_globals.get("__name__") == dist.barrier.__module__
     groups: dict[Any, str] = dict(dist.distributed_c10d._world.pg_names)
     for group, name in groups.items():
-        # Gloo also counts sends and receives, so a higher count alone is no proof. NCCL's calls
-        # return at once, and the rank then waits somewhere else.
-        backend = str(dist.get_backend(group))
-        if "nccl" in backend or ("gloo" in backend and (is_in_torch or not is_asked)):
-            counts[f"process group {name}"] = group._get_sequence_number_for_group()
+        for device in group._device_types:
+            backend = group._get_backend(device)
+            # Gloo also counts sends and receives, so a higher count alone is no proof. NCCL's calls
+            # return at once, and the rank then waits somewhere else.
+            kind = backend.name()
+            if kind == "nccl" or (kind == "gloo" and (is_in_torch or not is_asked)):
+                counts[f"{kind} group {name}"] = backend._get_sequence_number_for_group()
     return counts
 
 

@@ -132,7 +132,7 @@ def test_each_stack_resumes_on_another_number_of_ranks(tmp_path):
 @pytest.mark.stacks
 def test_accelerates_own_launcher(tmp_path):
     flags = ["--multi_gpu", "--num_processes=2", "--main_process_port=0"]  # This starts torchrun.
-    run([jobs.BIN / "accelerate", "launch", *flags], tmp_path, STACKS[2:])
+    run([jobs.BIN / "accelerate", "launch", *flags], tmp_path, [*STACKS[2:], "trainer saves"])
 
 
 @pytest.mark.stacks
