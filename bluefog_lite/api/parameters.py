@@ -7,19 +7,20 @@ tensors then travel in ordinary broadcasts or allreduces.
 import contextlib
 import io
 import json
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bluefog_lite.api.broadcasting import broadcast, broadcast_
 from bluefog_lite.api.reductions import allreduce, allreduce_
 from bluefog_lite.backends.layout import type_name
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.engine.frames import ALONE, shorten
 from bluefog_lite.engine.reentry import guarded
+from bluefog_lite.engine.wire.frames import ALONE, shorten
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.weights import checked_rank
@@ -31,6 +32,10 @@ WRAPPER_KEY = "bluefog"  # Where a `DistributedOptimizer` keeps its own state in
 # These parts of that state are not broadcast. "weights" are the weights of push-sum.
 _PER_RANK = ("rule", "weights", "samples", "rank", "group")
 _BUCKET_BYTES = 64 << 20  # This bounds the extra memory that a large model needs.
+ONLY_DATA = (
+    "a saved state can hold only tensors, numbers, strings and containers of them. "
+    "Save an object's state_dict() in its place."
+)
 
 
 @guarded
@@ -209,13 +214,19 @@ def _agreed_tensors(call: Call, function: str, params: Any) -> list[torch.Tensor
 
 
 def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return list(filter(_is_plain_tensor, tree_leaves(tree)))
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """A subclass, such as the state of an 8-bit optimizer, travels whole in the outline."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter)
 
 
 def _with_empty_tensors(tree: Any, device: str) -> Any:
-    return tree_map_only(
-        torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device=device), tree
-    )
+    def emptied(x: Any) -> Any:
+        return torch.empty(x.shape, dtype=x.dtype, device=device) if _is_plain_tensor(x) else x
+
+    return tree_map(emptied, tree)
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -252,3 +263,15 @@ def plain_tree(tree: Any) -> Any:
         )
 
     return tree_map(convert, tree, is_leaf=lambda node: type(node) not in (list, tuple))
+
+
+def loadable(name: str, value: Any) -> Any:
+    """Turn an extra value's NumPy numbers into Python's, and check that it could be loaded."""
+    value = tree_map(lambda each: each.item() if isinstance(each, np.generic) else each, value)
+    stream = io.BytesIO()
+    try:
+        torch.save(value, stream)
+        torch.load(io.BytesIO(stream.getvalue()), map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise TypeError(f"{name}= cannot be saved: {ONLY_DATA}") from error
+    return value

@@ -3,6 +3,9 @@
 One call of the C kernel covers all the tensors, so a model with hundreds of small tensors needs no
 Python loop. On a GPU, one launch does the same. Tensors that no kernel can read, as when they are
 not contiguous, are handled one by one with torch.
+
+All gossip changes the parameters through the `add` methods, which leave out any change that is NaN
+or infinite. That is why such a value on one rank never reaches another.
 """
 
 import operator
@@ -13,8 +16,8 @@ from itertools import accumulate
 
 import torch
 
-from bluefog_lite.compute import gpu_kernels
 from bluefog_lite.compute.buffer import as_tensor, copy_values, is_plain, mark_changed, on_device
+from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
 
 if NATIVE:
@@ -33,7 +36,7 @@ class Scattered:
         table: The address, flat offset and size in bytes of each tensor that a kernel can read.
     """
 
-    _on_gpu: tuple[gpu_kernels.Table, list[tuple[torch.Tensor, slice]]] | None
+    _on_gpu: tuple[kernels.Table, list[tuple[torch.Tensor, slice]]] | None
 
     def __init__(self, tensors: list[torch.Tensor], mixer: Mixer) -> None:
         self.tensors = tensors
@@ -83,7 +86,7 @@ class Scattered:
             parts = (as_tensor(view[start:stop], self.dtype).to(wide) for view in inputs)
             terms = [part * weight for part, weight in zip(parts, weights, strict=True)]
             change = sum(terms[1:], terms[0]).view(tensor.shape)
-            tensor.detach().add_(on_device(change, tensor.device))
+            tensor.detach().add_(on_device(finite_part(change), tensor.device))
 
     def add_part(
         self, inputs: list[memoryview], weights: tuple[float, ...], start: int, stop: int
@@ -129,7 +132,7 @@ class Scattered:
             if len(flats) > 1:
                 terms = [x[span].to(wide) * w for x, w in zip(flats, weights, strict=True)]
                 change = sum(terms[1:], terms[0])
-            changes.append(change.view(tensor.shape).to(tensor.device))
+            changes.append(finite_part(change).view(tensor.shape).to(tensor.device))
         if rest:
             factor = weights[0] if len(flats) == 1 else 1.0
             torch._foreach_add_([tensor for tensor, _ in rest], changes, alpha=factor)
@@ -144,7 +147,7 @@ class Scattered:
         for tensor, span in rest:
             tensor.copy_(flat[span].view(tensor.shape))
 
-    def gpu_table(self, device: torch.device) -> gpu_kernels.Table | None:
+    def gpu_table(self, device: torch.device) -> kernels.Table | None:
         """Return a table of all the tensors, or None unless a kernel on this GPU can read all."""
         table, rest = self._split_for_gpu(device, self.dtype)
         return None if rest else table
@@ -167,13 +170,13 @@ class Scattered:
 
     def _split_for_gpu(
         self, device: torch.device, flat_type: torch.dtype
-    ) -> tuple[gpu_kernels.Table | None, list[tuple[torch.Tensor, slice]]]:
+    ) -> tuple[kernels.Table | None, list[tuple[torch.Tensor, slice]]]:
         """Return the table for a GPU kernel, if any, and the other tensors with their places."""
         self._follow_moves()
-        has_kernel = self.gpu is not None and (self.dtype, flat_type) in gpu_kernels.TYPE_PAIRS
+        has_kernel = self.gpu is not None and (self.dtype, flat_type) in kernels.TYPE_PAIRS
         if has_kernel and self._on_gpu is not None and self._on_gpu[0].device == device:
             return self._on_gpu
-        has_kernel = has_kernel and device == self.gpu and gpu_kernels.are_available(device)
+        has_kernel = has_kernel and device == self.gpu and kernels.are_available(device)
         placed, rest, size = [], [], self.dtype.itemsize
         for tensor, start, nbytes in zip(self.tensors, self._starts, self._sizes, strict=True):
             is_readable = tensor.is_cuda and tensor.is_contiguous() and not tensor.is_neg()
@@ -183,7 +186,7 @@ class Scattered:
                 rest.append((tensor, slice(start // size, (start + nbytes) // size)))
         if not placed:
             return None, rest
-        self._on_gpu = gpu_kernels.Table(device, placed), rest
+        self._on_gpu = kernels.Table(device, placed), rest
         return self._on_gpu
 
     def _follow_moves(self) -> None:
@@ -223,6 +226,11 @@ def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
     except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.
         for tensor in tensors:
             mark_changed(tensor)
+
+
+def finite_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy with 0 in place of NaN and infinity."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
 def has_nonfinite(tensor: torch.Tensor) -> bool:

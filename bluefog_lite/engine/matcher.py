@@ -17,15 +17,15 @@ from typing import Protocol
 
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine import frames
-from bluefog_lite.engine.control import REJECTION, SKIP, ControlChannel, Fields
-from bluefog_lite.engine.failure import Failure, PeerPolicy, Rejection, Skip
-from bluefog_lite.engine.frames import OpId, OpKey
-from bluefog_lite.engine.link import Links, PendingSend
-from bluefog_lite.engine.messages import MESSAGE_TYPES, Message
 from bluefog_lite.engine.operation import DATA, Operation, Owner
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.control import REJECTION, SKIP, ControlChannel, Fields
+from bluefog_lite.engine.wire.failure import Failure, PeerPolicy, Rejection, Skip
+from bluefog_lite.engine.wire.frames import OpId, OpKey
+from bluefog_lite.engine.wire.link import Links, PendingSend
+from bluefog_lite.engine.wire.messages import MESSAGE_TYPES, Message
 from bluefog_lite.errors import BluefogError, PeerLostError
 from bluefog_lite.transport.base import Router
 from bluefog_lite.transport.threads import ThreadError
@@ -209,8 +209,8 @@ class Matcher:
     def discard(self, message: Message | Rejection) -> None:
         """Drop a message that no operation wants, and warn once if the user addressed it here."""
         message.close()
-        if isinstance(message, Message) and message.link.skipped is not None:
-            message.link.is_behind &= message.op_id != message.link.skipped
+        if isinstance(message, Message) and message.link.was_skipped:
+            message.link.is_behind = False  # It is moving, so a wait lets it catch up.
         elif isinstance(message, Message) and message.addressed and not self._has_warned_of_discard:
             record = self.record_of(message.op_id)
             if record is None or record[3] is None:  # A failed call (item 3) raises its own error.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.site import OTHER_USER, running_site, why_unavailable
+from tests.cluster.site import OTHER_USER, USER, running_site, why_unavailable
 from tests.conftest import OPEN_MPI
 from tests.support import jobs, parts
 
@@ -99,6 +99,60 @@ def test_an_unknown_host_key_and_a_missing_login(site, mpi):
     site.reset()
     job = site.run("bfrun -np 2 -H a,nobody-here@b python train.py", site.environments[mpi])
     assert job.returncode == 2 and "`ssh-copy-id nobody-here@b`" in job.stderr
+
+
+@pytest.mark.parametrize("mpi", EVERY_MPI)
+@pytest.mark.parametrize("config", ["", "ControlMaster auto\nControlPath ~/%C\nControlPersist 1"])
+def test_many_ranks_need_one_login_that_is_kept_alive(site, mpi, config):
+    (site.home / ".ssh" / "config").write_text(config)
+    before = site.logins("b")
+    # The rank on the first host shows the ssh processes, and the others are as light as can be.
+    show = "test $RANK != 0 || ps -o args= -C ssh; echo ran"
+    job = site.run(f"bfrun -np 25 -H a:1,b:24 sh -c '{show}'", site.environments[mpi])
+    assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
+    assert site.logins("b") == before + 1 and "-oServerAliveInterval=30" in job.stdout
+    assert not (config and "-oControl" in job.stdout)
+    site.wait_for("! pgrep -x ssh")  # The user's own connection persists for a moment.
+
+
+@pytest.mark.parametrize("mpi", EVERY_MPI)
+def test_many_hosts_behind_one_sshd_and_the_users_own_options(site, mpi):
+    """All logins meet one limit, as on a jump host. The slow proxy keeps them in progress."""
+    hosts = [f"alias{number}" for number in range(24)]
+    site.write_hosts("a", "ab", aliases=hosts)
+    relay = 'exec 3<>/dev/tcp/b/22; sleep 1; cat <&3 & trap "kill $!" EXIT; cat >&3'
+    proxy = f"bash -c '{relay}'"
+    config = f"Host alias*\nHostKeyAlias b\nServerAliveInterval 7\nProxyCommand {proxy}\n"
+    (site.home / ".ssh" / "config").write_text(config)
+    before, show = site.logins("b"), "test $RANK != 0 || ps -o args= -C ssh; echo ran"
+    command = f"bfrun -np 25 -H a,{','.join(hosts)} sh -c '{show}'"
+    job = site.run(command, site.environments[mpi], timeout=150)
+    assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
+    assert site.logins("b") == before + 24
+    assert "alias0" in job.stdout and "ServerAlive" not in job.stdout
+
+
+def test_a_restarted_rank_uses_the_login_of_its_host(site):
+    before = site.logins("b")
+    flags = "-np 3 -H b:3 --on-failure continue --max-restarts 1"
+    job = site.run(f"bfrun {flags} python {jobs.ROOT}/examples/come_and_go.py", jobs.BIN, 150)
+    assert job.returncode == 0 and "on the ranks [0, 1, 2]" in job.stdout, job.stderr
+    assert "restart 1 of 1" in job.stderr and site.logins("b") == before + 1
+
+
+@pytest.mark.parametrize("mpi", EVERY_MPI)
+@pytest.mark.parametrize("number", ["TERM", "KILL"])
+def test_a_signal_reaches_the_other_host_through_the_login(site, mpi, number):
+    rank = "trap 'sleep 1; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done"
+    script = f"""
+        : > out; bfrun -np 3 -H a:1,b:2 sh -c {shlex.quote(rank)} >> out &
+        until test $(grep -c ready out) = 3; do sleep 0.1; done
+        kill -{number} $!; wait; grep -c saved out
+    """
+    job = site.run(script, site.environments[mpi])
+    assert number == "KILL" or job.stdout == "3\n", job.stderr
+    for host in "ab":
+        site.wait_for(f"test $(pgrep -c -u {USER} 'python|ssh|^sh$|cat|prte|hydra') = 0", host=host)
 
 
 def test_a_host_that_does_not_exist(site):

@@ -1,6 +1,8 @@
 """Simulated ranks return and join. The log, the detector and the transfers are the real ones."""
 
 import copy
+from collections import Counter
+from itertools import chain
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import bluefog_lite as bf
 from benchmarks import returns
-from tests.support.data import close, same
+from tests.support.data import close, prefetched, same
 from tests.support.internals import sleep
 from tests.support.training import batch, flat, network, sgd, train
 
@@ -247,16 +249,6 @@ def test_all_ranks_stop_at_the_same_step(asked_at):
     assert len(set(steps)) == 1 and asked_at <= steps[0] <= asked_at + 130
 
 
-def prefetched(iterable, depth):
-    """Run ahead as a DataLoader with workers does."""
-    waiting = []
-    for each in iterable:
-        waiting.append(each)
-        if len(waiting) > depth:
-            yield waiting.pop(0)
-    yield from waiting
-
-
 def epochs_of(sampler, model, optimizer, seen, depth=3, stop=None):
     for epoch in range(sampler.epoch, 3):
         for indices in prefetched(DataLoader(range(101), batch_sampler=sampler), depth):
@@ -294,8 +286,9 @@ def test_the_sampler_follows_ranks_that_come_and_go(after, depth):
     seen = {}
     steps = bf.simulate(main, 4, faults=[joins(3, after), returns_soon(0, after // 2)])
     assert len(set(steps)) == 1 and steps[0] < 3 * 26
-    for samples in seen.values():  # Only a lost rank's last batches and a newcomer's first differ.
-        assert len(set(samples)) >= 101 - 2 * (depth + 3) and len(samples) < 110 + 4 * (depth + 1)
+    counts = Counter(chain(*seen.values()))
+    assert min(counts[sample] for sample in range(101)) == 3
+    assert counts.total() < 3 * 110 + 4 * (depth + 1)
 
 
 @pytest.mark.parametrize("after", range(40, 160, 30))

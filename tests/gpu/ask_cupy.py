@@ -8,11 +8,12 @@ import types
 import cupy
 import cupy.cuda.nccl
 
-from bluefog_lite.compute.gpu_kernels import TYPE_PAIRS, compile_kernel, kernel_name
+from bluefog_lite.compute.gpu.kernels import TYPE_PAIRS, compile_kernel, kernel_name
 from tests.gpu.stand_in import world
 
 NOT_CUPYS = {"world", "here"}
 NAMES = [kernel_name(kind, *pair) for kind in ("mix", "gather") for pair in TYPE_PAIRS]
+NAMES += [kernel_name(kind, a, b) for kind in ("scan", "clear") for a, b in TYPE_PAIRS if a == b]
 compared, unlike = [], []
 
 

@@ -105,6 +105,19 @@ def ddp_within_replicas(mesh, folder):
         torch.save(model.module.state_dict(), folder / f"ddp mean {bf.rank()}.pt")
 
 
+def only_a_measured_topology_in_force_is_refused(mesh, folder):
+    model = DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
+    column = bf.new_group(mesh["replicate"])
+    bf.set_topology("auto", group=column)
+    with pytest.raises(ValueError, match="could differ between the ranks"):
+        wrap(model, group=column)
+    bf.set_topology("ring", group=column)
+    bf.set_machine_topology("auto", group=column)
+    train(model, wrap(model, group=column), range(1))
+    with pytest.raises(ValueError, match="could differ between the ranks"):
+        wrap(model, group=column, hierarchical=True)
+
+
 def warnings_and_refusals(mesh, folder):
     def expect(text):
         return pytest.warns(match=text) if bf.rank() == 0 else warnings.catch_warnings()
@@ -124,6 +137,13 @@ def warnings_and_refusals(mesh, folder):
         bf.load_checkpoint(folder / "ddp", sharded(mesh["shard"]))
 
 
+def mean_outer_momentum(optimizer, mesh):
+    """Return that of the first weight, which is sharded over a mesh unless that is None."""
+    rule = optimizer.state_dict()["bluefog"]["rule"]
+    own = rule["fragment 0"]["outer"]["state"][0]["momentum_buffer"]
+    return bf.allreduce(own if mesh is None else bf.allgather(own, group=bf.new_group(mesh)))
+
+
 def checkpoints(mesh, folder):
     for index, options in enumerate([{"compression": "1bit"}, {**OUTER, "delay": 1}]):
         first, second = sharded(mesh["shard"]), sharded(mesh["shard"], 7)
@@ -132,19 +152,21 @@ def checkpoints(mesh, folder):
             train(first, optimizer, range(2))
             with bf.averaged(first):
                 mean = whole(first)
+            momentum = mean_outer_momentum(optimizer, mesh["shard"]) if index else None
             manager.save(index)
             train(first, optimizer, range(2, 5))
         assert bf.CheckpointManager(folder / "sharded", second, resumed).resume() == {"step": index}
         train(second, resumed, range(2, 5))
         same(whole(second), whole(first))
     torch.save(mean, folder / f"sharded mean {bf.rank()}.pt")
-    for other in (sharded(mesh["replicate"]), network()):
-        optimizer = wrap(other)
+    for other, within in [(sharded(mesh["replicate"]), mesh["replicate"]), (network(), None)]:
+        optimizer = wrap(other, **options)
         with warnings.catch_warnings(record=True, action="always") as warned:
             bf.load_checkpoint(folder / "sharded" / "step-1", other, optimizer)
         assert len(warned) == (bf.rank() == 0)
         close(whole(other), mean)
-        assert optimizer.state[other[0].weight]["step"] == 2
+        assert optimizer.state[other[0].weight]["step"] == optimizer.steps_taken == 2
+        close(mean_outer_momentum(optimizer, within), momentum)
         train(other, optimizer, range(2))
 
 
@@ -169,6 +191,7 @@ if __name__ == "__main__":
         shards_equal_whole_replicas,
         one_bit_overlaps_and_sends_only_the_shard,
         ddp_within_replicas,
+        only_a_measured_topology_in_force_is_refused,
         warnings_and_refusals,
         checkpoints,
         buffers_are_averaged_within_a_replica_too,

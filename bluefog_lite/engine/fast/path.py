@@ -1,0 +1,435 @@
+"""The fast path: a neighbor average between the ranks of one host, in a few native calls.
+
+Normally the *engine*, which is the Python code in the rest of this package, runs each call as an
+`Operation`. The fast path (`_fast_path.c`) skips that. It uses the shared-memory ring buffers
+between the ranks directly, and writes exactly the *frames* (header and body) that the engine would,
+so a peer need not take it too. It then expects the common case, in which the next frame in each
+ring buffer is the one it needs and arrives soon. Such a frame is checked with a single comparison
+and is read in place. In any other case, the engine takes over from the point that was reached.
+
+A *small* tensor, of up to 64 KiB, travels inside its frame. It is sent at once, and the call stays
+in `fast_calls` of the `Matcher`, which holds the engine's state, until its frames arrive or
+somebody waits for it. A *large* tensor takes the fast path only if the call blocks. Peers read it
+from this rank's pool of shared memory.
+
+A call's id is its *key*, which names a sequence of calls, and its *count*, which is its sequence
+number. Here the id is a plain tuple, which equals the `OpId` and is quicker to make. Each call is
+noted in `Matcher.history` as (id, description, destinations, failure), with None as the failure.
+"""
+
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
+from bluefog_lite.compute.mixing import CacheBypassTuner, Factors
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.matcher import Matcher
+from bluefog_lite.engine.operation import Operation
+from bluefog_lite.engine.progress import Progress
+from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
+from bluefog_lite.engine.task import Task
+from bluefog_lite.engine.timeline import Timeline, TracedOperation
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.engine.wire.failure import Failure
+from bluefog_lite.engine.wire.frames import OpId, OpKey
+from bluefog_lite.engine.wire.link import Link, PendingSend
+from bluefog_lite.transport.base import TICKET, RingPair
+
+try:
+    from bluefog_lite.engine.fast import _fast_path
+
+    MOST_PEERS = _fast_path.MOST_PEERS
+except ImportError:
+    MOST_PEERS = -1  # Every call has more peers than this, so none takes the fast path.
+
+_NOT_SENT, _SENT, _MIXED, _DONE = range(4)  # How far `_fast_path.average_shared` has come.
+_empty_like = torch.empty_like
+
+
+@dataclass(frozen=True, slots=True)  # A named tuple would be slower to read.
+class HeaderTemplate:
+    """What is the same for all calls that have one key, shape and dtype.
+
+    Attributes:
+        key: The key of the calls.
+        head: The start of their frames: the header, with the count left at zero, and the label,
+            which encodes the key and the description.
+        nbytes: The size of the payload.
+        kernel_type: The kernel's code for the dtype.
+        like: For a small tensor, the model for `empty_like`. None marks the tensor as large.
+        description: The text that all ranks must agree on, such as the operation, dtype and shape.
+    """
+
+    key: OpKey
+    head: bytes
+    nbytes: int
+    kernel_type: int
+    like: torch.Tensor | None
+    description: str
+
+
+@dataclass(slots=True)
+class Unfinished:
+    """A call whose messages the fast path has sent, and which the engine must finish."""
+
+    payload: Buffer
+    pending_sends: list[PendingSend]
+    result: torch.Tensor | None = None  # Set if only the pending sends are left to wait for.
+
+
+class FastPath:
+    """Averages with one set of same-host peers and weights. Any thread may call its methods.
+
+    Args:
+        matcher: The matcher of this rank.
+        progress: The driver of this rank's engine.
+        destinations: The peers to send to.
+        sources: The peers to receive from.
+        position: The position of this rank's tensor among the inputs.
+        factors: The weights of the inputs, and their divisor.
+        make_task: Returns the task with which the engine can finish a small average.
+    """
+
+    def __init__(
+        self,
+        matcher: Matcher,
+        progress: Progress,
+        destinations: Sequence[int],
+        sources: Sequence[int],
+        position: int,
+        factors: Factors,
+        make_task: Callable[[HeaderTemplate, Unfinished], Task],
+    ) -> None:
+        self.matcher = matcher
+        self.progress = progress
+        self.make_task = make_task
+        self.route: _fast_path.Route | None = None  # The ring buffers and weights, for C.
+        self._destinations = destinations
+        self._out = [matcher.links[peer] for peer in destinations]
+        self._in = [matcher.links[peer] for peer in sources]
+        self._weights = (position, *factors)
+        self._backlog = matcher.router.local_backlog()  # A live set of peers with a full ring.
+        self._tuner = CacheBypassTuner()  # Decides whether results are written past the CPU cache.
+        self._timeline: Timeline | None = None  # The one that the route was made for.
+        self._times = array("q", [0, 0, 0])  # The start and end of the last mix, and their offset.
+        self._texts: dict[bytes, tuple[bytes, bytes]] = {}  # Its templates, by `head`.
+
+    def start_small(
+        self, template: HeaderTemplate, address: int, blocks: bool
+    ) -> "SmallAverage | None":
+        """Start to average the bytes at an address. Return None if the engine must do it.
+
+        The cached route is used unchecked unless something is unusual: a message has come before
+        its call, a rank is lost, a ring buffer is full, or a thread has failed. Then `_route_for`
+        decides. `blocks` says that the caller will wait for the result at once.
+        """
+        matcher, key = self.matcher, template.key
+        with matcher.lock:
+            op_id = key, (count := matcher.counts.get(key, 0) + 1)
+            is_unusual = (
+                matcher.unexpected or matcher.links.have_changed or self._backlog or matcher.error
+            )
+            is_current = matcher.timeline is self._timeline and not is_unusual
+            route = (is_current and self.route) or self._route_for(op_id)
+            if route is None:
+                return None
+            own_copy = _fast_path.send_inline(
+                route, template.head, count, template.nbytes, template.kernel_type, address
+            )
+            if own_copy is None:
+                return None
+            matcher.counts[key] = count
+            matcher.history.append((op_id, template.description, self._destinations, None))
+            if matcher.timeline is None:
+                call = SmallAverage(self, route, template, op_id, own_copy)
+            else:
+                call = _TracedAverage(self, route, template, op_id, own_copy)
+                call.begin(matcher.timeline, blocks)
+            matcher.fast_calls[op_id] = call
+        return call
+
+    def trace(
+        self, timeline: Timeline, template: HeaderTemplate, count: int, since: int, row: int | None
+    ) -> None:
+        """Write the spans of the call that has just ended, and its start unless it has a `row`."""
+        begin, rest = self._texts.get(template.head) or self._make_texts(timeline, template)
+        start, stop, _ = self._times
+        end = stop if template.like is not None else timeline.now()
+        if row is None:
+            row = timeline.peek_row()
+            text = begin % (row, since, count)
+        else:
+            text = b""
+            timeline.free_row(row)
+        timeline.append(
+            text + rest % (row, since, start - since, row, start, stop - start, row, end)
+        )
+
+    def _make_texts(self, timeline: Timeline, template: HeaderTemplate) -> tuple[bytes, bytes]:
+        peers = tuple(link.peer for link in self._in)
+        nbytes = len(peers) * template.nbytes
+        spans = b"".join(timeline.span_template(x, peers, nbytes) for x in ("waiting", "mixing"))
+        if len(self._texts) > 4096:
+            self._texts.clear()
+        begin = timeline.begin_template(template.key, template.description)
+        return self._texts.setdefault(template.head, (begin, spans + timeline.end_template))
+
+    def average_large(
+        self,
+        template: HeaderTemplate,
+        tensor: torch.Tensor,
+        start_in_engine: Callable[[Unfinished | None], Handle[torch.Tensor]],
+    ) -> torch.Tensor | Handle[torch.Tensor]:
+        """Return the average, or the handle from `start_in_engine` if it cannot be finished.
+
+        After an exception such as Ctrl-C, the user may overwrite the tensor while peers still read
+        it. The payload is therefore *revoked*: the peers are told to fail, and not to use it.
+        """
+        matcher, key = self.matcher, template.key
+        with matcher.lock:
+            count = matcher.counts.get(key, 0) + 1
+            try:
+                outcome = self._try_large(template, count, tensor)
+                return outcome if isinstance(outcome, torch.Tensor) else start_in_engine(outcome)
+            except BaseException as error:
+                if not matcher.has_started(op_id := OpId(key, count)):
+                    # Peers may be reading the tensor, and no operation exists to revoke it.
+                    matcher.policy.on_abort()
+                    failure = Failure.raised(matcher.rank, error)
+                    for peer in self._destinations:
+                        matcher.control.reject(peer, op_id, failure, revoked=True)
+                raise
+
+    def _try_large(
+        self, template: HeaderTemplate, count: int, tensor: torch.Tensor
+    ) -> torch.Tensor | Unfinished | None:
+        """Send, mix, and wait for the destinations to finish reading, as far as possible.
+
+        The frame carries a *ticket*, which is the payload's place (*extent*) in the pool. The
+        native call returns 4 * released + stage, where the first `released` destinations have
+        finished reading.
+
+        Returns:
+            The average if all is done, None if nothing was sent, and otherwise what is left to do.
+                Only in the first case is the count recorded here. Otherwise the engine records it.
+        """
+        matcher, pool = self.matcher, self.matcher.pool
+        key, head, nbytes, kernel = (
+            template.key,
+            template.head,
+            template.nbytes,
+            template.kernel_type,
+        )
+        route = self._route_for((key, count))
+        if route is None:
+            return None
+        timeline = matcher.timeline
+        since = 0 if timeline is None else timeline.now()
+        address, payload = tensor.data_ptr(), None
+        extent = pool.extent_at(address) if matcher.policy.can_revoke else None
+        if extent is None:  # Peers can read only the pool, so the tensor is copied there.
+            payload = pool.take(nbytes)
+            if (extent := payload.extent) is None:
+                return None
+            matcher.mixer.copy(payload.view, bytes_of(tensor))
+            address = address_of(payload.view)
+        result = pool.tensor(tensor.shape, tensor.dtype, nbytes)
+        number = next(matcher.links.send_numbers)
+        body = frames.SEND_NUMBER.pack(number) + TICKET.pack(*extent)
+        threads, bypass_cache = matcher.mixer.threads(), self._tuner.bypass_cache(nbytes)
+        out, start = result.data_ptr(), time.perf_counter()
+        outcome = _fast_path.average_shared(
+            route, head, count, nbytes, kernel, address, out, body, threads, bypass_cache
+        )
+        self._tuner.record(nbytes, time.perf_counter() - start)
+        released, stage = divmod(outcome, 4)
+        if stage == _DONE:
+            matcher.counts[key] = count
+            matcher.history.append(((key, count), template.description, self._destinations, None))
+            if timeline is not None:
+                self.trace(timeline, template, count, since, None)
+            return result
+        self.route = None  # The cause may be a ring buffer that was made after the route.
+        if stage == _NOT_SENT:
+            return None
+        payload = payload or Buffer(bytes_of(tensor), tensor, extent)
+        pending = [link.add_pending(payload, number) for link in self._out[released:]]
+        return Unfinished(payload, pending, result if stage == _MIXED else None)
+
+    def _route_for(self, op_id: tuple[OpKey, int]) -> "_fast_path.Route | None":
+        """Return the route, building it if needed, or None if the engine must take this call.
+
+        Ring buffers are made on first use, so the engine takes the first call to a new peer.
+        """
+        matcher = self.matcher
+        if op_id in matcher.unexpected or self._backlog or matcher.error:
+            return None
+        if matcher.links.have_changed and any(link.is_closed for link in self._out + self._in):
+            return None
+        if self.route is None or self._timeline is not matcher.timeline:
+            self.route, self._timeline, self._texts = None, matcher.timeline, {}
+            self._times[2] = 0 if self._timeline is None else self._timeline.offset
+            out, into = list(map(_rings_of, self._out)), list(map(_rings_of, self._in))
+            if all(rings.outgoing for rings in out) and all(rings.incoming for rings in into):
+                destinations = tuple(map(_native_peer, self._out))
+                sources = tuple(map(_native_peer, self._in))
+                seconds = max((rings.spin_seconds for rings in out + into), default=0.0)
+                options = *self._weights, seconds, None if self._timeline is None else self._times
+                self.route = _fast_path.new_route(destinations, sources, *options)
+        return self.route
+
+
+def _rings_of(link: Link) -> RingPair:
+    rings = link.transport.rings(link.endpoint)
+    assert rings is not None
+    return rings
+
+
+def _native_peer(link: Link) -> "_fast_path.Peer":
+    """Return the outgoing ring, wake-up socket, incoming ring, ticket addresses and counters."""
+    return *_rings_of(link)[:4], link.counters
+
+
+class SmallAverage(Handle[torch.Tensor]):
+    """The handle of a small average that has been sent. It gets an operation only if needed.
+
+    `wait` is for users, and marks the thread as inside the library (`state.place`). `collect` does
+    the same work without that mark, and `finish` waits without returning the result. `_call`
+    becomes None once the average is done or the engine has taken it over. Its last item is a copy
+    of this rank's bytes, made when they were sent.
+    """
+
+    __slots__ = ("_call",)
+
+    def __init__(
+        self,
+        fast_path: FastPath,
+        route: "_fast_path.Route",
+        template: HeaderTemplate,
+        op_id: tuple[OpKey, int],
+        own_copy: bytes,
+    ) -> None:
+        # One tuple is quicker to store than five attributes.
+        self._call: (
+            tuple[FastPath, _fast_path.Route, HeaderTemplate, tuple[OpKey, int], bytes] | None
+        )
+        self._call = fast_path, route, template, op_id, own_copy
+        self._result = None
+
+    def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
+        """Finish the average if its frames are next in the ring buffers, and return whether it did.
+
+        With `spin`, busy-wait briefly for the frames. If `result` is given, it gets the average.
+        The caller must hold the engine's lock.
+        """
+        assert self._call is not None
+        fast_path, route, template, op_id, own = self._call
+        head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
+        if result is None:
+            result = _empty_like(template.like)  # type: ignore[arg-type]
+        count, out = op_id[1], result.data_ptr()
+        if not _fast_path.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
+            return False
+        self._result, self._operation, self._error, self._call = result, None, None, None
+        del fast_path.matcher.fast_calls[op_id]
+        return True
+
+    def to_operation(self) -> Operation:
+        """Let the engine finish the average. Hold the engine's lock."""
+        assert self._call is not None
+        fast_path, _, template, op_id, own = self._call
+        matcher = fast_path.matcher
+        fast_path.route = None  # The cause may be a ring buffer that was made after the route.
+        task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
+        del matcher.fast_calls[op_id]
+        operation = matcher.launch(self._make_operation(matcher, OpId(*op_id), task), sent=())
+        super().__init__(fast_path.progress, operation)
+        self._call = None
+        return operation
+
+    def _make_operation(self, matcher: Matcher, op_id: OpId, task: Task) -> Operation:
+        return matcher.make_operation(matcher, op_id, task)
+
+    def overwrite(self, tensor: torch.Tensor) -> None:
+        """Wait for the average, and write it to a contiguous tensor, unless it fails."""
+        if (call := self._call) is not None:
+            with call[0].matcher.lock:
+                if self._call is not None and self.receive(True, tensor):
+                    return
+        self._finish_or_hand_to_engine(spin=True)
+        result, self._result = self.collect(), tensor
+        bytes_of(tensor)[:] = bytes_of(result)
+
+    def is_done(self) -> bool:
+        self._finish_or_hand_to_engine(spin=False)
+        return super().is_done()
+
+    def finish(self) -> None:
+        self._finish_or_hand_to_engine(spin=True)
+        super().finish()
+
+    def wait(self) -> torch.Tensor:
+        # This is `@guarded` written out, since the decorator would add 5% to a small average.
+        state = this_thread.state
+        if state.place is not OUTSIDE:
+            return super().wait()
+        try:
+            state.place = IN_ENGINE
+            return self.collect()
+        finally:
+            state.place = OUTSIDE
+
+    def collect(self) -> torch.Tensor:
+        if (call := self._call) is not None:
+            with call[0].matcher.lock:
+                if self._call is not None:
+                    self.receive(True)  # True is `spin`.
+        return super().collect() if self._result is None else self._result
+
+    def _finish_or_hand_to_engine(self, spin: bool) -> None:
+        """Receive the earlier calls first, because their frames are ahead in the ring buffers.
+
+        `spin` applies only to those earlier calls. If this call's own frames are late, the engine
+        does the waiting.
+        """
+        if (call := self._call) is not None:
+            matcher = call[0].matcher
+            with matcher.lock:
+                while self._call is not None:
+                    first = next(iter(matcher.fast_calls.values()))
+                    if not first.receive(spin and first is not self):
+                        self.to_operation()
+
+
+class _TracedAverage(SmallAverage):
+    """A small average while a timeline is recorded."""
+
+    __slots__ = ("_row", "_since", "_timeline")
+
+    def begin(self, timeline: Timeline, blocks: bool) -> None:
+        """Note the start. A call that blocks writes it with its end, or when it has to sleep."""
+        self._timeline, self._since = timeline, timeline.now()
+        self._row: int | None = None if blocks else self._write_start()
+
+    def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
+        call = self._call
+        if call is None or not SmallAverage.receive(self, spin, result):
+            return False
+        call[0].trace(self._timeline, call[2], call[3][1], self._since, self._row)
+        return True
+
+    def _make_operation(self, matcher: Matcher, op_id: OpId, task: Task) -> Operation:
+        row = self._row or self._write_start()
+        return TracedOperation(self._timeline, matcher, op_id, task, row)
+
+    def _write_start(self) -> int:
+        assert self._call is not None
+        _, _, template, (key, count), _ = self._call
+        timeline, row = self._timeline, self._timeline.take_row()
+        since = self._since = timeline.now()  # Another operation may have had the row meanwhile.
+        timeline.append(timeline.begin_template(key, template.description) % (row, since, count))
+        return row

@@ -1,0 +1,265 @@
+"""The protocol between two ranks: how a payload travels, and how a fast sender is held back.
+
+A small payload is sent inline, as long as the sender has credit. For any other payload only the
+header is sent, and the send stays *pending* until the peer has read the payload in place or has
+pulled it. A rank that runs ahead therefore waits for its pending sends, and never puts more than
+`CREDIT` bytes of payload into the memory of its peer.
+
+The caller must hold the engine's lock for everything in this file.
+
+*Inline* means inside the message, and *credit* is the number of bytes that may still be sent that
+way. The receiver returns credit as it consumes messages. To *pull* is to ask for a payload in
+pieces. A `BulkTransport` moves those on a channel of their own, and other transports as frames.
+"""
+
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.engine.wire import frames
+from bluefog_lite.transport.base import (
+    MAX_BODY_BYTES,
+    BulkTransport,
+    Callback,
+    NullTransport,
+    Router,
+    Transport,
+)
+
+CREDIT = 2 << 20
+MESSAGE_COST = 512  # The memory that a stored message takes, apart from its payload.
+_CREDIT, _OWED, BYTES_SENT = range(3)  # The indices of `Link.counters`.
+
+
+@dataclass(slots=True, eq=False)
+class PendingSend:
+    """A payload that must stay unchanged until the peer no longer needs it.
+
+    Attributes:
+        number: Identifies this send in the frames of both ranks.
+        after_pull: Receives to post once the peer has pulled it all. See `Link.receive_piece`.
+        needs_confirmation: Whether to send a CONFIRM frame when the last piece has left.
+    """
+
+    peer: int
+    number: int
+    payload: Buffer
+    on_done: "Callable[[PendingSend], None] | None" = None
+    is_wanted: bool = True  # False once the peer has pulled all of it, or has released it.
+    after_pull: list[Callback] = field(default_factory=list)
+    pieces_in_flight: int = 0
+    needs_confirmation: bool = False
+
+
+class Link:
+    """This rank's end of the protocol with one peer.
+
+    Attributes:
+        endpoint: The number by which the transport knows the peer.
+        was_skipped: Whether any operation has gone on without the peer, because it was late.
+        is_behind: Whether no late message has come from the peer since the last such operation.
+        counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.
+        seconds_waited: How long this rank has slept while this peer was late.
+        share_of_waiting: The same, but with each sleep divided among the peers that were late.
+    """
+
+    was_skipped = is_behind = False
+
+    def __init__(self, peer: int, transport: Transport, send_numbers: Iterator[int]) -> None:
+        self.peer = self.endpoint = peer
+        self.transport = transport
+        self.is_closed = False
+        self.counters = array("q", [CREDIT, 0, 0])  # An array, since `_fast_path.c` updates it too.
+        self.seconds_waited = self.share_of_waiting = 0.0
+        self._pending: dict[int, PendingSend] = {}
+        self._send_numbers = send_numbers
+        self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
+        self._awaited_confirmations: dict[int, Callback] = {}
+
+    def send(
+        self,
+        envelope: tuple[bytes, bool, int, int, int],
+        payload: Buffer,
+        weight: float,
+        is_revocable: bool = False,
+    ) -> PendingSend | None:
+        """Send a message, and return its pending send unless the payload went inline.
+
+        `envelope` holds the header's label, addressed flag, step, count and rows. A payload of up
+        to `MAX_BODY_BYTES` bytes is always copied, so the caller may overwrite it at once.
+
+        `is_revocable` says that the payload is the user's own tensor, which this rank may have to
+        declare invalid if the call is interrupted.
+        """
+        if self.is_closed:
+            return None
+        label, addressed, step, count, rows = envelope
+        body = payload.view
+        nbytes = len(body)
+        counters = self.counters
+        counters[BYTES_SENT] += nbytes
+        kind, pending = frames.INLINE, None
+        if nbytes <= MAX_BODY_BYTES and counters[_CREDIT] >= nbytes + MESSAGE_COST:
+            counters[_CREDIT] -= nbytes + MESSAGE_COST
+        else:
+            if nbytes <= MAX_BODY_BYTES:
+                payload = Buffer(memoryview(bytearray(body)))
+            ticket = self.transport.share(payload)
+            kind = frames.OFFERED if ticket is None else frames.SHARED
+            pending = self.add_pending(payload, next(self._send_numbers))
+            if (
+                is_revocable
+                and nbytes > MAX_BODY_BYTES
+                and isinstance(self.transport, BulkTransport)
+            ):
+                kind, pending.needs_confirmation = frames.REVOCABLE, True
+            body = memoryview(frames.SEND_NUMBER.pack(pending.number) + (ticket or b""))
+        header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
+        self.transport.send(self.endpoint, header + label, body)
+        return pending
+
+    def add_pending(self, payload: Buffer, number: int) -> PendingSend:
+        pending = self._pending[number] = PendingSend(self.peer, number, payload)
+        return pending
+
+    def close(self) -> list[PendingSend]:
+        """Send nothing more to the peer. End the pending sends, and return them."""
+        self.is_closed, self.transport = True, NullTransport()
+        self._awaited_confirmations.clear()
+        unfinished = list(self._pending.values())
+        for pending in unfinished:
+            pending.is_wanted, pending.pieces_in_flight = False, 0
+            self._finish_if_free(pending)
+        return unfinished
+
+    def return_credit(self, nbytes: int) -> None:
+        """Give back the credit for an inline message that has been consumed, in batches."""
+        self.counters[_OWED] = owed = self.counters[_OWED] + nbytes + MESSAGE_COST
+        if owed >= CREDIT // 2:
+            self._send_number(frames.CREDIT, owed)
+            self.counters[_OWED] = 0
+
+    def release(self, number: int) -> None:
+        """Tell the peer that this rank no longer needs one of the peer's pending sends."""
+        self._send_number(frames.RELEASE, number)
+
+    def pull(self, number: int, start: int, stop: int, piece_bytes: int) -> None:
+        """Ask the peer for a range of bytes of one of its pending sends."""
+        frame = frames.PULL_FRAME.pack(frames.PULL, number, start, stop, piece_bytes)
+        self.transport.send(self.endpoint, frame)
+
+    def receive_piece(
+        self, number: int, piece: Buffer, done: Callback, opposite: PendingSend | None
+    ) -> None:
+        """Provide the buffer for the next piece that is pulled.
+
+        `opposite` is what this rank sends to the peer in the same step. The receive is posted only
+        after that send. Otherwise MPI's clear-to-send for it would queue behind all of the
+        peer's data, and the two ranks would take turns on a link that can carry both directions.
+        """
+        if not isinstance(self.transport, BulkTransport):
+            self._awaited_pieces.append((piece, done))
+        elif opposite is not None and opposite.is_wanted:
+            receive = partial(self.transport.receive_bulk, self.endpoint, number, piece, done)
+            opposite.after_pull.append(receive)
+        else:
+            self.transport.receive_bulk(self.endpoint, number, piece, done)
+
+    def await_confirmation(self, number: int, done: Callback) -> None:
+        """Call `done` when the peer confirms that all of this payload has left its memory."""
+        self._awaited_confirmations[number] = done
+
+    def handle(self, frame: bytes | bytearray) -> None:
+        """Act on a flow-control frame, which is any frame but a message or a control frame."""
+        kind = frame[0]
+        if kind in frames.NUMBER_KINDS and len(frame) == frames.NUMBER_FRAME.size:
+            number = frames.NUMBER_FRAME.unpack(frame)[1]
+            if kind == frames.RELEASE:
+                self._no_longer_wanted(number)
+            elif kind == frames.CONFIRM:
+                if done := self._awaited_confirmations.pop(number, None):
+                    done()
+            elif number <= CREDIT:
+                self.counters[_CREDIT] += number
+            else:
+                raise frames.corrupt(self.peer, frame, "it repays more than can be owed")
+        elif kind == frames.PULL and len(frame) == frames.PULL_FRAME.size:
+            if not self.is_closed:
+                self._serve_pull(frame)
+        elif kind == frames.PIECE:
+            if not self._awaited_pieces or len(frame) != 1 + len(self._awaited_pieces[0][0].view):
+                raise frames.corrupt(self.peer, frame, "no such piece was pulled")
+            piece, done = self._awaited_pieces.popleft()
+            piece.view[:] = memoryview(frame)[1:]
+            done()
+        else:
+            raise frames.corrupt(self.peer, frame, "no frame has this kind and length")
+
+    def _send_number(self, kind: int, number: int) -> None:
+        self.transport.send(self.endpoint, frames.NUMBER_FRAME.pack(kind, number))
+
+    def _serve_pull(self, frame: bytes | bytearray) -> None:
+        _, number, start, stop, piece_bytes = frames.PULL_FRAME.unpack(frame)
+        pending = self._pending.get(number)
+        if pending is None or not start <= stop <= len(pending.payload.view) or not piece_bytes:
+            raise frames.corrupt(self.peer, frame, "it pulls what has not been offered")
+        for offset in range(start, stop, piece_bytes):
+            piece = pending.payload.part(offset, min(offset + piece_bytes, stop))
+            if isinstance(self.transport, BulkTransport):
+                pending.pieces_in_flight += 1
+                sent = partial(self._piece_sent, pending)
+                self.transport.send_bulk(self.endpoint, number, piece, sent)
+            else:
+                self.transport.send(self.endpoint, bytes([frames.PIECE]), piece.view)
+        if stop == len(pending.payload.view):
+            self._no_longer_wanted(number)
+
+    def _no_longer_wanted(self, number: int) -> None:
+        pending = self._pending.get(number)  # An interrupted fast path has not recorded its send.
+        if pending is not None:
+            pending.is_wanted = False
+            while pending.after_pull:
+                pending.after_pull.pop(0)()
+            self._finish_if_free(pending)
+
+    def _piece_sent(self, pending: PendingSend) -> None:
+        pending.pieces_in_flight -= 1
+        if pending.needs_confirmation and not pending.pieces_in_flight:
+            self._send_number(frames.CONFIRM, pending.number)
+        self._finish_if_free(pending)
+
+    def _finish_if_free(self, pending: PendingSend) -> None:
+        """End a pending send once the peer wants no more of it and no piece is in flight."""
+        is_free = not pending.is_wanted and not pending.pieces_in_flight
+        if is_free and pending.number in self._pending:
+            del self._pending[pending.number]
+            if pending.on_done:
+                pending.on_done(pending)
+
+
+class Links(dict[int, Link]):
+    """The link to each peer, which is created when it is first looked up."""
+
+    def __init__(self, router: Router) -> None:
+        self.excluded: Container[int] = ()  # The ranks that the job goes on without.
+        self.have_changed = False  # Whether any link has been closed or replaced.
+        self.send_numbers = itertools.count(1)
+        self._router = router
+
+    def __missing__(self, peer: int) -> Link:
+        link = self[peer] = Link(peer, self._router.transport(peer), self.send_numbers)
+        link.endpoint = self._router.endpoint(peer)
+        if peer in self.excluded:
+            link.close()
+        return link
+
+    def reopen(self, peer: int) -> None:
+        """Replace the link to a lost peer, if there is one, and keep its statistics."""
+        if (old := self.pop(peer, None)) is not None:
+            new = self[peer]
+            new.counters[BYTES_SENT] = old.counters[BYTES_SENT]
+            new.seconds_waited, new.share_of_waiting = old.seconds_waited, old.share_of_waiting
