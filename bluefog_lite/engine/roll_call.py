@@ -13,12 +13,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from bluefog_lite.engine.control import Fields
-from bluefog_lite.engine.frames import OpId
+from bluefog_lite.engine.diagnosis.stalls import WARN_AFTER
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import DATA
 from bluefog_lite.engine.progress import Progress
-from bluefog_lite.engine.stalls import WARN_AFTER
+from bluefog_lite.engine.wire.control import Fields
+from bluefog_lite.engine.wire.frames import OpId
 
 logger = logging.getLogger(__name__)
 

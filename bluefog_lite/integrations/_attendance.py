@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 import bluefog_lite as bf
-from bluefog_lite.engine.frames import OpKey
+from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.integrations._mean import Mean, Modules, frozen_totals, trained_parameters
 from bluefog_lite.runtime.state import current
 

@@ -49,6 +49,8 @@ class OwnState:
 
     def note_mean(self) -> None:
         """Record what the stack is saving, so that `load` can tell what a hook has changed."""
+        if any(each.isnan().any() for each in _mean.trained_parameters(self.modules)):
+            raise FloatingPointError("the mean model has NaN, so no checkpoint is written")
         if self.mark:
             options = [repr(_options_of(each)) for each in self.optimizers]
             self.mark[2] |= {"weights": self._checksums(), "options": options}

@@ -364,6 +364,12 @@ def trainer_saves(folder):
     dist.barrier()
     assert weights_in(folder / "main" / "model.safetensors").equal(flat(made.model))
 
+    made.model.network[0].bias.data.fill_(torch.nan)
+    made.state.global_step += 1
+    with pytest.raises(FloatingPointError):
+        made._save_checkpoint(made.model, None)
+    assert len(list(folder.glob("checkpoint-*"))) == 2
+
     made, Callback.fails = make(), True
     with pytest.raises(OSError):
         made.train(str(folder / f"checkpoint-{STEPS}"))
