@@ -42,6 +42,7 @@ class Attendance:
         self.is_alone = self.is_saving = False
         self.is_writer: bool | None = None
         self._options = options
+        self._depth_before_call = 0
         self._equal_at: dict[str, int] | None = None
         self._earlier_failure: BaseException | None = None
 
@@ -77,7 +78,9 @@ class Attendance:
     @contextlib.contextmanager
     def averaging(self, call: str, modules: Modules, path: Any = None) -> Iterator[None]:
         """Run a call with the mean of the modules. `path` is where it saves, if it does."""
-        has_mean = self.is_saving and self.mean.covers(modules)  # Only the writer may be here.
+        # Once a save has taken its mean, only the writer may come here.
+        has_begun = self.is_saving and self.mean.depth > self._depth_before_call
+        has_mean = has_begun and self.mean.covers(modules)
         with (
             self.attending(call, modules, path),
             contextlib.nullcontext() if self.is_alone or has_mean else self.mean.of(modules),
@@ -111,6 +114,7 @@ class Attendance:
         if is_alone and may_write:
             self.is_writer = roll_call.claimant(str(path)) in (None, bf.rank())
         self.is_alone, self.is_saving = is_alone, path is not None
+        self._depth_before_call = self.mean.depth
         try:
             yield
         finally:

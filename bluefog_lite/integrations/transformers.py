@@ -68,6 +68,7 @@ class GossipTrainer(ElasticTrainer):
         self._gossip = _common.checked_options(gossip)
         args = args or TrainingArguments("tmp_trainer")
         self._own: OwnState | None = None  # It is set while all processes save a checkpoint.
+        self._mean = contextlib.ExitStack()  # It is open until that checkpoint has its model.
         self._own_callback_states: dict[int, Any] = {}
         self._first_token_count: float | None = None
         self._has_warned_of_tokens = False
@@ -127,23 +128,27 @@ class GossipTrainer(ElasticTrainer):
         attendance = self.accelerator._attendance
         call = "save_model", [self.model], output_dir or self.args.output_dir
         with self.accelerator._saving(*call), attendance.averaging(*call):
-            if self._own is not None:
-                self._own.note_mean()
             super().save_model(output_dir, *args, **kwargs)
-            if bf.is_elastic() and not attendance.is_alone:
+            if bf.is_elastic() and (self._own is not None or not attendance.is_alone):
                 bf.barrier()  # `Trainer` does not know of the ranks that must wait for the files.
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self.accelerator._saving("_save_checkpoint", [self.model], self.args.output_dir):
-            if not self.accelerator._attendance.is_alone:
-                self._own = self.accelerator._own_state()
-                self._own.begin()
+        attendance, call = self.accelerator._attendance, "_save_checkpoint"
+        with self.accelerator._saving(call, [self.model], self.args.output_dir), self._mean:
             try:
+                if not attendance.is_alone:
+                    # A subclass's `save_model` may swap weights in, or run on one rank only.
+                    attendance.is_saving = False
+                    self._mean.enter_context(attendance.mean.of([self.model]))
+                    self._own = self.accelerator._own_state()
+                    self._own.begin()
+                    self._own.note_mean()
                 super()._save_checkpoint(*args, **kwargs)
             finally:
                 self._own = None
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._mean.close()
         own = self._own or self.accelerator._own_state()
         with self.accelerator._inner_optimizers(), own.marking():
             super()._save_optimizer_and_scheduler(output_dir)

@@ -385,6 +385,30 @@ def trainer_saves(folder):
     dist.barrier()
 
 
+def trainer_with_its_own_save_model(folder):
+    made = small.trainer(folder, APART, False, save_strategy="steps", save_steps=STEPS)
+    stock, means = made.save_model, []
+
+    def save_model(path, _internal_call):
+        if made.state.global_step == STEPS:
+            means.append(flat(made.model))
+            if bf.rank() == 0:
+                stock(path)
+        else:
+            ema = small.Ema(made.model)
+            ema.shadow[0] += bf.rank()
+            means.append(bf.allreduce(flat(ema.shadow)))
+            ema.swap()
+            stock(path)
+            ema.swap()
+
+    made.save_model = save_model
+    made.train()
+    assert means[0].equal(bf.allreduce(made.model.trained[STEPS]))
+    for step, mean in zip([STEPS, 2 * STEPS], means, strict=True):
+        assert weights_in(folder / f"checkpoint-{step}" / "model.safetensors").equal(mean)
+
+
 CHECKS = {
     "lightning fails on rank 1": (lightning_fails_on_one_rank, {}),
     "lightning is interrupted on either rank": (
@@ -401,6 +425,7 @@ CHECKS = {
     "accelerator saves alone in all ways": (accelerator_saves_alone_in_all_ways, {}),
     "accelerator's arguments": (accelerator_arguments, {}),
     "trainer saves": (trainer_saves, {}),
+    "trainer with its own save_model": (trainer_with_its_own_save_model, {}),
     "SIGTERM in training": (lightning_gets_a_signal, {}),
     "SIGTERM in validation": (lightning_gets_a_signal, {"hook": "on_validation_start"}),
 }
