@@ -29,7 +29,7 @@ def kernels(device, repeats: int) -> list[list]:
     """Return the name of each kernel, its time, and its share of a copy's bandwidth."""
     import torch
 
-    from bluefog_lite.compute.gpu import kernels
+    from bluefog_lite.compute.gpu.kernels import mix
     from bluefog_lite.compute.mixing import Mixer, factors
     from bluefog_lite.compute.quantizer import Quantizer
     from bluefog_lite.compute.scattered import Scattered
@@ -46,7 +46,7 @@ def kernels(device, repeats: int) -> list[list]:
         for count in (2, 4):
             arguments = flat, flats[:count], factors([1 / count] * count), dtype
             name = f"mix {count} inputs of {str(dtype).removeprefix('torch.')}"
-            measure(name, count + 1, 0.85, lambda given=arguments: kernels.mix(*given))
+            measure(name, count + 1, 0.85, lambda given=arguments: mix(*given))
     x, form = Scattered([each.clone() for each in out.chunk(128)], Mixer()), Quantizer(1)
     reference = inputs[1]
     own, other = (form.encode(x, reference)[0] for _ in range(2))

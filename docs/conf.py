@@ -77,6 +77,20 @@ def entry(name, value):
 def prepare_docstring(app, kind, name, value, options, lines):
     if kind in ("attribute", "property"):  # or napoleon takes the words before a colon for a type
         lines[:0] = ["..", ""]
+    if kind == "function":
+        link_shared_arguments(value, lines)
+
+
+def link_shared_arguments(function, lines):
+    """Docstrings leave out the arguments that the top of the reference describes."""
+    if not function.__module__.startswith("bluefog_lite.api."):
+        return
+    parameters = inspect.signature(function).parameters
+    for name in ("name", "group"):
+        is_described = any(line.startswith(f"    {name}:") for line in lines)
+        if name in parameters and not is_described and "Args:" in lines:
+            end = lines.index("", lines.index("Args:"))
+            lines.insert(end, f"    {name}: See :ref:`the shared arguments <shared-arguments>`.")
 
 
 def add_navigation(app, page, source):

@@ -15,6 +15,8 @@ import torch
 
 import bluefog_lite as bf
 
+SHARED_ARGUMENTS = {"name", "group"}  # The top of docs/reference.rst describes them for `api/`.
+
 
 def public_names():
     found = {}
@@ -64,6 +66,8 @@ def source_of_the_tests():
 def test_a_public_name_is_documented_and_its_example_runs(value, tmp_path, monkeypatch):
     docstring, base = docstring_of(value), base_of(value)
     described = described_arguments(value)
+    if value.__module__.startswith("bluefog_lite.api."):
+        described |= SHARED_ARGUMENTS
     names = {"bf": bf, "torch": torch}
     own, *methods = doctest.DocTestFinder(exclude_empty=False).find(value, globs=names)
     has_example = any(line.want for line in own.examples)

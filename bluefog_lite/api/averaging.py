@@ -1,11 +1,7 @@
 """The weighted averages: with neighbors, between machines, and with one partner.
 
-Each function gets a backend and a `Call` from `begin`, works out the `Mixing` (this rank's peers
-and weights), and starts the operation. A blocking function then waits with `Handle.collect`.
-
-`@guarded` records that the thread is inside the library, so that a call from a signal handler is
-refused. The plain `neighbor_allreduce` does the same by setting `state.place`, and tries the native
-shortcut `try_bare_average` first. `slot` holds the runtime of this process or simulated rank.
+`neighbor_allreduce` and its nonblocking variant are the most common calls. Without options, they
+try the fast path first, and do the work of `@guarded` by hand, as the decorator would add 5%.
 """
 
 from collections.abc import Iterable, Mapping
@@ -75,8 +71,6 @@ def neighbor_allreduce(
     Args:
         tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
             must match those of the neighbors. A list is sent as one message.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
         self_weight: The weight of this rank's tensor. Pass it together with `src_weights`.
         src_weights: A dict from each source rank to the weight of its tensor. Without
             `dst_weights`, the sources may be any subset of the in-neighbors.
@@ -89,7 +83,6 @@ def neighbor_allreduce(
             checked, at no extra cost.
         neighbor_weights: The older name of `src_weights`.
         send_neighbors: The older name of `dst_weights`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
@@ -121,7 +114,6 @@ def neighbor_allreduce(
         >>> bf.simulate(main, 4)
         [1.5, 0.5, 1.5, 2.5]
     """
-    # The most common call is guarded by hand, since the decorator would add 5% to its time.
     is_bare = name is None and group is None and not options
     if is_bare and (state := this_thread.state).place is OUTSIDE:
         try:
@@ -141,29 +133,9 @@ def neighbor_allreduce_nonblocking(
     group: Group | None = None,
     **options: Unpack[Options],
 ) -> Handle[Tensors]:
-    """Start a `neighbor_allreduce` and return a handle to it.
+    """Start a `neighbor_allreduce`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A floating-point or complex tensor, or a list of such tensors.
-        name: An optional name for the operation, as in `neighbor_allreduce`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-        **options: The weights and other keyword options of `neighbor_allreduce`.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     bf.set_topology("ring")
-        ...     x = torch.tensor(3.0 * bf.rank())
-        ...     handle = bf.neighbor_allreduce_nonblocking(x)
-        ...     x.zero_()  # This does not affect the result.
-        ...     return bf.wait(handle).item()
-        >>> bf.simulate(main, 4)
-        [4.0, 3.0, 6.0, 5.0]
+    This nonblocking variant of `neighbor_allreduce` lets you overwrite the input at once.
     """
     is_bare = name is None and group is None and not options
     if is_bare and (state := this_thread.state).place is OUTSIDE:
@@ -185,28 +157,9 @@ def neighbor_allreduce_(
     group: Group | None = None,
     **options: Unpack[Options],
 ) -> Tensors:
-    """Overwrite a tensor with the weighted average over this rank and its in-neighbors.
+    """Overwrite a tensor with the weighted average over the neighbors, and return it.
 
-    This is the in-place variant of `neighbor_allreduce`. All ranks must call this function. It
-    blocks until this rank has its result. If the call raises an error, the tensor is unchanged.
-
-    Args:
-        tensor: A floating-point or complex tensor, or a list of such tensors.
-        name: An optional name for the operation, as in `neighbor_allreduce`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-        **options: The weights and other keyword options of `neighbor_allreduce`.
-
-    Returns:
-        `tensor`, which now holds the result.
-
-    Example:
-        >>> def main():
-        ...     bf.set_topology("ring")
-        ...     x = torch.tensor(3.0 * bf.rank())
-        ...     bf.neighbor_allreduce_(x)
-        ...     return x.item()
-        >>> bf.simulate(main, 4)
-        [4.0, 3.0, 6.0, 5.0]
+    If this in-place variant of `neighbor_allreduce` raises an error, the tensor is unchanged.
     """
     return _average(tensor, name, group, options, blocking=True, in_place=True).collect()
 
@@ -219,29 +172,10 @@ def neighbor_allreduce_nonblocking_(
     group: Group | None = None,
     **options: Unpack[Options],
 ) -> Handle[Tensors]:
-    """Start an in-place `neighbor_allreduce_` and return a handle to it.
+    """Start a `neighbor_allreduce_`, and return a `Handle` whose result is `tensor`.
 
-    All ranks must start the operation. The call does not wait for the result. Do not read or change
-    the tensor until the operation has finished.
-
-    Args:
-        tensor: A floating-point or complex tensor, or a list of such tensors.
-        name: An optional name for the operation, as in `neighbor_allreduce`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-        **options: The weights and other keyword options of `neighbor_allreduce`.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
-
-    Example:
-        >>> def main():
-        ...     bf.set_topology("ring")
-        ...     x = torch.tensor(3.0 * bf.rank())
-        ...     handle = bf.neighbor_allreduce_nonblocking_(x)
-        ...     bf.wait(handle)
-        ...     return x.item()
-        >>> bf.simulate(main, 4)
-        [4.0, 3.0, 6.0, 5.0]
+    This is the nonblocking, in-place variant of `neighbor_allreduce`. Do not use the tensor until
+    the operation has finished.
     """
     return _average(tensor, name, group, options, blocking=False, in_place=True)
 
@@ -294,8 +228,6 @@ def hierarchical_neighbor_allreduce(
     Args:
         tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
             must be the same on all ranks.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
         self_weight: The weight of this machine's mean. Pass it together with `src_machine_weights`.
             By default, the weights come from the machine topology.
         src_machine_weights: A dict from each source machine to the weight of its mean. Without
@@ -309,7 +241,6 @@ def hierarchical_neighbor_allreduce(
             checked, at no extra cost.
         neighbor_machine_weights: The older name of `src_machine_weights`.
         send_neighbor_machines: The older name of `dst_machine_weights`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
@@ -344,27 +275,10 @@ def hierarchical_neighbor_allreduce_nonblocking(
     group: Group | None = None,
     **options: Unpack[MachineOptions],
 ) -> Handle[Tensors]:
-    """Start a `hierarchical_neighbor_allreduce` and return a handle to it.
+    """Start a `hierarchical_neighbor_allreduce`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A floating-point or complex tensor, or a list of such tensors.
-        name: An optional name for the operation, as in `hierarchical_neighbor_allreduce`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-        **options: The weights and other keyword options of `hierarchical_neighbor_allreduce`.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     handle = bf.hierarchical_neighbor_allreduce_nonblocking(x)
-        ...     return bf.wait(handle).item()
-        >>> bf.simulate(main, 4, ranks_per_machine=2)
-        [1.5, 1.5, 1.5, 1.5]
+    This nonblocking variant of `hierarchical_neighbor_allreduce` lets you overwrite the input at
+    once.
     """
     return _hierarchical(tensor, name, group, options, blocking=False)
 
@@ -423,10 +337,6 @@ def pair_gossip(
         self_weight: The weight of this rank's tensor. Pass both weights or neither. By default,
             both are 0.5.
         pair_weight: The weight of the target's tensor.
-        name: An optional name that matches this call with the same call on the target. Calls with
-            different names may start in different orders on the two ranks.
-        group: The group in which `target_rank` counts, from `new_group`. By default, it is a rank
-            of the whole job.
 
     Returns:
         A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
@@ -457,32 +367,9 @@ def pair_gossip_nonblocking(
     *,
     group: Group | None = None,
 ) -> Handle[Tensors]:
-    """Start a `pair_gossip` and return a handle to it.
+    """Start a `pair_gossip`, and return a `Handle` for its result.
 
-    Only the two ranks start the operation, and each names the other. The call does not wait for the
-    result, and the input may be overwritten as soon as the call returns.
-
-    Args:
-        tensor: A floating-point or complex tensor, or a list of such tensors. The shapes and dtypes
-            must be the same on both ranks.
-        target_rank: The rank to average with.
-        self_weight: The weight of this rank's tensor. Pass both weights or neither. By default,
-            both are 0.5.
-        pair_weight: The weight of the target's tensor.
-        name: An optional name for the operation, as in `pair_gossip`.
-        group: The group in which `target_rank` counts, from `new_group`. By default, it is a rank
-            of the whole job.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     handle = bf.pair_gossip_nonblocking(x, 1 - bf.rank(), 0.75, 0.25)
-        ...     return bf.wait(handle).item()
-        >>> bf.simulate(main, 2)
-        [0.25, 0.75]
+    This nonblocking variant of `pair_gossip` lets you overwrite the input at once.
     """
     return _pair_gossip(tensor, target_rank, self_weight, pair_weight, name, group, False)
 

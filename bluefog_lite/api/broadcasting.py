@@ -1,8 +1,4 @@
-"""The broadcast of a tensor from one rank to all, and the barrier.
-
-`begin` chooses the backend and returns a `Call`, whose `with` block tells the peers if this rank
-raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
-"""
+"""The broadcast of a tensor from one rank to all, and the barrier."""
 
 from bluefog_lite.api.calls import before_making_equal, begin
 from bluefog_lite.backends.operand import Operand, Tensors
@@ -26,9 +22,6 @@ def broadcast(
         tensor: A tensor of any dtype, or a list of tensors. The other ranks pass the same shapes
             and dtypes as the root, and their values are ignored.
         root_rank: The rank that sends its tensor. All ranks must name the same root.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor with the root's values, or a list of such tensors if the input is a list.
@@ -50,27 +43,9 @@ def broadcast(
 def broadcast_(
     tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
 ) -> Tensors:
-    """Overwrite a tensor on every rank with the root rank's tensor.
+    """Overwrite a tensor with the root rank's tensor, and return it.
 
-    This is the in-place variant of `broadcast`. All ranks must call this function. It blocks until
-    this rank has its result. If the call raises an error, the tensor is unchanged.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
-        root_rank: The rank that sends its tensor.
-        name: An optional name for the operation, as in `broadcast`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        `tensor`, which now holds the root's values.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(10 * bf.rank())
-        ...     bf.broadcast_(x, root_rank=2)
-        ...     return x.item()
-        >>> bf.simulate(main, 3)
-        [20, 20, 20]
+    If this in-place variant of `broadcast` raises an error, the tensor is unchanged.
     """
     return _broadcast(tensor, root_rank, name, group, blocking=True, in_place=True).collect()
 
@@ -79,26 +54,9 @@ def broadcast_(
 def broadcast_nonblocking(
     tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
 ) -> Handle[Tensors]:
-    """Start a `broadcast` and return a handle to it.
+    """Start a `broadcast`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
-        root_rank: The rank that sends its tensor.
-        name: An optional name for the operation, as in `broadcast`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     handle = bf.broadcast_nonblocking(torch.tensor(10 * bf.rank()), root_rank=2)
-        ...     return bf.wait(handle).item()
-        >>> bf.simulate(main, 3)
-        [20, 20, 20]
+    This nonblocking variant of `broadcast` lets you overwrite the input at once.
     """
     return _broadcast(tensor, root_rank, name, group, blocking=False, in_place=False)
 
@@ -107,28 +65,9 @@ def broadcast_nonblocking(
 def broadcast_nonblocking_(
     tensor: Tensors, root_rank: int, name: str | None = None, *, group: Group | None = None
 ) -> Handle[Tensors]:
-    """Start an in-place `broadcast_` and return a handle to it.
+    """Start a `broadcast_`, and return a `Handle` whose result is `tensor`.
 
-    All ranks must start the operation. The call does not wait for the result. Do not read or change
-    the tensor until the operation has finished.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks.
-        root_rank: The rank that sends its tensor.
-        name: An optional name for the operation, as in `broadcast`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(10 * bf.rank())
-        ...     handle = bf.broadcast_nonblocking_(x, root_rank=2)
-        ...     bf.wait(handle)
-        ...     return x.item()
-        >>> bf.simulate(main, 3)
-        [20, 20, 20]
+    Do not use the tensor until this nonblocking, in-place variant of `broadcast` has finished.
     """
     return _broadcast(tensor, root_rank, name, group, blocking=False, in_place=True)
 
@@ -154,9 +93,6 @@ def barrier(group: Group | None = None) -> None:
     """Block until all ranks have called this function.
 
     With ``on_failure="continue"``, the barrier does not wait for ranks that have been lost.
-
-    Args:
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Raises:
         MismatchError: Another rank called a different operation at this point.

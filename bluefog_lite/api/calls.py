@@ -22,8 +22,7 @@ def begin(
 
     Use the call as a `with` block at once. `pair` names the two ranks if only they make the call.
 
-    The backend is NCCL for CUDA tensors if the group can use it, and otherwise the host. The `Call`
-    holds the operation's place in the sequence by which ranks match their calls.
+    The backend is NCCL for CUDA tensors if the group can use it, and otherwise the host.
     """
     runtime = current()
     group, gpus = runtime.world if group is None else resolve(group), runtime.gpus

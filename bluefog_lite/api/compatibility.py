@@ -47,40 +47,22 @@ def suspend() -> None:
 
 
 def resume() -> None:
-    """Do nothing, for compatibility with Bluefog scripts.
-
-    `suspend` has no effect, so there is nothing to resume.
-
-    Example:
-        >>> def main():
-        ...     bf.suspend()
-        ...     bf.resume()
-        ...     return bf.allreduce(torch.tensor(float(bf.rank()))).item()
-        >>> bf.simulate(main, 2)
-        [0.5, 0.5]
-    """
+    """Do nothing. This variant of `suspend` exists for compatibility with Bluefog scripts."""
 
 
 def set_skip_negotiate_stage(value: bool) -> None:
-    """Store a flag that has no effect, for compatibility with Bluefog scripts.
+    """Store a flag that has no effect, as this library has no negotiation stage to skip.
 
-    This library has no negotiation stage to skip.
+    This variant of `get_skip_negotiate_stage` sets the flag that the other returns.
 
     Args:
-        value: The value that `get_skip_negotiate_stage` will return on this rank.
-
-    Example:
-        >>> def main():
-        ...     bf.set_skip_negotiate_stage(True)
-        ...     return bf.get_skip_negotiate_stage()
-        >>> bf.simulate(main, 2)
-        [True, True]
+        value: The new value of the flag on this rank.
     """
     current().skips_negotiation = bool(value)
 
 
 def get_skip_negotiate_stage() -> bool:
-    """Return the flag that `set_skip_negotiate_stage` stored.
+    """Return the flag that `set_skip_negotiate_stage` has stored.
 
     The flag has no effect, and exists for compatibility with Bluefog scripts.
 

@@ -1,8 +1,4 @@
-"""The functions that show where a rank's time and bytes go: its statistics and its timeline.
-
-The timeline is a trace file with named rows of time spans. `timeline.depths` counts the user's open
-spans in each row.
-"""
+"""The functions that show where a rank's time and bytes go: its statistics and its timeline."""
 
 import contextlib
 from collections.abc import Iterator
@@ -43,29 +39,9 @@ def stats() -> dict[int, PeerStats]:
 
 
 def timeline_start_activity(tensor_name: str, activity_name: str) -> bool:
-    """Begin a span of your own in the timeline of this rank.
+    """Begin a span in this rank's timeline, and return whether a timeline is being recorded.
 
-    End the span with `timeline_end_activity`, or use `timeline_context` for both steps. Spans may
-    be nested. A timeline is recorded only if ``BLUEFOG_TIMELINE`` is set to a file prefix, as
-    ``bfrun --timeline-filename`` does.
-
-    Args:
-        tensor_name: The name of the timeline row. It need not be the name of a tensor.
-        activity_name: The label of the span.
-
-    Returns:
-        True if the span was begun, or False if no timeline is being recorded.
-
-    Example:
-        >>> import os
-        >>> from unittest import mock
-        >>> def main():
-        ...     started = bf.timeline_start_activity("data", "load batch")
-        ...     bf.timeline_end_activity("data")
-        ...     return started
-        >>> with mock.patch.dict(os.environ, BLUEFOG_TIMELINE="trace"):
-        ...     bf.simulate(main, 2)
-        [True, True]
+    In this variant of `timeline_context`, you end the span with `timeline_end_activity`.
     """
     timeline, row = current().engine.timeline, str(tensor_name)
     if timeline is None:
@@ -76,24 +52,9 @@ def timeline_start_activity(tensor_name: str, activity_name: str) -> bool:
 
 
 def timeline_end_activity(tensor_name: str) -> bool:
-    """End the most recent open span in a row of the timeline.
+    """End the latest open span in a row of the timeline, and return whether there was one.
 
-    Args:
-        tensor_name: The name of the row, as passed to `timeline_start_activity`.
-
-    Returns:
-        True if a span was ended, or False if the row has no open span or no timeline is being
-        recorded.
-
-    Example:
-        >>> import os
-        >>> from unittest import mock
-        >>> def main():
-        ...     bf.timeline_start_activity("data", "load batch")
-        ...     return bf.timeline_end_activity("data"), bf.timeline_end_activity("data")
-        >>> with mock.patch.dict(os.environ, BLUEFOG_TIMELINE="trace"):
-        ...     bf.simulate(main, 1)
-        [(True, False)]
+    This variant of `timeline_context` ends a span that `timeline_start_activity` has begun.
     """
     timeline, row = current().engine.timeline, str(tensor_name)
     if timeline is None or not timeline.depths.get(row):
@@ -107,8 +68,8 @@ def timeline_end_activity(tensor_name: str) -> bool:
 def timeline_context(tensor_name: str, activity_name: str) -> Iterator[None]:
     """Record a ``with`` block as a span in the timeline of this rank.
 
-    With ``BLUEFOG_TIMELINE=prefix``, each rank writes a Chrome trace to ``prefix<rank>.json``.
-    Without that variable, the block runs and nothing is recorded.
+    With ``BLUEFOG_TIMELINE=prefix``, which ``bfrun --timeline-filename`` sets, each rank writes a
+    Chrome trace to ``prefix<rank>.json``. Without it, nothing is recorded. Spans may be nested.
 
     Args:
         tensor_name: The name of the timeline row. It need not be the name of a tensor.

@@ -1,8 +1,4 @@
-"""The operations that concatenate tensors, and those that find a rank's neighbors by gathering.
-
-`begin` chooses the backend and returns a `Call`, whose `with` block tells the peers if this rank
-raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
-"""
+"""The operations that concatenate tensors, and those that find a rank's neighbors by gathering."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -33,9 +29,6 @@ def allgather(tensor: Tensors, name: str | None = None, *, group: Group | None =
         tensor: A tensor of any dtype, or a list of tensors. The size of dimension 0 may differ
             between ranks, but the other dimensions and the dtype must match. A 0-d tensor counts as
             one row.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor, which is the same on all ranks. For a list, the result is a list with one
@@ -58,26 +51,9 @@ def allgather(tensor: Tensors, name: str | None = None, *, group: Group | None =
 def allgather_nonblocking(
     tensor: Tensors, name: str | None = None, *, group: Group | None = None
 ) -> Handle[Tensors]:
-    """Start an `allgather` and return a handle to it.
+    """Start an `allgather`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A tensor of any dtype, or a list of tensors. The size of dimension 0 may differ
-            between ranks.
-        name: An optional name for the operation, as in `allgather`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     handle = bf.allgather_nonblocking(torch.tensor([bf.rank()]))
-        ...     return bf.wait(handle).tolist()
-        >>> bf.simulate(main, 3)
-        [[0, 1, 2], [0, 1, 2], [0, 1, 2]]
+    This nonblocking variant of `allgather` lets you overwrite the input at once.
     """
     return _allgather(tensor, name, group, blocking=False)
 
@@ -116,11 +92,8 @@ def neighbor_allgather(
         dst_ranks: The ranks to send to. By default, these are the out-neighbors.
         enable_topo_check: Accepted for compatibility with Bluefog, and ignored. Peers are always
             checked, at no extra cost.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
         round: The number of the current round, such as the training step. It is needed only if the
             topology changes from round to round.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor with the rows of all sources. For a list, the result is a list with one
@@ -152,33 +125,9 @@ def neighbor_allgather_nonblocking(
     round: int | None = None,
     group: Group | None = None,
 ) -> Handle[Tensors]:
-    """Start a `neighbor_allgather` and return a handle to it.
+    """Start a `neighbor_allgather`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A tensor of any dtype, or a list of tensors. The size of dimension 0 may differ
-            between ranks.
-        src_ranks: The ranks to receive from, in the order of the result. Pass it together with
-            `dst_ranks`. By default, the sources are the in-neighbors in ascending order.
-        dst_ranks: The ranks to send to. By default, these are the out-neighbors.
-        enable_topo_check: Accepted for compatibility with Bluefog, and ignored.
-        name: An optional name for the operation, as in `neighbor_allgather`.
-        round: The number of the current round, such as the training step. It is needed only if the
-            topology changes from round to round.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     bf.set_topology("ring")
-        ...     handle = bf.neighbor_allgather_nonblocking(torch.tensor([bf.rank()]))
-        ...     return bf.wait(handle).tolist()
-        >>> bf.simulate(main, 4)
-        [[1, 3], [0, 2], [1, 3], [0, 2]]
+    This nonblocking variant of `neighbor_allgather` lets you overwrite the input at once.
     """
     return _neighbor_allgather(tensor, src_ranks, dst_ranks, name, round, group, False)
 
@@ -225,7 +174,6 @@ def InferSourceFromDestinationRanks(
     Args:
         dst_ranks: The ranks that this rank sends to. The list must not include this rank.
         construct_adjacency_matrix: If True, also return a weight matrix for the whole graph.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         The sorted list of the ranks that have this rank in their `dst_ranks`. With
@@ -254,27 +202,11 @@ def InferDestinationFromSourceRanks(
 ) -> Inferred:
     """Return the ranks that this rank must send to, given the sources of every rank.
 
-    All ranks must call this function. It blocks until the lists of all ranks have been gathered.
+    This variant of `InferSourceFromDestinationRanks` follows the edges in the other direction. Its
+    matrix is still indexed by `[sender, receiver]`.
 
     Args:
         src_ranks: The ranks that this rank receives from. The list must not include this rank.
-        construct_adjacency_matrix: If True, also return a weight matrix for the whole graph.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        The sorted list of the ranks that have this rank in their `src_ranks`. With
-        `construct_adjacency_matrix`, the result is a pair of that list and a NumPy matrix indexed
-        by `[sender, receiver]`. The matrix has an entry for every edge and every self-loop, and
-        each column is scaled to sum to 1.
-
-    Raises:
-        ValueError: `src_ranks` names this rank, a rank that does not exist, or a rank twice.
-
-    Example:
-        >>> def main():
-        ...     return bf.InferDestinationFromSourceRanks([] if bf.rank() == 0 else [0])
-        >>> bf.simulate(main, 4)
-        [[1, 2, 3], [], [], []]
     """
     return _infer("src_ranks", src_ranks, construct_adjacency_matrix, resolve(group))
 

@@ -1,8 +1,4 @@
-"""The functions that make groups, and that say where this rank is in a group or in the job.
-
-The *world* is the group of all ranks. A group's `view` lists its ranks that are still alive, and
-its `full_view` includes the lost ones. `resolve` turns None into the world.
-"""
+"""The functions that make groups, and that say where this rank is in a group or in the job."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -138,9 +134,6 @@ def _require_agreement(passed: dict[int, list[int]]) -> None:
 def rank(group: Group | None = None) -> int:
     """Return the rank of this process, in the whole job or in a group.
 
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
-
     Returns:
         A number from 0 to ``size(group) - 1``, or -1 if this process is not in the group. It does
         not change when another rank is lost.
@@ -154,9 +147,6 @@ def rank(group: Group | None = None) -> int:
 
 def size(group: Group | None = None) -> int:
     """Return the number of ranks in the whole job or in a group.
-
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
         The number of ranks, or -1 if this process is not in the group. It does not change when a
@@ -177,9 +167,6 @@ def live_ranks(group: Group | None = None) -> list[int]:
     changes inside a call that communicates, and in the same call on all surviving ranks, so a
     script can branch on it. A loop that calls only `live_ranks` never sees a change. Each group
     has its own list, which changes only inside a call in that group.
-
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
         The live ranks, in ascending order.
@@ -227,27 +214,9 @@ def on_ranks_lost(callback: Callback, *, group: Group | None = None) -> Callback
 def on_ranks_joined(callback: Callback, *, group: Group | None = None) -> Callback:
     """Register a function to be called whenever ranks have joined or returned.
 
-    The callback runs at the start of a training pass, in the same step on all ranks that were
-    there before, and before the newcomers fetch their state. It must not communicate. This function
-    can also be used as a decorator.
-
-    Args:
-        callback: A function that takes the list of new ranks, in ascending order.
-        group: The group to watch, as in `on_ranks_lost`.
-
-    Returns:
-        The callback, unchanged.
-
-    Example:
-        >>> def main():
-        ...     joined, model = [], torch.nn.Linear(1, 1)
-        ...     bf.on_ranks_joined(joined.extend)
-        ...     optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
-        ...     while optimizer.steps_taken < 50:
-        ...         optimizer.step()
-        ...     return joined
-        >>> bf.simulate(main, 3, faults=[bf.Fault("join", rank=2, after_messages=30)])
-        [[2], [2], []]
+    In this variant of `on_ranks_lost`, the callback gets the new ranks. It runs at the start of a
+    training pass, in the same step on all ranks that were there before, and before the newcomers
+    fetch their state. It must not communicate.
     """
     resolve(group).join_callbacks.append(_checked(callback))
     return callback
@@ -262,32 +231,16 @@ def _checked(callback: Callback) -> Callback:
 def local_rank(group: Group | None = None) -> int:
     """Return the index of this rank among the ranks on its machine.
 
-    Args:
-        group: If given, only the members of this group count.
-
-    Returns:
-        A number from 0 to ``local_size() - 1``.
-
-    Example:
-        >>> bf.simulate(bf.local_rank, 6, ranks_per_machine=3)
-        [0, 1, 2, 0, 1, 2]
+    This variant of `rank` counts from 0 to ``local_size(group) - 1``.
     """
     group = resolve(group)
     return group.full_view.local.index(group.engine.rank)
 
 
 def local_size(group: Group | None = None) -> int:
-    """Return the number of ranks on this machine.
+    """Return the number of ranks on this machine, including this rank.
 
-    Args:
-        group: If given, only the members of this group count.
-
-    Returns:
-        The number of ranks on this machine, including this rank. Machines can differ in size.
-
-    Example:
-        >>> bf.simulate(bf.local_size, 5, ranks_per_machine=3)
-        [3, 3, 3, 2, 2]
+    This variant of `size` can differ between machines.
     """
     return len(resolve(group).full_view.local)
 
@@ -295,28 +248,16 @@ def local_size(group: Group | None = None) -> int:
 def machine_rank(group: Group | None = None) -> int:
     """Return the index of the machine that this rank runs on.
 
-    Args:
-        group: If given, only the members of this group count.
-
-    Returns:
-        A number from 0 to ``machine_size() - 1``. Machines are numbered in the order of their
-        lowest ranks.
-
-    Example:
-        >>> bf.simulate(bf.machine_rank, 6, ranks_per_machine=3)
-        [0, 0, 0, 1, 1, 1]
+    This variant of `rank` counts the machines, in the order of their lowest ranks.
     """
     return resolve(group).full_view.machine
 
 
 def machine_size(group: Group | None = None) -> int:
-    """Return the number of machines in the job.
+    """Return the number of machines in the whole job or in a group.
 
     A machine is the set of ranks that share a host name and a network namespace. With
     ``BLUEFOG_NODES_PER_MACHINE=k``, each block of k consecutive ranks counts as a machine instead.
-
-    Args:
-        group: If given, only the members of this group count.
 
     Returns:
         The number of machines.
@@ -330,9 +271,6 @@ def machine_size(group: Group | None = None) -> int:
 
 def is_homogeneous(group: Group | None = None) -> bool:
     """Return whether all machines have the same number of ranks.
-
-    Args:
-        group: If given, only the members of this group count.
 
     Returns:
         True if `local_size` is the same on all ranks.

@@ -1,9 +1,8 @@
 """`init` and `shutdown`, and the functions that tell what `init` has found.
 
-A `Runtime` is all the state of a rank that has joined, and a *slot* holds it. A real process uses
-`process_slot`, and each simulated rank has a slot of its own, whose `join` makes its runtime. A
-*worker* is a child process, such as a DataLoader's, which knows its rank but cannot communicate.
-`membership` exists only if the job goes on after a rank is lost.
+A *slot* holds the `Runtime` of a rank that has joined. A real process uses `process_slot`, and each
+simulated rank has a slot of its own, whose `join` makes its runtime. A *worker* is a child process,
+such as a DataLoader's, which knows its rank but cannot communicate.
 """
 
 import sys

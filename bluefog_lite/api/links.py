@@ -6,7 +6,6 @@ link take bandwidth from each other. So once the sites are known, the links betw
 again, with one pair for each site.
 """
 
-import json
 import math
 import random
 import socket
@@ -15,7 +14,7 @@ from itertools import combinations, product
 import torch
 
 from bluefog_lite.api.averaging import pair_gossip
-from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.backends.host.gathering import allgather_json
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
@@ -28,8 +27,10 @@ _ALL_PAIRS_UP_TO = 16  # Hosts. Each doubling beyond this adds `_ROUNDS_PER_DOUB
 _ROUNDS_PER_DOUBLING = 4
 _PINGS = 5
 _SMALLEST_PROBE, _LARGEST_PROBE = 64 << 10, 16 << 20
+_PROBE_GROWTH = 4
 _PROBE_SECONDS = 0.1
 _PROBE_LATENCIES = 12  # A shorter transfer would mostly time TCP's slow start.
+_LEAST_EXTRA_SHARE = 0.6  # Of a probe's time. It keeps noise from making a link seem much faster.
 
 Figures = dict[Pair, tuple[float, float]]  # The bandwidth and the latency of pairs of hosts.
 
@@ -44,9 +45,6 @@ def measure_links(group: Group | None = None) -> Network:
     Up to 16 hosts, every pair is measured, in about as many rounds as there are hosts. Each
     doubling beyond that adds four rounds of random pairs, and the other pairs are estimated. A
     round takes up to about a second, or longer on links of high latency.
-
-    Args:
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A `topology.Network`, whose hosts are numbered as by `machine_rank`. Pass it to
@@ -66,12 +64,12 @@ def measure_links(group: Group | None = None) -> Network:
     with Call(group, scope=_SCOPE) as call:
         call.require_peers()
         agree(call, "measure_links")
-    own = json.dumps([group.rank, socket.gethostname()]).encode()
-    name_of = dict(map(json.loads, allgather_bytes(group, own, _SCOPE)))
+    name_of = dict(allgather_json(group, [group.rank, socket.gethostname()], _SCOPE))
     machines = group.latest_machines()
     numbers = [machines.of_rank[rank] for rank in group.ranks]
     place = {machine: index for index, machine in enumerate(sorted(set(numbers)))}
     host_of_rank = [place[machine] for machine in numbers]
+    # The lowest rank of each host speaks for it, which means that it measures.
     speakers = {host_of_rank[rank]: rank for rank in sorted(name_of, reverse=True)}
     names = [name_of.get(speakers.get(host), "absent") for host in range(len(place))]
     if len(set(names)) < len(names):
@@ -133,36 +131,44 @@ def _measure(group: Group, speakers: dict[int, int], rounds: list[list[Pair]]) -
         with Call(group, scope=_SCOPE) as call:
             agree(call, "measure_links")  # Rounds that overlap would slow each other.
         for u, v in pairs:
-            if group.rank in (ends := (speakers[u], speakers[v])):
-                figures = _time_link(group, sum(ends) - group.rank)
-                own += [[u, v, *figures]] if figures and group.rank == ends[0] else []
-    texts = allgather_bytes(group, json.dumps(own).encode(), _SCOPE) if rounds else []
-    return {(u, v): (rate, delay) for text in texts for u, v, rate, delay in json.loads(text)}
+            if group.rank == speakers[v]:
+                time_link(group, speakers[u])
+            elif group.rank == speakers[u] and (figures := time_link(group, speakers[v])):
+                own.append([u, v, *figures])
+    tables = allgather_json(group, own, _SCOPE) if rounds else []
+    return {(u, v): (rate, delay) for table in tables for u, v, rate, delay in table}
 
 
-def _time_link(group: Group, peer: int) -> tuple[float, float] | None:
-    """Return the bandwidth and the latency to a peer, or None if that peer has been lost."""
+def time_link(group: Group, peer: int) -> tuple[float, float] | None:
+    """Return the bits per second and the latency to a peer, or None if that peer has been lost.
+
+    Both ends call this. They send ever larger probes, until one takes long enough to be timed well.
+    """
     clock = group.engine.clock
 
-    def mean(*values: float) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        return pair_gossip(tensor, peer, name=_SCOPE, group=group).tolist()
+    def mean_with_peer(value: float) -> float:
+        tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
+        return pair_gossip(tensor, peer, name=_SCOPE, group=group).item()
 
     def seconds_for(nbytes: int) -> float:
         tensor = torch.zeros(nbytes // 4, dtype=torch.float32, device="cpu")
-        mean(0)
+        mean_with_peer(0)  # Both ends start together.
         start = clock()
         pair_gossip(tensor, peer, name=_SCOPE, group=group)
-        return mean(clock() - start)[0]  # Both ends must take the same decisions from it.
+        return mean_with_peer(clock() - start)  # Both ends must take the same decisions from it.
 
     latency = min(seconds_for(4) for _ in range(_PINGS))
-    size, before, seconds = _SMALLEST_PROBE, latency, seconds_for(_SMALLEST_PROBE)
+    previous_size, previous_seconds = 0, latency
+    size, seconds = _SMALLEST_PROBE, seconds_for(_SMALLEST_PROBE)
     while seconds < max(_PROBE_SECONDS, _PROBE_LATENCIES * latency) and size < _LARGEST_PROBE:
-        size, before, seconds = 4 * size, seconds, seconds_for(4 * size)
+        previous_size, previous_seconds = size, seconds
+        size *= _PROBE_GROWTH
+        seconds = seconds_for(size)
     seconds = min(seconds, seconds_for(size))  # A busy host can only make a link seem slower.
-    if mean(group.rank)[0] == group.rank:  # This rank's own value stands in for a lost peer's.
+    if mean_with_peer(group.rank) == group.rank:  # Its own value stands in for a lost peer's.
         return None
-    # The difference of two sizes leaves out the handshake, and any burst that a link allows.
-    extra_bytes, extra_seconds = size * (0.75 if size > _SMALLEST_PROBE else 1), seconds - before
-    extra_seconds = max(extra_seconds, 0.6 * (seconds - latency))
-    return 8 * extra_bytes / extra_seconds if extra_seconds > 0 else LOCAL_BANDWIDTH, latency
+    # The difference of two probes leaves out the handshake, and any burst that a link allows.
+    extra_seconds = max(seconds - previous_seconds, _LEAST_EXTRA_SHARE * (seconds - latency))
+    if extra_seconds <= 0:
+        return LOCAL_BANDWIDTH, latency
+    return 8 * (size - previous_size) / extra_seconds, latency

@@ -48,7 +48,6 @@ def broadcast_parameters(params: Parameters, root_rank: int, *, group: Group | N
         params: A state dict, an iterable of tensors, or an iterable of (name, tensor) pairs. The
             tensors are changed in place. Entries of a state dict that are not tensors are skipped.
         root_rank: The rank that sends its parameters. All ranks must name the same root.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Raises:
         TypeError: `params` has none of these forms, for example because it is a module.
@@ -67,7 +66,9 @@ def broadcast_parameters(params: Parameters, root_rank: int, *, group: Group | N
     with Call(group := resolve(group)) as call:
         root = checked_rank("root_rank", root_rank, group.size)
         tensors = _agreed_tensors(call, f"broadcast_parameters from rank {root}", params)
-    for bucket in [] if call.key.epoch == ALONE else in_buckets(tensors):  # A donor gives them.
+    if call.key.epoch == ALONE:  # A newcomer gets the parameters from its donor.
+        return
+    for bucket in in_buckets(tensors):
         broadcast_(bucket, root, group=group)
 
 
@@ -75,27 +76,8 @@ def broadcast_parameters(params: Parameters, root_rank: int, *, group: Group | N
 def allreduce_parameters(params: Parameters, *, group: Group | None = None) -> None:
     """Overwrite a model's parameters with their mean over all ranks.
 
-    All ranks must call this function. It blocks until this rank has the mean. The mean of an
-    integer tensor is rounded down.
-
-    Args:
-        params: A state dict, an iterable of tensors, or an iterable of (name, tensor) pairs. The
-            tensors are changed in place. Entries of a state dict that are not tensors are skipped.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Raises:
-        TypeError: `params` has none of these forms, for example because it is a module.
-        MismatchError: The ranks disagree on the names, shapes or dtypes of the tensors. In that
-            case, no tensor is changed.
-
-    Example:
-        >>> def main():
-        ...     model = torch.nn.Linear(1, 1)
-        ...     torch.nn.init.constant_(model.weight, bf.rank())
-        ...     bf.allreduce_parameters(model.state_dict())
-        ...     return model.weight.item()
-        >>> bf.simulate(main, 4)
-        [1.5, 1.5, 1.5, 1.5]
+    This variant of `broadcast_parameters` has no root. The mean of an integer tensor is rounded
+    down.
     """
     with Call(group := resolve(group)) as call:
         size, tensors = group.size, _agreed_tensors(call, "allreduce_parameters", params)
@@ -128,7 +110,6 @@ def broadcast_optimizer_state(
         optimizer: The optimizer, which is changed in place. Its parameter groups must hold
             parameters of the same shapes on all ranks.
         root_rank: The rank that sends its state. All ranks must name the same root.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Raises:
         TypeError: `optimizer` is not an optimizer, or the root's state holds something other than
@@ -161,7 +142,7 @@ def broadcast_optimizer_state(
         shapes = [[list(p.shape) for p in each["params"]] for each in optimizer.param_groups]
         text = shorten(str(shapes))
         agree(call, f"broadcast_optimizer_state from rank {root} for the parameters {text}")
-    if call.key.epoch == ALONE:  # A late rank gets the state from its donor.
+    if call.key.epoch == ALONE:  # A newcomer gets the state from its donor.
         return
     length = int(broadcast(torch.tensor(outline.tell(), device="cpu"), root, group=group))
     data = bytearray(outline.getvalue().ljust(length))

@@ -1,8 +1,4 @@
-"""The operations that take the mean or the sum over all ranks.
-
-`begin` chooses the backend and returns a `Call`, whose `with` block tells the peers if this rank
-raises. An `Operand` is the user's checked tensors, and `Handle.collect` waits for the result.
-"""
+"""The operations that take the mean or the sum over all ranks."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -58,14 +54,11 @@ def allreduce(
             tensors can be summed, but not averaged.
         average: If True, compute the mean. If False, compute the sum.
         is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
         algorithm: One of "auto", "halving_doubling", "ring" and "native". "auto" chooses by the
             size of the tensor and the placement of the ranks. "native" uses the allreduce of MPI or
             Gloo. Native calls must come in the same order on all ranks, block even in the
             nonblocking variants, and cannot be combined with `is_hierarchical_local`. CUDA tensors
             that are sent by NCCL always use NCCL's allreduce.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor with the shape, dtype and device of the input, or a list of such tensors if the
@@ -96,30 +89,9 @@ def allreduce_(
     algorithm: Algorithm = "auto",
     group: Group | None = None,
 ) -> Tensors:
-    """Overwrite a tensor with its mean or its sum over all ranks.
+    """Overwrite a tensor with its mean or its sum over all ranks, and return it.
 
-    This is the in-place variant of `allreduce`. All ranks must call this function. It blocks until
-    this rank has its result. If the call raises an error, the tensor is unchanged.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
-            tensors can be summed, but not averaged.
-        average: If True, compute the mean. If False, compute the sum.
-        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
-        name: An optional name for the operation, as in `allreduce`.
-        algorithm: One of the algorithms listed in `allreduce`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        `tensor`, which now holds the result.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     bf.allreduce_(x)
-        ...     return x.item()
-        >>> bf.simulate(main, 4)
-        [1.5, 1.5, 1.5, 1.5]
+    If this in-place variant of `allreduce` raises an error, the tensor is unchanged.
     """
     options = average, is_hierarchical_local, name, algorithm, group
     return _allreduce(tensor, *options, blocking=True, in_place=True).collect()
@@ -135,31 +107,9 @@ def allreduce_nonblocking(
     algorithm: Algorithm = "auto",
     group: Group | None = None,
 ) -> Handle[Tensors]:
-    """Start an `allreduce` and return a handle to it.
+    """Start an `allreduce`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
-            tensors can be summed, but not averaged.
-        average: If True, compute the mean. If False, compute the sum.
-        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
-        name: An optional name for the operation, as in `allreduce`.
-        algorithm: One of the algorithms listed in `allreduce`. With "native", this call blocks.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get the result.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     handle = bf.allreduce_nonblocking(x)
-        ...     x.zero_()  # This does not affect the result.
-        ...     return bf.wait(handle).item()
-        >>> bf.simulate(main, 4)
-        [1.5, 1.5, 1.5, 1.5]
+    This nonblocking variant of `allreduce` lets you overwrite the input at once.
     """
     options = average, is_hierarchical_local, name, algorithm, group
     return _allreduce(tensor, *options, blocking=False, in_place=False)
@@ -175,31 +125,9 @@ def allreduce_nonblocking_(
     algorithm: Algorithm = "auto",
     group: Group | None = None,
 ) -> Handle[Tensors]:
-    """Start an in-place `allreduce_` and return a handle to it.
+    """Start an `allreduce_`, and return a `Handle` whose result is `tensor`.
 
-    All ranks must start the operation. The call does not wait for the result. Do not read or change
-    the tensor until the operation has finished.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
-            tensors can be summed, but not averaged.
-        average: If True, compute the mean. If False, compute the sum.
-        is_hierarchical_local: If True, reduce only over the ranks of this rank's machine.
-        name: An optional name for the operation, as in `allreduce`.
-        algorithm: One of the algorithms listed in `allreduce`. With "native", this call blocks.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get `tensor`, which then holds the result.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     handle = bf.allreduce_nonblocking_(x)
-        ...     bf.wait(handle)
-        ...     return x.item()
-        >>> bf.simulate(main, 4)
-        [1.5, 1.5, 1.5, 1.5]
+    Do not use the tensor until this nonblocking, in-place variant of `allreduce` has finished.
     """
     options = average, is_hierarchical_local, name, algorithm, group
     return _allreduce(tensor, *options, blocking=False, in_place=True)
@@ -247,9 +175,6 @@ def reduce_scatter(
             tensors can be summed, but not averaged. Dimension 0 is split, and its size need not be
             a multiple of the number of ranks.
         average: If True, compute the mean. If False, compute the sum.
-        name: An optional name that matches this call with the same call on the other ranks. Calls
-            with different names may start in different orders on different ranks.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         A new tensor with this rank's rows of the result, or a list of such tensors if the input is
@@ -273,27 +198,9 @@ def reduce_scatter(
 def reduce_scatter_nonblocking(
     tensor: Tensors, average: bool = True, name: str | None = None, *, group: Group | None = None
 ) -> Handle[Tensors]:
-    """Start a `reduce_scatter` and return a handle to it.
+    """Start a `reduce_scatter`, and return a `Handle` for its result.
 
-    All ranks must start the operation. The call does not wait for the result, and the input may be
-    overwritten as soon as the call returns.
-
-    Args:
-        tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer
-            tensors can be summed, but not averaged.
-        average: If True, compute the mean. If False, compute the sum.
-        name: An optional name for the operation, as in `reduce_scatter`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
-
-    Returns:
-        A `Handle`. Pass it to `wait` to get this rank's part of the result.
-
-    Example:
-        >>> def main():
-        ...     handle = bf.reduce_scatter_nonblocking(torch.tensor([1, 2, 3]), average=False)
-        ...     return bf.wait(handle).tolist()
-        >>> bf.simulate(main, 2)
-        [[2, 4], [6]]
+    This nonblocking variant of `reduce_scatter` lets you overwrite the input at once.
     """
     return _reduce_scatter(tensor, average, name, group, blocking=False)
 
@@ -328,8 +235,6 @@ def allreduce_replicas_(
             dtype. Ranks may have different numbers of tensors. Integer tensors can be summed, but
             not averaged.
         average: If True, compute the mean. If False, compute the sum.
-        name: An optional name for the operation, as in `allreduce`.
-        group: The group whose members make this call, from `new_group`. By default, all ranks do.
 
     Returns:
         `tensors`, each of which now holds the result.

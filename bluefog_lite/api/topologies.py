@@ -1,11 +1,10 @@
 """The functions that set a group's topologies, and that ask about them.
 
-A *window* has a receive buffer for each in-neighbor, so the graph cannot change while the user or
-an optimizer has one. A group's `view` lists its ranks that are still alive.
+A window has a slot for each in-neighbor, so the graph cannot change while the user or an optimizer
+has one.
 """
 
 import gc
-from collections.abc import Callable
 from functools import partial
 
 from bluefog_lite.api.automatic import automatic_topology
@@ -35,8 +34,6 @@ def set_topology(
         is_weighted: Whether to use the edge weights of a graph. If False, each rank takes the
             plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
             its own weights.
-        group: The group whose members make this call, and whose topology is set. By default, it is
-            the topology of the whole job.
 
     Returns:
         True if the topology was set. If windows exist and the new graph differs from the current
@@ -54,22 +51,7 @@ def set_topology(
         >>> bf.simulate(main, 4)
         [1.5, 0.5, 1.5, 2.5]
     """
-    group = resolve(group)
-    if _postpones(set_topology, topology, group):
-        return True
-    if is_measured := is_automatic(topology):
-        if _has_windows(group):
-            raise ValueError('the topology cannot become "auto" while windows exist')
-        topology = automatic_topology(group, "set_topology")
-    with Call(group, scope=SETUP) as call:
-        new = group.make_topology(topology, is_weighted)
-        if _has_windows(group) and not IsTopologyEquivalent(new.graph(), group.topology.graph()):
-            agree(call, "set_topology while it has windows")
-            return False
-        _agree_on(new, call, "set_topology")
-    new.is_measured = is_measured
-    group.topology = new
-    return True
+    return _set(topology, is_weighted, resolve(group), of_machines=False)
 
 
 def load_topology(group: Group | None = None) -> DiGraph:
@@ -78,9 +60,6 @@ def load_topology(group: Group | None = None) -> DiGraph:
     This is the graph that was set, or the repaired graph after a rank has been lost. A graph that
     was set without ``is_weighted=True`` may carry weights that are not used; `load_schedule`
     always has the weights that are in effect.
-
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
         A ``networkx.DiGraph`` in which the edge u→v means that u sends to v. For a schedule of
@@ -99,9 +78,6 @@ def load_topology(group: Group | None = None) -> DiGraph:
 
 def load_schedule(group: Group | None = None) -> Schedule:
     """Return the current topology as a schedule.
-
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
         The `Schedule` with the rounds and weights that are in effect. A fixed graph is a schedule
@@ -122,9 +98,6 @@ def load_schedule(group: Group | None = None) -> Schedule:
 
 def is_topo_weighted(group: Group | None = None) -> bool:
     """Return whether the topology's own weights are in effect.
-
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
         True if the topology was set with ``is_weighted=True``, was given as a name, a file or a
@@ -148,7 +121,6 @@ def in_neighbor_ranks(round: int | None = None, *, group: Group | None = None) -
     Args:
         round: The round of the schedule, taken modulo the period. By default, the result has the
             in-neighbors of all rounds.
-        group: The group to ask about, from `new_group`. The default is the whole job.
 
     Returns:
         The in-neighbors in ascending order, without this rank itself.
@@ -164,23 +136,7 @@ def in_neighbor_ranks(round: int | None = None, *, group: Group | None = None) -
 
 
 def out_neighbor_ranks(round: int | None = None, *, group: Group | None = None) -> list[int]:
-    """Return the ranks that this rank sends to in the current topology.
-
-    Args:
-        round: The round of the schedule, taken modulo the period. By default, the result has the
-            out-neighbors of all rounds.
-        group: The group to ask about, from `new_group`. The default is the whole job.
-
-    Returns:
-        The out-neighbors in ascending order, without this rank itself.
-
-    Example:
-        >>> def main():
-        ...     bf.set_topology("one_peer_exponential")
-        ...     return bf.out_neighbor_ranks(round=0), bf.out_neighbor_ranks()
-        >>> bf.simulate(main, 8)[0]
-        ([1], [1, 2, 4])
-    """
+    """Return the ranks that this rank sends to. This is a variant of `in_neighbor_ranks`."""
     return _between_ranks(group).destinations(resolve(group).rank, round)
 
 
@@ -190,24 +146,8 @@ def set_machine_topology(
 ) -> bool:
     """Set the topology between machines, which `hierarchical_neighbor_allreduce` uses.
 
-    All ranks must call this function with the same topology. It works like `set_topology`, except
-    that the nodes are machines, numbered as by `machine_rank`.
-
-    Args:
-        topology: A name, "auto", the path of a topology file, a `Schedule` or a networkx graph,
-            with one node for each machine. The default is the exponential graph.
-        is_weighted: Whether to use the edge weights of a graph. If False, each machine takes the
-            plain mean of itself and its in-neighbors. A name, a file or a schedule always uses
-            its own weights.
-        group: The group whose members make this call, and whose topology is set. By default, it is
-            the topology of the whole job.
-
-    Returns:
-        Always True.
-
-    Raises:
-        MismatchError: The ranks gave different topologies. The old topology stays in effect.
-        ValueError: The name is unknown, or the topology does not have one node for each machine.
+    In this variant of `set_topology`, the nodes are machines, numbered as by `machine_rank`.
+    Windows do not prevent the change, so the result is always True.
 
     Example:
         >>> def main():
@@ -217,35 +157,14 @@ def set_machine_topology(
         >>> bf.simulate(main, 6, ranks_per_machine=2)
         [1.0, 1.0, 0.5, 0.5, 1.5, 1.5]
     """
-    group = resolve(group)
-    if _postpones(set_machine_topology, topology, group):
-        return True
-    if is_measured := is_automatic(topology):
-        topology = automatic_topology(group, "set_machine_topology", of_machines=True)
-    with Call(group, scope=SETUP) as call:
-        new = group.make_topology(topology, is_weighted, of_machines=True)
-        _agree_on(new, call, "set_machine_topology")
-    new.is_measured = is_measured
-    group.machine_topology = new
-    return True
+    return _set(topology, is_weighted, resolve(group), of_machines=True)
 
 
 def load_machine_topology(group: Group | None = None) -> DiGraph:
     """Return the current topology between machines as a graph.
 
-    The machine topology is the exponential graph until `set_machine_topology` is called.
-
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
-
-    Returns:
-        A ``networkx.DiGraph`` like that of `load_topology`, with one node for each machine.
-
-    Example:
-        >>> def main():
-        ...     return sorted(bf.load_machine_topology().edges)
-        >>> bf.simulate(main, 4, ranks_per_machine=2)[0]
-        [(0, 0), (0, 1), (1, 0), (1, 1)]
+    In this variant of `load_topology`, the nodes are machines. The graph is the exponential one
+    until `set_machine_topology` is called.
     """
     return _between_machines(group).graph()
 
@@ -253,65 +172,20 @@ def load_machine_topology(group: Group | None = None) -> DiGraph:
 def is_machine_topo_weighted(group: Group | None = None) -> bool:
     """Return whether the machine topology's own weights are in effect.
 
-    Args:
-        group: The group to ask about, from `new_group`. The default is the whole job.
-
-    Returns:
-        True if the machine topology was set with ``is_weighted=True``, was given as a name, a
-        file or a schedule, or was repaired after a machine was lost. Otherwise False.
-
-    Example:
-        >>> def main():
-        ...     before = bf.is_machine_topo_weighted()
-        ...     bf.set_machine_topology("ring")
-        ...     return before, bf.is_machine_topo_weighted()
-        >>> bf.simulate(main, 4, ranks_per_machine=2)[0]
-        (False, True)
+    This is the variant of `is_topo_weighted` for machines.
     """
     return _between_machines(group).is_weighted
 
 
 def in_neighbor_machine_ranks(round: int | None = None, *, group: Group | None = None) -> list[int]:
-    """Return the machines that send to this machine in the machine topology.
-
-    Args:
-        round: The round of the schedule, taken modulo the period. By default, the result has the
-            in-neighbors of all rounds.
-        group: The group to ask about, from `new_group`. The default is the whole job.
-
-    Returns:
-        The machine ranks of the in-neighbors in ascending order, without this machine itself.
-
-    Example:
-        >>> def main():
-        ...     bf.set_machine_topology("directed_ring")
-        ...     return bf.in_neighbor_machine_ranks()
-        >>> bf.simulate(main, 6, ranks_per_machine=2)
-        [[2], [2], [0], [0], [1], [1]]
-    """
+    """Return the machines that send to this machine. This is a variant of `in_neighbor_ranks`."""
     return _between_machines(group).sources(resolve(group).view.machine, round)
 
 
 def out_neighbor_machine_ranks(
     round: int | None = None, *, group: Group | None = None
 ) -> list[int]:
-    """Return the machines that this machine sends to in the machine topology.
-
-    Args:
-        round: The round of the schedule, taken modulo the period. By default, the result has the
-            out-neighbors of all rounds.
-        group: The group to ask about, from `new_group`. The default is the whole job.
-
-    Returns:
-        The machine ranks of the out-neighbors in ascending order, without this machine itself.
-
-    Example:
-        >>> def main():
-        ...     bf.set_machine_topology("directed_ring")
-        ...     return bf.out_neighbor_machine_ranks()
-        >>> bf.simulate(main, 6, ranks_per_machine=2)
-        [[1], [1], [2], [2], [0], [0]]
-    """
+    """Return the machines that this machine sends to. This is a variant of `in_neighbor_ranks`."""
     return _between_machines(group).destinations(resolve(group).view.machine, round)
 
 
@@ -326,13 +200,37 @@ def _between_machines(group: Group | None) -> Topology:
     return group.machine_topology.over(group.view.machine_numbers)
 
 
-def _postpones(function: Callable[..., bool], topology: TopologyLike, group: Group) -> bool:
-    """Put off setting "auto" on a late rank that cannot reach the job yet, and say if so."""
-    group.postponed_topologies.pop(function.__name__, None)
-    if is_automatic(topology) and group.membership is not None and not group.membership.is_member:
-        group.postponed_topologies[function.__name__] = partial(function, topology, group=group)
+def _set(topology: TopologyLike, is_weighted: bool, group: Group, of_machines: bool) -> bool:
+    """Set the topology between a group's ranks or machines, unless windows prevent that."""
+    function = "set_machine_topology" if of_machines else "set_topology"
+    is_measured = is_automatic(topology)
+    group.postponed_topologies.pop(of_machines, None)
+    if is_measured and group.membership is not None and not group.membership.is_member:
+        # A newcomer must ask the job what it has chosen, and cannot reach the job yet.
+        later = partial(guarded(_set), topology, is_weighted, group, of_machines)
+        group.postponed_topologies[of_machines] = later
         return True
-    return False
+    has_windows = not of_machines and _has_windows(group)
+    if is_measured:
+        if has_windows:
+            raise ValueError('the topology cannot become "auto" while windows exist')
+        topology = automatic_topology(group, function, of_machines=of_machines)
+    with Call(group, scope=SETUP) as call:
+        new = group.make_topology(topology, is_weighted, of_machines)
+        if has_windows and not IsTopologyEquivalent(new.graph(), group.topology.graph()):
+            agree(call, "set_topology while it has windows")
+            return False
+        summary = new.summary()
+        agree(call, f"{function} with {summary}")
+        if group.rank == 0 and summary not in group.checked_topologies:
+            group.checked_topologies.add(summary)
+            new.warn_of_flaws(stacklevel=5)
+    new.is_measured = is_measured
+    if of_machines:
+        group.machine_topology = new
+    else:
+        group.topology = new
+    return True
 
 
 def _has_windows(group: Group) -> bool:
@@ -343,12 +241,3 @@ def _has_windows(group: Group) -> bool:
     if an_optimizer_has_one():
         gc.collect()  # Otherwise a dropped optimizer could still exist on some ranks only.
     return any(owner is group for owner, _ in current().windows) or an_optimizer_has_one()
-
-
-def _agree_on(topology: Topology, call: Call, function: str) -> None:
-    """Check that all ranks set the same topology. Rank 0 also warns once of its flaws."""
-    group, summary = call.group, topology.summary()
-    agree(call, f"{function} with {summary}")
-    if group.rank == 0 and summary not in group.checked_topologies:
-        group.checked_topologies.add(summary)
-        topology.warn_of_flaws(stacklevel=5)

@@ -1,9 +1,4 @@
-"""The functions that move values between windows: put, accumulate, get, and update.
-
-A *window* is a named tensor with one *slot*, a receive buffer, for each in-neighbor. Neighbors
-write to their slots without a matching call by this rank. If `windows_carry_p` is set, the
-operations also apply to p, the scalar weight of push-sum.
-"""
+"""The functions that move values between windows: put, accumulate, get, and update."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -48,7 +43,6 @@ def win_put(
             which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
         require_mutex: If True, each write waits while the destination holds the mutex of the slot
             (see `win_mutex`).
-        group: The group that was passed to `win_create`.
 
     Returns:
         Always True.
@@ -82,38 +76,11 @@ def win_put_nonblocking(
     *,
     group: Group | None = None,
 ) -> Handle[bool]:
-    """Start a `win_put` and return a handle to it.
+    """Start a `win_put`, and return a `Handle` that gives True once all slots have been written.
 
-    The destinations make no matching call. The call waits only if 8 earlier requests for this
-    window to the same neighbor are still pending. When the call returns, `tensor` has already been
-    scaled by `self_weight`, and may be overwritten.
-
-    `neighbor_win_put_nonblocking` is another name for this function.
-
-    Args:
-        tensor: The window's tensor, or another tensor of the same shape and dtype.
-        name: The name of the window.
-        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
-            been copied for sending.
-        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
-            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
-        require_mutex: If True, each write waits while the destination holds the mutex of the slot
-            (see `win_mutex`).
-        group: The group that was passed to `win_create`.
-
-    Returns:
-        A `Handle`. Pass it to `wait`, which returns True once all slots have been written.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     bf.win_create(x, "x")
-        ...     handle = bf.win_put_nonblocking(x, "x")
-        ...     bf.wait(handle)
-        ...     bf.barrier()
-        ...     return bf.win_update("x").item()
-        >>> bf.simulate(main, 2)
-        [0.5, 0.5]
+    This nonblocking variant of `win_put` waits only if 8 earlier requests for this window to the
+    same neighbor are still pending. When it returns, `tensor` has already been scaled by
+    `self_weight`, and may be overwritten. Its other name is `neighbor_win_put_nonblocking`.
     """
     return _send(PUT, tensor, name, self_weight, dst_weights, require_mutex, group)
 
@@ -128,45 +95,12 @@ def win_accumulate(
     *,
     group: Group | None = None,
 ) -> bool:
-    """Add a tensor to this rank's slot on each destination.
+    """Add a tensor to this rank's slot on each destination, and return True.
 
-    The destinations make no matching call, and use the values in a later `win_update`. No addition
-    is lost, with or without a mutex. The call blocks until all slots have been written. For each
-    destination j, it performs::
+    This variant of `win_put` is also named `neighbor_win_accumulate`. No addition is lost, with or
+    without a mutex. For each destination j, it performs::
 
         this rank's slot on rank j += dst_weights[j] * tensor
-
-    `neighbor_win_accumulate` is another name for this function.
-
-    Args:
-        tensor: The window's tensor, or another tensor of the same shape and dtype.
-        name: The name of the window.
-        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
-            been copied for sending.
-        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
-            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
-        require_mutex: If True, each write waits while the destination holds the mutex of the slot
-            (see `win_mutex`).
-        group: The group that was passed to `win_create`.
-
-    Returns:
-        Always True.
-
-    Raises:
-        ValueError: There is no window with this name, the tensor has another shape or dtype than
-            the window, or a destination is not an out-neighbor.
-        TypeError: The window holds integers, and a weight is not a whole number.
-
-    Example:
-        >>> def main():
-        ...     bf.win_create(torch.tensor(0.0), "x", zero_init=True)
-        ...     if bf.rank() == 0:
-        ...         bf.win_accumulate(torch.tensor(1.0), "x")
-        ...         bf.win_accumulate(torch.tensor(2.0), "x")
-        ...     bf.barrier()
-        ...     return bf.win_update_then_collect("x").item()
-        >>> bf.simulate(main, 2)
-        [0.0, 3.0]
     """
     return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex, group).collect()
 
@@ -181,38 +115,10 @@ def win_accumulate_nonblocking(
     *,
     group: Group | None = None,
 ) -> Handle[bool]:
-    """Start a `win_accumulate` and return a handle to it.
+    """Start a `win_accumulate`, and return a `Handle`.
 
-    The destinations make no matching call. The call waits only if 8 earlier requests for this
-    window to the same neighbor are still pending. When the call returns, `tensor` has already been
-    scaled by `self_weight`, and may be overwritten.
-
-    `neighbor_win_accumulate_nonblocking` is another name for this function.
-
-    Args:
-        tensor: The window's tensor, or another tensor of the same shape and dtype.
-        name: The name of the window.
-        self_weight: If given, `tensor` is multiplied by this weight in place, after its values have
-            been copied for sending.
-        dst_weights: The out-neighbors to send to, as a dict from rank to weight, or as a list,
-            which gives each rank the weight 1. By default, all out-neighbors have the weight 1.
-        require_mutex: If True, each write waits while the destination holds the mutex of the slot
-            (see `win_mutex`).
-        group: The group that was passed to `win_create`.
-
-    Returns:
-        A `Handle`. Pass it to `wait`, which returns True once all slots have been written.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(bf.rank() + 1.0)
-        ...     bf.win_create(x, "x", zero_init=True)
-        ...     handle = bf.win_accumulate_nonblocking(x, "x")
-        ...     bf.wait(handle)
-        ...     bf.barrier()
-        ...     return bf.win_update_then_collect("x").item()
-        >>> bf.simulate(main, 2)
-        [3.0, 3.0]
+    This variant of `win_put` adds like `win_accumulate`, and returns when `win_put_nonblocking`
+    would. Its other name is `neighbor_win_accumulate_nonblocking`.
     """
     return _send(ACCUMULATE, tensor, name, self_weight, dst_weights, require_mutex, group)
 
@@ -248,7 +154,6 @@ def win_get(
             which gives each rank the weight 1. By default, all in-neighbors have the weight 1.
         require_mutex: If True, each read waits while the source holds the mutex of the slot (see
             `win_mutex`).
-        group: The group that was passed to `win_create`.
 
     Returns:
         Always True.
@@ -277,33 +182,10 @@ def win_get_nonblocking(
     *,
     group: Group | None = None,
 ) -> Handle[bool]:
-    """Start a `win_get` and return a handle to it.
+    """Start a `win_get`, and return a `Handle` that gives True once all slots have been written.
 
-    The sources make no matching call. The call waits only if 8 earlier requests for this window to
-    the same neighbor are still pending.
-
-    `neighbor_win_get_nonblocking` is another name for this function.
-
-    Args:
-        name: The name of the window.
-        src_weights: The in-neighbors to read from, as a dict from rank to weight, or as a list,
-            which gives each rank the weight 1. By default, all in-neighbors have the weight 1.
-        require_mutex: If True, each read waits while the source holds the mutex of the slot (see
-            `win_mutex`).
-        group: The group that was passed to `win_create`.
-
-    Returns:
-        A `Handle`. Pass it to `wait`, which returns True once all slots have been written.
-
-    Example:
-        >>> def main():
-        ...     bf.win_create(torch.tensor(float(bf.rank())), "x")
-        ...     handle = bf.win_get_nonblocking("x")
-        ...     bf.wait(handle)
-        ...     bf.barrier()
-        ...     return bf.win_update("x").item()
-        >>> bf.simulate(main, 2)
-        [0.5, 0.5]
+    This nonblocking variant of `win_get` waits only if 8 earlier requests for this window to the
+    same neighbor are still pending. Its other name is `neighbor_win_get_nonblocking`.
     """
     return find_window(name, group).get(src_weights, require_mutex, current().windows_carry_p)
 
@@ -339,7 +221,6 @@ def win_update(
             push-sum weight p unchanged.
         require_mutex: If True, wait while an in-neighbor holds the mutex of a slot that is used
             (see `win_mutex`).
-        group: The group that was passed to `win_create`.
 
     Returns:
         The window's tensor, or a new tensor if `clone` is True.
@@ -371,35 +252,10 @@ def win_update(
 def win_update_then_collect(
     name: str, require_mutex: bool = True, *, group: Group | None = None
 ) -> torch.Tensor:
-    """Add all slots of a window to its tensor, and set the slots to zero.
+    """Add all slots of a window to its tensor, set the slots to zero, and return the tensor.
 
-    This is the receiving half of push-sum, and equals `win_update` with all weights 1 and
-    `reset=True`. The other ranks make no matching call, and this function waits only for mutexes.
-
-    Args:
-        name: The name of the window.
-        require_mutex: If True, wait while an in-neighbor holds the mutex of its slot (see
-            `win_mutex`).
-        group: The group that was passed to `win_create`.
-
-    Returns:
-        The window's tensor, which has been updated in place.
-
-    Raises:
-        ValueError: There is no window with this name.
-        StallError: With `require_mutex`, a mutex was not released before the timeout.
-
-    Example:
-        The second call adds nothing, because the first call has set the slots to zero.
-
-        >>> def main():
-        ...     x = torch.tensor(bf.rank() + 1.0)
-        ...     bf.win_create(x, "x", zero_init=True)
-        ...     bf.win_accumulate(x, "x")
-        ...     bf.barrier()
-        ...     return [bf.win_update_then_collect("x").item() for _ in range(2)]
-        >>> bf.simulate(main, 2)
-        [[3.0, 3.0], [3.0, 3.0]]
+    This variant of `win_update`, with all weights 1 and `reset=True`, is the receiving half of
+    push-sum. By default, it waits for the mutexes of the slots.
     """
     window, with_p = find_window(name, group), current().windows_carry_p
     return window.update(1, None, reset=True, clone=False, mutex=require_mutex, with_p=with_p)

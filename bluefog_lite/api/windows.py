@@ -1,8 +1,4 @@
-"""The functions that create, inspect, lock and free windows.
-
-A *window* is a named tensor with one *slot*, a receive buffer, for each in-neighbor. Neighbors
-write to their slots without a matching call by this rank. `window_transfers.py` moves the values.
-"""
+"""The functions that create, inspect, lock and free windows."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -54,8 +50,6 @@ def win_create(
         name: The name by which later calls refer to the window. It must be the same on all ranks.
         zero_init: If True, the slots start as zeros. If False, they start as copies of this rank's
             tensor.
-        group: The group whose members share the window, from `new_group`. By default, all ranks do.
-            Each group has its own window names, so pass the same group to later calls.
 
     Returns:
         Always True.
@@ -96,8 +90,6 @@ def win_free(name: str | None = None, *, group: Group | None = None) -> bool:
 
     Args:
         name: The name of the window. If None, all windows are freed.
-        group: The group whose windows are meant. By default, these are the windows that were
-            created without a group.
 
     Returns:
         Always True.
@@ -126,10 +118,6 @@ def get_current_created_window_names(group: Group | None = None) -> list[str]:
 
     This function does not communicate.
 
-    Args:
-        group: The group whose windows are meant. By default, these are the windows that were
-            created without a group.
-
     Returns:
         A sorted list of names.
 
@@ -155,7 +143,6 @@ def get_win_version(name: str, *, group: Group | None = None) -> dict[int, int]:
 
     Args:
         name: The name of the window.
-        group: The group that was passed to `win_create`.
 
     Returns:
         A dict from each in-neighbor to the count of its slot.
@@ -203,7 +190,6 @@ def win_mutex(
         ranks: The neighbors whose slots to lock. The default is the out-neighbors, even with
             `for_self=True`. To lock all local slots on a directed graph, pass
             `in_neighbor_ranks()`.
-        group: The group that was passed to `win_create`.
 
     Returns:
         A context manager that acquires the mutexes on entry and releases them on exit.
@@ -242,29 +228,8 @@ def _hold(mutexes: AbstractContextManager[None]) -> Iterator[None]:
 def win_lock(name: str, *, group: Group | None = None) -> AbstractContextManager[None]:
     """Return a context manager that locks nothing, for compatibility with Bluefog.
 
-    No lock is needed, because every window operation changes a slot or a tensor atomically. To
-    protect a sequence of changes, use `win_mutex`.
-
-    Args:
-        name: The name of the window.
-        group: The group that was passed to `win_create`.
-
-    Returns:
-        A context manager that has no effect and does not block.
-
-    Raises:
-        ValueError: There is no window with this name.
-
-    Example:
-        >>> def main():
-        ...     x = torch.tensor(float(bf.rank()))
-        ...     bf.win_create(x, "x")
-        ...     with bf.win_lock("x"):
-        ...         bf.win_put(x, "x")
-        ...     bf.barrier()
-        ...     return bf.win_update("x").item()
-        >>> bf.simulate(main, 2)
-        [0.5, 0.5]
+    This variant of `win_mutex` holds no mutex and does not block. A single window operation needs
+    no lock, because it changes a slot or a tensor atomically.
     """
     return win_mutex(name, ranks=[], group=group)
 
@@ -300,22 +265,7 @@ def turn_on_win_ops_with_associated_p() -> None:
 def turn_off_win_ops_with_associated_p() -> None:
     """Stop this rank's window operations from sending or changing the push-sum weight p.
 
-    This function undoes `turn_on_win_ops_with_associated_p` on the calling rank. Every window keeps
-    its current p. This function does not communicate.
-
-    Example:
-        Both puts halve the tensor, but only the first one halves p.
-
-        >>> def main():
-        ...     x = torch.ones(1)
-        ...     bf.win_create(x, "x")
-        ...     bf.turn_on_win_ops_with_associated_p()
-        ...     bf.win_put(x, "x", self_weight=0.5)
-        ...     bf.turn_off_win_ops_with_associated_p()
-        ...     bf.win_put(x, "x", self_weight=0.5)
-        ...     return x.item(), bf.win_associated_p("x")
-        >>> bf.simulate(main, 2)
-        [(0.25, 0.5), (0.25, 0.5)]
+    This variant of `turn_on_win_ops_with_associated_p` undoes it. Every window keeps its current p.
     """
     current().windows_carry_p = False
 
@@ -329,7 +279,6 @@ def win_associated_p(name: str, *, group: Group | None = None) -> float:
 
     Args:
         name: The name of the window.
-        group: The group that was passed to `win_create`.
 
     Returns:
         The current value of p.

@@ -19,8 +19,7 @@ class Handle(Generic[Result]):
     """Track a nonblocking operation that has been started.
 
     Every nonblocking call returns a handle, so you do not construct one yourself. The operation
-    continues in the background. Use the handle's methods, or pass the handle to the functions
-    `bluefog_lite.poll`, `bluefog_lite.wait` or `synchronize`.
+    continues in the background.
 
     Example:
         >>> def main():
@@ -41,45 +40,12 @@ class Handle(Generic[Result]):
 
     @guarded
     def poll(self) -> bool:
-        """Return whether the operation has finished.
-
-        This method does not block. If the operation has failed, `wait` raises the error.
-
-        Returns:
-            True if the operation has succeeded or failed, so that `wait` will not block.
-
-        Example:
-            >>> def main():
-            ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
-            ...     while not handle.poll():
-            ...         pass  # Do other work here.
-            ...     return handle.poll(), handle.wait().item()
-            >>> bf.simulate(main, 2)
-            [(True, 0.5), (True, 0.5)]
-        """
+        """Return whether the operation has succeeded or failed, as `bluefog_lite.poll` does."""
         return self.is_done()
 
     @guarded
     def wait(self) -> Result:
-        """Wait for the operation to finish, and return its result.
-
-        If the operation has failed, this method raises its error. Waiting again gives the same
-        result or error.
-
-        Returns:
-            The value that the blocking variant of the operation would return.
-
-        Raises:
-            BluefogError: The operation failed, for example with a `MismatchError`, a
-                `PeerLostError` or a `StallError`.
-
-        Example:
-            >>> def main():
-            ...     handle = bf.allreduce_nonblocking(torch.tensor(float(bf.rank())))
-            ...     return handle.wait().item()
-            >>> bf.simulate(main, 2)
-            [0.5, 0.5]
-        """
+        """Wait for the operation, and return its result, as `bluefog_lite.wait` does."""
         return self.collect()
 
     def is_done(self) -> bool:

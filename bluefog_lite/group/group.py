@@ -66,8 +66,9 @@ class Group:
         self.join_callbacks: list[Callable[[list[int]], object]] = []
         self.subgroups: WeakSet[Group] = WeakSet()  # Only the world has any.
         self.checked_topologies: set[str] = set()  # Summaries of those checked for flaws.
-        # A late rank runs these calls once it can ask the job what "auto" has stood for.
-        self.postponed_topologies: dict[str, Callable[[], object]] = {}
+        # A newcomer runs these calls once it can ask the job what "auto" has stood for. The key is
+        # True for the topology between machines.
+        self.postponed_topologies: dict[bool, Callable[[], object]] = {}
         self.join: Any = None  # The state that the group's optimizers share for uneven inputs.
         # The in-place sum of MPI or Gloo. Only the world can have one.
         self.native_allreduce: Callable[[torch.Tensor, AllgatherBytes], None] | None = None

@@ -16,14 +16,14 @@ SITE_OF = [0, 1, 1, 0, 1, 0, 0, 1]
 @pytest.fixture
 def two_sites(monkeypatch):
     """Simulated links take no time, so put the figures of two sites in place of theirs."""
-    time_link, timed = links._time_link, []
+    time_link, timed = links.time_link, []
 
     def with_sites(group, peer):
         own, other = group.engine.rank, group.ranks[peer]
         timed.append((own, other))
         return time_link(group, peer) and (1e9 if SITE_OF[own] == SITE_OF[other] else 1e6, 0.0)
 
-    monkeypatch.setattr(links, "_time_link", with_sites)
+    monkeypatch.setattr(links, "time_link", with_sites)
     return timed
 
 
@@ -153,7 +153,7 @@ def test_a_late_rank_tells_the_choices_of_two_equal_optimizers_apart(monkeypatch
         return 1e9 if SITE_OF[group.rank] == SITE_OF[peer] else speeds[group.rank], 0.0
 
     speeds, fault = {}, bf.Fault("kill", 3, 100, restart_after=9)
-    monkeypatch.setattr(links, "_time_link", time_link)
+    monkeypatch.setattr(links, "time_link", time_link)
     assert bf.simulate(main, 4, ranks_per_machine=1, faults=[fault]) == [False] * 3 + [True]
 
 

@@ -6,6 +6,7 @@ chosen once the sizes are known. Its `substitute` is the payload and the number 
 in for a lost source.
 """
 
+import json
 import math
 import struct
 from collections.abc import Sequence
@@ -124,6 +125,11 @@ def allgather_bytes(group: Group, own: bytes, purpose: str) -> list[bytes]:
     """
     with Call(group, scope=purpose) as call:
         return gather_bytes_in(call, own)
+
+
+def allgather_json(group: Group, own: Any, purpose: str) -> list[Any]:
+    """Act like `allgather_bytes`, for any value that JSON can hold."""
+    return list(map(json.loads, allgather_bytes(group, json.dumps(own).encode(), purpose)))
 
 
 def gather_bytes_in(call: Call, own: bytes, kind: str = "allgather") -> list[bytes]:

@@ -9,7 +9,6 @@ when the members change, and the first call of the next epoch makes new ones.
 """
 
 import importlib.util
-import json
 import logging
 import os
 import socket
@@ -21,7 +20,7 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.backends.host.gathering import allgather_json
 from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.queue import GpuQueue
 from bluefog_lite.compute.gpu import Gpu, kernels
@@ -161,10 +160,10 @@ class _Connection:
             own["obstacle"] = f"cannot use CuPy ({type(error).__name__}: {reason})"
         if self._errors[-_MOST_ERRORS:] == [view.job_ranks] * _MOST_ERRORS:
             own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL"
-        texts = allgather_bytes(group, json.dumps(own).encode(), "to set up NCCL")
+        infos = allgather_json(group, own, "to set up NCCL")
         if self.epoch >= epoch:  # A callback has made a call meanwhile.
             return
-        peers = {info["rank"]: info for info in map(json.loads, texts)}
+        peers = {info["rank"]: info for info in infos}
         self.epoch, self.obstacle, self.queue = epoch, _obstacle_among(peers), None
         if self.obstacle is not None:
             return

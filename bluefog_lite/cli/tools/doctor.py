@@ -5,17 +5,16 @@ Under a launcher, it checks every host, and also tests and times the links betwe
 
 import argparse
 import importlib.metadata
-import json
 import platform
 import resource
 import socket
-import statistics
-import time
 from typing import Any, NamedTuple
 
 import bluefog_lite as bf
 from bluefog_lite.cli.arguments import add_init_arguments, init_options
 from bluefog_lite.cli.launch.launchers import find_mpiexec, mpi_library_version, open_mpi_version
+
+_WRONG_VALUES, _LOST = "WRONG VALUES", "LOST"
 
 
 class Finding(NamedTuple):
@@ -46,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(*findings, sep="\n")
         return 1
     seen: list[Finding] = []
-    for host, machine, rows in _allgather_json([socket.gethostname(), bf.machine_rank(), findings]):
+    for host, machine, rows in _from_all_ranks(findings):
         unseen = [finding for row in rows if (finding := Finding(*row)) not in seen]
         if unseen and bf.rank() == 0:
             if bf.size() > 1:
@@ -57,54 +56,57 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if links_work and all(finding.level != "problem" for finding in seen) else 1
 
 
-def _allgather_json(value: Any) -> list[Any]:
-    """Return the `value` of every rank, in rank order. The values travel as JSON."""
-    import torch
+def _from_all_ranks(value: Any) -> list[Any]:
+    """Return the host, the machine and the `value` of every rank, in rank order."""
+    from bluefog_lite.backends.host.gathering import allgather_json
+    from bluefog_lite.runtime.state import current
 
-    line = torch.frombuffer(bytearray(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
-    return [json.loads(text) for text in bf.allgather(line).numpy().tobytes().splitlines()]
+    own = [socket.gethostname(), bf.machine_rank(), value]
+    return allgather_json(current().world, own, "of the doctor")
 
 
 def _check_links() -> bool:
-    """Time the link from each rank to the next, and return True if all values arrived intact.
+    """Test and time the link from each rank to the next, and return True if all of them work.
 
-    Only one pair of ranks exchanges tensors at a time, so that the pairs do not slow each other. A
-    small tensor measures the latency, and a large one the bandwidth. Rank 0 prints the table.
+    Only one pair of ranks exchanges tensors at a time, so that the pairs do not slow each other.
     """
-    import torch
-
     from bluefog_lite.runtime.state import current
 
-    runtime, rank, size = current(), bf.rank(), bf.size()
-    result: dict[str, Any] = {"host": socket.gethostname(), "is_correct": True}
+    rank, size, own = bf.rank(), bf.size(), ""
     for first in range(size):
-        pair = [first, (first + 1) % size]
-        if rank in pair:
-            for key, length, calls in (("small", 1, 20), ("large", 1 << 20, 4)):
-                x, times = torch.full((length,), float(rank)), []
-                for _ in range(calls):
-                    start = time.perf_counter()
-                    mean = bf.pair_gossip(x, sum(pair) - rank)
-                    times.append(time.perf_counter() - start)
-                    result["is_correct"] &= bool(mean.eq(sum(pair) / 2).all())
-                if rank == first:
-                    result[key] = statistics.median(times[1:])  # The first call also connects.
+        second = (first + 1) % size
+        if rank == first:
+            own = _describe_link(second)
+        elif rank == second:
+            _describe_link(first)
         bf.barrier()
-    is_local = runtime.engine.router.is_local((rank + 1) % size)
-    result["transport"] = "shared memory" if is_local else runtime.network.backend
-    results = _allgather_json(result)
+    rows = _from_all_ranks(own)
     if rank == 0:
-        print(
-            f"\n{size} ranks on {bf.machine_size()} machine(s); backend {runtime.network.backend}"
-        )
+        backend = current().network.backend
+        print(f"\n{size} ranks on {bf.machine_size()} machine(s); backend {backend}")
         print("rank  machine  host              link to the next rank")
-        for each, row in enumerate(results):
-            speed = f"{row['small'] * 1e6:.0f} µs, {(4 << 20) / row['large'] / 1e9:.2f} GB/s"
-            link = f"{row['transport']}: {speed}" if row["is_correct"] else "WRONG VALUES"
-            print(
-                f"{each:>4}  {runtime.world.machines.of_rank[each]:>7}  {row['host']:<16}  {link}"
-            )
-    return all(row["is_correct"] for row in results)
+        for each, (host, machine, link) in enumerate(rows):
+            print(f"{each:>4}  {machine:>7}  {host:<16}  {link}")
+    return all(link not in (_WRONG_VALUES, _LOST) for _, _, link in rows)
+
+
+def _describe_link(peer: int) -> str:
+    """Return the transport and the speed of a link, or its fault. Both of its ends call this."""
+    import torch
+
+    from bluefog_lite.api.links import time_link
+    from bluefog_lite.runtime.state import current
+
+    runtime, rank = current(), bf.rank()
+    means = [bf.pair_gossip(torch.full((length,), float(rank)), peer) for length in (1, 1 << 20)]
+    is_wrong = any(mean.ne((rank + peer) / 2).any() for mean in means)
+    if bf.pair_gossip(torch.tensor(float(is_wrong)), peer) != 0:  # Either end may have found it.
+        return _WRONG_VALUES
+    if (figures := time_link(runtime.world, peer)) is None:
+        return _LOST
+    bandwidth, latency = figures
+    transport = "shared memory" if runtime.engine.router.is_local(peer) else runtime.network.backend
+    return f"{transport}: {latency * 1e6:.0f} µs, {bandwidth / 8e9:.2f} GB/s"
 
 
 def _installed_version(distribution: str) -> str | None:
