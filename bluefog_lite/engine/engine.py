@@ -7,7 +7,8 @@ from functools import partial
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Factors, Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath, HeaderTemplate, Unfinished
+from bluefog_lite.engine.fast.header import HeaderTemplate
+from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath, Unfinished
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress

@@ -21,7 +21,8 @@ from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.fast.path import FastPath, HeaderTemplate, Unfinished
+from bluefog_lite.engine.fast.header import HeaderTemplate
+from bluefog_lite.engine.fast.path import FastPath, Unfinished
 from bluefog_lite.engine.handle import Completed, Handle
 from bluefog_lite.engine.task import Exchange, Mix, Task
 from bluefog_lite.engine.wire import frames

@@ -1,24 +1,13 @@
-"""The fast path: a neighbor average between the ranks of one host, in a few native calls.
+"""Starts averages on the fast path, and hands those that it cannot finish to the engine.
 
-Normally the *engine*, which is the Python code in the rest of this package, runs each call as an
-`Operation`. The fast path (`_fast_path.c`) skips that. It uses the shared-memory ring buffers
-between the ranks directly, and writes exactly the *frames* (header and body) that the engine would,
-so a peer need not take it too. It then expects the common case, in which the next frame in each
-ring buffer is the one it needs and arrives soon. Such a frame is checked with a single comparison
-and is read in place. In any other case, the engine takes over from the point that was reached.
+A *small* tensor, of up to 64 KiB, is sent inline at once. The call then stays in
+`Matcher.fast_calls` until its frames arrive or somebody waits for it. A *large* tensor takes the
+fast path only if the call blocks, and peers read it from this rank's pool.
 
-A *small* tensor, of up to 64 KiB, travels inside its frame. It is sent at once, and the call stays
-in `fast_calls` of the `Matcher`, which holds the engine's state, until its frames arrive or
-somebody waits for it. A *large* tensor takes the fast path only if the call blocks. Peers read it
-from this rank's pool of shared memory.
-
-A call's id is its *key*, which names a sequence of calls, and its *count*, which is its sequence
-number. Here the id is a plain tuple, which equals the `OpId` and is quicker to make. Each call is
-noted in `Matcher.history` as (id, description, destinations, failure), with None as the failure.
+A call's id is a plain tuple here, which equals the `OpId` and is quicker to make.
 """
 
 import time
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -26,13 +15,15 @@ import torch
 
 from bluefog_lite.compute.buffer import Buffer, address_of, bytes_of
 from bluefog_lite.compute.mixing import CacheBypassTuner, Factors
+from bluefog_lite.engine.fast.header import HeaderTemplate
+from bluefog_lite.engine.fast.tracing import Trace, Tracer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, this_thread
 from bluefog_lite.engine.task import Task
-from bluefog_lite.engine.timeline import Timeline, TracedOperation
+from bluefog_lite.engine.timeline import Timeline
 from bluefog_lite.engine.wire import frames
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.engine.wire.frames import OpId, OpKey
@@ -50,28 +41,6 @@ _NOT_SENT, _SENT, _MIXED, _DONE = range(4)  # How far `_fast_path.average_shared
 _empty_like = torch.empty_like
 
 
-@dataclass(frozen=True, slots=True)  # A named tuple would be slower to read.
-class HeaderTemplate:
-    """What is the same for all calls that have one key, shape and dtype.
-
-    Attributes:
-        key: The key of the calls.
-        head: The start of their frames: the header, with the count left at zero, and the label,
-            which encodes the key and the description.
-        nbytes: The size of the payload.
-        kernel_type: The kernel's code for the dtype.
-        like: For a small tensor, the model for `empty_like`. None marks the tensor as large.
-        description: The text that all ranks must agree on, such as the operation, dtype and shape.
-    """
-
-    key: OpKey
-    head: bytes
-    nbytes: int
-    kernel_type: int
-    like: torch.Tensor | None
-    description: str
-
-
 @dataclass(slots=True)
 class Unfinished:
     """A call whose messages the fast path has sent, and which the engine must finish."""
@@ -84,14 +53,8 @@ class Unfinished:
 class FastPath:
     """Averages with one set of same-host peers and weights. Any thread may call its methods.
 
-    Args:
-        matcher: The matcher of this rank.
-        progress: The driver of this rank's engine.
-        destinations: The peers to send to.
-        sources: The peers to receive from.
-        position: The position of this rank's tensor among the inputs.
-        factors: The weights of the inputs, and their divisor.
-        make_task: Returns the task with which the engine can finish a small average.
+    `position` and `factors` are those of the mixing. `make_task` returns the task with which the
+    engine can finish a small average.
     """
 
     def __init__(
@@ -115,8 +78,7 @@ class FastPath:
         self._backlog = matcher.router.local_backlog()  # A live set of peers with a full ring.
         self._tuner = CacheBypassTuner()  # Decides whether results are written past the CPU cache.
         self._timeline: Timeline | None = None  # The one that the route was made for.
-        self._times = array("q", [0, 0, 0])  # The start and end of the last mix, and their offset.
-        self._texts: dict[bytes, tuple[bytes, bytes]] = {}  # Its templates, by `head`.
+        self._tracer: Tracer | None = None
 
     def start_small(
         self, template: HeaderTemplate, address: int, blocks: bool
@@ -144,39 +106,10 @@ class FastPath:
                 return None
             matcher.counts[key] = count
             matcher.history.append((op_id, template.description, self._destinations, None))
-            if matcher.timeline is None:
-                call = SmallAverage(self, route, template, op_id, own_copy)
-            else:
-                call = _TracedAverage(self, route, template, op_id, own_copy)
-                call.begin(matcher.timeline, blocks)
+            trace = Trace(self._tracer, template, count, blocks) if self._tracer else None
+            call = SmallAverage(self, route, template, op_id, own_copy, trace)
             matcher.fast_calls[op_id] = call
         return call
-
-    def trace(
-        self, timeline: Timeline, template: HeaderTemplate, count: int, since: int, row: int | None
-    ) -> None:
-        """Write the spans of the call that has just ended, and its start unless it has a `row`."""
-        begin, rest = self._texts.get(template.head) or self._make_texts(timeline, template)
-        start, stop, _ = self._times
-        end = stop if template.like is not None else timeline.now()
-        if row is None:
-            row = timeline.peek_row()
-            text = begin % (row, since, count)
-        else:
-            text = b""
-            timeline.free_row(row)
-        timeline.append(
-            text + rest % (row, since, start - since, row, start, stop - start, row, end)
-        )
-
-    def _make_texts(self, timeline: Timeline, template: HeaderTemplate) -> tuple[bytes, bytes]:
-        peers = tuple(link.peer for link in self._in)
-        nbytes = len(peers) * template.nbytes
-        spans = b"".join(timeline.span_template(x, peers, nbytes) for x in ("waiting", "mixing"))
-        if len(self._texts) > 4096:
-            self._texts.clear()
-        begin = timeline.begin_template(template.key, template.description)
-        return self._texts.setdefault(template.head, (begin, spans + timeline.end_template))
 
     def average_large(
         self,
@@ -187,7 +120,7 @@ class FastPath:
         """Return the average, or the handle from `start_in_engine` if it cannot be finished.
 
         After an exception such as Ctrl-C, the user may overwrite the tensor while peers still read
-        it. The payload is therefore *revoked*: the peers are told to fail, and not to use it.
+        it. The payload is therefore revoked.
         """
         matcher, key = self.matcher, template.key
         with matcher.lock:
@@ -209,26 +142,16 @@ class FastPath:
     ) -> torch.Tensor | Unfinished | None:
         """Send, mix, and wait for the destinations to finish reading, as far as possible.
 
-        The frame carries a *ticket*, which is the payload's place (*extent*) in the pool. The
-        native call returns 4 * released + stage, where the first `released` destinations have
-        finished reading.
-
         Returns:
             The average if all is done, None if nothing was sent, and otherwise what is left to do.
                 Only in the first case is the count recorded here. Otherwise the engine records it.
         """
         matcher, pool = self.matcher, self.matcher.pool
-        key, head, nbytes, kernel = (
-            template.key,
-            template.head,
-            template.nbytes,
-            template.kernel_type,
-        )
+        key, nbytes = template.key, template.nbytes
         route = self._route_for((key, count))
         if route is None:
             return None
-        timeline = matcher.timeline
-        since = 0 if timeline is None else timeline.now()
+        trace = Trace(self._tracer, template, count, blocks=True) if self._tracer else None
         address, payload = tensor.data_ptr(), None
         extent = pool.extent_at(address) if matcher.policy.can_revoke else None
         if extent is None:  # Peers can read only the pool, so the tensor is copied there.
@@ -241,17 +164,18 @@ class FastPath:
         number = next(matcher.links.send_numbers)
         body = frames.SEND_NUMBER.pack(number) + TICKET.pack(*extent)
         threads, bypass_cache = matcher.mixer.threads(), self._tuner.bypass_cache(nbytes)
-        out, start = result.data_ptr(), time.perf_counter()
+        head, kernel, out = template.head, template.kernel_type, result.data_ptr()
+        start = time.perf_counter()
         outcome = _fast_path.average_shared(
             route, head, count, nbytes, kernel, address, out, body, threads, bypass_cache
         )
         self._tuner.record(nbytes, time.perf_counter() - start)
-        released, stage = divmod(outcome, 4)
+        released, stage = divmod(outcome, 4)  # The first `released` destinations have read it.
         if stage == _DONE:
             matcher.counts[key] = count
             matcher.history.append(((key, count), template.description, self._destinations, None))
-            if timeline is not None:
-                self.trace(timeline, template, count, since, None)
+            if trace is not None:
+                trace.write_end()
             return result
         self.route = None  # The cause may be a ring buffer that was made after the route.
         if stage == _NOT_SENT:
@@ -270,16 +194,19 @@ class FastPath:
             return None
         if matcher.links.have_changed and any(link.is_closed for link in self._out + self._in):
             return None
-        if self.route is None or self._timeline is not matcher.timeline:
-            self.route, self._timeline, self._texts = None, matcher.timeline, {}
-            self._times[2] = 0 if self._timeline is None else self._timeline.offset
+        if self._timeline is not (timeline := matcher.timeline):
+            self.route, self._timeline = None, timeline
+            self._tracer = Tracer(timeline, [each.peer for each in self._in]) if timeline else None
+        if self.route is None:
             out, into = list(map(_rings_of, self._out)), list(map(_rings_of, self._in))
             if all(rings.outgoing for rings in out) and all(rings.incoming for rings in into):
                 destinations = tuple(map(_native_peer, self._out))
                 sources = tuple(map(_native_peer, self._in))
                 seconds = max((rings.spin_seconds for rings in out + into), default=0.0)
-                options = *self._weights, seconds, None if self._timeline is None else self._times
-                self.route = _fast_path.new_route(destinations, sources, *options)
+                times = self._tracer.times if self._tracer else None
+                self.route = _fast_path.new_route(
+                    destinations, sources, *self._weights, seconds, times
+                )
         return self.route
 
 
@@ -294,13 +221,17 @@ def _native_peer(link: Link) -> "_fast_path.Peer":
     return *_rings_of(link)[:4], link.counters
 
 
+_SmallCall = tuple[
+    FastPath, "_fast_path.Route", HeaderTemplate, tuple[OpKey, int], bytes, Trace | None
+]
+
+
 class SmallAverage(Handle[torch.Tensor]):
     """The handle of a small average that has been sent. It gets an operation only if needed.
 
-    `wait` is for users, and marks the thread as inside the library (`state.place`). `collect` does
-    the same work without that mark, and `finish` waits without returning the result. `_call`
-    becomes None once the average is done or the engine has taken it over. Its last item is a copy
-    of this rank's bytes, made when they were sent.
+    `_call` holds the constructor's arguments, since one tuple is quicker to store than six
+    attributes. It becomes None once the average is done or the engine has taken it over. `own_copy`
+    is this rank's bytes as they were sent.
     """
 
     __slots__ = ("_call",)
@@ -312,12 +243,9 @@ class SmallAverage(Handle[torch.Tensor]):
         template: HeaderTemplate,
         op_id: tuple[OpKey, int],
         own_copy: bytes,
+        trace: Trace | None,
     ) -> None:
-        # One tuple is quicker to store than five attributes.
-        self._call: (
-            tuple[FastPath, _fast_path.Route, HeaderTemplate, tuple[OpKey, int], bytes] | None
-        )
-        self._call = fast_path, route, template, op_id, own_copy
+        self._call: _SmallCall | None = fast_path, route, template, op_id, own_copy, trace
         self._result = None
 
     def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
@@ -327,7 +255,7 @@ class SmallAverage(Handle[torch.Tensor]):
         The caller must hold the engine's lock.
         """
         assert self._call is not None
-        fast_path, route, template, op_id, own = self._call
+        fast_path, route, template, op_id, own, trace = self._call
         head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
         if result is None:
             result = _empty_like(template.like)  # type: ignore[arg-type]
@@ -336,23 +264,23 @@ class SmallAverage(Handle[torch.Tensor]):
             return False
         self._result, self._operation, self._error, self._call = result, None, None, None
         del fast_path.matcher.fast_calls[op_id]
+        if trace is not None:
+            trace.write_end()
         return True
 
     def to_operation(self) -> Operation:
         """Let the engine finish the average. Hold the engine's lock."""
         assert self._call is not None
-        fast_path, _, template, op_id, own = self._call
+        fast_path, _, template, op_id, own, trace = self._call
         matcher = fast_path.matcher
         fast_path.route = None  # The cause may be a ring buffer that was made after the route.
         task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
         del matcher.fast_calls[op_id]
-        operation = matcher.launch(self._make_operation(matcher, OpId(*op_id), task), sent=())
+        make_operation = matcher.make_operation if trace is None else trace.continued_in
+        operation = matcher.launch(make_operation(matcher, OpId(*op_id), task), sent=())
         super().__init__(fast_path.progress, operation)
         self._call = None
         return operation
-
-    def _make_operation(self, matcher: Matcher, op_id: OpId, task: Task) -> Operation:
-        return matcher.make_operation(matcher, op_id, task)
 
     def overwrite(self, tensor: torch.Tensor) -> None:
         """Wait for the average, and write it to a contiguous tensor, unless it fails."""
@@ -403,33 +331,3 @@ class SmallAverage(Handle[torch.Tensor]):
                     first = next(iter(matcher.fast_calls.values()))
                     if not first.receive(spin and first is not self):
                         self.to_operation()
-
-
-class _TracedAverage(SmallAverage):
-    """A small average while a timeline is recorded."""
-
-    __slots__ = ("_row", "_since", "_timeline")
-
-    def begin(self, timeline: Timeline, blocks: bool) -> None:
-        """Note the start. A call that blocks writes it with its end, or when it has to sleep."""
-        self._timeline, self._since = timeline, timeline.now()
-        self._row: int | None = None if blocks else self._write_start()
-
-    def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
-        call = self._call
-        if call is None or not SmallAverage.receive(self, spin, result):
-            return False
-        call[0].trace(self._timeline, call[2], call[3][1], self._since, self._row)
-        return True
-
-    def _make_operation(self, matcher: Matcher, op_id: OpId, task: Task) -> Operation:
-        row = self._row or self._write_start()
-        return TracedOperation(self._timeline, matcher, op_id, task, row)
-
-    def _write_start(self) -> int:
-        assert self._call is not None
-        _, _, template, (key, count), _ = self._call
-        timeline, row = self._timeline, self._timeline.take_row()
-        since = self._since = timeline.now()  # Another operation may have had the row meanwhile.
-        timeline.append(timeline.begin_template(key, template.description) % (row, since, count))
-        return row
