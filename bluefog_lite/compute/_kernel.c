@@ -1,18 +1,16 @@
 /* The Python bindings for the mixing kernel of mix.h. They check the arguments, release the GIL
  * and split the work among threads. _kernel.pyi documents each function. */
 
-#include <Python.h>
-#include <pthread.h>
-
+#include "instruction_sets.h"
 #include "mix.h"
+
+#include <pthread.h>
 
 #define KEEP_GIL_BELOW (256 << 10) /* Input bytes. Retaking the GIL can cost milliseconds. */
 #define BYTES_PER_THREAD (2 << 20)
 #define MAX_THREADS 16
 
-static struct instruction_set instruction_sets[3];
-static int instruction_set_count;
-static mix_function *mix_range; /* The version of the kernel that is in use. */
+static mix_function *const mix_range[] = VERSIONS_OF(mix);
 
 /* The range of bytes that one thread works on. */
 struct slice {
@@ -24,7 +22,7 @@ struct slice {
 
 static void *run_slice(void *argument) {
     struct slice *slice = argument;
-    mix_range(slice->mix, slice->start, slice->stop);
+    mix_range[set_in_use](slice->mix, slice->start, slice->stop);
     return NULL;
 }
 
@@ -49,7 +47,7 @@ static void run_on_threads(const struct mix *mix, size_t bytes, size_t threads) 
 
 static void run(const struct mix *mix, size_t bytes, int threads) {
     if (bytes * mix->count < KEEP_GIL_BELOW) {
-        mix_range(mix, 0, bytes);
+        mix_range[set_in_use](mix, 0, bytes);
         return;
     }
     Py_BEGIN_ALLOW_THREADS
@@ -183,22 +181,6 @@ static PyObject *view(PyObject *module, PyObject *args) {
     return PyMemoryView_FromMemory((char *)(uintptr_t)address, bytes, PyBUF_WRITE);
 }
 
-static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
-    const struct instruction_set *sets = instruction_sets;
-    const char *format[] = {"[s]", "[ss]", "[sss]"};
-    return Py_BuildValue(format[instruction_set_count - 1], sets[0].name, sets[1].name, sets[2].name);
-}
-
-static PyObject *use(PyObject *module, PyObject *name) {
-    for (int i = 0; i < instruction_set_count; i++) {
-        if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, instruction_sets[i].name)) {
-            mix_range = instruction_sets[i].mix;
-            return Py_NewRef(Py_None);
-        }
-    }
-    return PyErr_Format(PyExc_ValueError, "this processor cannot run %R", name);
-}
-
 static PyMethodDef methods[] = {
     {"mix", mix, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
@@ -212,8 +194,7 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
-    instruction_set_count = find_instruction_sets(instruction_sets);
-    mix_range = instruction_sets[instruction_set_count - 1].mix;
+    find_instruction_sets();
     PyObject *module = PyModule_Create(&definition);
     PyObject *capsule = module ? PyCapsule_New((void *)run, KERNEL_CAPSULE, NULL) : NULL;
     if (!capsule || PyModule_AddObjectRef(module, KERNEL_CAPSULE, capsule) < 0) Py_CLEAR(module);

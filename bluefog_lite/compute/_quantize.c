@@ -1,8 +1,7 @@
 /* The Python bindings for the loops of quantize.h. They check the arguments and release the GIL.
  * _quantize.pyi documents each function. */
 
-#include <Python.h>
-
+#include "instruction_sets.h"
 #include "quantize.h"
 
 DEFINE_VERSION(portable, )
@@ -11,11 +10,8 @@ DEFINE_VERSION(avx2, __attribute__((target("avx2"))))
 DEFINE_VERSION(avx512, __attribute__((target("avx512f,avx512bw"))))
 #endif
 
-static struct version {
-    const char *name;
-    void (*encode)(struct job *), (*apply)(struct job *);
-} versions[3], *in_use;
-static int version_count;
+static void (*const encoders[])(struct job *) = VERSIONS_OF(encode);
+static void (*const appliers[])(struct job *) = VERSIONS_OF(apply);
 
 /* Fills in a job's tensors and reference, or returns 0 with an exception. */
 static int read_values(struct job *job, const Py_buffer *table, const Py_buffer *reference) {
@@ -56,7 +52,7 @@ static PyObject *encode(PyObject *module, PyObject *args) {
         return NULL;
     if (read_values(&job, table, reference) && read_message(&job, message, &job.own)) {
         Py_BEGIN_ALLOW_THREADS
-        in_use->encode(&job);
+        encoders[set_in_use](&job);
         Py_END_ALLOW_THREADS
         memcpy(message->buf, &(uint64_t){job.checksum}, HEADER_BYTES);
     }
@@ -73,25 +69,10 @@ static PyObject *apply(PyObject *module, PyObject *args) {
     if (read_values(&job, table, reference) && read_message(&job, own, &job.own) &&
         read_message(&job, other, &job.other)) {
         Py_BEGIN_ALLOW_THREADS
-        in_use->apply(&job);
+        appliers[set_in_use](&job);
         Py_END_ALLOW_THREADS
     }
     return release(buffers, 4, Py_None);
-}
-
-static PyObject *list_instruction_sets(PyObject *module, PyObject *unused) {
-    const char *format[] = {"[s]", "[ss]", "[sss]"};
-    return Py_BuildValue(format[version_count - 1], versions[0].name, versions[1].name, versions[2].name);
-}
-
-static PyObject *use(PyObject *module, PyObject *name) {
-    for (int i = 0; i < version_count; i++) {
-        if (PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, versions[i].name)) {
-            in_use = &versions[i];
-            return Py_NewRef(Py_None);
-        }
-    }
-    return PyErr_Format(PyExc_ValueError, "this processor cannot run %R", name);
 }
 
 static PyMethodDef methods[] = {
@@ -104,15 +85,7 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_quantize", NULL, -1, methods};
 
-#define ADD_VERSION(name) \
-    *(in_use = &versions[version_count++]) = (struct version){#name, encode_##name, apply_##name}
-
 PyMODINIT_FUNC PyInit__quantize(void) {
-    version_count = 0;
-    ADD_VERSION(portable);
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) ADD_VERSION(avx2);
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) ADD_VERSION(avx512);
-#endif
+    find_instruction_sets();
     return PyModule_Create(&definition);
 }

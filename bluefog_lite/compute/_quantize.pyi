@@ -1,6 +1,7 @@
 """The Python interface to the quantizer in C. `quantizer.py` describes the messages.
 
 `parts` is a table of float32 tensors, as in `_kernel.pyi`. They must cover the reference exactly.
+That file also describes the last two functions.
 """
 
 from array import array
@@ -22,8 +23,5 @@ def apply(
 ) -> None:
     """Add `weight * (other - own)` to the tensors, and `(own + other) / 2` to the reference."""
 
-def instruction_sets() -> list[str]:
-    """Return the versions that this processor can run, with the fastest last."""
-
-def use(instruction_set: str, /) -> None:
-    """Switch to another version, so that tests can compare the versions."""
+def instruction_sets() -> list[str]: ...
+def use(instruction_set: str, /) -> None: ...

@@ -42,21 +42,3 @@ typedef void mix_function(const struct mix *, size_t start, size_t stop);
 #define STREAM_HALF(to, v) _mm256_stream_si256((__m256i *)(to), (__m256i)(v))
 #include "mix_loop.h"
 #endif
-
-struct instruction_set {
-    const char *name;
-    mix_function *mix;
-};
-
-/* Lists the versions that this processor can run, with the fastest last. Returns their number. */
-static int find_instruction_sets(struct instruction_set found[3]) {
-    int count = 0;
-    found[count++] = (struct instruction_set){"portable", mix_portable};
-#if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2")) /* Every processor with AVX2 also has F16C. */
-        found[count++] = (struct instruction_set){"avx2", mix_avx2};
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw"))
-        found[count++] = (struct instruction_set){"avx512", mix_avx512};
-#endif
-    return count;
-}
