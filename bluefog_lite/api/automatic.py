@@ -1,7 +1,7 @@
 """Turns the topology "auto" into a schedule that all ranks share.
 
 One rank chooses and sends the result to the others, because rounding may differ between hosts. The
-ranks remember each choice, so that a rank that joins late can ask for it instead of measuring.
+ranks remember each choice, so that a newcomer can ask for it instead of measuring.
 """
 
 import json
@@ -34,11 +34,14 @@ def automatic_topology(
 
     All ranks of `everyone`, which is `group` by default, must call this. If they are in several
     groups of equal size, all of those get the topology that suits the first rank's group. `user`
-    names the function or the optimizer that asks, and tells a late rank which choice it needs.
+    names the function or the optimizer that asks, and tells a newcomer which choice it needs.
     """
     everyone = everyone or group
     request = f'the topology "auto" for {model_bytes:.0f} bytes'
-    request += " between machines" * of_machines + ", with a fixed graph" * fixed
+    if of_machines:
+        request += " between machines"
+    if fixed:
+        request += ", with a fixed graph"
     subject = f"{request} of {user} {everyone.id}".rstrip()
     if everyone.is_alone:
         answer = _ask_the_job(everyone, subject)
@@ -88,7 +91,7 @@ def _as_seen_by(group: Group, everyone: Group, network: Network, of_machines: bo
 
 
 def _ask_the_job(group: Group, subject: str) -> bytes:
-    """Return what the job has chosen, for a rank that has joined late and is still alone."""
+    """Return what the job has chosen, for a newcomer that is still alone."""
     assert group.membership is not None
     live = group.membership.history.views[-1]
     for peer in sorted(set(live).intersection(group.ranks) - {group.engine.rank}):

@@ -191,8 +191,9 @@ def _average(
     backend, call = begin(group, tensor, name, blocking)
     with call:
         # A topology of one round caches its mixing, which is valid until a rank is lost.
-        mixing = not options and not call.view.epoch and call.group.topology.fixed_mixing
-        mixing = mixing or call.mixing(*_parse("neighbor_allreduce", options, _RANK_NAMES))
+        mixing = call.group.topology.fixed_mixing
+        if mixing is None or options or call.view.epoch:
+            mixing = call.mixing(*_parse("neighbor_allreduce", options, _RANK_NAMES))
         return backend.average(call, "neighbor_allreduce", tensor, mixing, in_place)
 
 
@@ -235,10 +236,7 @@ def hierarchical_neighbor_allreduce(
         dst_machine_weights: The machines to send to instead of the out-neighbors, as a dict from
             machine to weight, or as a list, which gives each machine the weight 1. It requires
             `self_weight` and `src_machine_weights`.
-        round: The number of the current round, such as the training step. It is needed only if the
-            machine topology changes from round to round.
-        enable_topo_check: Accepted for compatibility with Bluefog, and ignored. Peers are always
-            checked, at no extra cost.
+        round, enable_topo_check: As in `neighbor_allreduce`.
         neighbor_machine_weights: The older name of `src_machine_weights`.
         send_neighbor_machines: The older name of `dst_machine_weights`.
 

@@ -224,5 +224,6 @@ def _infer(argument: str, given: Iterable[int], with_matrix: bool, group: Group)
     if not with_matrix:
         return opposite
     matrix = np.eye(group.size)
-    matrix[(listing, listed) if argument == "dst_ranks" else (listed, listing)] = 1
+    senders, receivers = (listing, listed) if argument == "dst_ranks" else (listed, listing)
+    matrix[senders, receivers] = 1
     return opposite, matrix / matrix.sum(axis=0)

@@ -73,7 +73,9 @@ def new_group(ranks: "Iterable[int] | dist.ProcessGroup | DeviceMesh") -> Group:
     _require_agreement(dict(map(json.loads, texts)))
     world.subgroups_made += 1
     # The groups of one call are disjoint, so their first ranks are enough to tell them apart.
-    shown = ", ".join(map(str, members[:_RANKS_IN_ID])) + ", ..." * (len(members) > _RANKS_IN_ID)
+    shown = ", ".join(map(str, members[:_RANKS_IN_ID]))
+    if len(members) > _RANKS_IN_ID:
+        shown += ", ..."
     group_id = f"group {world.subgroups_made} (ranks {shown})"
     machines = Machines(world.machines.hosts, world.machines.ranks_per_machine, members)
     group = Group(group_id, tuple(members), runtime.engine, machines, world.membership)

@@ -5,10 +5,6 @@
 
 Each of the two packages implements `Backend` with its top-level functions. All ranks here are job
 ranks, and the caller has checked all arguments.
-
-The *engine* sends and receives this rank's messages. A *job rank* is a rank in the whole job, as
-opposed to its number within a group. An `Operand` is the user's tensor or list of tensors, and a
-`Mixing` is this rank's peers and weights in one round, which is its row of the mixing matrix W.
 """
 
 from collections.abc import Callable
@@ -40,7 +36,7 @@ class Backend(Protocol):
     ) -> Handle[Any]:
         """Take the mean within each machine, and then a weighted average between machines.
 
-        `mixing_in` returns this machine's mixing for a `View`, which lists the ranks still alive.
+        `mixing_in` returns this machine's mixing in a view.
         """
 
     def neighbor_allgather(
@@ -55,8 +51,7 @@ class Backend(Protocol):
         """Concatenate the tensors of the sources.
 
         A source that is lost gives no rows, or with `replace_lost` a copy of this rank's rows.
-
-        `addressed` says that the caller named the destinations, so each should expect the data.
+        `addressed` is that of `Task`.
         """
 
     def swap(self, call: Any, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:

@@ -133,9 +133,7 @@ class Blocks:
     def fill(self, exchange: Exchange, step: Step, divisor: float = 1.0) -> Exchange:
         """Make an existing exchange carry out a step.
 
-        An exchange is one step as the engine runs it. Each of its sends is (peer, bytes, weight).
-        Its *sink* consumes what arrives: `Mix` adds that to this rank's blocks in the order of the
-        participants, with this rank's term at `position`, and `Place` copies it over the blocks.
+        Terms are added in the order of the participants, so all ranks get the same bits.
         """
         part, ranks = self.buffer.part, self.ranks
         exchange.sends = [(ranks[to], part(*self._bounds(run)), 1.0) for to, run in step.sends]

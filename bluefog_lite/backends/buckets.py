@@ -3,10 +3,6 @@
 An optimizer sends a snapshot S of its tensors X, goes on training, and later applies X += (W − I)S.
 Only the snapshot is exchanged. The tensors keep their storage, and nothing but the user's own code
 changes them until the pending mix is finished.
-
-W is the mixing matrix and I is the identity, so WS is the weighted average of the neighbors'
-snapshots. A *bucket* holds the tensors of one dtype. Its base class `Scattered` reads and updates
-them as one flat vector, although they lie apart in memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,18 +21,14 @@ from bluefog_lite.engine.handle import Handle
 
 
 class Bucket(Scattered):
-    """Tensors of one dtype, whose snapshot travels as one message.
-
-    Attributes:
-        was_finite: Whether the latest snapshot had no NaN or infinity. It is None before the first.
-        seconds_waited: How long the latest mix has waited for the network.
-    """
+    """Tensors of one dtype, whose snapshot travels as one message."""
 
     def __init__(self, engine: Engine, tensors: list[torch.Tensor]) -> None:
         super().__init__(tensors, engine.mixer)
         self._pool = engine.pool
+        # Whether the latest snapshot had no NaN or infinity. It is None before the first.
         self.was_finite: bool | None = None
-        self.seconds_waited = 0.0
+        self.seconds_waited = 0.0  # How long the latest mix has waited for the network.
 
     @cached_property
     def text(self) -> str:
@@ -45,8 +37,12 @@ class Bucket(Scattered):
 
     @cached_property
     def kind(self) -> str:
-        """The start of the text that peers compare for a mix. The dtype and length of S follow."""
+        """The start of `description`, which is the text that peers compare for a mix."""
         return f"optimizer.step for {self.text}, as"
+
+    @cached_property
+    def description(self) -> str:
+        return f"{self.kind} {type_name(self.dtype)}[{self.length}]"
 
     def snapshot(self) -> Buffer:
         """Copy the tensors into one new buffer, and set `was_finite` on the way."""
@@ -68,8 +64,8 @@ class Buckets:
             Operand(self._engine, list(tensors), in_place=True)  # This checks the tensors.
             tensors = _each_byte_once(tensors)
             types = dict.fromkeys(each.dtype for each in tensors)
-            for dtype in types.keys() - KERNEL_TYPES.keys():
-                raise TypeError(f"cannot average a tensor of {type_name(dtype)}")
+            if unsupported := types.keys() - KERNEL_TYPES.keys():
+                raise TypeError(f"cannot average a tensor of {type_name(unsupported.pop())}")
             buckets = [Bucket(self._engine, [t for t in tensors if t.dtype == d]) for d in types]
             self._latest = (identities, buckets)
         return buckets

@@ -1,9 +1,4 @@
-"""Lays several tensors out in one buffer, so that they travel as one message.
-
-A tensor is *plain* if it is contiguous and on the CPU, so that its bytes can be copied directly.
-`Mixer.copy` is a fast memory copy. It bypasses torch, so `mark_changed` then tells autograd of the
-write.
-"""
+"""Lays several tensors out in one buffer, so that they travel as one message."""
 
 import math
 from collections.abc import Sequence
@@ -49,18 +44,14 @@ class Layout:
     Tensors of one dtype are adjacent, so that one call of the averaging kernel covers them all.
     Each tensor of a list is padded to a multiple of `ALIGNMENT` bytes. A single tensor is not, so
     that its own memory already has this layout and can be sent or filled without a copy.
-
-    Attributes:
-        text: The dtypes and shapes, as text that ranks compare to check that their calls match.
-        spans: The first and the last-plus-one byte of each tensor.
-        segments: Each dtype, with the offset at which its tensors end.
     """
 
     def __init__(self, specs: tuple[Spec, ...]) -> None:
         self.specs = specs
+        # The dtypes and shapes, as text that ranks compare to check that their calls match.
         self.text = shorten(", ".join(f"{type_name(t)}{list(shape)}" for t, shape in specs))
-        self.spans = [(0, 0)] * len(specs)
-        self.segments: list[Segment] = []
+        self.spans = [(0, 0)] * len(specs)  # The start and the end of each tensor.
+        self.segments: list[Segment] = []  # Each dtype, with the offset at which its tensors end.
         self.nbytes = 0
         for dtype in dict.fromkeys(dtype for dtype, _ in specs):
             for index, (other, shape) in enumerate(specs):

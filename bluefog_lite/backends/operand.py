@@ -1,8 +1,6 @@
 """Checks the user's tensor, or list of tensors, and converts it to bytes and back.
 
-The *pool* is this rank's store of reusable buffers, which peers on the same host can read. To
-*stage* tensors is to copy them into one such buffer, at the places that a `Layout` gives. A
-*window* is a tensor that peers may read at any time, by `win_get`.
+To *stage* tensors is to copy them into one buffer of the pool, at the places that a `Layout` gives.
 """
 
 import contextlib
@@ -28,8 +26,6 @@ class Operand:
     """The tensor, or list of tensors, that the user passed to one call.
 
     Attributes:
-        given: What the user passed.
-        tensors: The same, always as a list.
         in_place: Whether the result overwrites the tensors.
         is_plain: Whether `given` is one contiguous CPU tensor, whose bytes need no copy.
         is_private: Whether the values are a copy of the library's own, which it may overwrite.
@@ -98,7 +94,7 @@ class Operand:
         shapes = [(dtype, shape or (1,)) for dtype, shape in self.layout.specs]
         specs = [(dtype, tuple(shape[1:])) for dtype, shape in shapes]
         texts = (f"{type_name(t)}[{', '.join(['any', *map(str, row)])}]" for t, row in specs)
-        text = "a list of " * self.is_list + shorten(", ".join(texts))
+        text = ("a list of " if self.is_list else "") + shorten(", ".join(texts))
         return [shape[0] for _, shape in shapes], specs, text
 
     def own_bytes(self) -> Buffer:

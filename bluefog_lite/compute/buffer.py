@@ -1,8 +1,4 @@
-"""Views tensors as plain bytes, and copies tensors between the host and a device.
-
-The engine and the transports handle bytes instead of tensors. A `Buffer` is such a range of bytes,
-whether it lies in a tensor, in the buffer pool, or in a peer's shared memory.
-"""
+"""Views tensors as plain bytes, and copies tensors between the host and a device."""
 
 import ctypes
 from collections.abc import Callable
@@ -31,23 +27,18 @@ except ImportError:
 
 
 class Buffer:
-    """A range of bytes, together with the object that keeps them alive.
-
-    Attributes:
-        view: The bytes.
-        owner: The object that owns the memory, such as a tensor.
-        extent: None, unless the bytes lie in this rank's shared file, where peers can read them.
-            Then it holds the offset of their block in the file, the size of that block, and the
-            start of the bytes within the block.
-    """
+    """A range of bytes, together with the object that keeps them alive."""
 
     __slots__ = ("__weakref__", "extent", "owner", "view")
 
     def __init__(
         self, view: memoryview, owner: object = None, extent: tuple[int, int, int] | None = None
     ) -> None:
-        self.view = view
-        self.owner = owner
+        self.view = view  # The bytes.
+        self.owner = owner  # The object that owns the memory, such as a tensor.
+        # None, unless the bytes lie in this rank's shared file, where peers can read them. Then it
+        # holds the offset of their block in the file, the size of that block, and the start of the
+        # bytes within the block.
         self.extent = extent
 
     def part(self, start: int, stop: int) -> "Buffer":
@@ -63,6 +54,9 @@ class Buffer:
         This works only for a whole buffer from `Pool.take`, and not for a `part` of one.
         """
         return self.owner.numpy() if type(self.owner) is torch.Tensor else self.owner
+
+
+NOTHING = Buffer(EMPTY)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

@@ -15,15 +15,11 @@ if NATIVE:
 
 
 class Scan:
-    """Checks some floating-point tensors, of any dtypes and on any devices.
-
-    Attributes:
-        has_found: Whether a tensor on the host holds NaN or infinity.
-        flag: If any tensor is on another device, a number there that is 0 if all those are finite.
-    """
+    """Checks some floating-point tensors, of any dtypes and on any devices."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], mixer: Mixer) -> None:
-        self.has_found = False
+        self.has_found = False  # Whether a tensor on the host holds NaN or infinity.
+        # If any tensor is on another device, a number there that is 0 if all those are finite.
         self.flag: torch.Tensor | None = None
         self._tables: list[kernels.Table] = []
         self._others: list[torch.Tensor] = []

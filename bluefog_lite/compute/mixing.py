@@ -1,4 +1,4 @@
-"""Computes weighted sums of buffers on the CPU, which is called *mixing*.
+"""Computes weighted sums of buffers on the CPU.
 
 Every average over neighbors ends in such a sum. The C kernel computes it, or torch does if the
 kernel was not compiled or lacks the type. Both add the inputs in the given order, floating-point
@@ -71,6 +71,14 @@ def with_senders_weights(own: Factors, position: int, senders: Sequence[float]) 
     return factors([w * scale / divisor for w, scale in zip(weights, scales, strict=True)])
 
 
+def minus_identity(row: Factors, position: int) -> list[float]:
+    """Turn a rank's row of W, whose diagonal entry is at `position`, into its row of W − I."""
+    numerators, divisor = row
+    weights = [each / divisor for each in numerators]
+    weights[position] -= 1
+    return weights
+
+
 class Mixer:
     """Mixes and copies buffers, on as many threads as torch uses but at most `cores`."""
 
@@ -85,14 +93,10 @@ class Mixer:
         dtype: torch.dtype,
         bypass_cache: bool = False,
     ) -> None:
-        """Compute `out = sum(weight * input) / divisor`.
+        """Compute `out = sum(weight * input) / divisor`, where `out` may be one of the inputs.
 
-        Args:
-            out: The buffer for the result. It may be one of the inputs.
-            inputs: The buffers to add, each as long as `out`.
-            factors: The weights and the divisor. For integer types the weights must be whole.
-            dtype: The type of the values in all buffers.
-            bypass_cache: Whether to write the result straight to memory, past the CPU's cache.
+        All buffers are equally long. For an integer dtype the weights must be whole. `bypass_cache`
+        writes the result straight to memory, past the CPU's cache.
         """
         kernel_type = KERNEL_TYPES.get(dtype)
         if NATIVE and kernel_type is not None:

@@ -174,10 +174,8 @@ class Quantizer:
         if table is not None and blocks:
             addresses = [each.data_ptr() for each in (table.on_device(), reference, own, other)]
             sizes = table.pieces, len(reference), self.block, blocks
-            job, grid = (
-                np.array([(*addresses, *sizes, weight)], _JOB),
-                -(-blocks // _BLOCKS_PER_LAUNCH_BLOCK),
-            )
+            job = np.array([(*addresses, *sizes, weight)], _JOB)
+            grid = -(-blocks // _BLOCKS_PER_LAUNCH_BLOCK)
             kernels.launch("quantize.cu", f"{name}_{self.bits}", reference.device, grid, job)
 
 

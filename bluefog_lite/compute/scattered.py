@@ -30,8 +30,6 @@ class Scattered:
     """A list of tensors of one dtype, seen as if they were concatenated.
 
     Attributes:
-        nbytes: The total size of the tensors, which is the size of a flat buffer for them.
-        length: The total number of values.
         gpu: The device of the first CUDA tensor, if there is any.
         table: The address, flat offset and size in bytes of each tensor that a kernel can read.
     """

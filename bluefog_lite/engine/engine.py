@@ -26,18 +26,7 @@ from bluefog_lite.transport.base import MAX_BODY_BYTES, Router
 class Engine:
     """Runs the operations of one rank, for all of its groups. Any thread may call its methods.
 
-    An operation is a `Task` that has started. Its *key* names a sequence of calls, which all ranks
-    make in the same order. The `router` picks the transport for each peer, the `pool` recycles
-    buffers, and the `mixer` computes weighted sums. The private matcher pairs messages with
-    operations and owns the lock, and its policy decides what is done about a missing peer.
-
-    Attributes:
-        progress: Waits for operations.
-        control: Carries control messages.
-        windows: Sends and serves one-sided requests.
-        requests: Sends and answers the requests by which ranks fetch each other's state.
-        dead_peers: The peers whose connections have closed. With on_failure="continue" it is empty.
-        timeline: The trace that operations are recorded in, if there is one.
+    With `threaded=False`, as in a simulation, only the calls themselves drive the engine.
     """
 
     def __init__(
@@ -61,7 +50,6 @@ class Engine:
         self.control = matcher.control
         self.windows = WindowServer(matcher, self.progress)
         self.requests = Requests(matcher, self.progress)
-        self.dead_peers = matcher.dead
         self.timeline: Timeline | None = None
 
     @property
@@ -130,8 +118,7 @@ class Engine:
     def record_to(self, timeline: Timeline | None) -> None:
         """Trace all later operations in this timeline, or in none."""
         self.timeline = self._matcher.timeline = timeline
-        traced = timeline and partial(TracedOperation, timeline)
-        self._matcher.make_operation = traced or Operation
+        self._matcher.make_operation = partial(TracedOperation, timeline) if timeline else Operation
 
     def traffic(self) -> dict[int, tuple[int, float]]:
         """Return the bytes sent to each peer and the seconds spent waiting for it, by rank."""

@@ -1,7 +1,7 @@
 """The handle that a nonblocking call returns.
 
 Users call `poll` and `wait`, which are guarded against interruption (see `reentry.py`). The library
-itself is guarded already, and calls `is_done`, `finish` and `collect`.
+itself is guarded already, and calls `is_done` and `collect`, which do the same work.
 """
 
 import threading
@@ -49,7 +49,6 @@ class Handle(Generic[Result]):
         return self.collect()
 
     def is_done(self) -> bool:
-        """Do the work of `poll`, without the guard."""
         operation = self._operation
         if operation is not None and self._progress.poll(operation):
             self._take_result()
@@ -80,7 +79,6 @@ class Handle(Generic[Result]):
             self._progress.wait_until(lambda: operation.done or enough(), operation, polled=True)
 
     def collect(self) -> Result:
-        """Do the work of `wait`, without the guard."""
         self.finish()
         if self._error is not None:
             raise self._error

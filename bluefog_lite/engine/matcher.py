@@ -3,10 +3,6 @@
 There is no coordinator. Ranks that make the same calls give each operation the same `OpId`, and
 every message carries that id. A message is stored if its operation has not started on this rank
 yet, and is dropped if the operation has already ended.
-
-An id consists of a *key*, which names a sequence of calls, and a *count*, which is the call's
-sequence number. A *rejection* is a peer's notice that it will send nothing more for an operation.
-The *fast path* (`fast_path.py`) runs common averages in C, without an `Operation`.
 """
 
 import logging
@@ -36,6 +32,7 @@ QUESTION = "question"
 _LEFT = "left"
 
 # What is remembered of an operation that has ended: its id, description, destinations and failure.
+# It is a plain tuple, which the fast path makes more quickly than a named one.
 Record = tuple[tuple[OpKey, int], str, Sequence[int], Failure | None]
 
 
@@ -61,10 +58,7 @@ class Matcher:
         departed: The peers that have announced that they will start no more operations.
         error: The error of a background thread. It is permanent, as messages may have been lost.
         serve: Starts this rank's side of a window request. It is None while there are no windows.
-        links: The state of the protocol with each peer.
-        policy: Decides what happens when a peer is missing.
         make_operation: Constructs operations. A timeline replaces it, in order to trace them.
-        has_left: Whether this rank has announced that it will start no more operations.
     """
 
     def __init__(
@@ -97,7 +91,7 @@ class Matcher:
         self.history: deque[Record] = deque(maxlen=1024)
         self.dead: set[int] = set()
         self.departed: set[int] = set()
-        self.has_left = False
+        self.has_left = False  # Whether this rank has announced that it will start no more.
         self.error: ThreadError | None = None
         self.serve: Callable[[Message], None] | None = None
         self._has_warned_of_discard = False
@@ -141,6 +135,11 @@ class Matcher:
         self.history.append((op_id, "", (), failure))
         for message in self.unexpected.pop(op_id, ()):
             message.close()
+
+    def refuse_window_request(self, message: Message) -> None:
+        """Record a failure in place of the operation. The peer gets that when it asks."""
+        error = BluefogError("it has no such window")
+        self.skip(message.op_id.key, Failure.raised(self.rank, error))
 
     def step(self) -> bool:
         """Handle the frames that have arrived, without blocking. Return whether anything moved."""
@@ -196,9 +195,7 @@ class Matcher:
         elif op_id.key.name.startswith(frames.ONE_SIDED) and isinstance(message, Message):
             self.unexpected[op_id] = [message]
             if self.serve is None:
-                self.skip(
-                    op_id.key, Failure.raised(self.rank, BluefogError("it has no such window"))
-                )
+                self.refuse_window_request(message)
             else:
                 self.serve(message)
         elif self.has_left and not self.may_start_after_leaving(op_id):
@@ -213,7 +210,8 @@ class Matcher:
             message.link.is_behind = False  # It is moving, so a wait lets it catch up.
         elif isinstance(message, Message) and message.addressed and not self._has_warned_of_discard:
             record = self.record_of(message.op_id)
-            if record is None or record[3] is None:  # A failed call (item 3) raises its own error.
+            failure = record[-1] if record else None
+            if failure is None:  # A failed call raises its own error.
                 self._has_warned_of_discard = True
                 logger.warning(
                     "rank %d dropped the data of %s from rank %d, which it had not listed as a "
@@ -264,7 +262,9 @@ class Matcher:
 
     def check_missing_peers(self, operation: Operation) -> None:
         """Abort an operation that waits for a dead peer, and ask each peer that has left."""
-        for peer, need in [] if operation.done else operation.waits():
+        if operation.done:
+            return
+        for peer, need in operation.waits():
             if peer in self.dead:
                 text = f"rank {self.rank} needs rank {peer}, which has died."
                 operation.abort(Failure(PeerLostError.__name__, text, (peer,)))

@@ -1,11 +1,7 @@
 """One operation on one rank: the state machine that takes a task to its result or its error.
 
-Each step sends its payloads, and passes those that it receives to its *sink*, which mixes or copies
-them. The step ends when the sink is done and no *pending send*, a payload that a peer has yet to
-read, is left. Small payloads travel *inline*, inside their message, and are normally not pending.
-
-A *rejection* tells a peer that nothing more will come for an operation. If peers are reading the
-user's own tensor, a rejection can also *revoke* that payload, which makes it invalid.
+Each step sends its payloads, and passes those that it receives to its sink. The step ends when the
+sink is done and no pending send is left.
 """
 
 from typing import Any, Protocol
@@ -210,8 +206,9 @@ class Operation:
         if self.task.sends_user_memory:
             # An interrupt can keep a send out of `pending_sends`, so go by the task instead.
             for peer, payload, _ in self.task.exchanges[self.step].sends:
-                if len(payload.view) > MAX_BODY_BYTES:  # Not copied, so it is revoked (`True`).
-                    self._owner.control.reject(peer, self.op_id, self.failure or failure, True)
+                if len(payload.view) > MAX_BODY_BYTES:  # A smaller payload was copied.
+                    reason = self.failure or failure
+                    self._owner.control.reject(peer, self.op_id, reason, revoked=True)
         self._end()
 
     def restart(self, op_id: OpId, task: Task) -> None:
@@ -290,7 +287,8 @@ class Operation:
                 exchange.sink.open(messages, owner.pool)
             if not exchange.sink.drain(owner.mixer):
                 return False
-        self._is_sink_done = all_inline = True
+        self._is_sink_done = True
+        all_inline = True
         for message in messages:
             message.close()
             all_inline = all_inline and message.is_inline

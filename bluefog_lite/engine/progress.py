@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_EVERY = 0.025
 _TRIM_EVERY = 1.0
-_BURST_CALLS, _BATCH_SECONDS = 128, 0.005
+_BURST_CALLS = 128  # After this many nonblocking calls without a wait, polls come in batches.
+_BATCH_SECONDS = 0.005
 # Other packages whose threads many processes have, and which never run the user's code.
 _NEVER_CALL = (
     "tqdm.", "torch.utils.data.", "multiprocessing.queues", "multiprocessing.resource_sharer",
@@ -37,7 +38,7 @@ _NEVER_CALL = (
 class Progress:
     """Waits for operations, and drives the engine meanwhile. Any thread may call its methods.
 
-    With `threaded=False` there is one caller and no background thread, as in a simulation.
+    With `threaded=False` there is one caller and no background thread.
     """
 
     def __init__(self, matcher: Matcher, threaded: bool) -> None:
@@ -54,11 +55,8 @@ class Progress:
             self._thread = BackgroundThread("progress", self._run, self.report_error)
             self._thread.start()
 
-    def wait(self, operation: Operation, enough: Callable[[], bool] = bool) -> None:
-        """Wait until the operation is done or `enough()` is true. An interrupt aborts it.
-
-        The default, `bool`, returns False when it is called without an argument.
-        """
+    def wait(self, operation: Operation, enough: Callable[[], bool] = lambda: False) -> None:
+        """Wait until the operation is done or `enough()` is true. An interrupt aborts it."""
         operation.is_awaited = True
         try:
             if operation.task.deadline is not None:
@@ -273,7 +271,8 @@ class Progress:
                     self._step_in_batches()
                 # While calls follow each other quickly, a poll would take frames away from their
                 # fast path. So poll less often if an operation has ended since the last wakeup.
-                previous, latest = latest, matcher.history[-1] if matcher.history else None
+                previous = latest
+                latest = matcher.history[-1] if matcher.history else None
                 if not self._blocked and (previous is latest or wakeups % 8 == 0):
                     with matcher.lock:
                         self._step()

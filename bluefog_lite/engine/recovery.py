@@ -1,8 +1,5 @@
 """What happens to this rank's operations when a peer is lost and the job goes on.
 
-A *view* is the agreed list of live ranks, and an *epoch* is the number of a view, not a pass over
-the data. A *key* names a sequence of calls, and a *count* is a call's sequence number in it.
-
 A neighbor exchange uses its substitute payload in place of the lost peer's, and finishes.
 
 A collective ends with a barrier, so no rank returns from it before all ranks have the result. When
@@ -11,7 +8,7 @@ has come. All reports together give the *view change*. Under each key, it names 
 any survivor had started. Later calls use the new view. A suspended collective simply ends if all
 survivors have its result. Otherwise no rank has returned from it, and all of them retry it.
 
-A rank that joins late is *admitted* by a view change that happens while all others are paused at
+A newcomer is *admitted* by a view change that happens while all others are paused at
 the same place in their scripts. It takes over their counts, so its calls match theirs from then on.
 
 The `membership` package decides who is lost, and carries the reports between the ranks.
@@ -22,6 +19,7 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
+from bluefog_lite.engine.handle import Result
 from bluefog_lite.engine.marks import Marks
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
@@ -127,10 +125,12 @@ class Recovery(PeerPolicy):
     def is_a_peer_ahead(self) -> bool:
         """Return whether a live peer has begun a call that this rank has not."""
         with self._matcher.lock:
-            early = (
-                each for op_id, each in self._matcher.unexpected.items() if not op_id.key.epoch
+            return any(
+                isinstance(message, Message) and not message.link.is_closed
+                for op_id, messages in self._matcher.unexpected.items()
+                for message in messages
+                if not op_id.key.epoch
             )
-            return any(isinstance(m, Message) and not m.link.is_closed for ms in early for m in ms)
 
     def admit(self, change: ViewChange, epoch: int, endpoints: dict[int, int]) -> None:
         """Enter the epoch in which these processes take part. This rank may be one of them."""
@@ -142,6 +142,7 @@ class Recovery(PeerPolicy):
             matcher.advance()  # Earlier calls must replace the lost peers while those are lost.
             if matcher.rank in endpoints:
                 matcher.counts.update(last_calls)
+            # A newcomer has made no calls in the epochs that it has missed.
             self._last_counts += [{}] * (epoch - 1 - self.epoch) + [last_calls]
             for rank in endpoints:
                 matcher.drop_unexpected(rank, list(matcher.unexpected))
@@ -162,8 +163,7 @@ class Recovery(PeerPolicy):
                 epoch -= 1
             return epoch
 
-        epoch: int = self._once_view_is_stable(reserve)
-        return epoch
+        return self._once_view_is_stable(reserve)
 
     def start_collective(self, key: OpKey, build: Callable[[int], Task]) -> Operation:
         """Start `build(epoch)` for the latest epoch.
@@ -180,8 +180,7 @@ class Recovery(PeerPolicy):
             matcher.counts[key.in_epoch(epoch)] = count - 1
             return matcher.start(key.in_epoch(epoch), task)
 
-        operation: Operation = self._once_view_is_stable(start)
-        return operation
+        return self._once_view_is_stable(start)
 
     def begin_view_change(self, lost: Collection[int]) -> None:
         """Stop all traffic with the lost ranks, suspend the collectives, and hold new calls."""
@@ -304,7 +303,7 @@ class Recovery(PeerPolicy):
                     return failure
         return None
 
-    def _once_view_is_stable(self, action: Callable[[], Any]) -> Any:
+    def _once_view_is_stable(self, action: Callable[[], Result]) -> Result:
         """Wait until no view change is in progress, and run `action` before another can begin."""
         matcher, deadline = self._matcher, None
         while True:

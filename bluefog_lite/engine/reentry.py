@@ -123,7 +123,7 @@ def _guard(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return guard
 
 
-_GUARD_CODE = _guard(bool).__code__  # All guards share this code object.
+_GUARD_CODE = _guard(lambda: None).__code__  # All guards share this code object.
 
 
 def _is_interrupting(frame: FrameType | None) -> bool:

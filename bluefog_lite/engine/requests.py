@@ -6,7 +6,7 @@ peer start its side of the operation, which receives the request and then sends 
 
 from collections.abc import Callable
 
-from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.buffer import EMPTY, NOTHING, Buffer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.progress import Progress
@@ -33,7 +33,7 @@ class Requests:
 
     def ask(self, peer: int, subject: str, request: memoryview) -> bytes:
         """Return a peer's answer. It is empty if the peer is lost or does not know the subject."""
-        matcher, inbox = self._matcher, [Buffer(EMPTY)]
+        matcher, inbox = self._matcher, [NOTHING]
         steps = [Exchange([(peer, self._pooled(request), 1.0)]), self._receive(peer, inbox)]
         with matcher.lock:
             matcher.policy.raise_if_stopped()
@@ -43,7 +43,7 @@ class Requests:
         return bytes(inbox[0].view)
 
     def _on_request(self, peer: int, fields: Fields) -> None:
-        subject, inbox, answer = fields["subject"], [Buffer(EMPTY)], Exchange()
+        subject, inbox, answer = fields["subject"], [NOTHING], Exchange()
 
         def prepare() -> None:
             handler, request = self._handlers.get(subject), bytes(inbox[0].view)
@@ -51,7 +51,7 @@ class Requests:
             answer.sends = [(peer, self._pooled(result), 1.0)]
 
         # Until `prepare` has run, this tells a peer that asks that the answer is still to come.
-        answer.sends, answer.prepare = [(peer, Buffer(EMPTY), 1.0)], prepare
+        answer.sends, answer.prepare = [(peer, NOTHING, 1.0)], prepare
         task = Task(subject, [self._receive(peer, inbox), answer])
         self._matcher.start(self._key(peer, self._matcher.rank), task)
 
@@ -64,7 +64,7 @@ class Requests:
             inbox[0] = self._matcher.pool.take(messages[0].nbytes)
             return inbox
 
-        return Exchange(sources=[peer], sink=Place(places), substitute=(Buffer(EMPTY), 0))
+        return Exchange(sources=[peer], sink=Place(places), substitute=(NOTHING, 0))
 
     def _pooled(self, data: memoryview) -> Buffer:
         """Copy bytes to the pool, where a peer on the same host can read them in place."""

@@ -3,9 +3,6 @@
 A `Task` is a list of exchanges. An `Exchange` sends payloads to some peers, receives payloads from
 others, and passes those to a `Sink`, which mixes them or copies them into place. A neighbor
 average is one exchange. A barrier or an allreduce is several.
-
-A *payload* is the bytes of a tensor, and to *mix* is to compute a weighted sum. A *weight* is a
-coefficient of that sum, never a model's parameter.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,8 +39,6 @@ class Exchange:
     """One step of a task. It ends when the sink is done and the peers have read all payloads.
 
     Attributes:
-        sends: What to send to each destination.
-        sources: The peers to receive from.
         sink: Where the received payloads go. Without a sink they are dropped.
         rows: A number that travels in the header, such as the length of a gathered tensor.
         prepare: Runs before the step starts, and fills in what depends on earlier steps.
@@ -60,16 +55,12 @@ class Exchange:
 
 @dataclass(slots=True)
 class Deadline:
-    """How long the neighbor exchanges of one optimizer wait for a peer that has not begun them.
-
-    Attributes:
-        missed: A fading count of the exchanges in which a peer has gone on without this rank.
-        ahead: The last peer that did so.
-    """
+    """How long the neighbor exchanges of one optimizer wait for a peer that has not begun them."""
 
     seconds: float
+    # A fading count of the exchanges in which a peer has gone on without this rank.
     missed: float = 0.0
-    ahead: int = -1
+    ahead: int = -1  # The last peer that did so.
 
     def record(self, skipped_by: int | None) -> None:
         if skipped_by is None:
@@ -79,18 +70,11 @@ class Deadline:
 
 
 class Retry(NamedTuple):
-    """How to restart a collective if a rank is lost before all other ranks have the result.
+    """How to restart a collective if a rank is lost before all other ranks have the result."""
 
-    Attributes:
-        build: Returns the task for the ranks that are alive in an epoch. Each time that the
-            survivors agree on a new set of live ranks, the next epoch begins.
-        ranks: The ranks that take part in this attempt.
-        result_at: The step from which this rank has its result, and only waits for the others.
-    """
-
-    build: Callable[[int], "Task"]
-    ranks: Sequence[int]
-    result_at: int
+    build: Callable[[int], "Task"]  # Returns the task for the live ranks of an epoch.
+    ranks: Sequence[int]  # The ranks that take part in this attempt.
+    result_at: int  # The step from which this rank has its result, and only waits for the others.
 
 
 @dataclass(slots=True)
@@ -99,7 +83,6 @@ class Task:
 
     Attributes:
         description: A text such as "allreduce of float32[8]", which must be equal on all ranks.
-        exchanges: The steps.
         finish: Makes the result. It runs on the thread that asks for the result.
         undo: Runs instead of `finish` after a failure.
         sends_user_memory: A payload is a tensor of the user's, which may change once the call ends.
@@ -138,12 +121,10 @@ class Task:
 class Mix:
     """A sink that computes out = Σ weight · input / divisor, piece by piece as the inputs arrive.
 
-    The inputs are the received payloads, with this rank's own bytes inserted at `position`.
-
-    `factors` holds the weights and the divisor, and `segments` gives the dtype of each run of
-    bytes. A payload from the same host is read where it is. One from the network is *fetched*
-    through a small buffer, in pieces of 4 KiB to 1 MiB. Their size is a power of two, chosen so
-    that all such buffers together fit in about `STAGING_BYTES`.
+    The inputs are the received payloads, with this rank's own bytes inserted at `position`. A
+    payload from the same host is read where it is. One from the network is *fetched* through a
+    small buffer, in pieces of 4 KiB to 1 MiB. Their size is a power of two, chosen so that all such
+    buffers together fit in about `STAGING_BYTES`.
     """
 
     def __init__(

@@ -28,12 +28,7 @@ _WRITE_EVERY = 1000  # In microseconds. The spans of quicker steps are written t
 
 
 class Timeline:
-    """A trace file. Its rows appear as threads in a trace viewer.
-
-    Attributes:
-        depths: How many of the user's own spans are open, by row name. Only `api/diagnostics.py`
-            reads and updates this.
-    """
+    """A trace file. Its rows appear as threads in a trace viewer."""
 
     def __init__(self, path: Path, rank: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +46,7 @@ class Timeline:
         self._rows: dict[str | int, int] = {}
         self._free_rows: list[int] = []
         self._numbers = itertools.count(1)
-        self.depths: dict[str, int] = {}
+        self.depths: dict[str, int] = {}  # How many of the user's own spans are open, by row name.
         self._write({"ph": "M", "name": "process_name", "tid": 0, "args": {"name": f"rank {rank}"}})
 
     def now(self) -> int:
@@ -131,10 +126,9 @@ def _span_template(rank: int, name: str, peers: tuple[int, ...], nbytes: int) ->
 class TracedOperation(Operation):
     """An operation that records how long each step waited, transferred, mixed and sent.
 
-    A step's *sink* consumes what the step receives. It is *open* once the headers of all sources
-    have arrived, and *done* once it has consumed all payloads. A step has up to four spans:
+    A step has up to four spans:
 
-    - waiting: until the sink opens.
+    - waiting: until the sink opens, which is when the headers of all sources have arrived.
     - transfer: from then until the payloads have arrived.
     - mixing: the total time spent in the sink.
     - sending: from then until the destinations no longer need this rank's payloads.
@@ -164,10 +158,8 @@ class TracedOperation(Operation):
         nbytes, is_in_transit = 0, False
         for peer in sources:
             message = self.messages[self.step, peer]
-            nbytes, is_in_transit = (
-                nbytes + message.nbytes,
-                is_in_transit or message.is_in_transit(),
-            )
+            nbytes += message.nbytes
+            is_in_transit = is_in_transit or message.is_in_transit()
         self._opened_at = opened_at = self._opened_at or start
         if not (self._arrived_at or is_in_transit):
             self._arrived_at = start

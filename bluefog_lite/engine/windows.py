@@ -20,7 +20,7 @@ from functools import partial
 
 import torch
 
-from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.buffer import NOTHING, Buffer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.handle import AllOf, Handle
@@ -29,14 +29,12 @@ from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
 from bluefog_lite.engine.wire.control import Fields
-from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.engine.wire.frames import ONE_SIDED, OpKey
 from bluefog_lite.engine.wire.messages import Message, Substitute
-from bluefog_lite.errors import BluefogError, StallError
+from bluefog_lite.errors import StallError
 from bluefog_lite.transport.base import Callback
 
 PUT, ACCUMULATE, GET, LOCK, UNLOCK = "win_put", "win_accumulate", "win_get", "win_mutex", "unlock"
-NOTHING = Buffer(EMPTY)
 
 _LONGEST_QUEUE = 8
 _FREED, _READ = "window freed", "slot read"
@@ -49,18 +47,15 @@ class Slot:
     Keeping the weight apart lets a put copy nothing at its target. On one host, `values` is the
     copy that the sender made in its own shared memory, and `release` lets the sender reuse that
     memory.
-
-    Attributes:
-        is_writable: Whether `values` belongs to this slot alone, so that sums can be made in place.
-        version: How many puts and gets have filled the slot since an update last read it.
     """
 
     values: Buffer | None = None
     weight: float = 1.0
     release: Callback | None = None
+    # Whether `values` belongs to this slot alone, so that sums can be made in place.
     is_writable: bool = False
     p: float = 0.0  # The push-sum weight.
-    version: int = 0
+    version: int = 0  # How many puts and gets have filled the slot since an update last read it.
 
     def put(
         self, values: Buffer | None, weight: float = 1.0, release: Callback | None = None
@@ -77,13 +72,8 @@ class Window:
     *sender*, the in-neighbor that it is for, can hold it. Only requests that ask for the mutex wait
     for it.
 
-    Args:
-        window_id: The same text on all ranks that share the window.
-        dtype: The dtype of the values.
-        sources: The in-neighbors.
-        destinations: The out-neighbors.
-        read: Returns this rank's own values, in a buffer that nothing will write to.
-        zero_init: Whether the slots start as zeros, instead of as this rank's own values.
+    `window_id` is the same on all ranks. `read` returns this rank's own values, in a buffer that
+    nothing will write to. The slots start as those values, or with `zero_init` as zeros.
 
     Attributes:
         held_here: This rank's holds on its own slots, by sender. They delay that sender's puts,
@@ -135,15 +125,10 @@ class Window:
 
 
 class _Request:
-    """Receives a request at its target, or the answer at its origin.
+    """The sink that receives a request at its target, or the answer at its origin.
 
-    This is a `Sink`: the engine calls `open` when the header has arrived, and then `drain` until
-    that returns True. It waits for its turn, receives the whole message, and then uses it.
-
-    Args:
-        queue: The queue in which the request waits.
-        is_allowed: Returns False while a mutex keeps the request from taking effect.
-        use: Takes the complete message.
+    It waits for its turn in `queue`, receives the whole message, and passes that to `use` once
+    `is_allowed` says that no mutex is in the way.
     """
 
     operation: Operation
@@ -368,19 +353,18 @@ class WindowServer:
         """Start the target's side of a request that has arrived.
 
         A LOCK, or a write with the mutex, waits while this rank holds the peer's slot here. A get
-        with the mutex waits while this rank holds its slot on the peer. For an unknown window,
-        `skip` records a failure in place of the operation, which the peer gets when it asks.
+        with the mutex waits while this rank holds its slot on the peer.
         """
-        (verb, mutex, window_id), peer = message.description.split(" ", 2), message.peer
+        verb, flag, window_id = message.description.split(" ", 2)
+        peer, mutex = message.peer, flag == "1"
         if (window := self._windows.get(window_id)) is None:
-            error = BluefogError("it has no such window")
-            self._matcher.skip(message.op_id.key, Failure.raised(self._matcher.rank, error))
+            self._matcher.refuse_window_request(message)
             return
 
         def is_allowed() -> bool:
             if verb == GET:  # The slot that a get fills is on the peer.
-                return mutex == "0" or not window.held_there[peer]
-            return (mutex == "0" and verb != LOCK) or not window.held_here[peer]
+                return not (mutex and window.held_there[peer])
+            return not ((mutex or verb == LOCK) and window.held_here[peer])
 
         answer = Exchange([(peer, NOTHING, 1.0)])
         carry_out = partial(self._carry_out, window, verb, answer)

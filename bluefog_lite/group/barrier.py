@@ -5,16 +5,15 @@ last step of each rank then depends on the first step of every other rank. So al
 they describe the call in the same way, and all fail if any does not.
 
 `agree` uses this to check that the ranks make the same call. `run_collective` uses it to commit a
-collective in a job that goes on after a rank is lost: no rank returns before all have the result,
-so the survivors can retry together. Only such a job has a `group.membership`. A *view* lists the
-ranks that are alive, and an *epoch* numbers the views, starting at 0.
+collective in a job that goes on after a loss: no rank returns before all have the result, so the
+survivors can retry together.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.buffer import NOTHING, Buffer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Place, Retry, Task
 from bluefog_lite.group.group import Call, Group
@@ -28,7 +27,7 @@ def barrier_exchanges(
     rank: int, ranks: Sequence[int], value: Buffer | None = None
 ) -> list[Exchange]:
     """Return one rank's steps of a barrier. They also broadcast the first rank's `value`."""
-    index, size, value = ranks.index(rank), len(ranks), value or Buffer(EMPTY)
+    index, size, value = ranks.index(rank), len(ranks), value or NOTHING
     exchanges = []
     for distance in powers_below(size, 2):
         above, below = ranks[(index + distance) % size], ranks[index - distance]

@@ -1,10 +1,4 @@
-"""`Group`, which holds all that a set of ranks shares, and `Call`, which is one call in a group.
-
-A `View` lists the ranks of a group that are alive. Each time ranks are lost or join, the job enters
-a new *epoch*, which has nothing to do with training epochs. A call's *key* is its group
-and name, and its *count* is its sequence number under that key. The *world* is the group of all
-ranks.
-"""
+"""`Group`, which holds all that a set of ranks shares, and `Call`, which is one call in a group."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -82,7 +76,7 @@ class Group:
 
     @property
     def is_alone(self) -> bool:
-        """Whether this rank has joined late, and has not come to its first training pass."""
+        """Whether this rank is a newcomer that has not come to its first training pass."""
         return self.view.epoch == ALONE
 
     @cached_property
@@ -109,7 +103,7 @@ class Group:
         self.view = self.full_view  # The latest view that the user's script has been told of.
         self._views = {0: self.full_view}
         self.sum_mixings: dict[bool, Mixing] = {}  # Those of a small sum and of a small mean.
-        vars(self).pop("machine_topology", None)
+        vars(self).pop("machine_topology", None)  # The default is made anew for these machines.
         if (membership := self.membership) is not None and membership.is_elastic:
             self.view = self._views[0] = self.view.restricted_to(membership.history.views[0], 0)
             if membership.is_alone:
@@ -134,7 +128,7 @@ class Group:
         return View.full(self.engine.rank, self.ranks, machines[moves])
 
     def live_view(self) -> View:
-        """Return `view`, except that a late rank that is still alone gets the view of the job."""
+        """Return `view`, except that a newcomer that is still alone gets the view of the job."""
         if self.membership is not None and self.membership.is_alone and self.membership.is_member:
             return self.view_in(self.membership.admitted_in)
         return self.view
@@ -171,8 +165,9 @@ class Group:
         self.full_view = self._full_view_after(self.membership.history.moves_before[view.epoch])
         self.view = view
         for ranks, callbacks in (old - new, self.loss_callbacks), (new - old, self.join_callbacks):
-            for callback in list(callbacks) if ranks and not was_alone else ():
-                callback(sorted(ranks))
+            if ranks and not was_alone:
+                for callback in list(callbacks):
+                    callback(sorted(ranks))
         return True
 
 
@@ -183,15 +178,9 @@ class Call:
     up its count, and the peers get an error instead of waiting.
 
     Args:
-        group: The group in which the call is made.
         name: The user's name for the call. Calls with different names are counted separately.
         scope: Separates the library's own calls from the user's, in the same way as a name.
         blocking: Whether the caller waits for the result before it returns to the user.
-
-    Attributes:
-        view: The ranks that take part.
-        has_started: Whether the call has used up its count.
-        deadline: If set, the call's neighbor exchange may go on without late peers.
     """
 
     __slots__ = ("blocking", "deadline", "engine", "group", "has_started", "key", "view")
@@ -204,7 +193,8 @@ class Call:
         self.group = group
         self.engine = group.engine
         self.blocking = blocking
-        self.has_started = False
+        self.has_started = False  # Whether the call has used up its count.
+        # If set, the call's neighbor exchange may go on without late peers.
         self.deadline: Deadline | None = None
         self.key, self.view = key_of(group.id, name, scope), group.view
         if group.membership is not None and group.membership.is_alone:
@@ -218,7 +208,7 @@ class Call:
         return self.group.membership is not None and self.key.epoch != ALONE
 
     def require_peers(self) -> None:
-        """Refuse a call that makes no sense on a late rank that is still alone."""
+        """Refuse a call that makes no sense on a newcomer that is still alone."""
         if self.key.epoch == ALONE:
             raise JoinError(
                 f"rank {self.engine.rank} has joined late, so it can reach other ranks only from "

@@ -1,9 +1,4 @@
-"""Turns what the user gave as a topology into the schedule of weights that a group mixes with.
-
-The weights are those of the mixing matrix. A `Schedule` is a repeating list of rounds, each with
-its own edges and weights, and its length is its *period*. A round's `weights(node)` is the node's
-self weight and a dict of its sources' weights.
-"""
+"""Turns what the user gave as a topology into the schedule of weights that a group mixes with."""
 
 import operator
 import os
@@ -33,12 +28,9 @@ def is_automatic(topology: object) -> bool:
 class Topology:
     """A schedule whose nodes are the ranks of one group, or the machines of that group.
 
-    Args:
-        given: Anything that `set_topology` accepts.
-        is_weighted: Whether to use the edge weights of a graph.
-        size: The number of nodes that the schedule must have.
-        nodes: What the nodes are, for error messages: "ranks" or "machines".
-        owner: Whose nodes they are, for error messages: "job" or "group".
+    `given` and `is_weighted` are the arguments of `set_topology`, and `size` is the number of
+    nodes. Error messages call those the `nodes` ("ranks" or "machines") of the `owner` ("job" or
+    "group").
 
     Attributes:
         is_chosen: Whether the user chose this topology, and did not just get the default.

@@ -1,8 +1,4 @@
-"""Which ranks of a group are alive, and which of them share a machine.
-
-A *job rank* is a rank in the whole job, and a *group rank* is a position within a group. An *epoch*
-here is not a training epoch: it is a number that grows each time ranks are lost or join.
-"""
+"""Which ranks of a group are alive, and which of them share a machine."""
 
 import copy
 from collections.abc import Collection, Hashable, Sequence
@@ -16,11 +12,6 @@ class Machines:
         hosts: The host of each rank of the job.
         ranks_per_machine: If given, each block of this many consecutive ranks counts as one host.
         ranks: The job ranks to sort, in the order of their group. The default is all ranks.
-
-    Attributes:
-        hosts, ranks_per_machine: The arguments of these names.
-        members: The job ranks of each machine.
-        of_rank: The number of the machine of each job rank.
     """
 
     def __init__(
@@ -35,7 +26,8 @@ class Machines:
         for rank in self._ranks:
             host = hosts[rank] if ranks_per_machine is None else rank // ranks_per_machine
             by_host.setdefault(host, []).append(rank)
-        self.members = list(by_host.values())
+        self.members = list(by_host.values())  # The job ranks of each machine.
+        # The number of the machine of each job rank.
         self.of_rank = {rank: number for number, each in enumerate(self.members) for rank in each}
 
     def after_move(self, rank: int, host: Hashable, present: Sequence[int]) -> "Machines":
@@ -52,7 +44,8 @@ class Machines:
         free = [number for number in (own, *range(len(self.members))) if number not in taken]
         moved = copy.copy(self)
         moved.hosts = [*self.hosts[:rank], host, *self.hosts[rank + 1 :]]
-        moved.of_rank = self.of_rank | {rank: [*shared, *free, own][0]}
+        choices = [*shared, *free, own]  # The best comes first.
+        moved.of_rank = self.of_rank | {rank: choices[0]}
         moved.members = [[] for _ in self.members]
         for each in self._ranks:
             moved.members[moved.of_rank[each]].append(each)
@@ -65,25 +58,15 @@ class Machines:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """The live ranks of a group, as one rank sees them. All lists are in the order of the group.
+    """The live ranks of a group, as one rank sees them. All lists are in the order of the group."""
 
-    Attributes:
-        epoch: The epoch of the job in which these became the live ranks. The first epoch is 0.
-        ranks: The live group ranks.
-        job_ranks: The same ranks, as job ranks.
-        machines: The live job ranks of each machine that has any.
-        machine_numbers: The numbers of those machines.
-        machine: The number of this rank's machine.
-        local: The live job ranks of this rank's machine.
-    """
-
-    epoch: int
-    ranks: Sequence[int]
-    job_ranks: Sequence[int]
-    machines: Sequence[Sequence[int]]
-    machine_numbers: Sequence[int]
-    machine: int
-    local: Sequence[int]
+    epoch: int  # The epoch of the job in which these became the live ranks. The first epoch is 0.
+    ranks: Sequence[int]  # The live group ranks.
+    job_ranks: Sequence[int]  # The same ranks, as job ranks.
+    machines: Sequence[Sequence[int]]  # The live job ranks of each machine that has any.
+    machine_numbers: Sequence[int]  # The numbers of those machines.
+    machine: int  # The number of this rank's machine.
+    local: Sequence[int]  # The live job ranks of this rank's machine.
 
     @classmethod
     def full(cls, job_rank: int, job_ranks: Sequence[int], machines: Machines) -> "View":

@@ -1,10 +1,7 @@
 """Checks the ranks and weights that a call names, and works out one rank's row of the mixing.
 
-A *node* is a vertex of a topology, so it is a group rank or the number of a machine.
-
-The weights are those of the mixing matrix W, and the *self weight* is the one on the diagonal. A
-*job rank* is a rank in the whole job. A *view* lists the ranks still alive, and a topology is
-*healed* if it was rebuilt without lost nodes.
+A *node* is a vertex of a topology, so it is a group rank or the number of a machine. The *self
+weight* is the one on the diagonal of W.
 """
 
 import math
@@ -33,8 +30,6 @@ class Mixing:
     """What one node sends and receives in one round, and how it weights what it has received.
 
     Args:
-        node: This node.
-        self_weight: The weight of this node's own tensor.
         sources: The weight of the tensor of each node to receive from.
         destinations: The nodes to send to, each with a factor by which it scales this tensor.
         addressed: Whether the user named the destinations, so that each should expect the data.
@@ -45,7 +40,7 @@ class Mixing:
         senders: The sources, and any other peers that send although their tensors are not wanted.
         position: The place of this node's own tensor in the sum.
         factors: The weights of all terms of the sum, and its divisor.
-        fast_path: The host backend's fast path for this mixing, or False if there can be none.
+        fast_path: It is None at first, and False if there can be none.
     """
 
     def __init__(

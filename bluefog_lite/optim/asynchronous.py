@@ -17,10 +17,10 @@ import torch
 from bluefog_lite.api.broadcasting import barrier
 from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.backends.host.windows import WINDOWS, NeighborWeights, open_window
-from bluefog_lite.compute.buffer import Buffer
+from bluefog_lite.compute.buffer import NOTHING, Buffer
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import AllOf, Handle
-from bluefog_lite.engine.windows import ACCUMULATE, GET, NOTHING, PUT, Window
+from bluefog_lite.engine.windows import ACCUMULATE, GET, PUT, Window
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.view import View

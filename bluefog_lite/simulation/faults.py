@@ -151,9 +151,11 @@ class FaultInjector:
 
     def has_dropped_out(self, process: int) -> bool:
         """Return whether the others go on without a process, whatever it raises."""
-        membership, _ = self._detectors.get(process, (None, None))
-        is_turned_away = membership and not membership.is_member and membership.recovery.error
-        return process in self.lost or bool(is_turned_away)
+        if process in self._detectors:
+            membership, _ = self._detectors[process]
+            if not membership.is_member and membership.recovery.error:  # It was turned away.
+                return True
+        return process in self.lost
 
     def _claim(self, log: MembershipLog, history: History, process: int) -> None:
         try:
@@ -211,26 +213,26 @@ class FaultInjector:
             self._detectors[process][0].on_work()
             self._scheduler.wake(process)
 
-    def _pause(self, rank: int, seconds: float) -> None:
-        """Let the rank sleep for this long, or raise `Cancelled` once no rank is running."""
+    def _pause(self, process: int, seconds: float) -> None:
+        """Let a process sleep for this long, or raise `Cancelled` once no rank is running."""
         scheduler = self._scheduler
         until = scheduler.now() + seconds
-        self.frozen.add(rank)
+        self.frozen.add(process)
         while scheduler.now() < until:
             if not self.running:
-                self.counted.discard(rank)
+                self.counted.discard(process)
                 raise Cancelled
             if until < math.inf:
                 scheduler.note_activity()
-            scheduler.sleep(rank, min(1.0, until - scheduler.now()))
-        self.frozen.remove(rank)
+            scheduler.sleep(process, min(1.0, until - scheduler.now()))
+        self.frozen.remove(process)
 
     def _tick_detectors(self, elapsed: float) -> float:
         """Run one tick of every rank's detector, and return the seconds until the next is due."""
         interval = 1.0
-        for rank, (membership, detector) in self._detectors.items():
-            if rank in self.running and membership.recovery.is_active():
-                if rank not in self.frozen:
+        for process, (membership, detector) in self._detectors.items():
+            if process in self.running and membership.recovery.is_active():
+                if process not in self.frozen:
                     detect_failures(membership, detector, elapsed)
                     if detector.is_suspicious or membership.is_paused():
                         self._scheduler.note_activity()  # waiting for a timeout is no deadlock

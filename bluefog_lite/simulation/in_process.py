@@ -4,7 +4,7 @@ Each rank is a thread, but only one runs at a time, until it has to wait. A simu
 repeats exactly. Time is virtual: it stands still while a rank runs, and jumps ahead when all ranks
 wait, so a long timeout takes little real time.
 
-A rank that joins late is a new thread, which this file knows by its endpoint, and not by its rank.
+A newcomer is a new thread, which this file knows by its endpoint, and not by its rank.
 """
 
 import itertools

@@ -1,21 +1,15 @@
 """The ways to carry out an allreduce, and the hierarchical average, which shares one of them.
 
 The docstring of `bf.allreduce` says when each way is chosen.
-
-Each way builds a `Task`, which is a list of exchanges for the engine. An exchange sends (peer,
-bytes, weight) triples, and passes what it receives to a *sink*: `Mix` takes a weighted sum, and
-`Place` copies. An `Attempt` is one try among the ranks of a *view*, which are those still alive.
-`view.local` lists the ones on this machine.
 """
 
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from bluefog_lite.backends import algorithms
+from bluefog_lite.backends import advice, algorithms
 from bluefog_lite.backends.algorithms import Blocks, Step
 from bluefog_lite.backends.host.averaging import average_task, try_small_sum
 from bluefog_lite.backends.host.collectives import Attempt, rescale, run_attempts, scale_for_mean
@@ -41,8 +35,9 @@ def allreduce(
     call: Call, operand: Operand, average: bool, local: bool, algorithm: str
 ) -> Handle[Any]:
     """Implement `Backend.allreduce`."""
-    options = " within the machine" * local + f" by {algorithm}" * (algorithm != "auto")
-    kind = f"allreduce{options} {operand.describe_sum(average)}"
+    where = " within the machine" if local else ""
+    how = "" if algorithm == "auto" else f" by {algorithm}"
+    kind = f"allreduce{where}{how} {operand.describe_sum(average)}"
     new_reduction = partial(_Reduction, call.engine, operand, kind, average, local)
     if algorithm == "native" and call.group.native_allreduce is not None:
         return new_reduction(Attempt(call.view, True, operand.in_place)).run_natively(call)
@@ -98,7 +93,7 @@ def hierarchical_average(
         uniform = factors([1 / len(view.local)] * len(view.local))
         description = f"hierarchical_neighbor_allreduce {operand.layout.text}"
         task = slices.task(description, uniform, [between])
-        task.advice = "src_machine_weights here must mirror dst_machine_weights there."
+        task.advice = advice.MACHINE_WEIGHTS
         return task
 
     return run_attempts(call, operand, build)
@@ -108,25 +103,23 @@ def _halving_doubling(index: int, size: int) -> list[Step]:
     return algorithms.halving(index, size) + algorithms.doubling(index, size)
 
 
-@dataclass
 class _Reduction:
-    """Builds the task for one attempt at an allreduce.
+    """Builds the task for one attempt at an allreduce, over this machine's ranks if `local`."""
 
-    `_kind` is the text that the ranks compare, without the dtypes and shapes. `_local` limits the
-    sum to this machine. `_wide` is the tensors' layout with half precision widened to float32.
-    """
-
-    _engine: Engine
-    _operand: Operand
-    _kind: str
-    _average: bool
-    _local: bool
-    _attempt: Attempt
-
-    def __post_init__(self) -> None:
-        self._description = f"{self._kind} {self._operand.layout.text}"
-        self._ranks = self._attempt.view.local if self._local else self._attempt.view.job_ranks
-        self._wide = self._operand.layout.widened
+    def __init__(
+        self,
+        engine: Engine,
+        operand: Operand,
+        kind: str,
+        average: bool,
+        local: bool,
+        attempt: Attempt,
+    ) -> None:
+        self._engine, self._operand, self._attempt = engine, operand, attempt
+        self._kind, self._average = kind, average
+        self._description = f"{kind} {operand.layout.text}"
+        self._ranks = attempt.view.local if local else attempt.view.job_ranks
+        self._wide = operand.layout.widened
 
     def by_the_fastest(self) -> Task:
         """Choose a way by the size of the tensors, and by the numbers of ranks and machines."""
@@ -179,8 +172,8 @@ class _Reduction:
 
     def _by_all_to_all(self) -> Task:
         """Take one neighbor average on the complete graph."""
-        rank, weight = self._engine.rank, 1 / len(self._ranks) if self._average else 1.0
-        mixing = _with_all(rank, tuple(self._ranks), weight)
+        weight = 1 / len(self._ranks) if self._average else 1.0
+        mixing = _with_all(self._engine.rank, tuple(self._ranks), weight)
         _, is_stable, in_place = self._attempt
         return average_task(self._engine, self._kind, self._operand, mixing, is_stable, in_place)
 
@@ -271,7 +264,8 @@ class _Slices:
 
     def _finish_in_place(self) -> Any:
         """Copy this rank's slice of the result into the user's tensor, which has the others."""
-        self._engine.mixer.copy(self._input.view[slice(*self.bounds or (0, 0))], self.own.view)
+        start, stop = self.bounds or (0, 0)
+        self._engine.mixer.copy(self._input.view[start:stop], self.own.view)
         return mark_changed(self._operand.given)
 
     def _undo_in_place(self) -> None:

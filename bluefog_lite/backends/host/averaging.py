@@ -1,13 +1,7 @@
 """A weighted average with peers. It takes the engine's fast path if it can, or else is a task.
 
-The *fast path* is native code that averages one contiguous CPU tensor with peers on the same host.
-A payload of up to `MAX_BODY_BYTES` (64 KiB) is small, and travels *inline*, in the same message as
-its header. A larger one takes the fast path only in a blocking call. A `Task` is the general form,
-which the engine runs. The fast path can hand a half-done call over to a task, as an `Unfinished`.
-
-A `Mixing` holds this rank's peers and weights. Its `fast_path` is None until it is first needed,
-and False if there can be none. A `HeaderTemplate` is a prebuilt message header. Its `like`, a
-tensor of the payload's shape and dtype, is set only if the payload is small.
+The fast path takes one contiguous CPU tensor, if all peers are on this host. It can hand a
+half-done call over to a task, as an `Unfinished`.
 """
 
 import copy
@@ -16,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from bluefog_lite.backends import advice
 from bluefog_lite.backends.layout import layout_for
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import mark_changed
@@ -54,7 +49,8 @@ def try_bare_average(world: Group, tensor: Any, blocks: bool) -> Handle[Any] | N
 def _bare_large_average(
     world: Group, tensor: torch.Tensor, mixing: Any, template: HeaderTemplate
 ) -> Handle[Any]:
-    calls: list[Call] = []
+    """Make the `Call` only if the engine takes over, or if an error must reach the peers."""
+    calls: list[Call] = []  # It has at most one item.
 
     def start_in_engine(sent: "Unfinished | None") -> "Handle[Any]":
         calls.append(Call(world))
@@ -134,8 +130,7 @@ def average_task(
 ) -> Task:
     """Return the task of an average. With `sent`, it goes on from where the fast path stopped.
 
-    The exchange's *sink* computes the weighted sum of what arrives. Its `substitute` makes this
-    rank's own payload stand in for that of a lost source.
+    This rank's own payload stands in for that of a lost source.
     """
     tensor = operand.given
     if sent is None:
@@ -148,7 +143,7 @@ def average_task(
         [exchange],
         sends_user_memory=payload.owner is tensor,
         addressed=mixing.addressed,
-        advice="src_weights here must mirror dst_weights there.",
+        advice=advice.WEIGHTS,
     )
     if sent is not None and sent.result is not None:
         task.finish = lambda: sent.result
@@ -207,8 +202,7 @@ def _make_template(
 ) -> HeaderTemplate | None:
     """Build the template, or return None for an empty tensor or an unsupported dtype.
 
-    The *label* holds the call's key and description, which the receiver checks. The zeros in the
-    header are the step, the call's sequence number (filled in later) and the rows. The 1.0 is the
+    The zeros in the header are the step, the count (filled in later) and the rows. The 1.0 is the
     sender's weight.
     """
     layout = layout_for(((dtype, shape),))

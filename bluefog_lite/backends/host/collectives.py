@@ -1,10 +1,4 @@
-"""What all collectives on the host share, and two of them: broadcast and reduce-scatter.
-
-A collective builds a `Task`, which is a list of exchanges (steps of sending and receiving) for the
-engine. An `Operand` holds the user's tensors, and a `View` lists the ranks still alive. A group has
-a `membership` only if the job goes on after a rank is lost. *Segments* give the dtype and the end
-offset of each run of bytes in a buffer.
-"""
+"""What all collectives on the host share, and two of them: broadcast and reduce-scatter."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,17 +22,12 @@ from bluefog_lite.topology.families import powers_below
 
 
 class Attempt(NamedTuple):
-    """One attempt at a collective. It is repeated only after a rank is lost.
-
-    Attributes:
-        view: The ranks that take part.
-        is_stable: Whether the user's tensor stays unchanged, so that peers may read it in place.
-        in_place: Whether the task may write to the user's tensor.
-    """
+    """One attempt at a collective. It is repeated only after a rank is lost."""
 
     view: View
+    # Whether the user's tensor stays unchanged, so that peers may read it in place.
     is_stable: bool
-    in_place: bool
+    in_place: bool  # Whether the task may write to the user's tensor.
 
 
 def run_attempts(
@@ -153,8 +142,10 @@ def rescale(
     work: Buffer, segments: Sequence[Segment], factor: float, divisor: float, mixer: Mixer
 ) -> None:
     """Multiply all values in a buffer by `factor`, and divide them by `divisor`."""
+    if factor == divisor:
+        return
     start = 0
-    for dtype, stop in segments if factor != divisor else ():
+    for dtype, stop in segments:
         part = work.view[start:stop]
         mixer.mix(part, [part], ((factor,), divisor), dtype)
         start = stop

@@ -1,9 +1,6 @@
 """Concatenates the tensors of several ranks along dimension 0, where their lengths may differ.
 
-An `Operand` holds the user's tensors, and a *row* is one index of dimension 0. An exchange is one
-step of sending and receiving. Its sink, a `Place`, copies each received payload to a buffer that is
-chosen once the sizes are known. Its `substitute` is the payload and the number of rows that stand
-in for a lost source.
+A *row* is one index of dimension 0. The place of each payload is chosen once the sizes are known.
 """
 
 import json
@@ -16,11 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from bluefog_lite.backends import advice
 from bluefog_lite.backends.algorithms import Blocks, Step, doubling
 from bluefog_lite.backends.host.collectives import Attempt, run_attempts
 from bluefog_lite.backends.layout import Layout
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor, on_device
+from bluefog_lite.compute.buffer import NOTHING, Buffer, as_tensor, on_device
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Place, Task
@@ -54,14 +52,14 @@ def neighbor_allgather(
 
     exchange = Exchange([(peer, own, 1.0) for peer in peers], rows=gather.rows)
     exchange.sources, exchange.sink = [peer for peer in sources if peer != rank], Place(places)
-    exchange.substitute = (own, gather.rows) if replace_lost else (Buffer(EMPTY), 0)
+    exchange.substitute = (own, gather.rows) if replace_lost else (NOTHING, 0)
     task = Task(
         f"neighbor_allgather {gather.text}",
         [exchange],
         gather.finish,
         sends_user_memory=own.owner is operand.given,
         addressed=addressed,
-        advice="src_ranks here must mirror dst_ranks there.",
+        advice=advice.RANKS,
     )
     return call.run(task)
 
@@ -81,9 +79,8 @@ def swap(call: Call, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any
 
     payloads = (Operand(engine, messages[peer]).for_sending([peer], True) for peer in peers)
     sends = [(peer, payload, 1.0) for peer, payload in zip(peers, payloads, strict=True)]
-    exchange = Exchange(sends, peers, Place(places), substitute=(Buffer(EMPTY), 0))
-    advice = "All ranks must take the same steps, on the same topology."
-    return call.run(Task(kind, [exchange], finish, addressed=True, advice=advice))
+    exchange = Exchange(sends, peers, Place(places), substitute=(NOTHING, 0))
+    return call.run(Task(kind, [exchange], finish, addressed=True, advice=advice.STEPS))
 
 
 def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[Any]:
@@ -118,11 +115,7 @@ def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[A
 
 
 def allgather_bytes(group: Group, own: bytes, purpose: str) -> list[bytes]:
-    """Return the bytes of each live rank.
-
-    Ranks match calls by their sequence numbers. Each `purpose` has a sequence of its own, so these
-    calls do not disturb the user's.
-    """
+    """Return the bytes of each live rank. Each `purpose` counts its calls apart from the user's."""
     with Call(group, scope=purpose) as call:
         return gather_bytes_in(call, own)
 
@@ -160,7 +153,7 @@ class _Gather:
         self._result = torch.empty(0, device="cpu")
         lengths, self._row_specs, self.text = operand.rows()
         self.rows = sum(lengths)
-        self.whole, self.cuts = Buffer(EMPTY), [0]
+        self.whole, self.cuts = NOTHING, [0]
         if operand.is_list:
             table = torch.tensor(lengths, dtype=torch.int64, device="cpu")
             layout = self._list_layout(lengths)

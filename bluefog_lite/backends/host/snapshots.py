@@ -2,25 +2,16 @@
 
 The snapshots of the peers are kept until the optimizer asks for the mix. One pass then reads all of
 them, in place if the peers are on the same host, and writes X. No buffer for WS is needed.
-
-W is the mixing matrix and I is the identity. A *bucket* holds the tensors of one dtype. A *sink*
-consumes the payloads that an exchange receives: the engine calls `open` when the headers have
-arrived, and then `drain` until that returns True.
 """
 
 import time
 from typing import Any
 
-from bluefog_lite.backends.buckets import (
-    Bucket,
-    BucketMix,
-    PendingResult,
-    start_mix_with,
-)
+from bluefog_lite.backends import advice
+from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult, start_mix_with
 from bluefog_lite.backends.host.averaging import average
-from bluefog_lite.backends.layout import type_name
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.compute.mixing import Mixer
+from bluefog_lite.compute.mixing import Mixer, minus_identity
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import PIECE_BYTES, STAGING_BYTES, Exchange, Mix, Task
@@ -28,26 +19,18 @@ from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.group.group import Call
 from bluefog_lite.group.weights import Mixing
 
-_WORTH_A_WAIT = 5e-3
+_WORTH_A_WAIT = 5e-3  # In seconds.
 
 
 def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
-    """Implement `Backend.start_mix`.
-
-    `weights` is this rank's row of W − I, with its own entry at `mixing.position`. `mixing.factors`
-    holds the row of W as (numerators, divisor). A *held* task waits for the optimizer before it
-    mixes. A *passive* one needs no background work, as all its peers read the snapshot in place.
-    """
+    """Implement `Backend.start_mix`."""
     if bucket.gpu:
         return start_mix_with(bucket, lambda flat: average(call, bucket.kind, flat, mixing))
     engine, snapshot = call.engine, bucket.snapshot()
-    weights = [weight / mixing.factors[1] for weight in mixing.factors[0]]
-    weights[mixing.position] -= 1
+    weights = minus_identity(mixing.factors, mixing.position)
     sends = [(peer, snapshot, weight) for peer, weight in mixing.destinations.items()]
     exchange = Exchange(sends, mixing.sources, substitute=(snapshot, 0))
-    flat = f"{type_name(bucket.dtype)}[{bucket.nbytes // bucket.dtype.itemsize}]"
-    task = Task(f"{bucket.kind} {flat}", [exchange], addressed=mixing.addressed)
-    task.advice = "All ranks must take the same steps, on the same topology."
+    task = Task(bucket.description, [exchange], addressed=mixing.addressed, advice=advice.STEPS)
     remote = sum(not engine.router.is_local(peer) for peer in mixing.sources)
     if (remote - 1) * bucket.nbytes > STAGING_BYTES:
         # Keeping all the snapshots would take too much memory, so they are mixed as they arrive.

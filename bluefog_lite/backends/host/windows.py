@@ -2,12 +2,6 @@
 
 Windows always use the host, even for CUDA tensors, so they are not part of `Backend`. Their methods
 take the user's unchecked arguments, in which ranks are group ranks.
-
-A *window* lets neighbors write to and read from a rank without a matching call by that rank. It has
-one *slot*, a receive buffer, for each in-neighbor. A put or an accumulate writes to this rank's
-slot on a neighbor, a get copies a neighbor's tensor into a local slot, and an update mixes the
-slots into the tensor. A slot's `version` counts its overwrites since the last update. `p` is
-push-sum's scalar weight, which can travel and be mixed along with the tensor.
 """
 
 import contextlib
@@ -17,10 +11,10 @@ from typing import Any
 import torch
 
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.buffer import Buffer, mark_changed
+from bluefog_lite.compute.buffer import NOTHING, Buffer, mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES, factors
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.windows import GET, NOTHING, Window
+from bluefog_lite.engine.windows import GET, Window
 from bluefog_lite.engine.wire.frames import OpId, shorten
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
@@ -120,12 +114,8 @@ class TensorWindow:
 
     def __init__(self, call: Call, name: str, tensor: torch.Tensor, zero_init: bool) -> None:
         self._group, self._engine, self._server = call.group, call.engine, call.engine.windows
-        self._name, self._tensor, self._shape, self._dtype = (
-            name,
-            tensor,
-            tensor.shape,
-            tensor.dtype,
-        )
+        self._name, self._tensor = name, tensor
+        self._shape, self._dtype = tensor.shape, tensor.dtype
         operand = Operand(call.engine, tensor, in_place=True)
         operand.describe_sum(average=False)  # This checks the dtype.
         description = f"win_create of {shorten(repr(name))}, {operand.layout.text}"
@@ -198,11 +188,11 @@ class TensorWindow:
                 )
             if with_p and not clone:
                 window.p = own * window.p + sum(w * window.slots[r].p for r, w in weights.items())
-            for slot in map(window.slots.__getitem__, weights if reset else ()):
-                slot.put(None)
-                slot.p = 0.0 if with_p else slot.p
-            for slot in window.slots.values():
+            for source, slot in window.slots.items():
                 slot.version = 0
+                if reset and source in weights:
+                    slot.put(None)
+                    slot.p = 0.0 if with_p else slot.p
         return result
 
     def versions(self) -> dict[int, int]:

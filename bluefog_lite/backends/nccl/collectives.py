@@ -3,9 +3,6 @@
 NCCL hangs if the ranks' calls differ, so a barrier on the host first compares descriptions of the
 calls. A second barrier confirms the transfer, as `queue.py` explains. Each function allocates its
 output before the first barrier, so that a rank that runs out of memory has promised nothing.
-
-An `Operand` holds the user's tensors. `queue.everyone` and `queue.machine` are the NCCL
-communicators of the whole group and of its ranks on this machine.
 """
 
 import math
@@ -35,7 +32,7 @@ def allreduce(
     call: GpuCall, operand: Operand, average: bool, local: bool, algorithm: str
 ) -> Handle[Any]:
     """Implement `Backend.allreduce`. NCCL chooses the algorithm itself."""
-    queue, kind = call.queue, f"allreduce{' within the machine' * local}"
+    queue, kind = call.queue, "allreduce within the machine" if local else "allreduce"
     description = f"{kind} {operand.describe_sum(average)} {operand.layout.text}"
     wide = layout_for(tuple((_nccl_type(dtype), shape) for dtype, shape in operand.layout.specs))
     flat = GpuBytes(call, kept_for_a_retry(call, operand), layout=wide)

@@ -15,8 +15,6 @@ class GpuBytes:
     NCCL never writes to the user's tensor, because an abort would leave garbage there.
 
     Args:
-        call: The call that the operand belongs to.
-        operand: The user's tensors.
         may_alias: Whether the tensor stays unchanged until the call ends, so that it need not be
             copied. By default, this holds for calls that block or are in place.
         layout: The layout of the bytes, if it is not the operand's own.

@@ -22,7 +22,7 @@ import torch
 from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.queue import Transfer
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor, on_device
+from bluefog_lite.compute.buffer import NOTHING, Buffer, as_tensor, on_device
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.engine.task import Exchange, Place, Task
 from bluefog_lite.engine.wire.failure import Failure
@@ -45,15 +45,10 @@ class Handshake:
     """One rank's side of an exchange of bytes with its neighbors.
 
     Args:
-        call: The call that makes the exchange.
         messages: The bytes on the GPU for each destination.
-        sources: The peers to receive from.
         weights: The weights that the destinations apply, unless they are 1.
         senders: Further peers that may offer to send, although their tensors are not wanted.
         extra: Bytes that go to every peer with the offer.
-
-    Attributes:
-        offers: The offer of each peer that is not lost, once the first step is over.
     """
 
     def __init__(
@@ -65,6 +60,7 @@ class Handshake:
         senders: Sequence[int] = (),
         extra: bytes = b"",
     ) -> None:
+        # The offer of each peer that is not lost, once the first step is over.
         self.offers: dict[int, Offer] = {}
         self._engine, self._queue, self._goes_on = call.engine, call.queue, call.may_be_retried
         self._messages, self._sources = messages, sources
@@ -74,7 +70,7 @@ class Handshake:
             nbytes = len(messages[peer]) if peer in messages else 0
             offer = _OFFER.pack(peer in messages, peer in sources, weight, nbytes)
             self._own_offers[peer] = offer + extra
-        self._inboxes: dict[int, torch.Tensor] = {}
+        self.inboxes: dict[int, torch.Tensor] = {}  # The receive buffer of each source.
         self._resent: dict[int, bytearray] = {}
         self._outcomes: dict[int, bytearray] = {}
         self._failed: dict[int, Failure] = {}  # The peers that failed, before or after accepting.
@@ -100,10 +96,10 @@ class Handshake:
         outcome.prepare = add_outcome
         resend.prepare = lambda: self._resend(resend, transfer)
         steps = [self._offer(advice), signal(peers), Exchange(sink=transfer), outcome]
-        steps += [resend] if self._goes_on else []
-        return Task(
-            description, steps, advice=advice, commits_at=1, left_out=self._failed
-        ), transfer
+        if self._goes_on:
+            steps.append(resend)
+        task = Task(description, steps, advice=advice, commits_at=1, left_out=self._failed)
+        return task, transfer
 
     def team_task(
         self,
@@ -122,8 +118,8 @@ class Handshake:
             report.sends = [(mate, text, 1.0) for mate in mates]
 
         def launch_with_all_mates() -> None:
-            for mate in self._failed.keys() & mates:  # The team's collectives would hang.
-                raise BluefogError(self._failed[mate].text)
+            if failed := self._failed.keys() & mates:  # The team's collectives would hang.
+                raise BluefogError(self._failed[min(failed)].text)
             self._failed_before = set(self._failed)
             launch()
 
@@ -143,20 +139,16 @@ class Handshake:
         if self._failed_before is None:
             self._failed_before = set(self._failed)
         sends = [(peer, self._messages[peer]) for peer in self._destinations()]
-        receives = [each for each in self._inboxes.items() if each[0] not in self._failed_before]
+        receives = [each for each in self.inboxes.items() if each[0] not in self._failed_before]
         self._queue.everyone.exchange(sends, receives)
         for peer, message in sends:
             self._engine.add_bytes_sent(peer, len(message))
-
-    def inboxes(self) -> dict[int, torch.Tensor]:
-        """Return the receive buffer of each source, for more work within the launch."""
-        return self._inboxes
 
     def received(self, kind: str) -> dict[int, torch.Tensor]:
         """Return each source's bytes for the current stream, or raise. Lost ones are left out."""
         self.require_success(kind)
         gpu = self._queue.gpu
-        received = {peer: inbox for peer, inbox in self._inboxes.items() if self._outcomes[peer]}
+        received = {peer: inbox for peer, inbox in self.inboxes.items() if self._outcomes[peer]}
         gpu.hand_back(list(received.values()))
         for peer, data in self._resent.items():
             if len(data) == len(received[peer]):
@@ -174,8 +166,8 @@ class Handshake:
     def require_success(self, kind: str) -> None:
         """Raise an error if NCCL has failed, or a source of this rank or of its team has."""
         self._queue.check()
-        for peer in self._failed.keys() & self._sources:
-            raise self._failed[peer].exception(kind)
+        if failed := self._failed.keys() & self._sources:
+            raise self._failed[min(failed)].exception(kind)
         if problem := self.problem():
             raise MismatchError(f"{kind}: {problem}")
 
@@ -187,8 +179,8 @@ class Handshake:
 
     def require_no_late_failure(self) -> None:
         """Raise an error if a peer has failed since the launch, and may have sent garbage."""
-        for peer in self._failed.keys() - (self._failed_before or ()):
-            raise self._failed[peer].exception("NCCL has been aborted")
+        if failed := self._failed.keys() - (self._failed_before or ()):
+            raise self._failed[min(failed)].exception("NCCL has been aborted")
 
     def _offer(self, advice: str) -> Exchange:
         step, self._advice = signal(list(self._own_offers)), advice
@@ -200,16 +192,17 @@ class Handshake:
         """Check the offers and allocate. A rank that runs out of memory here can still withdraw."""
         for peer, message in messages.items():
             if message:
-                self.offers[peer] = Offer._make(
-                    (*_OFFER.unpack_from(message), message[_OFFER.size :])
-                )
-        for peer in filter(self.offers.__contains__, self._sources):
+                sends, receives, weight, nbytes = _OFFER.unpack_from(message)
+                self.offers[peer] = Offer(sends, receives, weight, nbytes, message[_OFFER.size :])
+        for peer in self._sources:
+            if peer not in self.offers:  # It is lost.
+                continue
             if not self.offers[peer].sends:
                 raise MismatchError(
                     f"rank {self._engine.rank} expects data from rank {peer}, but rank {peer} does "
                     f"not send to it. {self._advice}"
                 )
-            self._inboxes[peer] = self._queue.gpu.empty(self.offers[peer].nbytes)
+            self.inboxes[peer] = self._queue.gpu.empty(self.offers[peer].nbytes)
 
     def _resend(self, step: Exchange, transfer: Transfer) -> None:
         """Fill in the step that sends through the host what NCCL may have spoilt."""
@@ -217,7 +210,7 @@ class Handshake:
         spoilt = {
             peer for peer in alive if self._outcomes[peer] != _ENDED or not transfer.has_ended
         }
-        step.sources = [peer for peer in self._inboxes if peer in spoilt]
+        step.sources = [peer for peer in self.inboxes if peer in spoilt]
         if peers := spoilt.intersection(self._destinations()):
             transfer.ready.synchronize()  # This thread's stream may not be the caller's.
         step.sends = [
@@ -246,5 +239,4 @@ class _ReadAll(Place):
 
 def signal(peers: Sequence[int]) -> Exchange:
     """Return a step that sends an empty message to each peer, and receives one from each."""
-    empty = Buffer(EMPTY)
-    return Exchange([(peer, empty, 1.0) for peer in peers], peers, substitute=(empty, 0))
+    return Exchange([(peer, NOTHING, 1.0) for peer in peers], peers, substitute=(NOTHING, 0))

@@ -1,8 +1,7 @@
 """The neighbor operations on the GPU.
 
 NCCL only moves bytes into receive buffers, as a `Handshake` arranges. Each call's `finish` then
-makes the result on the caller's stream, once the transfer is known to be good. `GpuBytes` holds the
-user's tensors as flat bytes, and a `Mixing` holds this rank's peers and weights.
+makes the result on the caller's stream, once the transfer is known to be good.
 """
 
 from array import array
@@ -12,9 +11,9 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.backends import host
+from bluefog_lite.backends import advice, host
 from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult
-from bluefog_lite.backends.layout import Layout, even_cuts, layout_for, segments_within, type_name
+from bluefog_lite.backends.layout import Layout, even_cuts, layout_for, segments_within
 from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.collectives import kept_for_a_retry, reduce_segments
 from bluefog_lite.backends.nccl.flat import GpuBytes, views_of
@@ -22,13 +21,11 @@ from bluefog_lite.backends.nccl.handshake import Handshake
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import Buffer, mark_changed
 from bluefog_lite.compute.gpu import kernels
-from bluefog_lite.compute.mixing import Factors, with_senders_weights
+from bluefog_lite.compute.mixing import Factors, minus_identity, with_senders_weights
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Segment
 from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
-
-_SAME_STEPS = "All ranks must take the same steps, on the same topology."
 
 
 def average(
@@ -49,8 +46,7 @@ def average(
         _mix(out, inputs, factors, flat.layout.segments)
         return mark_changed(tensor) if flat.is_alias and in_place else flat.deliver(out)
 
-    advice = "src_weights here must mirror dst_weights there."
-    return _start(call, handshake, f"{kind} {flat.layout.text}", advice, finish)
+    return _start(call, handshake, f"{kind} {flat.layout.text}", advice.WEIGHTS, finish)
 
 
 def start_mix(call: GpuCall, bucket: Bucket, mixing: Mixing) -> BucketMix:
@@ -60,15 +56,13 @@ def start_mix(call: GpuCall, bucket: Bucket, mixing: Mixing) -> BucketMix:
     handshake = _handshake_for(call, own, mixing)
 
     def apply(received: dict[int, torch.Tensor]) -> None:
-        inputs, (numerators, divisor) = _terms(handshake, mixing, mixing.sources, own, received)
-        weights = [each / divisor for each in numerators]
-        weights[mixing.position] -= 1
+        inputs, row = _terms(handshake, mixing, mixing.sources, own, received)
+        weights = minus_identity(row, mixing.position)
         if any(weights):
             bucket.add_flats([each.view(bucket.dtype) for each in inputs], weights)
 
-    description = f"{bucket.kind} {type_name(bucket.dtype)}[{bucket.length}]"
     finish = partial(handshake.received, "optimizer.step")
-    return PendingResult(_start(call, handshake, description, _SAME_STEPS, finish), apply)
+    return PendingResult(_start(call, handshake, bucket.description, advice.STEPS, finish), apply)
 
 
 def hierarchical_average(
@@ -97,7 +91,7 @@ def hierarchical_average(
         reduce_segments(transport, flat.bytes, flat.bytes, segments, average=True)
         handshake.exchange()
         if index < slices and handshake.problem() is None:
-            terms = _terms(handshake, mixing, sources, own, handshake.inboxes())
+            terms = _terms(handshake, mixing, sources, own, handshake.inboxes)
             _mix(own, *terms, segments_within(segments, cuts[index], cuts[index + 1]))
         transport.allgather(flat.bytes, own, [cuts[i + 1] - cuts[i] for i in range(len(local))])
 
@@ -106,9 +100,10 @@ def hierarchical_average(
         handshake.require_no_late_failure()
         return flat.deliver(flat.bytes)
 
-    advice = "src_machine_weights here must mirror dst_machine_weights there."
     description = f"{kind} {operand.layout.text}"
-    task, transfer = handshake.team_task(description, advice, local, flat.bytes, launch)
+    task, transfer = handshake.team_task(
+        description, advice.MACHINE_WEIGHTS, local, flat.bytes, launch
+    )
     task.finish = finish
     on_host = partial(host.hierarchical_average, call, operand, mixing_in)
     return call.enqueue_collective(task, transfer, on_host)
@@ -164,10 +159,10 @@ def neighbor_allgather(
             results.append(whole if index in on_host else whole.to(like.device))
         return results if operand.is_list else results[0]
 
-    description = f"neighbor_allgather {text}" + f", {on_host} on the host" * bool(on_host)
-    return _start(
-        call, handshake, description, "src_ranks here must mirror dst_ranks there.", finish
-    )
+    description = f"neighbor_allgather {text}"
+    if on_host:
+        description += f", {on_host} on the host"
+    return _start(call, handshake, description, advice.RANKS, finish)
 
 
 def swap(call: GpuCall, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:
@@ -178,13 +173,13 @@ def swap(call: GpuCall, kind: str, messages: dict[int, torch.Tensor]) -> Handle[
         received = handshake.received(kind)
         return {p: received[p] if p in received else own[:0] for p, own in messages.items()}
 
-    return _start(call, handshake, kind, _SAME_STEPS, finish)
+    return _start(call, handshake, kind, advice.STEPS, finish)
 
 
 def _start(
-    call: GpuCall, handshake: Handshake, description: str, advice: str, finish: Callable[[], Any]
+    call: GpuCall, handshake: Handshake, description: str, hint: str, finish: Callable[[], Any]
 ) -> Handle[Any]:
-    task, transfer = handshake.task(description, advice)
+    task, transfer = handshake.task(description, hint)
     task.finish = finish
     return call.enqueue(task, transfer)
 

@@ -40,7 +40,6 @@ class Transfer:
     """One call's work on the GPU. It is the sink of a step, which ends when that work has.
 
     Args:
-        queue: The queue that runs it.
         launch: Queues the work on the library's stream.
         ready: The CUDA event after which the inputs are valid.
         commits_at: The step of the agreement from which the peers may launch the call.
@@ -149,7 +148,7 @@ class GpuQueue:
             self._wait_for_agreement(each)
 
     def fail(self, failure: Failure) -> bool:
-        """Have the communicators aborted, and release all calls. Return False if that was done."""
+        """Have the communicators aborted, and release all calls. Return False if done before."""
         with self._lock:
             if self.failure is not None:
                 return False
@@ -206,8 +205,9 @@ class GpuQueue:
                 self._doorbell.sleep(self._seconds_to_sleep())
                 if self._release_finished():
                     self._engine.progress.poll_once()  # This sends the confirmations at once.
-                for transport in self._transports if self._running else ():
-                    transport.check()
+                if self._running:
+                    for transport in self._transports:
+                        transport.check()
         except Exception as error:
             rank = self._engine.rank
             self._report(Failure(PeerLostError.__name__, Failure.raised(rank, error).text, (rank,)))

@@ -2,7 +2,6 @@
 
 An *obstacle* is the reason that NCCL cannot be used, so that CUDA tensors go through the host. All
 ranks of a group find the same obstacle. CUDA is not started before the first call on a CUDA tensor.
-A group's *queue* holds its NCCL communicators, and runs its GPU calls in order.
 
 In a job that goes on after a rank is lost, the communicators last for one epoch. They are aborted
 when the members change, and the first call of the next epoch makes new ones.
@@ -107,9 +106,9 @@ class Gpus:
             queue.close()
 
     def _connection_of(self, group: Group) -> "_Connection":
-        connection = self._connections.get(group.id)
-        new = connection or _Connection(group, self.first_obstacle)
-        return self._connections.setdefault(group.id, new)
+        if (connection := self._connections.get(group.id)) is not None:
+            return connection
+        return self._connections.setdefault(group.id, _Connection(group, self.first_obstacle))
 
 
 class _Connection:
@@ -136,9 +135,8 @@ class _Connection:
     def warn_of_obstacle(self) -> None:
         if self.obstacle not in (None, self._warned_of):
             self._warned_of = self.obstacle
-            level = (
-                logging.WARNING if self._group.rank == self._group.view.ranks[0] else logging.DEBUG
-            )
+            is_first_rank = self._group.rank == self._group.view.ranks[0]
+            level = logging.WARNING if is_first_rank else logging.DEBUG
             logger.log(level, "CUDA tensors go through host memory, not NCCL: %s", self.obstacle)
 
     def connect(self, device: torch.device, epoch: int) -> None:

@@ -19,21 +19,17 @@ _cuda: Any = torch.cuda
 
 
 class Gpu:
-    """A stream of the library's on one GPU.
-
-    Attributes:
-        stream: The raw handle of that stream.
-        identity: A text that differs between any two GPUs of a host.
-    """
+    """A stream of the library's on one GPU."""
 
     def __init__(self, device: torch.device) -> None:
         import cupy
 
         self.device = device
         self._stream = _cuda.Stream(device, priority=-1)  # High, so training cannot starve it.
-        self.stream: int = self._stream.cuda_stream
+        self.stream: int = self._stream.cuda_stream  # The raw handle of that stream.
         # MIG instances of one GPU share a PCI address, so prefer the UUID (since torch 2.5).
         uuid = getattr(_cuda.get_device_properties(device), "uuid", None)
+        # A text that differs between any two GPUs of a host.
         self.identity = str(uuid or cupy.cuda.Device(device.index).pci_bus_id)
 
     def take_over(self, tensors: Sequence[torch.Tensor]) -> Event:

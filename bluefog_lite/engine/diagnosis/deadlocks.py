@@ -9,9 +9,7 @@ The operations on the cycle then fail on all ranks. A rank that has not called o
 the error when it does, instead of mixing the data that its peers sent before the error.
 
 A *probe* is a control message. It holds the wait that it started from, the wait that it has just
-followed, the operations that it has visited, and their descriptions for the error text. A wait
-needs either DATA, which is the peer's message, or RELEASE, which is that the peer reads this rank's
-payload.
+followed, the operations that it has visited, and their descriptions for the error text.
 """
 
 import math
@@ -37,9 +35,7 @@ Wait = tuple[Operation, int, str]  # An operation, the peer that it waits for, a
 class DeadlockDetector:
     """Sends and forwards probes. The caller must hold the engine's lock.
 
-    Args:
-        matcher: The matcher of this rank.
-        blocking: Returns the operation that must end before this rank can start another, or None.
+    `blocking` returns the operation that must end before this rank can start another, or None.
     """
 
     def __init__(self, matcher: Matcher, blocking: Callable[[], Operation | None]) -> None:

@@ -1,10 +1,9 @@
 """Explains why an operation is stalled, at no cost to operations that finish soon.
 
 A rank that has waited for half a second asks the late peer about the operation. If the peer will
-never send, it answers with a *rejection*, a control message that fails the operation and gives the
-reason. The rejection travels behind all data that the peer has sent, so it cannot be a false alarm.
-If the peer has not reached the operation yet, it does not answer, and the deadlock detector sends
-a *probe* from rank to rank to look for a cycle of waits.
+never send, it answers with a rejection that gives the reason. That travels behind all data that the
+peer has sent, so it cannot be a false alarm. If the peer has not reached the operation yet, it does
+not answer, and the deadlock detector looks for a cycle of waits.
 """
 
 import logging
@@ -29,7 +28,7 @@ WARN_AFTER = 60.0
 _ASK_AFTER = 0.5
 _ASK_EVERY = 1.0
 _LARGEST_TIME_SHARE = 0.1  # With very many operations, sweeps must leave time for the work itself.
-_FRONT = 256
+_FRONT = 256  # How many of the oldest operations each sweep looks at.
 _REVOKE_AFTER = 2.0  # How long a failed call waits for peers that have yet to read its tensor.
 
 
@@ -142,7 +141,8 @@ class StallMonitor:
         description, failure = question["description"], None
         if operation := matcher.active.get(op_id):
             description, failure = operation.task.description, operation.failure
-            exchanges = operation.task.exchanges[question["step"] :][:1]
+            step = question["step"]  # A task that differs from the asker's may lack this step.
+            exchanges = operation.task.exchanges[step : step + 1]
             destinations = [send[0] for exchange in exchanges for send in exchange.sends]
         elif record := matcher.record_of(op_id):
             _, description, destinations, failure = record

@@ -45,17 +45,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class Rejection:
-    """Tells an operation that a peer will send nothing more for it.
+    """Tells an operation that a peer will send nothing more for it."""
 
-    Attributes:
-        peer: The rank that rejects the operation, or None if it fails on all ranks.
-        failure: The reason.
-        revoked: Whether the payloads that the peer has already offered are invalid too.
-    """
-
-    peer: int | None
+    peer: int | None  # The rank that rejects the operation, or None if it fails on all ranks.
     failure: Failure
-    revoked: bool = False
+    revoked: bool = False  # Whether the payloads that the peer has already offered are invalid too.
 
     def close(self) -> None:
         """Do nothing. A rejection is delivered like a message, but holds no resources."""

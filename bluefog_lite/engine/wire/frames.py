@@ -1,13 +1,7 @@
 """The identity of an operation, and the formats of the frames that ranks send each other.
 
-A *frame* is a short run of bytes that a transport delivers whole and in order. Its first byte gives
-its kind. A *message* is a frame that carries or announces a payload, which is a tensor's bytes. A
-payload that is not inside its message is a *pending send*, which the sender keeps until the peer
-has read it. A *ticket* says where it lies in the sender's shared memory. A message's *label* says
-which sequence of calls it belongs to, and what kind of call the sender has made.
-
-`_fast_path.c` repeats some of these numbers, the offset of the count in the header, and the layout
-of a SHARED body.
+The first byte of a frame gives its kind. `_fast_path.c` repeats some of these numbers, the offset
+of the count in the header, and the layout of a SHARED body.
 """
 
 import hashlib
@@ -43,25 +37,18 @@ SHUTDOWN = "at the end"  # The final barriers, which a rank still starts after i
 ONE_SIDED = "from rank "  # Window requests, which the target answers without a call by the user.
 REQUEST = "request"  # The same for the requests of `requests.py`.
 
-ALONE = -1  # The epoch of the calls that a late rank makes before it takes part in the job.
+ALONE = -1  # The epoch of the calls that a newcomer makes before it takes part in the job.
 
 _LONGEST_TEXT = 600
 
 
 class OpKey(NamedTuple):
-    """Names a sequence of operations, which all participants start in the same order.
+    """Names a sequence of operations, which all participants start in the same order."""
 
-    Attributes:
-        group: The id of the group. It is empty for the world.
-        name: The name of the sequence. It is empty for the user's unnamed calls.
-        epoch: Zero, except for a collective that is retried after a rank was lost. The retry
-            carries the number of the new set of live ranks (no training epoch), so that it cannot
-            match a message of the first attempt. It is `ALONE` for a call that a late rank makes
-            by itself.
-    """
-
-    group: str = ""
-    name: str = ""
+    group: str = ""  # The id of the group. It is empty for the world.
+    name: str = ""  # The name of the sequence. It is empty for the user's unnamed calls.
+    # Zero or `ALONE`, except for a collective that is retried after a loss. The retry carries the
+    # new epoch, so that it cannot match a message of the first attempt.
     epoch: int = 0
 
     def in_epoch(self, epoch: int) -> "OpKey":

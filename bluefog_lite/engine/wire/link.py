@@ -5,11 +5,9 @@ header is sent, and the send stays *pending* until the peer has read the payload
 pulled it. A rank that runs ahead therefore waits for its pending sends, and never puts more than
 `CREDIT` bytes of payload into the memory of its peer.
 
-The caller must hold the engine's lock for everything in this file.
-
-*Inline* means inside the message, and *credit* is the number of bytes that may still be sent that
-way. The receiver returns credit as it consumes messages. To *pull* is to ask for a payload in
-pieces. A `BulkTransport` moves those on a channel of their own, and other transports as frames.
+The receiver returns credit as it consumes messages. A `BulkTransport` moves pulled pieces on a
+channel of their own, and other transports move them as frames. The caller must hold the engine's
+lock for everything in this file.
 """
 
 import itertools
@@ -59,7 +57,6 @@ class Link:
     """This rank's end of the protocol with one peer.
 
     Attributes:
-        endpoint: The number by which the transport knows the peer.
         was_skipped: Whether any operation has gone on without the peer, because it was late.
         is_behind: Whether no late message has come from the peer since the last such operation.
         counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.

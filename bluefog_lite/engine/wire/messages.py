@@ -1,14 +1,13 @@
 """A message that has arrived, and the ways in which its payload is read.
 
 There is one class for each way in which `link.py` sends a payload. All have the same interface, so
-the *sink*, which consumes the payload, need not know which one it has. A payload comes inline
-(inside the message), is read in the sender's shared memory, or is *pulled*: requested in pieces,
-which arrive in a *staging* buffer. The caller must hold the engine's lock.
+a sink need not know which one it has. Pulled pieces arrive in a *staging* buffer. The caller must
+hold the engine's lock.
 """
 
 import struct
 
-from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.compute.buffer import EMPTY, NOTHING, Buffer
 from bluefog_lite.engine.wire import frames
 from bluefog_lite.engine.wire.link import Link, PendingSend
 from bluefog_lite.transport.base import MAX_BODY_BYTES, BulkTransport, Callback
@@ -21,15 +20,11 @@ def _do_nothing() -> None:
 class Message:
     """A message whose payload came inline. Read it from the front with `peek` and `advance`.
 
-    Attributes:
-        needs_fetch: Whether `fetch` must be called before any of the payload arrives.
-        description: What call the sender has made, which must equal this rank's description.
-        rows: A number from the sender, such as the length of a gathered tensor.
-        weight: The factor that the sender wants the receiver to apply to the payload.
+    `description`, `addressed`, `rows` and `weight` are those of the sender's `Task` and `Exchange`.
     """
 
     is_inline = True
-    needs_fetch = False
+    needs_fetch = False  # Whether `fetch` must be called before any of the payload arrives.
     opposite: PendingSend | None = None  # What this rank sends to the peer in the same step.
     on_arrival: Callback = staticmethod(_do_nothing)  # Called when more of the payload is here.
     _data = EMPTY
@@ -49,7 +44,7 @@ class Message:
             raise frames.corrupt(link.peer, frame, f"its header promises {nbytes} bytes of payload")
         self.op_id = frames.OpId(key, count)
         self.peer = link.peer
-        self.addressed: bool = addressed  # See `Task.addressed`.
+        self.addressed: bool = addressed
         self.step: int = step
         self.nbytes: int = nbytes
         self.rows: int = rows
@@ -96,7 +91,7 @@ class Substitute(Message):
 
     def __init__(self, peer: int, payload: Buffer, rows: int) -> None:
         self.peer, self.rows, self.nbytes = peer, rows, len(payload.view)
-        self._payload, self._data = payload, payload.view
+        self._payload, self._data = payload, payload.view  # The buffer keeps its bytes alive.
 
 
 class SharedMessage(Message):
@@ -135,7 +130,7 @@ class OfferedMessage(Message):
 
     is_inline = False
     needs_fetch = True
-    _staging = Buffer(EMPTY)
+    _staging = NOTHING
     _piece_bytes = 0
     _pulled = 0  # Bytes that the sender has been asked for.
     _posted = 0  # Bytes that have a place in the staging buffer.
@@ -201,7 +196,7 @@ class OfferedMessage(Message):
         if self._posted < self._pulled:
             self.advance(self._arrived - self._consumed)
         else:
-            self._staging, self.opposite = Buffer(EMPTY), None
+            self._staging, self.opposite = NOTHING, None
 
 
 class RevocableMessage(OfferedMessage):
@@ -212,7 +207,7 @@ class RevocableMessage(OfferedMessage):
     both are frames. The last piece therefore counts only once the confirmation has arrived too.
     """
 
-    _events_missing = 2
+    _events_missing = 2  # The last piece, and the confirmation.
 
     def fetch(self, staging: Buffer, piece_bytes: int) -> None:
         self.link.await_confirmation(self._send_number, self._last_piece_or_confirmation_arrived)
