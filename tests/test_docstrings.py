@@ -74,7 +74,9 @@ def test_a_public_name_is_documented_and_its_example_runs(value, tmp_path, monke
     if base:
         assert base_of(base) is None, "the base is a variant too"
         described |= described_arguments(base)
-        is_tested = re.search(rf"\b{value.__name__}\b", source_of_the_tests())
+        is_tested = re.search(
+            rf"\b(bf|topology)\.{value.__name__}\b", source_of_the_tests() + base.__doc__
+        )
         assert has_example or is_tested, "neither an example nor a test runs this variant"
     else:
         assert has_example, "no example shows a result"

@@ -37,6 +37,7 @@ def test_operations_activities_and_optimizers_show(tmp_path, monkeypatch, shared
             handle = bf.neighbor_allreduce_nonblocking(x, name="x")
             bf.allreduce(x)
             bf.wait(handle)
+        assert bf.timeline_start_activity("mine", "by hand") and bf.timeline_end_activity("mine")
         assert not bf.timeline_end_activity("mine")
         bf.win_create(x, "x")
         bf.win_put(x, "x")

@@ -39,8 +39,10 @@ def suspend() -> None:
 
     Example:
         >>> def main():
-        ...     bf.suspend()  # Operations still work.
-        ...     return bf.allreduce(torch.tensor(float(bf.rank()))).item()
+        ...     bf.suspend()
+        ...     mean = bf.allreduce(torch.tensor(float(bf.rank())))  # Operations still work.
+        ...     bf.resume()
+        ...     return mean.item()
         >>> bf.simulate(main, 2)
         [0.5, 0.5]
     """
