@@ -104,6 +104,6 @@ def test_each_of_its_names_is_cupys(real_cupy):
 
 def test_the_kernel_compiles_with_vector_loads_and_no_spills(real_cupy):
     built = real_cupy["kernels"]
-    assert built["is_cubin"] and len(built["names"]) == 16
+    assert built["is_cubin"] and len(built["names"]) == 24
     assert built["has_vector_loads"] and not built["uses_local_memory"]
     assert len(built["quantizers"]) == 10 and not built["quantizers_spill_or_fuse"]
