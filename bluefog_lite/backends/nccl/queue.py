@@ -18,6 +18,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 from bluefog_lite.compute.gpu import Event, Gpu
 from bluefog_lite.compute.mixing import Mixer
@@ -103,10 +104,11 @@ class GpuQueue:
         self._transports: list[NcclTransport] = []
         self._waiting: deque[Transfer] = deque()  # These have not been launched yet.
         self._running: deque[Transfer] = deque()
+        self._confirming: WeakSet[Operation] = WeakSet()  # Those whose transfers have ended.
         self._in_nccl_since: float | None = None
         self._running_since = 0.0  # When the oldest running transfer became the oldest.
         self._start_lock = threading.Lock()  # It keeps `_waiting` in the order of the calls.
-        self._lock = threading.Lock()  # It guards `failure` and the two deques.
+        self._lock = threading.Lock()  # It guards `failure` and the three collections.
         self._doorbell, self._is_closed = Doorbell(), False
         self.wake = self._doorbell.ring
         self._thread = BackgroundThread("nccl", self._run, self._on_thread_error)
@@ -174,11 +176,19 @@ class GpuQueue:
             self._report(Failure(StallError.__name__, text))
 
     def drain(self) -> None:
-        """Give the transfers that nobody has waited for a moment to end."""
+        """Give the calls that nobody has waited for a moment to end.
+
+        That includes their confirmations, since a peer aborts NCCL if such a call is rejected.
+        """
         deadline = time.monotonic() + _CLOSE_SECONDS
-        self._engine.progress.wait_until(
-            lambda: not (self._waiting or self._running) or time.monotonic() > deadline, polled=True
-        )
+
+        def is_over() -> bool:
+            with self._lock:
+                is_confirmed = all(operation.done for operation in self._confirming)
+                is_idle = is_confirmed and not (self._waiting or self._running)
+            return is_idle or time.monotonic() > deadline
+
+        self._engine.progress.wait_until(is_over, polled=True)
 
     def close(self) -> None:
         """End the thread, which destroys the communicators or aborts them."""
@@ -259,6 +269,7 @@ class GpuQueue:
         with self._lock:  # No abort begins before `failure` is set, which empties `_running`.
             while self._running and self._running[0].done.query():
                 finished.append(self._running.popleft())
+                self._confirming.add(finished[-1].operation)
                 finished[-1].has_ended, self._running_since = True, time.monotonic()
         for transfer in finished:
             self._engine.progress.resume(transfer.operation)
