@@ -15,6 +15,8 @@ import torch
 
 import bluefog_lite as bf
 
+SHARED_ARGUMENTS = {"name", "group"}  # The top of docs/reference.rst describes them for `api/`.
+
 
 def public_names():
     found = {}
@@ -31,10 +33,9 @@ def section(docstring, title):
 
 
 def arguments_of(value):
-    """Users do not construct exceptions, enums or protocols, nor what an operation returns."""
+    """Users do not construct exceptions or enums, nor what the library hands to them."""
     if inspect.isclass(value):
-        is_special = issubclass(value, BaseException | enum.Enum) or value in (bf.Handle, bf.Group)
-        if is_special or getattr(value, "_is_protocol", False):
+        if issubclass(value, BaseException | enum.Enum) or value in (bf.Handle, bf.Group, bf.Step):
             return []
     parameters = inspect.signature(value).parameters.values()
     return [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]
@@ -64,13 +65,17 @@ def source_of_the_tests():
 def test_a_public_name_is_documented_and_its_example_runs(value, tmp_path, monkeypatch):
     docstring, base = docstring_of(value), base_of(value)
     described = described_arguments(value)
+    if value.__module__.startswith("bluefog_lite.api."):
+        described |= SHARED_ARGUMENTS
     names = {"bf": bf, "torch": torch}
     own, *methods = doctest.DocTestFinder(exclude_empty=False).find(value, globs=names)
     has_example = any(line.want for line in own.examples)
     if base:
         assert base_of(base) is None, "the base is a variant too"
         described |= described_arguments(base)
-        is_tested = re.search(rf"\b{value.__name__}\b", source_of_the_tests())
+        is_tested = re.search(
+            rf"\b(bf|topology)\.{value.__name__}\b", source_of_the_tests() + base.__doc__
+        )
         assert has_example or is_tested, "neither an example nor a test runs this variant"
     else:
         assert has_example, "no example shows a result"

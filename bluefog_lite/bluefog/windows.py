@@ -5,7 +5,8 @@ from functools import partial
 from bluefog_lite.api.broadcasting import barrier
 from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.backends.host.windows import NeighborWeights
-from bluefog_lite.engine.windows import GET, NOTHING, PUT
+from bluefog_lite.compute.buffer import NOTHING
+from bluefog_lite.engine.windows import GET, PUT
 from bluefog_lite.optim.asynchronous import WindowSynchronizer
 from bluefog_lite.optim.gossip.round import GossipRound
 from bluefog_lite.optim.gossip.windows import WindowMix, Windows, reader_of

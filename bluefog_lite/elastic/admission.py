@@ -10,7 +10,6 @@ step. When newcomers wait, the members pause there, and these things happen in o
 """
 
 import itertools
-import json
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from bluefog_lite.api.parameters import loadable
-from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.backends.host.gathering import allgather_json
 from bluefog_lite.elastic.stop_poll import StopPoll
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
@@ -206,8 +205,7 @@ class TrainingLoop:
         """Wait for all ranks, and have the update rules start anew on the same step."""
         optimizers = self.active_optimizers()
         begun = [each.name for each in optimizers if each.synchronizer.pipeline.early]
-        texts = allgather_bytes(self._world, json.dumps(begun).encode(), "of the admissions")
-        begun = list(itertools.chain(*map(json.loads, texts)))
+        begun = list(itertools.chain(*allgather_json(self._world, begun, "of the admissions")))
         self._announce(self._world.view.epoch)
         views, epoch = self._membership.history.views, self._membership.admitted_in
         self._hint_until = self.steps + _HINT_STEPS

@@ -2,14 +2,12 @@
 
 An *obstacle* is the reason that NCCL cannot be used, so that CUDA tensors go through the host. All
 ranks of a group find the same obstacle. CUDA is not started before the first call on a CUDA tensor.
-A group's *queue* holds its NCCL communicators, and runs its GPU calls in order.
 
 In a job that goes on after a rank is lost, the communicators last for one epoch. They are aborted
 when the members change, and the first call of the next epoch makes new ones.
 """
 
 import importlib.util
-import json
 import logging
 import os
 import socket
@@ -21,7 +19,7 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.backends.host.gathering import allgather_bytes
+from bluefog_lite.backends.host.gathering import allgather_json
 from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.queue import GpuQueue
 from bluefog_lite.compute.gpu import Gpu, kernels
@@ -108,9 +106,9 @@ class Gpus:
             queue.close()
 
     def _connection_of(self, group: Group) -> "_Connection":
-        connection = self._connections.get(group.id)
-        new = connection or _Connection(group, self.first_obstacle)
-        return self._connections.setdefault(group.id, new)
+        if (connection := self._connections.get(group.id)) is not None:
+            return connection
+        return self._connections.setdefault(group.id, _Connection(group, self.first_obstacle))
 
 
 class _Connection:
@@ -137,9 +135,8 @@ class _Connection:
     def warn_of_obstacle(self) -> None:
         if self.obstacle not in (None, self._warned_of):
             self._warned_of = self.obstacle
-            level = (
-                logging.WARNING if self._group.rank == self._group.view.ranks[0] else logging.DEBUG
-            )
+            is_first_rank = self._group.rank == self._group.view.ranks[0]
+            level = logging.WARNING if is_first_rank else logging.DEBUG
             logger.log(level, "CUDA tensors go through host memory, not NCCL: %s", self.obstacle)
 
     def connect(self, device: torch.device, epoch: int) -> None:
@@ -161,10 +158,10 @@ class _Connection:
             own["obstacle"] = f"cannot use CuPy ({type(error).__name__}: {reason})"
         if self._errors[-_MOST_ERRORS:] == [view.job_ranks] * _MOST_ERRORS:
             own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL"
-        texts = allgather_bytes(group, json.dumps(own).encode(), "to set up NCCL")
+        infos = allgather_json(group, own, "to set up NCCL")
         if self.epoch >= epoch:  # A callback has made a call meanwhile.
             return
-        peers = {info["rank"]: info for info in map(json.loads, texts)}
+        peers = {info["rank"]: info for info in infos}
         self.epoch, self.obstacle, self.queue = epoch, _obstacle_among(peers), None
         if self.obstacle is not None:
             return
