@@ -1,4 +1,4 @@
-"""Convex problems on unlike shards: the exact rules reach the optimum, where plain gossip stalls.
+"""Convex problems on non-IID data: the exact rules reach the optimum, where plain gossip stalls.
 
 bfrun -np 4 python examples/decentralized_optimization.py --task logistic_regression
 """

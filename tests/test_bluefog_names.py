@@ -4,8 +4,9 @@ import importlib
 import inspect
 
 import pytest
+import torch
 
-import bluefog_lite
+import bluefog_lite as bf
 
 GRAPH_FUNCTIONS = """
 ExponentialTwoGraph(size) ExponentialGraph(size,base) SymmetricExponentialGraph(size,base)
@@ -70,8 +71,35 @@ def test_no_name_is_missing(module, calls):
     for call in calls.split():
         name, _, text = call.removesuffix(")").partition("(")
         parameters = text.split(",") if text else []
-        assert getattr(aliases, name) is getattr(bluefog_lite, name)
+        assert getattr(aliases, name) is getattr(bf, name)
         assert (
             list(inspect.signature(getattr(aliases, name)).parameters)[: len(parameters)]
             == parameters
         )
+
+
+@pytest.mark.parametrize(
+    ("wrap", "expected"),
+    [
+        (bf.DistributedAdaptThenCombineOptimizer, [0.25, 0.25]),
+        (bf.DistributedGradientAllreduceOptimizer, [-0.25, 0.75]),
+        (bf.DistributedNeighborAllreduceOptimizer, [0.5, 0.0]),
+        (bf.DistributedAllreduceOptimizer, [1.5, 1.0, 0.5, 0.0]),
+        (bf.DistributedHierarchicalNeighborAllreduceOptimizer, [1.5, 1.0, 0.5, 0.0]),
+        (bf.DistributedWinPutOptimizer, [0.5, 0.0]),
+        (bf.DistributedPullGetOptimizer, [0.5, 0.0]),
+    ],
+)
+def test_one_step_of_each_optimizer(wrap, expected):
+    """Each rank starts at x = rank, and its gradient is x."""
+
+    def main():
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.constant_(model.weight, bf.rank())
+        optimizer = wrap(torch.optim.SGD(model.parameters(), lr=0.5), model)
+        optimizer.force_barrier = True  # The windows' result then does not depend on timing.
+        (model(torch.ones(1)) ** 2 / 2).backward()
+        optimizer.step()
+        return model.weight.item()
+
+    assert bf.simulate(main, len(expected), ranks_per_machine=2) == expected
