@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import bluefog_lite as bf
-from bluefog_lite.integrations import _common, _mean
+from bluefog_lite.integrations import _common, _mean, _trainer_files
 from bluefog_lite.integrations._elastic_trainer import ElasticTrainer
 from bluefog_lite.integrations._own_state import OwnState, load_objects
 from bluefog_lite.integrations.accelerate import OWN_STATE, GossipAccelerator, needs_the_cpu_flag
@@ -87,13 +87,15 @@ class GossipTrainer(ElasticTrainer):
         self.accelerator.__class__ = GossipAccelerator  # `Trainer` cannot be told the class.
         self.accelerator._use_gossip(self._gossip, may_be_elastic=True)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True and not bf.joined_late():
+            resume_from_checkpoint = _trainer_files.latest_whole(Path(self.args.output_dir))
         self.accelerator._attendance.watch([])
         # Unlike a callback of ours, these run before and after all of the user's callbacks.
         _common.surround(self.callback_handler, "on_train_begin", self._around_train_begin)
         _common.surround(self.callback_handler, "on_save", self._around_on_save)
         _common.surround(self.callback_handler, "on_train_end", self._around_train_end)
-        return super().train(*args, **kwargs)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
 
     @contextlib.contextmanager
     def _around_train_begin(self, *_: Any, **__: Any) -> Iterator[None]:
@@ -149,6 +151,8 @@ class GossipTrainer(ElasticTrainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._mean.close()
+        if self.args.should_save:
+            _trainer_files.write_checksums(Path(output_dir))
         own = self._own or self.accelerator._own_state()
         with self.accelerator._inner_optimizers(), own.marking():
             super()._save_optimizer_and_scheduler(output_dir)
