@@ -291,18 +291,19 @@ class Pipeline:
             early.kept = [*early.kept, *parameters]
         if self._clock.steps:
             self.gossip.replaced.add(parameters, ["rule", "change", "codec"])
-        if old_values:  # The rank's progress in this round still counts in the outer step.
+        if old_values and self._plan.outer_optimizer is not None and self._clock.steps:
+            # The rank's progress in this round still counts in the outer step.
             moves = [x.detach() - old for x, old in zip(parameters, old_values, strict=True)]
             torch._foreach_add_(self._anchors(parameters), moves)
 
-    def forget_resized(self, parameter: torch.Tensor, old_shape: torch.Size) -> None:
-        (position,) = self._positions([parameter])
+    def forget_position(self, position: int, old_shape: torch.Size) -> None:
+        """Drop the state of a parameter that has been resized, replaced or removed."""
         for kept in [*self.rule_state.values(), self._state["anchors"], self._state["changes"]]:
             for key in list(kept) if isinstance(kept, dict) else ():
                 is_its = key == position or str(key).endswith(f".{position}")
                 if is_its and getattr(kept[key], "shape", None) == old_shape:
                     del kept[key]
-        self.forget_values([parameter])
+        self.forget_values(self._inner.all_parameters()[position : position + 1])
 
     def forget_values(self, parameters: list[torch.Tensor]) -> None:
         """Forget what was computed from the old values of parameters that have been replaced."""

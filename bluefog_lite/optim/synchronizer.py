@@ -119,7 +119,7 @@ class Synchronizer:
         return parameters
 
     def broadcast_model(self) -> None:
-        self._changes.new_parameters.broadcast_model(later_too=not self.is_asynchronous)
+        self._changes.broadcast_model(later_too=not self.is_asynchronous)
 
     # A step
 
@@ -159,6 +159,10 @@ class Synchronizer:
 
     def _begin_pass_or_step(self) -> None:
         self._before_pass()
+        self.take_changes()
+
+    def take_changes(self) -> None:
+        """Act on what the script has done to the parameters. New ones need all ranks."""
         if self._changes.report():
             self._on_new_parameters()
 
@@ -257,6 +261,7 @@ class Synchronizer:
 
     def join(self) -> Iterator[None]:
         """Yield to the body of `optimizer.join()`, and then follow the ranks that still train."""
+        self.take_changes()
         with self._join.block(self.number, self._on_event):
             yield
 
@@ -331,6 +336,8 @@ class Synchronizer:
         """Load the result of `state_dict`. With an empty dict, gossip starts from round 0."""
         clock, inner, rank = self.clock, self.inner, self.group.engine.rank
         self._changes.report_made_equal()
+        if state.get("steps"):  # The parameters are each rank's own, from the same checkpoint.
+            self._changes.new_parameters.accept()
         inner.copies.names.update(state.get("copies", ()))
         if state and state.get("group") != (list(self.group.ranks) if self.group.id else None):
             warnings.warn("this state is from another group: gossip starts anew", stacklevel=3)
@@ -360,6 +367,7 @@ class Synchronizer:
 
     def before_checkpoint(self, is_loading: bool) -> None:
         """Bring the ranks to a state that can be saved or replaced. All ranks must call this."""
+        self.take_changes()
         if not (is_loading or self.runtime.averaged_blocks):
             self.take_gifts()
             self.repair_values(must_succeed=False)
@@ -469,6 +477,7 @@ class Synchronizer:
     def _on_load(self, module: torch.nn.Module) -> None:
         if not self.runtime.averaged_blocks:  # `averaged` will put the old values back.
             self._changes.on_load(module)
+            self.state.allow_infinity(module.parameters(recurse=False))
 
     def _is_training(self, module: torch.nn.Module) -> bool:
         """Return whether a forward pass of the module begins a training pass."""

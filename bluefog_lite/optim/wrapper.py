@@ -178,14 +178,19 @@ class Wrapper(torch.optim.Optimizer):
         """Reset the gradients. The arguments go to the inner optimizer's `zero_grad()`."""
         self.optimizer.zero_grad(*args, **kwargs)
 
+    @guarded
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a parameter group to the inner optimizer. All ranks must add the same group.
+
+        Unless the optimizer was made with `broadcast=False`, new parameters take the first rank's
+        values.
 
         Args:
             param_group: The parameters and their options. With `"gossip": False`, the group stays
                 local.
         """
         self.optimizer.add_param_group(param_group)
+        self._synchronizer.take_changes()
 
     def _after_step(self) -> None:
         """Act on a step that has been counted, even if the inner optimizer has raised."""

@@ -23,9 +23,9 @@ Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # Each holds a parameter and a 
 
 _STATE = "state."
 # These are recognized by name, since they differ from the parameters in a state that was loaded.
-_USUAL_NAMES = {"state.z", "state.x0"}
+_START, _FAST_SEQUENCE = "state.x0", "state.z"
 _SAMPLE_SIZE = 64
-_DEEPEST = 4
+_DEEPEST = 6
 
 
 class ParameterCopies:
@@ -94,10 +94,13 @@ class ParameterCopies:
 
     def fast_sequence(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """Return a schedule-free optimizer's z for each parameter, or else an empty list."""
-        if "train_mode" not in self._optimizer.param_groups[0]:
+        if not self._is_schedule_free():
             return []
-        found = {id(x): z for x, z in self._pairs({"state.z"})}
+        found = {id(x): z for x, z in self._pairs({_FAST_SEQUENCE})}
         return [found[id(x)] if id(x) in found else x.detach().clone() for x in parameters]
+
+    def _is_schedule_free(self) -> bool:
+        return "train_mode" in self._optimizer.param_groups[0]
 
     def _parameters(self) -> list[torch.Tensor]:
         return [x for group in self._optimizer.param_groups for x in group["params"]]
@@ -112,19 +115,21 @@ class ParameterCopies:
     def _pairs(self, names: set[str]) -> Pairs:
         has_attributes = any(not name.startswith(_STATE) for name in names)
         series = self._series(has_attributes) if names else {}
-        return [pair for name in names for pair in series.get(name, ())]
+        pairs = (pair for name in names for pair in series.get(name, ()))
+        return list({copy.data_ptr(): (x, copy) for x, copy in pairs}.values())  # Without aliases.
 
     def _search(self, before: dict[int, torch.Tensor]) -> None:
         """Record the series that equal the parameters, or their samples from before this step."""
         for name, pairs in self._series(with_attributes=True).items():
             are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for _, x in pairs)
-            if not are_plain and (name in _USUAL_NAMES or "master" in name):
+            is_usual = name == _START or (name == _FAST_SEQUENCE and self._is_schedule_free())
+            if not are_plain and (is_usual or "master" in name):
                 raise BluefogError(
                     f"{type(self._optimizer).__name__} keeps a copy of the parameters in {name}, "
                     "which would undo the mixing, and whose type cannot follow it. Use "
                     'algorithm="gradient_allreduce", or another optimizer.'
                 )
-            if are_plain and (name in _USUAL_NAMES or _is_copy(pairs, before)):
+            if are_plain and (is_usual or _is_copy(pairs, before)):
                 self.names.add(name)
 
     def _series(self, with_attributes: bool) -> dict[str, Pairs]:
@@ -141,7 +146,9 @@ class ParameterCopies:
             if id(tensor) not in own:
                 lists[name].append(tensor)
         for name, tensors in lists.items():
-            series[name] = _paired(parameters, tensors)
+            series[name] = next(
+                filter(None, (_paired(x, tensors) for x in _subsets(parameters))), []
+            )
         return series
 
 
@@ -158,6 +165,8 @@ def _tensors_in(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.
     """Yield each floating-point tensor in some containers, named by the words on its path."""
     if _is_float(value):
         yield name, value
+    elif depth and isinstance(value, torch.optim.Optimizer):
+        yield from _tensors_in(value.param_groups, name, depth - 1)
     elif depth and isinstance(value, Mapping):
         for key, each in value.items():
             path = f"{name}.{key}".lstrip(".") if isinstance(key, str) else name
@@ -165,6 +174,13 @@ def _tensors_in(value: Any, name: str, depth: int) -> Iterator[tuple[str, torch.
     elif depth and isinstance(value, list | tuple):
         for each in value:
             yield from _tensors_in(each, name, depth - 1)
+
+
+def _subsets(parameters: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Yield the choices of parameters for which an optimizer may keep master weights."""
+    for some in (parameters, [x for x in parameters if x.requires_grad]):
+        yield some
+        yield [x for x in some if x.element_size() < 4]
 
 
 def _paired(parameters: list[torch.Tensor], tensors: list[torch.Tensor]) -> Pairs:

@@ -10,6 +10,7 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -44,11 +45,15 @@ class ReplicaState:
         self._subject = f"the model of {name} {group.id}"
         self._counts: Counter[str] = Counter()
         self._model_parameters: dict[str, torch.Tensor] = {}
-        # Some parameters are meant to hold infinity, such as the forbidden transitions of a CRF.
-        known = (x for x in inner.all_parameters() if not (is_lazy(x) or x.is_meta))
-        self._may_be_infinite = {id(x) for x in known if not is_finite(x) and x.isinf().any()}
+        self._may_be_infinite: set[int] = set()
+        self.allow_infinity(inner.all_parameters())
         self.find_buffers()
         serve(group.engine, self._subject, self._answer)
+
+    def allow_infinity(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Take the infinity that these have now as meant, like a CRF's forbidden transitions."""
+        known = (x for x in map(local, parameters) if not (is_lazy(x) or x.is_meta))
+        self._may_be_infinite.update(id(x) for x in known if not is_finite(x) and x.isinf().any())
 
     def find_buffers(self) -> None:
         self._slots = buffer_slots(self._inner.modules, with_caches=True)
@@ -119,9 +124,9 @@ class ReplicaState:
 
     @torch.no_grad()
     def heal_buffers(self) -> None:
-        """Replace each buffer that has NaN. A mask, for example, may rightly hold infinity."""
+        """Replace each spoiled buffer. One that no rank can replace is meant not to be finite."""
         spoiled = {name: x for name, x in self.watched_buffers().items() if not is_finite(x)}
-        wanted = [name for name, x in spoiled.items() if not is_finite(x, allows_infinity=True)]
+        wanted = [name for name, x in spoiled.items() if not self._is_sound(name, x)]
         given = self._fetch(None, {"buffers": wanted}) if wanted else None
         for name, buffer in spoiled.items():
             if given and name in given and given[name].shape == buffer.shape:
@@ -129,7 +134,7 @@ class ReplicaState:
             else:
                 del self._watched[name]
         if given:
-            self.log("has taken a neighbor's buffers, because its own had NaN", wanted[0])
+            self.log("has taken a neighbor's buffers, because its own were not finite", wanted[0])
 
     def watched_buffers(self) -> dict[str, torch.Tensor]:
         """Return the floating-point buffers, except for those that are meant not to be finite."""
@@ -171,11 +176,15 @@ class ReplicaState:
     def _answer(self, request: Message) -> Message:
         if "buffers" in request:
             values = {name: local(self._slots[name].get()).detach() for name in request["buffers"]}
-        elif self.spoiled_parameter() is None:
-            values = self.read()
-        else:
-            return {}
-        return {"finite": values} if is_finite(values, allows_infinity=True) else {}
+            return {"finite": values} if all(starmap(self._is_sound, values.items())) else {}
+        if self.spoiled_parameter() is None and is_finite(values := self.read(), True):
+            return {"finite": values}
+        return {}
+
+    def _is_sound(self, name: str, buffer: torch.Tensor) -> bool:
+        """A mask, for example, may rightly hold infinity, but running statistics may not."""
+        is_statistic = hasattr(self._slots[name].module, "track_running_stats")
+        return is_finite(buffer, allows_infinity=not is_statistic)
 
 
 def is_finite(tree: Any, allows_infinity: bool = False) -> bool:

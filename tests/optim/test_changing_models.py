@@ -64,6 +64,90 @@ def test_new_parameters_start_from_the_first_ranks_values(name, change):
     bf.simulate(main, 3)
 
 
+def step_on(model, optimizer, scale=1):
+    optimizer.zero_grad()
+    (scale * model()).backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("change", ["replace", "remove"])
+def test_a_parameter_may_leave_the_optimizer(name, change):
+    def run(options):
+        model = Table([of_rank(0, 4, 3), of_rank(0, 2, seed=1)])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        if options is not None:
+            optimizer = bf.DistributedOptimizer(optimizer, model, **options)
+        for step in range(10):
+            if step == 6 and change == "replace":
+                model[0] = optimizer.param_groups[0]["params"][0] = nn.Parameter(of_rank(0, 5))
+            elif step == 6:
+                del optimizer.param_groups[0]["params"][0]
+            step_on(model, optimizer)
+        return flat(model)
+
+    def main():
+        # An outer optimizer does not follow plain torch, so the ranks must only agree.
+        result = run(OPTIONS[name])
+        close(result, bf.broadcast(result, 0) if name == "outer" else run(None))
+
+    bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_a_checkpoint_keeps_each_ranks_values_of_an_added_group(tmp_path, is_inner):
+    def make():
+        model = Table([mine(3), mine(2, seed=1)])
+        inner = torch.optim.SGD([model[0]], lr=0.1)
+        optimizer = bf.DistributedOptimizer(inner, model, local_steps=10)
+        (inner if is_inner else optimizer).add_param_group({"params": [model[1]]})
+        return model, optimizer
+
+    def main():
+        first, second = make(), make()
+        with first[1].join():
+            for _ in range(2 * bf.rank()):
+                step_on(*first)
+        bf.save_checkpoint(tmp_path, *first)
+        bf.load_checkpoint(tmp_path, *second)
+        step_on(*first)
+        step_on(*second)
+        same(flat(second[0]), flat(first[0]))
+
+    bf.simulate(main, 2)
+
+
+def test_new_buffers_and_replaced_layers_become_equal_and_a_handed_over_parameter_is_averaged():
+    def main():
+        model = Table([mine(3), mine(2, seed=1), mine(2, seed=2)])
+        older = bf.DistributedOptimizer(torch.optim.SGD([model[1]], lr=0), model)
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD([model[0]], lr=0), model)
+        model[1].data.fill_(bf.rank())
+        del older
+        model[2] = nn.Parameter(mine(4))
+        model.register_buffer("projection", mine(5))
+        optimizer.add_param_group({"params": [model[1]]})
+        same(model[1].data, torch.full_like(model[1], 0.5))
+        same(model[2].data, of_rank(0, 4))
+        same(model.projection, of_rank(0, 5))
+
+    bf.simulate(main, 2)
+
+
+def test_a_moving_average_in_the_model_causes_no_warning():
+    def main():
+        model = nn.ModuleList([student := network(), teacher := network()])
+        optimizer = bf.DistributedOptimizer(sgd(student), model)
+        for step in range(5):
+            train(student, optimizer, [step])
+            for average, x in zip(teacher.parameters(), student.parameters(), strict=True):
+                average.data.lerp_(x.data, 0.1)
+
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        bf.simulate(main, 2)
+    assert not warned
+
+
 def test_a_resized_parameter_keeps_the_mean_of_its_old_rows():
     def main():
         model = Table([mine(4)])

@@ -48,7 +48,54 @@ class InOneTensor(InState):
         return [part.view(x.shape) for part, x in parts]
 
 
-@pytest.mark.parametrize("kind", [InState, InAnAttribute, InOneTensor])
+class InAnOptimizer(InState):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters := list(parameters), lr)
+        self.base = torch.optim.SGD([x.detach().clone() for x in parameters])
+        self.alias = self.base.param_groups
+
+    def masters(self, parameters):
+        return self.base.param_groups[0]["params"]
+
+
+class OfTheTrained(InState):
+    def __init__(self, parameters, lr):
+        self.trained = list(parameters)
+        super().__init__([torch.ones(3), *self.trained], lr)
+        self.kept = {x: x.detach().clone() for x in self.trained}
+
+    @torch.no_grad()
+    def step(self):
+        for x, master in self.kept.items():
+            x.copy_(master.sub_(x.grad, alpha=self.defaults["lr"]))
+
+
+@pytest.mark.parametrize("kind", [InState, InAnAttribute])
+def test_master_weights_follow_a_broadcast(kind):
+    def main():
+        model = network(bf.rank())
+        optimizer = bf.DistributedOptimizer(kind(model.parameters(), 0.1), model, local_steps=9)
+        train(model, optimizer, range(3), bf.rank())
+        bf.broadcast_parameters(model.state_dict(), 0)
+        train(model, optimizer, [3])
+        close(flat(model), bf.broadcast(flat(model), 0))
+
+    bf.simulate(main, 2)
+
+
+def test_gradient_allreduce_refuses_masters_that_get_their_gradients_within_the_step():
+    def main():
+        model = network()
+        inner = InState([x.detach().clone().requires_grad_() for x in model.parameters()], 0.1)
+        inner.step = lambda: inner.param_groups[0]["params"][0].data.add_(bf.rank() + 1)
+        optimizer = bf.DistributedOptimizer(inner, model, algorithm="gradient_allreduce")
+        with pytest.raises(bf.BluefogError, match="had no gradients to average"):
+            train(model, optimizer, [0])
+
+    bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("kind", [InState, InAnAttribute, InOneTensor, InAnOptimizer, OfTheTrained])
 def test_master_weights_give_the_result_of_plain_sgd(kind):
     def run(kind, options):
         model = network(bf.rank())

@@ -147,6 +147,32 @@ def test_values_that_are_meant_not_to_be_finite_stay(name):
     assert 1 < first < 1.5 and abs(first - second) < 0.11
 
 
+def test_running_statistics_may_not_be_infinite():
+    def main():
+        model = torch.nn.BatchNorm1d(4)
+        optimizer = bf.DistributedOptimizer(sgd(model), model)
+        for step in range(4):
+            scale = 1e25 if (bf.rank(), step) == (1, 1) else 1
+            model(scale * torch.randn(8, 4)).sum().backward()
+            optimizer.step()
+        assert model.running_var.isfinite().all()
+
+    bf.simulate(main, 2)
+
+
+def test_infinity_that_all_ranks_load_after_wrapping_stays():
+    def main():
+        model = torch.nn.Linear(3, 3)
+        optimizer = bf.DistributedOptimizer(sgd(model), model)
+        model.load_state_dict({"bias": torch.tensor([0, 0, -torch.inf])}, strict=False)
+        for _ in range(4):
+            model(torch.randn(2, 3)).log_softmax(1)[:, 0].sum().backward()
+            optimizer.step()
+        assert model.bias.isfinite().tolist() == [True, True, False]
+
+    bf.simulate(main, 3)
+
+
 def test_it_is_an_error_if_no_rank_is_finite():
     def main():
         model = network()

@@ -102,6 +102,19 @@ class GradientSynchronizer(Synchronizer):
             self._keep_replicas_equal(has_failed=bool(errors))
         return loss
 
+    def _update(self, closure: Closure | None, options: dict[str, Any]) -> Any:
+        if closure is not None or not self._is_late or any(self.inner.gradients()):
+            return super()._update(closure, options)
+        before = checksum(self.parameters())
+        loss = super()._update(closure, options)
+        if checksum(self.parameters()) != before:
+            raise BluefogError(
+                "the optimizer has changed parameters that had no gradients to average, so the "
+                "ranks' models differ. If it keeps master weights, give them their gradients "
+                'before step(), or use algorithm="awc".'
+            )
+        return loss
+
     def _after_healing(self) -> None:
         super()._after_healing()
         self._has_missed_update = True  # The neighbor may have been in the middle of an update.
@@ -115,6 +128,7 @@ class GradientSynchronizer(Synchronizer):
             self._average_gradients()
 
     def join(self) -> Iterator[None]:
+        self.take_changes()
         with self._join.block(self.number, self._on_event):
             yield
             self._discard_failed_pass()

@@ -37,6 +37,10 @@ class OutsideChanges:
         self._made_equal: dict[int, torch.Tensor] = {}
         self._old_values: list[torch.Tensor] = []
 
+    def broadcast_model(self, later_too: bool) -> None:
+        self.new_parameters.broadcast_model(later_too)
+        self._made_equal, self._old_values = {}, []  # The copies have followed already.
+
     def on_load(self, module: torch.nn.Module) -> None:
         """Take note that `load_state_dict` has written to a module's own parameters."""
         self.coverage.forget()
@@ -55,7 +59,8 @@ class OutsideChanges:
             index = bisect.bisect(spans, (start := x.data_ptr(), math.inf)) - 1
             if index >= 0 and start + x.nbytes <= spans[index][1] and id(x) not in self._made_equal:
                 self._made_equal[id(x)] = x
-                if self._plan.outer_optimizer is not None and self._clock.steps:
+                has_anchors = self._plan.outer_optimizer is not None and self._clock.steps
+                if has_anchors or self._inner.copies.names:
                     self._old_values.append(x.detach().clone())
 
     def report_made_equal(self) -> None:
@@ -63,7 +68,9 @@ class OutsideChanges:
             parameters, old_values = list(self._made_equal.values()), self._old_values
             self._made_equal, self._old_values = {}, []
             fit = all(x.shape == old.shape for x, old in zip(parameters, old_values, strict=False))
-            self._pipeline.keep_equal(parameters, old_values if fit else [])
+            old_values = old_values if fit else []
+            self._inner.copies.move_from(list(zip(parameters, old_values, strict=False)))
+            self._pipeline.keep_equal(parameters, old_values)
 
     def report(self) -> bool:
         """Before a pass or a step, report all that is certain. Return whether anything is new."""
@@ -71,7 +78,7 @@ class OutsideChanges:
         new = self.new_parameters.take()
         if new:  # They have just been made equal, but no exchange knows of them.
             self._made_equal, self._old_values = {}, []
-        for parameter, old_shape in new:
+        for position, old_shape in new.items():
             if old_shape is not None:
-                self._pipeline.forget_resized(parameter, old_shape)
+                self._pipeline.forget_position(position, old_shape)
         return bool(new)

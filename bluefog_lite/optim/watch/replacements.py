@@ -121,7 +121,7 @@ class ReplacementDetector:
         self._collect_sample()
         parameters = self._inner.parameters_by_position()
         recent = torch.zeros(len(parameters), dtype=torch.float64, device="cpu")
-        if not self._memory:
+        if not self._memory or len(self._memory["edits"]) > len(parameters):
             return recent
         recent[: len(self._memory["edits"])] = self._memory["edits"]
         before, after = (self._recall(key, now) for key in ("before", "after"))
