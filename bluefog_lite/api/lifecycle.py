@@ -23,7 +23,8 @@ from bluefog_lite.group.topology import TopologyLike
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.bootstrap import join_process
 from bluefog_lite.runtime.elastic import join_elastic_job
-from bluefog_lite.runtime.leaving import leave, process_hooks
+from bluefog_lite.runtime.leaving import leave
+from bluefog_lite.runtime.process_hooks import process_hooks
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, current, process_slot, slot
 from bluefog_lite.runtime.supervision import report

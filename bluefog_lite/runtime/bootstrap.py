@@ -33,8 +33,8 @@ from bluefog_lite.rendezvous.protocol import PeerInfo, Rendezvous, StoreRendezvo
 from bluefog_lite.rendezvous.redis_store import RedisStore
 from bluefog_lite.rendezvous.stores import StoreWithDeadline, TcpStore, open_store
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.hardware import DeviceChoice, choose_devices, gloo_address
-from bluefog_lite.runtime.launchers import Launch, find_launch, launched_size
+from bluefog_lite.runtime.discovery.hardware import DeviceChoice, choose_devices, gloo_address
+from bluefog_lite.runtime.discovery.launchers import Launch, find_launch, launched_size
 from bluefog_lite.runtime.mpi import MpiNetwork, MpiRendezvous, MpiUnusableError
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, NETWORK_BACKENDS, Options

@@ -30,8 +30,8 @@ from bluefog_lite.membership.service import MembershipService
 from bluefog_lite.rendezvous.protocol import PeerInfo, StoreRendezvous
 from bluefog_lite.rendezvous.stores import open_store
 from bluefog_lite.runtime import bootstrap, settings
-from bluefog_lite.runtime.hardware import choose_devices, gloo_address
-from bluefog_lite.runtime.launchers import find_launch
+from bluefog_lite.runtime.discovery.hardware import choose_devices, gloo_address
+from bluefog_lite.runtime.discovery.launchers import find_launch
 from bluefog_lite.runtime.network import GlooNetwork
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, Options
 from bluefog_lite.runtime.state import Runtime

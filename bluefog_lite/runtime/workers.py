@@ -30,7 +30,11 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.topology import TopologyLike, is_automatic
 from bluefog_lite.group.view import Machines
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.launchers import launched_size, rank_variables, rank_variables_unchanged
+from bluefog_lite.runtime.discovery.launchers import (
+    launched_size,
+    rank_variables,
+    rank_variables_unchanged,
+)
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, process_slot

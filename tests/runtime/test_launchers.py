@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.runtime.launchers import find_launch
+from bluefog_lite.runtime.discovery.launchers import find_launch
+from bluefog_lite.runtime.discovery.slurm import first_host
 from bluefog_lite.runtime.settings import Options
-from bluefog_lite.runtime.slurm import first_host
 from tests.support import jobs, parts
 from tests.support.forked import Ranks
 
@@ -242,7 +242,7 @@ SLURM_STEP = {"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NODE
     ],
 )
 def test_the_innermost_launcher_counts(monkeypatch, variables, place, has_mpi, host):
-    monkeypatch.setattr("bluefog_lite.runtime.slurm.address_of_node", str)
+    monkeypatch.setattr("bluefog_lite.runtime.discovery.slurm.address_of_node", str)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     launch = find_launch(Options())

@@ -7,8 +7,8 @@ import pytest
 
 import bluefog_lite as bf
 from bluefog_lite.cli.tools import doctor
-from bluefog_lite.runtime import hardware
-from bluefog_lite.runtime.hardware import choose_devices, gloo_address
+from bluefog_lite.runtime.discovery import hardware
+from bluefog_lite.runtime.discovery.hardware import choose_devices, gloo_address
 
 ADDRESSES = {"lo": "127.0.0.1", "eth0": "198.51.100.1", "ib0": "203.0.113.1"}
 

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
-from bluefog_lite.runtime import slurm
-from bluefog_lite.runtime.hardware import address_of, outward_address
+from bluefog_lite.runtime.discovery import slurm
+from bluefog_lite.runtime.discovery.hardware import address_of, outward_address
 
 
 def is_local(host: str) -> bool:

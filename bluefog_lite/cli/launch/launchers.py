@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from bluefog_lite.cli.launch import addresses, ssh, ssh_options
 from bluefog_lite.cli.launch.shim import ASK_TO_STOP, end_with_parent
-from bluefog_lite.runtime import slurm
+from bluefog_lite.runtime.discovery import slurm
 
 # These variables describe the starting host or its login, so other hosts keep their own values.
 NOT_FORWARDED = re.compile(

@@ -169,7 +169,7 @@ def _check_mpi() -> Finding:
 def _check_gloo() -> Finding:
     import torch.distributed as dist
 
-    from bluefog_lite.runtime import hardware
+    from bluefog_lite.runtime.discovery import hardware
 
     if not dist.is_available() or not dist.is_gloo_available():
         return Finding("gloo", "note", "not in this torch", "install an official torch wheel")
@@ -199,7 +199,7 @@ def _check_nccl() -> Finding:
 
 
 def _check_rdma() -> Finding:
-    from bluefog_lite.runtime import hardware
+    from bluefog_lite.runtime.discovery import hardware
 
     ports = hardware.rdma_ports()
     text = ", ".join(f"{port.name} ({port.kind}) {port.state}" for port in ports)
@@ -210,7 +210,7 @@ def _check_rdma() -> Finding:
 
 
 def _check_interfaces() -> Finding:
-    from bluefog_lite.runtime import hardware
+    from bluefog_lite.runtime.discovery import hardware
 
     text = ", ".join(
         f"{name} {hardware.address_of(name) or 'without address'}"
