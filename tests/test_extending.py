@@ -24,9 +24,10 @@ class Datagrams(Transport):
 
     def __init__(self, rank):
         super().__init__()
-        self.rank, self.addresses = rank, []
+        self.rank = rank
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.bind("")
+        self.address = self.socket.getsockname().decode()
 
     def send(self, peer, head, body=EMPTY):
         with contextlib.suppress(ConnectionRefusedError):
@@ -52,9 +53,7 @@ class DatagramNetwork(NetworkBackend):
     def __init__(self, rank, size, address):
         self.transport = Datagrams(rank)
 
-    def connect(self, rendezvous, timeout):
-        peers = rendezvous.exchange({"at": self.transport.socket.getsockname().hex()}, timeout)
-        self.transport.addresses = [bytes.fromhex(info["at"]) for info in peers]
+    def listen(self, secret):
         return self.transport
 
 

@@ -21,8 +21,7 @@ from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import SETUP, Call
 from bluefog_lite.group.topology import TopologyLike
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.bootstrap import join_process
-from bluefog_lite.runtime.elastic import join_elastic_job
+from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.leaving import leave
 from bluefog_lite.runtime.process_hooks import process_hooks
 from bluefog_lite.runtime.settings import Options
@@ -109,8 +108,8 @@ def init(
             that torch.distributed numbers from 0. They are lost and return only together.
         join: The URL of a running job's rendezvous. This process then joins that job, as ``rank``
             or else as any free rank, and takes the job's own settings for failures.
-        secret: A text of at least 16 characters that only this job's processes know. With
-            "continue", it lets processes that know it join the job while it runs.
+        secret: A text of at least 16 characters that only this job's processes know. A process
+            needs it to join a running job. ``bfrun`` makes one if none is given.
 
     Raises:
         JoinError: This process cannot join the running job.
@@ -167,8 +166,7 @@ def join_job(options: Options) -> Runtime:
     settings.apply_log_level()
     if own_slot.join is None:
         process_hooks.watch()
-    join_real_job = join_elastic_job if options.is_elastic else join_process
-    own_slot.runtime = runtime = own_slot.join() if own_slot.join else join_real_job(options)
+    own_slot.runtime = runtime = own_slot.join() if own_slot.join else make_runtime(options)
     _apply_settings(runtime, options)
     _agree_on_seed(runtime, None)
     if runtime.rendezvous is not None:  # Agreeing was a barrier, so all ranks have joined.

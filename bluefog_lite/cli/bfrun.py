@@ -17,8 +17,8 @@ from typing import NamedTuple
 from bluefog_lite import __version__
 from bluefog_lite.cli import arguments as parsing
 from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
-from bluefog_lite.cli.launch import addresses, elastic, launchers, remote, ssh, ssh_options
-from bluefog_lite.cli.launch.elastic import ElasticJob
+from bluefog_lite.cli.launch import addresses, direct, launchers, remote, ssh, ssh_options
+from bluefog_lite.cli.launch.direct import DirectJob
 from bluefog_lite.cli.launch.launchers import ProcessSpec
 from bluefog_lite.cli.launch.shim import shim_command
 from bluefog_lite.cli.launch.supervisor import supervise
@@ -34,7 +34,7 @@ _LAUNCHER_VARIABLES |= {"PMI_FD"}
 class _Plan(NamedTuple):
     specs: list[ProcessSpec]
     logins: ssh.Logins
-    job: ElasticJob | None = None
+    job: DirectJob | None = None
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -100,6 +100,7 @@ def _rank_environment(arguments: argparse.Namespace) -> dict[str, str]:
         "BLUEFOG_ON_FAILURE": arguments.on_failure,
         "BLUEFOG_FAILURE_TIMEOUT": arguments.failure_timeout and str(arguments.failure_timeout),
         "BLUEFOG_MIN_RANKS": arguments.min_ranks and str(arguments.min_ranks),
+        "BLUEFOG_MAX_RANKS": arguments.max_ranks and str(arguments.max_ranks),
         "BLUEFOG_TIMELINE": arguments.timeline_filename,
         "BLUEFOG_LOG_LEVEL": arguments.verbose and os.environ.get("BLUEFOG_LOG_LEVEL", "info"),
     }
@@ -111,53 +112,36 @@ def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: E
     """Return the processes that run the command `shim` once for each rank.
 
     If MPI can be used, the result is a single mpiexec. Otherwise it has a process for each rank,
-    and the ranks find each other through a rendezvous store, which lives until `cleanup` closes.
+    and the ranks find each other through a store, which lives until `cleanup` closes.
     """
     hosts, environment = _assigned_hosts(arguments), _rank_environment(arguments)
     interfaces = environment.get("BLUEFOG_INTERFACE", "")
     environment = addresses.master_variables(hosts, interfaces) | environment
-    port = ssh_options.for_port(arguments.ssh_port)
-    logins = ssh.Logins(addresses.other_hosts(hosts), port, remote.agent_command(token))
-    is_elastic = any(vars(arguments)[name] is not None for name in elastic.FLAGS)
-    backend = environment.get("BLUEFOG_BACKEND", "auto")
-    if is_elastic or environment.get("BLUEFOG_ON_FAILURE") == "continue":
-        if backend == "mpi":
-            raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
-        if (arguments.min_ranks or 1) > arguments.num_proc:
-            raise ValueError("--min-ranks is more than -np")
-        if is_elastic:
-            job = ElasticJob(arguments, hosts, ProcessSpec(shim, environment), cleanup)
-            return _Plan(job.first_specs(), logins, job)
-    elif hosts or backend not in NETWORK_BACKENDS:
+    spec, backend = ProcessSpec(shim, environment), environment.get("BLUEFOG_BACKEND", "auto")
+    direct.check_flags(arguments, environment)
+    may_use_mpi = not direct.survives_losses(arguments, environment)
+    if may_use_mpi and (hosts or backend not in NETWORK_BACKENDS):
         mpiexec = launchers.find_mpiexec(arguments.prefix)
         is_asked_for = backend == "mpi" or (
             hosts and (arguments.prefix or arguments.extra_mpi_flags)
         )
         if mpiexec and (is_asked_for or launchers.mpi_library_version()):
-            spec = ProcessSpec(shim, environment)
             spec, logins = launchers.over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)
             return _Plan([spec], logins)
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")
         if backend == "mpi":
             raise ValueError("--backend mpi needs an MPI. Install one, as with: pip install mpich")
-    store_url = addresses.provide_store(hosts, interfaces, cleanup)
-    environment |= {"PMI_SIZE": str(arguments.num_proc), "BLUEFOG_STORE_URL": store_url}
-    specs: list[ProcessSpec] = []
-    for host, slots in (hosts or {"localhost": arguments.num_proc}).items():
-        for slot in range(slots):
-            own = {"PMI_RANK": str(len(specs)), "MPI_LOCALNRANKS": str(slots)}
-            own["MPI_LOCALRANKID"] = str(slot)
-            other = None if addresses.is_local(host) else host
-            specs.append(ProcessSpec(shim, environment | own, host=other))
-    return _Plan(specs, logins)
+    job, port = DirectJob(arguments, hosts, spec, cleanup), ssh_options.for_port(arguments.ssh_port)
+    logins = ssh.Logins(addresses.other_hosts(hosts), port, remote.agent_command(token))
+    return _Plan(job.first_specs(), logins, job)
 
 
 def _as_shell_command(spec: ProcessSpec) -> str:
     """Return a process's command line, preceded by the variables that `bfrun` has changed."""
     changed = {k: v for k, v in spec.environment.items() if os.getenv(k, "") != v}
     changed.pop("BLUEFOG_SECRET", None)
-    words = [f"{k}={shlex.quote(elastic.without_password(v))}" for k, v in changed.items()]
+    words = [f"{k}={shlex.quote(direct.without_password(v))}" for k, v in changed.items()]
     place = [f"# on {spec.host}"] if spec.host else []
     return " ".join([*words, shlex.join(spec.command), *place])
 
@@ -191,7 +175,7 @@ def main() -> int:
             specs, logins, job = _plan(arguments, shim, token, cleanup)
             cleanup.callback(logins.close)
             if not arguments.dry_run:
-                logins.check(is_certain=specs[0].kind == "shim")
+                logins.check(is_certain=job is not None)
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:

@@ -79,7 +79,7 @@ class TrainingLoop:
 
     @property
     def is_elastic(self) -> bool:
-        return self._world.membership is not None and self._world.membership.is_elastic
+        return self._world.membership is not None
 
     @property
     def is_alone(self) -> bool:

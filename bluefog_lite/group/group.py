@@ -103,8 +103,9 @@ class Group:
         self._views = {0: self.full_view}
         self.sum_mixings: dict[bool, Mixing] = {}  # Those of a small sum and of a small mean.
         vars(self).pop("machine_topology", None)  # The default is made anew for these machines.
-        if (membership := self.membership) is not None and membership.is_elastic:
-            self.view = self._views[0] = self.view.restricted_to(membership.history.views[0], 0)
+        if (membership := self.membership) is not None:
+            founders = set(membership.history.views[0])
+            self.view = self._views[0] = self.view.restricted_to(founders, 0)
             if membership.is_alone:
                 self.full_view = self._full_view_after(len(membership.history.moves))
                 self.view = self.full_view.restricted_to([self.engine.rank], ALONE)

@@ -74,14 +74,14 @@ class History:
 
     Args:
         size: The number of ranks, including any that are only reserved.
-        founders: If others may join, the peer info of the ranks that started the job.
+        founders: The peer info of the ranks that started the job.
         replica_size: How many consecutive ranks are lost and admitted only together.
 
     Attributes:
         length: The number of those entries, which is also the number of the next one.
         views: The live ranks in each epoch.
         live: The ranks of the last view, without those that have been declared lost since.
-        losses: All losses, in order.
+        live_endpoints: Their endpoints, in ascending order.
         peers: The peer info of the last process that was a member, by rank.
         claims: The peer info of each newcomer that has not been admitted yet, by rank.
         ready: Those of them that have asked for admission.
@@ -91,16 +91,15 @@ class History:
         postponed: The last iteration whose pause has been given up.
     """
 
-    def __init__(
-        self, size: int, founders: dict[int, PeerInfo] | None = None, replica_size: int = 1
-    ) -> None:
+    def __init__(self, size: int, founders: dict[int, PeerInfo], replica_size: int = 1) -> None:
         self.size, self.replica_size = size, replica_size
         self.length = 1
-        self.live: Sequence[int] = range(size) if founders is None else tuple(sorted(founders))
+        self.live: Sequence[int] = tuple(sorted(founders))
+        self.live_endpoints = list(self.live)
         self.views: list[Sequence[int]] = [self.live]
         self.losses: list[Loss] = []
         self.has_ended = False
-        self.peers = dict(founders or {})
+        self.peers = dict(founders)
         self.claims: dict[int, PeerInfo] = {}
         self.ready: set[int] = set()
         self.expects = [False]
@@ -132,6 +131,7 @@ class History:
         self.losses += losses
         self._apply_to_newcomers(entry)
         self.live = tuple(rank for rank in entry.get("view", self.live) if rank not in causes)
+        self.live_endpoints = sorted(map(self.endpoint, self.live))
         if "view" in entry:
             self.views.append(self.live)
             self.expects.append(bool(self.admissible()))
@@ -173,6 +173,11 @@ def _raises_store_error() -> Iterator[None]:
         raise StoreError(str(error)) from error
 
 
+def record_key(secret: bytes) -> str:
+    """Return the key of a job's record in the store, which does not reveal the secret."""
+    return hmac.new(secret, b"record", "sha256").hexdigest()[:32]
+
+
 class MembershipLog:
     """Reads and writes the entries of one job, and the reports that precede each view change.
 
@@ -183,7 +188,7 @@ class MembershipLog:
     def __init__(self, store: Store, job: str, secret: bytes = b"") -> None:
         self.place = store.place
         self._secret = secret
-        self.record_key = hmac.new(secret, b"record", "sha256").hexdigest()[:32]
+        self._record_key = record_key(secret)
         self._store = store
         self._topic = f"bluefog:members:{job}"
 
@@ -204,12 +209,12 @@ class MembershipLog:
 
     @_raises_store_error()
     def write_record(self, record: Entry) -> None:
-        self._store.put(_JOBS, self.record_key, self._signed(_JOBS, record))
+        self._store.put(_JOBS, self._record_key, self._signed(_JOBS, record))
 
     @_raises_store_error()
     def read_record(self) -> Entry | None:
         """Return the record of the latest job with this secret, if the store has one."""
-        return self._verified(_JOBS, self._store.get(_JOBS, self.record_key) or b"")
+        return self._verified(_JOBS, self._store.get(_JOBS, self._record_key) or b"")
 
     @_raises_store_error()
     def has_any_record(self) -> bool:
@@ -247,7 +252,7 @@ class MembershipLog:
         for index in range(entries):
             self._store.delete(self._topic, str(index))
         if self._secret:
-            self._store.delete(_JOBS, self.record_key)
+            self._store.delete(_JOBS, self._record_key)
 
     @_raises_store_error()
     def close(self) -> None:

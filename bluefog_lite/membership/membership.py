@@ -50,11 +50,7 @@ class _Pause(NamedTuple):
 class Membership:
     """Follows the membership log, writes to it, and passes what it says on to the engine.
 
-    Args:
-        history: What is known so far, if newcomers may join this job.
-
     Attributes:
-        is_elastic: Whether newcomers may join.
         is_late: Whether this process has joined as a newcomer.
         is_member: False while it has not been admitted.
         is_alone: True until its first training pass. Until then its calls involve no other rank.
@@ -75,14 +71,13 @@ class Membership:
         self,
         engine: Engine,
         log: MembershipLog,
+        history: History,
         min_ranks: int,
         failure_timeout: float,
-        history: History | None = None,
     ) -> None:
         self.engine = engine
         self.log = log
-        self.history = history or History(engine.size)
-        self.is_elastic = history is not None
+        self.history = history
         self._own_claim = self.history.claims.get(engine.rank)
         self.is_late = self.is_alone = self._own_claim is not None
         self.is_member, self.admitted_in = not self.is_late, 0
@@ -105,8 +100,7 @@ class Membership:
         self._reported_for = 0  # The number of the entry for which this rank has last reported.
         self.recovery = engine.enable_recovery(self)
         engine.control.subscribe(_NEW_ENTRY, self._on_new_entry)
-        if self.is_elastic:
-            self.recovery.set_members({} if self.is_late else self._endpoints(self.history.live))
+        self.recovery.set_members({} if self.is_late else self._endpoints(history.live))
         if not self.is_late:
             log.claim(0, {"start": engine.size})
 

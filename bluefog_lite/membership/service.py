@@ -24,10 +24,8 @@ _STORE_TIMEOUT = 10.0
 def detect_failures(membership: Membership, detector: FailureDetector, elapsed: float) -> None:
     """Run one tick of the detector, and accuse the missing peers. The simulator calls this too."""
     detector.timeout = membership.failure_timeout
-    history, live = membership.history, membership.history.live
+    history, live = membership.history, membership.history.live_endpoints
     peers = map(history.endpoint, membership.engine.control.connected_peers())
-    if membership.is_elastic:  # The detector tells the processes of one rank apart.
-        live = sorted(map(history.endpoint, live))
     if live and (causes := detector.tick(elapsed, live, peers)):
         membership.accuse(causes)
 

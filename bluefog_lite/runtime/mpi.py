@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.group.group import AllgatherBytes
-from bluefog_lite.rendezvous.protocol import PeerInfo, Rendezvous
+from bluefog_lite.rendezvous.protocol import PeerInfo
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.supervision import is_under_bfrun, mpi_segments, remove_files
 from bluefog_lite.transport.mpi import MpiTransport
@@ -176,7 +176,7 @@ class MpiNetwork(NetworkBackend):
         self._comm, rendezvous.is_comm_taken = rendezvous.comm, True
         self.transport = MpiTransport(self._comm)
 
-    def connect(self, rendezvous: Rendezvous, timeout: float) -> MpiTransport:
+    def listen(self, secret: bytes) -> MpiTransport:
         return self.transport
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import PeerLostError, StallError
 from bluefog_lite.group.group import AllgatherBytes
-from bluefog_lite.rendezvous.protocol import Rendezvous
 from bluefog_lite.transport.base import Transport
 from bluefog_lite.transport.gloo import GlooGroup, GlooTransport, new_device, new_group
 
@@ -26,9 +25,9 @@ class NetworkBackend:
     backend = "none"
     has_allreduce = False
 
-    def connect(self, rendezvous: Rendezvous, timeout: float) -> Transport | None:
-        """Return the transport to other hosts. Either all ranks call this, or none does."""
-        return None
+    def listen(self, secret: bytes) -> Transport:
+        """Return the transport to other hosts, which knows its own address but no peer's."""
+        raise TypeError("this job has no network")
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:
         """Sum a tensor in place with the library's own allreduce.
@@ -56,7 +55,7 @@ class NetworkBackend:
 
 
 class GlooNetwork(NetworkBackend):
-    """Connects the hosts with Gloo. It opens no socket until `connect` or `allreduce` needs one."""
+    """Connects the hosts with Gloo. It opens no socket until `listen` or `allreduce` needs one."""
 
     backend = "gloo"
     has_allreduce = True
@@ -69,16 +68,9 @@ class GlooNetwork(NetworkBackend):
         self._world_group: GlooGroup = None
         self._transport: GlooTransport | None = None
 
-    def connect(self, rendezvous: Rendezvous, timeout: float) -> GlooTransport:
-        transport = self.listen()
-        peers = rendezvous.exchange({"address": transport.address}, timeout)
-        transport.addresses = {rank: info["address"] for rank, info in enumerate(peers)}
-        return transport
-
-    def listen(self, job_secret: bytes = b"") -> GlooTransport:
-        """Return the transport, which does not know any peer's address yet."""
+    def listen(self, secret: bytes) -> GlooTransport:
         self._device = new_device(self._host)
-        self._transport = GlooTransport(self._rank, self._host, self._device, job_secret)
+        self._transport = GlooTransport(self._rank, self._host, self._device, secret)
         return self._transport
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:

@@ -110,9 +110,13 @@ class Options:
     secret: Any = None
 
     @property
-    def is_elastic(self) -> bool:
-        """Whether processes may join the job while it runs."""
-        return self.on_failure == "continue" and self.secret is not None
+    def continues(self) -> bool:
+        return bool(self.on_failure == "continue")
+
+    @property
+    def signing_key(self) -> bytes:
+        """The secret as bytes, or none if there is no secret or no process could join."""
+        return self.secret.encode() if self.continues and self.secret else b""
 
     def __post_init__(self) -> None:
         self.backend = _choice_option("backend", self.backend, backend_names())
@@ -132,18 +136,16 @@ class Options:
             raise ValueError(f"on_failure must be stop or continue, not {self.on_failure!r}")
         self.max_ranks = _integer_option("max_ranks", self.max_ranks, 1, _MOST_RANKS)
         self.replica_size = _integer_option("replica_size", self.replica_size, 1)
-        self.join, self.secret = (
-            _text_option("join", self.join),
-            _text_option("secret", self.secret),
-        )
+        self.join = _text_option("join", self.join)
+        self.secret = _text_option("secret", self.secret)
         if self.join is not None:
             self.on_failure = self.on_failure or "continue"
-        if (self.join or self.max_ranks) and not self.is_elastic:
+        if (self.join or self.max_ranks) and not self.signing_key:
             raise ValueError(
                 'join and max_ranks need on_failure="continue", and the job\'s secret, '
                 "which BLUEFOG_SECRET can give"
             )
-        if self.is_elastic and len(self.secret) < SHORTEST_SECRET:
+        if self.signing_key and len(self.secret) < SHORTEST_SECRET:
             raise ValueError(f"the secret must have at least {SHORTEST_SECRET} characters")
         if self.comm is not None and not hasattr(self.comm, "Idup"):
             raise TypeError(f"comm must be an mpi4py communicator, not {type(self.comm).__name__}")

@@ -94,13 +94,11 @@ class FaultInjector:
     def __init__(self, faults: Iterable[Fault], size: int, scheduler: Scheduler) -> None:
         self._faults: dict[tuple[int, int], list[Fault]] = {}  # by rank and number of messages
         self._late: list[tuple[int, int]] = []  # a heap of ranks by the job's number of messages
-        self._is_elastic = False
         for fault in faults:
             if not isinstance(fault, Fault):
                 raise TypeError(f"faults must be a list of bf.Fault, not of {type(fault).__name__}")
             for rank in (fault.rank, *fault.together_with):
                 whole_number("a fault's rank", rank, 0, size - 1)
-            self._is_elastic |= fault.kind == "join" or fault.restart_after is not None
             if fault.kind == "join":
                 heapq.heappush(self._late, (fault.after_messages, fault.rank))
             else:
@@ -122,19 +120,18 @@ class FaultInjector:
         self._total_sent = 0
         self._restart_after: dict[int, int] = {}  # by process
         self._size = size
+        self._founders = {rank: _info_of(rank) for rank in self.founders}
         self._scheduler = scheduler
-        self._store = _AnnouncingStore(self._on_new_entry) if self._is_elastic else MemoryStore()
+        self._store = _AnnouncingStore(self._on_new_entry)
         self._detectors: dict[int, tuple[Membership, FailureDetector]] = {}
         scheduler.on_timer = self._tick_detectors
 
     def attach(self, runtime: Runtime, process: int, job: str) -> None:
         """Give a process that is joining a membership and a failure detector."""
-        log, history = MembershipLog(self._store, job), None
-        if self._is_elastic:
-            history = History(self._size, {rank: _info_of(rank) for rank in self.founders})
-        if history is not None and process >= self._size:
+        log, history = MembershipLog(self._store, job), History(self._size, self._founders)
+        if process >= self._size:
             self._claim(log, history, process)
-        membership = Membership(runtime.engine, log, 1, DEFAULT_FAILURE_TIMEOUT, history)
+        membership = Membership(runtime.engine, log, history, 1, DEFAULT_FAILURE_TIMEOUT)
         runtime.world.follow(membership)
         connections = SimulatedConnections(self, process)
         detector = FailureDetector(process, connections, membership.failure_timeout)

@@ -24,7 +24,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from mmap import mmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
 from bluefog_lite.transport.threads import Doorbell
@@ -65,6 +65,8 @@ class Transport(ABC):
     A subclass must implement `send`, `poll` and `close`. The other methods have defaults.
 
     Attributes:
+        address: What the peers must be told to reach this transport. It travels as JSON.
+        addresses: The `address` of each peer, by endpoint. It is set before the first `send`.
         pieces_in_flight: How many pieces of a large payload the engine keeps in flight. Within a
             host the number is small, so that the pieces stay in the cache. Between hosts it is
             raised, so that the network stays busy while the request for the next piece travels.
@@ -73,9 +75,11 @@ class Transport(ABC):
             sets it to the `wake` method of the transport in which the engine sleeps.
     """
 
+    address: Any = None
     pieces_in_flight = 4
 
     def __init__(self) -> None:
+        self.addresses: dict[int, Any] = {}
         self.backlogged: set[int] = set()
         self.notify: Callback = self.wake
         self._doorbell = Doorbell()
@@ -212,7 +216,7 @@ class Router:
         arrivals = []
         for transport in self._transports:
             arrivals += transport.poll()
-        if (ranks := self._ranks) is None:
+        if (ranks := self._ranks) is None or not (arrivals or self._held):
             return arrivals
         arrivals = self._held + arrivals
         self._held = [each for each in arrivals if each[0] not in ranks]

@@ -45,7 +45,6 @@ from bluefog_lite.transport.sockets import DescriptorGuard, receive_exactly
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 GlooGroup = Any  # torch's stubs lack most of ProcessGroupGloo.
-Address = tuple[str, int, str]  # The host, port and secret of a rank's listener.
 _Pending = tuple[list[Any], Buffer | None, Callback | None]  # gloo Works, their buffer, a callback
 
 _WRITER, _READER = 0, 1  # The ranks within a channel's group.
@@ -69,15 +68,10 @@ class GlooTransport(BulkTransport):
 
     The transport starts to listen on `host` at once. `device` comes from `new_device`. With a
     `job_secret`, it is not enough to know this rank's address in order to connect to it.
-
-    Attributes:
-        address: The address of this rank's listener, which the other ranks must be told.
-        addresses: The address of each peer. Set this before the first `send`.
     """
 
     def __init__(self, rank: int, host: str, device: Any, job_secret: bytes = b"") -> None:
         super().__init__()
-        self.addresses: dict[int, Address] = {}
         self._job_secret = job_secret
         self.device = device
         self._rank = rank
@@ -90,7 +84,7 @@ class GlooTransport(BulkTransport):
         self._is_closing = threading.Event()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-        self.address: Address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
+        self.address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
         self._acceptor = self.start_thread(self._accept_connections)
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:

@@ -57,7 +57,6 @@ class SharedMemoryTransport(Transport):
     The transport starts to listen at once. Call `set_peers` before the first `send`.
 
     Attributes:
-        address: The address of this rank's socket, which the other ranks must be told.
         file: The shared file for this rank's buffer pool. Every peer gets its descriptor.
         expects_newcomers: Whether to accept frames from peers whose addresses are not known yet.
     """
@@ -69,7 +68,6 @@ class SharedMemoryTransport(Transport):
         self.file = SharedFile()
         self.address = f"\0bluefog-{secrets.token_hex(12)}"
         self._rank = rank
-        self._addresses: dict[int, str] = {}
         self._use_rings = False
         self._spin_seconds = 0.0
         self._descriptors = DescriptorGuard(rank, _DESCRIPTORS_TO_CONNECT)
@@ -102,7 +100,7 @@ class SharedMemoryTransport(Transport):
             use_rings: Whether this rank and all its peers have the C extension for rings.
             spin_seconds: How long to busy-wait for a frame before going to sleep.
         """
-        self._addresses = addresses
+        self.addresses = addresses
         self._use_rings = use_rings
         self._spin_seconds = spin_seconds
 
@@ -258,7 +256,7 @@ class SharedMemoryTransport(Transport):
         if not self._descriptors.have_room():
             return False
         try:
-            writer = _Writer(self._rank, self._addresses[peer], self.file.fd, self._use_rings)
+            writer = _Writer(self._rank, self.addresses[peer], self.file.fd, self._use_rings)
         except OSError as error:
             # ETOOMANYREFS: this user's processes have too many descriptors in transit on sockets.
             if error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
@@ -316,7 +314,7 @@ class SharedMemoryTransport(Transport):
         if reader.peer < 0 and not self._descriptors.have_room():
             return
         frames = reader.read()
-        is_peer = reader.peer in self._addresses or (self.expects_newcomers and reader.peer >= 0)
+        is_peer = reader.peer in self.addresses or (self.expects_newcomers and reader.peer >= 0)
         if is_peer:
             self._arrivals += [(reader.peer, frame) for frame in frames]
             self._pool_fds[reader.peer] = reader.pool_fd

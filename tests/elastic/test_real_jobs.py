@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import shlex
 import signal
 import sys
@@ -49,6 +50,12 @@ def wait_for(folder, pattern, job=None, count=1):
     return [int(each.name.split()[-1]) for each in files]
 
 
+def invitation_of(job):
+    """Return the flags with which `bfrun` has said that others can join."""
+    assert select.select([job.stderr], [], [], 60)[0]
+    return shlex.split(job.stderr.readline().partition("with: ")[2])[1:-3]
+
+
 def result_of(folder, count):
     texts = [each.read_text() for each in folder.glob("result *")]
     assert len(texts) == count and len(set(texts)) == 1, texts
@@ -75,10 +82,21 @@ def test_killed_and_frozen_ranks_return_and_a_preempted_one_leaves(tmp_path):
     assert "rank 0 has joined the running job" in ended.stderr
 
 
+def test_a_job_without_further_flags_takes_a_lost_rank_back(tmp_path):
+    with running([*jobs.bfrun(2, *CONTINUE), *script("plain", tmp_path)]) as job:
+        wait_for(tmp_path, "rank * first *", job, 2)
+        os.kill(wait_for(tmp_path, "rank 0 *")[0], signal.SIGKILL)
+        with running([*jobs.bfrun(1, *invitation_of(job)), *script("plain", tmp_path)]) as other:
+            wait_for(tmp_path, "rank 0 late *", other)
+            (tmp_path / "done").touch()
+            assert [jobs.finish(each).returncode for each in (job, other)] == [0, 0]
+    assert "with [0, 1] of 2" in result_of(tmp_path, 2)
+
+
 def test_a_job_grows_from_two_ranks_to_six_and_refuses_strangers(tmp_path):
     flags = [*CONTINUE, "--max-ranks", "6", "--network-interface", "lo"]
     with running([*jobs.bfrun(2, *flags), *script("plain", tmp_path)]) as job:
-        _, *invitation = shlex.split(job.stderr.readline().partition("with: ")[2])[:-3]
+        invitation = invitation_of(job)
         secret = open(invitation[-1]).read().strip()  # noqa: SIM115
         wait_for(tmp_path, "rank * first *", job, 2)
         assert not any(secret in " ".join(x.cmdline()) for x in job.children(recursive=True))
@@ -211,7 +229,7 @@ def test_another_version_and_a_missing_job_are_refused(tmp_path):
         import bluefog_lite as bf
         bf.init(join={url!r}, secret={SECRET!r}, timeout=0.2)
     """)
-    assert "no job that others may join" in jobs.run(join).stderr
+    assert "no job that has a secret" in jobs.run(join).stderr
     record = {"protocol": PROTOCOL_VERSION + 1}
     MembershipLog(open_store(url), "", SECRET.encode()).write_record(record)
     assert "Install the job's version" in jobs.run(join).stderr

@@ -13,10 +13,15 @@ from tests.support.counting_store import CountingStore
 from tests.support.engines import Cluster
 
 
+def history_of(size):
+    return History(size, {rank: {"endpoint": rank} for rank in range(size)})
+
+
 def cluster_with_membership(size, min_ranks=1, store=None):
     cluster, store = Cluster(size), store or MemoryStore()
     members = [
-        Membership(each, MembershipLog(store, "job"), min_ranks, 30) for each in cluster.engines
+        Membership(each, MembershipLog(store, "job"), history_of(size), min_ranks, 30)
+        for each in cluster.engines
     ]
     for membership in members:
         membership.engine.control.on_tick.append(membership.work)
@@ -24,7 +29,7 @@ def cluster_with_membership(size, min_ranks=1, store=None):
 
 
 def test_a_view_can_remove_ranks_and_add_them():
-    history = History(4)
+    history = history_of(4)
     (loss,) = history.apply({"lost": [[2, "it was silent"]], "after": 1.5})
     assert str(loss) == "rank 2 was lost after 1.5 s: it was silent"
     assert history.live == (0, 1, 3) and len(history.views) == 1

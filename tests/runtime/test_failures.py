@@ -233,7 +233,7 @@ def test_bfrun_sums_up_every_kind_of_loss_and_succeeds():
     flags = ["--on-failure", "continue", "--failure-timeout", "2"]
     job = jobs.run([*jobs.bfrun(5, *flags), *jobs.warm_python(EVERY_ENDING)], TESTS_FULL_EXIT="1")
     assert (job.returncode, job.stdout.split()) == (0, ["4", "3", "2", "1"]), job.stderr
-    lines = [line for line in job.stderr.splitlines() if line.startswith("bfrun: ")]
+    _, *lines = [line for line in job.stderr.splitlines() if line.startswith("bfrun: ")]
     causes = ["ZeroDivisionError", "it left", "silent for 2 s", "KeyboardInterrupt"]
     for rank, (line, cause) in enumerate(zip(lines[:-1], causes, strict=True)):
         assert f"rank {rank} was lost after" in line and cause in line, job.stderr

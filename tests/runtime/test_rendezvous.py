@@ -16,7 +16,7 @@ import bluefog_lite as bf
 from bluefog_lite.rendezvous import protocol
 from bluefog_lite.rendezvous.protocol import StoreRendezvous
 from bluefog_lite.rendezvous.stores import MemoryStore, open_store
-from bluefog_lite.runtime.bootstrap import join_process
+from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
 from tests.support.counting_store import CountingStore
@@ -157,7 +157,7 @@ def test_another_program_on_the_port_is_an_error_at_the_timeout(monkeypatch, cap
     def join(port, options):
         started = time.monotonic()
         with pytest.raises(bf.BluefogError, match=f"127.0.0.1:{port}"):
-            join_process(Options(timeout=0.3, **options))
+            make_runtime(Options(timeout=0.3, **options))
         return time.monotonic() - started
 
     for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():

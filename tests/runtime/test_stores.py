@@ -16,7 +16,7 @@ import redis
 import bluefog_lite as bf
 from bluefog_lite.membership.log import MembershipLog, StoreError
 from bluefog_lite.rendezvous.stores import open_store
-from bluefog_lite.runtime.bootstrap import join_process
+from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.settings import Options
 from tests.support import parts
 
@@ -122,10 +122,10 @@ def test_only_a_job_that_survives_losses_needs_hard_links(tmp_path, monkeypatch)
     monkeypatch.setattr(os, "link", link)
     alone = {"rendezvous": f"file://{tmp_path}", "rank": 0, "world_size": 2, "timeout": 0.05}
     with pytest.raises(bf.BluefogError, match="has no hard links"):
-        join_process(Options(on_failure="continue", **alone))
+        make_runtime(Options(on_failure="continue", **alone))
     assert not list(tmp_path.iterdir())
     with pytest.raises(bf.StallError, match=r"ranks \[1\] of 2 have not come"):
-        join_process(Options(**alone))
+        make_runtime(Options(**alone))
 
 
 @pytest.fixture
@@ -159,7 +159,7 @@ def test_a_redis_that_may_evict_any_key_is_named(server, caplog):
     fill_as_a_cache(client, "allkeys-lru")
     options = Options(rendezvous=url, rank=0, world_size=2, on_failure="continue", timeout=0.05)
     with caplog.at_level(logging.WARNING), pytest.raises(bf.StallError):
-        join_process(options)
+        make_runtime(options)
     assert "maxmemory-policy from allkeys-lru" in caplog.text
     with pytest.raises(StoreError, match="eviction"):
         MembershipLog(open_store(url), "evicted").claim(1, {"end": 1})

@@ -8,7 +8,7 @@ import pytest
 import bluefog_lite as bf
 from bluefog_lite.cli.tools import doctor
 from bluefog_lite.runtime.discovery import hardware
-from bluefog_lite.runtime.discovery.hardware import choose_devices, gloo_address
+from bluefog_lite.runtime.discovery.hardware import choose_devices
 
 ADDRESSES = {"lo": "127.0.0.1", "eth0": "198.51.100.1", "ib0": "203.0.113.1"}
 
@@ -38,8 +38,8 @@ def test_without_rdma(sysfs):
     assert choose_devices(None, "auto", "mpi").variables == {}
     wiring = choose_devices("eth7, eth1,eth0,ib0", "auto", "mpi")
     assert wiring.port is None and wiring.variables["UCX_NET_DEVICES"] == "eth0"
-    assert gloo_address(wiring, False, None) == ADDRESSES["eth0"]
-    assert gloo_address(wiring, True, None) == "127.0.0.1"
+    assert wiring.address(False, None) == ADDRESSES["eth0"]
+    assert wiring.address(True, None) == "127.0.0.1"
     with pytest.raises(bf.BluefogError, match=r"eth7 does not exist, eth1 is down.*eth0, ib0, lo"):
         choose_devices("eth7,eth1", "auto", "mpi")
     with pytest.raises(bf.BluefogError, match="no InfiniBand or RoCE device"):
@@ -91,7 +91,7 @@ def test_several_adapters_are_all_used_unless_the_user_chooses(sysfs):
 def test_gloo_uses_rdma_only_if_it_was_built_with_it(sysfs, monkeypatch):
     sysfs("mlx5_0", "4: ACTIVE", interface="ib0")
     wiring = choose_devices(None, "auto", "gloo")  # on the real torch, whose wheels lack it
-    assert wiring.port is None and gloo_address(wiring, False, None) == ADDRESSES["ib0"]
+    assert wiring.port is None and wiring.address(False, None) == ADDRESSES["ib0"]
     with pytest.raises(bf.BluefogError, match=r'no ibverbs in gloo\. Use backend="mpi"'):
         choose_devices(None, "ibverbs", "gloo")
     monkeypatch.setattr(hardware, "gloo_has_ibverbs", lambda: True)
@@ -103,4 +103,4 @@ def test_the_users_own_variables_win(sysfs):
     with mock.patch.dict(os.environ, UCX_TLS="rc", GLOO_SOCKET_IFNAME="ib0"):
         wiring.export()
         assert (os.environ["UCX_TLS"], os.environ["NCCL_SOCKET_IFNAME"]) == ("rc", "eth0")
-        assert gloo_address(wiring, False, None) == ADDRESSES["ib0"]
+        assert wiring.address(False, None) == ADDRESSES["ib0"]

@@ -1,14 +1,14 @@
-"""Decides when `bfrun` starts the ranks of an elastic job anew. `elastic.py` explains the terms.
+"""Decides when `bfrun` starts failed ranks anew. `direct.py` explains the slots.
 
-A rank reports two more events in such a job: "claimed RANK ENDPOINT" when it has got a rank in the
-running job, and "admitted" when it takes part. Its peers name a lost process by its endpoint.
+A newcomer reports two more events: "claimed RANK ENDPOINT" when it has got a rank in the running
+job, and "admitted" when it takes part. Its peers name a lost process by its endpoint.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bluefog_lite.cli.launch.elastic import ElasticJob
+from bluefog_lite.cli.launch.direct import DirectJob
 from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
 from bluefog_lite.cli.launch.remote import RemoteChild
@@ -28,12 +28,12 @@ class _Replica:
 
 
 class Restarter:
-    """Passes the events of an elastic job on to its `JobStatus`, and restarts failed replicas."""
+    """Passes the events of a job on to its `JobStatus`, and restarts failed replicas."""
 
-    def __init__(self, job: ElasticJob, status: JobStatus, notify: Callable[[str], None]) -> None:
+    def __init__(self, job: DirectJob, status: JobStatus, notify: Callable[[str], None]) -> None:
         self._job, self._status, self._notify = job, status, notify
         self._replicas = list(map(_Replica, job.replicas()))
-        self._slot_of = {} if job.is_joining else {slot: slot for slot in range(job.size)}
+        self._slot_of = job.first_ranks()  # By endpoint.
         status.ranks.update(self._slot_of)
         status.continues = job.is_joining
 
@@ -66,14 +66,13 @@ class Restarter:
 
     def _may_restart(self, replica: _Replica) -> bool:
         status, slots = self._status, replica.slots
-        if not status.continues or status.has_ended_in_order():
+        has_restarts_left = replica.restarts < self._job.max_restarts
+        if not (has_restarts_left and status.continues) or status.has_ended_in_order():
             return False
-        is_closed = not (self._job.is_joining or self._job.invitation)
-        if is_closed and all(map(status.has_failed, range(self._job.size))):
+        if not self._job.is_open and all(map(status.has_failed, range(self._job.size))):
             return False  # No rank is left to take the state from.
         has_failed = replica.failed_at is not None or any(map(status.has_failed, slots))
-        is_allowed = replica.restarts < self._job.max_restarts
-        return has_failed and is_allowed and not any(map(status.would_fail_again, slots))
+        return has_failed and not any(map(status.would_fail_again, slots))
 
     def _has_ended(self, replica: _Replica, children: list[Child | RemoteChild]) -> bool:
         """Kill the replica's processes in time, and return whether it is time for new ones."""

@@ -167,7 +167,7 @@ class _Shim:
             LOCAL_RANK=str(_int_from_environment("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK")),
             LOCAL_WORLD_SIZE=str(local_size),
         )
-        if replica_size := _int_from_environment("BLUEFOG_REPLICA_SIZE"):  # The job is elastic.
+        if replica_size := _int_from_environment("BLUEFOG_REPLICA_SIZE"):
             os.environ.update(RANK=str(self._rank % replica_size), WORLD_SIZE=str(replica_size))
             for name in ("PMI_RANK", "PMI_SIZE"):  # Accelerate would count all ranks by these.
                 os.environ.pop(name, None)

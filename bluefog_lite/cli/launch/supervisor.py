@@ -14,7 +14,7 @@ import time
 from collections.abc import Collection
 
 from bluefog_lite.cli.launch import shim
-from bluefog_lite.cli.launch.elastic import ElasticJob
+from bluefog_lite.cli.launch.direct import DirectJob
 from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
 from bluefog_lite.cli.launch.remote import Agent, RemoteChild
@@ -36,7 +36,7 @@ def supervise(
     token: str,
     size: int,
     grace_period: float,
-    elastic: ElasticJob | None = None,
+    job: DirectJob | None,
 ) -> int:
     """Run a job until none of its processes is left, and return the exit code for `bfrun`.
 
@@ -46,12 +46,12 @@ def supervise(
         token: The text with which the job's shims mark their events.
         size: The number of ranks.
         grace_period: How many seconds the ranks may take to exit after `bfrun` gets a signal.
-        elastic: The job, if its ranks may be restarted or added.
+        job: What starts a rank anew, or None if mpiexec starts the ranks.
     """
     shim.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, so we can kill them.
     signals = _StopSignals()
     status = JobStatus(len(specs), is_one_host=not any(spec.host for spec in specs))
-    restarter = elastic and Restarter(elastic, status, _print_notice)
+    restarter = job and Restarter(job, status, _print_notice)
     processes = _Processes(logins, token, restarter or status)
     for slot, spec in enumerate(specs):
         processes.start(slot, spec, inherits_stdin=slot == 0)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from bluefog_lite.errors import BluefogError
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 # A message is a header, a label and a body. Its kind says what the body holds.
 INLINE = 1  # The payload itself.

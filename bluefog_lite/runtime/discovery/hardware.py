@@ -18,6 +18,7 @@ from typing import NoReturn
 
 from bluefog_lite.errors import BluefogError
 
+LOOPBACK = "127.0.0.1"
 SYSFS = Path("/sys")
 _SIOCGIFADDR = 0x8915  # The ioctl that returns an interface's IPv4 address.
 
@@ -142,6 +143,21 @@ class DeviceChoice:
         for variable, value in self.variables.items():
             os.environ.setdefault(variable, value)
 
+    def address(self, is_one_host: bool, toward: str | None) -> str:
+        """Return the address on which this rank should listen.
+
+        GLOO_SOCKET_IFNAME decides if it is set. Otherwise a job on one host uses loopback, and any
+        other job uses the chosen interface, or else the route to the host `toward`.
+        """
+        from_user = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        if not from_user and is_one_host:
+            return LOOPBACK
+        if interface := from_user or self.interface:
+            return address_of(interface) or _fail(f"the interface {interface} has no address")
+        return outward_address(toward) or _fail(
+            "this host has no address that others could reach. Name one with interface="
+        )
+
 
 def choose_devices(wanted: str | None, transport: str, backend: str) -> DeviceChoice:
     """Choose the devices for the traffic between hosts, preferring RDMA to TCP.
@@ -208,22 +224,6 @@ def _choose_port(
     used = [first] if backend == "gloo" else active  # gloo can use only one device.
     names = " and ".join(f"{port.kind} on {port.name}" for port in used)
     return first, f"{names}, which {'is' if len(used) == 1 else 'are'} active"
-
-
-def gloo_address(choice: DeviceChoice, is_one_host: bool, toward: str | None) -> str:
-    """Return the address on which gloo should listen.
-
-    GLOO_SOCKET_IFNAME decides if it is set. Otherwise a job on one host uses loopback, and any
-    other job uses the chosen interface, or else the route to the host `toward`.
-    """
-    from_user = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    if not from_user and is_one_host:
-        return "127.0.0.1"
-    if interface := from_user or choice.interface:
-        return address_of(interface) or _fail(f"the interface {interface} has no address")
-    return outward_address(toward) or _fail(
-        "this host has no address that others could reach. Name one with interface="
-    )
 
 
 def _first_that_is_up(wanted: str, ports: list[RdmaPort]) -> tuple[str | None, list[RdmaPort]]:

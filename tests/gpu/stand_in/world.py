@@ -25,8 +25,7 @@ from bluefog_lite.backends.host import averaging
 from bluefog_lite.compute import quantizer
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.membership import heartbeat
-from bluefog_lite.runtime.bootstrap import join_process
-from bluefog_lite.runtime.elastic import join_elastic_job
+from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.leaving import abort
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Slot, current, slot
@@ -220,10 +219,10 @@ class World(contextlib.ExitStack):
         meeting = threading.Barrier(size)
 
         def be_a_rank(rank, event=None):
-            url, join = f"file://{folder}", join_elastic_job if late else join_process
+            url = f"file://{folder}"
             place = {"rendezvous": url, "world_size": size} if event is None else {"join": url}
             options = Options(rank=rank, timeout=20, **place, **settings)
-            slot.set(mine := Slot(lambda: join(options)))
+            slot.set(mine := Slot(lambda: make_runtime(options)))
             try:
                 assert event is None or event.wait(20)
                 bf.init(timeout=20)

@@ -1,0 +1,174 @@
+"""Describes the processes of a job whose ranks `bfrun` starts itself, without mpiexec.
+
+A *slot* is one of this `bfrun`'s places for a rank. Its number is the rank, unless `bfrun` joins a
+running job, which then chooses the ranks. Consecutive slots that share a world of torch.distributed
+are started, and restarted, together. By default that world has all slots. It could not survive a
+loss, so with any of `_REPLICA_FLAGS` it has only those of one replica.
+"""
+
+import os
+import re
+import secrets
+import shlex
+from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bluefog_lite.cli.arguments import Hosts
+from bluefog_lite.cli.launch import addresses
+from bluefog_lite.cli.launch.launchers import ProcessSpec
+from bluefog_lite.cli.launch.shim import OUTLIVES_LAUNCHER
+from bluefog_lite.runtime.settings import SHORTEST_SECRET
+
+_REPLICA_FLAGS = ("max_restarts", "max_ranks", "join", "store", "secret_file", "replica_size")
+_LONGEST_SECRET = 4096
+_STORE_URL = re.compile(r"file:///.*|(rediss?|tcp)://.+")
+
+
+class DirectJob:
+    """Makes the `ProcessSpec`s for the first start of each replica, and for any later one.
+
+    Attributes:
+        is_joining: Whether this `bfrun` adds ranks to a job that another has started.
+        is_open: Whether the job is meant to have ranks that are not this `bfrun`'s.
+        invitation: The command with which others can join, if they can.
+    """
+
+    def __init__(
+        self, arguments: Namespace, hosts: Hosts | None, shim: ProcessSpec, cleanup: ExitStack
+    ) -> None:
+        self.size: int = arguments.num_proc
+        self.max_restarts: int = arguments.max_restarts or 0
+        self.is_joining = arguments.join is not None
+        self._has_replicas = bool(_replica_flags(arguments))
+        self.replica_size: int = (arguments.replica_size or 1) if self._has_replicas else self.size
+        slots = (hosts or {"localhost": self.size}).items()
+        self._places = [(host, index, count) for host, count in slots for index in range(count)]
+        self._shim = shim
+        self._interfaces = shim.environment.get("BLUEFOG_INTERFACE", "")
+        self._variables: dict[str, object] = {"PMI_SIZE": self.size}
+        self.invitation = ""
+
+        continues = survives_losses(arguments, shim.environment)
+        given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
+        has_room = arguments.max_ranks is not None
+        self.is_open = has_room or bool(given)
+        self._url = given or addresses.provide_store(hosts, self._interfaces, cleanup, has_room)
+        if continues:
+            self._set_up_joining(arguments, cleanup)
+        if continues and given and not self.is_joining:
+            self._variables[OUTLIVES_LAUNCHER] = 1
+
+    def _set_up_joining(self, arguments: Namespace, cleanup: ExitStack) -> None:
+        """Find or make the job's secret, and write the invitation."""
+        file = arguments.secret_file
+        secret = None if file else self._shim.environment.get("BLUEFOG_SECRET")
+        if self.is_joining and not (file or secret):
+            raise ValueError("--join needs the job's secret, in --secret-file or BLUEFOG_SECRET")
+        if not (file or secret):
+            file = Path(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")), "secret")
+        self._variables |= {
+            "BLUEFOG_SECRET": secret or _secret_in(file, may_create=not self.is_joining),
+            "BLUEFOG_ON_FAILURE": "continue",
+        }
+        if self._has_replicas:
+            self._variables["BLUEFOG_REPLICA_SIZE"] = self.replica_size
+            self._variables["BLUEFOG_RUN_ID"] = secrets.token_hex(8)
+        if not self.is_joining:
+            words = ["bfrun", "--join", without_password(self._url)]
+            if file:
+                words += ["--secret-file", str(file)]
+            if (arguments.replica_size or 1) > 1:
+                words += ["--replica-size", str(self.replica_size)]
+            self.invitation = f"{shlex.join(words)} -np N COMMAND"
+
+    def replicas(self) -> list[range]:
+        size = self.replica_size
+        return [range(first, first + size) for first in range(0, self.size, size)]
+
+    def first_ranks(self) -> dict[int, int]:
+        """Return the rank of each slot, as far as it is known at the start."""
+        return {} if self.is_joining else {slot: slot for slot in range(self.size)}
+
+    def first_specs(self) -> list[ProcessSpec]:
+        ranks = self.first_ranks()
+        replicas = (self.specs(each, ranks, self.is_joining) for each in self.replicas())
+        return [spec for replica in replicas for spec in replica]
+
+    def specs(self, replica: range, ranks: dict[int, int], is_late: bool) -> list[ProcessSpec]:
+        """Return the processes of a replica. A slot that `ranks` lacks takes any free rank."""
+        shared, name = dict(self._variables), secrets.token_hex(8)
+        if self._has_replicas:
+            hosts = list(dict.fromkeys(self._places[slot][0] for slot in replica))
+            shared |= addresses.master_variables(hosts, self._interfaces)
+        if is_late:
+            shared["BLUEFOG_JOIN"] = self._url
+        elif self._has_replicas:  # The shim hides the launcher's own variables from such a rank.
+            shared |= {"BLUEFOG_RENDEZVOUS": self._url, "BLUEFOG_WORLD_SIZE": self.size}
+        else:
+            shared["BLUEFOG_STORE_URL"] = self._url
+        specs = []
+        for place, slot in enumerate(replica):
+            host, index, count = self._places[slot]
+            own = shared | {"PMI_RANK": slot, "MPI_LOCALRANKID": index, "MPI_LOCALNRANKS": count}
+            if self._has_replicas:
+                own |= {"BLUEFOG_RANK": ranks.get(slot, ""), "BLUEFOG_REPLICA": f"{name}:{place}"}
+            environment = self._shim.environment | {key: str(each) for key, each in own.items()}
+            other = None if addresses.is_local(host) else host
+            specs.append(ProcessSpec(self._shim.command, environment, host=other))
+        return specs
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(://[^/:@]*:).*@", r"\1PASSWORD@", url)
+
+
+def survives_losses(arguments: Namespace, environment: dict[str, str]) -> bool:
+    mode = environment.get("BLUEFOG_ON_FAILURE", "continue" if arguments.join else "stop")
+    return mode == "continue"
+
+
+def _replica_flags(arguments: Namespace) -> list[str]:
+    given = [name for name in _REPLICA_FLAGS if vars(arguments)[name] is not None]
+    return [f"--{name.replace('_', '-')}" for name in given]
+
+
+def check_flags(arguments: Namespace, environment: dict[str, str]) -> None:
+    """Raise a ValueError if the flags about lost ranks and newcomers do not fit together."""
+    if not survives_losses(arguments, environment):
+        if flags := _replica_flags(arguments):
+            raise ValueError(f"{flags[0]} needs --on-failure continue")
+        return
+    if environment.get("BLUEFOG_BACKEND") == "mpi":
+        raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
+    if (arguments.min_ranks or 1) > arguments.num_proc:
+        raise ValueError("--min-ranks is more than -np")
+    if arguments.join and (arguments.store or arguments.max_ranks):
+        raise ValueError("--join takes the store and the number of ranks from the running job")
+    for url in filter(None, [arguments.join, arguments.store]):
+        if not _STORE_URL.fullmatch(url):
+            raise ValueError("a store is file:///shared/dir, redis://host:port or tcp://host:port")
+    most = arguments.max_ranks or arguments.num_proc
+    if most < arguments.num_proc:
+        raise ValueError("--max-ranks is less than -np")
+    if any(each % (arguments.replica_size or 1) for each in (most, arguments.num_proc)):
+        raise ValueError("-np and --max-ranks must be multiples of --replica-size")
+
+
+def _secret_in(file: Path, may_create: bool) -> str:
+    """Read a secret, after writing a new one that only this user can read if there is none."""
+    try:
+        if may_create and not file.exists():
+            with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as new:
+                print(secrets.token_hex(32), file=new)
+        with file.open(encoding="utf-8-sig") as stream:
+            secret = stream.read(_LONGEST_SECRET + 1).strip()
+    except OSError as error:
+        raise ValueError(f"cannot use the secret file {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"the secret file {file} is not UTF-8 text") from None
+    if not SHORTEST_SECRET <= len(secret) <= _LONGEST_SECRET or not secret.isprintable():
+        limits = f"{SHORTEST_SECRET} to {_LONGEST_SECRET} printable characters"
+        raise ValueError(f"the secret file {file} must hold one line of {limits}")
+    return secret
