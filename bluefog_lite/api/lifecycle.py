@@ -1,8 +1,8 @@
 """`init` and `shutdown`, and the functions that tell what `init` has found.
 
-A *slot* holds the `Runtime` of a rank that has joined. A real process uses `process_slot`, and each
-simulated rank has a slot of its own, whose `join` makes its runtime. A *worker* is a child process,
-such as a DataLoader's, which knows its rank but cannot communicate.
+A *slot* holds the `Runtime` of a rank. A real process uses `process_slot`, and each simulated rank
+has a slot of its own, which makes its runtime. A *worker* is a child process, such as a
+DataLoader's, which knows its rank but cannot communicate.
 """
 
 import sys
@@ -129,7 +129,7 @@ def init(
     is_process = slot.get() is process_slot
     if is_process and init_in_worker(options, topology_fn, is_weighted):
         return
-    runtime = slot.get().runtime or join_job(options)
+    runtime = slot.get().runtime or start_rank(options)
     world, membership = runtime.world, runtime.world.membership
     if is_process and world.size > 1:
         if on_failure and (on_failure == "continue") != (membership is not None):
@@ -160,19 +160,21 @@ def init(
         warnings.warn("bf.init keeps the old topology, as windows exist", stacklevel=3)
 
 
-def join_job(options: Options) -> Runtime:
+def start_rank(options: Options) -> Runtime:
     """Make the runtime of this process or simulated rank, and wait until all ranks have theirs."""
     own_slot = slot.get()
     settings.apply_log_level()
-    if own_slot.join is None:
+    if own_slot.make_runtime is None:
         process_hooks.watch()
-    own_slot.runtime = runtime = own_slot.join() if own_slot.join else make_runtime(options)
+        own_slot.runtime = runtime = make_runtime(options)
+    else:
+        own_slot.runtime = runtime = own_slot.make_runtime()
     _apply_settings(runtime, options)
     _agree_on_seed(runtime, None)
-    if runtime.rendezvous is not None:  # Agreeing was a barrier, so all ranks have joined.
+    if runtime.rendezvous is not None:  # Agreeing was a barrier, so all have a runtime.
         runtime.rendezvous.close()
     if own_slot is process_slot:
-        report("joined to continue" if runtime.world.membership else "joined")
+        report("initialized to continue" if runtime.world.membership else "initialized")
         if runtime.network.backend == "mpi":
             process_hooks.leave_before_mpi_ends()
     return runtime

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from bluefog_lite.runtime.settings import backend_names
+from bluefog_lite.runtime.settings import TRANSPORTS, backend_names
 
 BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -53,9 +53,9 @@ def seconds(text: str) -> float:
 
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that a tool passes on to `bf.init`."""
-    group = parser.add_argument_group("joining the job", "these flags are passed to bf.init")
+    group = parser.add_argument_group("finding the job", "these flags are passed to bf.init")
     group.add_argument("--backend", choices=backend_names(), default="auto")
-    group.add_argument("--transport", choices=["auto", "tcp", "ibverbs"], default="auto")
+    group.add_argument("--transport", choices=TRANSPORTS, default="auto")
     group.add_argument("--interface", metavar="NIC")
     group.add_argument("--rendezvous", metavar="URL")
     group.add_argument("--rank", type=int)

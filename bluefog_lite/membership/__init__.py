@@ -4,8 +4,4 @@ Each rank has a heartbeat (`heartbeat.py`), which the failure detectors of other
 (`detector.py`). A rank that finds a peer missing writes that to a log in the store (`log.py`), from
 which all ranks learn the same sequence of views (`membership.py`). On a real rank, the threads of
 `service.py` drive all of this. `newcomers.py` finds a rank for a process that joins late.
-
-A *loss* in this package is a rank that was declared lost. A *view* is the agreed list of live
-ranks, and an *epoch* is the number of a view. The *store* is a key-value server or directory that
-all ranks can reach.
 """

@@ -23,7 +23,6 @@ _BUSY_TICK_SECONDS = 0.02
 
 
 def heartbeat_interval(failure_timeout: float) -> float:
-    """Return the number of seconds between two heartbeats of a rank."""
     return min(max(failure_timeout / 20, 0.001), 0.5)
 
 
@@ -44,16 +43,11 @@ class Connections(Protocol):
 
 
 class FailureDetector:
-    """Tracks which peers have closed their connection, and how long the others have been silent.
-
-    Attributes:
-        timeout: The seconds of silence after which a peer is lost. It may change between ticks.
-        is_suspicious: Whether some peer seemed to have failed at the last tick.
-    """
+    """Tracks which peers have closed their connection, and how long the others have been silent."""
 
     def __init__(self, rank: int, connections: Connections, timeout: float) -> None:
-        self.timeout = timeout
-        self.is_suspicious = False
+        self.timeout = timeout  # The seconds of silence after which a peer is lost.
+        self.is_suspicious = False  # Whether some peer seemed to have failed at the last tick.
         self._rank = rank
         self._connections = connections
         self._watched: set[int] = set()
@@ -69,7 +63,6 @@ class FailureDetector:
         self._closed.add(peer)
 
     def tick_interval(self) -> float:
-        """Return the number of seconds after which the next tick is due."""
         longest = _BUSY_TICK_SECONDS if self._closed else _QUIET_TICK_SECONDS
         return min(longest, heartbeat_interval(self.timeout))
 
@@ -83,10 +76,8 @@ class FailureDetector:
     def tick(self, elapsed: float, live: Sequence[int], in_use: Iterable[int]) -> dict[int, str]:
         """Read the heartbeats, and return the ranks to declare lost, each with the cause.
 
-        Args:
-            elapsed: The seconds since the previous tick.
-            live: The ranks that have not been declared lost, in ascending order.
-            in_use: The peers with which this rank exchanges data.
+        `live` has the endpoints that have not been declared lost, in ascending order. `in_use` has
+        those with which this rank exchanges data.
         """
         elapsed = self.without_pauses(elapsed)
         others = set(live) - {self._rank}

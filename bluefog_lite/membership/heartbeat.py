@@ -11,8 +11,9 @@ import select
 import selectors
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from bluefog_lite.transport.sockets import family_of, listen_on
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 try:
@@ -22,12 +23,7 @@ try:
 except ImportError:
     NATIVE = False
 
-
-Addresses = Sequence[tuple[str, int]] | Mapping[int, tuple[str, int]]
-
-
-def _address_family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
+Addresses = Mapping[int, tuple[str, int]]
 
 
 class Heartbeat:
@@ -35,18 +31,13 @@ class Heartbeat:
 
     The thread is native (`_heartbeat.c`), so it runs however busy Python is. Without the compiled
     extension a Python thread takes its place, which pauses while another thread holds the GIL.
-
-    Attributes:
-        address: The host and port to which other ranks connect.
-        errors: The exception that has ended the Python thread, if any. That thread only records
-            it, because the caller of `stop` may hold any lock while it waits for the thread.
     """
 
     def __init__(self, host: str, interval: float) -> None:
-        family = _address_family(host)
-        self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self._listener = listen_on(host)
         self._listener.setblocking(False)
         self.address = self._listener.getsockname()[:2]
+        # The Python thread only records its exception, since the caller of `stop` may hold a lock.
         self.errors: list[ThreadError] = []
         self._receivers: list[socket.socket] = []
         self._milliseconds = max(1, round(interval * 1e3))
@@ -60,9 +51,7 @@ class Heartbeat:
     def stop(self, in_child: bool = False) -> None:
         """End the heartbeat and close its connections. Any thread may call this, also repeatedly.
 
-        Args:
-            in_child: Whether this process is a forked child. A child only closes its copies of the
-                sockets, and the heartbeat of its parent goes on.
+        A forked child only closes its copies of the sockets, and its parent's heartbeat goes on.
         """
         if in_child:
             self._stop_lock = threading.RLock()  # a thread of the parent may have held the lock
@@ -116,7 +105,7 @@ class HeartbeatConnections:
     def connect(self, peer: int) -> None:
         host, port = self._addresses[peer]
         with contextlib.suppress(OSError):  # this process may be out of file descriptors
-            connection = socket.socket(_address_family(host))
+            connection = socket.socket(family_of(host))
             connection.setblocking(False)
             self._selector.register(connection, selectors.EVENT_READ, peer)
             self._sockets[peer] = connection

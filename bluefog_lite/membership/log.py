@@ -6,23 +6,17 @@ the same history, and only one side of a network partition can declare the other
 
 An entry is one of these JSON objects:
 
-- ``{"start": size}`` is the first entry. It stands for view 0, which has all ranks.
+- ``{"start": size}`` is the first entry. It stands for view 0, which has the founders.
 - ``{"lost": [[rank, cause], ...], "after": seconds}`` declares losses. A view change begins.
 - ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
   view. `engine/recovery.py` defines the change.
 - ``{"renew": epoch}`` begins a view change without a loss, after an error of NCCL.
 - ``{"end": 1}`` says that all ranks have left.
-
-A job with a secret signs its entries, and has more kinds of them, by which a *newcomer* joins:
-
 - ``{"claim": rank, "peer": info}`` gives a free rank to a newcomer, and says how to reach it.
 - ``{"ready": rank}`` asks for its admission. A view change begins, which fixes the iteration of
   the training loop at which all ranks pause.
 - ``{"view": ..., "change": ..., "admit": [rank, ...]}`` admits newcomers while all are paused.
 - ``{"postpone": iteration, "overdue": bool}`` ends a pause at which not all ranks have arrived.
-
-A *loss* is a rank that was declared lost. A *view* is the agreed list of live ranks, and an *epoch*
-is the number of a view. The *store* is the key-value store that all ranks can reach.
 """
 
 import contextlib
@@ -72,40 +66,25 @@ class Move(NamedTuple):
 class History:
     """What the entries that have been read so far say.
 
-    Args:
-        size: The number of ranks, including any that are only reserved.
-        founders: The peer info of the ranks that started the job.
-        replica_size: How many consecutive ranks are lost and admitted only together.
-
-    Attributes:
-        length: The number of those entries, which is also the number of the next one.
-        views: The live ranks in each epoch.
-        live: The ranks of the last view, without those that have been declared lost since.
-        live_endpoints: Their endpoints, in ascending order.
-        peers: The peer info of the last process that was a member, by rank.
-        claims: The peer info of each newcomer that has not been admitted yet, by rank.
-        ready: Those of them that have asked for admission.
-        expects: For each epoch, whether newcomers wait, so that its iterations begin with a pause.
-        moves: The hosts of all newcomers so far.
-        moves_before: For each epoch, how many of those moves came before it.
-        postponed: The last iteration whose pause has been given up.
+    `size` includes the ranks that are only reserved. `founders` has the peer info of the others.
     """
 
     def __init__(self, size: int, founders: dict[int, PeerInfo], replica_size: int = 1) -> None:
         self.size, self.replica_size = size, replica_size
-        self.length = 1
-        self.live: Sequence[int] = tuple(sorted(founders))
-        self.live_endpoints = list(self.live)
-        self.views: list[Sequence[int]] = [self.live]
+        self.length = 1  # The number of entries read, which is also the number of the next one.
+        self.live: Sequence[int] = tuple(sorted(founders))  # The last view, less later losses.
+        self.live_endpoints = list(self.live)  # In ascending order.
+        self.views: list[Sequence[int]] = [self.live]  # By epoch.
         self.losses: list[Loss] = []
         self.has_ended = False
-        self.peers = dict(founders)
-        self.claims: dict[int, PeerInfo] = {}
-        self.ready: set[int] = set()
-        self.expects = [False]
-        self.moves: list[Move] = []
-        self.moves_before = [0]
-        self.postponed = self._overdue_pauses = 0
+        self.peers = dict(founders)  # The peer info of each rank's latest member.
+        self.claims: dict[int, PeerInfo] = {}  # That of each newcomer that is not admitted yet.
+        self.ready: set[int] = set()  # The newcomers that have asked for admission.
+        self.expects = [False]  # By epoch: whether newcomers wait, so that iterations must pause.
+        self.moves: list[Move] = []  # One for each newcomer so far.
+        self.moves_before = [0]  # By epoch: how many of the moves came before it.
+        self.postponed = 0  # The last iteration whose pause has been given up.
+        self._overdue_pauses = 0
 
     def endpoint(self, rank: int) -> int:
         """Return the number by which the transports and the detector know a member."""

@@ -1,16 +1,15 @@
 """One rank's part in agreeing on which ranks are lost, and from which call on.
 
-A *view* is the agreed list of live ranks, and a *loss* is a rank that was declared lost. A view
-change has three steps. All go through the membership log, a list of entries in a key-value store:
+A view change has three steps, which all go through the membership log:
 
 1. A rank whose failure detector misses a peer writes an entry that declares the peer lost.
 2. Each survivor that reads the entry stops its traffic with the peer, holds back new calls, and
    puts a report of how far it has come into the store.
 3. The lowest survivor merges the reports and writes the new view. All survivors then go on.
 
-A *newcomer* is a process that joins the running job. `newcomers.py` gives it a rank, and it then
-follows the log without being a member. Once it is ready, all members pause at the start of the same
-iteration of their training loops and report again, and the lowest writes the view that admits it.
+A newcomer that has claimed a rank follows the log without being a member. Once it is ready, all
+members pause at the start of the same iteration of their training loops and report again, and the
+lowest writes the view that admits it.
 
 `Membership.work` takes these steps. It is the only method that uses the store, and only one thread
 calls it. The other methods just leave work for it, so any thread may call them.
@@ -51,20 +50,10 @@ class Membership:
     """Follows the membership log, writes to it, and passes what it says on to the engine.
 
     Attributes:
-        is_late: Whether this process has joined as a newcomer.
-        is_member: False while it has not been admitted.
+        is_late: Whether this process is a newcomer. It is no member until it has been admitted.
         is_alone: True until its first training pass. Until then its calls involve no other rank.
         forbids_calls: True while callbacks run that could not reach the ranks just admitted.
         admitted_in: The epoch of the latest admission that this rank has taken part in.
-        min_ranks: The job stops when fewer ranks than this are left.
-        failure_timeout: The seconds of silence after which a peer is lost.
-        has_finished: Whether this rank's script has come to its end without an exception.
-        have_all_left: Whether all ranks have passed the last barrier of the shutdown.
-        on_work: Called when `work` has something to do.
-        on_closed: Called with a peer whose connection has closed.
-        on_loss: Called for each loss that the log declares.
-        on_newcomer: Called with the peer info of each process that claims a rank.
-        on_stop: Called when this rank drops out of the job.
     """
 
     def __init__(
@@ -83,13 +72,16 @@ class Membership:
         self.is_member, self.admitted_in = not self.is_late, 0
         self.min_ranks = min_ranks
         self.failure_timeout = failure_timeout
-        self.has_finished = self.have_all_left = self.forbids_calls = False
+        self.has_finished = False  # Whether the script has come to its end without an exception.
+        self.have_all_left = False  # Whether all have passed the last barrier of the shutdown.
+        self.forbids_calls = False
+        # Whoever drives `work` and the failure detector replaces these callbacks.
         self.on_work: Callable[[], None] = engine.progress.stalls.check_soon
         self.on_closed: Callable[[int], None] = lambda peer: self.accuse(
-            {self.history.endpoint(peer): CLOSED}
+            {history.endpoint(peer): CLOSED}
         )
         self.on_loss: Callable[[Loss], None] = lambda loss: None
-        self.on_stop: Callable[[], None] = lambda: None
+        self.on_stop: Callable[[], None] = lambda: None  # This rank drops out of the job.
         self.on_newcomer: Callable[[PeerInfo], None] = lambda info: None
         self._began = engine.clock() - max((loss.after for loss in self.history.losses), default=0)
         self._accused: dict[int, str] = {}  # By endpoint.
@@ -213,7 +205,9 @@ class Membership:
     def _open_accusations(self) -> dict[int, str]:
         """Return the ranks that this rank wants declared lost, and that the log still has alive."""
         history, accused = self.history, self._accused.copy()
-        members = self._endpoints(history.live).items() if accused else ()
+        if not accused:
+            return {}
+        members = self._endpoints(history.live).items()
         causes = {rank: accused[endpoint] for rank, endpoint in members if endpoint in accused}
         for rank in [rank for rank in causes if causes[rank] not in (FINISHED, HANDED_OVER)]:
             for other in set(history.replica_of(rank)).intersection(history.live):
@@ -323,8 +317,9 @@ class Membership:
         self.recovery.admit(entry["change"], epoch, self._endpoints(ranks))
         self.is_member, self.admitted_in = True, epoch
         self.recovery.wake_waiters()
-        for rank in entry["admit"] if live[0] == self.engine.rank else ():
-            logger.info("rank %d has joined; %d ranks are live", rank, len(live))
+        if live[0] == self.engine.rank:
+            for rank in entry["admit"]:
+                logger.info("rank %d has joined; %d ranks are live", rank, len(live))
 
     def _handle_losses(self, losses: list[Loss]) -> None:
         live = self.history.live
@@ -353,9 +348,7 @@ class Membership:
 
     def _on_new_entry(self, peer: int, fields: Fields) -> None:
         """Handle a peer's notice that the log has grown, which saves waiting for the next poll."""
-        if (
-            not self._stop_if_lost(dict(fields["lost"]))
-            and fields["length"] > self._announced_length
-        ):
+        is_lost = self._stop_if_lost(dict(fields["lost"]))
+        if not is_lost and fields["length"] > self._announced_length:
             self._announced_length = fields["length"]
             self.on_work()

@@ -1,4 +1,4 @@
-"""Finds a rank for a *newcomer*, a process that joins a running job, and claims it in the log."""
+"""Finds a rank for a newcomer, and claims it in the membership log."""
 
 from collections.abc import Callable
 
@@ -16,13 +16,8 @@ def claim_rank(
 ) -> int | None:
     """Read the whole log into `history`, and claim a rank.
 
-    Args:
-        log: The job's log.
-        history: The entries that have been read so far.
-        own: This process's peer info. "replica" is the same for processes that must be given the
-            ranks of one replica, and "place" is this one's place among them.
-        wanted: The rank to claim, or None for any.
-        is_alive: Tells whether another process still runs.
+    `wanted` is the rank to claim, or None for any. In `own`, this process's peer info, "replica" is
+    the same for processes that need the ranks of one replica, and "place" is this one's among them.
 
     Returns:
         The rank, or None if it is worth trying again, because the process that has the rank is

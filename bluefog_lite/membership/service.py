@@ -17,7 +17,7 @@ from bluefog_lite.transport.threads import BackgroundThread, Doorbell
 
 _BUSY_POLL_SECONDS = 0.02
 _QUIET_POLL_SECONDS = 0.5  # peers announce an entry of the log much sooner
-_RENEW_SECONDS = 600.0  # Redis lets the log expire unless it is renewed
+_RENEW_SECONDS = 600.0  # Redis takes a log that is not renewed for abandoned
 _STORE_TIMEOUT = 10.0
 
 
@@ -31,23 +31,15 @@ def detect_failures(membership: Membership, detector: FailureDetector, elapsed: 
 
 
 class MembershipService:
-    """Starts and owns the two threads, and stops the rank's heartbeat when the rank stops.
-
-    Args:
-        membership: The state that the threads keep up to date.
-        heartbeat: This rank's heartbeat, which is already running.
-        addresses: The heartbeat address of every endpoint.
-        endpoint: This process's endpoint.
-        report: The function that tells the launcher of an event, such as a lost rank.
-    """
+    """Starts and owns the two threads, and stops the rank's heartbeat when the rank stops."""
 
     def __init__(
         self,
         membership: Membership,
         heartbeat: Heartbeat,
-        addresses: Addresses,
+        addresses: Addresses,  # Those of the heartbeats, by endpoint.
         endpoint: int,
-        report: Callable[[str], None],
+        report: Callable[[str], None],  # Tells the launcher of an event.
     ) -> None:
         self._membership = membership
         self._heartbeat = heartbeat
@@ -76,11 +68,7 @@ class MembershipService:
         self._heartbeat.stop()
 
     def drop_in_child(self) -> None:
-        """Close a forked child's copies of the sockets.
-
-        Peers notice that the parent has died when its sockets close, which open copies would
-        prevent.
-        """
+        """Close a forked child's copies of the sockets, which would hide the parent's death."""
         self._heartbeat.stop(in_child=True)
         self._connections.close()
 
@@ -123,10 +111,8 @@ class MembershipService:
             try:
                 membership.work()
                 self._store_wait = 0.0
-                if (
-                    time.monotonic() > renewed_at + _RENEW_SECONDS
-                    and membership.recovery.is_active()
-                ):
+                is_due = time.monotonic() > renewed_at + _RENEW_SECONDS
+                if is_due and membership.recovery.is_active():
                     membership.log.renew()
                     renewed_at = time.monotonic()
             except StoreError as error:

@@ -127,7 +127,7 @@ class FileStore:
         raise ConnectionError(reason)
 
     def _unusable(self, error: OSError) -> BluefogError:
-        return BluefogError(f"cannot use {self._folder} for the rendezvous: {error.strerror}")
+        return BluefogError(f"cannot use {self._folder} as a store: {error.strerror}")
 
     def _path(self, topic: str, key: str) -> Path:
         return self._folder / f"{quote(topic, safe='')}+{key}"

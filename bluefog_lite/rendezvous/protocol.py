@@ -36,7 +36,7 @@ _MAX_POLL_SECONDS = 0.2
 _STALE_SECONDS = 3.0  # A process counts as dead if its entry has not changed for this long.
 _LINGER_SECONDS = 3.0
 
-PeerInfo = dict[str, Any]  # What a rank tells all others when it joins. It is sent as JSON.
+PeerInfo = dict[str, Any]  # What a process tells its peers about itself, as JSON.
 
 # The field names must not change, or ranks of different releases could not compare their versions.
 _Entry = dict[str, Any]  # "rank", "size", "card" (the peer info) and "beat" (the counter).
@@ -57,19 +57,18 @@ class StoreRendezvous:
     """A `Rendezvous` through a store. Jobs with different `run_id`s can share one store."""
 
     def __init__(self, store: Store, run_id: str, rank: int, size: int) -> None:
-        self.rank = rank
-        self.size = size
+        self._rank, self._size = rank, size
         self._store = StoreWithDeadline(store)
         self._run_id = run_id
         self._rounds: list[_Round] = []
 
     def exchange(self, info: PeerInfo, timeout: float) -> list[PeerInfo]:
         topic = f"bluefog:{self._run_id}:{len(self._rounds)}"
-        self._rounds.append(_Round(self._store, topic, self.rank, self.size, info))
+        self._rounds.append(_Round(self._store, topic, self._rank, self._size, info))
         return self._rounds[-1].run(timeout)
 
     def close(self) -> None:
-        if self.rank == 0:
+        if self._rank == 0:
             for finished in self._rounds:
                 finished.delete_keys()
         self._store.close()

@@ -35,9 +35,7 @@ class RedisStore:
             from redis.backoff import NoBackoff
             from redis.retry import Retry
         except ImportError:
-            raise BluefogError(
-                "a redis:// rendezvous needs its client: pip install redis"
-            ) from None
+            raise BluefogError("a redis:// store needs its client: pip install redis") from None
         options: dict[str, Any] = {"socket_timeout": _TIMEOUT_SECONDS}
         if url.startswith("rediss:") and "ssl_cert_reqs=none" not in url:
             options["ssl_check_hostname"] = True  # Before redis-py 6, the default was False.

@@ -1,10 +1,4 @@
-"""The kinds of key-value store through which ranks can find each other.
-
-`open_store` turns a rendezvous URL into a store: a shared folder (`file_store.py`), a Redis server
-(`redis_store.py`), or torch's TCPStore. `TorchStore` reuses the store of torch.distributed, and
-`MemoryStore` serves simulations. `Store` is the interface of them all, and `StoreWithDeadline`
-gives any store a deadline.
-"""
+"""The `Store` interface, the stores of torch and of simulations, and the opening of a URL."""
 
 import contextlib
 import errno
@@ -46,12 +40,9 @@ class Store(Protocol):
 
     A store may still hold values from earlier runs. If it cannot be reached at the moment, its
     methods raise ConnectionError, and the caller may try again.
-
-    Attributes:
-        place: The store's location, for error messages. It never contains a password.
     """
 
-    place: str
+    place: str  # The store's location, for error messages. It never contains a password.
 
     def put(self, topic: str, key: str, value: bytes) -> None:
         """Set the value of a key."""
@@ -77,23 +68,17 @@ class StoreWithDeadline:
 
     torch's stores have no timeout for a reply, and a network file system has no timeout at all. So
     each call runs on its own short-lived thread, which is abandoned if the store stops answering.
-
-    Attributes:
-        deadline: A time of `time.monotonic()`. It may be changed between calls.
     """
 
     def __init__(self, store: Store, deadline: float = 0.0) -> None:
         self.place = store.place
-        self.deadline = deadline
+        self.deadline = deadline  # A time of `time.monotonic()`. It may change between calls.
         self._store = store
         self._thread: threading.Thread | None = None
         self._started_at = 0.0
 
     def put(self, topic: str, key: str, value: bytes) -> None:
         self._call(lambda: self._store.put(topic, key, value))
-
-    def claim(self, topic: str, key: str, value: bytes) -> None:
-        self._call(lambda: self._store.claim(topic, key, value))
 
     def get(self, topic: str, key: str) -> bytes | None:
         return self._call(lambda: self._store.get(topic, key))
@@ -108,7 +93,6 @@ class StoreWithDeadline:
         self._store.close()
 
     def _call(self, function: Callable[[], T]) -> T:
-        """Run `function` on a thread, and return its result or raise its exception."""
         result: Future[T] = Future()
 
         def run() -> None:
@@ -143,7 +127,7 @@ def open_store(url: str, is_host: bool = False) -> Store:
     if separator and scheme == "tcp":
         return TcpStore(*host_and_port(url), is_host)
     raise ValueError(
-        "rendezvous must be file:///shared/dir, redis://host:port or tcp://host:port"
+        "a store's URL must be file:///shared/dir, redis://host:port or tcp://host:port"
         + (f", not {scheme}://…" if separator and scheme.isalnum() else "")
     )
 
@@ -155,7 +139,7 @@ def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
         if parts.hostname and (port := parts.port or default_port):
             return parts.hostname, port
     raise ValueError(
-        "rendezvous needs a host and a port, as in tcp://node1:29500. "
+        "a store's URL needs a host and a port, as in tcp://node1:29500. "
         "Special characters in a password must be %-encoded."
     )
 

@@ -1,1 +1,1 @@
-"""The life of a rank's process: finding its job, joining it, its settings, and leaving it."""
+"""The life of a rank's process: its settings, finding the other ranks, and leaving them."""

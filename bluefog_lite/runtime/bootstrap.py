@@ -62,7 +62,7 @@ def _start(options: Options, undo: contextlib.ExitStack) -> Runtime:
     launch, timeout = find_launch(options), options.timeout or DEFAULT_TIMEOUT
     job = _plan_job(launch, options)
     is_whole_launch = launch.size == launched_size() or options.replica_size is not None
-    report("joining all" if is_whole_launch else "joining some")
+    report("initializing all" if is_whole_launch else "initializing some")
     process = Process(launch.rank, undo)
     own = process.info
     if launch.size == 1 and not job["continues"]:
@@ -196,9 +196,8 @@ def _meet(
     """Return the peer info of all founders, if they agree on the job's settings."""
     mode = "stop"
     if job["continues"]:
-        secret = (
-            f"the secret {record_key(options.signing_key)[:8]}…" if options.secret else "no secret"
-        )
+        digest = record_key(options.signing_key)[:8]
+        secret = f"the secret {digest}…" if options.secret else "no secret"
         mode = (
             f"continue, {job['failure_timeout']:g} s, at least {job['min_ranks']} ranks, "
             f"at most {job['size']}, replicas of {job['replica_size']}, {secret}"
@@ -229,7 +228,7 @@ def _publish(url: str, job: JobRecord, options: Options) -> None:
 
 
 def _join(options: Options, undo: contextlib.ExitStack) -> Runtime:
-    report("joining some")
+    report("initializing some")
     job = _find_job(options)
     founder = job["founders"][0]
     founders_host = founder["heartbeat"][0]

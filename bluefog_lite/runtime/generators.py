@@ -28,7 +28,6 @@ def get_state(numpy: Any = None) -> State:
 
 
 def set_state(state: State) -> None:
-    """Restore all generators to a state from `get_state`."""
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])

@@ -71,7 +71,7 @@ def _leave_with_the_survivors(runtime: Runtime, membership: Membership) -> bool:
     """Do the work of `leave` in a job that goes on when a rank is lost.
 
     The first barrier is retried if a rank is lost meanwhile. The first rank to pass it ends the
-    membership log, the shared record of who is alive, so that no later exit counts as a failure.
+    membership log, so that no later exit counts as a failure.
     The second barrier shows that all ranks have stopped communicating, so that the network can be
     closed gracefully. Nothing would retry it, so it gets only a few seconds.
     """

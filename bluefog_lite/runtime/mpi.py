@@ -113,13 +113,7 @@ def call_before_finalize(callback: Callable[[], None]) -> None:
 
 
 class MpiRendezvous:
-    """A rendezvous through MPI, which is the first exchange of addresses between the ranks.
-
-    It uses a duplicate of `comm` or of COMM_WORLD, so that its messages never match the user's.
-
-    Attributes:
-        is_comm_taken: Whether `MpiNetwork` goes on using the duplicate, which must then stay open.
-    """
+    """A rendezvous on a duplicate of `comm` or COMM_WORLD, so that no user's message matches."""
 
     def __init__(self, comm: "Comm | None", expected_size: int, timeout: float) -> None:
         mpi = _load_mpi()
@@ -139,7 +133,7 @@ class MpiRendezvous:
             raise BluefogError("MPI was started without thread support, which bluefog_lite needs")
         self.comm: Comm
         self.comm, request = given.Idup()
-        self.is_comm_taken = False
+        self.is_comm_taken = False  # Whether `MpiNetwork` goes on using the duplicate.
         self._finish(request, timeout)
         remove_files(mpi_segments("self"))  # All ranks have mapped these files by now.
 

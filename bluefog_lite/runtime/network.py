@@ -1,7 +1,4 @@
-"""The interface to the library that connects the hosts, and its implementation for Gloo.
-
-`mpi.py` has the implementation for MPI.
-"""
+"""The interface to the library that connects the hosts, and its implementation for Gloo."""
 
 from datetime import timedelta
 from typing import Any
@@ -38,20 +35,13 @@ class NetworkBackend:
         raise TypeError("this job has no library with an allreduce")
 
     def close(self, engine: Engine) -> None:
-        """Let the messages in flight arrive, and free the transport.
-
-        Call this only after all ranks have passed the shutdown barrier.
-        """
+        """After the shutdown barrier, let the messages in flight arrive and free the transport."""
 
     def abort(self) -> None:
         """Free whatever would keep a failed process from exiting, without waiting for any peer."""
 
     def drop_in_child(self) -> None:
-        """Close a forked child's copies of the sockets.
-
-        Peers notice that the parent has died when its sockets close, which open copies would
-        prevent.
-        """
+        """Close a forked child's copies of the sockets, which would hide the parent's death."""
 
 
 class GlooNetwork(NetworkBackend):

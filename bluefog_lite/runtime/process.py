@@ -37,12 +37,7 @@ JobRecord = dict[str, Any]  # A job's settings, and the peer info of its founder
 
 
 class Process:
-    """Opens this process's listeners, and builds its runtime. `undo` closes them after an error.
-
-    Attributes:
-        info: This process's peer info. Each listener adds its address.
-        nearby: The shared-memory addresses of the peers on this host, by endpoint.
-    """
+    """Opens this process's listeners, and builds its runtime. `undo` closes them after an error."""
 
     def __init__(self, endpoint: int, undo: contextlib.ExitStack) -> None:
         self._undo = undo
@@ -51,7 +46,7 @@ class Process:
             undo.callback(self._local.close)
         self._remote: Transport | None = None
         self._heartbeats: dict[int, tuple[str, int]] = {}
-        self.nearby: dict[int, str] = {}
+        self.nearby: dict[int, str] = {}  # The shared-memory addresses of peers, by endpoint.
         host, namespace = socket.gethostname(), _network_namespace()
         is_gpu_disabled = settings.switch("BLUEFOG_OPS_ON_CPU", default=False)
         self.info: PeerInfo = {

@@ -29,10 +29,7 @@ class _ProcessHooks:
         os.register_at_fork(after_in_child=self._in_forked_child)
 
     def watch(self) -> None:
-        """Install the hooks before the process joins a job, and finish leaving any earlier job.
-
-        Leaving an earlier job blocks until all of its ranks have left too.
-        """
+        """Install the hooks for a new job, and wait until all ranks have left any earlier one."""
         if runtime := self._take_runtime():
             self.leave(runtime)
         if self._pid is None:
@@ -72,9 +69,9 @@ class _ProcessHooks:
         self._next_hook(kind, error, traceback)
         runtime = process_slot.runtime or self._leaving
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
-        is_alone = launched_size() == 1 and (runtime is None or runtime.engine.size == 1)
-        is_alone &= not isinstance(error, JoinError)  # Its launcher must not try again.
-        if os.getpid() != self._pid or interactive or is_alone:
+        is_only_rank = launched_size() == 1 and (runtime is None or runtime.engine.size == 1)
+        is_refused = isinstance(error, JoinError)  # Its launcher must learn not to try again.
+        if os.getpid() != self._pid or interactive or (is_only_rank and not is_refused):
             return
         self._has_failed, self._has_lost_a_peer = True, isinstance(error, PeerLostError)
         report(f"raised {kind.__name__}: {error}")
@@ -91,7 +88,7 @@ class _ProcessHooks:
         """Leave the job at exit, or abort it if this rank has failed.
 
         If the failure was only a `PeerLostError`, the peer may have left early and be waiting in
-        the final barrier. This rank then still joins that barrier for a few seconds, so that the
+        the final barrier. This rank then still enters that barrier for a few seconds, so that the
         peer can exit with its own exit code.
         """
         if os.getpid() != self._pid:
@@ -109,13 +106,13 @@ class _ProcessHooks:
     def _in_forked_child(self) -> None:
         """Cut a forked child off from the job.
 
-        `_pid` is None if this process never joined a job itself, as in a spawned DataLoader worker.
+        `_pid` is None if this process was never a rank itself, as in a spawned DataLoader worker.
         There are then no connections to close.
         """
         runtime = self._take_runtime() if self._pid else None
         if runtime is not None:
             process_slot.why_empty = "a forked child is no rank, and cannot communicate"
-            process_slot.join = _refuse_to_join
+            process_slot.make_runtime = _refuse_to_initialize
             runtime.engine.router.close_local()  # Peers must be able to notice the parent's death.
             runtime.network.drop_in_child()
             if runtime.membership_service is not None:
@@ -124,7 +121,7 @@ class _ProcessHooks:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime))
 
 
-def _refuse_to_join() -> Runtime:
+def _refuse_to_initialize() -> Runtime:
     raise BluefogError(f"bf.init: {process_slot.why_empty}")
 
 

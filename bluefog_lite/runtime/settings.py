@@ -1,8 +1,4 @@
-"""Reads and checks the settings of a job: environment variables, and the arguments of `init`.
-
-The first functions parse one environment variable each. `Options` holds the arguments of `init`,
-and fills in those that were not given from their `BLUEFOG_` variables.
-"""
+"""Reads and checks the settings of a job: environment variables, and the arguments of `init`."""
 
 import logging
 import numbers
@@ -13,7 +9,7 @@ from typing import Any
 
 from bluefog_lite.arguments import whole_number
 
-# The `NetworkBackend` classes, which take a rank, a size and an address. They are given by name,
+# The `NetworkBackend` classes, which take an endpoint, a size and a host. They are given by name,
 # because `bfrun` must not load torch. MPI is not listed, since it also starts the ranks.
 NETWORK_BACKENDS = {"gloo": "bluefog_lite.runtime.network:GlooNetwork"}
 TRANSPORTS = ("auto", "tcp", "ibverbs")
@@ -42,7 +38,6 @@ def text(variable: str) -> str:
 
 
 def switch(variable: str, default: bool) -> bool:
-    """Return the variable as a boolean, or `default` if it is not set."""
     value = text(variable).lower()
     if value and value not in _SWITCH:
         raise ValueError(f"{variable} must be 0 or 1, not {value!r}")
@@ -50,19 +45,10 @@ def switch(variable: str, default: bool) -> bool:
 
 
 def integer(variable: str, least: int) -> int | None:
-    """Return the variable as an integer of at least `least`, or None if it is not set."""
     value = text(variable)
     if value and not (value.isdecimal() and int(value) >= least):
         raise ValueError(f"{variable} must be a whole number of at least {least}, not {value!r}")
     return int(value) if value else None
-
-
-def seconds(variable: str) -> float | None:
-    """Return the variable as a positive number of seconds, or None if it is not set."""
-    value = text(variable)
-    if value and not (re.fullmatch(r"\d*\.?\d+(e[-+]?\d+)?|inf", value) and float(value) > 0):
-        raise ValueError(f"{variable} must be a positive number of seconds, not {value!r}")
-    return float(value) if value else None
 
 
 def apply_log_level() -> None:
@@ -115,7 +101,7 @@ class Options:
 
     @property
     def signing_key(self) -> bytes:
-        """The secret as bytes, or none if there is no secret or no process could join."""
+        """The secret as bytes. It is empty if there is none, or if the job stops at a loss."""
         return self.secret.encode() if self.continues and self.secret else b""
 
     def __post_init__(self) -> None:
@@ -154,7 +140,6 @@ class Options:
 
 
 def _text_option(argument: str, value: Any) -> str | None:
-    """Return a string argument, or else the value of its environment variable, or else None."""
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{argument} must be a string, not {type(value).__name__}")
     return value or text(f"BLUEFOG_{argument.upper()}") or None
@@ -169,9 +154,12 @@ def _choice_option(argument: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def _seconds_option(argument: str, value: Any) -> float | None:
-    """Return a positive duration from the argument or its environment variable, or None."""
     if value is None:
-        return seconds(f"BLUEFOG_{argument.upper()}")
+        variable = f"BLUEFOG_{argument.upper()}"
+        given = text(variable)
+        if given and not (re.fullmatch(r"\d*\.?\d+(e[-+]?\d+)?|inf", given) and float(given) > 0):
+            raise ValueError(f"{variable} must be a positive number of seconds, not {given!r}")
+        return float(given) if given else None
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{argument} must be in seconds, not a {type(value).__name__}")
     if not float(value) > 0:
@@ -180,7 +168,6 @@ def _seconds_option(argument: str, value: Any) -> float | None:
 
 
 def _integer_option(argument: str, value: Any, least: int, most: int | None = None) -> int | None:
-    """Return an integer within the bounds from the argument or its variable, or None."""
     if value is None:
         value = integer(f"BLUEFOG_{argument.upper()}", least)
     return None if value is None else whole_number(argument, value, least, most)

@@ -48,11 +48,10 @@ class Runtime:
     """The state that all groups of one rank share. Each simulated rank has its own runtime.
 
     Attributes:
-        world: The group of all ranks.
-        rendezvous: How the ranks have found each other. It is closed once all have joined.
+        rendezvous: How the ranks have found each other. It is closed once all have a runtime.
         membership_service: The threads that detect lost ranks. Only a real job with
             on_failure="continue" has them.
-        publish: If newcomers may join, tells them of the job. `bf.init` calls it once.
+        publish: Writes the record by which newcomers find the job. `bf.init` calls it once.
         seed: The job's seed. It starts random, and `bf.init` replaces it with one that all ranks
             share. The simulator and a worker process set it themselves.
         has_called_init: Whether `bf.init` has run on this runtime. It may be called again.
@@ -100,15 +99,15 @@ class Slot:
     """Holds a rank's runtime between `init` and `shutdown`.
 
     Attributes:
-        join: If set, `init` calls it for the runtime instead of joining the launcher's job. The
+        make_runtime: If set, `init` calls it instead of looking for the launcher's job. The
             simulator sets it, and in a forked child it raises an error.
         timeline: The rank's trace file, which a later `init` goes on writing.
         why_empty: What to tell a user who makes a call while there is no runtime.
     """
 
-    def __init__(self, join: Callable[[], Runtime] | None = None) -> None:
+    def __init__(self, make_runtime: Callable[[], Runtime] | None = None) -> None:
         self.runtime: Runtime | None = None
-        self.join = join
+        self.make_runtime = make_runtime
         self.timeline: Timeline | None = None
         self.why_empty = "call bf.init() first"
 

@@ -41,7 +41,6 @@ def mpi_segments(pid: int | str) -> set[str]:
 
 
 def remove_files(paths: Iterable[str]) -> None:
-    """Delete the files, ignoring any that are already gone or cannot be deleted."""
     for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)

@@ -97,7 +97,7 @@ def init_in_worker(
 ) -> bool:
     """Do the work of `bf.init` if this process is a worker, and return whether it is."""
     runtime = process_slot.runtime
-    if process_slot.join is not None or (runtime is not None and not is_worker(runtime)):
+    if process_slot.make_runtime or (runtime is not None and not is_worker(runtime)):
         return False
     parent = _Parent.read()
     if parent is None and get_worker_info() and (options.rendezvous or launched_size() > 1):

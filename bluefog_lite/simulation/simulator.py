@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar, cast
 
-from bluefog_lite.api.lifecycle import join_job, shutdown
+from bluefog_lite.api.lifecycle import shutdown, start_rank
 from bluefog_lite.arguments import whole_number
 from bluefog_lite.backends.nccl.setup import Gpus
 from bluefog_lite.compute.mixing import Mixer
@@ -163,7 +163,7 @@ class _Simulation(Generic[Result]):
             self._scheduler.wait_for_turn(process)
             if self._injector is not None and process not in self._injector.rank_of:
                 return  # This rank is absent at first.
-            join_job(Options())
+            start_rank(Options())
             self._generators[process] = generators.RankGenerators(self._seed, rank)
             if self._injector is not None:
                 self._injector.counted.add(process)

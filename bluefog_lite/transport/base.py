@@ -1,18 +1,11 @@
 """The interface between the engine and the transports that move its bytes.
 
-Every transport carries *frames*. A frame is a short message, which the sender gives as a head and
-a body and the receiver gets as one piece. Frames between two ranks arrive whole and in order.
+Besides frames, a transport moves large payloads in one of two ways. Within a host, the receiver
+reads the sender's memory in place (`share` and `borrow`). Between hosts, the payload is sent in
+pieces straight into the receiver's buffers (`BulkTransport`).
 
-A transport also offers one of two ways to move a large payload. Within a host, the receiver reads
-the sender's memory in place (`share` and `borrow`). Between hosts, the payload is sent in pieces
-straight into the receiver's buffers (`BulkTransport`).
-
-A rank has up to two transports: shared memory for the peers on its host, and the network for the
-others. `Router` picks the transport for each peer, and polls and sleeps on both at once.
-
-A transport knows each peer by its *endpoint*. That is the peer's rank, unless the peer has joined
-the running job. Then it is a new number, so that nothing from the rank's earlier process can be
-taken for the new one's. `Router` translates between the two.
+A transport knows each peer by its endpoint, so that nothing from a rank's earlier process can be
+taken for a newcomer's. `Router` translates between ranks and endpoints.
 
 Only `sleep` blocks. The engine calls one method at a time, except that `sleep`, `max_sleep` and
 `wake` may run at the same time as the other methods.
@@ -42,45 +35,32 @@ class RingPair(NamedTuple):
     """The pair of shared-memory rings between this rank and one peer.
 
     The engine's fast path, which is written in C, uses the rings without calling the transport.
-
-    Attributes:
-        outgoing: The ring to the peer, or None if this rank has not sent anything yet.
-        doorbell: The descriptor of the socket that wakes the peer when it sleeps.
-        incoming: The ring from the peer, or None if the peer has not sent anything yet.
-        addresses: For each ticket of the peer that was borrowed before, the address at which its
-            bytes are mapped in this process. The transport keeps this dictionary up to date.
-        spin_seconds: How long to busy-wait for a frame before going to sleep.
     """
 
-    outgoing: mmap | None
-    doorbell: int
-    incoming: mmap | None
-    addresses: dict[bytes, int]
-    spin_seconds: float
+    outgoing: mmap | None  # None until this rank has sent something.
+    doorbell: int  # The descriptor of the socket that wakes the peer.
+    incoming: mmap | None  # None until the peer has sent something.
+    addresses: dict[bytes, int]  # Where each ticket that was borrowed before is mapped. It changes.
+    spin_seconds: float  # How long to busy-wait for a frame before going to sleep.
 
 
 class Transport(ABC):
     """Sends frames to other ranks and receives frames from them, without blocking.
 
-    A subclass must implement `send`, `poll` and `close`. The other methods have defaults.
-
     Attributes:
-        address: What the peers must be told to reach this transport. It travels as JSON.
-        addresses: The `address` of each peer, by endpoint. It is set before the first `send`.
         pieces_in_flight: How many pieces of a large payload the engine keeps in flight. Within a
             host the number is small, so that the pieces stay in the cache. Between hosts it is
             raised, so that the network stays busy while the request for the next piece travels.
-        backlogged: The peers with frames that are waiting for room in a shared-memory ring.
         notify: The function that a background thread calls when `poll` has work to do. The router
             sets it to the `wake` method of the transport in which the engine sleeps.
     """
 
-    address: Any = None
+    address: Any = None  # What the peers must be told to reach this transport, as JSON.
     pieces_in_flight = 4
 
     def __init__(self) -> None:
-        self.addresses: dict[int, Any] = {}
-        self.backlogged: set[int] = set()
+        self.addresses: dict[int, Any] = {}  # That of each peer, before the first `send` to it.
+        self.backlogged: set[int] = set()  # The peers whose frames wait for room in a ring.
         self.notify: Callback = self.wake
         self._doorbell = Doorbell()
 
@@ -168,7 +148,7 @@ class BulkTransport(Transport):
 
 
 class Router:
-    """Routes the `local_peers` through `local`, and all other peers through `remote`.
+    """Routes the `local_peers` through `local` and all others through `remote`, and polls both.
 
     Either transport may be None if no peer needs it. `local_peers` holds endpoints, and may grow.
     """
@@ -202,7 +182,6 @@ class Router:
             self._endpoints[rank], ranks[endpoint] = endpoint, rank
 
     def transport(self, peer: int) -> Transport:
-        """Return the transport that reaches `peer`."""
         transport = self._local if self.is_local(peer) else self._remote
         assert transport is not None
         return transport
@@ -212,7 +191,6 @@ class Router:
         return self._endpoints.get(peer, peer) in self._local_peers
 
     def poll(self) -> list[Arrival]:
-        """Poll every transport, and return all that arrived."""
         arrivals = []
         for transport in self._transports:
             arrivals += transport.poll()
@@ -223,7 +201,6 @@ class Router:
         return [(rank, frame) for at, frame in arrivals if (rank := ranks.get(at)) is not None]
 
     def is_busy(self) -> bool:
-        """Return whether any transport has queued work that advances only when it is polled."""
         for transport in self._transports:  # noqa: SIM110 (`any` with a generator is slower)
             if transport.is_busy():
                 return True
@@ -249,7 +226,6 @@ class Router:
             self._transports[0].sleep(seconds, idle)
 
     def wake(self) -> None:
-        """End the `sleep` of another thread."""
         if self._transports:
             self._transports[0].wake()
 

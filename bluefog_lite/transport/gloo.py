@@ -41,7 +41,7 @@ from bluefog_lite.transport.base import (
     BulkTransport,
     Callback,
 )
-from bluefog_lite.transport.sockets import DescriptorGuard, receive_exactly
+from bluefog_lite.transport.sockets import DescriptorGuard, listen_on, receive_exactly
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 GlooGroup = Any  # torch's stubs lack most of ProcessGroupGloo.
@@ -49,7 +49,7 @@ _Pending = tuple[list[Any], Buffer | None, Callback | None]  # gloo Works, their
 
 _WRITER, _READER = 0, 1  # The ranks within a channel's group.
 _FRAME_TAG, _UNUSED_TAG = 0, 2**31 - 1  # Bulk streams use tags between these two.
-_HELLO = struct.Struct("<I32s")  # The writer's rank, and the secret of the reader's listener.
+_HELLO = struct.Struct("<I32s")  # The writer's endpoint, and the secret of the reader's listener.
 _LENGTH = struct.Struct("<I")  # Precedes each frame, as gloo does not report a message's length.
 _ENTRY = struct.Struct("<HH")  # The lengths of the key and the value of a store entry.
 
@@ -82,8 +82,7 @@ class GlooTransport(BulkTransport):
         self._closing_threads: list[threading.Thread] = []
         self._descriptors = DescriptorGuard(rank, _DESCRIPTORS_TO_CONNECT)
         self._is_closing = threading.Event()
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self._listener = listen_on(host)
         self.address = (host, self._listener.getsockname()[1], secrets.token_hex(16))
         self._acceptor = self.start_thread(self._accept_connections)
 
@@ -120,15 +119,10 @@ class GlooTransport(BulkTransport):
 
     def forget(self, peer: int) -> None:
         self._lost.add(peer)
-        ends = self._writers.pop(peer, None), self._readers.pop(peer, None)
-
-        def close_ends() -> None:
-            for end in ends:
-                if end is not None:
-                    end.close()
-
+        for ends in (self._writers, self._readers):
+            if end := ends.pop(peer, None):  # Closing can take seconds.
+                self._closing_threads.append(self.start_thread(end.close))
         self._closing_threads = [each for each in self._closing_threads if each.is_alive()]
-        self._closing_threads.append(self.start_thread(close_ends))  # Closing can take seconds.
 
     def close(self, graceful: bool = True) -> None:
         """Close all channels. If `graceful`, first let the peers read what was sent to them."""
@@ -239,20 +233,17 @@ class GlooTransport(BulkTransport):
 class _ChannelEnd:
     """What the writer and the reader of a channel have in common.
 
-    Attributes:
-        role: This end's rank in the channel's group.
-        group: The gloo group, or None until it is connected.
-        connection: The TCP socket over which the group was set up. It stays open, because its
-            closing reveals the death of the peer in two cases that gloo misses: the peer dies
-            while it connects, or a forked child of the dead peer keeps gloo's own sockets open.
+    The TCP `connection` over which the group was set up stays open, because its closing reveals the
+    death of the peer in two cases that gloo misses: the peer dies while it connects, or a forked
+    child of the dead peer keeps gloo's own sockets open.
     """
 
-    role: int
+    role: int  # This end's rank in the channel's group.
 
     def __init__(
         self, transport: GlooTransport, peer: int, connection: socket.socket | None
     ) -> None:
-        self.group: GlooGroup = None
+        self.group: GlooGroup = None  # None until it is connected.
         self.connection = connection
         self._transport = transport
         self._peer = peer

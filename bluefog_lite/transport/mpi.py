@@ -45,14 +45,7 @@ class _RequestQueues:
 
 
 class MpiTransport(BulkTransport):
-    """Connects this rank to the other ranks of `comm`.
-
-    The transport owns the communicator, and nothing else may send on it.
-
-    Attributes:
-        sent, received: How many frames this rank has sent and received. At shutdown, no frame is
-            in flight when the two totals over all ranks are equal.
-    """
+    """Connects this rank to the other ranks of `comm`. Nothing else may send on `comm`."""
 
     def __init__(self, comm: "Comm") -> None:
         from mpi4py import MPI
@@ -64,7 +57,7 @@ class MpiTransport(BulkTransport):
         self._any_source = MPI.ANY_SOURCE
         self._frames_out, self._frames_in = _RequestQueues(), _RequestQueues()
         self._bulk_out, self._bulk_in = _RequestQueues(), _RequestQueues()
-        self.sent = self.received = 0
+        self.sent = self.received = 0  # Counts of frames, which show at shutdown that all arrived.
 
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         frame = head + body
@@ -95,12 +88,8 @@ class MpiTransport(BulkTransport):
         return self._frames_in.pop_finished() if self._frames_in.queues else []
 
     def is_busy(self) -> bool:
-        return bool(
-            self._frames_out.queues
-            or self._frames_in.queues
-            or self._bulk_out.queues
-            or self._bulk_in.queues
-        )
+        has_frames = self._frames_out.queues or self._frames_in.queues
+        return bool(has_frames or self._bulk_out.queues or self._bulk_in.queues)
 
     def max_sleep(self, idle: float) -> float:
         """Poll nonstop at first and then less and less often, as MPI cannot wake a thread."""

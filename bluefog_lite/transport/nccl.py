@@ -54,10 +54,7 @@ class NcclTransport:
         self._comm = self._nccl.NcclCommunicator(len(ranks), unique_id, self._nccl_ranks[rank])
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
-        """Send and receive tensors.
-
-        The calls form one NCCL group. Otherwise two ranks that send to each other would deadlock.
-        """
+        """Make the calls as one NCCL group, or ranks that send to each other would deadlock."""
         with self._group():
             for call, transfers in ((self._comm.send, sends), (self._comm.recv, receives)):
                 for peer, tensor in transfers:

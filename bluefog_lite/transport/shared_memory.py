@@ -5,8 +5,8 @@ ring.h), and a Unix socket. Both are made when the direction is first used. The 
 file descriptors of the shared memory, wakes a sleeping reader, and closes when a process dies. If
 the C extension for rings was not compiled, the socket carries the frames too.
 
-Large payloads are not copied. The sender's buffer pool lives in a shared file, so the sender only
-sends a *ticket* that says where in this file the payload lies. The receiver maps that part.
+Large payloads are not copied. The sender's pool is a shared file, and the receiver maps the part of
+it that a ticket names.
 
 The sockets are in Linux's abstract namespace, so nothing is left behind in the file system.
 """
@@ -42,7 +42,7 @@ try:
 except ImportError:
     HAS_RINGS = False
 
-_HELLO = struct.Struct("<I")  # The first message on a socket is the writer's rank.
+_HELLO = struct.Struct("<I")  # The first message on a socket is the writer's endpoint.
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _RING_FULL, _WAKE_READER = 0, 2  # Results of `_ring.push`.
 _DESCRIPTORS_TO_CONNECT = 4  # The socket, the pool's file, the ring's file, and mmap's copy of it.
@@ -55,17 +55,13 @@ class SharedMemoryTransport(Transport):
     """Connects this rank to the other ranks of its host.
 
     The transport starts to listen at once. Call `set_peers` before the first `send`.
-
-    Attributes:
-        file: The shared file for this rank's buffer pool. Every peer gets its descriptor.
-        expects_newcomers: Whether to accept frames from peers whose addresses are not known yet.
     """
 
-    expects_newcomers = False
+    expects_newcomers = False  # Whether to accept frames from peers that have no address yet.
 
     def __init__(self, rank: int) -> None:
         super().__init__()
-        self.file = SharedFile()
+        self.file = SharedFile()  # For this rank's pool. Every peer gets its descriptor.
         self.address = f"\0bluefog-{secrets.token_hex(12)}"
         self._rank = rank
         self._use_rings = False
@@ -93,13 +89,7 @@ class SharedMemoryTransport(Transport):
         self._sleep_poller.register(self._wake_fd, select.POLLIN)
 
     def set_peers(self, addresses: dict[int, str], use_rings: bool, spin_seconds: float) -> None:
-        """Tell the transport about the other ranks of this host.
-
-        Args:
-            addresses: The `address` of each peer, by rank.
-            use_rings: Whether this rank and all its peers have the C extension for rings.
-            spin_seconds: How long to busy-wait for a frame before going to sleep.
-        """
+        """Set the peers on this host. All must agree on `use_rings`, which needs the extension."""
         self.addresses = addresses
         self._use_rings = use_rings
         self._spin_seconds = spin_seconds
@@ -346,13 +336,10 @@ class _Writer:
 
     The constructor connects to the peer's listener. It sends this rank's number, together with the
     descriptors of this rank's pool and of the ring.
-
-    Attributes:
-        backlog: The frames for which there was no room yet.
     """
 
     def __init__(self, rank: int, address: str, pool_fd: int, use_ring: bool) -> None:
-        self.backlog: deque[bytes] = deque()
+        self.backlog: deque[bytes] = deque()  # The frames for which there was no room yet.
         self.socket = new_socket()
         self.ring: mmap.mmap | None = None
         fds = [pool_fd, memfd_create("bluefog-ring")] if use_ring else [pool_fd]
@@ -386,14 +373,7 @@ class _Writer:
 
 
 class _Reader:
-    """The receiving end of one direction.
-
-    Attributes:
-        peer: The writer's rank, or -1 until the writer's first message has been read.
-        pool_fd: The descriptor of the writer's pool, which comes with that message.
-        ring: The ring, which also comes with that message if rings are used.
-        ended: Whether the writer has closed the socket.
-    """
+    """The receiving end of one direction. The first message sets `peer`, `pool_fd` and `ring`."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -401,7 +381,7 @@ class _Reader:
         self.peer = -1
         self.pool_fd = -1
         self.ring: mmap.mmap | None = None
-        self.ended = False
+        self.ended = False  # Whether the writer has closed the socket.
 
     def read(self) -> list[bytes]:
         """Empty the socket and return its frames. With a ring, it holds only wake-up bytes."""
@@ -420,7 +400,6 @@ class _Reader:
         return [] if self.ring else frames
 
     def _read_hello(self) -> None:
-        """Read the writer's first message, with its rank and its descriptors."""
         hello, fds, flags, _ = socket.recv_fds(self.socket, _HELLO.size, 2)
         if flags & socket.MSG_CTRUNC:
             raise OSError("too many open files to take a peer's memory; raise `ulimit -n`")

@@ -21,13 +21,10 @@ class DescriptorGuard:
     """Tells a transport whether the `needed` file descriptors for one connection are free.
 
     Any thread may call the methods.
-
-    Attributes:
-        short_since: The time since which too few descriptors are free, or None if enough are.
     """
 
     def __init__(self, rank: int, needed: int) -> None:
-        self.short_since: float | None = None
+        self.short_since: float | None = None  # Since when too few descriptors are free.
         self._rank = rank
         self._needed = needed
 
@@ -82,6 +79,14 @@ def _raise_soft_limit() -> None:
     wanted = soft + 1024 if hard == resource.RLIM_INFINITY else min(soft + 1024, hard)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def listen_on(host: str) -> socket.socket:
+    return socket.create_server((host, 0), family=family_of(host), backlog=socket.SOMAXCONN)
 
 
 def receive_exactly(connection: socket.socket, nbytes: int) -> bytes:

@@ -1,8 +1,4 @@
-"""Threading tools for the transports and the layers above them.
-
-`BackgroundThread` is the class of the library's own threads. `Doorbell` lets one thread wake
-another, and stays usable when Ctrl-C interrupts either of them.
-"""
+"""Threading tools for the transports and the layers above them."""
 
 import contextlib
 import threading

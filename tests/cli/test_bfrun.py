@@ -71,7 +71,7 @@ def test_usage(arguments, code, text):
 def test_who_is_blamed_when_a_rank_cannot_leave(code, code_of_peer, culprit):
     verdict = JobStatus(2)
     for event in (
-        "joined",
+        "initialized",
         "leaving",
         "shutdown_error PeerLostError: rank 1 is gone",
         f"exited {code}",
@@ -86,6 +86,6 @@ def test_events_are_filtered_out_wherever_the_stream_is_cut():
     stream = b"a\x1eb\n50%\x1ebfrun T 1 exited -11\nend\n"
     for cut in range(len(stream)):
         verdict = JobStatus()
-        events = EventFilter("T", verdict)
+        events = EventFilter("T", verdict.record)
         assert events.feed(stream[:cut]) + events.feed(stream[cut:]) == b"a\x1eb\n50%end\n"
         assert verdict.culprit() == (139, "rank 1 was killed by SIGSEGV")

@@ -54,7 +54,7 @@ def test_each_host_gets_one_login_in_its_turn(logins, tmp_path):
 RANK = """
 import os, signal, sys, time
 from bluefog_lite.runtime.supervision import report
-report("joined to continue")
+report("initialized to continue")
 is_restart, done = "BLUEFOG_JOIN" in os.environ, sys.argv[1]
 if is_restart:
     open(done, "w").close()

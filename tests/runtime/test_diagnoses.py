@@ -73,7 +73,7 @@ def test_a_simulated_rank_that_finishes_early_keeps_its_result(caplog):
 def verdict_after(*events_of_rank_0):
     verdict = JobStatus(2)
     for rank in range(2):
-        verdict.record(rank, "joined to continue")
+        verdict.record(rank, "initialized to continue")
     for rank, event in [*events_of_rank_0, (1, "leaving"), (1, "left"), (1, "exited 0")]:
         verdict.record(rank, event)
     return verdict

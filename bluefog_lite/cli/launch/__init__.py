@@ -3,10 +3,11 @@
 The process tree is: `bfrun`, then mpiexec or an ssh for each host if needed, then one shim for each
 rank, and then the user's command.
 
-- `launchers` builds the commands that start the shims, and sends signals through them.
+- `launchers` builds the command of mpiexec, and `direct` those of the shims if there is none.
 - `ssh` logs in to the other hosts, with the options of `ssh_options`.
 - `remote` runs the shims on those hosts, if mpiexec does not.
 - `shim` is the parent of one rank, and reports what happens to the rank.
 - `job_status` decides from those reports whether the job has failed.
+- `restarts` decides when a failed rank starts anew.
 - `supervisor` is the main loop of `bfrun`, which connects the others.
 """

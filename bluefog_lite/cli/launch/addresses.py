@@ -30,7 +30,7 @@ def master_variables(hosts: Collection[str] | None, interfaces: str) -> dict[str
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    if _first_other(hosts) or spans_an_allocation(hosts):
+    if other_hosts(hosts) or spans_an_allocation(hosts):
         address = address_for_others(hosts, interfaces)
     return {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
 
@@ -51,7 +51,7 @@ def address_for_others(hosts: Collection[str] | None, interfaces: str) -> str:
 def provide_store(
     hosts: Collection[str] | None, interfaces: str, cleanup: ExitStack, is_open: bool = False
 ) -> str:
-    """Return the URL of a new rendezvous store, which lives until `cleanup` closes.
+    """Return the URL of a new store, which lives until `cleanup` closes.
 
     Other hosts can reach it if there are any, or if `is_open` says that some may join later.
     """

@@ -27,20 +27,14 @@ _STORE_URL = re.compile(r"file:///.*|(rediss?|tcp)://.+")
 
 
 class DirectJob:
-    """Makes the `ProcessSpec`s for the first start of each replica, and for any later one.
-
-    Attributes:
-        is_joining: Whether this `bfrun` adds ranks to a job that another has started.
-        is_open: Whether the job is meant to have ranks that are not this `bfrun`'s.
-        invitation: The command with which others can join, if they can.
-    """
+    """Makes the `ProcessSpec`s for the first start of each replica, and for any later one."""
 
     def __init__(
         self, arguments: Namespace, hosts: Hosts | None, shim: ProcessSpec, cleanup: ExitStack
     ) -> None:
         self.size: int = arguments.num_proc
         self.max_restarts: int = arguments.max_restarts or 0
-        self.is_joining = arguments.join is not None
+        self.is_joining = arguments.join is not None  # Whether another has started the job.
         self._has_replicas = bool(_replica_flags(arguments))
         self.replica_size: int = (arguments.replica_size or 1) if self._has_replicas else self.size
         slots = (hosts or {"localhost": self.size}).items()
@@ -48,12 +42,12 @@ class DirectJob:
         self._shim = shim
         self._interfaces = shim.environment.get("BLUEFOG_INTERFACE", "")
         self._variables: dict[str, object] = {"PMI_SIZE": self.size}
-        self.invitation = ""
+        self.invitation = ""  # The command with which others can join, if they can.
 
         continues = survives_losses(arguments, shim.environment)
         given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
         has_room = arguments.max_ranks is not None
-        self.is_open = has_room or bool(given)
+        self.is_open = has_room or bool(given)  # Whether other launchers' ranks are expected.
         self._url = given or addresses.provide_store(hosts, self._interfaces, cleanup, has_room)
         if continues:
             self._set_up_joining(arguments, cleanup)

@@ -2,9 +2,9 @@
 
 An event is a line of text that a rank or its shim sends to `bfrun`:
 
-- "joining all", "joining some": The rank is in `bf.init`, with all launched ranks or a subset.
-- "joined", "joined to continue": `bf.init` has returned. In the second form, the job is in continue
-  mode, which means that it goes on when ranks are lost.
+- "initializing all", "initializing some": The rank is in `bf.init`, with all launched ranks or not.
+- "initialized", "initialized to continue": `bf.init` has returned. In the second form, the job is
+  in continue mode, which means that it goes on when ranks are lost.
 - "leaving": The rank has begun to shut down, and waits for the other ranks.
 - "left", "dropped": The rank has shut down together with the others, or without them.
 - "raised ERROR": The rank has an uncaught exception.
@@ -15,7 +15,7 @@ Three more events occur only in continue mode:
 
 - "lost RANK MESSAGE": Another rank has failed.
 - "left_early RANK SECONDS": Another rank has left early, while the others still needed it.
-- "store_lost": The rank cannot go on, because it cannot reach the rendezvous store.
+- "store_lost": The rank cannot go on, because it cannot reach the store.
 """
 
 import signal
@@ -27,9 +27,7 @@ Failure = tuple[int, str]  # The exit code for `bfrun`, and a message that names
 
 @dataclass
 class _RankStatus:
-    """What is known about one rank."""
-
-    state: str = "running"  # Later "joining", "joined", "leaving", and then "left" or "dropped".
+    state: str = "running"  # Later one of the events from "initializing" to "dropped".
     exception: str = ""
     shutdown_error: str = ""
     exit_code: int | None = None
@@ -45,31 +43,21 @@ class _RankStatus:
 
 
 class JobStatus:
-    """The status of all ranks of a job, which `record` updates with each event.
-
-    Args:
-        processes: The number of children of `bfrun`: one for each rank, or 1 for an mpiexec.
-        is_one_host: Whether all ranks run on the same host.
-
-    Attributes:
-        continues: Whether the job is in continue mode. Each rank then has its own child process.
-        ranks: For a `bfrun` that joins a running job, the rank that the job has given each child.
-    """
+    """The status of all ranks of a job, which `record` updates with each event."""
 
     def __init__(self, processes: int = 1, is_one_host: bool = True) -> None:
-        self.continues = False
-        self.ranks: dict[int, int] = {}
-        self._processes = processes
+        self.continues = False  # In continue mode, each rank has its own child of `bfrun`.
+        self.ranks: dict[int, int] = {}  # By slot. A running job chooses those of newcomers.
+        self._processes = processes  # One for each rank, or 1 for an mpiexec.
         self._is_one_host = is_one_host
         self._ranks: dict[int, _RankStatus] = {}  # In the order in which they began to end.
         self._lost: dict[int, str] = {}  # A message for each rank that failed or left early.
         self._left_early: dict[int, str] = {}  # After how many seconds each of these ranks left.
         self._before_restart: dict[int, Failure | None] = {}
         self._is_store_lost = False
-        self._all_must_join = False
+        self._all_must_initialize = False
 
     def record(self, rank: int, event: str) -> None:
-        """Update the status with an event that `rank` has sent."""
         kind, _, detail = event.partition(" ")
         if kind == "lost":
             peer, _, message = detail.partition(" ")
@@ -82,14 +70,14 @@ class JobStatus:
         elif kind == "store_lost":  # With several hosts, only this rank's host may be cut off.
             self._is_store_lost = self._is_one_host
         else:
-            self.continues |= event == "joined to continue" and self._processes > 1
+            self.continues |= event == "initialized to continue" and self._processes > 1
             self._record_own_event(rank, kind, detail)
 
     def _record_own_event(self, rank: int, kind: str, detail: str) -> None:
         status = self._ranks.setdefault(rank, _RankStatus())
-        if kind in ("joining", "joined"):
-            self._all_must_join |= detail == "all"
-        elif status.state in ("running", "joining", "joined") and not status.exception:
+        if kind in ("initializing", "initialized"):
+            self._all_must_initialize |= detail == "all"
+        elif status.state in ("running", "initializing", "initialized") and not status.exception:
             self._ranks[rank] = self._ranks.pop(rank)  # It begins to end, so it moves to the back.
         if kind == "raised":
             status.exception = detail
@@ -146,7 +134,7 @@ class JobStatus:
     def have_all_left(self) -> bool:
         """Return True if the ranks have shut down together, so none can be waiting for another."""
         states = {status.state for status in self._ranks.values()}
-        return "left" in states and not states & {"joining", "joined"}
+        return "left" in states and not states & {"initializing", "initialized"}
 
     def is_any_rank_leaving(self) -> bool:
         """Return True if a rank is in its shutdown, so that its exit code is not yet known."""
@@ -194,11 +182,11 @@ class JobStatus:
             return code, f"{name} exited with code {code}"
         if status.shutdown_error:
             return 1, f"{name} could not shut down: {status.shutdown_error}"
-        if status.state in ("joining", "joined", "leaving"):
+        if status.state in ("initializing", "initialized", "leaving"):
             return 1, f"{name} ended without shutting down, as by os._exit()"
         if status.state == "dropped":
             return 1, f"{name} ended before the job did"
-        if status.state == "running" and self._all_must_join:
+        if status.state == "running" and self._all_must_initialize:
             return 1, f"{name} ended without calling bf.init(), which the others did"
         return None
 

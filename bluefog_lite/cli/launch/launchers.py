@@ -1,7 +1,4 @@
-"""Starts the shims of a job, and sends signals to their ranks: directly, or through mpiexec.
-
-`remote.py` does the same through ssh.
-"""
+"""Starts bfrun's own children, which are shims or an mpiexec, and signals their ranks."""
 
 import contextlib
 import os
@@ -18,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
 from bluefog_lite.cli.launch import addresses, ssh, ssh_options
-from bluefog_lite.cli.launch.shim import ASK_TO_STOP, end_with_parent
+from bluefog_lite.cli.launch.shim import ASK_TO_STOP, end_with_parent, signal_group
 from bluefog_lite.runtime.discovery import slurm
 
 # These variables describe the starting host or its login, so other hosts keep their own values.
@@ -64,7 +61,6 @@ class Child:
         self.stderr = self.popen.stderr
 
     def poll(self) -> int | None:
-        """Return the exit code, or None if the child still runs."""
         return self.popen.poll()
 
     def read(self) -> bytes | None:
@@ -84,27 +80,20 @@ class Child:
             self.popen.send_signal(ASK_TO_STOP)
         elif self.kind == "mpich":  # Its process group holds its ssh clients, which must stay.
             self.popen.send_signal(number)
+            signal_group(self.popen, signal.SIGCONT)
         else:
-            self._signal_group(number)
-        if self.kind != "open mpi":
-            self._signal_group(signal.SIGCONT)  # A suspended process would not see the signal.
+            signal_group(self.popen, number)
 
     def kill_ranks(self) -> None:
         """Kill this child's ranks, in a way that lets the launcher clean up."""
         if self.kind == "open mpi":  # It then kills its ranks and removes its files.
             self.popen.send_signal(signal.SIGTERM)
         else:  # MPICH's helper processes kill their ranks when mpiexec is gone.
-            self._signal_group(signal.SIGKILL)
+            signal_group(self.popen, signal.SIGKILL)
 
     def abandon(self) -> None:
         """Kill the child, which has had its time to clean up."""
-        self._signal_group(signal.SIGKILL)
-
-    def _signal_group(self, number: int) -> None:
-        """Send a signal to the child's whole process group, unless the child has exited."""
-        if self.popen.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.popen.pid, number)
+        signal_group(self.popen, signal.SIGKILL)
 
 
 def find_mpiexec(prefix: str | None) -> str | None:
@@ -185,15 +174,14 @@ def over_mpiexec(
         if arguments.prefix:
             command += ["--prefix", arguments.prefix]
     else:
+        has_other_hosts = hosts or addresses.spans_an_allocation(hosts)
         if hosts:
             command += ["-hosts", host_list]
         if stays_here and "-launcher" not in extra:
             command += ["-launcher", "fork", "-hosts", f"localhost:{arguments.num_proc}"]
         if hosts and is_ip_interface:
             command += ["-iface", interface]
-        elif (hosts or addresses.spans_an_allocation(hosts)) and not {"-iface", "-localhost"} & {
-            *extra
-        }:
+        elif has_other_hosts and not {"-iface", "-localhost"}.intersection(extra):
             command += ["-localhost", addresses.address_for_others(hosts, "")]
         if port or options:
             given = environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "").split()

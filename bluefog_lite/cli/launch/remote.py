@@ -7,11 +7,10 @@ with any host. The login runs this module as the *agent*, and `bfrun` sends it l
   travel in this way so that none is visible in the list of processes.
 - ``[slot, number]`` sends a signal to that shim and its rank.
 
-A *slot* is the number by which `bfrun` knows a rank. The shims write to the agent's stdout and
-stderr, and the agent adds the event "ended CODE" when a shim has exited.
+The shims write to the agent's stdout and stderr, and the agent adds the event "ended CODE" when a
+shim has exited.
 """
 
-import contextlib
 import json
 import os
 import select
@@ -27,6 +26,7 @@ from bluefog_lite.cli.launch.shim import (
     LAUNCHER_IS_GONE,
     OUTLIVES_LAUNCHER,
     end_with_parent,
+    signal_group,
     write_all,
 )
 from bluefog_lite.cli.launch.ssh import Login
@@ -39,15 +39,11 @@ def agent_command(token: str) -> list[str]:
 
 
 class Agent:
-    """`bfrun`'s end of one agent. It passes the events of the agent's shims on to `record`.
-
-    Attributes:
-        children: The shims that have not ended, by slot.
-    """
+    """`bfrun`'s end of one agent. It passes the events of the agent's shims on to `record`."""
 
     def __init__(self, login: Login, record: Callable[[int, str], None]) -> None:
         self.login = login
-        self.children: dict[int, RemoteChild] = {}
+        self.children: dict[int, RemoteChild] = {}  # The shims that have not ended, by slot.
         self._record = record
 
     def start(self, slot: int, spec: ProcessSpec) -> "RemoteChild":
@@ -131,10 +127,11 @@ def _run_agent(token: str, stdin: BinaryIO) -> None:
                 write_all(2, f"bfrun: cannot start a rank: {error}\n".encode())
                 report_end(slot, 127)
         elif slot in shims:
-            _signal_group(shims[slot], request)
-    for shim in () if outlives else shims.values():
-        _signal_group(shim, signal.SIGTERM)
-        shim.send_signal(LAUNCHER_IS_GONE)
+            signal_group(shims[slot], request)
+    if not outlives:
+        for shim in shims.values():
+            signal_group(shim, signal.SIGTERM)
+            shim.send_signal(LAUNCHER_IS_GONE)
     for shim in shims.values():
         shim.wait()
 
@@ -148,12 +145,6 @@ def _start_shim(request: dict[str, Any], outlives: bool) -> subprocess.Popen[byt
         start_new_session=True,
         preexec_fn=None if outlives else end_with_parent,
     )
-
-
-def _signal_group(shim: subprocess.Popen[bytes], number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(shim.pid, number)
-        os.killpg(shim.pid, signal.SIGCONT)  # A suspended process would not see the signal.
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class Restarter:
             self._replicas[slot // self._job.replica_size].failed_starts = 0
             self._notify(f"rank {self._status.ranks[slot]} has joined the running job")
         elif kind not in ("lost", "left_early"):
-            self._status.continues |= event == "joined to continue"
+            self._status.continues |= event == "initialized to continue"
             self._status.record(slot, event)
         elif (own := self._slot_of.get(int(details[0]))) is not None:
             self._status.record(slot, f"{kind} {own} {details[1]}")
@@ -86,8 +86,9 @@ class Restarter:
                 for child in children:
                     child.kill_ranks()
             return False
-        for child in children if now > replica.killed_at + _SSH_SECONDS else ():
-            child.abandon()  # Its host may be gone.
+        if now > replica.killed_at + _SSH_SECONDS:
+            for child in children:
+                child.abandon()  # Its host may be gone.
         delay = min(2.0**replica.failed_starts - 1, _LONGEST_DELAY)
         have_ended = all(child.poll() is not None for child in children)
         return have_ended and now >= replica.killed_at + delay

@@ -1,7 +1,7 @@
 """The shim: a small process that is the parent of one rank, and tells `bfrun` what happens to it.
 
 MPI launchers do not say which rank died, and report success when a rank calls `os._exit(0)`. So the
-rank writes events, such as "joined", to a pipe. The shim forwards them and the rank's exit code to
+rank writes events, such as "leaving", to a pipe. The shim forwards them and the rank's exit code to
 `bfrun`, as marked lines on stderr. `job_status` lists the events. The shim also forwards the rank's
 output in whole lines, so that the lines of different ranks do not mix.
 
@@ -34,7 +34,7 @@ OUTLIVES_LAUNCHER = "BLUEFOG_OUTLIVES_LAUNCHER"  # Set if the job's store is not
 _PARTIAL_LINE_SECONDS = 0.1
 _BLOCKED_OUTPUT_SECONDS = 5.0
 _MAX_LINGER_SECONDS = 8.0
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # Has the kernel send a signal to a process when its parent dies.
 
 
 def shim_command(token: str, tag_output: bool, grace_period: float, rank: list[str]) -> list[str]:
@@ -109,7 +109,7 @@ class _Shim:
             write_all(2, f"bfrun: cannot run {command[0]}: {error.strerror}\n".encode())
             code = 127
         self._send_events(b"exited %d" % code)
-        if self._state == b"joining":  # A rank that gets further removes these files itself.
+        if self._state == b"initializing":  # A rank that gets further removes these files itself.
             remove_files(self._mpi_segments)
         has_failed = self._state != b"left" and (code or self._state)
         if has_failed or (code and self._is_stopping()):
@@ -180,7 +180,7 @@ class _Shim:
             stdout=child_out,
             stderr=child_err,
             close_fds=False,  # MPI reaches its launcher through an inherited descriptor.
-            preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
         for fd in (child_out, child_err, child_events):
             os.close(fd)
@@ -206,7 +206,7 @@ class _Shim:
                     pipes.discard(fd)
             for buffer in self._buffers.values():
                 buffer.flush(_PARTIAL_LINE_SECONDS if drain_until else 0.0)
-            if self._state == b"joining":
+            if self._state == b"initializing":
                 self._mpi_segments |= mpi_segments(child.pid)
             if time.monotonic() > self._kill_at:
                 child.kill()
@@ -241,15 +241,18 @@ def prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value)
 
 
-def die_with_parent(signal_number: int) -> None:
-    """Have the kernel send a signal to this process when its parent dies."""
-    prctl(_PR_SET_PDEATHSIG, signal_number)
-
-
 def end_with_parent() -> None:
     """Make a child that was just forked get `LAUNCHER_IS_GONE` when its parent dies."""
     signal.signal(LAUNCHER_IS_GONE, signal.SIG_DFL)  # Under nohup, it would be ignored.
-    die_with_parent(LAUNCHER_IS_GONE)
+    prctl(_PR_SET_PDEATHSIG, LAUNCHER_IS_GONE)
+
+
+def signal_group(child: subprocess.Popen[bytes], number: int) -> None:
+    """Send a signal to the process group that a child leads, unless the child has exited."""
+    if child.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, number)
+            os.killpg(child.pid, signal.SIGCONT)  # A suspended process would not see the signal.
 
 
 def write_all(fd: int, data: bytes) -> None:

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from tempfile import TemporaryDirectory
 
 from bluefog_lite.cli.launch import ssh_options
-from bluefog_lite.cli.launch.shim import end_with_parent, write_all
+from bluefog_lite.cli.launch.shim import end_with_parent, signal_group, write_all
 
 _LOGIN_SECONDS = 2 * ssh_options.CONNECT_SECONDS
 _LOGINS_AT_ONCE = 8  # sshd refuses more than ten logins in progress, and so does a jump host's.
@@ -28,18 +28,13 @@ _NO_PYTHON, _NO_FOLDER = 91, 92
 
 
 class Login:
-    """One ssh connection to a host. `Logins` decides when it starts.
-
-    Attributes:
-        popen: The ssh process, or None before the start.
-        is_ready: Whether the login has succeeded, and the host has passed the checks.
-        takes_ranks: Whether `Logins.to` may still return it.
-    """
+    """One ssh connection to a host. `Logins` decides when it starts."""
 
     def __init__(self, host: str, command: list[str]) -> None:
         self.host, self.command = host, command
-        self.popen: subprocess.Popen[bytes] | None = None
-        self.is_ready, self.takes_ranks = False, True
+        self.popen: subprocess.Popen[bytes] | None = None  # None before the start.
+        self.is_ready = False  # Whether it has succeeded, and the host has passed the checks.
+        self.takes_ranks = True  # Whether `Logins.to` may still return it.
         self.deadline = math.inf
         self.early_output = b""  # What ssh wrote to stderr before the login was ready.
         self._unsent, self._is_closed = b"", False
@@ -102,18 +97,14 @@ class Login:
 
     def kill(self) -> None:
         self.close()
-        if self.popen is not None and self.poll() is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.popen.pid, signal.SIGKILL)
+        if self.popen is not None:
+            signal_group(self.popen, signal.SIGKILL)
 
 
 class Logins:
-    """The logins of one job.
+    """The logins to the other `hosts` of one job, with the user's `arguments` for ssh.
 
-    Args:
-        hosts: The hosts other than this one.
-        arguments: The user's arguments for ssh, such as the port.
-        program: What each login runs on its host, or None if it only has to stay open.
+    Each runs `program` on its host. If that is None, it only stays open.
     """
 
     def __init__(

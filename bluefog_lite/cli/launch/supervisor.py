@@ -11,7 +11,7 @@ import re
 import selectors
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from bluefog_lite.cli.launch import shim
 from bluefog_lite.cli.launch.direct import DirectJob
@@ -29,6 +29,8 @@ _LAST_OUTPUT_SECONDS = 0.3
 _CLEAN_UP_SECONDS = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
 
+_Record = Callable[[int, str], None]  # Takes a slot and an event.
+
 
 def supervise(
     specs: list[ProcessSpec],
@@ -40,19 +42,14 @@ def supervise(
 ) -> int:
     """Run a job until none of its processes is left, and return the exit code for `bfrun`.
 
-    Args:
-        specs: The processes to start: one mpiexec, or one process for each rank, in rank order.
-        logins: The logins for those of them that run on other hosts.
-        token: The text with which the job's shims mark their events.
-        size: The number of ranks.
-        grace_period: How many seconds the ranks may take to exit after `bfrun` gets a signal.
-        job: What starts a rank anew, or None if mpiexec starts the ranks.
+    `specs` has one mpiexec, or else `job` is given and it has a shim for each of the `size` ranks.
+    The shims mark their events with `token`.
     """
     shim.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans become our children, so we can kill them.
     signals = _StopSignals()
     status = JobStatus(len(specs), is_one_host=not any(spec.host for spec in specs))
-    restarter = job and Restarter(job, status, _print_notice)
-    processes = _Processes(logins, token, restarter or status)
+    restarter = Restarter(job, status, _print_notice) if job else None
+    processes = _Processes(logins, token, (restarter or status).record)
     for slot, spec in enumerate(specs):
         processes.start(slot, spec, inherits_stdin=slot == 0)
     children = processes.children
@@ -65,15 +62,17 @@ def supervise(
             number = signals.to_forward.pop()
             for child in children:
                 child.forward(number)
-        may_restart = restarter is not None and stopper is None and not signals.first
-        for slot, spec in restarter.advance(children).items() if restarter and may_restart else ():
-            processes.start(slot, spec, inherits_stdin=False)
+        if stopper or signals.first:
+            restarter = None
+        if restarter is not None:
+            for slot, spec in restarter.advance(children).items():
+                processes.start(slot, spec, inherits_stdin=False)
         now, codes = time.monotonic(), [child.poll() for child in children]
         if stopper is None:  # Once `bfrun` stops the job, no rank is blamed for how it ends.
             if status.continues:  # A shim or its ssh may die without sending an event.
                 status.mark_ended([rank for rank, code in enumerate(codes) if code is not None])
             culprit, summary = status.culprit(), status.summary()
-            if restarter and may_restart and restarter.is_pending():
+            if restarter and restarter.is_pending():
                 continue
             if status.continues:
                 must_stop = status.is_decided()
@@ -107,15 +106,11 @@ def supervise(
 
 
 class _Processes:
-    """Starts the children of a job, and reads the stderr of each local child and of each login.
+    """Starts the children of a job, and reads the stderr of each local child and of each login."""
 
-    Attributes:
-        children: The latest child of each slot. A slot stands for one rank, or for mpiexec.
-    """
-
-    def __init__(self, logins: Logins, token: str, status: JobStatus | Restarter) -> None:
-        self.children: list[Child | RemoteChild] = []
-        self._logins, self._token, self._status = logins, token, status
+    def __init__(self, logins: Logins, token: str, record: _Record) -> None:
+        self.children: list[Child | RemoteChild] = []  # The latest of each slot, or an mpiexec.
+        self._logins, self._token, self._record = logins, token, record
         self._agents: dict[Login, Agent] = {}
         self._filters: dict[Child | Login, EventFilter] = {}
         self._pipes = selectors.DefaultSelector()
@@ -128,10 +123,10 @@ class _Processes:
         child: Child | RemoteChild
         if spec.host is None:
             child = Child(spec, inherits_stdin)
-            self._listen_to(child, self._status)
+            self._listen_to(child, self._record)
         else:
             login = self._logins.to(spec.host)
-            agent = self._agents.setdefault(login, Agent(login, self._status.record))
+            agent = self._agents.setdefault(login, Agent(login, self._record))
             child = agent.start(slot, spec)
         self.children[slot : slot + 1] = [child]
 
@@ -140,7 +135,7 @@ class _Processes:
         self._logins.advance()
         for login, agent in self._agents.items():
             if login.popen is not None and login not in self._filters:
-                self._listen_to(login, agent)
+                self._listen_to(login, agent.record)
         readable = self._pipes.select(0.1 if self._pipes.get_map() else 0.005)
         for pipe, _ in readable:
             source = pipe.data
@@ -173,37 +168,32 @@ class _Processes:
         for login in self._agents:
             login.kill()
 
-    def _listen_to(self, source: Child | Login, status: JobStatus | Restarter | Agent) -> None:
-        self._filters[source] = EventFilter(self._token, status)
+    def _listen_to(self, source: Child | Login, record: _Record) -> None:
+        self._filters[source] = EventFilter(self._token, record)
         self._pipes.register(source.stderr, selectors.EVENT_READ, source)
 
 
 class EventFilter:
-    """Removes the shims' events from the stderr of one child, and records them in a `JobStatus`.
+    """Removes the shims' events from the stderr of one child, and passes them to `record`."""
 
-    Attributes:
-        started: The ranks of this child whose shims have started.
-        exited: The ranks of this child that have exited.
-    """
-
-    def __init__(self, token: str, status: JobStatus | Restarter | Agent) -> None:
-        self.started: set[int] = set()
+    def __init__(self, token: str, record: _Record) -> None:
+        self.started: set[int] = set()  # The ranks of this child whose shims have started.
         self.exited: set[int] = set()
         self._prefix = shim.EVENT_MARK + token.encode() + b" "
         self._event = re.compile(re.escape(self._prefix) + rb"(\d+) ([^\n]*)\n")
-        self._status = status
+        self._record = record
         self._partial = b""
 
     def feed(self, data: bytes) -> bytes:
         """Return `data` without events. A tail that may begin an event waits for the next call."""
-        data = self._event.sub(self._record, self._partial + data)
+        data = self._event.sub(self._take_event, self._partial + data)
         start = data.rfind(shim.EVENT_MARK[:1])
         tail = data[start:] if start >= 0 else b""
         is_unfinished = b"\n" not in tail and self._prefix.startswith(tail[: len(self._prefix)])
         self._partial = tail if is_unfinished else b""
         return data[: len(data) - len(self._partial)]
 
-    def _record(self, match: re.Match[bytes]) -> bytes:
+    def _take_event(self, match: re.Match[bytes]) -> bytes:
         """Record one event, and return the empty text that replaces it in the output."""
         rank, event = int(match[1]), match[2].decode(errors="replace")
         if event == "started":
@@ -212,7 +202,7 @@ class EventFilter:
             return b""
         if event.startswith(("exited ", "ended ")):
             self.exited.add(rank)
-        self._status.record(rank, event)
+        self._record(rank, event)
         return b""
 
 

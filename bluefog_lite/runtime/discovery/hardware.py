@@ -1,8 +1,7 @@
-"""Finds the network devices of this host, and chooses which of them a job uses.
+"""Finds the IP interfaces and RDMA ports of this host, and chooses which of them a job uses.
 
-The first half reads the IP interfaces and the RDMA ports (InfiniBand and RoCE) from Linux's /sys
-and /proc. The second half turns the `interface=` and `transport=` of `init` into a choice of
-devices, and into the environment variables that pass this choice on to MPI, gloo and NCCL.
+The choice follows the `interface=` and `transport=` of `init`, and reaches MPI, gloo and NCCL
+through their environment variables.
 """
 
 import contextlib
@@ -124,19 +123,12 @@ def gloo_has_ibverbs() -> bool:
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    """The network devices that `choose_devices` has chosen.
+    """The network devices that `choose_devices` has chosen."""
 
-    Attributes:
-        interface: The interface for IP traffic, or None if any will do.
-        port: The first RDMA port in use, or None if the traffic goes over TCP.
-        variables: The environment variables that tell MPI, gloo and NCCL about the choice.
-        why: A description of the choice, for the log.
-    """
-
-    interface: str | None
-    port: RdmaPort | None
-    variables: dict[str, str]
-    why: str
+    interface: str | None  # For IP traffic, or None if any will do.
+    port: RdmaPort | None  # The first RDMA port in use, or None for TCP.
+    variables: dict[str, str]  # These tell MPI, gloo and NCCL about the choice.
+    why: str  # For the log.
 
     def export(self) -> None:
         """Set the environment variables, except those that the user has already set."""
@@ -162,14 +154,8 @@ class DeviceChoice:
 def choose_devices(wanted: str | None, transport: str, backend: str) -> DeviceChoice:
     """Choose the devices for the traffic between hosts, preferring RDMA to TCP.
 
-    Args:
-        wanted: The `interface=` of `init`: names of interfaces or RDMA devices, separated by
-            commas. The first that is up is used. None allows any device.
-        transport: "auto", "tcp" or "ibverbs".
-        backend: The library that will carry the traffic, such as "mpi" or "gloo".
-
-    Raises:
-        BluefogError: If this host does not have what was asked for.
+    `wanted` lists interfaces or RDMA devices, separated by commas, of which the first that is up is
+    used. None allows any. Raise a BluefogError if this host does not have what was asked for.
     """
     interface, ports = None, rdma_ports()
     if wanted is not None:
@@ -207,9 +193,8 @@ def _choose_port(
     active = [port for port in ports if port.is_active]
     if not active:
         found = ", ".join(f"{port.name} is {port.state}" for port in ports)
-        reason = (
-            found or f"there is no InfiniBand or RoCE device{f' on {wanted}' if wanted else ''}"
-        )
+        where = f" on {wanted}" if wanted else ""
+        reason = found or f"there is no InfiniBand or RoCE device{where}"
         if transport == "ibverbs":
             _fail(f'transport="ibverbs" needs an active port, but {reason}. See `ibv_devinfo`')
         return None, f"TCP, as {reason}"

@@ -1,8 +1,4 @@
-"""Detects which launcher started this process: bfrun, mpiexec, torchrun, srun, another, or none.
-
-This is the first step of `init`. The result is a `Launch`, which gives the process's rank, the
-world size, and the way to find the other ranks.
-"""
+"""Detects which launcher started this process: bfrun, mpiexec, torchrun, srun, or another."""
 
 import os
 from collections.abc import Callable
@@ -30,32 +26,21 @@ _RANK_ONLY = ("PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE", "PMI_RANK")
 
 @dataclass(repr=False)  # The store's URL may contain a password.
 class Launch:
-    """How this process was started, and how it can find the other ranks.
-
-    Attributes:
-        rank, size: This process's rank, and the number of ranks in the job.
-        why: How the launcher was recognized, as a phrase for logs and error messages.
-        has_mpi: Whether the ranks can find each other through MPI.
-        make_store: A function that opens the rendezvous store, or None if there is no store.
-        run_id: The default for the `run_id` of `init`.
-        store_host: The host of that store. The route to it shows which interface to use.
-        store_url: The URL of a store that can outlive any rank, for on_failure="continue".
-        warning: What to tell the user if the other ranks are unlikely to come.
-    """
+    """How this process was started, and how it can find the other ranks."""
 
     rank: int
     size: int
-    why: str
-    has_mpi: bool = False
-    make_store: Callable[[], Store] | None = None
-    run_id: str = ""
-    store_host: str | None = None
-    store_url: str | None = None
-    warning: str | None = None
+    why: str  # How the launcher was recognized, as a phrase for logs and error messages.
+    has_mpi: bool = False  # Whether the ranks can find each other through MPI.
+    make_store: Callable[[], Store] | None = None  # Opens the store for the rendezvous.
+    run_id: str = ""  # The default for the `run_id` of `init`.
+    store_host: str | None = None  # The route to it shows which interface to use.
+    store_url: str | None = None  # That of a store that can outlive any rank, if there is one.
+    warning: str | None = None  # What to tell the user if the other ranks are unlikely to come.
 
 
 def find_launch(options: Options) -> Launch:
-    """Work out how this process joins its job.
+    """Work out how this process was started.
 
     In order of precedence, the sources are the `comm=` of `init`, its `rendezvous=`, an initialized
     torch.distributed, and the environment variables of a launcher. Without any, the size is 1.
@@ -113,7 +98,6 @@ def rank_variables_unchanged(earlier: dict[str, str], rank: int, size: int) -> b
 
 
 def _ranks_without_size() -> dict[str, int]:
-    """Return the variables of `_RANK_ONLY` that are set, with their values."""
     return {name: int(text) for name in _RANK_ONLY if (text := settings.text(name)).isdecimal()}
 
 
