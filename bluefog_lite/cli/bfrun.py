@@ -17,9 +17,10 @@ from typing import NamedTuple
 from bluefog_lite import __version__
 from bluefog_lite.cli import arguments as parsing
 from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
-from bluefog_lite.cli.launch import addresses, direct, launchers, remote, ssh, ssh_options
+from bluefog_lite.cli.launch import addresses, direct, remote, ssh, ssh_options
+from bluefog_lite.cli.launch.children import ProcessSpec
 from bluefog_lite.cli.launch.direct import DirectJob
-from bluefog_lite.cli.launch.launchers import ProcessSpec
+from bluefog_lite.cli.launch.mpiexec import find_mpiexec, mpi_library_version, over_mpiexec
 from bluefog_lite.cli.launch.shim import shim_command
 from bluefog_lite.cli.launch.supervisor import supervise
 from bluefog_lite.runtime.settings import NETWORK_BACKENDS, backend_names
@@ -121,12 +122,12 @@ def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: E
     direct.check_flags(arguments, environment)
     may_use_mpi = not direct.survives_losses(arguments, environment)
     if may_use_mpi and (hosts or backend not in NETWORK_BACKENDS):
-        mpiexec = launchers.find_mpiexec(arguments.prefix)
+        mpiexec = find_mpiexec(arguments.prefix)
         is_asked_for = backend == "mpi" or (
             hosts and (arguments.prefix or arguments.extra_mpi_flags)
         )
-        if mpiexec and (is_asked_for or launchers.mpi_library_version()):
-            spec, logins = launchers.over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)
+        if mpiexec and (is_asked_for or mpi_library_version()):
+            spec, logins = over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)
             return _Plan([spec], logins)
         if arguments.prefix:
             raise ValueError(f"there is no {arguments.prefix}/bin/mpiexec")

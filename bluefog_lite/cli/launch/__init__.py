@@ -3,7 +3,8 @@
 The process tree is: `bfrun`, then mpiexec or an ssh for each host if needed, then one shim for each
 rank, and then the user's command.
 
-- `launchers` builds the command of mpiexec, and `direct` those of the shims if there is none.
+- `mpiexec` builds the command of an mpiexec, and `direct` those of the shims if there is none.
+- `children` runs those commands on this host.
 - `ssh` logs in to the other hosts, with the options of `ssh_options`.
 - `remote` runs the shims on those hosts, if mpiexec does not.
 - `shim` is the parent of one rank, and reports what happens to the rank.

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 
 from bluefog_lite.cli.arguments import Hosts
 from bluefog_lite.cli.launch import addresses
-from bluefog_lite.cli.launch.launchers import ProcessSpec
+from bluefog_lite.cli.launch.children import ProcessSpec
 from bluefog_lite.cli.launch.shim import OUTLIVES_LAUNCHER
 from bluefog_lite.runtime.settings import SHORTEST_SECRET
 

@@ -20,7 +20,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from bluefog_lite.cli.launch.launchers import NOT_FORWARDED, ProcessSpec
+from bluefog_lite.cli.launch.children import NOT_FORWARDED, ProcessSpec
 from bluefog_lite.cli.launch.shim import (
     EVENT_MARK,
     LAUNCHER_IS_GONE,

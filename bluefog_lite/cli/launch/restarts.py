@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from bluefog_lite.cli.launch.children import Child, ProcessSpec
 from bluefog_lite.cli.launch.direct import DirectJob
 from bluefog_lite.cli.launch.job_status import JobStatus
-from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
 from bluefog_lite.cli.launch.remote import RemoteChild
 
 _EXIT_SECONDS = 2.0  # A rank that is declared lost gets this long to print its error.

@@ -14,9 +14,9 @@ import time
 from collections.abc import Callable, Collection
 
 from bluefog_lite.cli.launch import shim
+from bluefog_lite.cli.launch.children import Child, ProcessSpec
 from bluefog_lite.cli.launch.direct import DirectJob
 from bluefog_lite.cli.launch.job_status import JobStatus
-from bluefog_lite.cli.launch.launchers import Child, ProcessSpec
 from bluefog_lite.cli.launch.remote import Agent, RemoteChild
 from bluefog_lite.cli.launch.restarts import Restarter
 from bluefog_lite.cli.launch.ssh import Login, Logins

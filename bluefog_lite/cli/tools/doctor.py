@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import bluefog_lite as bf
 from bluefog_lite.cli.arguments import add_init_arguments, init_options
-from bluefog_lite.cli.launch.launchers import find_mpiexec, mpi_library_version, open_mpi_version
+from bluefog_lite.cli.launch.mpiexec import find_mpiexec, mpi_library_version, open_mpi_version
 
 _WRONG_VALUES, _LOST = "WRONG VALUES", "LOST"
 

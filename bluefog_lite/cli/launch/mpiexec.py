@@ -1,99 +1,30 @@
-"""Starts bfrun's own children, which are shims or an mpiexec, and signals their ranks."""
+"""Finds mpiexec, and translates the flags of `bfrun` to those of Open MPI or MPICH."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, NamedTuple
 
+from bluefog_lite.cli.arguments import Hosts
 from bluefog_lite.cli.launch import addresses, ssh, ssh_options
-from bluefog_lite.cli.launch.shim import ASK_TO_STOP, end_with_parent, signal_group
+from bluefog_lite.cli.launch.children import NOT_FORWARDED, ProcessSpec
+from bluefog_lite.cli.launch.shim import ASK_TO_STOP
 from bluefog_lite.runtime.discovery import slurm
 
-# These variables describe the starting host or its login, so other hosts keep their own values.
-NOT_FORWARDED = re.compile(
-    r"HOSTNAME|PWD|OLDPWD|SHLVL|_|DISPLAY|TERM|SSH_.*|XDG_.*|OMPI_.*|PMIX?_.*"
-)
+_SCHEDULERS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
 _PRINT_MPI_VERSION = (
     "import mpi4py; mpi4py.rc.initialize = False; "
     "from mpi4py import MPI; print(MPI.Get_library_version())"
 )
-
-
-class ProcessSpec(NamedTuple):
-    """A process for `bfrun` to start: the shim of one rank, or mpiexec for all.
-
-    The kind of an mpiexec is "open mpi", or "mpich" for MPICH and its relatives, such as Intel MPI.
-    """
-
-    command: list[str]
-    environment: dict[str, str]
-    kind: Literal["shim", "mpich", "open mpi"] = "shim"
-    host: str | None = None  # The host of a shim, unless it is this one.
-
-
-class Child:
-    """A running child process of `bfrun`, whose stderr is a pipe to `bfrun`.
-
-    Each kind of child needs its own way to pass a signal on. If mpiexec simply got SIGTERM, it
-    could kill the ranks before they save their work, or lose their last output.
-    """
-
-    def __init__(self, spec: ProcessSpec, inherits_stdin: bool) -> None:
-        self.kind = spec.kind
-        self.popen = subprocess.Popen(
-            spec.command,
-            env=spec.environment,
-            stdin=None if inherits_stdin else subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C must reach the child only once, through `bfrun`.
-            preexec_fn=end_with_parent,
-        )
-        assert self.popen.stderr is not None
-        self.stderr = self.popen.stderr
-
-    def poll(self) -> int | None:
-        return self.popen.poll()
-
-    def read(self) -> bytes | None:
-        """Return the next output on stderr, or None at its end. This blocks if there is none."""
-        return os.read(self.stderr.fileno(), 1 << 16) or None
-
-    def forward(self, number: int) -> None:
-        """Pass on a signal that does not stop the job."""
-        if self.kind == "open mpi":
-            self.popen.send_signal(number)
-        else:
-            self.signal_ranks(number)
-
-    def signal_ranks(self, number: int) -> None:
-        """Ask this child's ranks to stop, with the signal `number` if the launcher allows it."""
-        if self.kind == "open mpi":  # On SIGTERM or SIGINT, it would kill the ranks at once.
-            self.popen.send_signal(ASK_TO_STOP)
-        elif self.kind == "mpich":  # Its process group holds its ssh clients, which must stay.
-            self.popen.send_signal(number)
-            signal_group(self.popen, signal.SIGCONT)
-        else:
-            signal_group(self.popen, number)
-
-    def kill_ranks(self) -> None:
-        """Kill this child's ranks, in a way that lets the launcher clean up."""
-        if self.kind == "open mpi":  # It then kills its ranks and removes its files.
-            self.popen.send_signal(signal.SIGTERM)
-        else:  # MPICH's helper processes kill their ranks when mpiexec is gone.
-            signal_group(self.popen, signal.SIGKILL)
-
-    def abandon(self) -> None:
-        """Kill the child, which has had its time to clean up."""
-        signal_group(self.popen, signal.SIGKILL)
 
 
 def find_mpiexec(prefix: str | None) -> str | None:
@@ -122,13 +53,12 @@ def over_mpiexec(
     shim: ProcessSpec,
     mpiexec: str,
     arguments: Namespace,
-    hosts: dict[str, int] | None,
+    hosts: Hosts | None,
     cleanup: contextlib.ExitStack,
 ) -> tuple[ProcessSpec, ssh.Logins]:
     """Return the mpiexec process that starts `shim` once for every rank, and the logins for it.
 
-    The flags of `bfrun`, in `arguments`, are translated to those of Open MPI or MPICH. `hosts`
-    holds the number of ranks on each host, or is None if all ranks run here.
+    `hosts` is None if all ranks run here.
     """
     environment, extra = dict(shim.environment), shlex.split(arguments.extra_mpi_flags or "")
     stays_here = slurm.is_in_step() and not hosts
@@ -140,9 +70,9 @@ def over_mpiexec(
     command = [mpiexec, "-n", str(arguments.num_proc)]
     open_mpi, port = open_mpi_version(mpiexec), ssh_options.for_port(arguments.ssh_port)
     if open_mpi:
-        own = ssh_options.arguments_of_open_mpi(extra, environment, Path(mpiexec).parents[1])
+        own = _ssh_arguments_of_open_mpi(extra, environment, Path(mpiexec).parents[1])
     else:
-        own = ssh_options.arguments_of_mpich(extra, environment)
+        own = _ssh_arguments_of_mpich(extra, environment)
     others = [] if own is None else addresses.other_hosts(hosts)
     logins = ssh.Logins(others, [*port, *(own or ())], program=None)
     options = logins.share(cleanup) if others else []
@@ -188,3 +118,38 @@ def over_mpiexec(
             environment["HYDRA_LAUNCHER_EXTRA_ARGS"] = " ".join([*port, *given, *options])
     command += [*extra, *shim.command]
     return ProcessSpec(command, environment, "open mpi" if open_mpi else "mpich"), logins
+
+
+def _ssh_arguments_of_mpich(flags: list[str], environment: Mapping[str, str]) -> list[str] | None:
+    """Return the user's arguments for MPICH's ssh, or None if it reaches hosts in another way."""
+    launcher = r"(I_MPI_)?HYDRA_(LAUNCHER|BOOTSTRAP)(_EXEC)?"
+    chosen = [value for name, value in environment.items() if re.fullmatch(launcher, name)]
+    for flag, value in itertools.pairwise(flags):
+        if re.match("--?(launcher|bootstrap)", flag):
+            chosen.append(value)
+    is_ssh = set(chosen) == {"ssh"} if chosen else not _is_in_a_scheduler(environment)
+    return environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "").split() if is_ssh else None
+
+
+def _ssh_arguments_of_open_mpi(
+    flags: list[str], environment: Mapping[str, str], prefix: Path
+) -> list[str] | None:
+    """Return the user's arguments for Open MPI's ssh, or None if its launcher is set up otherwise.
+
+    The flags that `bfrun` would add take precedence over Open MPI's files of settings.
+    """
+    settings = {k: v for k, v in environment.items() if re.match("(OMPI|PRTE)_MCA_plm", k)}
+    is_set_up = any("plm" in flag for flag in flags)
+    is_set_up |= not all(name.endswith("sh_args") for name in settings)
+    home = Path(os.path.expanduser("~"))
+    for folder in (home / ".prte", home / ".openmpi", prefix / "etc", Path("/etc/openmpi")):
+        with contextlib.suppress(OSError):
+            for file in folder.glob("*mca-params.conf"):
+                is_set_up |= bool(re.search(rb"(?m)^\s*plm", file.read_bytes()))
+    if is_set_up or _is_in_a_scheduler(environment):
+        return None
+    return " ".join(settings.values()).split()
+
+
+def _is_in_a_scheduler(environment: Mapping[str, str]) -> bool:
+    return any(name in environment for name in _SCHEDULERS)
