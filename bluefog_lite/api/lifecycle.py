@@ -251,18 +251,16 @@ def is_initialized() -> bool:
 
 
 def is_elastic() -> bool:
-    """Return whether processes may join this job while it runs.
+    """Return whether this job goes on when a rank is lost, and can take ranks back.
 
     Returns:
-        True if the job has both ``on_failure="continue"`` and a secret, as under
-        ``bfrun --max-restarts``.
+        True if the job has ``on_failure="continue"``.
 
     Example:
         >>> bf.simulate(bf.is_elastic, 2)
         [False, False]
     """
-    membership = current().world.membership
-    return membership is not None and membership.is_elastic
+    return current().world.membership is not None
 
 
 def joined_late() -> bool:

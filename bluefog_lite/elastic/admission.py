@@ -115,11 +115,6 @@ class TrainingLoop:
         elif self.is_elastic and self.steps == self._steps_before_iteration + _IDLE_STEPS:
             logger.warning("no rank can join while a DistributedOptimizer takes no steps: drop it")
 
-    def take_gifts(self) -> None:
-        """Mix in the parameters of any ranks that have left."""
-        for each in self.active_optimizers():
-            each.synchronizer.take_gifts()
-
     def before_pass(self) -> None:
         if self._is_between_iterations:
             self._is_between_iterations = False
@@ -128,18 +123,20 @@ class TrainingLoop:
 
     @guarded
     def _begin_iteration(self) -> None:
-        self.take_gifts()
+        optimizers = self.active_optimizers()
+        for each in optimizers:
+            each.synchronizer.take_gifts()
         if self.is_alone:
             self._take_part()
-        elif self.is_elastic:
-            for each in self.active_optimizers():
-                if each.synchronizer.announce(Event.ITERATION):
-                    break
-            self.admit_newcomers()
+            return
+        for each in optimizers:
+            if each.synchronizer.announce(Event.ITERATION):
+                break
+        self.admit_newcomers(optimizers)
 
-    def admit_newcomers(self) -> None:
+    def admit_newcomers(self, optimizers: list["Participant"] | None = None) -> None:
         """Count an iteration. If newcomers wait for it, pause until they take part."""
-        world, optimizers = self._world, self.active_optimizers()
+        world, optimizers = self._world, optimizers or self.active_optimizers()
         membership = self._membership
         if len(world.view.ranks) == 1:  # It never waits, so a simulated newcomer would get no turn.
             world.engine.progress.poll_once()

@@ -49,11 +49,13 @@ def join_job(processes: int, may_be_elastic: bool = False) -> None:
     """Call `bf.init` unless the script has, and check that the stack sees the same processes."""
     if not bf.is_initialized():
         bf.init()
+    if bf.size() == processes:
+        return
     if bf.is_elastic() and not (may_be_elastic and processes == 1):
         raise ValueError(
             "ranks that come and go need GossipTrainer or a bare loop, and here no --replica-size"
         )
-    if bf.size() != processes and not bf.is_elastic():
+    if not bf.is_elastic():
         raise ValueError(
             f"the job has {bf.size()} ranks, but the training stack sees {processes}, so the ranks "
             "would not get their own data. Start the script with bfrun or torchrun."

@@ -29,7 +29,7 @@ _LOADER_OPTIONS = [
 class ElasticTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if bf.is_elastic():
+        if self._sees_only_itself:
             if "epoch" in (self.args.eval_strategy, self.args.save_strategy):
                 raise ValueError('if ranks come and go, evaluate and save by "steps", not "epoch"')
             order = getattr(self.args, "train_sampling_strategy", "random")
@@ -41,13 +41,17 @@ class ElasticTrainer(Trainer):
             bf.on_ranks_joined(self._choose_the_writer)
             self._choose_the_writer()
 
+    @property
+    def _sees_only_itself(self) -> bool:
+        return bool(self.accelerator.num_processes < bf.size())
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = None if bf.joined_late() else resume_from_checkpoint
         return super().train(checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         loader, args = super().get_train_dataloader(), self.args
-        if not bf.is_elastic():
+        if not self._sees_only_itself:
             return loader
         if isinstance(loader.dataset, IterableDataset):
             raise ValueError("if ranks come and go, the training data must have a length")
@@ -63,7 +67,7 @@ class ElasticTrainer(Trainer):
         return DataLoader(loader.dataset, batch_sampler=sampler, **options)
 
     def _before_first_step(self) -> None:
-        if bf.is_elastic():
+        if self._sees_only_itself:
             bf.register_state(scheduler=self.lr_scheduler, trainer=_Progress(self))
             self._globalstep_last_logged: int = self.state.global_step
             self._choose_the_writer()
@@ -73,13 +77,12 @@ class ElasticTrainer(Trainer):
         return [each for each in callbacks if isinstance(each, ExportableState)]
 
     def _save_rng_state(self, output_dir: str) -> None:
-        if (
-            not bf.is_elastic()
-        ):  # All ranks would write one file, and each one's own state has them.
+        # Otherwise all ranks would write one file, and each one's own state has them.
+        if not self._sees_only_itself:
             super()._save_rng_state(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not bf.is_elastic():
+        if not self._sees_only_itself:
             super()._load_rng_state(checkpoint)
 
     def _choose_the_writer(self, *_: object) -> None:

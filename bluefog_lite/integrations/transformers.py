@@ -131,7 +131,7 @@ class GossipTrainer(ElasticTrainer):
         call = "save_model", [self.model], output_dir or self.args.output_dir
         with self.accelerator._saving(*call), attendance.averaging(*call):
             super().save_model(output_dir, *args, **kwargs)
-            if bf.is_elastic() and (self._own is not None or not attendance.is_alone):
+            if self._sees_only_itself and (self._own is not None or not attendance.is_alone):
                 bf.barrier()  # `Trainer` does not know of the ranks that must wait for the files.
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -180,7 +180,7 @@ class GossipTrainer(ElasticTrainer):
 
     @property
     def _may_gather(self) -> bool:
-        return self.accelerator._attendance.averages_gradients and not bf.is_elastic()
+        return self.accelerator._attendance.averages_gradients and not self._sees_only_itself
 
     @contextlib.contextmanager
     def _without_gathering(self, total: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:

@@ -25,14 +25,14 @@ def test_ranks_get_their_numbers_their_arguments_and_a_share_of_the_cores(monkey
         assert sorted(map(json.loads, lines)) == sorted(expected)
 
 
-@pytest.mark.parametrize("backend", ["mpi", "gloo"])
-def test_ranks_get_the_variables_of_torchrun(backend):
+@pytest.mark.parametrize("flag", ["--backend=mpi", "--backend=gloo", "--on-failure=continue"])
+def test_ranks_get_the_variables_of_torchrun(flag):
     script = jobs.python("""
         import os
         names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
         print(*(os.environ[name] for name in names))
     """)
-    output = jobs.succeed([*jobs.bfrun(3), *script], BLUEFOG_BACKEND=backend, RANK="7")
+    output = jobs.succeed([*jobs.bfrun(3, flag), *script], RANK="7")
     rows = sorted(map(str.split, output.splitlines()))
     port = rows[0][-1]
     assert rows == [[str(rank), str(rank), "3", "3", "127.0.0.1", port] for rank in range(3)]
