@@ -1,8 +1,8 @@
 """`init` and `shutdown`, and the functions that tell what `init` has found.
 
-A *slot* holds the `Runtime` of a rank that has joined. A real process uses `process_slot`, and each
-simulated rank has a slot of its own, whose `join` makes its runtime. A *worker* is a child process,
-such as a DataLoader's, which knows its rank but cannot communicate.
+A *slot* holds the `Runtime` of a rank. A real process uses `process_slot`, and each simulated rank
+has a slot of its own, which makes its runtime. A *worker* is a child process, such as a
+DataLoader's, which knows its rank but cannot communicate.
 """
 
 import sys
@@ -21,9 +21,9 @@ from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import SETUP, Call
 from bluefog_lite.group.topology import TopologyLike
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.bootstrap import join_process
-from bluefog_lite.runtime.elastic import join_elastic_job
-from bluefog_lite.runtime.leaving import leave, process_hooks
+from bluefog_lite.runtime.bootstrap import make_runtime
+from bluefog_lite.runtime.leaving import leave
+from bluefog_lite.runtime.process_hooks import process_hooks
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, current, process_slot, slot
 from bluefog_lite.runtime.supervision import report
@@ -108,8 +108,8 @@ def init(
             that torch.distributed numbers from 0. They are lost and return only together.
         join: The URL of a running job's rendezvous. This process then joins that job, as ``rank``
             or else as any free rank, and takes the job's own settings for failures.
-        secret: A text of at least 16 characters that only this job's processes know. With
-            "continue", it lets processes that know it join the job while it runs.
+        secret: A text of at least 16 characters that only this job's processes know. A process
+            needs it to join a running job. ``bfrun`` makes one if none is given.
 
     Raises:
         JoinError: This process cannot join the running job.
@@ -129,7 +129,7 @@ def init(
     is_process = slot.get() is process_slot
     if is_process and init_in_worker(options, topology_fn, is_weighted):
         return
-    runtime = slot.get().runtime or join_job(options)
+    runtime = slot.get().runtime or start_rank(options)
     world, membership = runtime.world, runtime.world.membership
     if is_process and world.size > 1:
         if on_failure and (on_failure == "continue") != (membership is not None):
@@ -160,20 +160,21 @@ def init(
         warnings.warn("bf.init keeps the old topology, as windows exist", stacklevel=3)
 
 
-def join_job(options: Options) -> Runtime:
+def start_rank(options: Options) -> Runtime:
     """Make the runtime of this process or simulated rank, and wait until all ranks have theirs."""
     own_slot = slot.get()
     settings.apply_log_level()
-    if own_slot.join is None:
+    if own_slot.make_runtime is None:
         process_hooks.watch()
-    join_real_job = join_elastic_job if options.is_elastic else join_process
-    own_slot.runtime = runtime = own_slot.join() if own_slot.join else join_real_job(options)
+        own_slot.runtime = runtime = make_runtime(options)
+    else:
+        own_slot.runtime = runtime = own_slot.make_runtime()
     _apply_settings(runtime, options)
     _agree_on_seed(runtime, None)
-    if runtime.rendezvous is not None:  # Agreeing was a barrier, so all ranks have joined.
+    if runtime.rendezvous is not None:  # Agreeing was a barrier, so all have a runtime.
         runtime.rendezvous.close()
     if own_slot is process_slot:
-        report("joined to continue" if runtime.world.membership else "joined")
+        report("initialized to continue" if runtime.world.membership else "initialized")
         if runtime.network.backend == "mpi":
             process_hooks.leave_before_mpi_ends()
     return runtime
@@ -250,18 +251,16 @@ def is_initialized() -> bool:
 
 
 def is_elastic() -> bool:
-    """Return whether processes may join this job while it runs.
+    """Return whether this job goes on when a rank is lost, and can take ranks back.
 
     Returns:
-        True if the job has both ``on_failure="continue"`` and a secret, as under
-        ``bfrun --max-restarts``.
+        True if the job has ``on_failure="continue"``.
 
     Example:
         >>> bf.simulate(bf.is_elastic, 2)
         [False, False]
     """
-    membership = current().world.membership
-    return membership is not None and membership.is_elastic
+    return current().world.membership is not None
 
 
 def joined_late() -> bool:

@@ -6,23 +6,17 @@ the same history, and only one side of a network partition can declare the other
 
 An entry is one of these JSON objects:
 
-- ``{"start": size}`` is the first entry. It stands for view 0, which has all ranks.
+- ``{"start": size}`` is the first entry. It stands for view 0, which has the founders.
 - ``{"lost": [[rank, cause], ...], "after": seconds}`` declares losses. A view change begins.
 - ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
   view. `engine/recovery.py` defines the change.
 - ``{"renew": epoch}`` begins a view change without a loss, after an error of NCCL.
 - ``{"end": 1}`` says that all ranks have left.
-
-A job with a secret signs its entries, and has more kinds of them, by which a *newcomer* joins:
-
 - ``{"claim": rank, "peer": info}`` gives a free rank to a newcomer, and says how to reach it.
 - ``{"ready": rank}`` asks for its admission. A view change begins, which fixes the iteration of
   the training loop at which all ranks pause.
 - ``{"view": ..., "change": ..., "admit": [rank, ...]}`` admits newcomers while all are paused.
 - ``{"postpone": iteration, "overdue": bool}`` ends a pause at which not all ranks have arrived.
-
-A *loss* is a rank that was declared lost. A *view* is the agreed list of live ranks, and an *epoch*
-is the number of a view. The *store* is the key-value store that all ranks can reach.
 """
 
 import contextlib
@@ -72,41 +66,25 @@ class Move(NamedTuple):
 class History:
     """What the entries that have been read so far say.
 
-    Args:
-        size: The number of ranks, including any that are only reserved.
-        founders: If others may join, the peer info of the ranks that started the job.
-        replica_size: How many consecutive ranks are lost and admitted only together.
-
-    Attributes:
-        length: The number of those entries, which is also the number of the next one.
-        views: The live ranks in each epoch.
-        live: The ranks of the last view, without those that have been declared lost since.
-        losses: All losses, in order.
-        peers: The peer info of the last process that was a member, by rank.
-        claims: The peer info of each newcomer that has not been admitted yet, by rank.
-        ready: Those of them that have asked for admission.
-        expects: For each epoch, whether newcomers wait, so that its iterations begin with a pause.
-        moves: The hosts of all newcomers so far.
-        moves_before: For each epoch, how many of those moves came before it.
-        postponed: The last iteration whose pause has been given up.
+    `size` includes the ranks that are only reserved. `founders` has the peer info of the others.
     """
 
-    def __init__(
-        self, size: int, founders: dict[int, PeerInfo] | None = None, replica_size: int = 1
-    ) -> None:
+    def __init__(self, size: int, founders: dict[int, PeerInfo], replica_size: int = 1) -> None:
         self.size, self.replica_size = size, replica_size
-        self.length = 1
-        self.live: Sequence[int] = range(size) if founders is None else tuple(sorted(founders))
-        self.views: list[Sequence[int]] = [self.live]
+        self.length = 1  # The number of entries read, which is also the number of the next one.
+        self.live: Sequence[int] = tuple(sorted(founders))  # The last view, less later losses.
+        self.live_endpoints = list(self.live)  # In ascending order.
+        self.views: list[Sequence[int]] = [self.live]  # By epoch.
         self.losses: list[Loss] = []
         self.has_ended = False
-        self.peers = dict(founders or {})
-        self.claims: dict[int, PeerInfo] = {}
-        self.ready: set[int] = set()
-        self.expects = [False]
-        self.moves: list[Move] = []
-        self.moves_before = [0]
-        self.postponed = self._overdue_pauses = 0
+        self.peers = dict(founders)  # The peer info of each rank's latest member.
+        self.claims: dict[int, PeerInfo] = {}  # That of each newcomer that is not admitted yet.
+        self.ready: set[int] = set()  # The newcomers that have asked for admission.
+        self.expects = [False]  # By epoch: whether newcomers wait, so that iterations must pause.
+        self.moves: list[Move] = []  # One for each newcomer so far.
+        self.moves_before = [0]  # By epoch: how many of the moves came before it.
+        self.postponed = 0  # The last iteration whose pause has been given up.
+        self._overdue_pauses = 0
 
     def endpoint(self, rank: int) -> int:
         """Return the number by which the transports and the detector know a member."""
@@ -132,6 +110,7 @@ class History:
         self.losses += losses
         self._apply_to_newcomers(entry)
         self.live = tuple(rank for rank in entry.get("view", self.live) if rank not in causes)
+        self.live_endpoints = sorted(map(self.endpoint, self.live))
         if "view" in entry:
             self.views.append(self.live)
             self.expects.append(bool(self.admissible()))
@@ -173,6 +152,11 @@ def _raises_store_error() -> Iterator[None]:
         raise StoreError(str(error)) from error
 
 
+def record_key(secret: bytes) -> str:
+    """Return the key of a job's record in the store, which does not reveal the secret."""
+    return hmac.new(secret, b"record", "sha256").hexdigest()[:32]
+
+
 class MembershipLog:
     """Reads and writes the entries of one job, and the reports that precede each view change.
 
@@ -183,7 +167,7 @@ class MembershipLog:
     def __init__(self, store: Store, job: str, secret: bytes = b"") -> None:
         self.place = store.place
         self._secret = secret
-        self.record_key = hmac.new(secret, b"record", "sha256").hexdigest()[:32]
+        self._record_key = record_key(secret)
         self._store = store
         self._topic = f"bluefog:members:{job}"
 
@@ -204,12 +188,12 @@ class MembershipLog:
 
     @_raises_store_error()
     def write_record(self, record: Entry) -> None:
-        self._store.put(_JOBS, self.record_key, self._signed(_JOBS, record))
+        self._store.put(_JOBS, self._record_key, self._signed(_JOBS, record))
 
     @_raises_store_error()
     def read_record(self) -> Entry | None:
         """Return the record of the latest job with this secret, if the store has one."""
-        return self._verified(_JOBS, self._store.get(_JOBS, self.record_key) or b"")
+        return self._verified(_JOBS, self._store.get(_JOBS, self._record_key) or b"")
 
     @_raises_store_error()
     def has_any_record(self) -> bool:
@@ -247,7 +231,7 @@ class MembershipLog:
         for index in range(entries):
             self._store.delete(self._topic, str(index))
         if self._secret:
-            self._store.delete(_JOBS, self.record_key)
+            self._store.delete(_JOBS, self._record_key)
 
     @_raises_store_error()
     def close(self) -> None:

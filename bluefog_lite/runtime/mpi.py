@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.group.group import AllgatherBytes
-from bluefog_lite.rendezvous.protocol import PeerInfo, Rendezvous
+from bluefog_lite.rendezvous.protocol import PeerInfo
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.supervision import is_under_bfrun, mpi_segments, remove_files
 from bluefog_lite.transport.mpi import MpiTransport
@@ -113,13 +113,7 @@ def call_before_finalize(callback: Callable[[], None]) -> None:
 
 
 class MpiRendezvous:
-    """A rendezvous through MPI, which is the first exchange of addresses between the ranks.
-
-    It uses a duplicate of `comm` or of COMM_WORLD, so that its messages never match the user's.
-
-    Attributes:
-        is_comm_taken: Whether `MpiNetwork` goes on using the duplicate, which must then stay open.
-    """
+    """A rendezvous on a duplicate of `comm` or COMM_WORLD, so that no user's message matches."""
 
     def __init__(self, comm: "Comm | None", expected_size: int, timeout: float) -> None:
         mpi = _load_mpi()
@@ -139,7 +133,7 @@ class MpiRendezvous:
             raise BluefogError("MPI was started without thread support, which bluefog_lite needs")
         self.comm: Comm
         self.comm, request = given.Idup()
-        self.is_comm_taken = False
+        self.is_comm_taken = False  # Whether `MpiNetwork` goes on using the duplicate.
         self._finish(request, timeout)
         remove_files(mpi_segments("self"))  # All ranks have mapped these files by now.
 
@@ -176,7 +170,7 @@ class MpiNetwork(NetworkBackend):
         self._comm, rendezvous.is_comm_taken = rendezvous.comm, True
         self.transport = MpiTransport(self._comm)
 
-    def connect(self, rendezvous: Rendezvous, timeout: float) -> MpiTransport:
+    def listen(self, secret: bytes) -> MpiTransport:
         return self.transport
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:

@@ -1,8 +1,4 @@
-"""Reads and checks the settings of a job: environment variables, and the arguments of `init`.
-
-The first functions parse one environment variable each. `Options` holds the arguments of `init`,
-and fills in those that were not given from their `BLUEFOG_` variables.
-"""
+"""Reads and checks the settings of a job: environment variables, and the arguments of `init`."""
 
 import logging
 import numbers
@@ -13,7 +9,7 @@ from typing import Any
 
 from bluefog_lite.arguments import whole_number
 
-# The `NetworkBackend` classes, which take a rank, a size and an address. They are given by name,
+# The `NetworkBackend` classes, which take an endpoint, a size and a host. They are given by name,
 # because `bfrun` must not load torch. MPI is not listed, since it also starts the ranks.
 NETWORK_BACKENDS = {"gloo": "bluefog_lite.runtime.network:GlooNetwork"}
 TRANSPORTS = ("auto", "tcp", "ibverbs")
@@ -42,7 +38,6 @@ def text(variable: str) -> str:
 
 
 def switch(variable: str, default: bool) -> bool:
-    """Return the variable as a boolean, or `default` if it is not set."""
     value = text(variable).lower()
     if value and value not in _SWITCH:
         raise ValueError(f"{variable} must be 0 or 1, not {value!r}")
@@ -50,19 +45,10 @@ def switch(variable: str, default: bool) -> bool:
 
 
 def integer(variable: str, least: int) -> int | None:
-    """Return the variable as an integer of at least `least`, or None if it is not set."""
     value = text(variable)
     if value and not (value.isdecimal() and int(value) >= least):
         raise ValueError(f"{variable} must be a whole number of at least {least}, not {value!r}")
     return int(value) if value else None
-
-
-def seconds(variable: str) -> float | None:
-    """Return the variable as a positive number of seconds, or None if it is not set."""
-    value = text(variable)
-    if value and not (re.fullmatch(r"\d*\.?\d+(e[-+]?\d+)?|inf", value) and float(value) > 0):
-        raise ValueError(f"{variable} must be a positive number of seconds, not {value!r}")
-    return float(value) if value else None
 
 
 def apply_log_level() -> None:
@@ -110,9 +96,13 @@ class Options:
     secret: Any = None
 
     @property
-    def is_elastic(self) -> bool:
-        """Whether processes may join the job while it runs."""
-        return self.on_failure == "continue" and self.secret is not None
+    def continues(self) -> bool:
+        return bool(self.on_failure == "continue")
+
+    @property
+    def signing_key(self) -> bytes:
+        """The secret as bytes. It is empty if there is none, or if the job stops at a loss."""
+        return self.secret.encode() if self.continues and self.secret else b""
 
     def __post_init__(self) -> None:
         self.backend = _choice_option("backend", self.backend, backend_names())
@@ -132,18 +122,16 @@ class Options:
             raise ValueError(f"on_failure must be stop or continue, not {self.on_failure!r}")
         self.max_ranks = _integer_option("max_ranks", self.max_ranks, 1, _MOST_RANKS)
         self.replica_size = _integer_option("replica_size", self.replica_size, 1)
-        self.join, self.secret = (
-            _text_option("join", self.join),
-            _text_option("secret", self.secret),
-        )
+        self.join = _text_option("join", self.join)
+        self.secret = _text_option("secret", self.secret)
         if self.join is not None:
             self.on_failure = self.on_failure or "continue"
-        if (self.join or self.max_ranks) and not self.is_elastic:
+        if (self.join or self.max_ranks) and not self.signing_key:
             raise ValueError(
                 'join and max_ranks need on_failure="continue", and the job\'s secret, '
                 "which BLUEFOG_SECRET can give"
             )
-        if self.is_elastic and len(self.secret) < SHORTEST_SECRET:
+        if self.signing_key and len(self.secret) < SHORTEST_SECRET:
             raise ValueError(f"the secret must have at least {SHORTEST_SECRET} characters")
         if self.comm is not None and not hasattr(self.comm, "Idup"):
             raise TypeError(f"comm must be an mpi4py communicator, not {type(self.comm).__name__}")
@@ -152,7 +140,6 @@ class Options:
 
 
 def _text_option(argument: str, value: Any) -> str | None:
-    """Return a string argument, or else the value of its environment variable, or else None."""
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{argument} must be a string, not {type(value).__name__}")
     return value or text(f"BLUEFOG_{argument.upper()}") or None
@@ -167,9 +154,12 @@ def _choice_option(argument: str, value: Any, choices: tuple[str, ...]) -> str:
 
 
 def _seconds_option(argument: str, value: Any) -> float | None:
-    """Return a positive duration from the argument or its environment variable, or None."""
     if value is None:
-        return seconds(f"BLUEFOG_{argument.upper()}")
+        variable = f"BLUEFOG_{argument.upper()}"
+        given = text(variable)
+        if given and not (re.fullmatch(r"\d*\.?\d+(e[-+]?\d+)?|inf", given) and float(given) > 0):
+            raise ValueError(f"{variable} must be a positive number of seconds, not {given!r}")
+        return float(given) if given else None
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{argument} must be in seconds, not a {type(value).__name__}")
     if not float(value) > 0:
@@ -178,7 +168,6 @@ def _seconds_option(argument: str, value: Any) -> float | None:
 
 
 def _integer_option(argument: str, value: Any, least: int, most: int | None = None) -> int | None:
-    """Return an integer within the bounds from the argument or its variable, or None."""
     if value is None:
         value = integer(f"BLUEFOG_{argument.upper()}", least)
     return None if value is None else whole_number(argument, value, least, most)

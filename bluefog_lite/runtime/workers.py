@@ -30,7 +30,11 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.topology import TopologyLike, is_automatic
 from bluefog_lite.group.view import Machines
 from bluefog_lite.runtime import settings
-from bluefog_lite.runtime.launchers import launched_size, rank_variables, rank_variables_unchanged
+from bluefog_lite.runtime.discovery.launchers import (
+    launched_size,
+    rank_variables,
+    rank_variables_unchanged,
+)
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, process_slot
@@ -93,7 +97,7 @@ def init_in_worker(
 ) -> bool:
     """Do the work of `bf.init` if this process is a worker, and return whether it is."""
     runtime = process_slot.runtime
-    if process_slot.join is not None or (runtime is not None and not is_worker(runtime)):
+    if process_slot.make_runtime or (runtime is not None and not is_worker(runtime)):
         return False
     parent = _Parent.read()
     if parent is None and get_worker_info() and (options.rendezvous or launched_size() > 1):

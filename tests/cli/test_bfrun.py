@@ -25,14 +25,14 @@ def test_ranks_get_their_numbers_their_arguments_and_a_share_of_the_cores(monkey
         assert sorted(map(json.loads, lines)) == sorted(expected)
 
 
-@pytest.mark.parametrize("backend", ["mpi", "gloo"])
-def test_ranks_get_the_variables_of_torchrun(backend):
+@pytest.mark.parametrize("flag", ["--backend=mpi", "--backend=gloo", "--on-failure=continue"])
+def test_ranks_get_the_variables_of_torchrun(flag):
     script = jobs.python("""
         import os
         names = "RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT".split()
         print(*(os.environ[name] for name in names))
     """)
-    output = jobs.succeed([*jobs.bfrun(3), *script], BLUEFOG_BACKEND=backend, RANK="7")
+    output = jobs.succeed([*jobs.bfrun(3, flag), *script], RANK="7")
     rows = sorted(map(str.split, output.splitlines()))
     port = rows[0][-1]
     assert rows == [[str(rank), str(rank), "3", "3", "127.0.0.1", port] for rank in range(3)]
@@ -71,7 +71,7 @@ def test_usage(arguments, code, text):
 def test_who_is_blamed_when_a_rank_cannot_leave(code, code_of_peer, culprit):
     verdict = JobStatus(2)
     for event in (
-        "joined",
+        "initialized",
         "leaving",
         "shutdown_error PeerLostError: rank 1 is gone",
         f"exited {code}",
@@ -86,6 +86,6 @@ def test_events_are_filtered_out_wherever_the_stream_is_cut():
     stream = b"a\x1eb\n50%\x1ebfrun T 1 exited -11\nend\n"
     for cut in range(len(stream)):
         verdict = JobStatus()
-        events = EventFilter("T", verdict)
+        events = EventFilter("T", verdict.record)
         assert events.feed(stream[:cut]) + events.feed(stream[cut:]) == b"a\x1eb\n50%end\n"
         assert verdict.culprit() == (139, "rank 1 was killed by SIGSEGV")
