@@ -128,11 +128,8 @@ class TrainingLoop:
             each.synchronizer.take_gifts()
         if self.is_alone:
             self._take_part()
-            return
-        for each in optimizers:
-            if each.synchronizer.announce(Event.ITERATION):
-                break
-        self.admit_newcomers(optimizers)
+        else:
+            self.admit_newcomers(optimizers)
 
     def admit_newcomers(self, optimizers: list["Participant"] | None = None) -> None:
         """Count an iteration. If newcomers wait for it, pause until they take part."""
@@ -140,13 +137,18 @@ class TrainingLoop:
         membership = self._membership
         if len(world.view.ranks) == 1:  # It never waits, so a simulated newcomer would get no turn.
             world.engine.progress.poll_once()
-        if all(each.synchronizer.is_asynchronous for each in optimizers):
+        if are_free := all(each.synchronizer.is_asynchronous for each in optimizers):
             # No rank needs the steps of another, so each may pause at its very next one.
             epoch, iteration = membership.recovery.epoch, membership.history.postponed + 1
         else:
             epoch, iteration = membership.recovery.count_iteration()
-        world.announce(world.view_in(epoch))
-        if not membership.history.expects[epoch]:
+        view, is_expecting = world.view_in(epoch), membership.history.expects[epoch]
+        can_wait = not (are_free or is_expecting or view.epoch > world.view.epoch)
+        for each in optimizers:
+            if each.synchronizer.announce(Event.ITERATION, can_wait):
+                break
+        world.announce(view)
+        if not is_expecting:
             return
         for each in optimizers:
             each.synchronizer.finish_exchanges()

@@ -265,9 +265,9 @@ class Synchronizer:
         with self._join.block(self.number, self._on_event):
             yield
 
-    def announce(self, event: Event) -> bool:
+    def announce(self, event: Event, can_wait: bool) -> bool:
         """Tell the ranks that have run out of batches of an event. Return False outside a join."""
-        self._join.announce(self.number, event)
+        self._join.announce(self.number, event, can_wait)
         return self._join.has_block_of(self.number)
 
     def _on_event(self, event: Event) -> None:

@@ -44,6 +44,7 @@ class Join:
         self._followers: dict[int, Callable[[Event], None]] = {}  # The keys are optimizer numbers.
         self._last: Handle[torch.Tensor] | None = None
         self._is_following = False
+        self._iteration_of = 0  # 1 + the optimizer whose `ITERATION` is held back, or else 0.
 
     def is_open(self) -> bool:
         """Return whether any optimizer of the group is in a block."""
@@ -52,10 +53,17 @@ class Join:
     def has_block_of(self, optimizer: int) -> bool:
         return optimizer in self._followers
 
-    def announce(self, optimizer: int, event: Event) -> None:
-        """Announce an event if the optimizer is in a block. Only the previous sum is waited for."""
-        if optimizer in self._followers and not self._is_following:
-            message = torch.tensor([1, optimizer * len(Event) + event], device="cpu")
+    def announce(self, optimizer: int, event: Event, can_wait: bool = False) -> None:
+        """Announce an event if the optimizer is in a block. Only the previous sum is waited for.
+
+        An `ITERATION` that needs nothing from the other ranks `can_wait` for the next sum.
+        """
+        if optimizer not in self._followers or self._is_following:
+            return
+        if can_wait:
+            self._iteration_of = 1 + optimizer
+        else:
+            message = self._message(1, optimizer * len(Event) + event)
             last, self._last = (
                 self._last,
                 allreduce_nonblocking(message, False, name=_NAME, group=self._group),
@@ -73,11 +81,21 @@ class Join:
             yield
             self._is_following = True
             # The sum holds the number of ranks that still train, and that many times the event.
-            silent = torch.zeros(2, dtype=torch.int64, device="cpu")
-            while (message := allreduce(silent, False, name=_NAME, group=self._group).tolist())[0]:
-                number, event = divmod(message[1] // message[0], len(Event))
+            while True:
+                has_counted = bool(self._iteration_of)
+                sums = allreduce(self._message(0, 0), False, name=_NAME, group=self._group).tolist()
+                training, events, counting, counters = sums
+                if counting and not has_counted:
+                    self._followers[counters // counting - 1](Event.ITERATION)
+                if not training:
+                    break
+                number, event = divmod(events // training, len(Event))
                 self._followers[number](Event(event))
         finally:
             self._is_following = False
             del self._followers[optimizer]
             _open_group.reset(token)
+
+    def _message(self, is_training: int, event: int) -> torch.Tensor:
+        held_back, self._iteration_of = self._iteration_of, 0
+        return torch.tensor([is_training, event, bool(held_back), held_back], device="cpu")
