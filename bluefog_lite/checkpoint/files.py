@@ -19,10 +19,10 @@ from bluefog_lite.checkpoint.finite import faults_in
 from bluefog_lite.checkpoint.manifest import DamageError, write_atomically
 from bluefog_lite.checkpoint.names import positions_of, trained_names
 from bluefog_lite.checkpoint.shards import State
-from bluefog_lite.checkpoint.tensors import copy_to_host
 from bluefog_lite.optim.migration import migrated
 from bluefog_lite.replica.sharding import local, sharded_replica
 from bluefog_lite.replica.tensors import trained_ids
+from bluefog_lite.replica.values import copy_to_host
 from bluefog_lite.runtime import generators
 
 _ALLOWING = threading.Lock()  # torch has one list of allowed classes for all threads.

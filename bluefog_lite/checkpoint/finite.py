@@ -12,7 +12,7 @@ import torch
 
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.checkpoint.names import bare
-from bluefog_lite.checkpoint.tensors import floats_in, tensors_in
+from bluefog_lite.replica.values import floats_in, tensors_in
 
 _STATISTICS = ("running_mean", "running_var")
 

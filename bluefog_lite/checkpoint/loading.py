@@ -20,7 +20,6 @@ from bluefog_lite.checkpoint.saving import (
 )
 from bluefog_lite.checkpoint.shards import ModelFor, Place, State, key_of, owner, read_shards
 from bluefog_lite.checkpoint.stored import NonfiniteError, Stored, rank_file
-from bluefog_lite.checkpoint.tensors import unmapped
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.barrier import agree
@@ -29,6 +28,7 @@ from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.replica.agreement import gather_rows
 from bluefog_lite.replica.sharding import from_shard, sharded_replica
 from bluefog_lite.replica.tensors import Models, modules_of
+from bluefog_lite.replica.values import unmapped
 from bluefog_lite.runtime import generators
 from bluefog_lite.runtime.state import current
 

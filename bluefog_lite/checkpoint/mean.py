@@ -12,7 +12,7 @@ import torch
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.checkpoint.names import Positions, bare
 from bluefog_lite.checkpoint.shards import ModelFor, Place, State, key_of, owner, read_shards
-from bluefog_lite.checkpoint.tensors import copy_to_host, decoded, is_plain, tensors_in
+from bluefog_lite.replica.values import copy_to_host, decoded, is_plain, tensors_in
 
 Weights = defaultdict[tuple[int, str], float]  # By the model's index and the tensor's bare name.
 

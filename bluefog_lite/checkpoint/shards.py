@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 from bluefog_lite.api.groups import job_ranks_of
 from bluefog_lite.checkpoint.manifest import DamageError
-from bluefog_lite.checkpoint.tensors import decoded, is_plain
 from bluefog_lite.replica.sharding import from_shard, is_sharded
+from bluefog_lite.replica.values import decoded, is_plain
 from bluefog_lite.runtime.state import current
 
 METADATA = ".metadata"

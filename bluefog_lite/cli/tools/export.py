@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     from bluefog_lite.checkpoint.files import read
     from bluefog_lite.checkpoint.mean import mean_state
     from bluefog_lite.checkpoint.stored import rank_file
-    from bluefog_lite.checkpoint.tensors import decoded
+    from bluefog_lite.replica.values import decoded
 
     if not arguments.output.parent.is_dir() or arguments.output.is_dir():
         raise ValueError(f"{arguments.output} must be a file in a folder that exists")
