@@ -17,11 +17,12 @@ import torch
 from bluefog_lite.checkpoint import files
 from bluefog_lite.checkpoint.finite import faults_in
 from bluefog_lite.checkpoint.manifest import DamageError, Manifest
+from bluefog_lite.checkpoint.names import bare
 from bluefog_lite.checkpoint.shards import METADATA, State, read_metadata
 
 
-def examine(folder: Path, name: str, manifest: Manifest, trained: frozenset[str]) -> list[str]:
-    """Raise if a file is damaged. Return its faulty tensors, unless the manifest lists those."""
+def examine(folder: Path, name: str, manifest: Manifest) -> list[str]:
+    """Raise if a file is damaged. Of an older version's file, return the diverged tensors."""
     file = folder / name
     if "checksums" in manifest:
         if files.checksum(file, files.stamp(file)) != manifest["checksums"].get(name):
@@ -31,7 +32,7 @@ def examine(folder: Path, name: str, manifest: Manifest, trained: frozenset[str]
     try:
         for state in _contents(file):
             if "nonfinite" not in manifest:
-                faults += faults_in(state, trained or _weights_in(state))
+                faults += _diverged_in(state)
     except (DamageError, FileNotFoundError, PermissionError, MemoryError):
         raise
     except Exception as error:  # A damaged archive can raise almost anything.
@@ -39,10 +40,15 @@ def examine(folder: Path, name: str, manifest: Manifest, trained: frozenset[str]
     return faults
 
 
-def _weights_in(state: State) -> set[str]:
-    """Guess the trained parameters, if neither the file nor a model can tell."""
-    names = (name for model in state.get("models", ()) for name in model)
-    return {name for name in names if name.rpartition(".")[-1] == "weight"}
+def _diverged_in(state: State) -> list[str]:
+    """Older files do not say which tensors are trained, so go by those that are named "weight".
+
+    Any other may hold NaN by design, and counts only if there are no such names.
+    """
+    names = {bare(name) for model in state.get("models", ()) for name in model}
+    weights = {name for name in names if name.rpartition(".")[-1] == "weight"}
+    faults = faults_in(state, weights or names)
+    return [name for name, is_fatal in faults.items() if is_fatal or name in weights]
 
 
 def _contents(file: Path) -> Iterator[State]:

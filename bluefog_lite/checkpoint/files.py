@@ -17,7 +17,7 @@ from bluefog_lite.api.parameters import ONLY_DATA, WRAPPER_KEY, loadable
 from bluefog_lite.checkpoint import shards
 from bluefog_lite.checkpoint.finite import faults_in
 from bluefog_lite.checkpoint.manifest import DamageError, write_atomically
-from bluefog_lite.checkpoint.names import positions_of, trained_names
+from bluefog_lite.checkpoint.names import positions_of
 from bluefog_lite.checkpoint.shards import State
 from bluefog_lite.optim.migration import migrated
 from bluefog_lite.replica.sharding import local, sharded_replica
@@ -58,7 +58,7 @@ class RankFiles:
             for values, names in zip(state["models"], state["left_out"], strict=True):
                 for name in names:
                     del values[name]
-        self.faults = faults_in(state, trained_names(state["positions"]))
+        self.faults = faults_in(state, set().union(*state["positions"]))
         self._shards, self._process_group = {}, None
         if replica := sharded_replica(modules):
             self._process_group = shards.process_group_for_saving(replica.ranks)

@@ -5,14 +5,14 @@ is a fault anywhere. A model may still hold either by design, as in a placeholde
 what is trained is *fatal*. A save accepts the other faults if its predecessor had them too.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import Any
 
 import torch
 
 from bluefog_lite.api.parameters import WRAPPER_KEY
 from bluefog_lite.checkpoint.names import bare
-from bluefog_lite.replica.values import floats_in, tensors_in
+from bluefog_lite.replica.values import is_finite, tensors_in
 
 _STATISTICS = ("running_mean", "running_var")
 
@@ -23,14 +23,12 @@ def faults_in(state: dict[str, Any], trained: Container[str]) -> Faults:
     """Return the faults in a rank's state. `trained` has the bare names of trained parameters."""
     faults: Faults = {}
     for name, tensor, is_trained in _tensors_of(state, trained):
-        for values in floats_in(tensor):
-            # A sum is much faster than isfinite(), but finite values can overflow it.
-            if values.sum().isfinite():
-                continue
-            if values.isnan().any():
-                faults[name] = is_trained
-            elif is_trained and values.isinf().any():
-                faults.setdefault(name, False)
+        if is_finite(tensor):
+            continue
+        if not is_finite(tensor, allows_infinity=True):
+            faults[name] = faults.get(name) or is_trained
+        elif is_trained:
+            faults.setdefault(name, False)
     return faults
 
 
@@ -49,7 +47,7 @@ def _tensors_of(
             yield "the optimizer's state", each, each.ndim > 0
 
 
-def listing(names: Any) -> str:
+def listing(names: Collection[str]) -> str:
     """Return the first few names, for a message."""
     first, others = sorted(names)[:3], len(names) - 3
     return ", ".join(first) + (f" and {others} more" if others > 0 else "")

@@ -8,16 +8,9 @@ from typing import Any
 import torch
 
 from bluefog_lite.api.parameters import WRAPPER_KEY
-from bluefog_lite.checkpoint import files, names, resizing
+from bluefog_lite.checkpoint import files, names, resizing, saving
 from bluefog_lite.checkpoint.manifest import saved_ranks
 from bluefog_lite.checkpoint.mean import mean_state
-from bluefog_lite.checkpoint.saving import (
-    Directory,
-    Optimizers,
-    compare_layouts,
-    group_of,
-    optimizers_of,
-)
 from bluefog_lite.checkpoint.shards import ModelFor, Place, State, key_of, owner, read_shards
 from bluefog_lite.checkpoint.stored import NonfiniteError, Stored, rank_file
 from bluefog_lite.engine.reentry import guarded
@@ -35,7 +28,7 @@ from bluefog_lite.runtime.state import current
 
 @guarded
 def load_checkpoint(
-    directory: Directory, model: Models, optimizer: Optimizers | None = None
+    directory: saving.Directory, model: Models, optimizer: saving.Optimizers | None = None
 ) -> dict[str, Any]:
     """Restore every rank's training state from a checkpoint that `save_checkpoint` wrote.
 
@@ -80,21 +73,14 @@ def load_checkpoint(
         [(0.0, 3), (1.0, 3)]
     """
     with Call(current().world) as call:
-        load = Load(modules_of(model), [] if optimizer is None else optimizers_of(optimizer))
+        load = Load(modules_of(model), saving.optimizers_of([] if optimizer is None else optimizer))
         agree(call, "load_checkpoint")
     stored = load.find(Path(directory))
     try:
         stored.require_finite()
     except NonfiniteError as error:
-        warn_once(str(error), stacklevel=3)
+        saving.warn_once(str(error), stacklevel=3)
     return load.run(stored)
-
-
-def warn_once(message: str, stacklevel: int) -> None:
-    """Warn on the first live rank."""
-    world = current().world
-    if world.rank == world.view.ranks[0]:
-        warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 class Load:
@@ -119,30 +105,31 @@ class Load:
         """Return the checkpoint in a folder, after checking all of its files anew."""
         files.checksum.cache_clear()
         stored = Stored(folder, self._world)
-        stored.check(names.trained_names(self._positions))
+        stored.check()
         return stored
 
     def run(self, stored: Stored) -> dict[str, Any]:
         """Load what `find` has returned, and return the extras."""
         manifest, folder = stored.manifest, stored.folder
-        sharding = compare_layouts(self._modules, self._optimizers)[1]
+        sharding = saving.compare_layouts(self._modules, self._optimizers)[1]
         with Call(self._world) as call, stored.opened() as path_of:
-            owners, is_own, peers = _choose_files(
-                manifest, sharding, group_of(self._optimizers), folder
-            )
+            group = saving.group_of(self._optimizers)
+            owners, is_own, peers = _choose_files(manifest, sharding, group, folder)
             states = [files.read(path_of(rank_file(rank))) for rank in owners]
             self._check_counts(states[0], folder)
             models = [module.state_dict() for module in self._modules]
             model_for = self._sharding_of(models, folder)
             if is_own:
-                state = self._own_state(states[0], path_of, model_for)
+                state = _with_shards(states[0], path_of, model_for)
             else:
                 state = self._mean_state(states, path_of, model_for)
                 # The job is the same, and only some of its ranks were down at the save.
                 if manifest["ranks"] == self._world.size and self._world.rank in owners:
                     own = states[owners.index(self._world.rank)]
                     resizing.restore_local_groups(state, own, self._positions)
-            _fit_names(state, models)
+            for index, live in enumerate(models):
+                left_out = state["left_out"][index] if "left_out" in state else []
+                state["models"][index] = names.renamed(state["models"][index], live, left_out)
             agree(call, "load_checkpoint, read")
         self._follow_new_groups(state)
         self._apply(state)
@@ -179,31 +166,19 @@ class Load:
 
         return model_for
 
-    def _own_state(
-        self, state: State, path_of: Callable[[str], Path], model_for: ModelFor
-    ) -> State:
-        if "sharded" in state:
-            for place, tensor in read_shards(state, path_of(state["replica"]), model_for):
-                if (encoded := state.get("encoded", {}).get(key_of(place))) is not None:
-                    tensor = from_shard(unmapped(encoded), tensor)
-                owner(state, place)[place[-1]] = tensor
-        return state
-
     def _mean_state(
         self, states: list[State], path_of: Callable[[str], Path], model_for: ModelFor
     ) -> State:
-        state = mean_state(
-            states, path_of, model_for, self._positions if self._optimizers else None
-        )
+        positions = self._positions if self._optimizers else None
+        state = mean_state(states, path_of, model_for, positions)
         for index, wrapper in self._wrappers.items():
             owns = [each["optimizers"][index].get(WRAPPER_KEY) for each in states]
             if all(owns):
-                rules = list(map(resizing.portable, owns))
+                parts = list(map(resizing.portable, owns))
                 if "sharded" in state:
-                    rules = resizing.for_own_shard(rules, states, index, wrapper, self._shard)
-                state["optimizers"][index][WRAPPER_KEY] = resizing.wrapper_state(
-                    owns, rules, wrapper
-                )
+                    parts = resizing.for_own_shard(parts, states, index, wrapper, self._shard)
+                own = resizing.wrapper_state(owns, parts, wrapper)
+                state["optimizers"][index][WRAPPER_KEY] = own
         return state
 
     def _follow_new_groups(self, state: State) -> None:
@@ -232,11 +207,14 @@ class Load:
             each.load_state_dict(unmapped(values))
 
 
-def _fit_names(state: State, models: list[State]) -> None:
-    """Give the saved models the live ones' names, and their values for what was left out."""
-    for index, own in enumerate(models):
-        left_out = state["left_out"][index] if "left_out" in state else []
-        state["models"][index] = names.renamed(state["models"][index], own, left_out)
+def _with_shards(state: State, path_of: Callable[[str], Path], model_for: ModelFor) -> State:
+    """Put the DTensors back into a rank's own state."""
+    if "sharded" in state:
+        for place, tensor in read_shards(state, path_of(state["replica"]), model_for):
+            if (encoded := state.get("encoded", {}).get(key_of(place))) is not None:
+                tensor = from_shard(unmapped(encoded), tensor)
+            owner(state, place)[place[-1]] = tensor
+    return state
 
 
 def _choose_files(

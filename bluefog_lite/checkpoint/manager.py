@@ -14,16 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from bluefog_lite.arguments import whole_number
-from bluefog_lite.checkpoint import manifest
-from bluefog_lite.checkpoint.loading import Load, warn_once
-from bluefog_lite.checkpoint.names import positions_of, trained_names
-from bluefog_lite.checkpoint.saving import (
-    Directory,
-    Optimizers,
-    Save,
-    optimizers_of,
-    remove_everywhere,
-)
+from bluefog_lite.checkpoint import manifest, saving
+from bluefog_lite.checkpoint.loading import Load
+from bluefog_lite.checkpoint.saving import Directory, Optimizers, Save, warn_once
 from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather
 from bluefog_lite.elastic.admission import training_loop
 from bluefog_lite.engine.reentry import guarded
@@ -74,7 +67,7 @@ class CheckpointManager:
         skip_frozen: bool = False,
     ) -> None:
         self._directory, self._modules = Path(directory), modules_of(model)
-        self._optimizers = optimizers_of(optimizer)
+        self._optimizers = saving.optimizers_of(optimizer)
         self._keep_last = None if keep_last is None else whole_number("keep_last", keep_last, 1)
         self._is_background, self._skips_frozen = bool(background), bool(skip_frozen)
         self._pending: tuple[int, Callable[[], None]] | None = None  # A step, and how to end it.
@@ -190,22 +183,18 @@ class CheckpointManager:
         if self._keep_last is None:
             return
         serials = serials_in(self._directory, world := current().world)
-        older = [each for each in _latest_first(serials) if each < step]
-        unreadable = [each for each in older if serials[each] < 0]
-        older, kept = [each for each in older if serials[each] >= 0], [step]
-        while len(kept) < self._keep_last <= len(kept) + len(older) - 1:
-            if self._is_whole(candidate := older.pop(0)):
-                kept.append(candidate)
-            else:
-                unreadable.append(candidate)
-        if len(kept) == self._keep_last:
-            outdated = [*older, *(each for each in unreadable if each < min(kept))]
-            remove_everywhere(world, [folder_of(self._directory, each) for each in outdated])
+        lower = [each for each in _latest_first(serials) if each < step]
+        if len(lower) < self._keep_last:
+            return
+        kept = 1
+        while lower and kept < self._keep_last:
+            kept += self._is_whole(lower.pop(0))
+        saving.remove_everywhere(world, [folder_of(self._directory, each) for each in lower])
 
     def _is_whole(self, step: int) -> bool:
         try:
             stored = Stored(folder_of(self._directory, step), current().world)
-            stored.check(trained_names(positions_of(self._modules, self._optimizers)))
+            stored.check()
             stored.require_finite()
         except (FileNotFoundError, ValueError):
             return False

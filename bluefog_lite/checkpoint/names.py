@@ -52,7 +52,3 @@ def positions_of(
     }
     models = (module.state_dict(keep_vars=True).items() for module in modules)
     return [{bare(name): places[id(x)] for name, x in each if id(x) in places} for each in models]
-
-
-def trained_names(positions: Positions) -> frozenset[str]:
-    return frozenset(name for each in positions for name in each)

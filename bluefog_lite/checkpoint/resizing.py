@@ -1,5 +1,6 @@
 """What carries over when a rank does not get its own saved state among the same peers."""
 
+import math
 import zlib
 from typing import Any
 
@@ -29,51 +30,50 @@ def portable(own: State) -> State:
     return {"rule": own.get("rule", {}), "pipeline": pipeline}
 
 
-def wrapper_state(owns: list[State], rules: list[State], optimizer: Wrapper) -> State:
+def wrapper_state(owns: list[State], parts: list[State], optimizer: Wrapper) -> State:
     """Return what is valid among any ranks, of some wrappers' states and their `portable` parts."""
     result = {key: owns[0][key] for key in ("version", "copies", *COUNTERS) if key in owns[0]}
     result["trained"] = list(map(any, zip(*(own.get("trained", ()) for own in owns), strict=False)))
-    result |= mean(rules or [portable({})])
-    momentum = _momentum_of(result["rule"])
+    result |= mean(parts or [portable({})])
+    momentum = _momentum_of(result)
     optimizer._plan.rule.restart(result["rule"])  # It keeps what outlives a lost rank.
     return result | {"rule": result["rule"] | momentum, "group": group_entry(optimizer)}
 
 
-def _momentum_of(rule: State) -> State:
-    """A momentum means the same on any ranks."""
-    return {key: value for key, value in rule.items() if key == "momentum"}
+def _momentum_of(part: State) -> State:
+    """Return the rule's momentum, if it has one, which means the same on any ranks."""
+    return {key: value for key, value in part["rule"].items() if key == "momentum"}
 
 
 def for_own_shard(
-    rules: list[State], states: list[State], index: int, optimizer: Wrapper, shard: str | None
+    parts: list[State], states: list[State], index: int, optimizer: Wrapper, shard: str | None
 ) -> list[State]:
     """Return each saved replica's `portable` part for this rank's shard, if it can be cut.
 
-    It holds plain tensors that have the shapes of its rank's shards.
+    A part holds plain tensors that have the shapes of its rank's shards.
     """
-    pairs = list(zip(rules, states, strict=True))
-    if alike := [rule for rule, state in pairs if shard and state.get("shard") == shard]:
+    pairs = list(zip(parts, states, strict=True))
+    if alike := [part for part, state in pairs if shard and state.get("shard") == shard]:
         return alike
     replicas: dict[str, dict[Any, State]] = {}
-    fragment_of = rules[0]["pipeline"].get("fragment of")
-    for rule, state in pairs:
+    fragment_of = parts[0]["pipeline"].get("fragment of")
+    for part, state in pairs:
         held = state["rows"][index] if "rows" in state else None
-        if held is None or rule["pipeline"].get("fragment of") != fragment_of:
+        if held is None or part["pipeline"].get("fragment of") != fragment_of:
             return []
-        replicas.setdefault(state["replica"], {})[held] = rule | {
-            "rule": _momentum_of(rule["rule"])
-        }
+        replicas.setdefault(state["replica"], {})[held] = part | {"rule": _momentum_of(part)}
     if (rows := rows_held(optimizer)) is None:
         return []
+    number, count = rows
 
-    def join(*parts: Any) -> Any:
-        return torch.cat(parts) if getattr(parts[0], "ndim", 0) else parts[0]
+    def join(*shards: Any) -> Any:
+        return torch.cat(shards) if getattr(shards[0], "ndim", 0) else shards[0]
 
     def cut(whole: torch.Tensor) -> torch.Tensor:
         if not whole.ndim:
             return whole
-        length = -(-len(whole) // rows[1])
-        return whole[rows[0] * length :][:length].clone()
+        length = math.ceil(len(whole) / count)
+        return whole[number * length : (number + 1) * length].clone()
 
     wholes = (tree_map(join, *map(each.get, sorted(each))) for each in replicas.values())
     return [tree_map_only(torch.Tensor, cut, each) for each in wholes]

@@ -18,7 +18,7 @@ import torch
 from bluefog_lite.checkpoint import manifest
 from bluefog_lite.checkpoint.files import RankFiles
 from bluefog_lite.checkpoint.finite import Faults, listing
-from bluefog_lite.checkpoint.stored import Stored, UnfinishedError, gather, rank_file
+from bluefog_lite.checkpoint.stored import Stored, gather, rank_file
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.group.barrier import agree
@@ -42,6 +42,13 @@ def optimizers_of(given: Optimizers) -> list[torch.optim.Optimizer]:
         if not isinstance(each, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(each).__name__}")
     return optimizers
+
+
+def warn_once(message: str, stacklevel: int) -> None:
+    """Warn on the first live rank."""
+    world = current().world
+    if world.rank == world.view.ranks[0]:
+        warnings.warn(message, stacklevel=stacklevel + 1)
 
 
 @guarded
@@ -74,8 +81,7 @@ def save_checkpoint(
     Example:
         >>> def main():
         ...     model = torch.nn.Linear(1, 1)
-        ...     sgd = torch.optim.SGD(model.parameters(), lr=0.5)
-        ...     optimizer = bf.DistributedOptimizer(sgd, model)
+        ...     optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
         ...     bf.save_checkpoint("checkpoint", model, optimizer, epoch=3, shard=bf.rank())
         ...     return bf.load_checkpoint("checkpoint", model, optimizer)
         >>> bf.simulate(main, 2)
@@ -126,7 +132,8 @@ class Save:
         self._prepare(extra, copies=True)
         self._announce()
         thread = ThreadPoolExecutor(1, "bluefog checkpoint")  # The process waits for it at exit.
-        writing = thread.submit(vars(self).pop("_files").write, self._own_file)
+        writing = thread.submit(self._files.write, self._own_file)
+        del self._files  # The thread then frees the copy.
         thread.shutdown(wait=False)
         return partial(self._finish, writing.result, is_new=True)
 
@@ -140,8 +147,10 @@ class Save:
                 each._synchronizer.before_checkpoint(is_loading=False)
         has_groups, sharding = compare_layouts(self._modules, self._optimizers)
         self._details: dict[str, Any] = {"ranks": world.size, "folder": subfolder}
-        self._details |= {"has_groups": True} if has_groups else {}
-        self._details |= {} if sharding is None else {"sharding": sharding}
+        if has_groups:
+            self._details["has_groups"] = True
+        if sharding is not None:
+            self._details["sharding"] = sharding
 
         def collect() -> tuple[int, Faults]:
             self._files = RankFiles(self._modules, self._optimizers, extra, self._skips_frozen)
@@ -164,17 +173,10 @@ class Save:
             return
         refused = {name for each in faults.values() for name, is_fatal in each.items() if is_fatal}
         try:
-            previous = Stored(self._previous, self._world)
-            if "nonfinite" not in previous.manifest:
-                previous.check(frozenset(names))
-            refused |= names - previous.nonfinite
-        except UnfinishedError:
-            if not refused and self._world.rank == self._world.view.ranks[0]:
-                warnings.warn(
-                    f"{self._folder} gets NaN or infinity in {listing(names)}", stacklevel=6
-                )
-        except (FileNotFoundError, ValueError):
-            refused = names
+            refused |= names.difference(Stored(self._previous, self._world).manifest["nonfinite"])
+        except (FileNotFoundError, ValueError, KeyError):  # No earlier manifest lists its faults.
+            if not refused:
+                warn_once(f"{self._folder} gets NaN or infinity in {listing(names)}", stacklevel=5)
         if ranks := [rank for rank, each in faults.items() if refused.intersection(each)]:
             self.has_finite_ranks = len(ranks) < len(faults)
             raise FloatingPointError(
@@ -186,7 +188,7 @@ class Save:
         """Write a manifest ahead of the files, so that a crash does not look like lost files."""
         make_folder = partial(self._own_file.parent.mkdir, parents=True, exist_ok=True)
         if error := self._run_stage(make_folder) or self._commit(unconfirmed=True):
-            self._remove({self._folder})
+            remove_everywhere(self._world, [self._folder])
             raise error
 
     def _finish(self, write: Callable[[], dict[str, int]], is_new: bool) -> None:
@@ -204,11 +206,11 @@ class Save:
             checksums = {name: x for each in self._results.values() for name, x in each.items()}
             error = self._commit(checksums=checksums)
         if not error:
-            return self._remove(older - {new})
+            return remove_everywhere(self._world, sorted(older - {new}))
         if is_new:
-            self._remove({self._folder})
+            remove_everywhere(self._world, [self._folder])
         elif not any(gather(self._world, self._is_committed).values()):
-            self._remove({new})
+            remove_everywhere(self._world, [new])
         raise error
 
     def _is_committed(self) -> bool:
@@ -231,9 +233,6 @@ class Save:
         is_first = self._world.rank == self._world.view.ranks[0]
         return self._run_stage(write if is_first else lambda: None) or self._run_stage(write)
 
-    def _remove(self, folders: set[Path]) -> None:
-        remove_everywhere(self._world, sorted(folders))
-
     def _run_stage(self, action: Callable[[], Any]) -> Exception | None:
         """Run a function on all ranks. If it fails on any, return an error to raise on each."""
         error = None
@@ -244,27 +243,26 @@ class Save:
                 return {"result": action()}
             except Exception as raised:
                 error = raised
-                # torch.save hides a failed write behind a RuntimeError of its own.
-                cause = raised.__context__ if isinstance(raised, RuntimeError) else raised
-                number = cause.errno if isinstance(cause, OSError) else None
-                text = (
-                    f"{type(raised).__name__}: {raised}" if number is None else os.strerror(number)
-                )
-                where = f"rank {self._world.rank} on {socket.gethostname()}"
-                return {"errno": number, "place": f"{where} ({text})"}
+                return _report_of(raised, self._world.rank)
 
         reports = gather(self._world, attempt)
         if not (failures := [each for each in reports.values() if "result" not in each]):
             self._results = {rank: each["result"] for rank, each in reports.items()}
             return None
         places = ", ".join(each["place"] for each in failures[:_MOST_RANKS_NAMED])
-        number, message = (
-            failures[0]["errno"],
-            f"save_checkpoint to {self._folder} failed for {places}",
-        )
+        message = f"save_checkpoint to {self._folder} failed for {places}"
+        number = failures[0]["errno"]
         shared = MismatchError(message) if number is None else OSError(number, message)
         shared.__cause__ = error
         return error if error and number is None else shared
+
+
+def _report_of(error: Exception, rank: int) -> dict[str, Any]:
+    # torch.save hides a failed write behind a RuntimeError of its own.
+    cause = error.__context__ if isinstance(error, RuntimeError) else error
+    number = cause.errno if isinstance(cause, OSError) else None
+    text = f"{type(error).__name__}: {error}" if number is None else os.strerror(number)
+    return {"errno": number, "place": f"rank {rank} on {socket.gethostname()} ({text})"}
 
 
 def remove_everywhere(world: Group, folders: list[Path]) -> None:

@@ -63,9 +63,6 @@ class Stored:
     """The checkpoint in a folder. All ranks must make this object, and call `check`, together.
 
     Both raise one of `UNUSABLE`, on all ranks, if the checkpoint is not whole.
-
-    Attributes:
-        nonfinite: The tensors with NaN or infinity. Of an older checkpoint, `check` finds them.
     """
 
     def __init__(self, folder: Path, world: Group | None) -> None:
@@ -75,7 +72,6 @@ class Stored:
         if (text := max(texts, key=serial_of)) is None:
             raise self._error_without_manifest()
         self.manifest = parse(text, folder)
-        self.nonfinite = set(self.manifest.get("nonfinite", ()))
         self._subfolder: Path = folder / self.manifest["folder"]
 
     def _error_without_manifest(self) -> FileNotFoundError:
@@ -90,8 +86,8 @@ class Stored:
         advice = ". Give one of its step folders." if has_steps else ""
         return UnfinishedError(f"there is no checkpoint in {self.folder}{advice}")
 
-    def check(self, trained: frozenset[str] = frozenset(), ranks: list[int] | None = None) -> None:
-        """Check all files, or only those of some ranks. `trained` has the parameters' names."""
+    def check(self, ranks: list[int] | None = None) -> None:
+        """Check all files, or only those of some ranks."""
         expected = list(map(rank_file, ranks or saved_ranks(self.manifest)))
         if ranks is None:
             expected = list(dict.fromkeys([*expected, *self.manifest.get("checksums", ())]))
@@ -111,18 +107,18 @@ class Stored:
         own = [name for name, source in self._sources.items() if source == self._rank]
         if self._world is not None:
             self._world.engine.requests.serve(_SUBJECT, self._answer)
-        by_rank = gather(self._world, lambda: self._examine(own, trained))
+        by_rank = gather(self._world, lambda: self._examine(own))
         if not by_rank.keys() >= set(self._sources.values()):  # A rank was lost with its share.
-            return self.check(trained, ranks)
+            return self.check(ranks)
         reports = by_rank.values()
         if problems := {each["problem"] for each in reports if "problem" in each}:
             raise DamageError(listing(problems))
-        self.nonfinite.update(*(each["nonfinite"] for each in reports))
+        self._diverged = {name for each in reports for name in each["diverged"]}
 
     def require_finite(self) -> None:
-        # A manifest lists only the tensors that were not finite from the start.
-        if faults := self.nonfinite.difference(self.manifest.get("nonfinite", ())):
-            raise NonfiniteError(f"{self.folder} has NaN or infinity in {listing(faults)}")
+        """After `check`, raise if an older version has saved a run that had diverged."""
+        if self._diverged:
+            raise NonfiniteError(f"{self.folder} has NaN or infinity in {listing(self._diverged)}")
 
     def _look_for(self, expected: list[str]) -> dict[str, Any]:
         shards = [] if "checksums" in self.manifest else self._subfolder.glob("replica*/*")
@@ -133,14 +129,14 @@ class Stored:
                 stamps[name] = files.stamp(self._subfolder / name)
         return dict(sorted(stamps.items()))
 
-    def _examine(self, names: list[str], trained: frozenset[str]) -> dict[str, Any]:
+    def _examine(self, names: list[str]) -> dict[str, Any]:
         try:
-            faults = [examine(self._subfolder, name, self.manifest, trained) for name in names]
+            diverged = [x for name in names for x in examine(self._subfolder, name, self.manifest)]
         except PermissionError:  # Nothing is wrong with the file, so it must not be passed over.
             raise
         except (DamageError, OSError) as error:
             return {"problem": str(error)}
-        return {"nonfinite": sorted(set().union(*faults))}
+        return {"diverged": diverged}
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[str], Path]]:

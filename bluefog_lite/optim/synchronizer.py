@@ -37,7 +37,8 @@ from bluefog_lite.optim.watch.slow_links import WaitMonitor
 from bluefog_lite.replica.agreement import gather_rows
 from bluefog_lite.replica.inner import Closure, InnerOptimizer, Scaling
 from bluefog_lite.replica.sharding import ShardGradients, replica_under, warn_if_gossip_is_idle
-from bluefog_lite.replica.state import ReplicaState, is_finite
+from bluefog_lite.replica.state import ReplicaState
+from bluefog_lite.replica.values import is_finite
 from bluefog_lite.runtime.state import current, slot
 
 _MISSED_BEFORE_HEALING = 6

@@ -10,15 +10,12 @@ import copy
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from bluefog_lite.api.parameters import plain_options, plain_tree
-from bluefog_lite.compute.finite import stored_values
-from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.group import Group
 from bluefog_lite.replica.agreement import checksum
@@ -26,6 +23,7 @@ from bluefog_lite.replica.inner import InnerOptimizer
 from bluefog_lite.replica.requests import Message, ask, donors_for, serve
 from bluefog_lite.replica.sharding import from_shard, is_sharded, local
 from bluefog_lite.replica.tensors import buffer_slots, can_be_overwritten, shared_tensors
+from bluefog_lite.replica.values import is_finite
 
 logger = logging.getLogger(__name__)
 
@@ -176,18 +174,6 @@ class ReplicaState:
         else:
             return {}
         return {"finite": values} if is_finite(values, allows_infinity=True) else {}
-
-
-def is_finite(tree: Any, allows_infinity: bool = False) -> bool:
-    """Return whether no tensor holds NaN or infinity. This waits for the GPU, if any is on one."""
-    tensors = (local(each) for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
-    # A subclass, such as the state of an 8-bit optimizer, may not support the checks.
-    plain = (x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter))
-    floats = [stored_values(x) for x in plain if x.is_floating_point() or x.is_complex()]
-    if allows_infinity:
-        return not any(x.isnan().any() for x in floats)
-    flags = [x.isfinite().all() for x in floats if not x.is_cpu]
-    return not any(map(has_nonfinite, floats)) and all(flags)
 
 
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:

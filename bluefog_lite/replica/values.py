@@ -11,11 +11,17 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from bluefog_lite.compute.finite import stored_values
 from bluefog_lite.replica.sharding import is_sharded
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor keeps its values in other tensors, as a quantized one does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -49,19 +55,27 @@ def decoded(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-def floats_in(tensor: Any) -> Iterator[torch.Tensor]:
+def is_finite(tree: Any, allows_infinity: bool = False) -> bool:
+    """Return whether no tensor holds NaN or infinity. This waits for the GPU, if any is on one."""
+    # A sum is much faster than isfinite(), but finite values can overflow it.
+    sums = [(values, values.sum()) for values in _floats_in(tree)]
+    suspects = (values for values, total in sums if not total.isfinite())
+    if allows_infinity:
+        return not any(each.isnan().any() for each in suspects)
+    return all(each.isfinite().all() for each in suspects)
+
+
+def _floats_in(tree: Any) -> Iterator[torch.Tensor]:
     """Yield the dense, real floating-point tensors that hold this rank's part of the values."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for part in tensors_in([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]):
-            yield from floats_in(part)
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        for part in tensors_in(vars(tensor)):
-            yield from floats_in(part)
-    elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return
-    elif tensor.layout is not torch.strided:
-        yield from floats_in(tensor.coalesce().values() if tensor.is_sparse else tensor.values())
-    elif tensor.is_complex():
-        yield torch.view_as_real(tensor.detach().resolve_conj())
-    elif tensor.is_floating_point():  # torch cannot sum 8-bit floats.
-        yield tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
+    for tensor in tensors_in(tree):
+        if hasattr(tensor, "__tensor_flatten__"):
+            yield from _floats_in([getattr(tensor, x) for x in tensor.__tensor_flatten__()[0]])
+        elif is_wrapper(tensor):
+            yield from _floats_in(vars(tensor))
+        elif torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            continue
+        elif tensor.is_complex():
+            yield torch.view_as_real(stored_values(tensor).resolve_conj())
+        elif tensor.is_floating_point():
+            values = stored_values(tensor)
+            yield values.float() if values.element_size() == 1 else values  # float8 has no sum.

@@ -136,6 +136,23 @@ def test_a_placeholder_of_nan_can_be_saved(tmp_path):
         bf.simulate(main, 2)
 
 
+def test_an_older_checkpoint_with_a_placeholder_or_a_bound_opens(tmp_path):
+    def main():
+        model = network()
+        model.register_buffer("threshold", torch.tensor(torch.nan))
+        model.bound = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
+        manager = bf.CheckpointManager(tmp_path, model, sgd(model))
+        step = (manager.resume() or {"step": 0})["step"] + 1
+        manager.save(step)
+        return step
+
+    for step in (1, 2):
+        with pytest.warns(match="gets NaN or infinity in bound, threshold"):
+            assert bf.simulate(main, 2) == [step, step]
+        as_released(tmp_path)
+    assert export(tmp_path)["threshold"].isnan()
+
+
 def test_a_run_that_goes_back_is_resumed_and_spares_the_higher_steps(tmp_path):
     first = bf.simulate(lambda: save_steps(tmp_path, [20, 30]), 2)
     with pytest.warns(match="holds step 30 of an earlier run"):

@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "checkpoint", type=Path, help="a checkpoint, or a CheckpointManager's folder for its latest"
-    )
+    add("checkpoint", type=Path, help="a checkpoint, or a manager's folder for its latest one")
     add("output", type=Path, metavar="OUT.safetensors")
     add("--ranks", type=int, nargs="+", metavar="RANK", help="average only these ranks' models")
 
@@ -67,7 +65,7 @@ def _choose_checkpoint(given: Path, ranks: list[int] | None) -> "Stored":
     def find(folder: Path) -> Stored:
         stored = Stored(folder, None)
         chosen = _choose_ranks(stored.manifest, ranks)
-        stored.check(ranks=chosen if ranks else None)
+        stored.check(chosen if ranks else None)
         return stored
 
     files.checksum.cache_clear()
