@@ -5,7 +5,7 @@ is a fault anywhere. A model may still hold either by design, as in a placeholde
 what is trained is *fatal*. A save accepts the other faults if its predecessor had them too.
 """
 
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,15 @@ def faults_in(state: dict[str, Any], trained: Container[str]) -> Faults:
         elif is_trained:
             faults.setdefault(name, False)
     return faults
+
+
+def diverged(modules: Iterable[torch.nn.Module], optimizers: Iterable[Any] = ()) -> list[str]:
+    """Return the names of the fatal faults in live modules and optimizers."""
+    models = [dict([*each.named_parameters(), *each.named_buffers()]) for each in modules]
+    trained = {bare(name) for model in models for name, x in model.items() if x.requires_grad}
+    states = [{"state": list(each.state.values())} for each in optimizers]
+    faults = faults_in({"models": models, "optimizers": states}, trained)
+    return [name for name, is_fatal in faults.items() if is_fatal]
 
 
 def _tensors_of(

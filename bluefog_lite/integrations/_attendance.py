@@ -2,7 +2,7 @@
 
 DDP allows that for a save, since its replicas are equal. Under gossip, such a call
 
-- works if this rank holds the mean anyway, as it does after training;
+- works if this rank holds the mean anyway, as it does when the models are equal;
 - saves this rank's own model, with a warning, while an exception is being handled;
 - and otherwise raises an error. A save still writes its file first, so that no training is lost.
 """
@@ -21,11 +21,16 @@ import torch
 import torch.distributed as dist
 
 import bluefog_lite as bf
+from bluefog_lite.checkpoint.finite import diverged, listing
 from bluefog_lite.engine.wire.frames import OpKey
-from bluefog_lite.integrations._mean import Mean, Modules, frozen_totals, trained_parameters
+from bluefog_lite.integrations import _mean
+from bluefog_lite.integrations._mean import Mean, Modules
+from bluefog_lite.replica.requests import Message, ask, serve
 from bluefog_lite.runtime.state import current
 
 _PATIENCE = 20.0  # How many seconds a rank that can do without its peers waits for slow ones.
+_COMPARISON = "a comparison of a stack's models"
+_WATCHED = weakref.WeakSet[torch.nn.Module]()
 
 
 class Attendance:
@@ -60,9 +65,12 @@ class Attendance:
         self._earlier_failure, options = sys.exception(), self._options
         is_free = options.get("algorithm") == "async_push_sum" or options.get("deadline")
         current().engine.roll_call.counts = partial(_counts, current().optimizers, not is_free)
+        serve(current().engine, _COMPARISON, self._compare)
+        _WATCHED.update(modules)
         for part in (part for module in modules for part in module.modules()):
             if hasattr(type(part), "save_pretrained"):
                 vars(part)["save_pretrained"] = _SavePretrained(self, part)
+                _WATCHED.add(part)
 
     def make_equal(self, modules: Modules) -> None:
         """Give all ranks the mean for good, as at the end of training."""
@@ -85,6 +93,8 @@ class Attendance:
             self.attending(call, modules, path),
             contextlib.nullcontext() if self.is_alone or has_mean else self.mean.of(modules),
         ):
+            if self.is_saving and not self.is_alone:
+                require_finite(modules)
             yield
 
     def averaging_copies(self, state: Any, modules: Modules) -> Any:
@@ -107,6 +117,10 @@ class Attendance:
             roll_call.claim(str(path))
         is_alone = not self._do_all_come(call, is_averaged, is_equal)
         is_wrong = is_alone and not (is_averaged or is_equal)
+        if is_wrong and failure is None:
+            is_wrong = not _do_peers_have(modules)
+        if is_alone and path is not None:
+            require_finite(modules)
         problem = f"{call} needs the mean of the ranks' models, but not all ranks have called it"
         advice = "Call it on every rank, as only the main process writes."
         if is_wrong and failure is None and path is None:
@@ -125,6 +139,12 @@ class Attendance:
         if is_wrong and is_writer is not False:
             warnings.warn(f"{problem}, so it has used that of rank {bf.rank()}", stacklevel=4)
 
+    def _compare(self, request: Message) -> Message:
+        # Reading from a GPU could wait for an NCCL call that the asking rank has yet to make.
+        on_host = (x for x in list(_WATCHED) if all(each.is_cpu for each in x.parameters()))
+        own = {_mean.whole_checksum([each]) for each in on_host}
+        return {"equal": own.issuperset(request["checksums"])}
+
     def _do_all_come(self, call: str, is_averaged: bool, is_equal: bool) -> bool:
         runtime, failure, group = current(), self.failure, self._options.get("group")
         if runtime.world.membership is not None or group is not None:
@@ -142,11 +162,23 @@ class Attendance:
         return runtime.engine.roll_call.attend(call, str(place), patience, is_optional)
 
 
+def require_finite(modules: Modules) -> None:
+    if names := diverged(modules):
+        raise FloatingPointError(f"nothing was saved, because there is NaN in {listing(names)}")
+
+
+def _do_peers_have(modules: Modules) -> bool:
+    """Ask the engines of all peers whether they hold these very values, whatever they are doing."""
+    request = {"checksums": [_mean.whole_checksum([each]) for each in modules]}
+    peers = (rank for rank in bf.live_ranks() if rank != bf.rank())
+    with contextlib.suppress(bf.BluefogError):  # A rank that saves must still write its file.
+        return all(ask(current().engine, x, _COMPARISON, request).get("equal") for x in peers)
+    return False
+
+
 def _steps(optimizers: Any) -> dict[str, int]:
-    return {
-        f"optimizer {number} {group.id}": getattr(each, "steps_taken", 0)
-        for (group, number), each in list(optimizers.items())
-    }
+    pairs = list(optimizers.items())
+    return {f"optimizer {number} {group.id}": each.clock.steps for (group, number), each in pairs}
 
 
 def _counts(optimizers: Any, with_steps: bool, is_asked: bool) -> dict[str, int]:
@@ -173,12 +205,12 @@ class _SavePretrained:
         self._attendance, self._model = attendance, weakref.ref(model)
         self._method = type(model).save_pretrained
         self.__signature__ = inspect.signature(partial(self._method, None))  # Diffusers reads it.
-        self._constants = None if trained_parameters([model]) else frozen_totals([model])
+        self._frozen = None if _mean.trained_parameters([model]) else _mean.frozen_checksum([model])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
         save = partial(self._method, model, *args, **kwargs)
-        is_constant = self._constants is not None and self._constants == frozen_totals([model])
+        is_constant = self._frozen is not None and self._frozen == _mean.frozen_checksum([model])
         if is_constant or kwargs.get("state_dict") is not None or not bf.is_initialized():
             return save()
         path = next(iter([*args, *kwargs.values()]), "")

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.integrations._mean import checksums, differs_between_ranks
+from bluefog_lite.integrations._mean import differs_between_ranks, parameters_of
+from bluefog_lite.replica.agreement import checksum
 
 _HAS_GOSSIPED = "_bluefog_has_gossiped"
 
@@ -40,7 +41,7 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"gossip must be a dict of options, not {type(options).__name__}")
     known = list(inspect.signature(bf.DistributedOptimizer).parameters)[2:]
-    for name in set(options or ()).difference(known):
+    if name := min(set(options or ()).difference(known), default=None):
         raise TypeError(f"{name!r} is not an option of gossip. The options are {', '.join(known)}.")
     return dict(options or {})
 
@@ -98,9 +99,8 @@ def figures_to_log(optimizers: Sequence[Any]) -> dict[str, float]:
 def wrap(optimizer: Any, modules: list[torch.nn.Module], options: dict[str, Any]) -> Any:
     """Make the optimizer distributed. A model that has gossiped before starts from its mean."""
     if options.get("broadcast", True):  # Otherwise all ranks but the first would lose their work.
-        parameters = (each for module in modules for each in module.parameters())
-        trained = [each for each in parameters if hasattr(each, _HAS_GOSSIPED)]
-        if trained and differs_between_ranks(checksums(trained), options.get("group")):
+        trained = [each for each in parameters_of(modules) if hasattr(each, _HAS_GOSSIPED)]
+        if trained and differs_between_ranks(checksum(trained), options.get("group")):
             bf.allreduce_parameters(trained, group=options.get("group"))
     wrapper = bf.DistributedOptimizer(optimizer, modules, **options)
     for group in optimizer.param_groups:

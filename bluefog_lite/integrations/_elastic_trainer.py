@@ -73,9 +73,7 @@ class ElasticTrainer(Trainer):
         return [each for each in callbacks if isinstance(each, ExportableState)]
 
     def _save_rng_state(self, output_dir: str) -> None:
-        if (
-            not bf.is_elastic()
-        ):  # All ranks would write one file, and each one's own state has them.
+        if not bf.is_elastic():  # All ranks would write one file, and their own states have this.
             super()._save_rng_state(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

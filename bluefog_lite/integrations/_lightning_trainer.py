@@ -27,6 +27,7 @@ from bluefog_lite.integrations import _common, _mean
 from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner
 from bluefog_lite.integrations._lightning_signals import Signals
 from bluefog_lite.integrations._own_state import MARK, OwnState, load_objects
+from bluefog_lite.replica.agreement import checksum
 
 _SHARED = "state_dict", "current_model_state", "callbacks"  # Of a checkpoint's entries.
 
@@ -41,7 +42,7 @@ class ForTrainer(Gossiping):
         self._signals: Signals | None = None
         self._own: OwnState | None = None  # It is set while all ranks save their own states.
         self._loaded_path: Any = None
-        self._checksums_before_hooks: list[int] = []
+        self._checksum_before_hooks = 0
         self._holds_mean_to_the_end = self._has_equal_batches = False
 
     def setup(self, trainer: Any) -> None:
@@ -58,11 +59,8 @@ class ForTrainer(Gossiping):
             self._signals.take_over(trainer)
         _common.surround(trainer, "save_checkpoint", self._around_save)
         _common.surround(trainer.fit_loop, "on_run_end", self._around_train_end)
-        for loop in (
-            trainer.fit_loop.epoch_loop.val_loop,
-            trainer.validate_loop,
-            trainer.test_loop,
-        ):
+        during_fit = trainer.fit_loop.epoch_loop.val_loop
+        for loop in (during_fit, trainer.validate_loop, trainer.test_loop):
             self._follow(loop, "_on_evaluation_end")
         self._follow(trainer.predict_loop, "_on_predict_end")
         for callback in trainer.callbacks:
@@ -78,10 +76,8 @@ class ForTrainer(Gossiping):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         trainer = self.lightning_module.trainer
-        if (
-            trainer._logger_connector.should_update_logs
-            and not trainer.fit_loop._should_accumulate()
-        ):
+        is_logged = trainer._logger_connector.should_update_logs
+        if is_logged and not trainer.fit_loop._should_accumulate():
             step = trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in trainer.loggers:
                 logger.log_metrics(_common.figures_to_log(self.optimizers), step)
@@ -130,15 +126,15 @@ class ForTrainer(Gossiping):
 
     @contextlib.contextmanager
     def _around_start_hooks(self, loop: Any) -> Iterator[None]:
-        self._checksums_before_hooks = _mean.checksums(_mean.trained_parameters([self.model]))
+        self._checksum_before_hooks = checksum(_mean.trained_parameters([self.model]))
         yield
         self._attendance.mean.enter([self.model])
         batches = sum(loop.max_batches)
         self._has_equal_batches = not _mean.differs_between_ranks(batches) and batches < math.inf
 
     def _between_start_hooks(self) -> None:
-        now = _mean.checksums(_mean.trained_parameters([self.model]))
-        (is_swapped,) = _mean.holds_on_any_rank([now != self._checksums_before_hooks])
+        now = checksum(_mean.trained_parameters([self.model]))
+        (is_swapped,) = _mean.holds_on_any_rank([now != self._checksum_before_hooks])
         self._holds_mean_to_the_end = not is_swapped
         self._attendance.mean.enter([self.model])
 
@@ -179,22 +175,18 @@ class ForTrainer(Gossiping):
         self, filepath: Any, weights_only: bool | None = None, *_: Any, **__: Any
     ) -> Iterator[None]:
         attendance, own = self._attendance, self._own_state()
-        with (
-            self._saving("save_checkpoint", [self.model], filepath),
-            contextlib.ExitStack() as mean,
-        ):
-            if not attendance.is_alone:
-                if self.optimizers and not weights_only:
-                    own.begin()
-                    with attendance.mean.lifted():  # Callbacks save before a validation has ended.
-                        own.save(beside(filepath))
-                mean.enter_context(attendance.mean.of(own.modules))
+        with self._saving("save_checkpoint", [self.model], filepath):
+            if self.optimizers and not (weights_only or attendance.is_alone):
+                own.begin()
+                with attendance.mean.lifted():  # Callbacks save before a validation has ended.
+                    own.save(beside(filepath))
+            with attendance.averaging("save_checkpoint", own.modules), own.marking():
                 own.note_mean()
-            self._own = own if own.mark else None
-            try:
-                yield
-            finally:
-                self._own = None
+                self._own = own if own.mark else None
+                try:
+                    yield
+                finally:
+                    self._own = None
 
     def lightning_module_state_dict(self) -> Any:
         if self._attendance.is_saving:
@@ -203,8 +195,7 @@ class ForTrainer(Gossiping):
             return copy.deepcopy(self._base.lightning_module_state_dict())
 
     def optimizer_state(self, optimizer: Any) -> Any:
-        state = inner(optimizer).state_dict()
-        return state if self._own is None else state | {MARK: self._own.mark}
+        return inner(optimizer).state_dict()
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         entries = {key: each for key, each in checkpoint.items() if key != "optimizer_states"}
@@ -213,11 +204,9 @@ class ForTrainer(Gossiping):
             callbacks = checkpoint.get("callbacks", {})
             states |= {("callbacks", key): each for key, each in callbacks.items()}
             self._own.save_objects(beside(filepath), states)
-        with contextlib.ExitStack() as blocks:
-            if self._attendance.is_saving:  # Hooks may have put their own weights in.
-                blocks.enter_context(
-                    self._attendance.averaging_copies(entries, self._all_modules())
-                )
+        # Hooks may have put their own weights in. Outside a save, the peers may not be here.
+        averaging = self._attendance.averaging_copies(entries, self._all_modules())
+        with averaging if self._attendance.is_saving else contextlib.nullcontext():
             self._base.save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:

@@ -7,33 +7,38 @@ it still holds the mean, and the mean is taken again after a hook has swapped we
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 import bluefog_lite as bf
+from bluefog_lite.replica.agreement import checksum
+from bluefog_lite.replica.values import is_wrapper, tensors_in
 
 Modules = Sequence[torch.nn.Module]
 
 _ROUNDING = 4  # An edit of at most this many times the dtype's epsilon has only been rounded.
 
 
+def parameters_of(modules: Modules) -> list[torch.Tensor]:
+    return [each for module in modules for each in module.parameters() if _is_dense(each)]
+
+
+def buffers_of(modules: Modules) -> list[torch.Tensor]:
+    return [each for module in modules for each in module.buffers() if _is_dense(each)]
+
+
 def trained_parameters(modules: Modules) -> list[torch.Tensor]:
-    parameters = (each for module in modules for each in module.parameters())
-    return [each for each in parameters if each.requires_grad and _is_plain(each)]
+    return [each for each in parameters_of(modules) if each.requires_grad]
 
 
-def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
-    return [zlib.crc32(_bytes_of(each).cpu().numpy().data) for each in tensors]
+def frozen_checksum(modules: Modules) -> int:
+    return checksum(each for each in parameters_of(modules) if not each.requires_grad)
 
 
-def frozen_totals(modules: Modules) -> str:
-    """Describe the frozen parameters, which may be too large to copy from their device."""
-    frozen = (each for module in modules for each in module.parameters() if not each.requires_grad)
-    floats = (each for each in frozen if each.is_floating_point() and _is_plain(each))
-    return repr([each.sum(dtype=torch.float32).item() for each in floats])
+def whole_checksum(modules: Modules) -> int:
+    return checksum([*parameters_of(modules), *buffers_of(modules)])
 
 
 def differs_between_ranks(value: object, group: Any = None) -> bool:
@@ -50,12 +55,9 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _is_plain(tensor: Any) -> bool:
-    """Return whether a value is a dense tensor, and not a wrapper such as a quantized one."""
-    if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
-        return False
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return tensor.layout is torch.strided and not is_wrapper
+def _is_dense(tensor: torch.Tensor) -> bool:
+    has_values = not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+    return has_values and tensor.layout is torch.strided and not is_wrapper(tensor)
 
 
 def _has_layout_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
@@ -67,13 +69,12 @@ class _Block:
 
     def __init__(self, modules: Modules, group: Any) -> None:
         self.modules = modules
-        self._exit, frozen = contextlib.ExitStack(), frozen_totals(modules)
+        self._exit, frozen = contextlib.ExitStack(), frozen_checksum(modules)
         self._exit.enter_context(bf.averaged(list(modules), group=group, restore_frozen=False))
         parameters = trained_parameters(modules)
-        if frozen_totals(modules) != frozen:  # Otherwise the block leaves the frozen ones alone.
-            parameters = [each for module in modules for each in module.parameters()]
-        buffers = [each for module in modules for each in module.buffers()]
-        tensors = filter(_is_plain, dict.fromkeys([*parameters, *buffers]))
+        if frozen_checksum(modules) != frozen:  # Otherwise the block leaves the frozen ones alone.
+            parameters = parameters_of(modules)
+        tensors = [*parameters, *buffers_of(modules)]
         self.means = {each: each.detach().to("cpu", copy=True) for each in tensors}
 
     def is_edited(self, tensor: torch.Tensor) -> bool:
@@ -157,11 +158,10 @@ class Mean:
 
         They are known by their shapes. Nothing is averaged if the ranks hold different kinds.
         """
-        own = [each for module in modules for each in (*module.parameters(), *module.buffers())]
-        addresses = {each.data_ptr() for each in filter(_is_plain, own)}
+        addresses = {each.data_ptr() for each in (*parameters_of(modules), *buffers_of(modules))}
         shapes = {each.shape for each in trained_parameters(modules)}
         holder = torch.nn.Module()
-        for each in filter(_is_plain, tree_leaves(state)):
+        for each in filter(_is_dense, tensors_in(state)):
             is_copy = each.is_floating_point() and each.shape in shapes
             if is_copy and each.data_ptr() not in addresses:
                 addresses.add(each.data_ptr())
@@ -186,7 +186,7 @@ class Mean:
 
     def keep(self, modules: Modules) -> None:
         """Give the modules their mean for good."""
-        if not differs_between_ranks(_description(modules), self._group):
+        if not differs_between_ranks(whole_checksum(modules), self._group):
             return
         block = _Block(modules, self._group)
         block.close()
@@ -205,8 +205,3 @@ class Mean:
         if (block := self._latest_block_of(module)) is None:
             return False
         return not any(block.is_edited(each) for each in module.parameters() if each in block.means)
-
-
-def _description(modules: Modules) -> object:
-    buffers = filter(_is_plain, (each for module in modules for each in module.buffers()))
-    return checksums([*trained_parameters(modules), *buffers]), frozen_totals(modules)

@@ -8,19 +8,22 @@ run without gossip, is never resumed with the folder of the old one.
 import contextlib
 import io
 import time
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.checkpoint.finite import diverged, listing
+from bluefog_lite.checkpoint.saving import warn_once
 from bluefog_lite.integrations import _mean
+from bluefog_lite.replica.agreement import checksum
 
-MARK = "gossip_checkpoint"
+MARK, _STEPS = "gossip_checkpoint", "gossip_steps"  # Keys in the stack's optimizer states.
 
 
 class OwnState:
@@ -40,6 +43,7 @@ class OwnState:
         self.mark: list[Any] = []
         self.modules, self.optimizers = list(modules), list(optimizers)
         self._description = f"{len(modules)} modules, {len(optimizers)} optimizers {names}"
+        self._steps: dict[Any, int] = {}  # What `reading_mark` has found, by optimizer.
         self._extras = {name: each for name, each in extras.items() if each is not None}
 
     def begin(self) -> None:
@@ -48,43 +52,55 @@ class OwnState:
         self.mark = [int(times[0]), self._description, {"ranks": len(times)}]
 
     def note_mean(self) -> None:
-        """Record what the stack is saving, so that `load` can tell what a hook has changed."""
-        if any(each.isnan().any() for each in _mean.trained_parameters(self.modules)):
-            raise FloatingPointError("the mean model has NaN, so no checkpoint is written")
-        if self.mark:
-            options = [repr(_options_of(each)) for each in self.optimizers]
-            self.mark[2] |= {"weights": self._checksums(), "options": options}
+        """Record what the stack is saving, so that `load` can tell what a hook has changed.
+
+        If any rank has NaN, raise before the stack replaces a file.
+        """
+        if not self.mark:  # This rank saves alone, or saves only weights.
+            return
+        names = diverged(self.modules, self.optimizers)
+        if any(_mean.holds_on_any_rank([bool(names)])):
+            place = listing(names) or "another rank's optimizer"
+            raise FloatingPointError(f"nothing was saved, because there is NaN in {place}")
+        options = [repr(_options_of(each)) for each in self.optimizers]
+        self.mark[2] |= {"weights": self._checksums(), "options": options}
 
     @contextlib.contextmanager
     def marking(self) -> Iterator[None]:
-        """Add the mark, if there is one, to each optimizer state that is taken in the block."""
+        """Add the mark and the step count to each optimizer state that is taken in the block."""
+
+        def write(optimizer: Any, _: Any, state: dict[str, Any]) -> dict[str, Any]:
+            return state | {MARK: self.mark, _STEPS: optimizer.steps_taken}
+
         with contextlib.ExitStack() as hooks:
-            for each in self.optimizers if self.mark else ():
+            for each in self.optimizers:
                 register = each.optimizer.register_state_dict_post_hook
-                hooks.enter_context(register(lambda _, state: state | {MARK: self.mark}))
+                hooks.enter_context(register(partial(write, each)))
             yield
 
     @contextlib.contextmanager
     def reading_mark(self) -> Iterator[None]:
-        """Take the mark from any optimizer state that is loaded in the block."""
+        """Take both from any optimizer state that is loaded in the block."""
 
-        def read(_: Any, state: dict[str, Any]) -> None:
-            self.mark = state.pop(MARK, [])
+        def read(optimizer: Any, _: Any, state: dict[str, Any]) -> None:
+            self.mark, self._steps[optimizer] = state.pop(MARK, []), state.pop(_STEPS, 0)
 
         with contextlib.ExitStack() as hooks:
             for each in self.optimizers:
-                hooks.enter_context(each.optimizer.register_load_state_dict_pre_hook(read))
+                register = each.optimizer.register_load_state_dict_pre_hook
+                hooks.enter_context(register(partial(read, each)))
             yield
 
     def save(self, folder: Path) -> None:
         """Save the modules, which must hold their own values, and the optimizers and extras."""
         # Frozen parameters differ if they are a moving average of the trained ones.
-        are_equal = not _mean.differs_between_ranks(_mean.frozen_totals(self.modules))
-        parts = folder, self.modules, self.optimizers
-        extras = {name: each.state_dict() for name, each in self._extras.items()}
-        bf.CheckpointManager(*parts, keep_last=1, skip_frozen=are_equal).save(
-            self.mark[0], **extras
+        are_equal = not _mean.differs_between_ranks(_mean.frozen_checksum(self.modules))
+        manager = bf.CheckpointManager(
+            folder, self.modules, self.optimizers, keep_last=1, skip_frozen=are_equal
         )
+        manager.save(self.mark[0], **{name: x.state_dict() for name, x in self._extras.items()})
+        if self.mark[0] not in manager.steps():  # A manager may skip a save, but a stack cannot.
+            raise FloatingPointError(f"nothing was saved to {folder}, as a rank has diverged")
 
     def save_objects(self, folder: Path, states: Mapping[Any, Any]) -> None:
         """After `save`, add those states of the user's objects that differ between the ranks."""
@@ -103,10 +119,12 @@ class OwnState:
 
     def load(self, folder: Path) -> None:
         """Undo `save`, after the stack has loaded its own checkpoint."""
-        if self.mark[1:2] != [self._description]:
-            _warn(folder, "it belongs to another checkpoint or to other models")
-            return
+        for optimizer, steps in self._steps.items():  # This remains if the folder is of no use.
+            optimizer.load_state_dict(optimizer.optimizer.state_dict())
+            optimizer._synchronizer.clock.steps = steps
         with _falling_back(folder), self._keeping_edits():
+            if self.mark[1:2] != [self._description]:
+                raise ValueError("it belongs to another checkpoint or to other models")
             step = folder / f"step-{self.mark[0]}"
             extras = bf.load_checkpoint(step, self.modules, self.optimizers)
             for name, each in self._extras.items():
@@ -137,7 +155,7 @@ class OwnState:
                 group.update(loaded)
 
     def _checksums(self) -> list[int]:
-        return _mean.checksums(_mean.trained_parameters(self.modules))
+        return [checksum([each]) for each in _mean.trained_parameters(self.modules)]
 
 
 def load_objects(folder: Path, mark: list[Any], weights_only: bool | None) -> dict[Any, Any]:
@@ -174,10 +192,5 @@ def _falling_back(folder: Path) -> Iterator[None]:
     except (bf.PeerLostError, bf.StallError):
         raise
     except Exception as error:
-        _warn(folder, f"{type(error).__name__}: {error}")
-
-
-def _warn(folder: Path, reason: str) -> None:
-    if bf.rank() == bf.live_ranks()[0]:
-        problem = f"all ranks resume from the same state, since {folder} is of no use: {reason}"
-        warnings.warn(problem, stacklevel=2)
+        problem = f"all ranks resume from the same state, since {folder} is of no use"
+        warn_once(f"{problem}: {type(error).__name__}: {error}", stacklevel=1)

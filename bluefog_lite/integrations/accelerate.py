@@ -182,7 +182,8 @@ class GossipAccelerator(Accelerator):
         path = output_dir or self.project_dir or ""
         with self._saving("save_state", models, path), self._inner_optimizers():
             if attendance.is_alone:
-                return super().save_state(output_dir, *args, **kwargs)
+                with own.marking():
+                    return super().save_state(output_dir, *args, **kwargs)
             own.begin()
             is_numbered = self.project_configuration.automatic_checkpoint_naming
             if not is_numbered:  # If this fails, the checkpoint that is there stays whole.

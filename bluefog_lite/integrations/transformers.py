@@ -228,15 +228,15 @@ class GossipTrainer(ElasticTrainer):
     ) -> None:
         steps: int = self.state.global_step - self._globalstep_last_logged
         if self.control.should_log and steps > 0:
-            total = (
-                self.accelerator.reduce(tr_loss, "mean") if self._may_gather else tr_loss
-            ).item()
+            loss = self.accelerator.reduce(tr_loss, "mean") if self._may_gather else tr_loss
+            total = loss.item()
             tr_loss.zero_()
             self._total_loss_scalar += total
             self._globalstep_last_logged = self.state.global_step
             rate = self._get_learning_rate() if learning_rate is None else learning_rate
             logs = {"loss": total / steps, "learning_rate": rate}
-            logs |= {} if grad_norm is None else {"grad_norm": float(grad_norm)}
+            if grad_norm is not None:
+                logs["grad_norm"] = float(grad_norm)
             self.store_flos()
             self.log(logs | _common.figures_to_log(self.accelerator._wrappers()), start_time)
         arguments = model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate

@@ -49,11 +49,15 @@ def warns_on_rank_0(text):
     return contextlib.nullcontext() if bf.rank() else pytest.warns(match=text)
 
 
-def trained(stack, gossip=APART):
+def untrained(stack, gossip=APART):
     made, plain = getattr(small, stack)(gossip), Pretrained(*small.network())
     prepare = made.setup if stack == "fabric" else made.prepare
-    model, optimizer = prepare(plain, small.sgd(plain.parameters()))
-    ema = small.Ema(plain)
+    return made, *prepare(plain, small.sgd(plain.parameters()))
+
+
+def trained(stack, gossip=APART):
+    made, model, optimizer = untrained(stack, gossip)
+    ema = small.Ema(model)
     small.train(made, model, optimizer, False, ema)
     return made, model, optimizer, ema
 
@@ -156,6 +160,7 @@ def lightning_resumes_own_objects(folder):
         made, module, _ = fit(2, file)
     assert (made.global_step, len(module.trained)) == (2 * STEPS, STEPS)
     assert module.trained[0].equal(weights_in(file, "state_dict"))
+    assert made.strategy.optimizers[0].steps_taken == 2 * STEPS
 
 
 def lightning_saves_on_rank_0(folder):
@@ -245,6 +250,38 @@ def accelerator_saves_on_rank_0(folder):
     model.save_pretrained(folder / "mean.pt")
     made.wait_for_everyone()
     assert weights_in(folder / "mean.pt").equal(bf.allreduce(flat(model)))
+
+    bf.allreduce_parameters(model.state_dict())
+    if bf.rank() == 0:
+        made.save_state(folder / "equal")
+    made.wait_for_everyone()
+    made, resumed, optimizer = untrained("accelerator")
+    with warns_on_rank_0("from the same state"):
+        made.load_state(folder / "equal")
+    assert flat(resumed).equal(flat(model)) and optimizer.optimizer.steps_taken == STEPS
+
+
+def accelerator_replaces_no_file_with_nan(folder):
+    def contents():
+        bf.barrier()
+        found = {each: each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+        bf.barrier()
+        return found
+
+    made, model, optimizer, _ = trained("accelerator")
+    made.save_state(folder)
+    before = contents()
+    if bf.rank() == 0:
+        optimizer.state[model[0].bias]["momentum_buffer"][0] = torch.nan
+    with pytest.raises(FloatingPointError), warns_on_rank_0("nothing was saved"):
+        made.save_state(folder)
+    model[0].bias.data[0] = torch.nan
+    with pytest.raises(FloatingPointError, match=r"0\.bias"):
+        made.save_model(model, folder)
+    if bf.rank() == 1:
+        with pytest.raises(FloatingPointError, match=r"0\.bias"):
+            fail_and_save(lambda: made.save_state(folder))
+    assert contents() == before
 
 
 def accelerator_saves_alone_in_all_ways(folder):
@@ -422,6 +459,7 @@ CHECKS = {
     "fabric saves": (fabric_saves, {}),
     "accelerator resumes own objects": (accelerator_resumes_own_objects, {}),
     "accelerator saves on rank 0": (accelerator_saves_on_rank_0, {}),
+    "accelerator replaces no file with NaN": (accelerator_replaces_no_file_with_nan, {}),
     "accelerator saves alone in all ways": (accelerator_saves_alone_in_all_ways, {}),
     "accelerator's arguments": (accelerator_arguments, {}),
     "trainer saves": (trainer_saves, {}),

@@ -23,6 +23,7 @@ QUICK = [
     "accelerator swaps",
     "accelerator resumes own objects",
     "accelerator saves on rank 0",
+    "accelerator replaces no file with NaN",
     "trainer swaps",
     "trainer with unequal token counts",
     "SIGTERM in training",  # It comes last, since a request to stop lasts for the rest of a job.
