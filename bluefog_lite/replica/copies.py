@@ -43,6 +43,7 @@ class ParameterCopies:
         self.names: set[str] = set()
         self._before: Pairs | None = None  # Each parameter and its last values, while following.
         self._size = -1  # The number of entries in the optimizer's state at the last search.
+        self._is_undecided = False  # Whether that search has met a series that proved nothing.
         if not is_known:
             self._search({})
 
@@ -66,11 +67,12 @@ class ParameterCopies:
             yield
             return
         self.move_from(self._before or [])
-        new = (x for x in self._parameters() if x.grad is not None and not self._has_state(x))
+        stepped = (x for x in self._parameters() if x.grad is not None)
+        new = (x for x in stepped if self._is_undecided or not self._has_state(x))
         samples = {id(local(x)): _sample(x).clone() for x in new}
         try:
             yield
-            if self._size != (size := _count_entries(self._optimizer)):
+            if self._size != (size := _count_entries(self._optimizer)) or self._is_undecided:
                 self._search(samples)
                 self._size = size
         finally:
@@ -116,6 +118,7 @@ class ParameterCopies:
 
     def _search(self, before: dict[int, torch.Tensor]) -> None:
         """Record the series that equal the parameters, or their samples from before this step."""
+        self._is_undecided = False
         for name, pairs in self._series(with_attributes=True).items():
             are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for _, x in pairs)
             if not are_plain and (name in _USUAL_NAMES or "master" in name):
@@ -124,8 +127,11 @@ class ParameterCopies:
                     "which would undo the mixing, and whose type cannot follow it. Use "
                     'algorithm="gradient_allreduce", or another optimizer.'
                 )
-            if are_plain and (name in _USUAL_NAMES or _is_copy(pairs, before)):
+            is_copy = are_plain and (name in _USUAL_NAMES or _is_copy(pairs, before))
+            if is_copy:
                 self.names.add(name)
+            elif is_copy is None and pairs:
+                self._is_undecided = True
 
     def _series(self, with_attributes: bool) -> dict[str, Pairs]:
         """Return the series whose tensors have the shapes of their parameters."""
@@ -182,8 +188,8 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return local(tensor).detach().flatten()[:_SAMPLE_SIZE]
 
 
-def _is_copy(pairs: Pairs, before: dict[int, torch.Tensor]) -> bool:
-    """Compare samples. Zeros prove nothing, and neither do values that the gradient has too."""
+def _is_copy(pairs: Pairs, before: dict[int, torch.Tensor]) -> bool | None:
+    """Compare samples. Return None if they are all zeros or the gradient's, which prove nothing."""
 
     def matches(values: torch.Tensor, other: torch.Tensor | None) -> bool:
         if other is None:
@@ -198,4 +204,6 @@ def _is_copy(pairs: Pairs, before: dict[int, torch.Tensor]) -> bool:
             return False
         gradient = None if x.grad is None or x.grad.is_sparse else _sample(x.grad)
         has_evidence |= bool(values.any()) and not matches(values, gradient)
-    return has_evidence
+        if id(x) in before and not _sample(x).any():  # The step may have put the zeros back.
+            has_evidence |= bool(before[id(x)].any())
+    return True if has_evidence else None

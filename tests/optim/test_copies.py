@@ -68,6 +68,19 @@ def test_master_weights_give_the_result_of_plain_sgd(kind):
     bf.simulate(main, 3)
 
 
+@pytest.mark.parametrize("kind", [InState, InAnAttribute])
+def test_master_weights_are_found_after_a_first_step_that_leaves_zeros(kind):
+    def main():
+        model = torch.nn.ParameterList([torch.zeros(1)])
+        optimizer = bf.DistributedOptimizer(kind(model.parameters(), lr=0.05), model)
+        for _ in range(200):
+            model[0].grad = model[0].detach() - 4 * bf.rank()
+            optimizer.step()
+        return model[0].item()
+
+    assert bf.simulate(main, 2) == pytest.approx([2, 2], abs=0.15)
+
+
 @pytest.mark.parametrize(
     "make",
     [
