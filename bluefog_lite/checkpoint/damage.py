@@ -54,7 +54,7 @@ def _diverged_in(state: State) -> list[str]:
 def _contents(file: Path) -> Iterator[State]:
     """Check a file and that those it refers to exist, and yield what it holds."""
     if file.suffix == ".pt":
-        _check_archive(file)
+        check_archive(file)
         state = files.read(file, allow_unknown=True)
         if "replica" in state:
             (file.with_name(state["replica"]) / METADATA).stat()
@@ -67,14 +67,15 @@ def _contents(file: Path) -> Iterator[State]:
         for index, entry in entries.items():
             if entry.relative_path == file.name:
                 stream.seek(entry.offset)
-                _check_archive(archive := io.BytesIO(stream.read(entry.length)))
+                check_archive(archive := io.BytesIO(stream.read(entry.length)))
                 archive.seek(0)
                 tensor = torch.load(archive, map_location="cpu", weights_only=True)
                 kind, _, name = index.fqn.split(".", 2)
                 yield {kind: [{name if kind == "models" else "state": tensor}]}
 
 
-def _check_archive(source: Path | IO[bytes]) -> None:
+def check_archive(source: Path | IO[bytes]) -> None:
+    """Raise `BadZipFile` if what `torch.save` has written is damaged."""
     with zipfile.ZipFile(source) as archive:
         has_checksums = any(each.CRC for each in archive.infolist())  # torch can turn them off.
         if has_checksums and archive.testzip():

@@ -7,7 +7,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.integrations import _common
-from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner
+from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner, require_whole
 from bluefog_lite.integrations._own_state import OwnState, load_objects
 
 _WRAPPERS_PART = "bluefog"  # The key of a distributed optimizer's own part of its state dict.
@@ -80,6 +80,7 @@ class ForFabric(Gossiping):
     def load_checkpoint(
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> Any:
+        require_whole(path)
         own = self._own_state(state if isinstance(state, dict) else {})
         with own.reading_mark():
             rest = self._base.load_checkpoint(path, state, strict, weights_only)

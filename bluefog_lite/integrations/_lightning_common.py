@@ -5,6 +5,7 @@ These classes name no base, since Lightning comes in two sets of packages with c
 
 import contextlib
 import os
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.checkpoint.damage import check_archive
 from bluefog_lite.integrations import _common
 from bluefog_lite.integrations._attendance import Attendance
 from bluefog_lite.integrations._mean import Modules
@@ -115,6 +117,15 @@ class Gossiping:
 def inner(optimizer: Any) -> Any:
     """Return the plain optimizer, whose state suits any rank and any strategy."""
     return optimizer.optimizer if isinstance(optimizer, bf.DistributedOptimizer) else optimizer
+
+
+def require_whole(checkpoint: Any) -> None:
+    """Verify a checkpoint's checksums. torch does not, and damage would pass for a hook's edit."""
+    if zipfile.is_zipfile(str(checkpoint)):
+        try:
+            check_archive(Path(checkpoint))
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"{checkpoint} is damaged: {error}") from error
 
 
 def beside(checkpoint: Any) -> Path:

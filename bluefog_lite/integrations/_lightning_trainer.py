@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.integrations import _common, _mean
-from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner
+from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner, require_whole
 from bluefog_lite.integrations._lightning_signals import Signals
 from bluefog_lite.integrations._own_state import MARK, OwnState, load_objects
 from bluefog_lite.replica.agreement import checksum
@@ -215,6 +215,7 @@ class ForTrainer(Gossiping):
         self._base.remove_checkpoint(filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        require_whole(checkpoint_path)
         self._loaded_path = checkpoint_path
         checkpoint = self._base.load_checkpoint(checkpoint_path, weights_only)
         states = checkpoint.get("optimizer_states")

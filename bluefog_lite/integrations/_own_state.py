@@ -122,7 +122,7 @@ class OwnState:
         for optimizer, steps in self._steps.items():  # This remains if the folder is of no use.
             optimizer.load_state_dict(optimizer.optimizer.state_dict())
             optimizer._synchronizer.clock.steps = steps
-        with _falling_back(folder), self._keeping_edits():
+        with _falling_back(folder), self._keeping_edits(folder):
             if self.mark[1:2] != [self._description]:
                 raise ValueError("it belongs to another checkpoint or to other models")
             step = folder / f"step-{self.mark[0]}"
@@ -132,7 +132,7 @@ class OwnState:
                     each.load_state_dict(extras[name])
 
     @contextlib.contextmanager
-    def _keeping_edits(self) -> Iterator[None]:
+    def _keeping_edits(self, folder: Path) -> Iterator[None]:
         """Keep the weights and learning rates that a hook or an edit of the file has changed."""
         details = self.mark[2] if len(self.mark) > 2 else {}
         parameters, now = _mean.trained_parameters(self.modules), self._checksums()
@@ -148,6 +148,12 @@ class OwnState:
             if repr(_options_of(each)) != old
         }
         yield
+        if edited:  # An edit of a safetensors file cannot be told from damage.
+            warn_once(
+                f"all ranks keep the loaded values of {len(edited)} tensors, which differ from the "
+                f"saved ones. Unless you have edited them, {folder.parent} holds a damaged file.",
+                stacklevel=1,
+            )
         for parameter, values in edited.items():
             parameter.detach().copy_(values)
         for optimizer, groups in options.items():

@@ -1,18 +1,18 @@
 """Finds the latest whole checkpoint of a `Trainer`, which by itself takes the latest folder."""
 
-import hashlib
 import json
 import re
 import warnings
-import zipfile
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 
 import bluefog_lite as bf
+from bluefog_lite.checkpoint import files
+from bluefog_lite.checkpoint.damage import check_archive
 
-_CHECKSUMS = "weights_sha256.json"  # The other files are zip archives, which have their own.
+_CHECKSUMS = "weights_crc32.json"  # The other files are zip archives, which have their own.
 _NONE, _ALL_DAMAGED = -1, -2
 
 
@@ -24,6 +24,7 @@ def latest_whole(directory: Path) -> str | bool:
     """Return the folder to resume from, or True if there is none. All ranks must call this."""
     root, step = bf.live_ranks()[0], _NONE
     if bf.rank() == root:
+        files.checksum.cache_clear()
         names = (re.fullmatch(r"checkpoint-(\d+)", each.name) for each in directory.glob("*/"))
         for found in sorted((int(match[1]) for match in names if match), reverse=True):
             if (damage := _damage_in(directory / f"checkpoint-{found}")) is None:
@@ -46,9 +47,7 @@ def _damage_in(folder: Path) -> str | None:
             if file.suffix == ".safetensors":
                 safe_open(file, "pt")
             elif file.suffix in (".pt", ".pth", ".bin"):
-                with zipfile.ZipFile(file) as archive:
-                    if archive.testzip():
-                        return f"{file} is damaged"
+                check_archive(file)
         if (file := folder / _CHECKSUMS).exists():
             for name, _ in json.loads(file.read_bytes()).items() - _checksums(folder).items():
                 return f"{folder / name} is damaged or missing"
@@ -57,9 +56,5 @@ def _damage_in(folder: Path) -> str | None:
     return None
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    sums = {}
-    for file in folder.glob("*.safetensors"):
-        with file.open("rb") as stream:
-            sums[file.name] = hashlib.file_digest(stream, "sha256").hexdigest()
-    return sums
+def _checksums(folder: Path) -> dict[str, int]:
+    return {x.name: files.checksum(x, files.stamp(x)) for x in folder.glob("*.safetensors")}

@@ -149,7 +149,8 @@ def lightning_resumes_own_objects(folder):
         checkpoint["state_dict"]["network.0.weight"].fill_(0.25)
         checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.001
 
-    made, module, _ = fit(2, file, edit)
+    with warns_on_rank_0("loaded values of 1 tensors"):
+        made, module, _ = fit(2, file, edit)
     assert module.trained[0][:12].eq(0.25).all() and module.inner.param_groups[0]["lr"] == 0.001
     assert not bf.allreduce(module.trained[0]).equal(module.trained[0])
 
@@ -191,6 +192,12 @@ def fabric_saves(folder):
     assert made.load(folder / "all.ckpt", state) == {"rest": bf.rank()}
     assert (counter.count, state["position"]) == (bf.rank(), 5 + bf.rank())
     assert flat(model).equal(own) and flat(ema.shadow).equal(shadow)
+
+    bias = torch.load(folder / "all.ckpt")["model"]["2.bias"].numpy().tobytes()
+    altered = folder / f"altered {bf.rank()}.ckpt"
+    altered.write_bytes((folder / "all.ckpt").read_bytes().replace(bias, bias[::-1]))
+    with pytest.raises(ValueError, match="ckpt is damaged"):
+        made.load(altered, state)
 
     dicts = made.load(folder / "dicts.ckpt")
     model.load_state_dict(dicts["model"])
