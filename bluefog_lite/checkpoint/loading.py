@@ -35,14 +35,10 @@ def load_checkpoint(
     All ranks must call this function. On the same number of ranks, each rank gets back its own
     model, optimizer state and random generators.
 
-    On another number of ranks, all ranks start from the mean of the saved models and optimizer
-    states, with the first rank's extras, and a warning says so. The step count, the momenta and an
-    outer optimizer carry over, and the random generators start new streams. The same holds for a
-    sharded model that is loaded with another sharding, or with none.
-
-    If the saved optimizers had a ``group``, the job must have the same number of ranks. A group in
-    which a member has no saved state, because it had been lost, starts from that group's mean. If
-    the groups have changed, each rank gets its own model, and the same parts of its optimizer.
+    On another number of ranks, or with another sharding, all ranks start from the mean of the saved
+    states, with the first rank's step count and extras, and a warning says so. Optimizers with a
+    ``group`` need the same number of ranks. A group with a member that had been lost starts from
+    that group's mean, and in changed groups each rank keeps its own model.
 
     A rank fetches the files that its host lacks from a peer. All files are checked before anything
     is loaded. The model may be compiled or under DDP, whether or not the saved one was.
@@ -75,7 +71,7 @@ def load_checkpoint(
     with Call(current().world) as call:
         load = Load(modules_of(model), saving.optimizers_of([] if optimizer is None else optimizer))
         agree(call, "load_checkpoint")
-    stored = load.find(Path(directory))
+    stored = find(Path(directory))
     try:
         stored.require_finite()
     except NonfiniteError as error:
@@ -83,8 +79,14 @@ def load_checkpoint(
     return load.run(stored)
 
 
+def find(folder: Path) -> Stored:
+    """Return the checkpoint in a folder, after checking all of its files anew."""
+    files.checksum.cache_clear()
+    return Stored(folder, current().world).check()
+
+
 class Load:
-    """Loads a checkpoint into some modules and optimizers. All ranks must call each method."""
+    """Loads a checkpoint into some modules and optimizers. All ranks must call `run`."""
 
     def __init__(
         self, modules: list[torch.nn.Module], optimizers: list[torch.optim.Optimizer]
@@ -100,13 +102,6 @@ class Load:
         self._wrappers = {i: x for i, x in enumerate(optimizers) if isinstance(x, Wrapper)}
         replica = sharded_replica(modules)
         self._shard = None if replica is None else replica.shard
-
-    def find(self, folder: Path) -> Stored:
-        """Return the checkpoint in a folder, after checking all of its files anew."""
-        files.checksum.cache_clear()
-        stored = Stored(folder, self._world)
-        stored.check()
-        return stored
 
     def run(self, stored: Stored) -> dict[str, Any]:
         """Load what `find` has returned, and return the extras."""

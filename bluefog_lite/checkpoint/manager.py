@@ -15,7 +15,7 @@ from typing import Any
 
 from bluefog_lite.arguments import whole_number
 from bluefog_lite.checkpoint import manifest, saving
-from bluefog_lite.checkpoint.loading import Load
+from bluefog_lite.checkpoint.loading import Load, find
 from bluefog_lite.checkpoint.saving import Directory, Optimizers, Save, warn_once
 from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather
 from bluefog_lite.elastic.admission import training_loop
@@ -158,7 +158,7 @@ class CheckpointManager:
         if any(gather(world, (self._directory / manifest.MANIFEST).exists).values()):
             raise ValueError(f"{self._directory} is a single checkpoint: use bf.load_checkpoint")
         serials = serials_in(self._directory, world)
-        step, stored, problems = latest_whole(self._directory, serials, load.find)
+        step, stored, problems = latest_whole(self._directory, serials, find)
         self._passed_over = set(problems)
         if problems:
             steps, reasons = sorted(problems), "; ".join(map(str, problems.values()))
@@ -193,9 +193,7 @@ class CheckpointManager:
 
     def _is_whole(self, step: int) -> bool:
         try:
-            stored = Stored(folder_of(self._directory, step), current().world)
-            stored.check()
-            stored.require_finite()
+            Stored(folder_of(self._directory, step), current().world).check().require_finite()
         except (FileNotFoundError, ValueError):
             return False
         return True
@@ -238,12 +236,9 @@ def latest_whole(
     problems: dict[int, Exception] = {}
     for step in _latest_first(serials):
         try:
-            stored = find(folder_of(directory, step))
-            stored.require_finite()
+            return step, find(folder_of(directory, step)).require_finite(), problems
         except UNUSABLE as error:
             problems[step] = error
-        else:
-            return step, stored, problems
     if lost := [each for each in problems.values() if not isinstance(each, UnfinishedError)]:
         kind = FileNotFoundError if isinstance(lost[0], FileNotFoundError) else ValueError
         reasons = "".join(f"\n  {each}" for each in lost)

@@ -10,7 +10,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.checkpoint import files
@@ -86,7 +86,7 @@ class Stored:
         advice = ". Give one of its step folders." if has_steps else ""
         return UnfinishedError(f"there is no checkpoint in {self.folder}{advice}")
 
-    def check(self, ranks: list[int] | None = None) -> None:
+    def check(self, ranks: list[int] | None = None) -> Self:
         """Check all files, or only those of some ranks."""
         expected = list(map(rank_file, ranks or saved_ranks(self.manifest)))
         if ranks is None:
@@ -114,11 +114,13 @@ class Stored:
         if problems := {each["problem"] for each in reports if "problem" in each}:
             raise DamageError(listing(problems))
         self._diverged = {name for each in reports for name in each["diverged"]}
+        return self
 
-    def require_finite(self) -> None:
+    def require_finite(self) -> Self:
         """After `check`, raise if an older version has saved a run that had diverged."""
         if self._diverged:
             raise NonfiniteError(f"{self.folder} has NaN or infinity in {listing(self._diverged)}")
+        return self
 
     def _look_for(self, expected: list[str]) -> dict[str, Any]:
         shards = [] if "checksums" in self.manifest else self._subfolder.glob("replica*/*")

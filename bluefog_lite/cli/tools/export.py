@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _choose_checkpoint(given: Path, ranks: list[int] | None) -> "Stored":
     """Return the checkpoint in the folder, or else the latest whole one in its subfolders."""
-    from bluefog_lite.checkpoint import files
+    from bluefog_lite.checkpoint.files import checksum
     from bluefog_lite.checkpoint.manager import latest_whole, serials_in
     from bluefog_lite.checkpoint.manifest import MANIFEST
     from bluefog_lite.checkpoint.stored import Stored
@@ -65,15 +65,13 @@ def _choose_checkpoint(given: Path, ranks: list[int] | None) -> "Stored":
     def find(folder: Path) -> Stored:
         stored = Stored(folder, None)
         chosen = _choose_ranks(stored.manifest, ranks)
-        stored.check(chosen if ranks else None)
-        return stored
+        return stored.check(chosen if ranks else None)
 
-    files.checksum.cache_clear()
+    checksum.cache_clear()
     own_states = given / "gossip", Path(f"{given}.gossip")  # The integrations write these.
     given = next(filter(Path.is_dir, own_states), given)
     if (given / MANIFEST).is_file() or not (serials := serials_in(given, None)):
-        (single := find(given)).require_finite()
-        return single
+        return find(given).require_finite()
     _, latest, problems = latest_whole(given, serials, find)
     for step, problem in problems.items():
         print(f"Step {step} is passed over: {problem}", file=sys.stderr)
