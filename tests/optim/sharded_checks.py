@@ -139,8 +139,8 @@ def warnings_and_refusals(mesh, folder):
 
 def mean_outer_momentum(optimizer, mesh):
     """Return that of the first weight, which is sharded over a mesh unless that is None."""
-    rule = optimizer.state_dict()["bluefog"]["rule"]
-    own = rule["fragment 0"]["outer"]["state"][0]["momentum_buffer"]
+    outer = optimizer.state_dict()["bluefog"]["pipeline"]["outer"]
+    own = outer["fragment 0"]["outer"]["state"][0]["momentum_buffer"]
     return bf.allreduce(own if mesh is None else bf.allgather(own, group=bf.new_group(mesh)))
 
 
@@ -178,7 +178,7 @@ def buffers_are_averaged_within_a_replica_too(mesh, folder):
         assert model.statistic == 1.5
     assert model.statistic == bf.rank()
     under_ddp = DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
-    with pytest.raises(ValueError, match="drift apart"):
+    with pytest.raises(ValueError, match="would mix at its own times"):
         wrap(under_ddp, algorithm="async_push_sum")
 
 
