@@ -77,8 +77,7 @@ class ElasticTrainer(Trainer):
         return [each for each in callbacks if isinstance(each, ExportableState)]
 
     def _save_rng_state(self, output_dir: str) -> None:
-        # Otherwise all ranks would write one file, and each one's own state has them.
-        if not self._sees_only_itself:
+        if not self._sees_only_itself:  # All would write one file, and their own states have this.
             super()._save_rng_state(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:

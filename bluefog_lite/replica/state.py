@@ -11,15 +11,12 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from itertools import starmap
-from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from bluefog_lite.api.parameters import plain_options, plain_tree
-from bluefog_lite.compute.finite import stored_values
-from bluefog_lite.compute.scattered import has_nonfinite
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.group import Group
 from bluefog_lite.replica.agreement import checksum
@@ -27,6 +24,7 @@ from bluefog_lite.replica.inner import InnerOptimizer
 from bluefog_lite.replica.requests import Message, ask, donors_for, serve
 from bluefog_lite.replica.sharding import from_shard, is_sharded, local
 from bluefog_lite.replica.tensors import buffer_slots, can_be_overwritten, shared_tensors
+from bluefog_lite.replica.values import is_finite
 
 logger = logging.getLogger(__name__)
 
@@ -185,18 +183,6 @@ class ReplicaState:
         """A mask, for example, may rightly hold infinity, but running statistics may not."""
         is_statistic = hasattr(self._slots[name].module, "track_running_stats")
         return is_finite(buffer, allows_infinity=not is_statistic)
-
-
-def is_finite(tree: Any, allows_infinity: bool = False) -> bool:
-    """Return whether no tensor holds NaN or infinity. This waits for the GPU, if any is on one."""
-    tensors = (local(each) for each in tree_leaves(tree) if isinstance(each, torch.Tensor))
-    # A subclass, such as the state of an 8-bit optimizer, may not support the checks.
-    plain = (x for x in tensors if type(x) in (torch.Tensor, torch.nn.Parameter))
-    floats = [stored_values(x) for x in plain if x.is_floating_point() or x.is_complex()]
-    if allows_infinity:
-        return not any(x.isnan().any() for x in floats)
-    flags = [x.isfinite().all() for x in floats if not x.is_cpu]
-    return not any(map(has_nonfinite, floats)) and all(flags)
 
 
 def _overwrite(tensor: torch.Tensor, values: torch.Tensor) -> None:
