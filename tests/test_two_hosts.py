@@ -36,7 +36,7 @@ assert bf.allreduce(torch.ones(5), False, algorithm="native").eq(4).all()
 expected = [1, 1, bf.machine_rank() == 0, 0]
 # TCP sends some bytes twice. An operation that ignored the hosts would add 0.5 or more.
 assert all(0 <= count - due < 0.4 for count, due in zip(counts, expected)), counts
-from tests.ops.test_windows import push_sum_with_random_delays
+from tests.support.windows import push_sum_with_random_delays
 push_sum_with_random_delays(9000)
 print("checked")
 """

@@ -14,6 +14,7 @@ from tests.support.training import flat, network, train
 
 RESUMABLE = """
 import os, random, sys, numpy, torch, bluefog_lite as bf
+from tests.support.training import train
 folder, mode = sys.argv[1:]
 bf.init()
 
@@ -24,25 +25,26 @@ def begin():
     optimizer = bf.DistributedOptimizer(torch.optim.AdamW(model.parameters()), model, local_steps=2)
     return model, optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
 
-def train(model, optimizer, scheduler, steps):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model(torch.randn(4, 9) * numpy.random.randn() + random.random()).sin().sum().backward()
-        optimizer.step()
+def advance(model, optimizer, scheduler, steps):
+    def loss():
+        return model(torch.randn(4, 9) * numpy.random.randn() + random.random()).sin().sum()
+
+    for step in range(steps):
+        train(model, optimizer, [step], loss=loss)
         scheduler.step()
     return model.state_dict()
 
 model, optimizer, scheduler = parts = begin()
 if mode == "save":
-    train(*parts, 5)
+    advance(*parts, 5)
     bf.save_checkpoint(folder, model, optimizer, scheduler=scheduler.state_dict())
-    train(*parts, 1)
+    advance(*parts, 1)
     if bf.rank() == 1:
         torch.save = lambda state, stream: (stream.write(b"half"), stream.flush(), os.abort())
     bf.save_checkpoint(folder, model, optimizer)
 else:
     scheduler.load_state_dict(bf.load_checkpoint(folder, model, optimizer)["scheduler"])
-    torch.testing.assert_close(train(*parts, 5), train(*begin(), 10), rtol=0, atol=0)
+    torch.testing.assert_close(advance(*parts, 5), advance(*begin(), 10), rtol=0, atol=0)
 """
 
 

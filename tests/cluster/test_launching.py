@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.site import OTHER_USER, USER, running_site, why_unavailable
-from tests.conftest import OPEN_MPI
 from tests.support import jobs, parts
+from tests.support.parts import OPEN_MPI
 
 pytestmark = pytest.mark.cluster
 NBYTES = 4_000_000

@@ -1,14 +1,12 @@
 import itertools
 
-import numpy as np
 import pytest
 import torch
 
 from bluefog_lite.compute import mixing, scattered
 from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
-
-FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+from tests.compute.support import FLOATS, in_order
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512", "torch"])
@@ -23,16 +21,6 @@ def mixer(request, monkeypatch):
     kernel.use(request.param)
     yield Mixer(cores=3)
     kernel.use(kernel.instruction_sets()[-1])
-
-
-def in_order(inputs, weights, divisor):
-    """The definition, in NumPy: one rounding for each product and sum, and one to narrow."""
-    wide = np.float64 if inputs[0].dtype == torch.float64 else np.float32
-    with np.errstate(all="ignore"):
-        terms = [
-            x.double().numpy().astype(wide) * wide(w) for x, w in zip(inputs, weights, strict=True)
-        ]
-        return torch.from_numpy(sum(terms[1:], terms[0]) / wide(divisor)).to(inputs[0].dtype)
 
 
 def check(mixer, out, inputs, weights, bypass_cache=False):

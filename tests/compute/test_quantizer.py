@@ -1,7 +1,5 @@
 """Every implementation of the quantizers against a plain description of the format."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -9,11 +7,9 @@ from bluefog_lite.compute import quantizer
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.quantizer import Quantizer
 from bluefog_lite.compute.scattered import Scattered
-from tests.support.data import of_rank, same
-from tests.support.quantizing import message_of, quantized
-
-CPU = torch.device("cpu")
-QUANTIZERS = [*map(Quantizer, (1, 2, 4, 8)), *(Quantizer(0, block) for block in (1, 7, 100, 700))]
+from tests.compute.support import CPU, QUANTIZERS, check_quantizers, scattered
+from tests.support.data import of_rank
+from tests.support.quantizing import quantized
 
 
 @pytest.fixture(params=["torch", "portable", "avx2", "avx512"])
@@ -28,38 +24,6 @@ def implementation(request, monkeypatch):
     kernel.use(request.param)
     yield request.param
     kernel.use(kernel.instruction_sets()[-1])
-
-
-def cases():
-    """Yield the values of two ranks and their reference."""
-    for length in (1, 31, 256, 257, 2100):
-        yield [of_rank(rank, length).float() for rank in range(3)]
-    x, other, reference = (of_rank(rank, 600).float() for rank in range(3))
-    yield [reference.clone(), reference + (torch.arange(600) == 300), reference]  # Zero blocks.
-    yield [x.sign(), other.round(), 0 * reference]  # Ties, and negative zeros.
-    yield [x * 1e-40, other * 1e-38, reference * 1e-41]  # Subnormal numbers.
-    yield [x * 1e33, other * 1e-20, reference * 1e-20]
-
-
-def scattered(values, device=CPU):
-    parts = values.tensor_split([3, 3, 290])
-    return Scattered([each.to(device, copy=True) for each in parts], Mixer())
-
-
-def check_quantizers(device):
-    for form, (x, other, reference) in itertools.product(QUANTIZERS, cases()):
-        ends = [(scattered(each, device), reference.to(device, copy=True)) for each in (x, other)]
-        messages = [form.encode(*end)[0] for end in ends]
-        for message, values in zip(messages, (x, other), strict=True):
-            expected = message_of(values, reference, form.bits, form.block)
-            assert message.cpu().numpy().tobytes() == expected
-        own, theirs = (quantized(each - reference, form.bits, form.block) for each in (x, other))
-        form.apply(*ends[0], *messages, 0.3)
-        form.apply(*ends[1], *reversed(messages), 0.3)
-        same(torch.cat(ends[0][0].tensors).cpu(), x + (theirs - own) * 0.3)
-        same(torch.cat(ends[1][0].tensors).cpu(), other - (theirs - own) * 0.3)
-        for _, kept in ends:
-            same(kept.cpu(), reference + (own + theirs) * 0.5)
 
 
 def test_messages_and_results_have_the_same_bits_everywhere(implementation):

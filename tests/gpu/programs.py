@@ -48,7 +48,7 @@ def fsdp(device):
     import torch.distributed as dist
     from torch.distributed.fsdp import fully_shard
 
-    def train(model, ranks, **options):
+    def fit(model, ranks, **options):
         inner = torch.optim.AdamW(model.parameters(), 0.05, foreach=False)
         optimizer = bf.DistributedOptimizer(inner, model, algorithm="atc", **options)
         for step in range(4):
@@ -63,8 +63,8 @@ def fsdp(device):
 
     dist.init_process_group("gloo" if IS_REHEARSAL else "nccl")
     mesh = dist.init_device_mesh(device.type, (2, 2), mesh_dim_names=("replicate", "shard"))
-    sharded = train(fully_shard(network(), mesh=mesh["shard"]), [bf.rank()]).full_tensor()
-    whole = train(network(), mesh["shard"].mesh.tolist(), group=bf.new_group(mesh["replicate"]))
+    sharded = fit(fully_shard(network(), mesh=mesh["shard"]), [bf.rank()]).full_tensor()
+    whole = fit(network(), mesh["shard"].mesh.tolist(), group=bf.new_group(mesh["replicate"]))
     torch.testing.assert_close(sharded.detach(), whole.detach())
     dist.destroy_process_group()
 

@@ -31,7 +31,7 @@ class Model(torch.nn.ParameterList):
 def count_a_step(world, tensors, length, scaler=False, **options):
     """Return what the wrapper adds to a third step, with bytes in units of the model's size."""
 
-    def train(is_wrapped):
+    def count(is_wrapped):
         model, counts = Model(torch.randn(length) for _ in range(tensors)), Counts()
         optimizer = torch.optim.AdamW(model, fused=True)
         if is_wrapped:
@@ -53,7 +53,7 @@ def count_a_step(world, tensors, length, scaler=False, **options):
         return Counter(counts)
 
     def main():
-        plain, wrapped = train(False), train(True)
+        plain, wrapped = count(False), count(True)
         wrapped.subtract(plain)
         return wrapped
 

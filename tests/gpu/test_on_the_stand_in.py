@@ -13,7 +13,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
-from tests.compute.test_quantizer import check_quantizers
+from tests.compute.support import check_quantizers
 from tests.gpu import checks
 from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
 from tests.gpu.stand_in import nccl

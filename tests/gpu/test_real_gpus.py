@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import gpu_jobs
 from benchmarks.gpu_jobs import IS_REHEARSAL
-from tests.compute.test_quantizer import check_quantizers
+from tests.compute.support import check_quantizers
 from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
 from tests.gpu.stand_in.world import World
 from tests.support import jobs

@@ -15,7 +15,7 @@ def model_of(rank, outputs=3):
     return model
 
 
-def train(model, optimizer, steps):
+def step_with_a_closure(model, optimizer, steps):
     def closure():
         optimizer.zero_grad()
         loss = model(of_rank(0, 4, 2)).sin().mean()
@@ -76,7 +76,7 @@ def test_optimizer_state_and_options_are_the_roots(kind, root_steps):
     def prepared(rank):
         model = model_of(rank)
         optimizer = kind(model.parameters(), lr=1e-4 if rank == 1 else 1e-3)
-        train(model, optimizer, root_steps if rank == 1 else rank)
+        step_with_a_closure(model, optimizer, root_steps if rank == 1 else rank)
         return model, optimizer
 
     def main():
@@ -92,8 +92,8 @@ def test_optimizer_state_and_options_are_the_roots(kind, root_steps):
             optimizer.state_dict()["param_groups"] == roots_optimizer.state_dict()["param_groups"]
         )
         bf.broadcast_parameters(model.state_dict(), 1)
-        train(model, optimizer, 2)
-        train(roots_model, roots_optimizer, 2)
+        step_with_a_closure(model, optimizer, 2)
+        step_with_a_closure(roots_model, roots_optimizer, 2)
         same(model.state_dict(), roots_model.state_dict())
 
     bf.simulate(main, 3)

@@ -16,7 +16,7 @@ import bluefog_lite as bf
 from tests.support.data import close, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.internals import matcher
-from tests.support.training import seeded
+from tests.support.training import seeded, train
 
 OUTER = {"outer_optimizer": nesterov, "local_steps": 2}
 
@@ -35,14 +35,6 @@ def sharded(mesh, seed=0):
 def wrap(model, **options):
     inner = torch.optim.AdamW(model.parameters(), lr=0.05, foreach=False)
     return bf.DistributedOptimizer(inner, model, **options)
-
-
-def train(model, optimizer, steps, ranks=None):
-    for step in steps:
-        optimizer.zero_grad()
-        batch = torch.cat([of_rank(each, 4, 3, seed=step) for each in ranks or [bf.rank()]])
-        model(batch / 10).square().mean().backward()
-        optimizer.step()
 
 
 def whole(model):
@@ -64,8 +56,8 @@ def shards_equal_whole_replicas(mesh, folder):
     ]:
         model, plain = sharded(mesh["shard"], replica[0]), network(replica[0])
         optimizer, expected = wrap(model, **options), wrap(plain, group=column, **options)
-        train(model, optimizer, range(5))
-        train(plain, expected, range(5), replica)
+        train(model, optimizer, range(5), bf.rank())
+        train(plain, expected, range(5), *replica)
         close(whole(model), whole(plain))
     assert bf.consensus_distance(model) == pytest.approx(bf.consensus_distance(plain, group=column))
     batch = of_rank(0, 2, 3)
@@ -97,8 +89,8 @@ def ddp_within_replicas(mesh, folder):
     model = DistributedDataParallel(network(replica[0]), process_group=crossed["shard"].get_group())
     plain = network(replica[0])
     optimizer = wrap(model, compression="1bit")
-    train(model, optimizer, range(4))
-    train(plain, wrap(plain, compression="1bit", group=column), range(4), replica)
+    train(model, optimizer, range(4), bf.rank())
+    train(plain, wrap(plain, compression="1bit", group=column), range(4), *replica)
     close(whole(model), whole(plain))
     bf.save_checkpoint(folder / "ddp", model, optimizer)
     with bf.averaged(model):
@@ -113,7 +105,7 @@ def only_a_measured_topology_in_force_is_refused(mesh, folder):
         wrap(model, group=column)
     bf.set_topology("ring", group=column)
     bf.set_machine_topology("auto", group=column)
-    train(model, wrap(model, group=column), range(1))
+    train(model, wrap(model, group=column), range(1), bf.rank())
     with pytest.raises(ValueError, match="could choose different ones"):
         wrap(model, group=column, hierarchical=True)
 
@@ -126,9 +118,9 @@ def warnings_and_refusals(mesh, folder):
         wrap(DistributedDataParallel(network()))
     optimizer = wrap(inner := network())
     with expect("gossip saves nothing"):
-        train(DistributedDataParallel(inner), optimizer, range(2))
+        train(DistributedDataParallel(inner), optimizer, range(2), bf.rank())
     with expect("nobody to gossip with"):
-        train(model := sharded(mesh), wrap(model), range(2))
+        train(model := sharded(mesh), wrap(model), range(2), bf.rank())
     with pytest.raises(bf.MismatchError, match=r"the shard \[0\] of \[2\].*the shard \[1\]"):
         wrap(sharded(mesh["shard"]), group=bf.new_group(range(4)))
     with pytest.raises(ValueError, match="takes no sharded model"):
@@ -149,14 +141,14 @@ def checkpoints(mesh, folder):
         first, second = sharded(mesh["shard"]), sharded(mesh["shard"], 7)
         optimizer, resumed = wrap(first, **options), wrap(second, **options)
         with bf.CheckpointManager(folder / "sharded", first, optimizer, background=True) as manager:
-            train(first, optimizer, range(2))
+            train(first, optimizer, range(2), bf.rank())
             with bf.averaged(first):
                 mean = whole(first)
             momentum = mean_outer_momentum(optimizer, mesh["shard"]) if index else None
             manager.save(index)
-            train(first, optimizer, range(2, 5))
+            train(first, optimizer, range(2, 5), bf.rank())
         assert bf.CheckpointManager(folder / "sharded", second, resumed).resume() == {"step": index}
-        train(second, resumed, range(2, 5))
+        train(second, resumed, range(2, 5), bf.rank())
         same(whole(second), whole(first))
     torch.save(mean, folder / f"sharded mean {bf.rank()}.pt")
     for other, within in [(sharded(mesh["replicate"]), mesh["replicate"]), (network(), None)]:
@@ -167,7 +159,7 @@ def checkpoints(mesh, folder):
         close(whole(other), mean)
         assert optimizer.state[other[0].weight]["step"] == optimizer.steps_taken == 2
         close(mean_outer_momentum(optimizer, within), momentum)
-        train(other, optimizer, range(2))
+        train(other, optimizer, range(2), bf.rank())
 
 
 def buffers_are_averaged_within_a_replica_too(mesh, folder):

@@ -1,4 +1,5 @@
 import copy
+import functools
 import time
 
 import networkx as nx
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_rules import Quadratic
 from tests.support.data import close, of_all, same
 from tests.support.everywhere import everywhere_with_a_compiler
+from tests.support.training import Quadratic, descend, train
 
 FACTORIES = [
     bf.DistributedWinPutOptimizer,
@@ -25,12 +26,9 @@ def push_sum(model, lr, **options):
     )
 
 
-def train(model, optimizer, steps, loss=None):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        value = model()
-        (value if loss is None else loss()).backward()
-        optimizer.step()
+def with_a_constant_gradient(model):
+    model()  # The forward pass runs the hooks.
+    return model.x() @ model.target
 
 
 @everywhere_with_a_compiler
@@ -41,7 +39,7 @@ def test_every_step_of_every_rank_moves_the_mean():
         optimizer = push_sum(model, 0.1, local_steps=local_steps)
         for _ in range(steps[bf.rank()]):
             time.sleep(1e-3 * (bf.rank() % 2))
-            train(model, optimizer, 1, lambda m=model: m.x() @ m.target)  # a constant gradient
+            train(model, optimizer, [0], loss=functools.partial(with_a_constant_gradient, model))
         moved = (torch.tensor(steps)[:, None] * of_all(length, seed=1)).mean(0)
         bf.broadcast_optimizer_state(optimizer, 1)
         own = copy.deepcopy(model.state_dict())
@@ -59,7 +57,7 @@ def test_push_sum_reaches_the_mean_on_any_connected_graph(topology):
         graph = nx.DiGraph(edges) if topology == "unbalanced" else topology
         model = Quadratic(5)
         optimizer = push_sum(model, 0, topology=graph)
-        train(model, optimizer, 80)
+        descend(model, optimizer, 80)
         torch.testing.assert_close(model.x(), of_all(5).mean(0))
 
     bf.simulate(main, 5)
@@ -69,7 +67,7 @@ def test_a_rank_that_finishes_early_does_not_stop_the_others_from_agreeing():
     def main():
         model = Quadratic(5)
         optimizer = push_sum(model, 0)
-        train(model, optimizer, 200 if bf.rank() else 2)
+        descend(model, optimizer, 200 if bf.rank() else 2)
         return model.x().detach(), *optimizer.state_dict()["bluefog"]["weights"]
 
     values, weights = zip(*bf.simulate(main, 4)[1:], strict=True)
@@ -80,14 +78,14 @@ def test_a_checkpoint_keeps_what_was_in_flight(tmp_path):
     def main():
         model = Quadratic(5)
         optimizer = push_sum(model, 0)
-        train(model, optimizer, 1 + bf.rank())
+        descend(model, optimizer, 1 + bf.rank())
         bf.save_checkpoint(tmp_path, model, optimizer)
-        train(model, optimizer, 1)
+        descend(model, optimizer, 1)
         for part in model.parts:
             part.data.fill_(1000)
-        train(model, optimizer, 3)
+        descend(model, optimizer, 3)
         bf.load_checkpoint(tmp_path, model, optimizer)
-        train(model, optimizer, 2)
+        descend(model, optimizer, 2)
         with bf.averaged(model):
             close(model.x().detach(), of_all(5).mean(0))
         with pytest.raises(ValueError, match="takes no"):
@@ -103,12 +101,12 @@ def test_with_a_barrier_puts_and_gets_are_adapt_with_combine(factory):
         optimizer = factory(torch.optim.SGD(model.parameters(), lr=0.1), model, 2)
         optimizer.force_barrier, x = True, of_all(7)
         for step in range(6):
-            train(model, optimizer, 1)
+            descend(model, optimizer, 1)
             x = (matrix @ x if step % 2 else x) - 0.1 * (x - of_all(7, seed=1))
             close(model.x().detach(), x[bf.rank()])
         optimizer.unregister_window()
         with pytest.raises(RuntimeError, match="unregistered"):
-            train(model, optimizer, 2)
+            descend(model, optimizer, 2)
 
     bf.simulate(main, 4)
 
@@ -120,7 +118,7 @@ def test_bluefogs_factories_learn_with_unequal_numbers_of_steps():
         model.target = torch.ones(9000)
         optimizer = factory(torch.optim.SGD(model.parameters(), lr=0.3), model)
         for _ in range(8):
-            train(model, optimizer, 5 + bf.rank())
+            descend(model, optimizer, 5 + bf.rank())
             bf.barrier()
         np.testing.assert_allclose(model.x().detach(), 1, atol=0.05)
     assert bf.get_current_created_window_names() == []
@@ -131,12 +129,12 @@ def test_nothing_of_an_older_model_or_optimizer_is_mixed_in(factory):
     def main():
         model = Quadratic(5)
         older = factory(torch.optim.SGD(model.parameters(), lr=0), model)
-        train(model, older, 1 + bf.rank())
+        descend(model, older, 1 + bf.rank())
         optimizer = factory(torch.optim.SGD(model.parameters(), lr=0), model)
         bf.broadcast_parameters(model.state_dict(), 0)
         expected = model.x().detach()
         assert not bf.set_topology("ring")
-        train(model, optimizer, 2 * (bf.rank() == 0))
+        descend(model, optimizer, 2 * (bf.rank() == 0))
         with bf.averaged(model):
             close(model.x().detach(), expected)
         optimizer.unregister_window()

@@ -65,7 +65,7 @@ def test_groups_and_machines_have_their_own_choice(two_sites):
     assert bf.simulate(main, 8, ranks_per_machine=1) == [(2, 8)] * 8
 
 
-def train(steps=50, **options):
+def error_after_training(steps=50, **options):
     """Minimize a sum of squares whose terms differ by rank. The optimum is 3.5 everywhere."""
     torch.manual_seed(0)
     model, scales = torch.nn.Linear(2000, 1, bias=False), torch.rand(2000) + 0.5
@@ -93,7 +93,9 @@ def train(steps=50, **options):
 )
 def test_training_on_two_sites_reaches_the_optimum(two_sites, options):
     machines = 2 if "hierarchical" in options else 1
-    errors = bf.simulate(lambda: train(topology="auto", **options), 8, ranks_per_machine=machines)
+    errors = bf.simulate(
+        lambda: error_after_training(topology="auto", **options), 8, ranks_per_machine=machines
+    )
     assert max(errors) < 0.4  # Without gossip, the worst rank would be 3.5 away.
 
 
@@ -101,7 +103,7 @@ def test_training_on_two_sites_reaches_the_optimum(two_sites, options):
 def test_a_late_rank_takes_the_choice_of_the_job(two_sites, kind, where, capsys):
     def main():
         bf.init("auto" if where == "init" else None)
-        error = train(**({"topology": "auto"} if where == "optimizer" else {}))
+        error = error_after_training(**({"topology": "auto"} if where == "optimizer" else {}))
         return bf.joined_late(), error, fingerprint(bf.load_schedule())
 
     fault = (
@@ -120,7 +122,7 @@ def test_each_machine_keeps_its_host_after_a_rank_has_moved(hosts, monkeypatch):
     """A simulated rank returns on host 0, so rank 1 no longer speaks for machine 1."""
 
     def main():
-        train(steps=60)
+        error_after_training(steps=60)
         bf.set_machine_topology("auto")
         return bf.machine_rank()
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import UNBALANCED
 from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.dense import nesterov
-from tests.support.training import batch, flat, network, sgd, train
+from tests.support.rules import UNBALANCED
+from tests.support.training import ALLREDUCE, batch, exchanges, flat, network, sgd, train
 
 OPTIONS = {
     "awc": {},
@@ -201,5 +201,54 @@ def test_a_state_dict_from_the_block_keeps_the_mean_and_its_ties():
         assert whole["0.weight"].data_ptr() == whole["2.weight"].data_ptr()
         same(flat(model), own)
         assert model.state_dict()["0.bias"].data_ptr() == model[0].bias.data_ptr()
+
+    bf.simulate(main, 2)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("algorithm", ["awc", "atc"])
+def test_weights_that_are_tied_through_their_memory_are_mixed_once(algorithm):
+    def main():
+        whole = nn.Parameter(mine(3, 4))
+        ties = [whole, nn.Parameter(whole.data.T), nn.Parameter(whole.data[1]), whole]
+        inner = torch.optim.SGD(ties, lr=0)
+        bf.DistributedOptimizer(
+            inner, nn.ParameterList(ties), algorithm=algorithm, broadcast=False
+        ).step()
+        close(whole.data, of_all(3, 4).mean(0))
+        overlapping = nn.ParameterList([whole.data[:2], whole.data[1:]])
+        with pytest.raises(ValueError, match="partly overlap"):
+            bf.DistributedOptimizer(sgd(overlapping), overlapping, algorithm=algorithm).step()
+
+    bf.simulate(main, 2)
+
+
+def test_a_layer_that_was_frozen_again_still_mixes_after_a_restart():
+    def main():
+        old, new = network(bf.rank()), network(bf.rank())
+        state = bf.DistributedOptimizer(sgd(old), old, broadcast=False).state_dict()
+        optimizer = bf.DistributedOptimizer(sgd(new.requires_grad_(False)), new, broadcast=False)
+        optimizer.load_state_dict(state)
+        optimizer.step()
+        assert bf.consensus_distance(new) < 1e-15
+
+    bf.simulate(main, 2)
+
+
+def test_a_newer_wrapper_takes_over_and_passes_attributes_and_arguments_on():
+    class Noisy(torch.optim.SGD):
+        noise = 0
+
+        def step(self, closure=None, times=1):
+            return self.noise * times
+
+    def main():
+        model = network()
+        old = bf.DistributedOptimizer(sgd(model), model, algorithm=ALLREDUCE)
+        optimizer = bf.DistributedOptimizer(Noisy(model.parameters()), model, algorithm="atc")
+        model(batch(0, bf.rank())).sum().backward()
+        assert exchanges() == 0 and old.state_dict()
+        optimizer.noise = 5
+        assert optimizer.step(times=2) == 10
 
     bf.simulate(main, 2)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import step, wrapped
-from tests.optim.test_rules import Quadratic
 from tests.support.data import close, mine, of_all, same
 from tests.support.dense import MOMENTUM, Dense, Inputs
 from tests.support.everywhere import everywhere
 from tests.support.internals import set_hosts
+from tests.support.rules import step, wrapped
+from tests.support.training import Quadratic
 
 COMPRESSIONS = ["bf16", bf.Int8(), bf.Sign(), bf.TopK(0.3)]
 

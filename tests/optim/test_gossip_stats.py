@@ -6,12 +6,10 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_link_references import resting
-from tests.optim.test_modern_rules import wrapped
-from tests.optim.test_rules import Quadratic
 from tests.support.data import close, mine, of_all
 from tests.support.internals import call_counts
-from tests.support.training import exchanges
+from tests.support.rules import resting, wrapped
+from tests.support.training import Quadratic, exchanges
 
 
 @pytest.mark.parametrize(("length", "error"), [(40, 1e-9), (50_000, 0.15)])

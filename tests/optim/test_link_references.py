@@ -7,41 +7,11 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import step, wrapped
-from tests.optim.test_rules import Quadratic
 from tests.support.data import close, mine, of_all, of_rank, same
-from tests.support.dense import MOMENTUM, Inputs, dense_model
 from tests.support.everywhere import everywhere
 from tests.support.quantizing import FORMATS
-from tests.support.training import exchanges
-
-
-def check_against_the_dense_model(length, machines, broadcast=False, steps=7, **options):
-    options = {"algorithm": "awc", "topology": "base2", **options}
-    model, targets = Quadratic(length), of_all(length, seed=1)
-    inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=MOMENTUM)
-    optimizer = bf.DistributedOptimizer(inner, model, broadcast=broadcast, **options)
-    start = of_all(length)[[0] * bf.size() if broadcast else slice(None)]
-    dense, yes = dense_model(start, options, machines), torch.ones(bf.size(), 1).bool()
-    dense.start_alike(broadcast)
-    mean, velocity = start.mean(0), 0
-    for _ in range(steps):
-        dense.step(Inputs(dense.x - targets, 0.1 * yes.double(), yes, yes, ~yes))
-        close(step(model, optimizer, 0.1), dense.x[bf.rank()])
-        velocity = MOMENTUM * velocity + mean - targets.mean(0)
-        mean = mean - 0.1 * velocity
-    if "outer_optimizer" not in options:  # The mean model has done plain gradient descent.
-        close(bf.allreduce(model.x().detach()), mean)
-
-
-def bytes_sent():
-    return sum(each.bytes_sent for each in bf.stats().values())
-
-
-def resting(values, **options):
-    """Return a model whose optimizer only mixes."""
-    model = torch.nn.ParameterList(values.clone().tensor_split(2))
-    return model, wrapped(model, options)
+from tests.support.rules import check_against_the_dense_model, resting, step, wrapped
+from tests.support.training import Quadratic, bytes_sent, exchanges
 
 
 @pytest.mark.parametrize(

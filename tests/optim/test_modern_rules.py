@@ -1,197 +1,25 @@
-"""The rules for unlike data, the outer optimizer and compression, against their dense equations."""
+"""The rules for non-IID data, the outer optimizer and compression, against their dense equations."""
 
 import copy
-import functools
 
-import networkx as nx
-import numpy as np
 import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_rules import Quadratic
 from tests.support.data import mine, of_all, of_rank, same
-from tests.support.dense import Inputs, dense_model
+from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere_with_a_compiler
-from tests.support.training import exchanges
-
-UNBALANCED = nx.DiGraph([(0, 1), (0, 2), (0, 3), (1, 2), (2, 3), (3, 0)])
-LINKS = nx.to_numpy_array(UNBALANCED).T + np.eye(4)
-C = torch.tensor(LINKS / LINKS.sum(0))
-RATES, BETA, LENGTH = [0.1, 0.1, 0.2, 0.05, 0, 0.1, 0.1], 0.8, 40
-
-
-def w(name, t=0):
-    return torch.tensor(bf.topology.build(name, 4).matrix(t))
-
-
-def g(x):
-    return x - of_all(LENGTH, seed=1)
-
-
-def exact_diffusion(x):
-    p, last = x, RATES[0]
-    for a in RATES:
-        correction, p = (x - p) * (a / last if a < last else 1), x - a * g(x)
-        x, last = (torch.eye(4) + w("ring")) / 2 @ (p + correction), a
-        yield x
-
-
-def gradient_tracking(x):
-    y = g(x)
-    for t, a in enumerate(RATES):
-        old, x = x, w("base2", t) @ (x - a * y)
-        y = w("base2", t) @ y + g(x) - g(old)
-        yield x
-
-
-def push_sum(x, tracks=False):
-    u, weights, y = x, torch.ones(4, 1).double(), g(x)
-    for a in RATES:
-        u, weights = C @ (u - a * y), C @ weights
-        old, x = x, u / weights
-        y = C @ y + g(x) - g(old) if tracks else g(x)
-        yield x
-
-
-def quasi_global_momentum(x):
-    m = 0
-    for t, a in enumerate(RATES):
-        old, x = x, w("base2", t) @ (x - a * (BETA * m + g(x)))
-        m = BETA * m + (1 - BETA) * (old - x) / a if a else m
-        yield x
-
-
-def decentlam(x):
-    m = 0
-    for a in RATES:
-        m = BETA * m + ((x - w("ring") @ (x - a * g(x))) / a if a else 0)
-        x = x - a * m if a else w("ring") @ x
-        yield x
-
-
-def outer(x, name):
-    start, velocity = x, 0
-    for t, a in enumerate(RATES):
-        x = x - a * g(x)
-        if t % 2:
-            velocity = 0.9 * velocity + (change := start - x)
-            x = start = w(name, t // 2) @ (start - 0.7 * (change + 0.9 * velocity))
-        yield x
-
-
-def diloco(x):
-    """The textbook form, whose momentum is that of the mean change."""
-    start, velocity = x, 0
-    for t, a in enumerate(RATES):
-        x = x - a * g(x)
-        if t % 2:
-            velocity = 0.9 * velocity + (change := (start - x).mean(0))
-            x = start = (start.mean(0) - 0.7 * (change + 0.9 * velocity)).expand_as(x)
-        yield x
-
-
-def half_width(x, dtype, adapts_first):
-    for t, a in enumerate(RATES):
-        adapted = x - a * g(x)
-        q = (adapted if adapts_first else x).to(dtype).double()
-        x = adapted + w("base2", t) @ q - q
-        yield x
-
-
-def choco(x, compress, gamma):
-    known = 0
-    for a in RATES:
-        x = x - a * g(x)
-        known = known + torch.stack(list(map(compress, x - known)))
-        x = x + gamma * (w("ring") @ known - known)
-        yield x
-
-
-def int8(v):
-    return (v / (v.abs().max() / 127)).round() * v.abs().max() / 127
-
-
-class Threshold(bf.Compressor):
-    gamma = 0.3
-
-    def compress(self, flat):
-        return [flat[flat.abs() > 5], flat.abs() > 5]
-
-    def decompress(self, message, like):
-        return torch.zeros_like(like).masked_scatter(message[1], message[0])
-
-
-def nesterov(parameters):
-    return torch.optim.SGD(parameters, lr=0.7, momentum=0.9, nesterov=True)
-
-
-OUTER, RING = {"outer_optimizer": nesterov, "local_steps": 2}, {"topology": "ring"}
-CASES = {
-    "exact_diffusion": (exact_diffusion, {"algorithm": "exact_diffusion", **RING}),
-    "gradient_tracking": (gradient_tracking, {"algorithm": "gradient_tracking"}),
-    "push_sum": (push_sum, {"algorithm": "push_sum", "topology": UNBALANCED}),
-    "push_diging": (
-        lambda x: push_sum(x, True),
-        {"algorithm": "push_diging", "topology": UNBALANCED},
-    ),
-    "quasi_global": (quasi_global_momentum, {"algorithm": bf.QuasiGlobalMomentum(BETA)}),
-    "decentlam": (decentlam, {"algorithm": "decentlam", **RING}),
-    "diloco": (diloco, {**OUTER, "topology": "full"}),
-    "its gossip form": (lambda x: outer(x, "base2"), OUTER),
-    "bf16": (lambda x: half_width(x, torch.bfloat16, False), {"compression": "bf16"}),
-    "fp16": (
-        lambda x: half_width(x, torch.float16, True),
-        {"compression": "fp16", "algorithm": "atc"},
-    ),
-    "int8": (lambda x: choco(x, int8, 1), {"compression": bf.Int8(), **RING}),
-    "topk": (
-        lambda x: choco(x, lambda v: v * (v.abs() >= v.abs().sort()[0][-4]), 0.1),
-        {"compression": "topk:0.1", **RING},
-    ),
-    "sign": (
-        lambda x: choco(x, lambda v: v.sign() * v.abs().mean(), 0.2),
-        {"compression": "sign", **RING},
-    ),
-    "own": (
-        lambda x: choco(x, lambda v: v * (v.abs() > 5), 0.3),
-        {"compression": Threshold(), **RING},
-    ),
-}
-
-
-def by_the_dense_model(options, x):
-    dense = dense_model(x, {"algorithm": "awc", "topology": "base2", **options}, [0] * 4)
-    dense.update, yes = functools.partial(dense.update, momentum=0), torch.ones(4, 1).bool()
-    for a in RATES:
-        dense.step(Inputs(g(dense.x), a * yes.double(), yes, yes, ~yes))
-        yield dense.x
-
-
-CASES |= {
-    name: (functools.partial(by_the_dense_model, options), options)
-    for name, options in {
-        "1bit": {"compression": "1bit"},
-        "sparse": {"compression": "sparse:0.25", "algorithm": "atc", **RING},
-        "int8 by references": {"compression": "int8"},
-        "delay": {"delay": 1, "local_steps": 2},
-        "outer, delay": {**OUTER, "delay": 1, "compression": "4bit"},
-    }.items()
-}
-
-
-def wrapped(model, options):
-    momentum = BETA * (options.get("algorithm") == "decentlam")
-    inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
-    return bf.DistributedOptimizer(inner, model, **{"broadcast": False, **options})
-
-
-def step(model, optimizer, rate):
-    optimizer.param_groups[0]["lr"] = rate
-    optimizer.zero_grad()
-    model().backward()
-    optimizer.step()
-    return model.x().detach()
+from tests.support.rules import (
+    CASES,
+    FOLLOW_OLD_GRADIENTS,
+    LENGTH,
+    OUTER,
+    RATES,
+    RULES,
+    step,
+    wrapped,
+)
+from tests.support.training import Quadratic, descend, exchanges
 
 
 @everywhere_with_a_compiler
@@ -343,3 +171,79 @@ def test_quasi_global_momentum_is_refused_where_it_swings_up():
     options = {"algorithm": "quasi_global_momentum", "topology": "directed_ring"}
     with pytest.raises(ValueError, match="diverges"):
         bf.simulate(lambda: wrapped(Quadratic(3), options), 12)
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks_per_machine", "lost"), [(4, 3, None), (3, 2, None), (4, 2, 3), (4, 2, None)]
+)
+def test_an_outer_optimizer_on_the_full_graph_of_any_machines(size, ranks_per_machine, lost):
+    def main():
+        model = torch.nn.ParameterList([torch.zeros(1).double()])
+        inner = torch.optim.SGD(model, lr=0.1)
+        optimizer = bf.DistributedOptimizer(
+            inner, model, topology="full", hierarchical=True, **OUTER
+        )
+        for _ in range(240):
+            model[0].grad = 2 * (model[0].detach() - bf.rank())
+            optimizer.step()
+        return model[0].item()
+
+    faults = lost and [bf.Fault("kill", lost, after_messages=40)]
+    results = bf.simulate(main, size, ranks_per_machine=ranks_per_machine, faults=faults)
+    live = [rank for rank in range(size) if rank != lost]
+    for rank in live:
+        assert results[rank] == pytest.approx(sum(live) / len(live), abs=1e-6)
+        assert results[rank] == pytest.approx(results[0], abs=1e-14)
+
+
+def test_an_outer_optimizer_sends_one_model():
+    def main():
+        model, sent = Quadratic(3000), []
+        optimizer = wrapped(model, {**OUTER, "topology": "full"})
+        for round in range(5):
+            if (bf.rank(), round) == (1, 3):
+                model.parts[0].data[...] = model.parts[0].flip(0)
+            before = sum(each.bytes_sent for each in bf.stats().values())
+            descend(model, optimizer, 2)
+            sent.append((sum(each.bytes_sent for each in bf.stats().values()) - before) // 24_000)
+        return sent
+
+    assert bf.simulate(main, 2) == [[1] * 5] * 2
+
+
+def test_an_outer_optimizer_brings_unequal_anchors_together():
+    def main():
+        model = torch.nn.ParameterList([torch.full((512, 1024), float(bf.rank()))])
+        wrapped(model, {"outer_optimizer": nesterov, "topology": "full"}).step()
+        assert model[0].eq(1).all()
+
+    bf.simulate(main, 3)
+
+
+def test_small_outer_updates_add_up_on_bfloat16_parameters():
+    def main():
+        model = torch.nn.ParameterList([torch.ones(4).bfloat16()])
+        outer = lambda tensors: torch.optim.SGD(tensors, lr=0.01, momentum=0.5)  # noqa: E731
+        inner = torch.optim.SGD(model, lr=1)
+        optimizer = bf.DistributedOptimizer(inner, model, outer_optimizer=outer)
+        for _ in range(100):
+            model[0].grad = torch.full_like(model[0], 2**-4)
+            optimizer.step()
+        assert model[0].tolist() == pytest.approx([1 - 0.01 * 2**-4 * 198] * 4, abs=2**-8)
+
+    bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("name", FOLLOW_OLD_GRADIENTS)
+def test_rules_accumulate_in_float32_for_bfloat16_parameters(name):
+    def main():
+        model = Quadratic(9).bfloat16()
+        optimizer = wrapped(model, RULES[name])
+        descend(model, optimizer, 30)
+        state = optimizer.state_dict()["bluefog"]["rule"]
+        (key,) = state.keys() & {"correction", "tracked", "momentum"}
+        assert {each.dtype for each in state[key].values()} == {torch.float32}
+        if key == "tracked":  # Y − G, whose sum over the ranks must stay zero
+            assert bf.allreduce(torch.cat(list(state[key].values()))).abs().max() < 1e-4
+
+    bf.simulate(main, 4)

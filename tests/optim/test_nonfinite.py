@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import CASES
+from tests.support import rules
 from tests.support.data import close, same
 from tests.support.everywhere import on_real_ranks
 from tests.support.training import batch, flat, network, sgd, train
 
-RULES = {name: options for name, (_, options) in CASES.items()}
-RULES |= {name: {"algorithm": name} for name in ("awc", "atc", "async_push_sum")}
+RULES = dict(rules.RULES)
 RULES["gradient_allreduce"] = {"algorithm": "gradient_allreduce"}
 RULES["hierarchical"] = {"hierarchical": True}
 RULES["hierarchical, 1bit"] = {"hierarchical": True, "compression": "1bit"}

@@ -8,10 +8,10 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite.optim.plan import RULES
 from bluefog_lite.optim.watch.slow_links import advice_for
-from tests.optim.test_modern_rules import UNBALANCED, Threshold
 from tests.support import jobs
 from tests.support.data import close, mine, of_all, same
 from tests.support.dense import nesterov
+from tests.support.rules import UNBALANCED, Threshold
 from tests.support.training import flat, network, sgd, train
 
 OPTIONS = {

@@ -11,23 +11,9 @@ from tests.support import jobs
 from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.everywhere import everywhere
 from tests.support.internals import set_hosts
+from tests.support.training import Quadratic
 
 RATE, MOMENTUM = 0.1, 0.5
-
-
-class Quadratic(torch.nn.Module):
-    """½|x − target|², with its own start and target on each rank."""
-
-    def __init__(self, length):
-        super().__init__()
-        self.parts = torch.nn.ParameterList(mine(length).tensor_split(3))
-        self.target = mine(length, seed=1)
-
-    def x(self):
-        return torch.cat(list(self.parts))
-
-    def forward(self):
-        return (self.x() - self.target).square().sum() / 2
 
 
 def check(algorithm, matrix_of, length=7, steps=6, local_steps=1, **options):

@@ -27,7 +27,7 @@ for options, pause in [({}, 0), ({"compression": "1bit"}, 0), ({"delay": 2}, 0.0
 PLAN = Plan(bf.GradientTracking(), Identity())
 
 
-def train(shares, steps=40, machines=2, swap_at=None):
+def step_monitors(shares, steps=40, machines=2, swap_at=None):
     """Step the monitors of ranks that wait for these shares of each second."""
     handlers, now, waited = {}, 0.0, [0.0] * len(shares)
 
@@ -53,7 +53,7 @@ def train(shares, steps=40, machines=2, swap_at=None):
 
 
 def test_one_message_when_all_ranks_mostly_wait(caplog):
-    train([0.8, 0.6, 0.9])
+    step_monitors([0.8, 0.6, 0.9])
     (message,) = caplog.messages
     assert "80% of its time" in message and 'compression="1bit"' in message
 
@@ -62,13 +62,13 @@ def test_one_message_when_all_ranks_mostly_wait(caplog):
     "case", [{"shares": [0.9, 0.9, 0.1]}, {"shares": [0.4] * 3}, {"steps": 5}, {"machines": 1}]
 )
 def test_no_message_for_a_slow_peer_little_waiting_a_short_run_or_one_machine(caplog, case):
-    train(**{"shares": [0.9] * 3, **case})
+    step_monitors(**{"shares": [0.9] * 3, **case})
     assert not caplog.messages
 
 
 def test_no_message_if_first_one_rank_is_slow_and_then_another(caplog):
     for swap_at in range(15, 30):
-        train([0.0, 0.8], steps=60, swap_at=swap_at)
+        step_monitors([0.0, 0.8], steps=60, swap_at=swap_at)
     assert not caplog.messages
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from tests.optim.test_link_references import bytes_sent, check_against_the_dense_model, resting
-from tests.optim.test_modern_rules import wrapped
 from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere_with_a_compiler
 from tests.support.internals import set_hosts
+from tests.support.rules import check_against_the_dense_model, resting, wrapped
+from tests.support.training import bytes_sent
 
 TIMINGS = [
     {"delay": 2, "local_steps": 3},

@@ -14,9 +14,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import CASES
 from tests.support.data import same
 from tests.support.forked import Ranks
+from tests.support.rules import CASES
 from tests.support.training import flat, network, train
 
 

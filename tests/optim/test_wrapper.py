@@ -15,6 +15,7 @@ from tests.support.data import close, mine, of_all, same
 from tests.support.everywhere import everywhere_with_a_compiler, on_real_ranks
 from tests.support.internals import call_counts, matcher
 from tests.support.training import (
+    ALLREDUCE,
     batch,
     equals_plain_torch,
     exchanges,
@@ -472,3 +473,46 @@ def test_gradient_allreduce_equals_distributed_data_parallel(tmp_path):
         dist.destroy_process_group()
     """)
     jobs.succeed([*jobs.bfrun(2), *script], GLOO_SOCKET_IFNAME="lo")
+
+
+def test_bluefogs_count_of_passes_survives_evaluation_and_recomputation():
+    def rounds(forward):
+        model = network()
+        optimizer = bf.DistributedNeighborAllreduceOptimizer(sgd(model), list(model), 4)
+        with torch.no_grad():
+            model(batch(0))
+        for _ in range(8):
+            forward(model).sum().backward()
+            optimizer.step()
+        return optimizer.state_dict()["bluefog"]["rounds"]
+
+    def recomputed(model):
+        return checkpoint(
+            model[1:], checkpoint(model[0], batch(0), use_reentrant=False), use_reentrant=False
+        )
+
+    for forward in (lambda model: model[0].weight, recomputed):
+        assert bf.simulate(lambda forward=forward: rounds(forward), 2) == [2, 2]
+
+
+def test_a_line_search_on_non_iid_data_equals_one_on_all_of_it():
+    def fit(model, optimizer, inputs):
+        def closure():
+            optimizer.zero_grad()
+            (loss := (model(inputs) - 1).square().mean()).backward()
+            return loss
+
+        optimizer.step(closure)
+        return flat(model)
+
+    def lbfgs(model):
+        return torch.optim.LBFGS(model.parameters(), max_iter=5, line_search_fn="strong_wolfe")
+
+    def main():
+        model = network()
+        optimizer = bf.DistributedOptimizer(lbfgs(model), model, algorithm=ALLREDUCE)
+        return fit(model, optimizer, batch(0, bf.rank()))
+
+    plain = network()
+    expected = fit(plain, lbfgs(plain), torch.cat([batch(0, 0), batch(0, 1)]))
+    torch.testing.assert_close(bf.simulate(main, 2), [expected] * 2)

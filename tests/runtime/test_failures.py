@@ -33,7 +33,7 @@ def die(number=signal.SIGKILL):
     os.kill(os.getpid(), number)
 
 
-def train(victim=None, fault=None):
+def run_the_example(victim=None, fault=None):
     def before_step(step):
         if (bf.rank(), step) == (victim, STEPS // 3):
             fault()
@@ -43,7 +43,7 @@ def train(victim=None, fault=None):
 
 @functools.cache
 def undisturbed():
-    return bf.simulate(train, 4)[0][0]
+    return bf.simulate(run_the_example, 4)[0][0]
 
 
 def assert_finished(outcomes, live):
@@ -121,7 +121,7 @@ def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
     store = jobs.start(jobs.warm(jobs.BIN / "bluefog", "store", url))
     try:
         assert url in store.stdout.readline()
-        with surviving(partial(train, 0, die), 4, tmp_path, rendezvous=url) as ranks:
+        with surviving(partial(run_the_example, 0, die), 4, tmp_path, rendezvous=url) as ranks:
             assert_finished(ranks.outcomes([1, 2, 3]), [1, 2, 3])
     finally:
         store.send_signal(signal.SIGINT)
@@ -130,7 +130,7 @@ def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
 
 @pytest.mark.parametrize("variables", [{}, ON_GLOO], ids=["shared-memory", "gloo"])
 def test_a_frozen_rank_is_left_behind_and_shut_out_when_it_wakes(tmp_path, variables):
-    main = partial(train, 1, partial(die, signal.SIGSTOP))
+    main = partial(run_the_example, 1, partial(die, signal.SIGSTOP))
     with surviving(main, 4, tmp_path, variables=variables) as ranks:
         assert_finished(ranks.outcomes([0, 2, 3]), [0, 2, 3])
         os.kill(ranks.processes[1].pid, signal.SIGCONT)
@@ -144,7 +144,9 @@ def on_its_host(cluster, rank):
 def test_of_two_sides_of_a_cut_the_larger_goes_on(tmp_path):
     parts.require(namespaces.why_unavailable() or (not shutil.which("nft") and "no nftables"))
     with namespaces.cluster(4) as cluster:
-        main = partial(train, 0, partial(cluster.cut, cluster.hosts[0], cluster.hosts[1:]))
+        main = partial(
+            run_the_example, 0, partial(cluster.cut, cluster.hosts[0], cluster.hosts[1:])
+        )
         with surviving(main, 4, tmp_path, prepare=partial(on_its_host, cluster)) as ranks:
             assert_finished(ranks.outcomes([1, 2, 3]), [1, 2, 3])
             assert_stopped(ranks.outcomes([0]), "shut out")

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from bluefog_lite.compute import _kernel, _quantize
-from tests.compute.test_mixing import FLOATS, in_order
-from tests.compute.test_quantizer import check_quantizers
+from tests.compute.support import FLOATS, check_quantizers, in_order
 from tests.support.mutations import check_damaged_rings
 
 _libc = ctypes.CDLL(None)

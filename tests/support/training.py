@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 import bluefog_lite as bf
-from tests.support.data import of_rank
+from tests.support.data import mine, of_rank, same
 from tests.support.internals import call_counts
 
-ALGORITHMS = ["awc", "atc", "gradient_allreduce"]
+ALLREDUCE = "gradient_allreduce"
+ALGORITHMS = ["awc", "atc", ALLREDUCE]
 on_two_ranks = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
 
@@ -31,11 +32,21 @@ def batch(step, rank=0):
     return of_rank(rank, 4, 3, seed=100 + step) / 10
 
 
-def train(model, optimizer, steps, rank=0):
+def train(model, optimizer, steps, *ranks, loss=None):
+    """Take these steps on the batches of `ranks` (by default rank 0), or on `loss()`."""
     for step in steps:
         optimizer.zero_grad()
-        model(batch(step, rank)).square().mean().backward()
+        if loss is None:
+            inputs = torch.cat([batch(step, rank) for rank in ranks or [0]])
+            model(inputs).square().mean().backward()
+        else:
+            loss().backward()
         optimizer.step()
+
+
+def descend(model, optimizer, count):
+    """Train a model that returns its own loss, such as `Quadratic`."""
+    train(model, optimizer, range(count), loss=model)
 
 
 def flat(model):
@@ -57,3 +68,27 @@ def equals_plain_torch(algorithm, script, make_model=network, make_optimizer=sgd
 def exchanges():
     counts = call_counts().items()
     return sum(n for key, n in counts if key.startswith("'optimizer") and "in use" not in key)
+
+
+class Quadratic(torch.nn.Module):
+    """½|x − target|², with its own start and target on each rank."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.parts = torch.nn.ParameterList(mine(length).tensor_split(3))
+        self.target = mine(length, seed=1)
+
+    def x(self):
+        return torch.cat(list(self.parts))
+
+    def forward(self):
+        return (self.x() - self.target).square().sum() / 2
+
+
+def assert_alike_on_all_ranks(model):
+    assert flat(model).isfinite().all()
+    same(flat(model), bf.broadcast(flat(model), 0))
+
+
+def bytes_sent():
+    return sum(each.bytes_sent for each in bf.stats().values())

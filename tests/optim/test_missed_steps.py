@@ -1,18 +1,28 @@
-"""One rank's step raises, and its script catches the exception."""
+"""One rank misses a step: it catches an exception, overflows, or has run out of batches."""
 
 import contextlib
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import CASES, wrapped
-from tests.optim.test_rough_use import ALLREDUCE, assert_alike_on_all_ranks
-from tests.optim.test_rules import Quadratic
 from tests.support.data import close, of_all, same
 from tests.support.everywhere import everywhere_with_a_compiler
-from tests.support.training import ALGORITHMS, batch, flat, network, sgd, train
+from tests.support.rules import CASES, wrapped
+from tests.support.training import (
+    ALGORITHMS,
+    ALLREDUCE,
+    Quadratic,
+    assert_alike_on_all_ranks,
+    batch,
+    exchanges,
+    flat,
+    network,
+    sgd,
+    train,
+)
 
 
 class Mishap(Exception):
@@ -294,3 +304,86 @@ def test_a_rule_whose_round_breaks_off_refuses_to_go_on_with_its_state():
         assert "cannot go on" in str(errors[-1])
 
     bf.simulate(main, 2)
+
+
+def test_gradients_are_averaged_once_after_a_failed_pass_and_under_reentrant_checkpointing():
+    def main():
+        model = network()
+        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm=ALLREDUCE)
+        x = model[:2](batch(0))
+        x.register_hook(lambda _: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            model[2](x).sum().backward()
+        model.zero_grad()
+        model(batch(0, bf.rank())).sum().backward()
+        same(model[2].weight.grad, bf.broadcast(model[2].weight.grad, 0))
+        optimizer.zero_grad()
+        before, x = exchanges(), batch(1, bf.rank()).requires_grad_()
+        for _ in range(2 + bf.rank()):
+            x = checkpoint(model, x, use_reentrant=True)
+        x.sum().backward()
+        same(model[0].weight.grad, bf.broadcast(model[0].weight.grad, 0))
+        assert exchanges() - before == 2  # the one bucket, and again as it has grown since
+
+    bf.simulate(main, 2)
+
+
+def test_an_overflow_that_one_scaler_alone_sees_is_skipped_by_all():
+    def main():
+        model, scaler = network().float(), torch.amp.GradScaler("cpu")
+        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm=ALLREDUCE)
+        with optimizer.no_sync():
+            scaler.scale(model(batch(0).float()).sum() * (1e38 if bf.rank() else 1)).backward()
+        scaler.step(optimizer)
+        same(flat(model), flat(network().float()))
+
+    with pytest.warns(match="scales now differ"):
+        bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("style", ["scaled", "clipped", "zeroed last", "closure"])
+def test_a_rank_that_ran_out_under_allreduce_ends_like_the_others(style):
+    def main():
+        model, scaler = network().float(), torch.amp.GradScaler("cpu", enabled=style == "scaled")
+        optimizer = bf.DistributedOptimizer(sgd(model), model, algorithm=ALLREDUCE)
+
+        def closure():
+            if style != "zeroed last":
+                optimizer.zero_grad()
+            scaler.scale(model(batch(0, bf.rank()).float()).square().mean()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01 if style == "clipped" else 1e9)
+
+        def step():
+            optimizer.step(closure) if style == "closure" else (closure(), scaler.step(optimizer))
+            scaler.update()
+            if style == "zeroed last":
+                optimizer.zero_grad()
+
+        with optimizer.join():
+            for _ in range(1 + 2 * bf.rank()):
+                step()
+        assert all(p.grad is None for p in model.parameters()) or bf.rank()
+        step()
+        assert_alike_on_all_ranks(model)
+
+    bf.simulate(main, 2)
+
+
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "bluefog"])
+def test_two_optimizers_join_together(algorithm):
+    def wrap(model):
+        if algorithm == "bluefog":
+            return bf.DistributedNeighborAllreduceOptimizer(sgd(model), model, 2)
+        return bf.DistributedOptimizer(sgd(model), model, algorithm=algorithm)
+
+    def main():
+        models = [network(), network(1)]
+        first, second = map(wrap, models)
+        with first.join(), second.join():
+            for step in range(1 + 3 * bf.rank()):
+                train(models[0], first, [step])
+                train(models[1], second, [step, step])
+        return exchanges(), first.state_dict()["bluefog"]["steps"]
+
+    one, other = bf.simulate(main, 2)
+    assert one == other and one[1] == 4

@@ -1,30 +1,23 @@
-"""Weights that are loaded in mid-run, unequal replicas and machines, and 16 bits."""
+"""A script loads or edits the weights in the middle of a run."""
 
 import copy
 
 import pytest
 import torch
-from torch import nn
 
 import bluefog_lite as bf
-from tests.optim.test_modern_rules import CASES, nesterov, wrapped
-from tests.optim.test_rules import Quadratic
 from tests.support.data import close, of_all, of_rank, same
-
-OUTER = {"outer_optimizer": nesterov, "local_steps": 2}
-RULES = {name: options for name, (_, options) in CASES.items()}
-RULES |= {name: {"algorithm": name} for name in ("awc", "atc", "async_push_sum")}
-# These remember past gradients, which go on moving any weights as the inner momentum does.
-FOLLOW_OLD_GRADIENTS = (
-    *("exact_diffusion", "gradient_tracking", "push_diging", "quasi_global", "decentlam"),
+from tests.support.rules import FOLLOW_OLD_GRADIENTS, OUTER, RULES, wrapped
+from tests.support.training import (
+    Quadratic,
+    assert_alike_on_all_ranks,
+    batch,
+    descend,
+    flat,
+    network,
+    sgd,
+    train,
 )
-
-
-def descend(model, optimizer, steps):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        model().backward()
-        optimizer.step()
 
 
 def overwrite(model, values):
@@ -180,77 +173,36 @@ def test_a_rule_of_ones_own_learns_of_replaced_parameters():
     bf.simulate(main, 1)
 
 
-@pytest.mark.parametrize(
-    ("size", "ranks_per_machine", "lost"), [(4, 3, None), (3, 2, None), (4, 2, 3), (4, 2, None)]
-)
-def test_an_outer_optimizer_on_the_full_graph_of_any_machines(size, ranks_per_machine, lost):
+@pytest.mark.parametrize("ranks_that_look", [[0], [0, 1, 2, 3]])
+@pytest.mark.filterwarnings("ignore:NaN or infinity first appeared")
+def test_a_pass_before_loading_or_in_the_averaged_model_leaves_no_trace(tmp_path, ranks_that_look):
+    def main(looks):
+        model = network(bf.rank())
+        optimizer = bf.DistributedOptimizer(sgd(model), model, broadcast=False)
+        train(model, optimizer, [0], bf.rank())
+        bf.save_checkpoint(tmp_path, model, optimizer)
+        if looks and bf.rank() in ranks_that_look:
+            model[0].weight.data.fill_(torch.nan)
+            model(batch(0))
+        bf.load_checkpoint(tmp_path, model, optimizer)
+        with bf.averaged(model):
+            model.train(looks)(batch(0))
+        train(model.train(), optimizer, [1, 2], bf.rank())
+        return flat(model)
+
+    same(bf.simulate(lambda: main(True), 4), bf.simulate(lambda: main(False), 4))
+
+
+@pytest.mark.filterwarnings("ignore:NaN or infinity first appeared")
+def test_loading_a_state_after_a_pass_on_nan_weights():
     def main():
-        model = nn.ParameterList([torch.zeros(1).double()])
-        inner = torch.optim.SGD(model, lr=0.1)
-        optimizer = bf.DistributedOptimizer(
-            inner, model, topology="full", hierarchical=True, **OUTER
-        )
-        for _ in range(240):
-            model[0].grad = 2 * (model[0].detach() - bf.rank())
-            optimizer.step()
-        return model[0].item()
-
-    faults = lost and [bf.Fault("kill", lost, after_messages=40)]
-    results = bf.simulate(main, size, ranks_per_machine=ranks_per_machine, faults=faults)
-    live = [rank for rank in range(size) if rank != lost]
-    for rank in live:
-        assert results[rank] == pytest.approx(sum(live) / len(live), abs=1e-6)
-        assert results[rank] == pytest.approx(results[0], abs=1e-14)
-
-
-def test_an_outer_optimizer_sends_one_model():
-    def main():
-        model, sent = Quadratic(3000), []
-        optimizer = wrapped(model, {**OUTER, "topology": "full"})
-        for round in range(5):
-            if (bf.rank(), round) == (1, 3):
-                model.parts[0].data[...] = model.parts[0].flip(0)
-            before = sum(each.bytes_sent for each in bf.stats().values())
-            descend(model, optimizer, 2)
-            sent.append((sum(each.bytes_sent for each in bf.stats().values()) - before) // 24_000)
-        return sent
-
-    assert bf.simulate(main, 2) == [[1] * 5] * 2
-
-
-def test_an_outer_optimizer_brings_unequal_anchors_together():
-    def main():
-        model = nn.ParameterList([torch.full((512, 1024), float(bf.rank()))])
-        wrapped(model, {"outer_optimizer": nesterov, "topology": "full"}).step()
-        assert model[0].eq(1).all()
-
-    bf.simulate(main, 3)
-
-
-def test_small_outer_updates_add_up_on_bfloat16_parameters():
-    def main():
-        model = nn.ParameterList([torch.ones(4).bfloat16()])
-        outer = lambda tensors: torch.optim.SGD(tensors, lr=0.01, momentum=0.5)  # noqa: E731
-        inner = torch.optim.SGD(model, lr=1)
-        optimizer = bf.DistributedOptimizer(inner, model, outer_optimizer=outer)
-        for _ in range(100):
-            model[0].grad = torch.full_like(model[0], 2**-4)
-            optimizer.step()
-        assert model[0].tolist() == pytest.approx([1 - 0.01 * 2**-4 * 198] * 4, abs=2**-8)
+        model = network()
+        optimizer = bf.DistributedOptimizer(sgd(model), model)
+        model[0].weight.data.fill_(torch.nan)
+        model(batch(0))
+        model.load_state_dict(network().state_dict())
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(model, optimizer, [0, 1])
+        assert_alike_on_all_ranks(model)
 
     bf.simulate(main, 2)
-
-
-@pytest.mark.parametrize("name", FOLLOW_OLD_GRADIENTS)
-def test_rules_accumulate_in_float32_for_bfloat16_parameters(name):
-    def main():
-        model = Quadratic(9).bfloat16()
-        optimizer = wrapped(model, RULES[name])
-        descend(model, optimizer, 30)
-        state = optimizer.state_dict()["bluefog"]["rule"]
-        (key,) = state.keys() & {"correction", "tracked", "momentum"}
-        assert {each.dtype for each in state[key].values()} == {torch.float32}
-        if key == "tracked":  # Y − G, whose sum over the ranks must stay zero
-            assert bf.allreduce(torch.cat(list(state[key].values()))).abs().max() < 1e-4
-
-    bf.simulate(main, 4)
