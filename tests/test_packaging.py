@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -46,8 +47,7 @@ def test_an_installed_copy_runs(sdist, tmp_path, compiler):
     assert (package / "py.typed").exists() and (target / "bluefog" / "py.typed").exists()
     assert any(target.glob("*.dist-info/licenses/LICENSE"))
 
-    script = jobs.warm_python(f"""
-        import sys
+    program = textwrap.dedent(f"""
         sys.path.insert(0, "{target}")
         import torch, bluefog_lite, bluefog.torch as bf
         from bluefog.common import topology_util
@@ -55,5 +55,10 @@ def test_an_installed_copy_runs(sdist, tmp_path, compiler):
         bf.init()
         assert bf.neighbor_allreduce(torch.full([99_999], 2.0 * bf.rank())).eq(1).all()
     """)
-    command = [target / "bin" / "bfrun", "-np", "2", *script]
+    command = [
+        target / "bin" / "bfrun",
+        "-np",
+        "2",
+        *jobs.warm_python(jobs.IMPORT_AFRESH + program),
+    ]
     jobs.succeed(command, cwd=tmp_path, PYTHONPATH=str(target))

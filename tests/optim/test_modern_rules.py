@@ -1,4 +1,4 @@
-"""The rules for non-IID data, the outer optimizer and compression, against their dense equations."""
+"""The rules for non-IID data, the outer optimizer and compression, against their equations."""
 
 import copy
 

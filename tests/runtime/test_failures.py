@@ -215,6 +215,7 @@ EVERY_ENDING = (
     + """
 import os, signal, sys, time, torch, bluefog_lite as bf
 bf.init()
+interrupted = int(bf.broadcast(torch.tensor(os.getpid()), 3))
 endings = [
     lambda: 1 / 0,
     lambda: sys.exit(3),
@@ -223,6 +224,8 @@ endings = [
 ]
 signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
 for turn, ending in enumerate(endings):
+    while (bf.rank(), turn) == (4, 3) and os.path.exists(f"/proc/{interrupted}"):
+        time.sleep(0.01)  # Otherwise the call of rank 3 could end before its signal comes.
     ending() if bf.rank() == turn else time.sleep(0.4)
     count = int(bf.allreduce(torch.ones(1), average=False))
     if bf.rank() == 4:

@@ -17,12 +17,17 @@ BIN = Path(sys.executable).parent
 WARM = Path(__file__).with_name("warm.py")
 WARM_SERVER = "TESTS_WARM_SERVER"  # The variable that holds the server's address.
 
-# The first lines of a rank that behaves as if no compiler had been found.
-WITHOUT_NATIVE = """
+# The first lines of a warm program that must import the library itself.
+IMPORT_AFRESH = """
 import sys
+for module in [name for name in sys.modules if name.partition(".")[0] == "bluefog_lite"]:
+    del sys.modules[module]
+"""
+# The first lines of a rank that behaves as if no compiler had been found.
+WITHOUT_NATIVE = f"""{IMPORT_AFRESH}
 modules = "compute._kernel compute._quantize transport._ring engine.fast._fast_path"
 for module in [*modules.split(), "membership._heartbeat"]:
-    sys.modules[f"bluefog_lite.{module}"] = None
+    sys.modules["bluefog_lite." + module] = None
 """
 
 

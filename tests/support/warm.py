@@ -1,6 +1,6 @@
 """Runs a Python program in a process that has already imported torch, which saves seconds.
 
-One server for each test run imports the slow third-party packages, but not this library.
+One server for each test run imports this library and the slow third-party packages.
 `jobs.warm` gives the command of a small client, which any launcher can start in place of `python`.
 The server forks a process that takes over the client's arguments, environment, folder, open files
 and namespaces. That process runs the program. The client passes on the signals that it gets, and
@@ -10,14 +10,16 @@ Use a plain `python` to test what differs:
 
 - The program is not a descendant of its launcher, and its output is never buffered.
 - Variables that are read at start-up or by an import, such as PYTHONPATH, have no effect.
+- The library has been imported already, unless the program begins with `jobs.IMPORT_AFRESH`.
 - All programs have the same hash seed.
-- At exit, the preloaded packages are not torn down, unless TESTS_FULL_EXIT is set.
+- At exit, the third-party packages are not torn down, unless TESTS_FULL_EXIT is set.
 """
 
 import atexit
 import contextlib
 import ctypes
 import fcntl
+import functools
 import gc
 import importlib
 import marshal
@@ -28,7 +30,10 @@ import signal
 import socket
 import sys
 
-PRELOADED = ("torch", "torch._dynamo", "networkx", "matplotlib.figure", "sklearn.datasets")
+PRELOADED = (
+    *("bluefog_lite._api", "torch._dynamo", "numpy.ma"),
+    *("matplotlib.figure", "sklearn.datasets", "pytest"),
+)
 PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 MOST_FILES = 200
 _MODULES_TO_LEAK = []
@@ -59,41 +64,80 @@ def _send(connection, number):
 
 def serve(listener):
     """Serve until stdin closes. Only the forked processes return, each with its request."""
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
-        if "torch" not in sys.modules:  # A test run that needs no server does not pay for one.
-            for name in PRELOADED:
-                importlib.import_module(name)
-            gc.freeze()
-        with listener.accept()[0] as client:
-            if os.fork() == 0:
-                listener.close()
-                return _start_program(client)
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+    programs = []
+    while True:
+        links = [each for program in programs for each in (program.client, program.ending) if each]
+        ready = select.select([listener, sys.stdin, *links], [], [])[0]
+        if sys.stdin in ready:
+            break
+        for program in programs:
+            program.relay(ready)
+        programs = [program for program in programs if program.client or program.ending]
+        if listener in ready:
+            _preload()
+            client = listener.accept()[0]
+            request, files, _, _ = socket.recv_fds(client, 1 << 20, MOST_FILES)
+            if not request:  # The client has been killed already.
+                client.close()
+                continue
+            if (pid := os.fork()) == 0:
+                os.setpgid(0, 0)
+                for each in (listener, client, *programs):
+                    each.close()
+                return *marshal.loads(request), files
+            for number in files:
+                os.close(number)
+            programs.append(_Program(pid, client))
+    for program in programs:
+        program.kill()
     os._exit(0)
 
 
-def _start_program(client):
-    """Fork again. The child returns the request, and the parent stays as its link to the client."""
-    request, files, _, _ = socket.recv_fds(client, 1 << 20, MOST_FILES)
-    program = os.fork()
-    if program == 0:
-        return *marshal.loads(request), files
-    for number in files:
-        os.close(number)
-    os.setpgid(program, program)
-    ending = os.pidfd_open(program)
-    while ending not in select.select([client, ending], [], [])[0]:
-        if number := client.recv(16):
-            os.kill(program, int(number))
-        else:
-            os.killpg(program, signal.SIGKILL)
-    _send(client, os.waitstatus_to_exitcode(os.waitpid(program, 0)[1]))
-    with contextlib.suppress(OSError):
-        while client.recv(16):  # Closing with a signal unread would lose the exit code.
-            pass
-    os._exit(0)
+@functools.cache  # The first request calls it, so a test run that needs no server pays nothing.
+def _preload():
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()
+
+
+class _Program:
+    """The server's link between a forked process and its client."""
+
+    def __init__(self, pid, client):
+        with contextlib.suppress(PermissionError):  # The program may have been quicker.
+            os.setpgid(pid, pid)
+        self.pid, self.client, self.ending = pid, client, os.pidfd_open(pid)
+
+    def relay(self, ready):
+        """Pass the exit code to the client, and a signal or the client's death to the program."""
+        if self.ending in ready:
+            os.close(self.ending)
+            self.ending = None
+            code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            if self.client:
+                _send(self.client, code)
+        if self.client in ready:
+            try:
+                number = self.client.recv(16)
+            except ConnectionError:
+                number = None
+            if not number:  # Closing any sooner, with a signal unread, would lose the exit code.
+                self.client.close()
+                self.client = None
+                self.kill()
+            elif self.ending:
+                os.kill(self.pid, int(number))
+
+    def kill(self):
+        if self.ending:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def close(self):
+        if self.client:
+            self.client.close()
+        if self.ending:
+            os.close(self.ending)
 
 
 def become(client_pid, arguments, environment, folder, numbers, files):
@@ -111,12 +155,12 @@ def become(client_pid, arguments, environment, folder, numbers, files):
 
 
 def _skip_teardown():
-    """Leave the preloaded packages as they are at exit, which saves a third of a second.
+    """Leave the third-party packages as they are at exit, which saves a third of a second.
 
     Python still finalizes all other modules, and the exit handlers of MPI still run.
     """
-    standard = {"__main__", *sys.stdlib_module_names}
-    _MODULES_TO_LEAK.extend(name for name in sys.modules if name.partition(".")[0] not in standard)
+    ours = {"__main__", "bluefog_lite", *sys.stdlib_module_names}
+    _MODULES_TO_LEAK.extend(name for name in sys.modules if name.partition(".")[0] not in ours)
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # Only glibc has it.
         libc.on_exit(libc._exit, None)  # It gets the exit code, and runs before C++ destructors.
