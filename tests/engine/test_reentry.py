@@ -24,14 +24,14 @@ from tests.support.training import ALGORITHMS, flat, network, sgd, train
 # The public functions that wait for no other rank, so that a handler may call them at any time.
 LOCAL = """
     device get_current_created_window_names get_skip_negotiate_stage in_neighbor_machine_ranks
-    in_neighbor_ranks is_homogeneous is_initialized is_machine_topo_weighted is_topo_weighted
-    live_ranks load_machine_topology load_schedule load_topology local_rank local_size machine_rank
-    machine_size mpi_threads_supported nccl_built on_ranks_lost out_neighbor_machine_ranks
-    out_neighbor_ranks rank resume seed set_skip_negotiate_stage simulate size stats suspend
-    timeline_context timeline_end_activity timeline_start_activity
+    in_neighbor_ranks is_elastic is_homogeneous is_initialized is_machine_topo_weighted
+    is_topo_weighted live_ranks load_machine_topology load_schedule load_topology local_rank
+    local_size machine_rank machine_size mpi_threads_supported nccl_built on_ranks_lost
+    out_neighbor_machine_ranks out_neighbor_ranks rank resume seed set_skip_negotiate_stage simulate
+    size stats suspend timeline_context timeline_end_activity timeline_start_activity
     turn_off_win_ops_with_associated_p turn_on_win_ops_with_associated_p
-    unified_mpi_window_model_supported win_associated_p
-    joined_late on_ranks_joined preempted register_state request_stop
+    unified_mpi_window_model_supported win_associated_p joined_late on_ranks_joined preempted
+    register_state request_stop
 """
 
 

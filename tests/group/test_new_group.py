@@ -125,6 +125,7 @@ found += [refusal(lambda: bf.new_group(mesh)), refusal(lambda: bf.barrier(dist.g
 dist.destroy_process_group()
 dist.init_process_group("gloo", f"file://{sys.argv[1]}/other", rank=3 - bf.rank(), world_size=4)
 found.append(refusal(lambda: bf.new_group(dist.group.WORLD)))
+bf.barrier()  # A slower rank may still be connecting to this one.
 dist.destroy_process_group()
 with open(f"{sys.argv[1]}/{bf.rank()}.json", "w") as file:
     json.dump(found, file)
