@@ -7,7 +7,7 @@ OLDEST_TESTS = tests/cli/test_bfrun.py tests/cli/test_stopping.py tests/runtime/
 	tests/runtime/test_rendezvous.py tests/runtime/test_workers.py tests/runtime/test_failures.py \
 	tests/transport tests/optim tests/group tests/ops/test_parameters.py $(wildcard tests/release)
 
-.PHONY: install open-mpi cupy demo test test-oldest test-gpu bench-gpu gpu-extensions test-stacks test-cluster stress lint docs dist bench catalogue clean
+.PHONY: install open-mpi cupy demo test test-quick test-oldest test-gpu bench-gpu gpu-extensions test-stacks test-cluster stress lint docs dist bench catalogue clean
 
 install: $(INSTALLED)
 
@@ -32,10 +32,15 @@ cupy: .venv/cupy
 demo: install
 	$(BIN)/bfrun -np 4 python examples/average_consensus.py
 
-# The bytecode saves each real job a second where Python is told to write none.
+# The bytecode saves each real job a second where Python is told to write none. Real jobs often
+# wait, so it takes four workers to keep two cores busy.
 test: install open-mpi cupy
 	$(BIN)/python -m compileall -q bluefog_lite benchmarks tests
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup
+
+# The stand-in for GPUs is left out, because it runs a compiler.
+test-quick: install
+	$(BIN)/pytest --quick --ignore tests/gpu -r fE --numprocesses 2 --dist loadgroup
 
 # The oldest torch that pyproject.toml accepts, in an environment of its own. It takes about 6 GB.
 test-oldest: $(OLDEST)/.installed

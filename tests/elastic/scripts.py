@@ -25,7 +25,7 @@ def loop(model, optimizer):
     for step in range(optimizer.steps_taken, 100_000):
         train(model, optimizer, [step % 10], bf.rank())
         note_life()
-        time.sleep(0.01)
+        time.sleep(0.03)  # Ranks that are starting need the cores.
         if (FOLDER / "done").exists():
             bf.request_stop()
         if (FOLDER / f"preempted {bf.rank()}").exists() and bf.preempted():

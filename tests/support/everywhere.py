@@ -90,7 +90,11 @@ def _be_a_rank(results, names):
     if "WITHOUT_NATIVE" in os.environ:
         exec(jobs.WITHOUT_NATIVE)
     import bluefog_lite as bf
+    from bluefog_lite.compute import mixing
+    from bluefog_lite.transport import mpi
 
+    assert not (mixing.NATIVE and "WITHOUT_NATIVE" in os.environ)
+    mpi._SPIN_SECONDS /= 10  # The ranks share cores, so the peer may be waiting for this one.
     passed = []
     preemption = Preemption() if "PREEMPT" in os.environ else None
     timeout = 200 if preemption else 60
