@@ -27,7 +27,7 @@ class Operand:
 
     Attributes:
         in_place: Whether the result overwrites the tensors.
-        is_plain: Whether `given` is one contiguous CPU tensor, whose bytes need no copy.
+        is_plain: Whether the memory of `given`, one contiguous CPU tensor, may be used directly.
         is_private: Whether the values are a copy of the library's own, which it may overwrite.
     """
 
@@ -61,7 +61,7 @@ class Operand:
             self._kept, self.is_plain = self.staged(), False
 
     def keep_on_device(self) -> None:
-        """Do the same with copies that stay on the tensors' devices."""
+        """Like `keep`, but with copies that stay on the tensors' devices."""
         if not self.is_private:
             self._values = [each.detach().clone() for each in self.tensors]
             self.is_private, self.is_plain = True, False

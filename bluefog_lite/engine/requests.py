@@ -32,7 +32,10 @@ class Requests:
         self._handlers[subject] = handler
 
     def ask(self, peer: int, subject: str, request: memoryview) -> bytes:
-        """Return a peer's answer. It is empty if the peer is lost or does not know the subject."""
+        """Return a peer's answer.
+
+        It is empty if the peer is lost or does not know the subject, or if the request is empty.
+        """
         matcher, inbox = self._matcher, [NOTHING]
         steps = [Exchange([(peer, self._pooled(request), 1.0)]), self._receive(peer, inbox)]
         with matcher.lock:
@@ -50,7 +53,7 @@ class Requests:
             result = handler(request) if handler and request else EMPTY
             answer.sends = [(peer, self._pooled(result), 1.0)]
 
-        # Until `prepare` has run, this tells a peer that asks that the answer is still to come.
+        # Until `prepare` has run, this placeholder marks the answer as still to come.
         answer.sends, answer.prepare = [(peer, NOTHING, 1.0)], prepare
         task = Task(subject, [self._receive(peer, inbox), answer])
         self._matcher.start(self._key(peer, self._matcher.rank), task)

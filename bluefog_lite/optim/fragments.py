@@ -1,4 +1,4 @@
-"""Cuts the tensors of a mix into fragments, which have their rounds at different steps."""
+"""Divides the tensors that a step mixes into fragments, which are sent at different steps."""
 
 import itertools
 from collections.abc import Container, Sequence
@@ -8,11 +8,11 @@ import torch
 
 
 class Entry(NamedTuple):
-    """One tensor of a mix.
+    """One tensor to be mixed.
 
     Attributes:
-        key: Its name in the pipeline's state. For the parameters, that is their position.
-        target: The tensor that gets the change.
+        key: The key of its buffers. For a parameter, that is its position in the optimizer.
+        target: The tensor to which the result of mixing, (W − I) times `tensor`, is added.
     """
 
     key: int | str
@@ -26,7 +26,7 @@ def assign_fragments(sizes: dict[int, int], count: int, fragment_of: dict[int, i
 
     No parameter ever moves, since each fragment has its own state.
     """
-    if not fragment_of:  # Cut the model into runs of about equal size. A tensor's middle decides.
+    if not fragment_of:  # Cut the model evenly. A tensor goes to the part with its midpoint.
         total, ends = sum(sizes.values()) + 1, itertools.accumulate(sizes.values())
         for (position, size), end in zip(sizes.items(), ends, strict=True):
             fragment_of[position] = (2 * end - size) * count // (2 * total)
@@ -48,8 +48,8 @@ def divide(
 ) -> list[list[Entry]]:
     """Return the entries of each fragment.
 
-    A rule mixes one or more runs of tensors, each with one tensor for each parameter. They go with
-    that parameter's fragment. Any tensors that are left over go with the last fragment.
+    A rule mixes one or more lists, each with one tensor for each parameter. A tensor goes with
+    its parameter's fragment. Any tensors that are left over go with the last fragment.
 
     Args:
         call: The number of this mix within its step.

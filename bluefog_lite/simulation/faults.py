@@ -38,7 +38,7 @@ class Fault:
     Args:
         kind: "kill" ends the rank. "freeze" pauses the rank, as SIGSTOP does. "cut" disconnects
             the rank from the other ranks permanently, as a network partition does. With "join", the
-            rank is absent at first, and joins once all others have sent ``after_messages`` in all.
+            rank is absent at first, and joins once the others together have sent ``after_messages``.
         rank: The rank that fails.
         after_messages: The number of messages, of any kind, that the rank sends before it fails.
             They are counted over all lives of a rank that is restarted.
@@ -76,8 +76,8 @@ class Fault:
 class FaultInjector:
     """Applies the faults of one simulation, and does the work of each rank's `MembershipService`.
 
-    A *process* is the thread of one life of a rank, known by its endpoint. That of a rank that is
-    there from the start is the rank's own number.
+    A *process* is the thread of one life of a rank, known by its endpoint. An initial rank's
+    endpoint is its number.
 
     Attributes:
         founders: The ranks that are there from the start.
@@ -127,7 +127,7 @@ class FaultInjector:
         scheduler.on_timer = self._tick_detectors
 
     def attach(self, runtime: Runtime, process: int, job: str) -> None:
-        """Give a process that is joining a membership and a failure detector."""
+        """Create a starting process's membership state and its failure detector."""
         log, history = MembershipLog(self._store, job), History(self._size, self._founders)
         if process >= self._size:
             self._claim(log, history, process)
@@ -259,9 +259,9 @@ class _AnnouncingStore(MemoryStore):
 class SimulatedConnections:
     """The failure detector's `Connections`: each peer that can be reached answers at once."""
 
-    def __init__(self, injector: FaultInjector, rank: int) -> None:
+    def __init__(self, injector: FaultInjector, endpoint: int) -> None:
         self._injector = injector
-        self._rank = rank
+        self._endpoint = endpoint
         self._peers: set[int] = set()
 
     def peers(self) -> set[int]:
@@ -278,7 +278,7 @@ class SimulatedConnections:
         self._peers -= closed
         heard = self._peers - self._injector.frozen
         for side in self._injector.partitions:
-            heard = heard & side if self._rank in side else heard - side
+            heard = heard & side if self._endpoint in side else heard - side
         return heard, closed
 
 

@@ -12,7 +12,6 @@ This package is pure mathematics, with no torch and no communication. Start with
 """
 
 from bluefog_lite.topology.analysis import (
-    Projection,
     error_after,
     properties,
     rounds_to_error,
@@ -41,6 +40,7 @@ from bluefog_lite.topology.io.files import load, save
 from bluefog_lite.topology.io.network_files import load_network
 from bluefog_lite.topology.named import build, names
 from bluefog_lite.topology.network import Network
+from bluefog_lite.topology.projection import Projection
 from bluefog_lite.topology.schedule import Round, Schedule
 
 __all__ = [

@@ -1,15 +1,14 @@
-"""Computes how fast a topology mixes, how much it sends, and how long a training step would take.
+"""Computes how fast a topology mixes, and how much it sends.
 
 Throughout, J is the matrix of the exact mean, whose entries are all 1 / n. The norm ‖W − J‖₂ is the
 largest fraction of the ranks' distance from their mean that can remain after mixing with W.
 """
 
 import math
-import statistics
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,6 @@ from bluefog_lite.topology.schedule import Round, Schedule, as_schedule
 
 _MAX_DENSE_SIZE = 128  # Larger topologies are analyzed with sparse matrices.
 _ROUNDING_ERROR = 1e-13
-_PACKET_OVERHEAD = 1514 / 1448  # The size of an Ethernet frame, divided by its TCP payload.
-MIXING_BYTES_PER_SECOND = 4e9  # For copying the model and mixing it, which nothing overlaps.
-_BUCKET_BYTES = 25 << 20  # The default of DistributedDataParallel.
-_BACKWARD_FRACTION = 2 / 3  # Of the computation time of a step.
 
 
 def spectral_gap(topology: Any, round: int | None = None) -> float:
@@ -60,7 +55,8 @@ def error_after(topology: Any, rounds: int) -> float:
 
     The error after t rounds is ‖W(t − 1) ··· W(0) − J‖₂, where J is the matrix of the exact mean.
     The result is exact within the first period, and for a fixed W that is symmetric or circulant.
-    Otherwise it is an upper bound, computed by multiplying the errors of the periods.
+    Otherwise it is an upper bound, computed by multiplying the errors of the periods. That bound
+    needs doubly stochastic matrices, so for others the whole product is computed, which is slower.
 
     Args:
         topology: A `Schedule`, a networkx graph or a matrix W. For a name, call `build` first.
@@ -76,6 +72,12 @@ def error_after(topology: Any, rounds: int) -> float:
     """
     schedule = as_schedule(topology)
     periods, rest = divmod(whole_number("rounds", rounds, 0), len(schedule))
+    if rounds > len(schedule) and not is_doubly_stochastic(schedule):
+        matrices = [each.matrix() for each in schedule]
+        product = np.linalg.matrix_power(reduce(np.matmul, reversed(matrices)), periods)
+        product = reduce(np.matmul, [*reversed(matrices[:rest]), product])
+        is_finite = np.isfinite(product).all()
+        return float(np.linalg.norm(product - 1 / schedule.size, 2)) if is_finite else math.inf
     after_periods = _error(schedule, len(schedule)) ** periods if periods else 1.0
     return after_periods * _error(schedule, rest)
 
@@ -175,69 +177,6 @@ def properties(
         is_symmetric=is_symmetric(schedule),
         is_connected=schedule.is_connected(),
     )
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A model that estimates the time of a training step on a given network.
-
-    The results are estimates, not measurements. Each machine has one full-duplex link with TCP's
-    overhead, and traffic within a machine is free. Stragglers and congestion are not modeled.
-
-    Args:
-        model_bytes: The size of the model, in bytes.
-        compute: The computation time of one step, in seconds.
-        bandwidth: The bandwidth of each machine's link, in bits per second.
-        latency: The latency of one message, in seconds.
-        ranks_per_machine: The number of consecutive ranks on each machine.
-
-    Raises:
-        ValueError: The model size or the bandwidth is not positive, or a time is negative.
-
-    Example:
-        >>> projection = bf.topology.Projection(model_bytes=100e6, compute=0.1, bandwidth=10e9)
-        >>> round(projection.gossip(bf.topology.build("one_peer_exponential", 64)), 3)
-        0.125
-        >>> round(projection.ring_allreduce(64), 3)
-        0.215
-    """
-
-    model_bytes: float
-    compute: float
-    bandwidth: float
-    latency: float = 0.0
-    ranks_per_machine: int = 1
-
-    def __post_init__(self) -> None:
-        if not (min(self.model_bytes, self.bandwidth) > 0 and min(self.compute, self.latency) >= 0):
-            raise ValueError("the size and the bandwidth must be positive, and no time negative")
-
-    def gossip(self, schedule: Schedule) -> float:
-        """Estimate the seconds of a step of adapt-with-combine gossip, on average over the rounds.
-
-        The transfer on the busiest link overlaps the computation. Copying and mixing the model
-        then add the time to process its bytes at 4 GB/s.
-        """
-        busiest = [max(map(max, traffic(each, self.ranks_per_machine))) for each in schedule]
-        transfers = (self._seconds(models) + self.latency if models else 0 for models in busiest)
-        overlapped = statistics.fmean(max(self.compute, transfer) for transfer in transfers)
-        return overlapped + self.model_bytes / MIXING_BYTES_PER_SECOND
-
-    def ring_allreduce(self, ranks: int) -> float:
-        """Estimate the seconds of a step in which so many ranks use a ring allreduce.
-
-        The gradients are sent in buckets of 25 MiB. All buckets but the last can overlap the
-        backward pass, which is assumed to take two thirds of the computation time.
-        """
-        machines = math.ceil(ranks / self.ranks_per_machine)
-        buckets = math.ceil(self.model_bytes / _BUCKET_BYTES)
-        transfer = self._seconds(2 * (machines - 1) / machines) + 2 * (machines - 1) * self.latency
-        overlapped = (1 - 1 / buckets) * min(transfer, _BACKWARD_FRACTION * self.compute)
-        return self.compute + transfer - overlapped
-
-    def _seconds(self, models: float) -> float:
-        """Return the time to send this many copies of the model over a link, without latency."""
-        return float(models * self.model_bytes * 8 * _PACKET_OVERHEAD / self.bandwidth)
 
 
 def traffic(round: Round, ranks_per_machine: int) -> tuple[NDArray[Any], NDArray[Any]]:

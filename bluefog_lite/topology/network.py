@@ -10,7 +10,7 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from bluefog_lite.topology.analysis import MIXING_BYTES_PER_SECOND
+from bluefog_lite.topology.projection import MIXING_BYTES_PER_SECOND
 
 FORMAT_VERSION = 1
 LOCAL_BANDWIDTH = 8 * MIXING_BYTES_PER_SECOND  # Between two ranks of one host, in bits per second.

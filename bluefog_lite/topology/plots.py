@@ -46,13 +46,13 @@ def plot_comparison(schedules: Mapping[str, Schedule], file: Path, dpi: int = 11
         by_rounds.loglog(rounds[1:], errors[1:], style, markersize=2, label=name)
         by_bytes.loglog(models[1:], errors[1:], style, markersize=2)
     _label_error_axes(by_rounds, "round")
-    _label_error_axes(by_bytes, "bytes sent by a rank, in models")
+    _label_error_axes(by_bytes, "data sent by a rank, in model sizes")
     figure.legend(loc="outside right center")
     _save(figure, file, dpi)
 
 
 def plot_choice(choice: Choice, file: Path, dpi: int = 110) -> None:
-    """Save a picture of the links that a choice uses, and of each candidate's predicted time."""
+    """Save a picture of the links that "auto" has chosen, and of each candidate's time."""
     figure = _figure(f'"{choice.name}" for {choice.network}', (11, 4.8))
     links, times = figure.subplots(1, 2, width_ratios=(3, 2))
     _draw_used_links(links, choice)
@@ -74,7 +74,7 @@ def _draw_used_links(axes: Any, choice: Choice) -> None:
     ranks_of, hosts = choice.network.ranks_by_host(), choice.network.host_of_rank
     order = [rank for (host,) in timing.levels()[-1] for rank in ranks_of[host]]
     positions = _circle(schedule.size)[np.argsort(order)]
-    uses = Counter((u, v) for each in schedule for u, v, _ in each.edges() if u < v)
+    uses = Counter((min(u, v), max(u, v)) for x in schedule for u, v, _ in x.edges() if u != v)
     if uses:
         lines = LineCollection(
             [positions[list(pair)] for pair in uses],

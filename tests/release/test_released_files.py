@@ -94,6 +94,16 @@ def assert_holds(training, extras, states):
             assert {key: group[key] for key in old} == old
 
 
+def assert_holds_the_weighted_mean(training, states):
+    owns = [each["optimizers"][0]["bluefog"] for each in states]
+    weights = [
+        float(own["weights"][0] if "weights" in own else own["rule"]["weight"]) for own in owns
+    ]
+    for name, x in training.model.named_parameters():
+        terms = [w * each["models"][0][name] for w, each in zip(weights, states, strict=True)]
+        torch.testing.assert_close(x.detach(), sum(terms) / sum(weights))
+
+
 def resume_whole(run, folder, released):
     states = saved_states(folder)
 
@@ -133,7 +143,9 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(commit, name, release_f
 
     def inspect(training, extras):
         loaded[bf.rank()] = runs.flat(training.model).detach()
-        if name not in PUSH_RULES:
+        if name in PUSH_RULES:
+            assert_holds_the_weighted_mean(training, states)
+        else:
             assert_holds(training, extras, states)
 
     with pytest.warns(UserWarning, match="mean"):

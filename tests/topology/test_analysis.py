@@ -124,3 +124,8 @@ def test_projections_follow_the_busiest_link():
     times = [slow.gossip(build(name, 16)) for name in ("base2", "ring", "star")]
     assert [*times, slow.ring_allreduce(16) - 0.1] == pytest.approx([1, 2, 15, 30 / 16], rel=0.05)
     assert topology.Projection(1e6, 5, 8e6).gossip(build("ring", 16)) == pytest.approx(5, rel=0.01)
+
+
+def test_the_error_of_a_matrix_that_moves_the_mean_does_not_vanish():
+    matrix = np.array([[0.6, 0.4], [0.6, 0.4]])
+    assert [topology.error_after(matrix, t) for t in (1, 2, 50)] == pytest.approx([0.2] * 3)

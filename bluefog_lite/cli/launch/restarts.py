@@ -1,7 +1,8 @@
-"""Decides when `bfrun` starts failed ranks anew. `direct.py` explains the slots.
+"""Decides when `bfrun` starts failed ranks anew.
 
-A newcomer reports two more events: "claimed RANK ENDPOINT" when it has got a rank in the running
-job, and "admitted" when it takes part. Its peers name a lost process by its endpoint.
+A newcomer reports two events that the initial ranks do not: "claimed RANK ENDPOINT" when it has got
+a rank in the running job, and "admitted" when it takes part. Its peers name a lost process by its
+endpoint.
 """
 
 import time
@@ -60,7 +61,7 @@ class Restarter:
         for replica in self._replicas:
             if not self._may_restart(replica):
                 replica.failed_at = replica.killed_at = None
-            elif self._has_ended(replica, [children[slot] for slot in replica.slots]):
+            elif self._wind_down(replica, [children[slot] for slot in replica.slots]):
                 due |= self._restart(replica)
         return due
 
@@ -74,8 +75,8 @@ class Restarter:
         has_failed = replica.failed_at is not None or any(map(status.has_failed, slots))
         return has_failed and not any(map(status.would_fail_again, slots))
 
-    def _has_ended(self, replica: _Replica, children: list[Child | RemoteChild]) -> bool:
-        """Kill the replica's processes in time, and return whether it is time for new ones."""
+    def _wind_down(self, replica: _Replica, children: list[Child | RemoteChild]) -> bool:
+        """Kill the replica's processes after a grace period. Return whether new ones are due."""
         now, slots = time.monotonic(), replica.slots
         replica.failed_at = replica.failed_at or now
         if replica.killed_at is None:

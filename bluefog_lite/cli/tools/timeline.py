@@ -22,14 +22,14 @@ def run(arguments: argparse.Namespace) -> int:
     events: list[Event] = []
     file_of_rank: dict[int, Path] = {}
     for file in dict.fromkeys(arguments.files):
-        if file.resolve() == output.resolve():  # A pattern may match an earlier merge: skip that.
+        if file.resolve() == output.resolve():  # A shell glob may include the last output.
             if len({event["pid"] for event in _read_events(file)}) > 1:
                 continue
             raise ValueError(f"{output} is one of the files to merge: choose another --output")
         file_events = _read_events(file)
         for rank in {event["pid"] for event in file_events}:
             if file_of_rank.setdefault(rank, file) != file:
-                raise ValueError(f"both {file_of_rank[rank]} and {file} are rank {rank}'s")
+                raise ValueError(f"both {file_of_rank[rank]} and {file} hold rank {rank}")
         events += file_events
     start = min((event["ts"] for event in events if "ts" in event), default=0)
     shifted = (event | {"ts": event["ts"] - start} if "ts" in event else event for event in events)

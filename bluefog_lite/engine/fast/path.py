@@ -53,8 +53,8 @@ class Unfinished:
 class FastPath:
     """Averages with one set of same-host peers and weights. Any thread may call its methods.
 
-    `position` and `factors` are those of the mixing. `make_task` returns the task with which the
-    engine can finish a small average.
+    `factors` are the weights of the sum, and `position` is this rank's index among its terms.
+    `make_task` returns the task with which the engine can finish a small average.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class FastPath:
         self._out = [matcher.links[peer] for peer in destinations]
         self._in = [matcher.links[peer] for peer in sources]
         self._weights = (position, *factors)
-        self._backlog = matcher.router.local_backlog()  # A live set of peers with a full ring.
+        self._backlog = matcher.router.local_backlog()  # The peers whose ring is full right now.
         self._tuner = CacheBypassTuner()  # Decides whether results are written past the CPU cache.
         self._timeline: Timeline | None = None  # The one that the route was made for.
         self._tracer: Tracer | None = None
@@ -177,7 +177,7 @@ class FastPath:
             if trace is not None:
                 trace.write_end()
             return result
-        self.route = None  # The cause may be a ring buffer that was made after the route.
+        self.route = None  # Make it anew, since it may lack a newer ring buffer.
         if stage == _NOT_SENT:
             return None
         payload = payload or Buffer(bytes_of(tensor), tensor, extent)
@@ -273,7 +273,7 @@ class SmallAverage(Handle[torch.Tensor]):
         assert self._call is not None
         fast_path, _, template, op_id, own, trace = self._call
         matcher = fast_path.matcher
-        fast_path.route = None  # The cause may be a ring buffer that was made after the route.
+        fast_path.route = None  # Make it anew, since it may lack a newer ring buffer.
         task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
         del matcher.fast_calls[op_id]
         make_operation = matcher.make_operation if trace is None else trace.continued_in

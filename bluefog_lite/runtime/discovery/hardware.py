@@ -107,7 +107,7 @@ def gloo_has_ibverbs() -> bool:
     """Return whether torch's gloo supports RDMA. Only a torch that is built from source can.
 
     This searches torch's library for the name of the C++ namespace. Asking gloo to make such a
-    device would fix its choice of transport for the rest of the process.
+    device would lock in its choice of transport for the rest of the process.
     """
     import torch  # `bfrun` needs only the rest of this module, and should start quickly.
 
@@ -147,7 +147,7 @@ class DeviceChoice:
         if interface := from_user or self.interface:
             return address_of(interface) or _fail(f"the interface {interface} has no address")
         return outward_address(toward) or _fail(
-            "this host has no address that others could reach. Name one with interface="
+            "this host has no address that others could reach. Select one with interface=NAME"
         )
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bluefog_lite.topology.analysis import MIXING_BYTES_PER_SECOND
 from bluefog_lite.topology.network import Network
+from bluefog_lite.topology.projection import MIXING_BYTES_PER_SECOND
 from bluefog_lite.topology.schedule import Round
 
 _CALL_SECONDS = 20e-6  # The cost of a transfer of no bytes over a link of no latency.
