@@ -266,14 +266,16 @@ def test_a_forked_child_needs_no_lock_of_its_parent_and_leaves_the_heartbeat_run
     holder = threading.Thread(target=sender._stop_lock.acquire)
     holder.start()
     holder.join()
-    if (child := os.fork()) == 0:
-        threading.Timer(30, os._exit, [1]).start()
-        try:
-            sender.stop(in_child=True)
-            os._exit(0)
-        finally:
-            os._exit(2)
-    sender._stop_lock = threading.RLock()
+    try:
+        if (child := os.fork()) == 0:
+            threading.Timer(30, os._exit, [1]).start()
+            try:
+                sender.stop(in_child=True)
+                os._exit(0)
+            finally:
+                os._exit(2)
+    finally:  # The fixture needs the lock, even if there was no fork.
+        sender._stop_lock = threading.RLock()
     assert os.waitpid(child, 0)[1] == 0
     connections = HeartbeatConnections([sender.address])
     connections.connect(0)
