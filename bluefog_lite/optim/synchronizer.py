@@ -306,13 +306,12 @@ class Synchronizer:
             self.pipeline.finish_early(self.parameters(), is_stale=True)
         self._ranks_in_state = 0
 
-    @torch.no_grad()
     def take_gifts(self) -> None:
         """Move the parameters halfway to those of each rank that has left."""
         while self.gifts:
             pairs = list(zip(self.parameters(), gift := self.gifts.pop(), strict=False))
             if is_finite(gift) and all(own.shape == other.shape for own, other in pairs):
-                with self.inner.copies.following():
+                with torch.no_grad(), self.inner.copies.following():
                     for own, other in pairs:
                         own.lerp_(other.to(own), 0.5)
                 self._changes.detector.after_step()  # This is training, and not a replacement.

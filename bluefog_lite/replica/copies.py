@@ -26,6 +26,7 @@ _STATE = "state."
 _START, _FAST_SEQUENCE = "state.x0", "state.z"
 _SAMPLE_SIZE = 64
 _DEEPEST = 6
+_NOTHING = contextlib.nullcontext()  # A generator would cost every step a few microseconds.
 
 
 class ParameterCopies:
@@ -47,12 +48,16 @@ class ParameterCopies:
         if not is_known:
             self._search({})
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self) -> contextlib.AbstractContextManager[None]:
         """Add to the copies whatever is added to the parameters in the block."""
-        if self._is_known or self._before is not None:
-            yield
-            return
+        return _NOTHING if self._is_known or self._before is not None else self._following()
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Let the optimizer take its step in the block, and look for copies that it has made."""
+        return _NOTHING if self._is_known else self._stepping()
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[None]:
         self._before = self._values()
         try:
             yield
@@ -61,11 +66,7 @@ class ParameterCopies:
             self._before = None
 
     @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Let the optimizer take its step in the block, and look for copies that it has made."""
-        if self._is_known:
-            yield
-            return
+    def _stepping(self) -> Iterator[None]:
         self.move_from(self._before or [])
         stepped = (x for x in self._parameters() if x.grad is not None)
         new = (x for x in stepped if self._is_undecided or not self._has_state(x))

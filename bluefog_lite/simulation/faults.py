@@ -38,7 +38,8 @@ class Fault:
     Args:
         kind: "kill" ends the rank. "freeze" pauses the rank, as SIGSTOP does. "cut" disconnects
             the rank from the other ranks permanently, as a network partition does. With "join", the
-            rank is absent at first, and joins once the others together have sent ``after_messages``.
+            rank is absent at first, and joins once the others have sent a total of
+            ``after_messages``.
         rank: The rank that fails.
         after_messages: The number of messages, of any kind, that the rank sends before it fails.
             They are counted over all lives of a rank that is restarted.

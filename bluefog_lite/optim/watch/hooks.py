@@ -188,8 +188,9 @@ def _users_hooks(hooks: Any) -> list[tuple[int, Any]]:
 def _results_of_compile() -> list[torch.nn.Module]:
     """Return all modules that `torch.compile` has made. The originals do not refer to them."""
     dynamo: Any = sys.modules.get("torch._dynamo.eval_frame")
-    if dynamo is None or not getattr(dynamo, "cached_backends", True):  # Nothing was compiled.
-        return []
+    # Making any optimizer puts None among the backends.
+    if dynamo is None or not any(getattr(dynamo, "cached_backends", {0: True}).values()):
+        return []  # Nothing was compiled, so the slow search is needless.
     kind = dynamo.OptimizedModule
     return [
         each for each in gc.get_referrers(kind) if type(each) is kind and "forward" in vars(each)
