@@ -1,6 +1,7 @@
 """Optimizers that keep a copy of the parameters, or their state in tensors of another class."""
 
 import math
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from madgrad import MADGRAD
 from schedulefree import AdamWScheduleFree, SGDScheduleFree
 
 import bluefog_lite as bf
+from tests.support import parts
 from tests.support.data import close, same
 from tests.support.dense import nesterov
 from tests.support.training import batch, flat, network, train
@@ -227,6 +229,7 @@ def test_their_state_can_move_between_ranks(name, monkeypatch):
 
     kinds = {"madgrad": MADGRAD, "masters": InAnAttribute}
     if name == "8 bits":
+        parts.require(not find_spec("torchao") and "no torchao")
         from torchao.optim import AdamW8bit
 
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)

@@ -143,7 +143,8 @@ class ThroughFiles:
             train(model, optimizer, range(3, 7), bf.rank())
             same(flat(model), uninterrupted(options))
             assert b"bluefog_lite" not in b"".join(each.read_bytes() for each in folder.iterdir())
-        for save in (dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result()):
+        saves = (dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result())
+        for save in saves if torch.__version__ >= "2.5" else ():  # torch 2.4 has no hook for this.
             with pytest.raises(dcp.CheckpointException, match="would be a patchwork"):
                 save({"all": list(get_state_dict(model, optimizer))}, checkpoint_id=folder)
         equal = begin({"algorithm": "gradient_allreduce"})
