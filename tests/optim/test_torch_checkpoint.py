@@ -149,8 +149,7 @@ class ThroughFiles:
                 save({"all": list(get_state_dict(model, optimizer))}, checkpoint_id=folder)
         equal = begin({"algorithm": "gradient_allreduce"})
         dcp.save({"all": list(get_state_dict(*equal))}, checkpoint_id=self.folder / "equal")
-        dist.destroy_process_group()
-        return "resumed"
+        return "resumed"  # Destroying the group now could deadlock within torch 2.4.
 
 
 def test_each_rank_saves_and_loads_under_its_own_key(tmp_path):
