@@ -153,9 +153,8 @@ class ParameterCopies:
             if id(tensor) not in own:
                 lists[name].append(tensor)
         for name, tensors in lists.items():
-            series[name] = next(
-                filter(None, (_paired(x, tensors) for x in _subsets(parameters))), []
-            )
+            pairings = (_paired(some, tensors) for some in _subsets(parameters))
+            series[name] = next(filter(None, pairings), [])
         return series
 
 

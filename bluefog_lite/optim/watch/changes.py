@@ -39,7 +39,7 @@ class OutsideChanges:
 
     def broadcast_model(self, later_too: bool) -> None:
         self.new_parameters.broadcast_model(later_too)
-        self._made_equal, self._old_values = {}, []  # The copies have followed already.
+        self._forget_made_equal()  # The copies have followed already.
 
     def on_load(self, module: torch.nn.Module) -> None:
         """Take note that `load_state_dict` has written to a module's own parameters."""
@@ -66,7 +66,7 @@ class OutsideChanges:
     def report_made_equal(self) -> None:
         if self._made_equal:
             parameters, old_values = list(self._made_equal.values()), self._old_values
-            self._made_equal, self._old_values = {}, []
+            self._forget_made_equal()
             fit = all(x.shape == old.shape for x, old in zip(parameters, old_values, strict=False))
             old_values = old_values if fit else []
             self._inner.copies.move_from(list(zip(parameters, old_values, strict=False)))
@@ -77,8 +77,11 @@ class OutsideChanges:
         self.report_made_equal()
         new = self.new_parameters.take()
         if new:  # They have just been made equal, but no exchange knows of them.
-            self._made_equal, self._old_values = {}, []
+            self._forget_made_equal()
         for position, old_shape in new.items():
             if old_shape is not None:
                 self._pipeline.forget_position(position, old_shape)
         return bool(new)
+
+    def _forget_made_equal(self) -> None:
+        self._made_equal, self._old_values = {}, []
