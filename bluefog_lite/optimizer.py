@@ -88,6 +88,14 @@ class DistributedOptimizer(Wrapper):
         deadline: The number of seconds after which a round goes on without a neighbor that has not
             begun it. That neighbor leaves out the link too, and takes a model from a neighbor if it
             keeps being late. This needs a symmetric topology.
+        gain: Whether to lengthen the steps of an optimizer that normalizes its gradient, such as
+            Adam or Muon, to what they would be with the mean gradient. DDP's learning rate then
+            fits. Weight decay is not lengthened.
+        drift_correction: Whether to subtract from each rank's gradient an estimate of how it
+            differs from the mean gradient, under "awc" and "atc". That removes the bias on non-IID
+            data, and takes one more copy of the model.
+        offload_references: Whether a model on a GPU keeps the references of its compression in
+            host memory.
 
     Raises:
         JoinError: If this process has joined late, and cannot take part.
@@ -132,6 +140,9 @@ class DistributedOptimizer(Wrapper):
         group: Group | None = None,
         on_nonfinite: Literal["warn", "repair"] = "repair",
         deadline: float | None = None,
+        gain: bool = True,
+        drift_correction: bool = True,
+        offload_references: bool = False,
     ) -> None:
         replica, has_own_group = replica_of(modules_of(model)), group is not None
         group = resolve(group) if has_own_group else group_between(replica)
@@ -160,6 +171,9 @@ class DistributedOptimizer(Wrapper):
             fragments=fragments,
             on_nonfinite=on_nonfinite,
             deadline=deadline,
+            gain=gain,
+            drift_correction=drift_correction,
+            offload_references=offload_references,
         )
         plan.rule.check(optimizer)
         if is_automatic(topology):

@@ -104,6 +104,8 @@ class Plan:
     global_average_every: int | None = None
     deadline: float | None = None
     broadcast: bool = False
+    gain: bool = False
+    drift_correction: bool = False
     repairs_nonfinite: bool = True
     measures_distance: bool = False
     needs: Needs = "any"
@@ -148,6 +150,7 @@ class Plan:
             f"global_average_every={self.global_average_every}, deadline={self.deadline}",
             f"changes that come {self.lag} steps late, fragments={self.fragments}",
             f"outer_optimizer={self.outer_optimizer is not None}, broadcast={self.broadcast}",
+            f"gain={self.gain}, drift_correction={self.drift_correction}",
             f"on_nonfinite={'repair' if self.repairs_nonfinite else 'warn'}",
             f"compression={None if self.codec.is_exact else self.codec.describe()}",
         ]
@@ -167,6 +170,9 @@ def make_plan(
     fragments: Any,
     on_nonfinite: Any,
     deadline: Any,
+    gain: Any,
+    drift_correction: Any,
+    offload_references: Any,
 ) -> Plan:
     """Check the options. `circumstances` has the other words of `REFUSALS` that apply."""
     if on_nonfinite not in ("warn", "repair"):
@@ -184,7 +190,8 @@ def make_plan(
         raise ValueError(f"deadline must be a positive number of seconds, not {deadline!r}")
     if outer_optimizer is not None:
         check_outer(outer_optimizer)
-    (rule, title), codec = _rule_and_title(algorithm), choose_codec(compression)
+    rule, title = _rule_and_title(algorithm)
+    codec = choose_codec(compression, bool(offload_references))
     is_used = {
         "hierarchical": hierarchical,
         "local_steps": local_steps > 1,
@@ -221,6 +228,8 @@ def make_plan(
         global_average_every,
         None if deadline is None else float(deadline),
         bool(broadcast),
+        gain=bool(gain) and not (rule.averages_gradients or isinstance(rule, AsyncPushSum)),
+        drift_correction=bool(drift_correction) and rule.takes_drift_correction,
         repairs_nonfinite=on_nonfinite == "repair",
         measures_distance=not isinstance(rule, AsyncPushSum),
         needs=needs,

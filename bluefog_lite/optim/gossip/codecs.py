@@ -93,7 +93,7 @@ CODECS: dict[str, Callable[..., Codec | Compressor]] = {
 """The names that `compression` accepts. After a colon, any number may replace the default."""
 
 
-def choose_codec(compression: object) -> Codec:
+def choose_codec(compression: object, offloads: bool = False) -> Codec:
     """Return a new codec for the `compression` argument of `DistributedOptimizer`."""
     if compression is None:
         return Identity()
@@ -104,7 +104,7 @@ def choose_codec(compression: object) -> Codec:
     chosen = _named(compression) if isinstance(compression, str) else compression
     if isinstance(chosen, Codec):
         return chosen
-    return LinkReferences(chosen) if chosen.gamma is None else Choco(chosen, chosen.gamma)
+    return LinkReferences(chosen, offloads) if chosen.gamma is None else Choco(chosen, chosen.gamma)
 
 
 def _named(text: str) -> Codec | Compressor:

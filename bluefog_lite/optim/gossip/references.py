@@ -38,8 +38,8 @@ class LinkReferences(Codec):
     state_name = "references"
     needs = "symmetric"
 
-    def __init__(self, compressor: Compressor) -> None:
-        self.compressor, self.bits = compressor, compressor._bits
+    def __init__(self, compressor: Compressor, offloads: bool) -> None:
+        self.compressor, self.bits, self._offloads = compressor, compressor._bits, offloads
         self._checksums: dict[tuple[str, int], Readback] = {}  # By the state's key and the peer.
 
     def describe(self) -> str:

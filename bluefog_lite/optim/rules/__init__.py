@@ -56,6 +56,12 @@ class UpdateRule(ABC):
     A rule that sets this attribute should check `Step.replaced` in every step.
     """
 
+    takes_drift_correction = False
+    """Whether the optimizer's `drift_correction` applies to this rule.
+
+    Set this for a rule that mixes the parameters themselves, and leaves a bias on non-IID data.
+    """
+
     default_topology = "base2"
     """The name of the topology to use if the script has not chosen one."""
 

@@ -14,6 +14,7 @@ class AdaptWithCombine(UpdateRule):
     """
 
     overlaps = True
+    takes_drift_correction = True
 
     def step(self, step: Step) -> None:
         if step.is_additive:  # The order does not matter, so the update can overlap the exchange.
@@ -29,6 +30,8 @@ class AdaptThenCombine(UpdateRule):
 
     On the full graph with plain SGD this is synchronous SGD. No computation overlaps the exchange.
     """
+
+    takes_drift_correction = True
 
     def step(self, step: Step) -> None:
         step.adapt()
