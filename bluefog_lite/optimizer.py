@@ -241,8 +241,10 @@ class DistributedOptimizer(Wrapper):
             operations. "live_ranks" is the number of live ranks in the optimizer's group.
             "neighbor_distance" estimates the Euclidean distance from this rank's parameters to the
             weighted mean of its neighbors', from 512 values in the last round. It is NaN under
-            "async_push_sum".
+            "async_push_sum". "gain" is the factor on the rate of a normalizing optimizer, and
+            "drift_correction" is how fast that correction learns, which is 0 while the data is IID.
         """
+        corrections = self._synchronizer.pipeline.corrections
         clock, group = self._synchronizer.clock, self._synchronizer.group
         meters = self._synchronizer.pipeline.gossip.meters
         return {
@@ -252,6 +254,8 @@ class DistributedOptimizer(Wrapper):
             "seconds_waited": group.engine.seconds_waited_outside(()),
             "live_ranks": len(group.view.ranks),
             "neighbor_distance": math.nan if meters is None else total_distance([*meters.values()]),
+            "gain": corrections.gain,
+            "drift_correction": corrections.gamma,
         }
 
     def _after_step(self) -> None:

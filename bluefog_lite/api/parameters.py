@@ -30,7 +30,7 @@ Parameters = Mapping[str, Any] | Iterable[torch.Tensor] | Iterable[tuple[str, to
 
 WRAPPER_KEY = "bluefog"  # Where a `DistributedOptimizer` keeps its own state in a state dict.
 # These parts of that state are not broadcast. "weights" are the weights of push-sum.
-_PER_RANK = ("rule", "pipeline", "weights", "samples", "rank", "group")
+_PER_RANK = ("rule", "pipeline", "own corrections", "weights", "samples", "rank", "group")
 _BUCKET_BYTES = 64 << 20  # This bounds the extra memory that a large model needs.
 ONLY_DATA = (
     "a saved state can hold only tensors, numbers, strings and containers of them. "

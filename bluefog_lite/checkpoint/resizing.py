@@ -32,7 +32,8 @@ def portable(own: State) -> State:
 
 def wrapper_state(owns: list[State], parts: list[State], optimizer: Wrapper) -> State:
     """Return what is valid among any ranks, of some wrappers' states and their `portable` parts."""
-    result = {key: owns[0][key] for key in ("version", "copies", *COUNTERS) if key in owns[0]}
+    shared = ("version", "copies", "corrections", *COUNTERS)
+    result = {key: owns[0][key] for key in shared if key in owns[0]}
     result["trained"] = list(map(any, zip(*(own.get("trained", ()) for own in owns), strict=False)))
     result |= mean(parts or [portable({})])
     momentum = _momentum_of(result)

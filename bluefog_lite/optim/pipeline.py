@@ -21,6 +21,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.corrections.stage import Corrections
 from bluefog_lite.optim.fragments import Entry, assign_fragments, divide
 from bluefog_lite.optim.gossip.exchange import Gossip, PendingMix
 from bluefog_lite.optim.outer import OuterOptimizer, stable_share
@@ -48,6 +49,7 @@ class Pipeline:
     def __init__(self, plan: Plan, clock: Clock, gossip: Gossip, inner: InnerOptimizer) -> None:
         self.gossip, self._plan, self._clock, self._inner = gossip, plan, clock, inner
         self.rule_state: dict[str, Any] = {}
+        self.corrections = Corrections(plan, gossip, inner)
         self._state: dict[str, dict[Any, Any]] = defaultdict(dict)
         self._pending: dict[str, PendingMix] = {}
         self._outers: dict[str, OuterOptimizer] = {}
@@ -61,8 +63,13 @@ class Pipeline:
     def start_early(self, parameters: list[torch.Tensor]) -> None:
         self._show_initial_values(parameters)
         mix = self.gossip.start(parameters, self._clock.rounds, measured=len(parameters))
+        self._add_statistics(mix, parameters, self._clock.rounds)
         if mix.buckets:
             self._pending[_MODEL] = mix
+
+    def _add_statistics(self, mix: PendingMix, parameters: Tensors, round: int) -> None:
+        if parameters and (message := self.corrections.message(parameters, round)) is not None:
+            self.gossip.add_exact(mix, message, round, "statistics")
 
     def finish_early(self, parameters: list[torch.Tensor], is_stale: bool) -> None:
         """Finish the early mix outside a step, after starting it if necessary."""
@@ -93,6 +100,8 @@ class Pipeline:
                 if parameters:
                     self._prepare(parameters)
                     self._plan.rule.step(step)
+                    if update is None:
+                        self.corrections.skip_update(parameters)
                 else:
                     step.adapt()
                 step._finish_deferred()
@@ -142,7 +151,7 @@ class Pipeline:
         """Start adding (W − I)T to the tensors T, or `into` others. None stands for `combine`."""
         if tensors is None and self._overlaps and not self._has_combined:
             self._has_combined = True
-            return (self.early or PendingMix()).finish
+            return self._finisher(self.early, self._parameters) if self.early else _do_nothing
         tensors = self._parameters if tensors is None else tensors
         call, self._calls = self._calls, self._calls + 1
         if into is not None and self._plan.outer_optimizer is not None:
@@ -150,13 +159,22 @@ class Pipeline:
         if self._is_buffered:
             return partial(self._mix_in_buffers, call, tensors, into)
         if not (self._is_due and tensors):
-            return PendingMix().finish
+            return _do_nothing
         if into is not None:
             torch._foreach_copy_(list(into), list(tensors))
         part, measured = (f"mix {call}", 0) if call else (_MODEL, len(self._parameters))
         originals, round = into and tensors, self._clock.rounds
         mix = self.gossip.start(into or tensors, round, part, originals, measured, bool(into))
         self._pending[part] = mix
+        if call:
+            return mix.finish
+        self._add_statistics(mix, self._parameters, round)
+        return self._finisher(mix, into or tensors)
+
+    def _finisher(self, mix: PendingMix, tensors: Tensors) -> Callable[[], None]:
+        """Return the function that finishes a step's first direct mix."""
+        if self.corrections.gamma and tensors[0] is self._parameters[0]:
+            return partial(self.corrections.learn_while, self._parameters, mix.finish)
         return mix.finish
 
     def _mix_in_buffers(self, call: int, tensors: Tensors, into: Tensors | None) -> None:
@@ -176,6 +194,8 @@ class Pipeline:
         for number, round in starting.items():
             if entries := fragments[number]:
                 self._start(parts[number], round, entries, call, is_precise=into is not None)
+                if call == 0 and not any(fragments[:number]):
+                    self._add_statistics(self._pending[parts[number]], self._parameters, round)
                 if not plan.lag:
                     self._apply(parts[number], entries)
 
@@ -219,10 +239,12 @@ class Pipeline:
         ]
         targets = [each.target for each in entries]
         added = buffers_in(changes, [each.key for each in entries], targets, torch.zeros_like)
+        are_mixed = [each.is_parameter and each.target is each.tensor for each in entries]
+        parameters, moves = list(compress(targets, are_mixed)), list(compress(added, are_mixed))
+        self.corrections.learn_from(parameters, moves)
         if self._plan.outer_optimizer is not None:  # The anchors move along.
-            are_parameters = [each.is_parameter for each in entries]
-            targets += self._anchors(list(compress(targets, are_parameters)))
-            added += list(compress(added, are_parameters))
+            targets += self._anchors(parameters)
+            added += moves
         if targets:
             torch._foreach_add_(targets, added)
 
@@ -303,6 +325,7 @@ class Pipeline:
                 is_its = key == position or str(key).endswith(f".{position}")
                 if is_its and getattr(kept[key], "shape", None) == old_shape:
                     del kept[key]
+        self.corrections.forget_position(position)
         self.forget_values(self._inner.all_parameters()[position : position + 1])
 
     def forget_values(self, parameters: list[torch.Tensor]) -> None:
@@ -317,6 +340,7 @@ class Pipeline:
     def restart(self) -> None:
         """Drop whatever is valid only among the same ranks. All ranks do so before one step."""
         self._plan.rule.restart(self.rule_state)
+        self.corrections.restart()
         if self._plan.codec.needs == "fixed and symmetric":
             self.gossip.state.clear()
         if not self._plan.is_stateless:  # The changes belong to the state that was dropped.
@@ -340,6 +364,10 @@ class Pipeline:
         wanted = ["changes", "due", "fragment of"] if plan.is_buffered else []
         wanted += ["anchors", "outer"] if plan.outer_optimizer else []
         self._state = defaultdict(dict, {key: own[key] for key in wanted if key in own})
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _part(fragment: int, call: int) -> str:

@@ -182,6 +182,10 @@ class Synchronizer:
         return self.inner.unscale_gradients(scaling), closure
 
     def _update(self, closure: Closure | None, options: dict[str, Any]) -> Any:
+        step = partial(self._step_inner, options)
+        return self.pipeline.corrections.update(self.inner.parameters(), closure, step)
+
+    def _step_inner(self, options: dict[str, Any], closure: Closure | None) -> Any:
         with self.inner.copies.stepping():
             loss = self.inner.step(closure, options)
             if self.plan.needs == "column stochastic":  # A neighbor cannot take w without U.
@@ -293,6 +297,7 @@ class Synchronizer:
     def state_for_a_newcomer(self) -> dict[str, Any]:
         state = self.state_dict()
         del state["rank"]
+        state.pop("own corrections", None)
         state["pipeline"].pop("codec", None)  # It belongs to this rank's links.
         self.plan.rule.restart(rule_state := dict(state["rule"]))
         return state | {"rule": rule_state}
@@ -322,7 +327,7 @@ class Synchronizer:
         """Return the state that the wrapper adds to the inner optimizer's state dict."""
         self._changes.report_made_equal()
         clock, inner = self.clock, self.inner
-        state = self.pipeline.state_dict()
+        state = self.pipeline.state_dict() | self.pipeline.corrections.state_dict()
         state.update(steps=clock.steps, rounds=clock.rounds, passes=clock.passes)
         state.update(ranks=self._ranks_in_state, rank=self.group.engine.rank)
         state |= {"group": list(self.group.ranks)} if self.group.id else {}
@@ -363,7 +368,16 @@ class Synchronizer:
         flagged = zip(inner.all_parameters(), state.get("trained", ()), strict=False)
         inner.trained.update(id(parameter) for parameter, flag in flagged if flag)
         self.pipeline.load_state_dict(state)
+        self.pipeline.corrections.load_state_dict(state, self._has_own_gradients(state))
         self._changes.detector.load_state_dict(state.get("samples", {}))
+
+    def _has_own_gradients(self, state: dict[str, Any]) -> bool:
+        """Return whether a state is this rank's, or from one that DDP keeps equal to this rank."""
+        rank = self.group.engine.rank
+        saved, ranks = state.get("rank", rank), state.get("group") or ()
+        if saved in ranks and not self.inner.is_sharded:
+            return bool(ranks.index(saved) == self.group.rank)
+        return bool(saved == rank)
 
     def before_checkpoint(self, is_loading: bool) -> None:
         """Bring the ranks to a state that can be saved or replaced. All ranks must call this."""

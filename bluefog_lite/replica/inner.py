@@ -162,16 +162,25 @@ class InnerOptimizer:
         if found_inf is not None and found_inf:
             return False
         if scale is not None:
-            gradients = [x.grad for x in dict.fromkeys(self.whole_parameters())]
-            by_device = defaultdict(list)
-            for gradient in (each for each in gradients if each is not None):
-                if gradient.is_sparse or is_sharded(gradient):
-                    gradient.div_(scale.to(gradient.device))
-                else:
-                    by_device[gradient.device].append(gradient)
-            for device, dense in by_device.items():
-                torch._foreach_div_(dense, scale.to(device).reshape(()))
+            self._divide_gradients(scale)
         return True
+
+    def unscale_now(self) -> None:
+        """Unscale any gradients that were left to a fused optimizer. It still does the skipping."""
+        if self._scaling is not None and self._scaling.grad_scale is not None:
+            self._divide_gradients(self._scaling.grad_scale)
+            self._scaling = Scaling(self._scaling.found_inf)
+
+    def _divide_gradients(self, scale: torch.Tensor) -> None:
+        gradients = [x.grad for x in dict.fromkeys(self.whole_parameters())]
+        by_device = defaultdict(list)
+        for gradient in (each for each in gradients if each is not None):
+            if gradient.is_sparse or is_sharded(gradient):
+                gradient.div_(scale.to(gradient.device))
+            else:
+                by_device[gradient.device].append(gradient)
+        for device, dense in by_device.items():
+            torch._foreach_div_(dense, scale.to(device).reshape(()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state. A local parameter group stays local unless the state says otherwise."""

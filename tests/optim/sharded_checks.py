@@ -55,6 +55,7 @@ def shards_equal_whole_replicas(mesh, folder):
         {"algorithm": "gradient_tracking"},
     ]:
         model, plain = sharded(mesh["shard"], replica[0]), network(replica[0])
+        options |= {"gain": False}  # Each shard measures its own.
         optimizer, expected = wrap(model, **options), wrap(plain, group=column, **options)
         train(model, optimizer, range(5), bf.rank())
         train(plain, expected, range(5), *replica)

@@ -11,7 +11,7 @@ from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.everywhere import everywhere
 from tests.support.quantizing import FORMATS
 from tests.support.rules import check_against_the_dense_model, resting, step, wrapped
-from tests.support.training import Quadratic, bytes_sent, exchanges
+from tests.support.training import TEXTBOOK, Quadratic, bytes_sent, exchanges
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,8 @@ def test_large_messages_in_float32_overlap_the_pass_and_keep_the_mean():
 )
 def test_few_bytes_bring_the_ranks_to_their_exact_mean(compression, ratio, rounds):
     def main():
-        model, optimizer = resting(torch.zeros(25_600), compression=compression, broadcast=True)
+        options = {"compression": compression, "broadcast": True, **TEXTBOOK}
+        model, optimizer = resting(torch.zeros(25_600), **options)
         model[0].grad, model[1].grad = mine(25_600).float().tensor_split(2)
         before = bytes_sent()
         for _ in range(rounds):

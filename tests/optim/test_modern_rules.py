@@ -19,7 +19,7 @@ from tests.support.rules import (
     step,
     wrapped,
 )
-from tests.support.training import Quadratic, descend, exchanges
+from tests.support.training import TEXTBOOK, Quadratic, descend, exchanges
 
 
 @everywhere_with_a_compiler
@@ -67,7 +67,8 @@ def test_tracking_cures_adams_bias():
     def adamw(model):
         return torch.optim.AdamW(model, lr=0.05, weight_decay=0)
 
-    assert error_on_unlike_quadratics(adamw, 500, True, algorithm="atc", topology="full") > 0.1
+    plain = {"algorithm": "atc", "topology": "full", **TEXTBOOK}
+    assert error_on_unlike_quadratics(adamw, 500, True, **plain) > 0.1
     assert error_on_unlike_quadratics(adamw, 500, True, algorithm="gradient_tracking") < 1e-3
 
 
@@ -101,7 +102,7 @@ def test_the_wire_is_packed_and_the_ranks_meet_at_their_mean(compression, ratio)
         model = torch.nn.ParameterList([mine(10_000).float()])
         inner = torch.optim.SGD(model, lr=0)
         optimizer = bf.DistributedOptimizer(
-            inner, model, topology="ring", compression=compression, broadcast=False
+            inner, model, topology="ring", compression=compression, broadcast=False, **TEXTBOOK
         )
         distance = bf.consensus_distance(model)
         before = sum(each.bytes_sent for each in bf.stats().values())

@@ -21,6 +21,7 @@ import bluefog_lite as bf
 from tests.support.data import of_rank
 from tests.support.dense import MOMENTUM, Inputs, dense_model, nesterov, unbalanced
 from tests.support.quantizing import FORMATS
+from tests.support.training import TEXTBOOK
 
 pytestmark = pytest.mark.filterwarnings("ignore:the ranks have taken a step with different")
 
@@ -157,7 +158,8 @@ class Trainer(torch.nn.Module):
             self.may_fail("after the update")
 
         inner.step = step
-        self.optimizer = bf.DistributedOptimizer(inner, self, broadcast=False, **self.case.options)
+        options = {"broadcast": False, **TEXTBOOK, **self.case.options}
+        self.optimizer = bf.DistributedOptimizer(inner, self, **options)
 
     def may_fail(self, place):
         if self.armed == place:

@@ -9,7 +9,7 @@ import torch
 import bluefog_lite as bf
 from tests.support.data import close, of_all
 from tests.support.dense import MOMENTUM, Inputs, dense_model, nesterov
-from tests.support.training import Quadratic, descend
+from tests.support.training import TEXTBOOK, Quadratic, descend
 
 UNBALANCED = nx.DiGraph([(0, 1), (0, 2), (0, 3), (1, 2), (2, 3), (3, 0)])
 LINKS = nx.to_numpy_array(UNBALANCED).T + np.eye(4)
@@ -194,7 +194,7 @@ def check_against_the_dense_model(length, machines, broadcast=False, steps=7, **
     options = {"algorithm": "awc", "topology": "base2", **options}
     model, targets = Quadratic(length), of_all(length, seed=1)
     inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=MOMENTUM)
-    optimizer = bf.DistributedOptimizer(inner, model, broadcast=broadcast, **options)
+    optimizer = bf.DistributedOptimizer(inner, model, broadcast=broadcast, **TEXTBOOK, **options)
     start = of_all(length)[[0] * bf.size() if broadcast else slice(None)]
     dense, yes = dense_model(start, options, machines), torch.ones(bf.size(), 1).bool()
     dense.start_alike(broadcast)

@@ -1,5 +1,7 @@
 """Small models and loops for the tests of optimizers."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from tests.support.data import mine, of_rank, same
 from tests.support.internals import call_counts
 
 ALLREDUCE = "gradient_allreduce"
+TEXTBOOK = {"gain": False, "drift_correction": False}
 ALGORITHMS = ["awc", "atc", ALLREDUCE]
 on_two_ranks = pytest.mark.parametrize("algorithm", ALGORITHMS)
 
@@ -67,7 +70,7 @@ def equals_plain_torch(algorithm, script, make_model=network, make_optimizer=sgd
 
 def exchanges():
     counts = call_counts().items()
-    return sum(n for key, n in counts if key.startswith("'optimizer") and "in use" not in key)
+    return sum(n for key, n in counts if re.match("'optimizer(?!.*(in use|statistics))", key))
 
 
 class Quadratic(torch.nn.Module):

@@ -47,7 +47,7 @@ class DistanceMeter:
             self._choose_runs(tensors)
         before = self._sample(tensors)
         finish()
-        weight = partial(self._weight_of_others, matrix, round, view)
+        weight = partial(share_of_others, matrix, round, self._rank, view)
         self._rounds.append((before, self._sample(tensors), weight))
 
     def squared_distance(self) -> float:
@@ -57,15 +57,6 @@ class DistanceMeter:
                 moved = (after.cpu() - before.cpu()).abs().double()
                 return float(moved.square().mean()) * self._length / weight**2
         return 0.0
-
-    def _weight_of_others(self, matrix: MixingMatrix, round: int, view: View) -> float:
-        if matrix.topology is None:
-            return 1 - 1 / len(view.ranks)
-        node, nodes, sharing = self._rank, view.ranks, 1
-        if matrix.hierarchical:
-            node, nodes, sharing = view.machine, view.machine_numbers, len(view.local)
-        schedule = matrix.topology.over(nodes).schedule
-        return 1 - schedule[round % len(schedule)].weights(node)[0] / sharing
 
     def _sample(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         if self._addresses != list(map(torch.Tensor.data_ptr, self._sampled)):
@@ -93,6 +84,17 @@ class DistanceMeter:
         sampled = {usable[index].data_ptr() for index, *_ in places}
         self._sampled = [each for each in tensors if each.data_ptr() in sampled]
         self._addresses = list(map(torch.Tensor.data_ptr, self._sampled))
+
+
+def share_of_others(matrix: MixingMatrix, round: int, rank: int, view: View) -> float:
+    """Return 1 − w, the weight that a rank gives to all other ranks in a round."""
+    if matrix.topology is None:
+        return 1 - 1 / len(view.ranks)
+    node, nodes, sharing = rank, view.ranks, 1
+    if matrix.hierarchical:
+        node, nodes, sharing = view.machine, view.machine_numbers, len(view.local)
+    schedule = matrix.topology.over(nodes).schedule
+    return 1 - schedule[round % len(schedule)].weights(node)[0] / sharing
 
 
 def total_distance(meters: Sequence[DistanceMeter]) -> float:

@@ -167,6 +167,17 @@ class Gossip:
             torch._foreach_zero_(list(tensors))
         return mix
 
+    @guarded
+    def add_exact(self, mix: PendingMix, tensor: torch.Tensor, number: int, part: str) -> None:
+        """Let one more tensor be mixed when `mix` is, without compression."""
+        (bucket,), matrix = self.buckets[part]([tensor]), self.choose_matrix(number)
+        assert matrix is not None
+        try:
+            mix.buckets.append(self._round(number, matrix, part).average(bucket))
+        except BaseException:
+            mix.cancel()
+            raise
+
     def _round(self, number: int, matrix: MixingMatrix, part: str) -> GossipRound:
         name = f"{self.name}, {part}" if part else self.name
         return GossipRound(self.group, name, number, matrix, self.state, part, self.deadline)

@@ -1,0 +1,101 @@
+"""The drift correction, which removes the bias of gossip on non-IID data.
+
+Each rank keeps a tensor C, which learns how its gradient differs from the mean gradient, and hands
+its optimizer G − C. When mixing changes the parameters by c, at a rate of a::
+
+    C ← (1 − γ/100) C + γ s c / a
+
+Mixing keeps the mean, so the ranks' C sum to zero. At rest c is next to zero, so each G is its
+rank's C, and the mean gradient is zero, whatever the optimizer. The factor s turns an update into a
+gradient. For a normalizing optimizer, it is the usual size of that tensor's gradient.
+
+Any other optimizer is linear in the gradient. Then s is 1, and a·C goes straight into the
+parameters, where no momentum delays it.
+
+The slow decay of C leaves 1% of the drift. In return it forgets whatever upsets the sum of zero,
+such as a link that only one end has used, or a small difference between the ranks' s.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from bluefog_lite.optim.gossip.choco import Choco
+from bluefog_lite.optim.gossip.round import Codec
+from bluefog_lite.topology import Schedule, rounds_to_error
+from bluefog_lite.topology.analysis import is_symmetric
+
+_FASTEST, _SAFE_IF_FIXED, _DECAY = 0.2, 0.05, 0.01
+# Normalized updates cannot bring ranks further apart than this many steps. A larger change has
+# another cause, such as a load on one rank, and must not flood the gradient.
+_LARGEST_CHANGE = 4.0
+
+
+class Term(NamedTuple):
+    """One parameter, with its C.
+
+    Attributes:
+        rate: The learning rate, including any gain.
+        size: s for a normalizing optimizer, and otherwise None.
+    """
+
+    parameter: torch.Tensor
+    correction: torch.Tensor
+    rate: float
+    size: float | None
+
+
+@lru_cache(maxsize=64)
+def stable_gamma(schedule: Schedule) -> float:
+    """Return γ, which is stable only if C changes more slowly than the ranks reach their mean."""
+    if not (rounds := rounds_to_error(schedule, 0.01)):
+        return _FASTEST
+    is_fixed = len(schedule) == 1 and is_symmetric(schedule) and rounds < float("inf")
+    return min(max(0.8 / rounds, _SAFE_IF_FIXED if is_fixed else 0), _FASTEST)
+
+
+def speed_of(codec: Codec) -> float:
+    """Return roughly what share of a round's mixing a codec lets through."""
+    if isinstance(codec, Choco):
+        return codec.gamma
+    if codec.has_state and codec.bits < 1:  # It is sparse, or the user's own and so unknown.
+        return codec.bits / 32 or 0.01
+    return 1.0
+
+
+def learn(terms: Sequence[Term], changes: Iterable[torch.Tensor], gamma: float, steps: int) -> None:
+    """Add to each C the change c that has followed so many steps. The changes are overwritten."""
+    for term, change in zip(terms, changes, strict=True):
+        if term.rate:
+            change = change.nan_to_num_(0.0, 0.0, 0.0)
+            distance = term.rate * steps
+            if term.size is not None:
+                change.clamp_(-_LARGEST_CHANGE * distance, _LARGEST_CHANGE * distance)
+            factor = gamma * (1.0 if term.size is None else term.size) / distance
+            term.correction.mul_(1 - gamma * _DECAY).add_(change, alpha=factor)
+
+
+def goes_into_gradient(term: Term) -> bool:
+    gradient = term.parameter.grad
+    return term.size is not None and gradient is not None and gradient.layout is torch.strided
+
+
+def add_to_gradients(terms: Sequence[Term], factor: float) -> None:
+    if terms:
+        gradients = [each.parameter.grad for each in terms]
+        torch._foreach_add_(gradients, [each.correction for each in terms], alpha=factor)  # type: ignore[arg-type]
+
+
+def add_to_parameters(terms: Sequence[Term]) -> None:
+    """Move the parameters as their optimizer would for a gradient of −C.
+
+    This also serves a normalizing optimizer that has no gradient to step with. If a rank kept its C
+    without using it, the others' would no longer sum to zero.
+    """
+    for x, correction, rate, size in terms:
+        if size is None:
+            x.add_(correction, alpha=rate)
+        elif size:
+            x.add_(correction.div(size).clamp_(-1, 1), alpha=rate)

@@ -1,0 +1,216 @@
+"""Applies the gain and the drift correction around the inner optimizer's step."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bluefog_lite.compute.gpu import Readback
+from bluefog_lite.optim.corrections import drift
+from bluefog_lite.optim.corrections.gain import gain_for, longer_steps, ranks_reached
+from bluefog_lite.optim.corrections.optimizers import TraitsOf
+from bluefog_lite.optim.corrections.statistics import GradientStatistics, norms_of
+from bluefog_lite.optim.gossip.distance import share_of_others
+from bluefog_lite.optim.gossip.exchange import Gossip
+from bluefog_lite.optim.plan import Plan
+from bluefog_lite.optim.rules.step import Tensors, buffers_in
+from bluefog_lite.replica.inner import Closure, InnerOptimizer
+from bluefog_lite.topology import build
+
+logger = logging.getLogger(__name__)
+
+_FIRST_ROUNDS, _STEPS_BETWEEN_MESSAGES = 16, 4
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+class Corrections:
+    """Holds one optimizer's gain and drift correction, which both start as if they were off.
+
+    Attributes:
+        gain: The factor for the rate of a normalizing optimizer.
+        gamma: How fast the drift correction learns. It stays 0 on IID data, and then costs nothing.
+        is_off: Whether this run has been resumed from a state that had neither.
+        _corrections: Each parameter's C, by its position in the optimizer.
+        _top_rates: The highest learning rate so far, by the position of the parameter group.
+        _rates_on_gpu: The last step's learning rates that are tensors on a GPU, likewise.
+    """
+
+    gain, gamma, is_off = 1.0, 0.0, False
+
+    def __init__(self, plan: Plan, gossip: Gossip, inner: InnerOptimizer) -> None:
+        self._plan, self._gossip, self._inner = plan, gossip, inner
+        self._traits = TraitsOf(inner.optimizer, logs=gossip.group.rank == 0)
+        self._statistics = GradientStatistics()
+        self._corrections: dict[int, torch.Tensor] = {}
+        self._top_rates: dict[int, float] = {}
+        self._rates_on_gpu: dict[int, Readback] = {}
+        self._schedule = build("full", 1)  # This stands for the exact mean.
+        # An outer optimizer's rate and momentum already lengthen the steps.
+        self._has_gain = plan.gain and plan.outer_optimizer is None
+
+    def _is_measuring(self) -> bool:
+        if self.is_off or self._gossip.group.size == 1:
+            return False
+        if self._plan.drift_correction:
+            return True
+        return self._has_gain and any(each.normalizes for each in self._traits())
+
+    def message(self, parameters: Tensors, round: int) -> torch.Tensor | None:
+        """Return the statistics that are mixed in this round, if it has any."""
+        # Multiples of the golden ratio fall evenly on the rounds of any schedule.
+        is_turn = round * _GOLDEN_RATIO % 1 < self._plan.period / _STEPS_BETWEEN_MESSAGES
+        if not ((is_turn or round < _FIRST_ROUNDS) and self._is_measuring()):
+            return None
+        if (matrix := self._gossip.choose_matrix(round)) is None:
+            return None
+        group, statistics = self._gossip.group, self._statistics
+        statistics.fit(parameters)
+        message = statistics.message(round, share_of_others(matrix, round, group.rank, group.view))
+        if matrix.topology is not None:
+            self._schedule = matrix.topology.schedule
+        plan, schedule = self._plan, self._schedule
+        if self._has_gain and any(each.normalizes for each in self._traits()):
+            reached = ranks_reached(schedule, len(group.view.ranks), plan.period)
+            self.gain = gain_for(statistics.noise_share, reached)
+        if plan.drift_correction and statistics.strength:
+            # Outer momentum amplifies the correction up to ten times.
+            slowdown = drift.speed_of(plan.codec) * (0.1 if plan.outer_optimizer else 1)
+            self.gamma = statistics.strength * drift.stable_gamma(schedule) * slowdown
+        return message
+
+    def update(
+        self, parameters: Tensors, closure: Closure | None, step: Callable[[Closure | None], Any]
+    ) -> Any:
+        """Call `step`, which runs the inner optimizer with a closure, and return its result."""
+        is_sampled = self._statistics.wants_sample and parameters and self._is_measuring()
+        if not (is_sampled or self.gamma or self.gain != 1):
+            return step(closure)
+        terms = self._terms(parameters)
+        in_gradients: list[drift.Term] = []
+
+        @torch.no_grad()
+        def correct_gradients() -> None:
+            in_gradients[:] = filter(drift.goes_into_gradient, terms)
+            if is_sampled or in_gradients:
+                self._inner.unscale_now()
+            norms = norms_of(parameters) if is_sampled else None
+            drift.add_to_gradients(in_gradients, -1.0)
+            if norms is not None:
+                self._statistics.take_sample(parameters, norms)
+
+        @torch.no_grad()
+        def restore_gradients() -> None:
+            drift.add_to_gradients(list(filter(drift.goes_into_gradient, in_gradients)), 1.0)
+
+        def evaluate() -> Any:
+            restore_gradients()
+            in_gradients.clear()
+            loss = closure and closure()
+            correct_gradients()
+            return loss
+
+        try:
+            if closure is None:
+                correct_gradients()
+            with longer_steps(self._traits() if self.gain != 1 else [], self.gain):
+                loss = step(closure and evaluate)
+        finally:
+            restore_gradients()
+        done = {id(each.parameter) for each in in_gradients}
+        with torch.no_grad():
+            drift.add_to_parameters([each for each in terms if id(each.parameter) not in done])
+        return loss
+
+    def skip_update(self, parameters: Tensors) -> None:
+        """Apply the drift correction in a step in which the inner optimizer does not run."""
+        drift.add_to_parameters(self._terms(parameters))
+
+    def learn_from(self, parameters: Tensors, changes: Tensors) -> None:
+        """Let the drift correction learn from a mix's changes, which are left as they are."""
+        if self.gamma:
+            by_id = dict(zip(map(id, parameters), changes, strict=True))
+            terms = self._terms(parameters, for_learning=True)
+            copies = (by_id[id(each.parameter)].clone() for each in terms)
+            drift.learn(terms, copies, self.gamma, self._plan.period)
+
+    def learn_while(self, parameters: Tensors, finish: Callable[[], None]) -> None:
+        """Do the same for a mix that changes the parameters themselves, when `finish` is called."""
+        terms = self._terms(parameters, for_learning=True)
+        old = [each.parameter.detach().clone() for each in terms]
+        finish()
+        changes = (torch.sub(x.parameter, y, out=y) for x, y in zip(terms, old, strict=True))
+        drift.learn(terms, changes, self.gamma, self._plan.period)
+
+    def _terms(self, parameters: Tensors, for_learning: bool = False) -> list[drift.Term]:
+        """Return the parameters that have a drift correction, each with what it needs."""
+        if not self.gamma:
+            return []
+        everything = self._inner.parameters()
+        self._statistics.fit(everything)
+        sizes = dict(zip(map(id, everything), self._statistics.sizes.tolist(), strict=True))
+        settings = {}
+        for index, (group, normalizes, _) in enumerate(self._traits()):
+            rate = self._rate(index, group, reads_anew=not for_learning)
+            top = self._top_rates[index] = max(self._top_rates.get(index, 0.0), rate)
+            # As the rate falls to zero, or warms up from there, the changes no longer come from it.
+            rate = max(rate, top / 10) if for_learning else rate
+            settings[id(group)] = rate * self.gain if normalizes else rate, normalizes
+        real = [x for x in parameters if not x.is_complex()]
+        places = self._inner.positions_and_groups(real)
+        corrections = buffers_in(self._corrections, [at for at, _ in places], real, _wide_zeros)
+        terms = []
+        for x, correction, (_, group) in zip(real, corrections, places, strict=True):
+            rate, normalizes = settings[id(group)]
+            terms.append(drift.Term(x, correction, rate, sizes[id(x)] if normalizes else None))
+        return terms
+
+    def _rate(self, index: int, group: dict[str, Any], reads_anew: bool) -> float:
+        """Return a group's learning rate. One on a GPU is read a step late, to avoid waiting."""
+        rate = group.get("lr")
+        if isinstance(rate, torch.Tensor) and rate.is_cuda:
+            last = self._rates_on_gpu.get(index) or Readback(rate)
+            self._rates_on_gpu[index] = Readback(rate) if reads_anew else last
+            rate = last.get()
+        if index not in self._top_rates and isinstance(group.get("initial_lr"), float):
+            self._top_rates[index] = group["initial_lr"]
+        return 1.0 if rate is None else float(rate)
+
+    def forget_position(self, position: int) -> None:
+        self._corrections.pop(position, None)
+
+    def restart(self) -> None:
+        """Drop the corrections, which sum to zero only among the same ranks."""
+        self._corrections.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the part that is valid among any ranks, and the part that is this rank's own."""
+        if self.is_off:
+            return {}
+        shared = {"gain": self.gain, "gamma": self.gamma, "top rates": self._top_rates}
+        own = {"drift": self._corrections, **self._statistics.own_state()}
+        return {"corrections": shared | self._statistics.shared_state(), "own corrections": own}
+
+    def load_state_dict(self, state: dict[str, Any], is_own: bool) -> None:
+        """Load these parts from the wrapper's state. Another rank's own part is left out."""
+        shared, own = state.get("corrections", {}), state.get("own corrections") if is_own else None
+        is_wanted = self._has_gain or self._plan.drift_correction
+        self.is_off = is_wanted and bool(state.get("steps")) and not shared
+        if self.is_off and self._gossip.group.rank == 0:
+            logger.warning(
+                "this run was saved without the gain and the drift correction, and goes on without "
+                "them. To use them, load only the model, and go back to DDP's learning rate."
+            )
+        self.gain = shared.get("gain", 1.0) if self._has_gain else 1.0
+        self.gamma = shared.get("gamma", 0.0) if self._plan.drift_correction else 0.0
+        self._top_rates = dict(shared.get("top rates", {}))
+        self._corrections = copy.deepcopy(own["drift"]) if own and self.gamma else {}
+        self._statistics = GradientStatistics()
+        if shared:
+            self._statistics.load(shared, own)
+
+
+def _wide_zeros(x: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))

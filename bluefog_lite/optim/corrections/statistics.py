@@ -1,0 +1,179 @@
+"""Compares the ranks' gradients, through a small message that is mixed along with the model.
+
+The message holds z, a fixed sample of the gradient's values, each divided by its usual size. Mixing
+changes z by d = (1 − w)(the neighbors' z − z), where w is the rank's own weight. On average:
+
+- −z·d is the part of (1 − w)z·z that the neighbors do not share. That is the *noise*.
+- −m·d, where m is the mean of the earlier z, is the part of the noise that persists. That is the
+  *heterogeneity*, which is zero on IID data.
+
+The running sums of those are in the message too, so all ranks arrive at nearly the same figures,
+with no global operation. All of this runs on the host, and reads a GPU's sample some steps later.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from bluefog_lite.compute.finite import stored_values
+from bluefog_lite.compute.gpu import Readback
+
+_FEWEST_VALUES, _MOST_VALUES, _MOST_TENSORS = 64, 1024, 32
+_TOTAL, _NOISE, _PERSISTENT, _STRENGTH, _FIGURES = range(5)  # The message begins with these.
+_FIRST_TRUSTED = 6  # Fewer comparisons could show heterogeneity by chance.
+_HARMLESS, _SEVERE = 0.05, 0.2  # The drift correction's strength rises between these shares.
+
+
+class GradientStatistics:
+    """Samples one rank's gradients, and keeps what it has learned from the comparisons.
+
+    Attributes:
+        sizes: For each parameter, the ranks' mean of the root mean square of its gradient.
+        _lengths: The number of values in each parameter, for which the arrays were made.
+        _share_of_others: 1 − w in the last message's round.
+    """
+
+    _share_of_others = 0.0
+    _comparisons = _samples = 0
+    _round = -1
+    _sample: Readback | None = None
+
+    def __init__(self) -> None:
+        self._figures = np.zeros(_FIGURES)
+        self._start_over([])
+
+    def _start_over(self, lengths: list[int]) -> None:
+        """Choose the values to sample. They are the same on all ranks."""
+        self._lengths, self._sample, self._samples, self._round = lengths, None, 0, -1
+        total, generator = sum(lengths), np.random.default_rng(0)
+        count = min(max(total // 256, _FEWEST_VALUES), _MOST_VALUES) if total else 0
+        ends = np.cumsum(lengths)
+        points = (np.arange(_MOST_TENSORS if total else 0) + 0.5) * total / _MOST_TENSORS
+        chosen, shares = np.unique(np.searchsorted(ends, points, "right"), return_counts=True)
+        self._indices = {
+            int(at): torch.from_numpy(generator.integers(lengths[at], size=share))
+            for at, share in zip(chosen, shares * (count // _MOST_TENSORS), strict=True)
+        }
+        count = sum(map(len, self._indices.values()))
+        self.sizes = np.zeros(len(lengths))
+        self._squares, self._mean, self._sent = np.zeros((3, count))
+        self._message = torch.from_numpy(np.zeros(_FIGURES + len(lengths) + count, np.float32))
+
+    def fit(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Start over with new arrays, if parameters have been added or resized."""
+        if (lengths := list(map(torch.Tensor.numel, parameters))) != self._lengths:
+            self._start_over(lengths)
+
+    @property
+    def noise_share(self) -> float:
+        """The share of the square of a rank's gradient that the other ranks do not have."""
+        total, noise = self._figures[[_TOTAL, _NOISE]].tolist()
+        return min(max(noise / total, 0.0), 1.0) if total > 0 else 0.0
+
+    @property
+    def strength(self) -> float:
+        """How much the data needs the drift correction, from 0 to 1.
+
+        It never falls, because the correction hides the heterogeneity that it has cured.
+        """
+        return float(self._figures[_STRENGTH])
+
+    @property
+    def wants_sample(self) -> bool:
+        return self._sample is None
+
+    def take_sample(self, parameters: Sequence[torch.Tensor], sizes: torch.Tensor) -> None:
+        """Copy a sample of the gradients to the host, along with the result of `norms_of`."""
+        self.fit(parameters)
+        parts = [sizes]
+        for at, indices in self._indices.items():
+            gradient = parameters[at].grad
+            if gradient is None or gradient.layout is not torch.strided:
+                parts.append(sizes.new_zeros(len(indices)))
+            else:
+                self._indices[at] = indices = indices.to(gradient.device, non_blocking=True)
+                parts.append(gradient.take(indices).real.to(sizes.device))
+        self._sample = Readback(torch.cat(parts))
+
+    def message(self, round: int, share_of_others: float) -> torch.Tensor:
+        """Learn from the last message, which has been mixed, and return the one for this round."""
+        if round != self._round:  # A round is started again after a load.
+            if self._round >= 0:
+                self._learn()
+            self._round, self._share_of_others = round, share_of_others
+            self._message.numpy()[:] = np.concatenate([self._figures, *self._use_sample()])
+        return self._message
+
+    def _learn(self) -> None:
+        mixed = self._message.numpy().astype(float)
+        figures, self.sizes, values = np.split(mixed, [_FIGURES, _FIGURES + len(self._lengths)])
+        sent, change = self._sent, values - self._sent
+        new = np.array([self._share_of_others * sent @ sent, -sent @ change, -self._mean @ change])
+        self._comparisons += 1
+        sums = figures[:_STRENGTH]
+        sums += _weight_of_the_latest(self._comparisons) * (new - sums)
+        self._mean += max(1 / self._comparisons, 0.2) * (sent - self._mean)
+        if figures[_TOTAL] > 0 and self._comparisons >= _FIRST_TRUSTED:
+            need = (figures[_PERSISTENT] / figures[_TOTAL] - _HARMLESS) / (_SEVERE - _HARMLESS)
+            figures[_STRENGTH] = min(max(figures[_STRENGTH], need), 1)
+        self._figures = figures
+
+    def _use_sample(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return the sizes and the z to send. Without a finite sample, z is zero.
+
+        The new sizes count only once they are mixed, since unequal sizes would bias the correction.
+        """
+        sample, self._sample = self._sample, None
+        self._sent = np.zeros_like(self._sent)
+        if sample is None or not np.isfinite(raw := sample.get().double().numpy()).all():
+            return self.sizes, self._sent
+        norms, values = np.split(raw, [len(self._lengths)])
+        self._samples += 1
+        weight = _weight_of_the_latest(self._samples)
+        sizes = norms / np.sqrt(np.maximum(self._lengths, 1))
+        # One huge gradient must not spoil the sizes, which spread to all ranks.
+        sizes = np.where(self.sizes > 0, np.minimum(sizes, 10 * self.sizes), sizes)
+        self._squares += weight * (values**2 - self._squares)
+        np.divide(values, np.sqrt(self._squares), out=self._sent, where=self._squares > 0)
+        self._sent = self._sent.astype(np.float32).astype(float)  # As it travels.
+        return self.sizes + weight * (sizes - self.sizes), self._sent
+
+    def shared_state(self) -> dict[str, Any]:
+        """Return what is nearly the same on all ranks, and valid among any ranks."""
+        return {"figures": self._figures.tolist(), "comparisons": self._comparisons}
+
+    def own_state(self) -> dict[str, Any]:
+        arrays = self.sizes, self._squares, self._mean, self._sent
+        return {
+            "lengths": self._lengths,
+            "numbers": [self._samples, self._round, self._share_of_others],
+            "arrays": [torch.tensor(each, device="cpu") for each in arrays],
+            "message": self._message.clone(),
+            "sample": None if self._sample is None else self._sample.get(),
+        }
+
+    def load(self, shared: dict[str, Any], own: dict[str, Any] | None) -> None:
+        self._figures, self._comparisons = np.array(shared["figures"]), shared["comparisons"]
+        if own is not None:
+            self._start_over(own["lengths"])
+            self._samples, self._round, self._share_of_others = own["numbers"]
+            arrays = (np.array(each.tolist()) for each in own["arrays"])
+            self.sizes, self._squares, self._mean, self._sent = arrays
+            self._message.copy_(own["message"])
+            self._sample = None if own["sample"] is None else Readback(own["sample"])
+
+
+def norms_of(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the norm of each parameter's gradient, in one tensor on the first one's device."""
+    zero = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
+    gradients = [zero if x.grad is None else stored_values(x.grad) for x in parameters]
+    norms = torch._foreach_norm(gradients)
+    return torch.stack([zero, *(each.to(zero.device) for each in norms)])[1:]
+
+
+def _weight_of_the_latest(count: int) -> float:
+    """Average over the last third of the values so far, and later over the last 20."""
+    return max(3 / (count + 2), 0.05)
