@@ -1,4 +1,4 @@
-"""The task of `time_to_loss.py`: a small transformer that predicts the next byte of Python source.
+"""The task of `time_to_loss.py`: a transformer that predicts the next byte of Python source.
 
 The text is Python's standard library, so nothing is downloaded. Every tenth file is held out.
 """
@@ -13,56 +13,80 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 128, 32, 128, 4, 2
+VOCABULARY, CONTEXT, HEADS = 128, 32, 4
 BATCH = 4  # Sequences for each rank.
-VALIDATION_SEQUENCES, WARMUP_STEPS = 768, 50
+VALIDATION_SEQUENCES, WARMUP_STEPS = 1024, 50
+BETAS, CLIP_NORM, WEIGHT_DECAY = (0.9, 0.99), 1.0, 0.01
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.attention_in = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.attention_out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.up = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-        self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        self.attention_in = nn.Linear(width, 3 * width, bias=False)
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        heads = self.attention_in(normalized(x)).unflatten(-1, (3, HEADS, -1))
-        mixed = functional.scaled_dot_product_attention(
-            *heads.permute(2, 0, 3, 1, 4), is_causal=True
-        )
+        heads = self.attention_in(normalized(x)).float().unflatten(-1, (3, HEADS, -1))
+        with torch.autocast("cpu", enabled=False):  # So short a context is quicker in float32.
+            mixed = functional.scaled_dot_product_attention(
+                *heads.permute(2, 0, 3, 1, 4), is_causal=True
+            )
         x = x + self.attention_out(mixed.transpose(1, 2).flatten(2))
         return x + self.down(self.up(normalized(x)).relu())
 
 
 class Transformer(nn.Module):
-    def __init__(self) -> None:
+    """It has 3.2 million float32 parameters by default, and multiplies in bfloat16."""
+
+    def __init__(self, width: int = 256, layers: int = 4, autocast: bool = True) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.places = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.autocast = autocast
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.places = nn.Embedding(CONTEXT, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.head = nn.Linear(width, VOCABULARY, bias=False)
         for embedding in (self.tokens, self.places):
             nn.init.normal_(embedding.weight, std=0.3)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         """Return the mean loss, in nats for each byte."""
-        x = self.blocks(self.tokens(text[:, :-1]) + self.places.weight)
-        return functional.cross_entropy(
-            self.head(normalized(x)).flatten(0, 1), text[:, 1:].flatten()
-        )
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.autocast):
+            x = self.blocks(self.tokens(text[:, :-1]) + self.places.weight)
+            logits = self.head(normalized(x))
+        return functional.cross_entropy(logits.float().flatten(0, 1), text[:, 1:].flatten())
 
     def halves(self) -> list[nn.Module]:
         """Return two modules of about equal size that hold all the parameters."""
-        first, second = self.blocks[: LAYERS // 2], self.blocks[LAYERS // 2 :]
+        middle = len(self.blocks) // 2
         return [
-            nn.ModuleList([self.tokens, self.places, first]),
-            nn.ModuleList([second, self.head]),
+            nn.ModuleList([self.tokens, self.places, self.blocks[:middle]]),
+            nn.ModuleList([self.blocks[middle:], self.head]),
         ]
 
 
+def small_transformer() -> Transformer:
+    """Return a model of 430,000 parameters, for benchmarks that need only short steps."""
+    return Transformer(width=128, layers=2, autocast=False)
+
+
 def normalized(x: torch.Tensor) -> torch.Tensor:
-    return functional.layer_norm(x, (WIDTH,))
+    return functional.layer_norm(x, x.shape[-1:])
+
+
+def adamw(parameters, lr: float, betas: tuple[float, float] = BETAS) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, lr, betas, weight_decay=WEIGHT_DECAY, fused=True)
+
+
+def optimizers(model: Transformer, name: str, lr: float) -> list[torch.optim.Optimizer]:
+    """Return AdamW, or Muon for the blocks and AdamW for the rest, which then share one rate."""
+    if name == "adamw":
+        return [adamw(model.parameters(), lr)]
+    muon = torch.optim.Muon(
+        model.blocks.parameters(), lr, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
+    )
+    return [muon, adamw([model.tokens.weight, model.places.weight, model.head.weight], lr)]
 
 
 @functools.cache
@@ -81,8 +105,8 @@ def batches(seed: int, size: int = BATCH, is_held_out: bool = False) -> Iterator
 
 
 @torch.no_grad()
-def validation_loss(model: Transformer) -> float:
-    text = next(batches(0, VALIDATION_SEQUENCES, is_held_out=True))
+def validation_loss(model: Transformer, sequences: int = VALIDATION_SEQUENCES) -> float:
+    text = next(batches(0, VALIDATION_SEQUENCES, is_held_out=True))[:sequences]
     return float(torch.stack([model(part) for part in text.split(32)]).mean())
 
 

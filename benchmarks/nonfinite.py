@@ -24,9 +24,10 @@ def cases() -> dict:
         return torch.nn.Sequential(*layers)
 
     text = torch.randint(language_model.VOCABULARY, (4, language_model.CONTEXT + 1))
+    transformer = language_model.small_transformer
     images, adamw = torch.randn(8, 3, 18, 18), torch.optim.AdamW
     return {
-        "Transformer, 0.4M, AdamW": (language_model.Transformer, lambda model: model(text), adamw),
+        "Transformer, 0.4M, AdamW": (transformer, lambda model: model(text), adamw),
         "16 layers with BatchNorm, SGD": (convolutions, lambda x: x(images).mean(), training.sgd),
         "MLP, 4M, batch 256, SGD": (training.make_model, classify(256), training.sgd),
         "MLP, 4M, batch 32, AdamW": (training.make_model, classify(32), adamw),

@@ -22,20 +22,19 @@ from itertools import pairwise
 from pathlib import Path
 
 RANKS, STEP_SECONDS, KILL_EVERY, FAILURE_TIMEOUT = 6, 0.1, 20, 2
-TUNED = {"bluefog-lite": (0.006, 0.8), "torchft": (0.004, 0.5)}  # The rate and β₁ of `tuning.py`.
+TUNED = {"bluefog-lite": (0.006, 0.8), "torchft": (0.004, 0.5)}  # The rate and β₁.
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "error"}
 
 
 def be_a_rank(trainer: str, folder: Path, steps: int, rank: int, lighthouse: str) -> None:
     import language_model
     import torch
-    from trainers import CLIP_NORM, adamw
 
     import bluefog_lite as bf
 
     torch.manual_seed(0)
-    model, (rate, beta1) = language_model.Transformer(), TUNED[trainer]
-    inner, total = adamw(model.parameters(), rate, beta1=beta1), steps * RANKS
+    model, (rate, beta1) = language_model.small_transformer(), TUNED[trainer]
+    inner, total = language_model.adamw(model.parameters(), rate, (beta1, 0.99)), steps * RANKS
     language_model.corpus(False)
     if trainer == "torchft":
         manager, optimizer = with_torchft(model, inner, rank, lighthouse)
@@ -61,13 +60,13 @@ def be_a_rank(trainer: str, folder: Path, steps: int, rank: int, lighthouse: str
             loss.backward()
             if trainer == "torchft":
                 average_gradients(manager, [each.grad for each in model.parameters()])
-            torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), language_model.CLIP_NORM)
             cosine = 0.5 + 0.5 * math.cos(math.pi * done / total)
             inner.param_groups[0]["lr"] = rate * min(warm, cosine)
             optimizer.step()
             print(json.dumps([step_of(), time.monotonic()]), file=times)
     with contextlib.nullcontext() if trainer == "torchft" else bf.averaged(model):
-        (folder / f"{rank}.loss").write_text(str(language_model.validation_loss(model)))
+        (folder / f"{rank}.loss").write_text(str(language_model.validation_loss(model, 768)))
     if trainer == "torchft":
         os._exit(0)
 
