@@ -1,196 +1,162 @@
-"""Measures how soon each way to train reaches DDP's final validation loss, over slow links.
+"""Measures the steps, the bytes and the time in which each way to train reaches DDP's loss.
 
-The benchmark has three stages. The first two run on fast links, because links do not change a loss.
+The target is the validation loss of tuned DDP with AdamW. Each stage adds to a record the runs that
+it lacks. With no stage, this only prints the tables and draws the plot from that record.
 
-1. With `--tune`, each method gets the same search for its hyperparameters. See `tuning.py`.
-2. For each seed, DDP's loss at the end of its run is the target. Each other method gets the
-   shortest learning rate schedule that reaches the target.
-3. Those runs are repeated and timed on each profile of links.
+  equal   Runs each method for DDP's steps. A peer gets only its first trial.
+  losses  Also tunes each peer that could be the best on a link, and finds the steps to the target.
+  ranks   Runs 1 bit on 4 ranks too, and 4-bit means on 4 and 32, with AdamW.
+  times   Times a short window of padded steps on each link. It needs an idle machine.
+  whole   Times whole runs, to check the times that are projected from the windows.
 
-It needs root, iproute2 and the extra [bench], and takes about 75 minutes.
+Links do not change a loss, so the first three stages use fast links and no padding. The losses of
+"auto" are those of the settings that it chose in its windows, so they need `times` first.
+
+The stages need root, iproute2 and the extra [bench], and take hours on two cores.
 """
 
 import argparse
-import statistics
-from collections.abc import Callable
+import itertools
 from pathlib import Path
-from typing import NamedTuple
 
 import namespaces
+import projection
 import tuning
-from harness import print_machine, print_table, verdict
-from matplotlib.figure import Figure
-from training_runs import Link, Point, Run, job
-from tuning import DDP, METHODS, STEPS
+from harness import print_machine
+from loss_report import Report
+from methods import (
+    AUTO,
+    DDP,
+    LINKS,
+    MEANS,
+    MEANS_RANKS,
+    METHODS,
+    ONE_BIT,
+    ONE_BIT_RANKS,
+    OPTIMIZERS,
+    OURS,
+    PEERS,
+    SEEDS,
+    Method,
+)
+from record import FILE, Link, NotRunError, Record
+from training_runs import performer
 
-PROFILES = {"internet": Link(50, 40), "datacentre": Link(500, 1)}
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "time_to_loss.png"
-UNIT, MOST_STEPS = 60, 3000  # A run lasts whole units, and so whole periods of every DiLoCo.
-LONGEST_SECONDS = 90  # A peer that would take longer is timed over one unit.
-LOSS_PER_DOUBLING = 0.18  # This rough slope only guides the search for a run's length.
-QUANTIZED = ", as if quantized"
-
-Perform = Callable[[Run], list[Point]]
+GROUPS = {"peers": PEERS, "ours": OURS}
 
 
-class Result(NamedTuple):
-    """One method's run on one profile. If `is_projected`, only its first steps were timed."""
+class Stages:
+    def __init__(
+        self,
+        record: Record,
+        methods: list[Method],
+        optimizers: list[str],
+        seeds: list[int],
+        links: list[Link],
+    ) -> None:
+        self._record, self._methods, self._links = record, methods, links
+        self._optimizers, self._seeds = optimizers, seeds
 
-    curve: list[Point]
-    is_projected: bool
+    def _settings(self) -> list[Method]:
+        """Return the methods, with "auto" replaced by what it has chosen."""
+        settings, record = [each for each in self._methods if each != AUTO], self._record
+        for link in self._links if AUTO in self._methods else ():
+            try:
+                settings.append(projection.in_force(record.without_running(), AUTO, link))
+            except NotRunError:
+                print(f'"auto" is skipped at {link}, because it has not been timed there.')
+        return settings
 
+    def equal(self) -> None:
+        for optimizer, method in itertools.product(self._optimizers, self._settings()):
+            next(tuning.trials(self._record, method, optimizer))
+            for seed in self._seeds if method.is_ours or method == DDP else ():
+                tuning.final(self._record, method, optimizer, seed)
+            projection.traffic(self._record, method)
 
-def run_of(name: str, steps: int, seed: int) -> Run:
-    marks = sorted({steps * part // 12 for part in range(1, 13)})
-    return Run(METHODS[name].trainer, tuning.best_options(name), steps, seed, marks)
+    def losses(self) -> None:
+        for optimizer, method in itertools.product(self._optimizers, self._settings()):
+            projection.traffic(self._record, method)
+            if method.is_ours or projection.could_be_best(self._record, method, optimizer):
+                for seed in self._seeds:
+                    tuning.reach(self._record, method, optimizer, seed)
 
+    def ranks(self) -> None:
+        for count, seed in itertools.product(ONE_BIT_RANKS, self._seeds):
+            if ONE_BIT in self._methods:
+                tuning.reach(self._record, ONE_BIT, "adamw", seed, count)
+        for count, seed in itertools.product(MEANS_RANKS, self._seeds):
+            if MEANS in self._methods:
+                tuning.final(self._record, MEANS, "adamw", seed, count)
+                projection.traffic(self._record, DDP, count)
 
-def shortest_run(perform: Perform, name: str, seed: int, target: float) -> list[Point]:
-    """Return a run that reaches the target, while one that is a unit shorter does not."""
-    too_few, enough, steps, curves = 0, MOST_STEPS + UNIT, STEPS, {}
-    loss = tuning.best_loss(name) - tuning.best_loss(DDP) + target
-    while enough - too_few > UNIT:
-        guess = UNIT * round(steps * 2 ** ((loss - target) / LOSS_PER_DOUBLING) / UNIT)
-        steps = min(max(guess, too_few + UNIT), enough - UNIT)
-        curves[steps] = perform(run_of(name, steps, seed))
-        loss = curves[steps][-1].loss
-        too_few, enough = (too_few, steps) if loss <= target else (steps, enough)
-    if enough > MOST_STEPS:
-        raise RuntimeError(f"{name} does not reach {target:.3f} within {MOST_STEPS} steps")
-    return curves[enough]
+    def times(self) -> None:
+        # Counting all bytes first saves starting the ranks anew for each method.
+        for method in self._methods:
+            projection.timed_window(self._record, method, LINKS["fast"])
+        projection.compute_seconds(self._record)
+        methods = sorted(self._methods, key=lambda each: each.shrinkage)
+        for link, method in itertools.product(self._links, methods):
+            projection.timing(self._record, method, link)
 
-
-def timed(perform: Perform, name: str, seed: int, curve: list[Point]) -> Result:
-    """Repeat a run of the fast links on slow ones."""
-    run = run_of(name, curve[-1].step, seed)
-    if not METHODS[name].is_ours:
-        first, last = perform(run._replace(marks=[5, 5 + UNIT], evaluates=False))
-        seconds = (last.seconds - first.seconds) / UNIT
-        if seconds * run.steps > LONGEST_SECONDS:
-            sent = (last.bytes_sent - first.bytes_sent) / UNIT
-            return Result([Point(n, n * seconds, n * sent, loss) for n, *_, loss in curve], True)
-    return Result(perform(run), False)
-
-
-def measure(
-    seeds: range, record: Path | None, is_timed: bool
-) -> dict[str, dict[str, list[Result]]]:
-    """Return the result of each seed, by the profile and the method."""
-    with job(None, record) as perform:
-        curves = {(seed, DDP): perform(run_of(DDP, STEPS, seed)) for seed in seeds}
-        for (seed, _), ddp in list(curves.items()):
-            for name in [name for name in METHODS if name != DDP]:
-                curves[seed, name] = shortest_run(perform, name, seed, ddp[-1].loss)
-    results = {profile: {} for profile in PROFILES}
-    # torchft's 8-bit quantization needs a GPU. Four times the bandwidth stands in for it.
-    quantized = [name for name in METHODS if METHODS[name].trainer == "diloco"]
-    for profile, link in PROFILES.items() if is_timed else ():
-        for names, factor, suffix in [(METHODS, 1, ""), (quantized, 4, QUANTIZED)]:
-            with job(link._replace(megabits=factor * link.megabits), record) as perform:
-                for seed in seeds:
-                    for name in names:
-                        curve, is_projected = timed(perform, name, seed, curves[seed, name])
-                        curve = [
-                            each._replace(bytes_sent=each.bytes_sent / factor) for each in curve
-                        ]
-                        if curve[-1].loss > curves[seed, DDP][-1].loss:
-                            raise RuntimeError(f"{name} misses the target. Has the CPU changed?")
-                        runs = results[profile].setdefault(name + suffix, [])
-                        runs.append(Result(curve, is_projected))
-    return results
+    def whole(self) -> None:
+        for link, *case in itertools.product(
+            self._links, self._methods, self._optimizers, self._seeds
+        ):
+            self._record[projection.whole_run(self._record, *case, link)]
 
 
-def is_ours(name: str) -> bool:
-    return METHODS[name.removesuffix(QUANTIZED)].is_ours
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, stages = parser.add_argument, ["equal", "losses", "ranks", "times", "whole"]
+    add("--run", nargs="+", choices=stages, default=[], help="the stages, in order")
+    add("--methods", nargs="+", choices=[*GROUPS, *METHODS], default=list(GROUPS))
+    add("--optimizer", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    add("--seeds", nargs="+", type=int, choices=SEEDS, default=list(SEEDS))
+    add("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    add("--forget", nargs="+", choices=["ours", *METHODS], default=[], help="drop their runs first")
+    add("--record", type=Path, default=FILE)
+    add("--picture", type=Path, default=PICTURE)
+    arguments = parser.parse_args()
+    if arguments.run and (reason := namespaces.why_unavailable()):
+        parser.error(reason)
+    return arguments
 
 
-def mean(runs: list[Result], field: str) -> float:
-    return statistics.mean(getattr(each.curve[-1], field) for each in runs)
+def forget(record: Record, name: str) -> None:
+    if name == "ours":  # This includes the settings that "auto" has chosen.
+        record.forget(lambda run: run.trainer == "ours")
+    else:
+        method = METHODS[name]
+        record.forget(lambda run: (run.trainer, run.setting) == (method.trainer, method.setting))
 
 
-def report(results: dict[str, dict[str, list[Result]]]) -> None:
-    def seconds(runs: list[Result]) -> str:
-        return ", ".join(f"{r.curve[-1].seconds:.0f} s" + " †" * r.is_projected for r in runs)
-
-    internet, datacentre = results["internet"], results["datacentre"]
-    heads = [f"{link.megabits} Mbit/s, {link.milliseconds} ms" for link in PROFILES.values()]
-    rows = [
-        [
-            name,
-            ", ".join(f"{each.curve[-1].loss:.3f}" for each in runs),
-            ", ".join(str(each.curve[-1].step) for each in runs),
-            f"{mean(runs, 'bytes_sent') / 1e6:.0f} MB",
-            seconds(runs),
-            seconds(datacentre[name]),
-        ]
-        for name, runs in internet.items()
-    ]
-    print_table(["One figure for each seed", "Loss", "Steps", "A host sends", *heads], rows)
-
-    def fastest(runs: dict[str, list[Result]], ours: bool) -> str:
-        names = [name for name in runs if is_ours(name) == ours]
-        return min(names, key=lambda name: mean(runs[name], "seconds"))
-
-    targets = []
-    for profile, peer, factor in [
-        ("internet", DDP, 10),
-        ("internet", fastest(internet, False), 1.3),
-        ("datacentre", fastest(datacentre, False), 1),
-    ]:
-        runs = results[profile]
-        ours = fastest(runs, True)
-        ratio = mean(runs[peer], "seconds") / mean(runs[ours], "seconds")
-        case, target = f"{profile}, {ours}", f"{factor}× sooner than {peer}"
-        targets.append([case, target, f"{ratio:.2f}×", verdict(ratio >= factor)])
-    for name in filter(is_ours, METHODS):
-        ratio = mean(internet[name], "step") / STEPS
-        targets.append([name, "at most 1.3× DDP's steps", f"{ratio:.2f}×", verdict(ratio <= 1.3)])
-    print_table(["Case", "Target", "Measured", ""], targets)
-
-
-def plot(results: dict[str, dict[str, list[Result]]]) -> None:
-    """Draw the first seed's curves, with each family's fastest setting on each profile."""
-    figure = Figure(figsize=(12, 4), layout="constrained")
-    panels = [("internet", "seconds"), ("datacentre", "seconds"), ("internet", "bytes_sent")]
-    for axes, (profile, field) in zip(figure.subplots(1, 3, sharey=True), panels, strict=True):
-        runs, link = results[profile], PROFILES[profile]
-        for color, trainer in enumerate(["gossip", "diloco", "decent_dp", "powersgd", "ddp"]):
-            family = [name for name in METHODS if METHODS[name].trainer == trainer]
-            name = min(family, key=lambda name: mean(runs[name], "seconds"))
-            curve, is_projected = runs[name][0]
-            axes.semilogx(
-                [getattr(each, field) / (1 if field == "seconds" else 1e6) for each in curve],
-                [each.loss for each in curve],
-                "--" if is_projected and field == "seconds" else "-",
-                color=f"C{color}",
-                linewidth=3 if is_ours(name) else 1.5,
-                label=name.replace("`", ""),
-            )
-        axes.axhline(runs[DDP][0].curve[-1].loss, color="black", linestyle=":", linewidth=1)
-        axes.tick_params("x", which="minor", labelbottom=False)
-        axes.set_title(f"4 hosts, {link.megabits} Mbit/s, {link.milliseconds} ms")
-        is_time = field == "seconds"
-        axes.set_xlabel("seconds (dashed: projected)" if is_time else "MB sent by a host")
-        axes.set_ylim(top=runs[DDP][0].curve[-1].loss + 1.35)
-        axes.legend(fontsize="small", loc="upper left")
-    figure.axes[0].set_ylabel("validation loss")
-    figure.savefig(PICTURE, dpi=110)
+def main() -> None:
+    arguments = parse_arguments()
+    for name in arguments.forget:
+        forget(Record(arguments.record), name)
+    if arguments.run:
+        methods = [METHODS[each] for name in arguments.methods for each in GROUPS.get(name, [name])]
+        links = [LINKS[name] for name in arguments.links]
+        with performer() as perform:
+            record = Record(arguments.record, perform)
+            stages = Stages(record, methods, arguments.optimizer, arguments.seeds, links)
+            for stage in arguments.run:
+                getattr(stages, stage)()
+    elif not arguments.forget:
+        report = Report(Record(arguments.record))
+        print_machine()
+        report.print_links()
+        for optimizer in OPTIMIZERS:
+            report.print_methods(optimizer)
+        report.print_targets()
+        report.print_checks()
+        report.print_trials()
+        report.plot(arguments.picture)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--tune", action="store_true", help="tune first, in 20 more minutes")
-    parser.add_argument("--untimed", action="store_true", help="stop after the second stage")
-    parser.add_argument("--record", type=Path, help="keep runs in this file, and resume from it")
-    arguments = parser.parse_args()
-    if reason := namespaces.why_unavailable():
-        parser.error(reason)
-    if arguments.tune:
-        with job(None, arguments.record) as perform:
-            tuning.tune(perform)
-    measured = measure(range(1, arguments.seeds + 1), arguments.record, not arguments.untimed)
-    if not arguments.untimed:
-        print_machine()
-        report(measured)
-        plot(measured)
+    main()

@@ -1,97 +1,75 @@
-"""Runs trainings of the language model on namespace hosts, and records their curves.
+"""Runs trainings of the language model on namespace hosts, with one rank on each.
 
-A rank only copies its parameters while it trains. The validation loss of the ranks' mean is
-computed afterwards, so evaluation takes no part in the measured time. If the ranks end with
-different models, the time and the bytes of one allreduce are added, which gives them their mean.
+The ranks split one global batch, which is the same for every method and number of ranks. A rank
+only copies its parameters while it trains. The validation loss of the ranks' mean is computed
+afterwards, so evaluation takes no part in the measured time.
 """
 
 import contextlib
+import importlib
+import itertools
 import json
+import math
+import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import namespaces
 import psutil
+from record import Link, Point, Result, Run
 
-HOSTS = 4
-_POLL_SECONDS = 0.05
+GLOBAL_BATCH, POINTS_OF_A_CURVE = 32, 5
+PADDING_SECONDS, FORWARD_SHARE = 0.36, 1 / 3
+# Without these, each gradient is mapped anew, and faults on every page.
+REUSE_MEMORY = {f"MALLOC_{each}_THRESHOLD_": str(1 << 30) for each in ("MMAP", "TRIM")}
+_POLL_SECONDS = 0.1
 
-
-class Link(NamedTuple):
-    megabits: int
-    milliseconds: int  # One way.
-
-
-class Run(NamedTuple):
-    """One training.
-
-    Attributes:
-        steps: The length of the learning rate's schedule.
-        marks: The steps after which to record the time and the bytes. The run ends at the last.
-        evaluates: Whether to record the validation loss at the marks too.
-    """
-
-    trainer: str
-    options: dict
-    steps: int
-    seed: int
-    marks: list[int]
-    evaluates: bool = True
-
-
-class Point(NamedTuple):
-    """The state at a mark: the slowest rank's time, and the mean bytes on a host's interface."""
-
-    step: int
-    seconds: float
-    bytes_sent: float
-    loss: float | None
+Perform = Callable[[Run], Result]
 
 
 @contextlib.contextmanager
-def job(link: Link | None, record: Path | None = None) -> Iterator[Callable[[Run], list[Point]]]:
-    """Give a function that does a run, unless the record has it already. None means fast links."""
-    lines = record.read_text().splitlines() if record and record.exists() else []
-    known, started = dict(map(json.loads, lines)), []
+def performer() -> Iterator[Perform]:
+    """Give a function that does a run. It keeps the ranks for as long as the next run fits them."""
+    started: dict[tuple, Perform] = {}
 
-    def perform(run: Run) -> list[Point]:
-        if (key := json.dumps([link, run], sort_keys=True)) not in known:
-            if not started:
-                started.append(stack.enter_context(_ranks(link)))
-            known[key] = started[0](run)
-            if record:
-                with record.open("a") as file:
-                    print(json.dumps([key, known[key]]), file=file)
-        return [Point(*each) for each in known[key]]
+    def perform(run: Run) -> Result:
+        if (hosts := (run.ranks, run.link)) not in started:
+            stack.close()
+            started.clear()
+            started[hosts] = stack.enter_context(_ranks(*hosts))
+        start, result = time.monotonic(), started[hosts](run)
+        took = f"{time.monotonic() - start:.0f} s"
+        print(json.dumps(run), "loss", result.points[-1].loss, took, file=sys.stderr, flush=True)
+        return result
 
     with contextlib.ExitStack() as stack:
         yield perform
 
 
 @contextlib.contextmanager
-def _ranks(link: Link | None) -> Iterator[Callable[[Run], list[Point]]]:
-    """Start the ranks once, and give a function that has them do a run."""
-    with namespaces.cluster(HOSTS, *link or ()) as cluster, tempfile.TemporaryDirectory() as name:
+def _ranks(count: int, link: Link | None) -> Iterator[Perform]:
+    with namespaces.cluster(count, *link or ()) as cluster, tempfile.TemporaryDirectory() as name:
         folder, bfrun = Path(name), Path(sys.executable).with_name("bfrun")
         variables = [f"GLOO_SOCKET_IFNAME={namespaces.INTERFACE}", "OMP_NUM_THREADS=1"]
         variables += ["LOGURU_LEVEL=ERROR", "LOCAL_WORLD_SIZE=1"]
-        command = [*cluster.bfrun(bfrun, [1] * HOSTS), "env", *variables, sys.executable, __file__]
+        variables += map("=".join, REUSE_MEMORY.items())
+        command = [*cluster.bfrun(bfrun, [1] * count), "env", *variables, sys.executable, __file__]
         with (folder / "log").open("w") as log:
             ranks = subprocess.Popen([*map(str, command), name], stdout=log, stderr=log)
+        numbers = itertools.count()
 
-        def perform(run: Run) -> list[Point]:
-            _publish(folder / f"run {len(list(folder.glob('result *')))}", run)
-            result = folder / f"result {len(list(folder.glob('run *'))) - 1}"
-            while not result.exists():
+        def perform(run: Run) -> Result:
+            _publish(folder / f"run {(number := next(numbers))}", run)
+            while not (result := folder / f"result {number}").exists():
                 if ranks.poll() is not None:
                     raise RuntimeError(f"{run} failed:\n{(folder / 'log').read_text()[-4000:]}")
                 time.sleep(_POLL_SECONDS)
-            return [Point(*each) for each in json.loads(result.read_text())]
+            return pickle.loads(result.read_bytes())
 
         try:
             yield perform
@@ -102,75 +80,148 @@ def _ranks(link: Link | None) -> Iterator[Callable[[Run], list[Point]]]:
 
 def _publish(file: Path, value: object) -> None:
     draft = file.with_name("draft")
-    draft.write_text(json.dumps(value))
+    draft.write_bytes(pickle.dumps(value))
     draft.rename(file)
 
 
-def _bytes_sent() -> int:
-    return psutil.net_io_counters(pernic=True)[namespaces.INTERFACE].bytes_sent
+def period_of(setting: dict) -> int:
+    return setting.get("period") or setting.get("local_steps", 1)
 
 
-def _train(run: Run, folder: Path) -> list[Point]:
+def _pad(model) -> None:
+    """Sleep in each block's forward and backward pass, as if waiting for an accelerator."""
+    seconds = PADDING_SECONDS / len(model.blocks)
+
+    def after_forward(_block, _inputs, output) -> None:
+        time.sleep(seconds * FORWARD_SHARE)
+        output.register_hook(lambda _: time.sleep(seconds * (1 - FORWARD_SHARE)))
+
+    for block in model.blocks:
+        block.register_forward_hook(after_forward)
+
+
+class _Meter:
+    """Feeds a trainer its batches, and reads the clock and the interface's counter."""
+
+    def __init__(self, batches: Iterator) -> None:
+        self._batches, self._start = batches, self._read()
+        self.step, self.rows = 0, []
+
+    @staticmethod
+    def _read() -> tuple[float, int]:
+        counters = psutil.net_io_counters(pernic=True)[namespaces.INTERFACE]
+        return time.perf_counter(), counters.bytes_sent
+
+    def train(self, trainer, steps: int) -> None:
+        for batch in itertools.islice(self._batches, steps):
+            trainer.train(batch)
+        self.step += steps
+
+    def mark(self) -> None:
+        since = (now - start for now, start in zip(self._read(), self._start, strict=True))
+        self.rows.append([self.step, *since, 0.0])
+
+
+def _train_a_window(run: Run, trainer, meter: _Meter) -> None:
+    while trainer.setting() is None:
+        meter.train(trainer, 1)
+    period = period_of(trainer.setting())
+    meter.train(trainer, min(period + 2, period * run.window))  # The first exchange is not typical.
+    meter.mark()
+    meter.train(trainer, period * math.ceil(run.window / period))
+    meter.mark()
+    if trainer.finish:
+        meter.train(trainer, -meter.step % period)  # A whole run ends with a period too.
+    meter.mark()
+    if trainer.finish:
+        trainer.finish()
+    meter.mark()
+
+
+def _train_to_the_end(run: Run, trainer, meter: _Meter, model) -> list:
+    """Return a copy of the parameters for each mark."""
+    from torch.nn.utils import parameters_to_vector
+
+    copies, marks = [], POINTS_OF_A_CURVE if run.ranks <= 8 else 1
+    for mark in range(1, marks + 1):
+        meter.train(trainer, run.steps * mark // marks - meter.step)
+        if mark == marks and trainer.finish:
+            trainer.finish()
+        meter.mark()
+        copies.append(parameters_to_vector(model.parameters()).detach())
+    return copies
+
+
+def _train(run: Run, folder: Path) -> Result:
     import language_model
     import torch
     import torch.distributed as dist
-    from trainers import TRAINERS
+    from trainers import PACKAGES, TRAINERS, Inner
 
-    rank, rows, copies = dist.get_rank(), [], []
+    if run.trainer in PACKAGES:
+        importlib.import_module(PACKAGES[run.trainer])  # This is no part of the timed start-up.
+    rank, copies, options = dist.get_rank(), [], run.setting | run.tuned
     torch.manual_seed(run.seed)
     model = language_model.Transformer()
-    batches = language_model.batches(1 + run.seed * HOSTS + rank)
-    with TRAINERS[run.trainer](model, run.steps, **run.options) as train:
-        dist.barrier()
-        start, bytes_before = time.perf_counter(), _bytes_sent()
-        for step in range(1, run.marks[-1] + 1):
-            train(next(batches))
-            if step in run.marks:
-                rows.append([time.perf_counter() - start, _bytes_sent() - bytes_before, 0.0])
-                if run.evaluates:
-                    copies.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach())
+    if run.link:
+        _pad(model)
+    inner = Inner(model, run.optimizer, options.pop("lr"), run.steps)
+    batches = language_model.batches(run.seed, GLOBAL_BATCH)
     dist.barrier()
-    if run.evaluates:
-        sums = [None] * HOSTS
-        dist.all_gather_object(sums, copies[-1].double().sum().item())
-        if len(set(sums)) > 1:
-            start, bytes_before = time.perf_counter(), _bytes_sent()
-            dist.all_reduce(copies[-1].clone())
-            rows[-1][0] += time.perf_counter() - start
-            rows[-1][1] += _bytes_sent() - bytes_before
+    meter = _Meter(each.chunk(run.ranks)[rank] for each in batches)
+    with TRAINERS[run.trainer](model, inner, **options) as trainer:
+        if run.window:
+            _train_a_window(run, trainer, meter)
+        else:
+            copies = _train_to_the_end(run, trainer, meter, model)
+        setting = trainer.setting()
+    dist.barrier()
     torch.save(copies, folder / f"copies {rank}")  # Files are quicker than a slow link.
     dist.barrier()
-    by_rank = [torch.load(folder / f"copies {each}", mmap=True) for each in range(HOSTS)]
+    by_rank = [torch.load(folder / f"copies {each}", mmap=True) for each in range(run.ranks)]
     model = language_model.Transformer()
-    for index in range(rank, len(copies), HOSTS):
+    for index in range(rank, len(copies), run.ranks):
         mean = torch.stack([each[index] for each in by_rank]).mean(0)
         torch.nn.utils.vector_to_parameters(mean, model.parameters())
-        rows[index][2] = language_model.validation_loss(model)
-    tables = [torch.empty(len(rows), 3, dtype=torch.float64) for _ in range(HOSTS)]
-    dist.all_gather(tables, torch.tensor(rows, dtype=torch.float64))
-    seconds, sent, losses = torch.stack(tables).permute(2, 1, 0)
-    columns = seconds.amax(1).tolist(), sent.mean(1).tolist(), losses.sum(1).tolist()
-    return [
-        Point(step, seconds, sent, loss if run.evaluates else None)
-        for step, seconds, sent, loss in zip(run.marks, *columns, strict=True)
+        meter.rows[index][-1] = language_model.validation_loss(model)
+    table = torch.tensor(meter.rows, dtype=torch.float64)
+    tables = [torch.empty_like(table) for _ in range(run.ranks)]
+    dist.all_gather(tables, table)
+    points = [
+        Point(
+            int(steps[0]),
+            round(seconds.max().item(), 3) if run.link else None,
+            round(sent.mean().item()),
+            None if run.window else round(losses.sum().item(), 4),
+        )
+        for steps, seconds, sent, losses in torch.stack(tables, -1)
     ]
+    return Result(points, setting)
 
 
 def _be_a_rank(folder: Path) -> None:
-    import itertools
+    # A rank has a session of its own, and Linux may apply `nice` only within a session.
+    if (niceness := os.nice(0)) > 0 and (group := Path("/proc/self/autogroup")).exists():
+        group.write_text(str(niceness))
 
+    import language_model
     import peers
 
     import bluefog_lite as bf
 
     bf.init()
     peers.start_gloo(str(folder), bf.rank(), bf.size())
+    # A process's first step loads much of torch, which must not count against the first method.
+    model = language_model.Transformer()
+    model(next(language_model.batches(0, GLOBAL_BATCH // bf.size()))).backward()
+    language_model.adamw(model.parameters(), 0).step()
+    del model
     for number in itertools.count():
         while not (file := folder / f"run {number}").exists():
             time.sleep(_POLL_SECONDS)
-        points = _train(Run(*json.loads(file.read_text())), folder)
+        result = _train(pickle.loads(file.read_bytes()), folder)
         if bf.rank() == 0:
-            _publish(folder / f"result {number}", points)
+            _publish(folder / f"result {number}", result)
 
 
 if __name__ == "__main__":

@@ -1,84 +1,52 @@
-"""The methods that `time_to_loss.py` compares, and the one search that tunes each of them.
+"""The searches of `time_to_loss.py`: for hyperparameters, and for the steps that reach DDP's loss.
 
-The search starts every method from the same hyperparameters. It moves one hyperparameter at a time
-along its list of values while the loss falls, for at most `TRIALS` runs. Seed 0 is used only here.
-`tuning.json` holds all trials, and running this file prints the best ones.
+DDP and each peer get the same search on the first seed. It moves one hyperparameter at a time along
+its list of values, and a peer starts from DDP's best rate. Our methods take that rate as it is.
 """
 
-import json
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from harness import print_table
-from training_runs import Point, Run
+from methods import DDP, HOSTS, SEEDS, STEPS, Method
+from record import Point, Record, Run
+from training_runs import period_of
 
-STEPS, TRIALS = 600, 9
-FILE = Path(__file__).with_suffix(".json")
+TRIALS = 5
 VALUES = {
-    "lr": [0.002, 0.003, 0.004, 0.006, 0.008, 0.011],
-    "outer": [[0.7, 0], [1, 0], [1.3, 0], [1, 0.3], [0.7, 0.6], [0.7, 0.9]],  # Rate and momentum.
-    "beta1": [0.3, 0.5, 0.7, 0.8, 0.9],
+    "lr": [0.0005, 0.0007, 0.001, 0.0014, 0.002, 0.0028, 0.004, 0.0056, 0.008, 0.011, 0.016],
+    "outer_rate": [0.5, 0.7, 1, 1.4, 2, 2.8],
+    "outer": [[1, 0], [1, 0.3], [0.7, 0.6], [0.7, 0.8], [0.7, 0.9]],  # The rate and the momentum.
 }
-START = {"lr": 0.004, "outer": [1.3, 0], "beta1": 0.7}
+START = {"adamw": 0.002, "muon": 0.004, "outer_rate": 1, "outer": [0.7, 0.6]}
+UNIT, MOST_STEPS, MOST_RUNS = 20, 4 * STEPS, 4
+LOSS_PER_DOUBLING, NEAR = 0.25, 0.015  # The rough slope corrects only a loss that is this near.
 
 
-class Method(NamedTuple):
-    trainer: str
-    options: dict
-
-    @property
-    def is_ours(self) -> bool:
-        return self.trainer == "gossip"
-
-    @property
-    def has_outer_optimizer(self) -> bool:
-        return self.trainer == "diloco" or "local_steps" in self.options.get("options", ())
+def loss_run(method: Method, optimizer: str, tuned: dict, steps: int, seed: int, ranks: int) -> Run:
+    optimizer = "adamw" if method.trainer == "demo" else optimizer  # DeMo has no inner optimizer.
+    ranks = 1 if method.is_linear else ranks
+    return Run(method.trainer, method.setting, optimizer, tuned, ranks, steps, seed)
 
 
-def ours(**options) -> Method:
-    return Method("gossip", {"options": options})
+def trials(record: Record, method: Method, optimizer: str) -> Iterator[tuple[float, dict]]:
+    """Yield the loss and the hyperparameters of each trial. Our methods have only one."""
+    if method == DDP:
+        point = {"lr": START[optimizer]}
+    else:
+        point = best(record, DDP, "adamw" if method.trainer == "demo" else optimizer)
+        point = point | ({method.knob: START[method.knob]} if method.knob else {})
+    done: list[tuple[float, dict]] = []
+    while point is not None and len(done) < (1 if method.is_ours else TRIALS):
+        loss = record[loss_run(method, optimizer, point, STEPS, SEEDS[0], HOSTS)].points[-1].loss
+        done.append((math.inf if math.isnan(loss) else loss, point))
+        yield done[-1]
+        tried = [each for _, each in done]
+        near = _neighbors(min(done, key=lambda trial: trial[0])[1], tried)
+        point = next((each for each in near if each not in tried), None)
 
 
-DDP = "DDP"
-METHODS = {
-    "bluefog-lite, 1 bit": ours(compression="1bit"),
-    "bluefog-lite, 1 bit, delay 2": ours(compression="1bit", delay=2),
-    "bluefog-lite, 1 bit, outer, H = 6": ours(compression="1bit", local_steps=6, topology="full"),
-    "bluefog-lite, 4 bits, outer, H = 10": ours(
-        compression="4bit", local_steps=10, topology="full"
-    ),
-    DDP: Method("ddp", {}),
-    "PowerSGD, rank 8": Method("powersgd", {"rank": 8}),
-    "Decent-DP": Method("decent_dp", {}),
-    "DiLoCo, H = 10": Method("diloco", {"sync_every": 10}),
-    "DiLoCo, H = 30": Method("diloco", {"sync_every": 30}),
-    "Streaming DiLoCo, H = 10": Method("diloco", {"sync_every": 10, "fragments": 2, "delay": 2}),
-    "Streaming DiLoCo, H = 60": Method("diloco", {"sync_every": 60, "fragments": 2, "delay": 20}),
-}
-
-
-def tune(perform: Callable[[Run], list[Point]]) -> None:
-    trials = {name: search(perform, method) for name, method in METHODS.items()}
-    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in trials.items())
-    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def search(perform: Callable[[Run], list[Point]], method: Method) -> list[tuple[float, dict]]:
-    """Return the loss and the hyperparameters of each trial."""
-    trials: list[tuple[float, dict]] = []
-    point = {key: x for key, x in START.items() if key != "outer" or method.has_outer_optimizer}
-    while point is not None and len(trials) < TRIALS:
-        (end,) = perform(Run(method.trainer, method.options | point, STEPS, 0, [STEPS]))
-        trials.append((round(end.loss, 4), point))
-        tried = [each for _, each in trials]
-        # The search goes on from the best trial that still has an untried neighbor.
-        ranked = (each for _, each in sorted(trials, key=lambda trial: trial[0]))
-        point = next((x for each in ranked for x in neighbors(each, tried) if x not in tried), None)
-    return trials
-
-
-def neighbors(point: dict, tried: list[dict]) -> Iterator[dict]:
+def _neighbors(point: dict, tried: list[dict]) -> Iterator[dict]:
     """Yield the points one place away, first in the hyperparameter with the fewest values tried."""
     for key in sorted(point, key=lambda key: len({str(each[key]) for each in tried})):
         place = VALUES[key].index(point[key])
@@ -86,22 +54,56 @@ def neighbors(point: dict, tried: list[dict]) -> Iterator[dict]:
             yield point | {key: value}
 
 
-def _best(name: str) -> tuple[float, dict]:
-    return min(json.loads(FILE.read_text())[name], key=lambda trial: trial[0])
+def best(record: Record, method: Method, optimizer: str) -> dict:
+    if method.is_ours:
+        return best(record, DDP, optimizer)
+    return min(trials(record, method, optimizer), key=lambda trial: trial[0])[1]
 
 
-def best_loss(name: str) -> float:
-    return _best(name)[0]
+def tuned_run(record: Record, method: Method, optimizer: str, seed: int, ranks: int = HOSTS) -> Run:
+    """Return the run that takes as many steps as DDP."""
+    return loss_run(method, optimizer, best(record, method, optimizer), STEPS, seed, ranks)
 
 
-def best_options(name: str) -> dict:
-    return METHODS[name].options | _best(name)[1]
+def final(record: Record, method: Method, optimizer: str, seed: int, ranks: int = HOSTS) -> Point:
+    return record[tuned_run(record, method, optimizer, seed, ranks)].points[-1]
 
 
-if __name__ == "__main__":
-    rows = []
-    for name in METHODS:
-        loss, best = _best(name)
-        outer = "{}, {}".format(*best["outer"]) if "outer" in best else ""
-        rows.append([name, f"{loss:.3f}", str(best["lr"]), str(best["beta1"]), outer])
-    print_table(["", f"Loss after {STEPS} steps", "Rate", "β₁", "Outer rate, momentum"], rows)
+def target(record: Record, seed: int) -> float:
+    """Return the loss that all methods must reach with either optimizer."""
+    return final(record, DDP, "adamw", seed).loss
+
+
+def rough_steps(steps: float, excess_loss: float) -> float:
+    return steps * 2 ** min(excess_loss / LOSS_PER_DOUBLING, 10)
+
+
+class Reach(NamedTuple):
+    """The steps to the target, or infinity if no run got there, and the run that came nearest."""
+
+    steps: float
+    run: Run
+
+
+def reach(record: Record, method: Method, optimizer: str, seed: int, ranks: int = HOSTS) -> Reach:
+    """Interpolate in log(steps) between whole runs, each of which has its own schedule."""
+    run, goal = tuned_run(record, method, optimizer, seed, ranks), target(record, seed)
+    unit, steps, excess = math.lcm(UNIT, period_of(method.setting)), STEPS, {}
+    if seed != SEEDS[0]:
+        steps = reach(record, method, optimizer, SEEDS[0], ranks).run.steps
+    while steps not in excess and len(excess) < MOST_RUNS:
+        loss = record[run._replace(steps=steps)].points[-1].loss
+        excess[steps] = math.inf if math.isnan(loss) else loss - goal
+        nearest = min(excess, key=lambda each: abs(excess[each]))
+        estimate = rough_steps(nearest, excess[nearest])
+        enough = min((each for each in excess if excess[each] <= 0), default=None)
+        too_few = max((each for each in excess if enough and each < enough), default=None)
+        if too_few:
+            share = excess[too_few] / (excess[too_few] - excess[enough])
+            estimate = too_few * (enough / too_few) ** share
+        if too_few or abs(excess[nearest]) <= NEAR:
+            return Reach(estimate, run._replace(steps=nearest))
+        # Aiming a little past the target makes it likely that the next run brackets it.
+        units = math.floor(0.97 * estimate / unit) if enough else math.ceil(1.03 * estimate / unit)
+        steps = min(max(units, 1) * unit, MOST_STEPS)
+    return Reach(enough or math.inf, run._replace(steps=enough or nearest))
