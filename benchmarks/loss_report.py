@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import projection
@@ -59,12 +59,6 @@ class Report:
     def _seconds(self, method: Method, optimizer: str, link: Link, seed: int) -> float:
         steps = self._steps(projection.in_force(self._record, method, link), optimizer, seed)
         return projection.timing(self._record, method, link).seconds.of(steps)
-
-    def _fastest(self, methods: Iterable[Method], optimizer: str, link: Link, seed: int) -> Method:
-        times = [(_known(self._seconds, each, optimizer, link, seed), each) for each in methods]
-        if not (known := [each for each in times if each[0] is not None]):
-            raise NotRunError
-        return min(known, key=lambda each: each[0])[1]
 
     def _loss_cell(self, method: Method, optimizer: str, seed: int) -> str:
         if seed != SEEDS[0]:
@@ -153,18 +147,32 @@ class Report:
         saving = projection.traffic(self._record, DDP, ranks).of(STEPS) / end.bytes_sent
         return f"{gap:+.3f} on 1/{saving:.1f}", gap <= 0.015 and saving >= 7
 
-    def _muon(self, method: Method, seed: int) -> tuple[str, bool]:
+    def _muon(self, method: Method, seed: int) -> tuple[str, bool | None]:
         steps = self._steps(method, "muon", seed)
         sent = projection.traffic(self._record, method).of(steps)
         saving = projection.traffic(self._record, DDP).of(STEPS) / sent
-        return f"{steps / STEPS:.2f}× on 1/{saving:.3g}", steps <= STEPS and saving >= 100
+        is_met = None if method == DDP else steps <= STEPS and saving >= 100
+        return f"{steps / STEPS:.2f}× on 1/{saving:.3g}", is_met
 
     def _sooner(
         self, rivals: list[Method], least: float, optimizer: str, link: Link, seed: int
-    ) -> tuple[str, bool]:
-        rival = self._fastest(rivals, optimizer, link, seed)
-        theirs, ours = (self._seconds(each, optimizer, link, seed) for each in (rival, AUTO))
-        return f"{theirs / ours:.2f}× the speed of {rival.title}", theirs / ours >= least
+    ) -> tuple[str, bool | None]:
+        """A goal is not met until every rival that could be the best has been run."""
+        ours, times, missing = self._seconds(AUTO, optimizer, link, seed), {}, 0
+        for each in rivals:
+            if seconds := _known(self._seconds, each, optimizer, link, seed):
+                times[each.title] = seconds
+            elif each.is_ours:
+                missing += 1
+            else:
+                could_be_best = _known(projection.could_be_best, self._record, each, optimizer)
+                missing += could_be_best is not False
+        if not times:
+            raise NotRunError
+        rival = min(times, key=times.get)
+        ratio = times[rival] / ours
+        text = f"{ratio:.2f}× the speed of {rival}" + f" ({missing} {NOT_RUN})" * bool(missing)
+        return text, None if missing and ratio >= least else ratio >= least
 
     def print_targets(self) -> None:
         rows = []
@@ -181,7 +189,7 @@ class Report:
             add(f"4-bit means, {ranks} ranks", "+0.015 on 1/7 of DDP's bytes", self._means, ranks)
         for method in [DDP, ONE_BIT, OURS["outer"]]:
             target = "1× the steps of DDP with AdamW on 1/100 of its bytes"
-            add(f"Muon, {method.title}", target, self._muon, method)
+            add(f"Muon, {method.title}", "" if method == DDP else target, self._muon, method)
         for optimizer, link in itertools.product(OPTIMIZERS, LINKS.values()):
             case = f'"auto", {OPTIMIZERS[optimizer]}, {link}'
             least, peers = 1 if link == LINKS["fast"] else 2, list(PEERS.values())

@@ -17,6 +17,7 @@ The stages need root, iproute2 and the extra [bench], and take hours on two core
 
 import argparse
 import itertools
+import signal
 from pathlib import Path
 
 import namespaces
@@ -136,6 +137,7 @@ def forget(record: Record, name: str) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # This removes the hosts too.
     for name in arguments.forget:
         forget(Record(arguments.record), name)
     if arguments.run:
@@ -152,6 +154,10 @@ def main() -> None:
         report.print_links()
         for optimizer in OPTIMIZERS:
             report.print_methods(optimizer)
+        print(
+            "Times are projected from short windows of padded steps. ≥ marks the time that the "
+            "bytes alone take, and ‡ a search that was not finished.\n"
+        )
         report.print_targets()
         report.print_checks()
         report.print_trials()

@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from methods import DDP, HOSTS, SEEDS, STEPS, Method
+from methods import DDP, HOSTS, PEERS, SEEDS, STEPS, Method
 from record import Point, Record, Run
 from training_runs import period_of
 
-TRIALS = 5
+TRIALS = 6
 VALUES = {
     "lr": [0.0005, 0.0007, 0.001, 0.0014, 0.002, 0.0028, 0.004, 0.0056, 0.008, 0.011, 0.016],
-    "outer_rate": [0.5, 0.7, 1, 1.4, 2, 2.8],
+    "outer_rate": [0.5, 0.7, 1, 1.4, 2, 2.8, 4],
     "outer": [[1, 0], [1, 0.3], [0.7, 0.6], [0.7, 0.8], [0.7, 0.9]],  # The rate and the momentum.
 }
 START = {"adamw": 0.002, "muon": 0.004, "outer_rate": 1, "outer": [0.7, 0.6]}
@@ -31,11 +31,7 @@ def loss_run(method: Method, optimizer: str, tuned: dict, steps: int, seed: int,
 
 def trials(record: Record, method: Method, optimizer: str) -> Iterator[tuple[float, dict]]:
     """Yield the loss and the hyperparameters of each trial. Our methods have only one."""
-    if method == DDP:
-        point = {"lr": START[optimizer]}
-    else:
-        point = best(record, DDP, "adamw" if method.trainer == "demo" else optimizer)
-        point = point | ({method.knob: START[method.knob]} if method.knob else {})
+    point = _start(record, method, optimizer)
     done: list[tuple[float, dict]] = []
     while point is not None and len(done) < (1 if method.is_ours else TRIALS):
         loss = record[loss_run(method, optimizer, point, STEPS, SEEDS[0], HOSTS)].points[-1].loss
@@ -44,6 +40,17 @@ def trials(record: Record, method: Method, optimizer: str) -> Iterator[tuple[flo
         tried = [each for _, each in done]
         near = _neighbors(min(done, key=lambda trial: trial[0])[1], tried)
         point = next((each for each in near if each not in tried), None)
+
+
+def _start(record: Record, method: Method, optimizer: str) -> dict:
+    if method == DDP:
+        return {"lr": START[optimizer]}
+    point = best(record, DDP, "adamw" if method.trainer == "demo" else optimizer)
+    # SparseLoCo's best outer rate is far from 1, so its later searches start from what one found.
+    first = PEERS["sparseloco10"], "adamw"
+    if method.knob == "outer_rate" and (method, optimizer) != first:
+        return point | {"outer_rate": best(record, *first)["outer_rate"]}
+    return point | ({method.knob: START[method.knob]} if method.knob else {})
 
 
 def _neighbors(point: dict, tried: list[dict]) -> Iterator[dict]:
