@@ -49,7 +49,7 @@ class Pipeline:
     def __init__(self, plan: Plan, clock: Clock, gossip: Gossip, inner: InnerOptimizer) -> None:
         self.gossip, self._plan, self._clock, self._inner = gossip, plan, clock, inner
         self.rule_state: dict[str, Any] = {}
-        self.corrections = Corrections(plan, gossip, inner)
+        self.corrections = Corrections(plan, clock, gossip, inner)
         self._state: dict[str, dict[Any, Any]] = defaultdict(dict)
         self._pending: dict[str, PendingMix] = {}
         self._outers: dict[str, OuterOptimizer] = {}

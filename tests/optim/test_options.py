@@ -95,7 +95,7 @@ def test_a_rule_of_ones_own_gets_every_option_and_resumes(option, tmp_path):
     def start(algorithm):
         model = network()
         timing = {"local_steps": 3} if option == "delay" else {}
-        options = OPTIONS[option] | timing | {"algorithm": algorithm}
+        options = OPTIONS[option] | timing | {"algorithm": algorithm, "drift_correction": False}
         return model, bf.DistributedOptimizer(sgd(model), model, **options)
 
     def main():

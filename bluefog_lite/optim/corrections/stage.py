@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.compute.gpu import Readback
+from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.corrections import drift
 from bluefog_lite.optim.corrections.gain import gain_for, longer_steps, ranks_reached
 from bluefog_lite.optim.corrections.optimizers import TraitsOf
@@ -34,14 +35,16 @@ class Corrections:
         gamma: How fast the drift correction learns. It stays 0 on IID data, and then costs nothing.
         is_off: Whether this run has been resumed from a state that had neither.
         _corrections: Each parameter's C, by its position in the optimizer.
+        _learns_from_step: The first step whose changes count.
         _top_rates: The highest learning rate so far, by the position of the parameter group.
         _rates_on_gpu: The last step's learning rates that are tensors on a GPU, likewise.
     """
 
     gain, gamma, is_off = 1.0, 0.0, False
+    _learns_from_step = 0
 
-    def __init__(self, plan: Plan, gossip: Gossip, inner: InnerOptimizer) -> None:
-        self._plan, self._gossip, self._inner = plan, gossip, inner
+    def __init__(self, plan: Plan, clock: Clock, gossip: Gossip, inner: InnerOptimizer) -> None:
+        self._plan, self._clock, self._gossip, self._inner = plan, clock, gossip, inner
         self._traits = TraitsOf(inner.optimizer, logs=gossip.group.rank == 0)
         self._statistics = GradientStatistics()
         self._corrections: dict[int, torch.Tensor] = {}
@@ -85,7 +88,7 @@ class Corrections:
         self, parameters: Tensors, closure: Closure | None, step: Callable[[Closure | None], Any]
     ) -> Any:
         """Call `step`, which runs the inner optimizer with a closure, and return its result."""
-        is_sampled = self._statistics.wants_sample and parameters and self._is_measuring()
+        is_sampled = self._statistics.begin_step() and parameters and self._is_measuring()
         if not (is_sampled or self.gamma or self.gain != 1):
             return step(closure)
         terms = self._terms(parameters)
@@ -146,7 +149,7 @@ class Corrections:
 
     def _terms(self, parameters: Tensors, for_learning: bool = False) -> list[drift.Term]:
         """Return the parameters that have a drift correction, each with what it needs."""
-        if not self.gamma:
+        if not self.gamma or (for_learning and self._clock.steps < self._learns_from_step):
             return []
         everything = self._inner.parameters()
         self._statistics.fit(everything)
@@ -184,12 +187,16 @@ class Corrections:
     def restart(self) -> None:
         """Drop the corrections, which sum to zero only among the same ranks."""
         self._corrections.clear()
+        self._statistics.restart()
+        # The changes of the exchanges that are under way do not sum to zero among the new ranks.
+        self._learns_from_step = self._clock.steps + self._plan.lag + 1
 
     def state_dict(self) -> dict[str, Any]:
         """Return the part that is valid among any ranks, and the part that is this rank's own."""
         if self.is_off:
             return {}
         shared = {"gain": self.gain, "gamma": self.gamma, "top rates": self._top_rates}
+        shared["learns from step"] = self._learns_from_step
         own = {"drift": self._corrections, **self._statistics.own_state()}
         return {"corrections": shared | self._statistics.shared_state(), "own corrections": own}
 
@@ -205,6 +212,7 @@ class Corrections:
             )
         self.gain = shared.get("gain", 1.0) if self._has_gain else 1.0
         self.gamma = shared.get("gamma", 0.0) if self._plan.drift_correction else 0.0
+        self._learns_from_step = shared.get("learns from step", 0)
         self._top_rates = dict(shared.get("top rates", {}))
         self._corrections = copy.deepcopy(own["drift"]) if own and self.gamma else {}
         self._statistics = GradientStatistics()

@@ -8,7 +8,10 @@ changes z by d = (1 − w)(the neighbors' z − z), where w is the rank's own we
   *heterogeneity*, which is zero on IID data.
 
 The running sums of those are in the message too, so all ranks arrive at nearly the same figures,
-with no global operation. All of this runs on the host, and reads a GPU's sample some steps later.
+with no global operation. The drift correction needs the very same strength on all ranks. So a rank
+only raises a flag for it, which spreads with the next messages before any rank acts on it.
+
+All of this runs on the host, and reads a GPU's sample only after another step.
 """
 
 from collections.abc import Sequence
@@ -22,24 +25,28 @@ from bluefog_lite.compute.finite import stored_values
 from bluefog_lite.compute.gpu import Readback
 
 _FEWEST_VALUES, _MOST_VALUES, _MOST_TENSORS = 64, 1024, 32
-_TOTAL, _NOISE, _PERSISTENT, _STRENGTH, _FIGURES = range(5)  # The message begins with these.
-_FIRST_TRUSTED = 6  # Fewer comparisons could show heterogeneity by chance.
-_HARMLESS, _SEVERE = 0.05, 0.2  # The drift correction's strength rises between these shares.
+# If more than the first share of the gradient's square is heterogeneity, the drift correction gets
+# the second number as its strength. A strong one would only add noise on nearly IID data.
+_LEVELS = np.array([(0.05, 0.25), (0.1, 0.5), (0.2, 1.0)])
+_MESSAGES_FOR_A_VOTE = 4
+_SUMS = 3  # The message begins with the total, the noise and the heterogeneity.
+_FIGURES = _SUMS + len(_LEVELS)  # A flag for each level follows.
 
 
 class GradientStatistics:
     """Samples one rank's gradients, and keeps what it has learned from the comparisons.
 
     Attributes:
+        strength: How much the data needs the drift correction, from 0 to 1. It never falls,
+            because the correction hides the heterogeneity that it has cured.
         sizes: For each parameter, the ranks' mean of the root mean square of its gradient.
         _lengths: The number of values in each parameter, for which the arrays were made.
+        _newest: The latest sample, which becomes `_ready` for a message in a later step.
         _share_of_others: 1 − w in the last message's round.
     """
 
-    _share_of_others = 0.0
-    _comparisons = _samples = 0
-    _round = -1
-    _sample: Readback | None = None
+    strength = _share_of_others = 0.0
+    _messages = 0
 
     def __init__(self) -> None:
         self._figures = np.zeros(_FIGURES)
@@ -47,7 +54,9 @@ class GradientStatistics:
 
     def _start_over(self, lengths: list[int]) -> None:
         """Choose the values to sample. They are the same on all ranks."""
-        self._lengths, self._sample, self._samples, self._round = lengths, None, 0, -1
+        self._lengths, self._samples, self._round = lengths, 0, -1
+        self._newest: Readback | None = None
+        self._ready: Readback | None = None
         total, generator = sum(lengths), np.random.default_rng(0)
         count = min(max(total // 256, _FEWEST_VALUES), _MOST_VALUES) if total else 0
         ends = np.cumsum(lengths)
@@ -62,6 +71,10 @@ class GradientStatistics:
         self._squares, self._mean, self._sent = np.zeros((3, count))
         self._message = torch.from_numpy(np.zeros(_FIGURES + len(lengths) + count, np.float32))
 
+    def restart(self) -> None:
+        """Drop the samples, so that all ranks normalize their next ones alike."""
+        self._start_over(self._lengths)
+
     def fit(self, parameters: Sequence[torch.Tensor]) -> None:
         """Start over with new arrays, if parameters have been added or resized."""
         if (lengths := list(map(torch.Tensor.numel, parameters))) != self._lengths:
@@ -70,20 +83,14 @@ class GradientStatistics:
     @property
     def noise_share(self) -> float:
         """The share of the square of a rank's gradient that the other ranks do not have."""
-        total, noise = self._figures[[_TOTAL, _NOISE]].tolist()
+        total, noise = self._figures[:2].tolist()
         return min(max(noise / total, 0.0), 1.0) if total > 0 else 0.0
 
-    @property
-    def strength(self) -> float:
-        """How much the data needs the drift correction, from 0 to 1.
-
-        It never falls, because the correction hides the heterogeneity that it has cured.
-        """
-        return float(self._figures[_STRENGTH])
-
-    @property
-    def wants_sample(self) -> bool:
-        return self._sample is None
+    def begin_step(self) -> bool:
+        """Return whether this step should take a sample."""
+        if self._ready is None:
+            self._ready, self._newest = self._newest, None
+        return self._newest is None
 
     def take_sample(self, parameters: Sequence[torch.Tensor], sizes: torch.Tensor) -> None:
         """Copy a sample of the gradients to the host, along with the result of `norms_of`."""
@@ -96,13 +103,16 @@ class GradientStatistics:
             else:
                 self._indices[at] = indices = indices.to(gradient.device, non_blocking=True)
                 parts.append(gradient.take(indices).real.to(sizes.device))
-        self._sample = Readback(torch.cat(parts))
+        self._newest = Readback(torch.cat(parts))
 
     def message(self, round: int, share_of_others: float) -> torch.Tensor:
         """Learn from the last message, which has been mixed, and return the one for this round."""
         if round != self._round:  # A round is started again after a load.
             if self._round >= 0:
                 self._learn()
+            self._messages += 1
+            if self._messages % _MESSAGES_FOR_A_VOTE == 0:
+                self._vote()
             self._round, self._share_of_others = round, share_of_others
             self._message.numpy()[:] = np.concatenate([self._figures, *self._use_sample()])
         return self._message
@@ -112,21 +122,25 @@ class GradientStatistics:
         figures, self.sizes, values = np.split(mixed, [_FIGURES, _FIGURES + len(self._lengths)])
         sent, change = self._sent, values - self._sent
         new = np.array([self._share_of_others * sent @ sent, -sent @ change, -self._mean @ change])
-        self._comparisons += 1
-        sums = figures[:_STRENGTH]
-        sums += _weight_of_the_latest(self._comparisons) * (new - sums)
-        self._mean += max(1 / self._comparisons, 0.2) * (sent - self._mean)
-        if figures[_TOTAL] > 0 and self._comparisons >= _FIRST_TRUSTED:
-            need = (figures[_PERSISTENT] / figures[_TOTAL] - _HARMLESS) / (_SEVERE - _HARMLESS)
-            figures[_STRENGTH] = min(max(figures[_STRENGTH], need), 1)
+        figures[:_SUMS] += _weight_of_the_latest(self._samples) * (new - figures[:_SUMS])
+        figures[_SUMS:] = figures[_SUMS:] + self._figures[_SUMS:] > 0
+        self._mean += max(1 / max(self._samples, 1), 0.2) * (sent - self._mean)
         self._figures = figures
+
+    def _vote(self) -> None:
+        """Act on the flags that have spread, and raise those that this rank's figures call for."""
+        (total, _, heterogeneity), flags = np.split(self._figures, [_SUMS])
+        self.strength = float((flags * _LEVELS[:, 1]).max())
+        if total > 0 and len(self._sent):
+            by_chance = np.sqrt(_weight_of_the_latest(self._samples) / len(self._sent))
+            flags[heterogeneity / total > _LEVELS[:, 0] + by_chance] = 1
 
     def _use_sample(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return the sizes and the z to send. Without a finite sample, z is zero.
 
         The new sizes count only once they are mixed, since unequal sizes would bias the correction.
         """
-        sample, self._sample = self._sample, None
+        sample, self._ready = self._ready, None
         self._sent = np.zeros_like(self._sent)
         if sample is None or not np.isfinite(raw := sample.get().double().numpy()).all():
             return self.sizes, self._sent
@@ -143,7 +157,8 @@ class GradientStatistics:
 
     def shared_state(self) -> dict[str, Any]:
         """Return what is nearly the same on all ranks, and valid among any ranks."""
-        return {"figures": self._figures.tolist(), "comparisons": self._comparisons}
+        figures = self._figures.tolist()
+        return {"figures": figures, "strength": self.strength, "messages": self._messages}
 
     def own_state(self) -> dict[str, Any]:
         arrays = self.sizes, self._squares, self._mean, self._sent
@@ -152,18 +167,19 @@ class GradientStatistics:
             "numbers": [self._samples, self._round, self._share_of_others],
             "arrays": [torch.tensor(each, device="cpu") for each in arrays],
             "message": self._message.clone(),
-            "sample": None if self._sample is None else self._sample.get(),
+            "samples": [each and each.get() for each in (self._newest, self._ready)],
         }
 
     def load(self, shared: dict[str, Any], own: dict[str, Any] | None) -> None:
-        self._figures, self._comparisons = np.array(shared["figures"]), shared["comparisons"]
+        self._figures, self._messages = np.array(shared["figures"]), shared["messages"]
+        self.strength = shared["strength"]
         if own is not None:
             self._start_over(own["lengths"])
             self._samples, self._round, self._share_of_others = own["numbers"]
             arrays = (np.array(each.tolist()) for each in own["arrays"])
             self.sizes, self._squares, self._mean, self._sent = arrays
             self._message.copy_(own["message"])
-            self._sample = None if own["sample"] is None else Readback(own["sample"])
+            self._newest, self._ready = (x if x is None else Readback(x) for x in own["samples"])
 
 
 def norms_of(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -176,4 +192,4 @@ def norms_of(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def _weight_of_the_latest(count: int) -> float:
     """Average over the last third of the values so far, and later over the last 20."""
-    return max(3 / (count + 2), 0.05)
+    return max(3 / (max(count, 1) + 2), 0.05)

@@ -122,6 +122,8 @@ class Gossip:
 
     def __post_init__(self) -> None:
         self.buckets: dict[str, Buckets] = defaultdict(partial(Buckets, self.group.engine))
+        # A missed round must not count twice.
+        self._deadline_of_extras = self.deadline and Deadline(self.deadline.seconds)
 
     def begin(self, tensors: Sequence[torch.Tensor], part: str = "") -> None:
         """Show the codec initial values that are the same on all ranks."""
@@ -172,8 +174,10 @@ class Gossip:
         """Let one more tensor be mixed when `mix` is, without compression."""
         (bucket,), matrix = self.buckets[part]([tensor]), self.choose_matrix(number)
         assert matrix is not None
+        round = self._round(number, matrix, part)
+        round.deadline = self._deadline_of_extras
         try:
-            mix.buckets.append(self._round(number, matrix, part).average(bucket))
+            mix.buckets.append(round.average(bucket))
         except BaseException:
             mix.cancel()
             raise
