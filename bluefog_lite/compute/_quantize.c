@@ -14,14 +14,18 @@ static void (*const encoders[])(struct job *) = VERSIONS_OF(encode);
 static void (*const appliers[])(struct job *) = VERSIONS_OF(apply);
 
 /* Fills in a job's tensors and reference, or returns 0 with an exception. */
-static int read_values(struct job *job, const Py_buffer *table, const Py_buffer *reference) {
-    job->parts = table->buf, job->reference = reference->buf, job->length = reference->len / 4;
+static int read_values(struct job *job, const Py_buffer *table, const Py_buffer *reference,
+                       int has_words) {
+    job->parts = table->buf, job->reference = reference->buf;
+    job->words = has_words ? reference->buf : NULL;
     uint64_t end = 0;
     int is_valid = job->bits ? job->block == BLOCK && job->bits > 0 && 8 % job->bits == 0
                              : job->block >= 1 && job->block <= 1 << 16;
     for (size_t i = 0; i < table->len / sizeof *job->parts; end += job->parts[i++].bytes)
         is_valid &= job->parts[i].start == end && job->parts[i].bytes % 4 == 0;
-    if (is_valid && end == (uint64_t)reference->len) return 1;
+    job->length = end / 4;
+    const uint64_t words = (job->length + UNIT_BITS - 1) / UNIT_BITS * UNIT_BITS;
+    if (is_valid && (has_words ? 2 * words : end) == (uint64_t)reference->len) return 1;
     PyErr_SetString(PyExc_ValueError, "the format is unknown, or the tensors do not fit the reference");
     return 0;
 }
@@ -48,9 +52,11 @@ static PyObject *release(Py_buffer *buffers, int count, PyObject *result) {
 static PyObject *encode(PyObject *module, PyObject *args) {
     Py_buffer buffers[3], *table = buffers, *reference = buffers + 1, *message = buffers + 2;
     struct job job = {0};
-    if (!PyArg_ParseTuple(args, "y*y*w*in", table, reference, message, &job.bits, &job.block))
+    int has_words;
+    if (!PyArg_ParseTuple(args, "y*y*w*inp", table, reference, message, &job.bits, &job.block,
+                          &has_words))
         return NULL;
-    if (read_values(&job, table, reference) && read_message(&job, message, &job.own)) {
+    if (read_values(&job, table, reference, has_words) && read_message(&job, message, &job.own)) {
         Py_BEGIN_ALLOW_THREADS
         encoders[set_in_use](&job);
         Py_END_ALLOW_THREADS
@@ -63,10 +69,11 @@ static PyObject *apply(PyObject *module, PyObject *args) {
     Py_buffer buffers[4], *table = buffers, *reference = buffers + 1;
     Py_buffer *own = buffers + 2, *other = buffers + 3;
     struct job job = {0};
-    if (!PyArg_ParseTuple(args, "y*w*y*y*inf", table, reference, own, other, &job.bits, &job.block,
-                          &job.weight))
+    int has_words;
+    if (!PyArg_ParseTuple(args, "y*w*y*y*inpf", table, reference, own, other, &job.bits, &job.block,
+                          &has_words, &job.weight))
         return NULL;
-    if (read_values(&job, table, reference) && read_message(&job, own, &job.own) &&
+    if (read_values(&job, table, reference, has_words) && read_message(&job, own, &job.own) &&
         read_message(&job, other, &job.other)) {
         Py_BEGIN_ALLOW_THREADS
         appliers[set_in_use](&job);

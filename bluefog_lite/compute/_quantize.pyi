@@ -1,13 +1,20 @@
 """The Python interface to the quantizer in C. `quantizer.py` describes the messages.
 
 `parts` is a table of float32 tensors, as in `_kernel.pyi`. They must cover the reference exactly.
-That file also describes the last two functions.
+That file also describes the last two functions. With `has_words`, the reference is in the format of
+`fixed_point.py`, and otherwise in float32.
 """
 
 from array import array
 
 def encode(
-    parts: array[int], reference: memoryview, message: memoryview, bits: int, block: int, /
+    parts: array[int],
+    reference: memoryview,
+    message: memoryview,
+    bits: int,
+    block: int,
+    has_words: bool,
+    /,
 ) -> bool:
     """Write the message for the tensors minus the reference. Return whether that was finite."""
 
@@ -18,6 +25,7 @@ def apply(
     other: memoryview,
     bits: int,
     block: int,
+    has_words: bool,
     weight: float,
     /,
 ) -> None:

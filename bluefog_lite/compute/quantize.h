@@ -12,6 +12,8 @@
 #define UPPER_HALF 0xffff0000u
 #define MAGNITUDE 0x7fffffffu
 #define INFINITE 0x7f800000u
+#define UNIT_BITS 8 /* This and the next are as in fixed_point.py. */
+#define LARGEST_WORD 32766
 #define INLINE static inline __attribute__((always_inline))
 
 /* One tensor of many: its address, its offset among all values, and its size, both in bytes. */
@@ -29,6 +31,7 @@ struct message {
 struct job {
     const struct part *parts;
     float *reference;
+    int16_t *words; /* If this is set, it holds the reference, in the format of fixed_point.py. */
     size_t length, block;
     int bits;
     struct message own, other; /* Encoding writes `own`. */
@@ -49,6 +52,39 @@ INLINE float *values_at(struct job *job, size_t index, size_t *count) {
     return (float *)(uintptr_t)(job->parts->address + offset);
 }
 
+/* Returns the unit of the block of words that holds an index. */
+INLINE float unit_at(const struct job *job, size_t index) {
+    const int16_t *words = job->words + index / BLOCK * BLOCK;
+    uint32_t exponent = 0;
+    for (int i = 0; i < UNIT_BITS; i++) exponent |= (words[i] & 1) << i;
+    return to_float(exponent << 23);
+}
+
+/* Writes `count` values of the reference to `out`. They must lie within one block of words. */
+INLINE void widen(const struct job *job, size_t start, size_t count, float *restrict out) {
+    const float unit = unit_at(job, start);
+    for (size_t i = 0; i < count; i++) out[i] = job->words[start + i] * unit;
+}
+
+/* Stores a block of the reference. The values past `count` must be zeros. */
+INLINE void narrow(struct job *job, size_t start, size_t count, const float *restrict values) {
+    int32_t largest = 0;
+    for (int i = 0; i < BLOCK; i++) {
+        const int32_t each = to_bits(values[i]) & MAGNITUDE;
+        largest = each > largest ? each : largest;
+    }
+    const uint32_t exponent = largest >> 23 > 15 ? smaller(largest >> 23, 254) - 14 : 1;
+    const float factor = to_float((254 - exponent) << 23);
+    int16_t *restrict words = job->words + start;
+    for (size_t i = 0; i < (count + UNIT_BITS - 1) / UNIT_BITS * UNIT_BITS; i++) {
+        float units = values[i] * factor;
+        units = units < LARGEST_WORD ? units : LARGEST_WORD;
+        units = units > -LARGEST_WORD ? units : -LARGEST_WORD;
+        words[i] = to_bits(units + 0x1.8p23f); /* The sum has the rounded value in its low bits. */
+    }
+    for (int i = 0; i < UNIT_BITS; i++) words[i] = (words[i] & ~1) | (exponent >> i & 1);
+}
+
 /* Keys order values by their magnitude in bfloat16, and then put the lower index first. */
 INLINE uint32_t key_of(float value, uint32_t index) {
     return (to_bits(value) & UPPER_HALF & MAGNITUDE) | (0xffff - index);
@@ -58,9 +94,11 @@ INLINE uint32_t key_of(float value, uint32_t index) {
 INLINE void subtract(struct job *job, size_t start, size_t count, float *restrict out) {
     uint32_t checksum = 0;
     for (size_t done = 0, run; done < count; done += run) {
-        run = count - done;
+        run = smaller(count - done, BLOCK - (start + done) % BLOCK);
         const float *x = values_at(job, start + done, &run);
-        const float *reference = job->reference + start + done;
+        float widened[BLOCK];
+        if (job->words) widen(job, start + done, run, widened);
+        const float *reference = job->words ? widened : job->reference + start + done;
         for (size_t i = 0; i < run; i++) {
             out[done + i] = x[i] - reference[i];
             checksum += to_bits(reference[i]) & MAGNITUDE;
@@ -139,18 +177,22 @@ INLINE void decode(struct message message, size_t b, float *restrict values, con
 
 INLINE float finite_part(float x) { return x - x == 0 ? x : 0; }
 
-/* Moves `count` values of the tensors and of the reference, given the two decoded messages. */
-INLINE void update(struct job *job, size_t start, size_t count, const float *own, const float *other) {
+/* Moves the block at `start` of the tensors and of the reference, given two decoded messages. */
+INLINE void update(struct job *job, size_t start, const float *own, const float *other) {
+    const size_t count = smaller(BLOCK, job->length - start);
     const float weight = job->weight;
+    float widened[BLOCK], *restrict reference = job->words ? widened : job->reference + start;
+    if (count < BLOCK) memset(widened, 0, sizeof widened);
+    if (job->words) widen(job, start, count, reference);
     for (size_t done = 0, run; done < count; done += run) {
         run = count - done;
         float *restrict x = values_at(job, start + done, &run);
-        float *restrict reference = job->reference + start + done;
         for (size_t i = 0; i < run; i++) {
             x[i] += finite_part((other[done + i] - own[done + i]) * weight);
-            reference[i] += finite_part((own[done + i] + other[done + i]) * 0.5f);
+            reference[done + i] += finite_part((own[done + i] + other[done + i]) * 0.5f);
         }
     }
+    if (job->words) narrow(job, start, count, reference);
 }
 
 INLINE void apply_blocks(struct job *job, const int bits) {
@@ -158,7 +200,7 @@ INLINE void apply_blocks(struct job *job, const int bits) {
         float own[BLOCK], other[BLOCK];
         decode(job->own, b, own, bits);
         decode(job->other, b, other, bits);
-        update(job, b * BLOCK, smaller(BLOCK, job->length - b * BLOCK), own, other);
+        update(job, b * BLOCK, own, other);
     }
 }
 
@@ -177,16 +219,21 @@ INLINE void encode_peaks(struct job *job) {
     }
 }
 
+/* Decodes the 256 values from `start` on, of a message that has only peaks. */
+INLINE void decode_peaks(const struct job *job, const uint32_t *peaks, size_t start, float *values) {
+    memset(values, 0, BLOCK * sizeof *values);
+    for (size_t b = start / job->block; b * job->block < smaller(start + BLOCK, job->length); b++) {
+        const size_t place = b * job->block + (peaks[b] & 0xffff) - start; /* It may wrap around. */
+        if (place < BLOCK) values[place] = to_float(peaks[b] & UPPER_HALF);
+    }
+}
+
 INLINE void apply_peaks(struct job *job) {
-    for (size_t b = 0, start = 0; start < job->length; b++, start += job->block) {
-        const uint32_t own = job->own.peaks[b], other = job->other.peaks[b];
-        const size_t i = own & 0xffff, j = other & 0xffff, places[] = {smaller(i, j), i + j - smaller(i, j)};
-        for (int k = 0; k < 1 + (i != j); k++) {
-            const float mine = places[k] == i ? to_float(own & UPPER_HALF) : 0;
-            const float theirs = places[k] == j ? to_float(other & UPPER_HALF) : 0;
-            if (places[k] < smaller(job->block, job->length - start))
-                update(job, start + places[k], 1, &mine, &theirs);
-        }
+    for (size_t start = 0; start < job->length; start += BLOCK) {
+        float own[BLOCK], other[BLOCK];
+        decode_peaks(job, job->own.peaks, start, own);
+        decode_peaks(job, job->other.peaks, start, other);
+        update(job, start, own, other);
     }
 }
 

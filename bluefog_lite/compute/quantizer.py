@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from bluefog_lite.compute.buffer import bytes_of
+from bluefog_lite.compute.fixed_point import BLOCK, narrowed, widened
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.scattered import Scattered, finite_part
 
@@ -34,19 +35,19 @@ except ImportError:
     NATIVE = False
 
 HEADER_BYTES = 8
-BLOCK = 256
 LARGEST_BLOCK = 1 << 16  # An index has 16 bits.
 _STEP_OVER_MEAN = {1: 2.0, 2: 1.25}  # With more bits, the codes cover the range up to the peak.
 _UPPER_HALF, _MAGNITUDE = -(1 << 16), 0x7FFFFFFF
 _BLOCKS_PER_LAUNCH_BLOCK = kernels.THREADS_PER_BLOCK // 32 * 16  # A warp takes 16 blocks.
-_JOB = np.dtype("u8,u8,u8,u8,u8,u8,u8,u8,f8")  # The layout of `struct Job` in quantize.cu.
+_JOB = np.dtype("u8,u8,u8,u8,u8,u8,u8,u8,f8,u8")  # The layout of `struct Job` in quantize.cu.
 
 
 @dataclass(frozen=True)
 class Quantizer:
     """A message format: 1, 2, 4 or 8 bits in blocks of 256, or 0 bits in blocks of any size.
 
-    A reference is a flat tensor on the device that does the work, in float32 or float64.
+    A reference is a flat tensor on the device that does the work. It holds finite values in
+    float32, in float64, or as the 16-bit words of `fixed_point`.
     """
 
     bits: int
@@ -59,19 +60,20 @@ class Quantizer:
 
     def encode(self, x: Scattered, reference: torch.Tensor) -> tuple[torch.Tensor, bool | None]:
         """Return the message for x − reference, and whether that is finite, if this is known."""
-        message = reference.new_empty(self.message_bytes(len(reference)), dtype=torch.uint8)
+        message = reference.new_empty(self.message_bytes(x.length), dtype=torch.uint8)
         if _runs_in_c(reference):
             flat = x if x.is_native_float32() else x.like([_flat(x, reference)])
-            buffers = bytes_of(reference), bytes_of(message)
-            return message, _quantize.encode(flat.table, *buffers, self.bits, self.block)
+            arguments = bytes_of(reference), bytes_of(message), *self._format(reference)
+            return message, _quantize.encode(flat.table, *arguments)
         if runs_in_cuda(reference):
             message[:HEADER_BYTES].zero_()  # The kernel adds to the checksum.
             flat = x if _is_cuda_float32(x, reference) else x.like([_flat(x, reference)])
             self._launch("encode", flat, reference, message, message)
         else:
-            words = reference.view(torch.int32).bitwise_and(_MAGNITUDE)  # −0 must equal 0.
+            values = widened(reference, x.length)
+            words = values.view(torch.int32).bitwise_and(_MAGNITUDE)  # −0 must equal 0.
             checksum = words.sum(dtype=torch.int64).bitwise_and(0xFFFFFFFF)
-            sections = checksum[None], *self._pack((_flat(x, reference) - reference).float())
+            sections = checksum[None], *self._pack((_flat(x, reference) - values).float())
             torch.cat([each.reshape(-1).view(torch.uint8) for each in sections], out=message)
         return message, None
 
@@ -92,21 +94,24 @@ class Quantizer:
         """
         if _runs_in_c(reference) and x.is_native_float32():
             buffers = bytes_of(reference), bytes_of(own), bytes_of(other)
-            _quantize.apply(x.table, *buffers, self.bits, self.block, weight)
+            _quantize.apply(x.table, *buffers, *self._format(reference), weight)
             x.mark_changed()
             return
         if runs_in_cuda(reference) and _is_cuda_float32(x, reference):
             self._launch("apply", x, reference, own, other, weight)
             x.mark_changed()
             return
-        change = torch.zeros_like(reference)
+        change = reference.new_zeros(x.length, dtype=_wide_type(reference))
         if _runs_in_c(reference) or runs_in_cuda(reference):
             self.apply(x.like([change]), reference, own, other, weight)
         else:
-            mine, theirs = (self.unpack(each, reference) for each in (own, other))
+            mine, theirs = (self.unpack(each, change) for each in (own, other))
             torch.sub(theirs, mine, out=change).mul_(weight)
-            reference.add_(finite_part(mine.add_(theirs).mul_(0.5)))
+            add_to(reference, mine.add_(theirs).mul_(0.5))
         x.add_flat(change, 1.0)
+
+    def _format(self, reference: torch.Tensor) -> tuple[int, int, bool]:
+        return self.bits, self.block, reference.dtype == torch.int16
 
     def _blocks(self, length: int) -> int:
         return -(-length // self.block)
@@ -170,26 +175,38 @@ class Quantizer:
         weight: float = 0.0,
     ) -> None:
         """Queue a kernel of quantize.cu."""
-        table, blocks = x.gpu_table(reference.device), self._blocks(len(reference))
+        table, blocks = x.gpu_table(reference.device), self._blocks(x.length)
         if table is not None and blocks:
             addresses = [each.data_ptr() for each in (table.on_device(), reference, own, other)]
-            sizes = table.pieces, len(reference), self.block, blocks
-            job = np.array([(*addresses, *sizes, weight)], _JOB)
-            grid = -(-blocks // _BLOCKS_PER_LAUNCH_BLOCK)
+            sizes = table.pieces, x.length, self.block, blocks
+            words = reference.data_ptr() if reference.dtype == torch.int16 else 0
+            job = np.array([(*addresses, *sizes, weight, words)], _JOB)
+            turns = blocks if name == "encode" else -(-x.length // BLOCK)
+            grid = -(-turns // _BLOCKS_PER_LAUNCH_BLOCK)
             kernels.launch("quantize.cu", f"{name}_{self.bits}", reference.device, grid, job)
 
 
-def _flat(x: Scattered, like: torch.Tensor) -> torch.Tensor:
-    return x.flat_on(like.device, like.dtype)
+def add_to(reference: torch.Tensor, change: torch.Tensor) -> None:
+    """Add the finite part of a change to a reference."""
+    total = finite_part(change).add_(widened(reference, len(change)))
+    reference.copy_(narrowed(total.nan_to_num_(), reference.dtype))  # The sum may overflow.
+
+
+def _wide_type(reference: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(reference.dtype, torch.float32)
+
+
+def _flat(x: Scattered, reference: torch.Tensor) -> torch.Tensor:
+    return x.flat_on(reference.device, _wide_type(reference))
 
 
 def _runs_in_c(reference: torch.Tensor) -> bool:
-    return NATIVE and reference.dtype == torch.float32 and reference.is_cpu
+    return NATIVE and reference.dtype != torch.float64 and reference.is_cpu
 
 
 def runs_in_cuda(reference: torch.Tensor) -> bool:
-    is_float32 = reference.dtype == torch.float32
-    return is_float32 and reference.is_cuda and kernels.are_available(reference.device)
+    has_kernel = reference.dtype != torch.float64
+    return has_kernel and reference.is_cuda and kernels.are_available(reference.device)
 
 
 def _is_cuda_float32(x: Scattered, reference: torch.Tensor) -> bool:

@@ -5,11 +5,12 @@ import itertools
 import numpy as np
 import torch
 
+from bluefog_lite.compute.fixed_point import narrowed
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.quantizer import Quantizer
 from bluefog_lite.compute.scattered import Scattered
 from tests.support.data import of_rank, same
-from tests.support.quantizing import message_of, quantized
+from tests.support.quantizing import in_16_bits, message_of, quantized
 
 CPU = torch.device("cpu")
 QUANTIZERS = [*map(Quantizer, (1, 2, 4, 8)), *(Quantizer(0, block) for block in (1, 7, 100, 700))]
@@ -43,8 +44,13 @@ def scattered(values, device=CPU):
 
 
 def check_quantizers(device):
-    for form, (x, other, reference) in itertools.product(QUANTIZERS, cases()):
-        ends = [(scattered(each, device), reference.to(device, copy=True)) for each in (x, other)]
+    dtypes = torch.float32, torch.int16
+    for form, (x, other, reference), dtype in itertools.product(QUANTIZERS, cases(), dtypes):
+        stored = narrowed(reference, dtype)
+        if dtype == torch.int16:
+            words, reference = in_16_bits(reference)
+            same(stored, words)
+        ends = [(scattered(each, device), stored.to(device, copy=True)) for each in (x, other)]
         messages = [form.encode(*end)[0] for end in ends]
         for message, values in zip(messages, (x, other), strict=True):
             expected = message_of(values, reference, form.bits, form.block)
@@ -54,5 +60,6 @@ def check_quantizers(device):
         form.apply(*ends[1], *reversed(messages), 0.3)
         same(torch.cat(ends[0][0].tensors).cpu(), x + (theirs - own) * 0.3)
         same(torch.cat(ends[1][0].tensors).cpu(), other - (theirs - own) * 0.3)
+        moved = reference + (own + theirs) * 0.5
         for _, kept in ends:
-            same(kept.cpu(), reference + (own + theirs) * 0.5)
+            same(kept.cpu(), in_16_bits(moved)[0] if dtype == torch.int16 else moved)

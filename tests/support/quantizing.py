@@ -1,5 +1,6 @@
 """The quantizers' messages, worked out one block at a time from their description."""
 
+import math
 import struct
 
 import numpy as np
@@ -27,6 +28,20 @@ def message_of(values, reference, bits, block):
             sections[2] += bytes(sum(row << (bits * k) for k, row in rows).tolist())
             sections[3] += step.tobytes()[2:]
     return b"".join(sections)
+
+
+def in_16_bits(values):
+    """Return the words of a reference, and the values that they stand for."""
+    words, rounded = [], []
+    for block in values.double().split(256):
+        largest = max(block.abs().max().item(), 2.0**-112)
+        power = math.floor(math.log2(largest)) - 14
+        own = [max(-32766, min(round(x / 2.0**power), 32766)) for x in block.tolist()]
+        own += [0] * (-len(own) % 8)
+        own[:8] = [word - word % 2 + (power + 127) // 2**i % 2 for i, word in enumerate(own[:8])]
+        words += own
+        rounded += [word * 2.0**power for word in own[: len(block)]]
+    return torch.tensor(words, dtype=torch.int16), torch.tensor(rounded)
 
 
 def _blocks(values, bits, block):

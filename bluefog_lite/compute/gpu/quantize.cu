@@ -11,6 +11,8 @@
 #define UPPER_HALF 0xffff0000u
 #define MAGNITUDE 0x7fffffffu
 #define ALL_LANES 0xffffffffu
+#define UNIT_BITS 8 /* This and the next are as in fixed_point.py. */
+#define LARGEST_WORD 32766
 
 typedef unsigned long long count_t;
 
@@ -23,7 +25,15 @@ struct Job {
     const unsigned char *other;
     count_t pieces, length, size, blocks; /* `size` is the number of values in a block. */
     double weight;
+    short *words; /* If this is set, it holds the reference, in the format of fixed_point.py. */
 };
+
+/* Returns the unit of the block of words that holds an index. */
+__device__ inline float unit_at(const Job &job, count_t index) {
+    const count_t *fours = (const count_t *)(job.words + index / BLOCK * BLOCK);
+    const count_t lowest = 0x0001000100010001ull, bits = (fours[0] & lowest) | (fours[1] & lowest) << 4;
+    return __uint_as_float((unsigned)((bits | bits >> 15 | bits >> 30 | bits >> 45) & 0xff) << 23);
+}
 
 /* Finds the values in the tensors of the table. It is quick if each is near the one before. */
 struct Values {
@@ -50,9 +60,9 @@ template <int BITS> struct Place {
     unsigned lane, count;
     count_t start, peak, codes, step;
 
-    __device__ Place(const Job &job, count_t block) {
-        lane = threadIdx.x % 32, start = block * job.size;
-        count = job.length - start < job.size ? job.length - start : job.size;
+    __device__ Place(const Job &job, count_t block, count_t size) {
+        lane = threadIdx.x % 32, start = block * size;
+        count = job.length - start < size ? job.length - start : size;
         peak = HEADER_BYTES + 4 * block;
         codes = HEADER_BYTES + 4 * job.blocks + 32 * BITS * block;
         step = HEADER_BYTES + (4 + 32 * BITS) * job.blocks + 2 * block;
@@ -75,7 +85,9 @@ struct Share {
         for (int k = 0; k < PER_LANE; k++) {
             const unsigned i = first + at.lane + 32 * k;
             x[k] = i < at.count ? *addresses[k] : 0;
-            reference[k] = i < at.count ? job.reference[at.start + i] : 0;
+            if (i >= at.count) reference[k] = 0;
+            else if (!job.words) reference[k] = job.reference[at.start + i];
+            else reference[k] = job.words[at.start + i] * unit_at(job, at.start + (BITS ? 0 : i));
         }
     }
 };
@@ -147,52 +159,93 @@ template <int BITS> __device__ inline void encode(const Job &job) {
     Values values;
     unsigned checksum = 0;
     for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++)
-        checksum += encode_block(job, Place<BITS>(job, block), values);
+        checksum += encode_block(job, Place<BITS>(job, block, job.size), values);
     for (int distance = 16; distance; distance /= 2) checksum += __shfl_xor_sync(ALL_LANES, checksum, distance);
     if (threadIdx.x % 32 == 0) atomicAdd((unsigned *)job.own, checksum);
 }
 
-/* What one lane needs of a message to decode its values of a block. */
+/* What one lane needs of a message to decode its share of 256 values. */
 template <int BITS> struct Decoder {
-    unsigned peak, bytes[BITS ? BITS : 1];
+    unsigned peak, bytes[BITS];
     float step;
 
-    __device__ Decoder(const unsigned char *message, const Place<BITS> &at) {
+    __device__ Decoder(const Job &, const unsigned char *message, const Place<BITS> &at) {
         peak = *(const unsigned *)(message + at.peak);
-        step = BITS ? __uint_as_float((unsigned)*(const unsigned short *)(message + at.step) << 16) : 0;
+        step = __uint_as_float((unsigned)*(const unsigned short *)(message + at.step) << 16);
 #pragma unroll
         for (int j = 0; j < BITS; j++) bytes[j] = message[at.codes + 32 * j + at.lane];
     }
 
-    /* Returns the value with the index i in the block, which is the lane's k-th. */
+    /* Returns the value with the index i among those 256, which is the lane's k-th. */
     __device__ inline float value(unsigned i, int k) const {
         if (i == (peak & 0xffff)) return __uint_as_float(peak & UPPER_HALF);
-        if (!BITS) return 0;
-        const int byte = k % (BITS ? BITS : 1), code = bytes[byte] >> (k - byte) & ((1 << BITS) - 1);
+        const int byte = k % BITS, code = bytes[byte] >> (k - byte) & ((1 << BITS) - 1);
         return (code - ((1 << BITS) / 2 - 0.5f)) * step;
+    }
+};
+
+/* Without codes, 256 values may belong to any number of the message's blocks. */
+template <> struct Decoder<0> {
+    const unsigned *peaks;
+    unsigned offset, size;
+
+    __device__ Decoder(const Job &job, const unsigned char *message, const Place<0> &at) {
+        peaks = (const unsigned *)(message + HEADER_BYTES) + at.start / job.size;
+        offset = at.start % job.size, size = job.size;
+    }
+
+    __device__ inline float value(unsigned i, int) const {
+        const unsigned peak = peaks[(offset + i) / size];
+        return (offset + i) % size == (peak & 0xffff) ? __uint_as_float(peak & UPPER_HALF) : 0;
     }
 };
 
 __device__ inline float finite_part(float x) { return x - x == 0 ? x : 0; }
 
+/* Stores a lane's share of a block of words. The shuffles wait until all lanes have read theirs. */
+template <int BITS> __device__ inline void narrow(const Job &job, const Place<BITS> &at, const float *values) {
+    unsigned largest = 0;
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) {
+        const unsigned each = (__float_as_uint(values[k]) & MAGNITUDE) >> 23;
+        largest = each > largest ? each : largest;
+    }
+    for (int distance = 16; distance; distance /= 2) {
+        const unsigned other = __shfl_xor_sync(ALL_LANES, largest, distance);
+        largest = other > largest ? other : largest;
+    }
+    const unsigned exponent = largest > 15 ? (largest < 254 ? largest : 254) - 14 : 1;
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) {
+        const unsigned i = at.lane + 32 * k;
+        float units = values[k] * __uint_as_float((254 - exponent) << 23);
+        units = units < LARGEST_WORD ? units : LARGEST_WORD;
+        units = units > -LARGEST_WORD ? units : -LARGEST_WORD;
+        unsigned word = __float_as_uint(units + 12582912.0f); /* Its low bits are the rounded value. */
+        if (i < UNIT_BITS) word = (word & ~1u) | (exponent >> i & 1);
+        if (i / UNIT_BITS * UNIT_BITS < at.count) job.words[at.start + i] = word;
+    }
+}
+
+/* This takes 256 values at a time in any format, so that one warp writes a whole block of words. */
 template <int BITS> __device__ inline void apply(const Job &job) {
     if (*(const count_t *)job.own != *(const count_t *)job.other) return; /* The references differ. */
     const count_t first = first_block();
     Values values;
-    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
-        const Place<BITS> at(job, block);
-        const Decoder<BITS> own(job.own, at), other(job.other, at);
-        for (unsigned turn = 0; turn < at.count; turn += BLOCK) {
-            const Share share(job, at, values, turn);
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block * BLOCK < job.length; block++) {
+        const Place<BITS> at(job, block, BLOCK);
+        const Decoder<BITS> own(job, job.own, at), other(job, job.other, at);
+        Share share(job, at, values, 0);
 #pragma unroll
-            for (int k = 0; k < PER_LANE; k++) {
-                const unsigned i = turn + at.lane + 32 * k;
-                if (i >= at.count) continue;
-                const float mine = own.value(i, k), theirs = other.value(i, k);
-                *share.addresses[k] = share.x[k] + finite_part((theirs - mine) * (float)job.weight);
-                job.reference[at.start + i] = share.reference[k] + finite_part((mine + theirs) * 0.5f);
-            }
+        for (int k = 0; k < PER_LANE; k++) {
+            const unsigned i = at.lane + 32 * k;
+            if (i >= at.count) continue;
+            const float mine = own.value(i, k), theirs = other.value(i, k);
+            *share.addresses[k] = share.x[k] + finite_part((theirs - mine) * (float)job.weight);
+            share.reference[k] += finite_part((mine + theirs) * 0.5f);
+            if (!job.words) job.reference[at.start + i] = share.reference[k];
         }
+        if (job.words) narrow(job, at, share.reference);
     }
 }
 

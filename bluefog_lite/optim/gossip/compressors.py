@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import safetensors.torch
 import torch
 
+from bluefog_lite.compute.fixed_point import widened
 from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.compute.quantizer import HEADER_BYTES, Quantizer, runs_in_cuda
+from bluefog_lite.compute.quantizer import HEADER_BYTES, Quantizer, add_to, runs_in_cuda
 from bluefog_lite.compute.scattered import Scattered, finite_part
 from bluefog_lite.replica.agreement import checksum
 
@@ -53,7 +54,7 @@ class Compressor(ABC):
 
     Q is compression followed by decompression. γ is above 0 and at most 1, and must be the smaller,
     the more Q loses. CHOCO needs a fixed symmetric topology, which is "hypercube" by default.
-    Link references, as under "1bit", work on any symmetric schedule, and keep a copy for each peer.
+    Link references, as under "1bit", work on any symmetric schedule, and keep half a copy per peer.
     """
 
     _bits = 0.0  # About how many bits travel for each value, if that is known.
@@ -95,7 +96,8 @@ class Compressor(ABC):
 
     def _encode(self, x: Scattered, reference: torch.Tensor) -> tuple[torch.Tensor, bool | None]:
         """Return the bytes for x − reference, after the reference's checksum, as a `Quantizer`."""
-        difference = finite_part(x.flat_on(reference.device, reference.dtype).sub_(reference))
+        values = widened(reference, x.length)
+        difference = finite_part(x.flat_on(values.device, values.dtype).sub_(values))
         fields = enumerate(self._checked_message(difference))
         data = safetensors.torch.save({str(index): each.clone() for index, each in fields})
         header = torch.tensor([checksum([reference])], device="cpu").view(torch.uint8)
@@ -106,14 +108,14 @@ class Compressor(ABC):
         self, x: Scattered, reference: torch.Tensor, messages: Sequence[torch.Tensor], weight: float
     ) -> None:
         """Decode this rank's message and its peer's, and move x and the reference."""
-        decoded = []
+        decoded, like = [], widened(reference, x.length)
         for message in messages:
             fields = safetensors.torch.load(message[HEADER_BYTES:].cpu().numpy().tobytes())
             ordered = [fields[str(index)].to(reference.device) for index in range(len(fields))]
-            decoded.append(self.decompress(ordered, reference))
+            decoded.append(self.decompress(ordered, like))
         own, other = decoded
         x.add_flat(other - own, weight)
-        reference.add_(finite_part(own + other), alpha=0.5)
+        add_to(reference, (own + other) * 0.5)
 
     def _compares_checksums(self, reference: torch.Tensor) -> bool:
         """Return whether `_apply` itself does nothing if the checksums differ."""

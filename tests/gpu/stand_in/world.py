@@ -81,7 +81,8 @@ def memory_used_by(name, job):
     table, pieces = (job["f0"], job["f4"]) if len(types) == 1 else (job["table"], job["pieces"])
     rows = np.frombuffer(ctypes.string_at(int(table), 32 * int(pieces)), np.int64).reshape(-1, 4)
     if len(types) == 1:  # The messages of a quantizer are small beside its values.
-        values = [(row[0], 4 * row[2]) for row in rows] + [(job["f1"], 4 * job["f5"])]
+        reference = job["f1"], (2 if job["f9"] else 4) * job["f5"]
+        values = [(row[0], 4 * row[2]) for row in rows] + [reference]
         return values * (2 if kind == "apply" else 1)
     out, given = (getattr(torch, each).itemsize for each in types)
     rows = rows if pieces else [(job["flat"], 0, job["items"])]
@@ -135,6 +136,12 @@ def queue(group=None):
 def on_host(tensor):
     tensor.is_on_host = True
     return tensor
+
+
+def pinned(tensor):
+    copy = on_host(tensor.clone())
+    copy.pinned_at = copy.data_ptr()  # A deep copy has this attribute too, but is not pinned.
+    return copy
 
 
 class World(contextlib.ExitStack):
@@ -195,7 +202,8 @@ class World(contextlib.ExitStack):
         }
         is_cuda = property(lambda tensor: not hasattr(tensor, "is_on_host"))
         self.enter_context(mock.patch.multiple(torch.cuda, **cuda))
-        methods = {"record_stream": record_stream, "pin_memory": lambda x: on_host(x.clone())}
+        methods = {"record_stream": record_stream, "pin_memory": pinned}
+        methods["is_pinned"] = lambda tensor: getattr(tensor, "pinned_at", 0) == tensor.data_ptr()
         self.enter_context(mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, **methods))
         for cached in (kernels.load, kernels.are_available, kernels._uploaded):
             cached.cache_clear()
