@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from bluefog_lite.errors import MismatchError, PeerLostError
 from bluefog_lite.group.group import Group
 
 _CHECKSUM_COLUMNS = 1021  # With an even number, equal values could overflow to a sum of zero.
+_DIGEST_CHUNK = 16 << 20  # So many bytes come from a GPU at a time.
 
 
 def describe(name: str, tensor: torch.Tensor) -> str:
@@ -31,8 +33,8 @@ def require_alike(function: str, group: Group, facts: list[str]) -> None:
     first. The texts themselves are sent only if the hashes differ.
     """
     text = json.dumps(facts).encode()
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    summaries = gather_rows(group, [digest, len(text)])
+    hashed = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+    summaries = gather_rows(group, [hashed, len(text)])
     rank, lowest = group.rank, group.view.ranks[0]
     odd = next((other for other, each in summaries.items() if each != summaries[lowest]), None)
     if odd is None:
@@ -57,14 +59,29 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     for tensor in tensors:
         # Row and column sums shrink the data a lot, on its own device, and still depend on order.
         word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
-        flat = tensor.detach().resolve_conj().contiguous()
-        words = flat.as_strided([flat.numel()], [1]).view(word)  # One value may have any stride.
+        words = _flat(tensor).view(word)
         whole = len(words) - len(words) % _CHECKSUM_COLUMNS
         table = words[:whole].view(-1, _CHECKSUM_COLUMNS)
         sums += [table.sum(axis, dtype=word) for axis in (0, 1) if whole] + [words[whole:]]
     if not sums:
         return 0
     return zlib.crc32(torch.cat([each.to(sums[0].device) for each in sums]).cpu().numpy().data)
+
+
+def digest(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return 128 bits of the SHA-256 of a tensor's values, as two whole numbers.
+
+    Unlike a `checksum`, it proves that two tensors are equal. It runs on the host, and is slower.
+    """
+    hashed = hashlib.sha256()
+    for chunk in torch.split(_flat(tensor).view(torch.uint8), _DIGEST_CHUNK):
+        hashed.update(chunk.cpu().numpy().data)
+    return struct.unpack_from("<2q", hashed.digest())
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1])  # One value may have any stride.
 
 
 def gather_rows(group: Group, row: Sequence[int], name: str | None = None) -> dict[int, list[int]]:

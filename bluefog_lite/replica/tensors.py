@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bluefog_lite.group.group import Group
-from bluefog_lite.replica.agreement import checksum, gather_rows
+from bluefog_lite.replica.agreement import checksum, digest, gather_rows
 from bluefog_lite.replica.sharding import ignored_by_ddp, local, reshard
 from bluefog_lite.runtime.state import current
 
@@ -92,15 +92,31 @@ def trained_ids() -> set[int]:
     return set().union(*(each.gossiping_ids() for each in list(current().optimizers.values())))
 
 
-def without_equal_constants(
+def without_equal(
     tensors: dict[str, torch.Tensor], group: Group, caches: dict[str, torch.Tensor] | None = None
+) -> dict[str, torch.Tensor]:
+    """Leave out each tensor that has the same bits on all ranks.
+
+    The `caches` are added if their values differ, but their shapes do not.
+    """
+    caches = caches or {}
+    same_shapes, same_caches = _are_alike(group, [_layout(tensors), _layout(caches)])
+    if not same_shapes:  # The operation that follows names the difference.
+        return tensors
+    tensors = tensors | (caches if same_caches else {})
+    alike = _are_alike(group, [half for x in tensors.values() for half in digest(x)])
+    halves = zip(tensors.items(), alike[::2], alike[1::2], strict=True)
+    return {name: x for (name, x), first, second in halves if not (first and second)}
+
+
+def without_equal_constants(
+    tensors: dict[str, torch.Tensor], group: Group
 ) -> dict[str, torch.Tensor]:
     """Leave out the frozen parameters, and likewise the buffers, if all ranks have the same.
 
-    Checksums decide that, since a frozen parameter can still differ, as in a moving average. The
-    `caches` are added if their values differ, but their shapes do not.
+    Checksums decide that, since a frozen parameter can still differ, as in a moving average. They
+    are quick enough for every evaluation, which the hashes of `without_equal` are not.
     """
-    caches = caches or {}
     trained = trained_ids()
     constants = {
         name: x for name, x in tensors.items() if not (x.requires_grad or id(x) in trained)
@@ -108,12 +124,14 @@ def without_equal_constants(
     frozen: dict[str, torch.Tensor]
     frozen = {name: x for name, x in constants.items() if isinstance(x, torch.nn.Parameter)}
     buffers = {name: x for name, x in constants.items() if name not in frozen}
-    own = [fingerprint(frozen), fingerprint(buffers), fingerprint(caches), _layout(caches)]
-    columns = zip(*gather_rows(group, own).values(), strict=True)
-    same_frozen, same_buffers, same_caches, same_shapes = (len(set(x)) == 1 for x in columns)
+    same_frozen, same_buffers = _are_alike(group, [fingerprint(frozen), fingerprint(buffers)])
     equal = {*(frozen if same_frozen else ()), *(buffers if same_buffers else ())}
-    differing = {name: x for name, x in tensors.items() if name not in equal}
-    return differing | (caches if same_shapes and not same_caches else {})
+    return {name: x for name, x in tensors.items() if name not in equal}
+
+
+def _are_alike(group: Group, numbers: list[int]) -> list[bool]:
+    """Return for each number whether all ranks have the same."""
+    return [len(set(x)) == 1 for x in zip(*gather_rows(group, numbers).values(), strict=True)]
 
 
 def _layout(tensors: dict[str, torch.Tensor]) -> int:

@@ -6,11 +6,12 @@ from operator import is_
 
 import torch
 
+from bluefog_lite.api.calls import before_making_equal
 from bluefog_lite.api.parameters import allreduce_parameters, broadcast_parameters
 from bluefog_lite.group.group import Group
 from bluefog_lite.replica.agreement import from_a_live_rank
 from bluefog_lite.replica.inner import InnerOptimizer
-from bluefog_lite.replica.tensors import shared_tensors, trained_ids, without_equal_constants
+from bluefog_lite.replica.tensors import shared_tensors, trained_ids, without_equal
 
 
 class NewParameters:
@@ -36,7 +37,7 @@ class NewParameters:
             return
         # A cache may be a random constant, which must be equal too.
         caches = {name: x for name, x in with_caches.items() if name not in tensors}
-        self._broadcast(without_equal_constants(tensors, group, caches))
+        self._broadcast(tensors, caches)
 
     def accept(self) -> None:
         """Take the present parameters as known, for example because their values were loaded."""
@@ -75,7 +76,7 @@ class NewParameters:
             allreduce_parameters(kept, group=self._group)
         others = trained_ids().difference(self._inner.trained)  # They gossip elsewhere already.
         distinct = {id(x): x for x in changed + self._new_in_model() if id(x) not in others}
-        self._broadcast({f"new parameter {at}": x for at, x in enumerate(distinct.values())})
+        self._broadcast({f"new parameter {at}": x for at, x in enumerate(distinct.values())}, {})
 
     def _new_in_model(self) -> list[torch.Tensor]:
         """Return the new buffers, and the new parameters that are frozen or replace others."""
@@ -92,8 +93,10 @@ class NewParameters:
                 new.append(x)
         return new
 
-    def _broadcast(self, tensors: dict[str, torch.Tensor]) -> None:
+    def _broadcast(self, tensors: dict[str, torch.Tensor], caches: dict[str, torch.Tensor]) -> None:
         group = self._group
-        take = partial(broadcast_parameters, tensors, group=group)
+        # An older optimizer's exchange must not move those apart either that need not travel.
+        before_making_equal(group, list(tensors.values()))
+        take = partial(broadcast_parameters, without_equal(tensors, group, caches), group=group)
         with self._inner.copies.following():
             from_a_live_rank(group, lambda: group.view.ranks[0], take)
