@@ -164,10 +164,28 @@ def ranks_with_unequal_references_find_each_other_again(device):
     for step in range(30):
         if (bf.rank(), step) == (0, 3):
             for state in optimizer._synchronizer.pipeline.gossip.state.values():
-                [each.add_(1) for each in state["links"].values() if each is not None]
+                [each.add_(2) for each in state["links"].values() if each is not None]
         optimizer.step()
         model[0].sum().item()
     assert (model[0].cpu() - of_all(300).mean(0)).abs().max() < 0.5
+
+
+def offloaded_references_give_the_same_bits(device):
+    def train(offloads, **options):
+        model = torch.nn.ParameterList([mine(300).float().to(device)])
+        options |= {"compression": "1bit", "offload_references": offloads}
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD(model, lr=0.1), model, **options)
+        for step in range(5):
+            if step == 2:
+                optimizer.load_state_dict(optimizer.state_dict())
+            model[0].grad = mine(300, seed=step).float().to(device)
+            optimizer.step()
+        (state,) = optimizer.state_dict()["bluefog"]["pipeline"]["codec"].values()
+        assert all(each.is_pinned() == offloads for each in state["links"].values())
+        return torch.cat([x.detach().cpu().float() for x in (model[0], *state["links"].values())])
+
+    for options in ({"topology": "full"}, {"topology": "ring", "broadcast": False, "delay": 1}):
+        same(train(True, **options), train(False, **options))
 
 
 def a_scaler_skips_only_the_update_that_overflows(device):
@@ -284,6 +302,7 @@ CHECKS = [
     training,
     compressed_gossip_gives_the_dense_result,
     ranks_with_unequal_references_find_each_other_again,
+    offloaded_references_give_the_same_bits,
     a_scaler_skips_only_the_update_that_overflows,
     loaded_weights_stay_and_a_bad_batch_is_ignored,
     nan_in_a_parameter_reaches_no_other_rank,

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
+from bluefog_lite.optim.gossip.offloading import Shelf
 from tests.compute.support import check_quantizers
 from tests.gpu import checks
 from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
@@ -253,3 +255,30 @@ def test_the_cost_of_a_step_does_not_depend_on_the_number_of_parameters(case, mo
     assert many["transfers"] == few["transfers"] <= 2
     assert 0 < many["launches"] <= few["launches"] + 2  # A table may have to be uploaded anew.
     assert 0 < many["calls"] <= few["calls"] + 8
+
+
+def test_offloaded_references_need_no_wait(world):
+    counts = count_a_step(world, 2, 2048, compression="1bit", offload_references=True)
+    assert counts["waits"] == 0
+
+
+def test_one_offloaded_reference_at_a_time_is_on_the_gpu(world, monkeypatch):
+    fetch, here = Shelf.fetch, threading.local()
+
+    def watched(shelf, kept, bucket):
+        copy = fetch(shelf, kept, bucket)
+        here.copies.append(weakref.ref(copy))
+        assert not kept.is_cuda and copy.is_cuda
+        assert all(each() is None or each() is copy for each in here.copies)
+        return copy
+
+    def main():
+        model, here.copies = torch.nn.ParameterList([torch.ones(300)]), []
+        options = {"compression": "1bit", "topology": "full", "offload_references": True}
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD(model), model, **options)
+        for _ in range(2):
+            optimizer.step()
+            assert here.copies and not any(each() is not None for each in here.copies)
+
+    monkeypatch.setattr(Shelf, "fetch", watched)
+    world.run(main, 3)
