@@ -176,6 +176,18 @@ def test_a_script_that_loads_weights_in_every_step_still_mixes(loading):
     bf.simulate(main, 2)
 
 
+def test_rare_rounds_are_not_spent_on_setting_up_a_link():
+    def main():
+        model, optimizer = resting(nearby(0.1), local_steps=5, **PLAIN)
+        models_sent(optimizer, 10)  # The first round only finds that the weights differ.
+        assert bf.consensus_distance(model) < 0.01  # It was about 14.
+        model.load_state_dict(dict(zip("01", (-nearby(0.1)).tensor_split(2), strict=True)))
+        assert models_sent(optimizer, 5) < 0.51
+        assert bf.consensus_distance(model) < 0.01
+
+    bf.simulate(main, 2)
+
+
 def test_the_values_beside_an_infinite_one_are_mixed():
     def main():
         values = mine(600).float()

@@ -19,6 +19,7 @@ drop R. In their next round they send all their values in 16 bits, and mix those
 """
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 import torch
@@ -32,9 +33,9 @@ from bluefog_lite.optim.gossip.link_setup import Pieces
 from bluefog_lite.optim.gossip.offloading import Shelf
 from bluefog_lite.optim.gossip.round import Codec, GossipRound
 
-# A link may miss two of its rounds while it is set up. A script that replaces its parameters again
-# within so many rounds would hardly mix at all, so its links take the way that misses none.
-_FEW_ROUNDS = 32
+# The cheapest setup lets a link miss up to two of its rounds. That is too many if rounds are rare,
+# or if the script replaces its parameters often. Both ends then send and mix every piece.
+_LONGEST_PERIOD, _FEWEST_ROUNDS_BETWEEN_LOADS = 4, 32
 
 
 class LinkReferences(Codec):
@@ -69,11 +70,9 @@ class LinkReferences(Codec):
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         key = round.key(self.state_name, bucket)
-        if key not in round.state:  # The bucket is a slice already, if there are slices.
-            self.begin(bucket, round)
-            round.state[key]["length"] = bucket.length
-        checksums = self._checksums.setdefault(key, {})
-        links = _Links(self.compressor, self._shelf, bucket, round, round.state[key], checksums)
+        state = round.state.setdefault(key, {"links": {}})
+        checksums, hurries = self._checksums.setdefault(key, {}), self.period > _LONGEST_PERIOD
+        links = _Links(self.compressor, self._shelf, bucket, round, state, checksums, hurries)
         mix = round.exchange_in_pairs(bucket, self.describe(), links.message_for, links.apply)
         links.drop_unused()
         return mix
@@ -89,13 +88,14 @@ class _Links:
     round: GossipRound
     state: dict[str, Any]
     checksums: dict[int, Readback]
+    hurries: bool
     messages: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         state, bucket, round = self.state, self.bucket, self.round
         self.links: dict[int, torch.Tensor | None] = state["links"]
         self.missing: dict[int, list[int]] = state.setdefault("missing", {})
-        # A new state has the whole model as its origin. One from an older checkpoint may have none.
+        # The origin from `begin` has the whole model, even if this rank mixes only a slice.
         if "length" not in state and state.setdefault("origin", None) is not None and round.span:
             part = widened(self.shelf.fetch(state["origin"], bucket), round.span[1])
             part = narrowed(part[round.span[0] :].clone(), state["origin"].dtype)
@@ -105,9 +105,9 @@ class _Links:
         if round.replaced or not (has_same_length and fits):  # The references are far off now.
             for each in (self.links, self.missing, self.checksums):
                 each.clear()
-            is_frequent = round.number < state.get("renewed", -_FEW_ROUNDS) + _FEW_ROUNDS
+            is_frequent = round.number - state.get("renewed", -inf) < _FEWEST_ROUNDS_BETWEEN_LOADS
             state.update(origin=None, length=bucket.length, renewed=round.number)
-            if not is_frequent:
+            if not (is_frequent or self.hurries):
                 state["origin"] = _origin(bucket, self.shelf)
 
     def message_for(self, peer: int) -> torch.Tensor:
@@ -162,11 +162,13 @@ class _Links:
 
     def _meet(self, peer: int) -> None:
         """Give a new link its draft."""
-        if "origin" not in self.state:  # Training has moved the two ends apart.
+        if (
+            "origin" not in self.state and not self.hurries
+        ):  # Training has moved the two ends apart.
             pieces = Pieces(self.bucket)
             self.links[peer] = self.shelf.keep(self._blank(pieces), self.bucket)
             self.missing[peer] = list(pieces.all)
-        elif (origin := self.state["origin"]) is None:
+        elif (origin := self.state.get("origin")) is None:
             self.links[peer] = None
         else:
             is_last = self.links.keys() | {peer} >= self.round.all_peers()
@@ -175,7 +177,7 @@ class _Links:
 
     def _setup_message(self, peer: int, draft: torch.Tensor) -> torch.Tensor:
         turn = self.round.group.engine.rank > peer
-        sent = {index for index in self.missing[peer] if index % 2 == turn}
+        sent = {index for index in self.missing[peer] if self.hurries or index % 2 == turn}
         message = Pieces(self.bucket).message(draft, sent)
         # If the drafts turn out to be equal, an ordinary message lets this round mix already.
         return message if self.missing[peer] else torch.cat([message, self._encode(draft)])
