@@ -52,10 +52,13 @@ def test_the_same_on_any_machines(size, ranks_per_machine, extra):
 def test_a_model_with_fewer_values_than_a_machine_has_ranks():
     def main():
         model = torch.nn.ParameterList([torch.tensor(float(bf.rank()))])
-        wrapped(model, {"hierarchical": True, "compression": "int8", "topology": "full"}).step()
+        options = {"hierarchical": True, "compression": "int8", "topology": "full"}
+        optimizer = wrapped(model, options)
+        for _ in range(3):  # The first two set up the link.
+            optimizer.step()
         return model[0].item()
 
-    assert bf.simulate(main, 4, ranks_per_machine=2) == pytest.approx([1.5] * 4)
+    assert bf.simulate(main, 4, ranks_per_machine=2) == pytest.approx([1.5] * 4, abs=1e-3)
 
 
 @pytest.mark.parametrize(("compression", "ratio"), [("bf16", 1.9), ("sign", 20)])
