@@ -84,6 +84,30 @@ def idle_shares() -> list[float]:
     return bf.allreduce(shares, average=False).tolist()
 
 
+def compressed_gossip(length: int = 1 << 20) -> list[float]:
+    """In float32 models: the references' peak, the bytes at the start, and those for a new link."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    import bluefog_lite as bf
+
+    def sent() -> float:
+        return sum(each.bytes_sent for each in bf.stats().values()) / (4 * length)
+
+    model, peak = torch.nn.ParameterList([torch.linspace(-1, 1, length)]), 0
+    optimizer = bf.DistributedOptimizer(torch.optim.SGD(model), model, compression="1bit")
+    at_the_start = sent()
+    for _ in range(3):
+        optimizer.step()
+        state = tree_leaves(optimizer.state_dict()["bluefog"]["pipeline"]["codec"])
+        peak = max(peak, sum(each.nbytes for each in state if torch.is_tensor(each)))
+    bf.set_topology("full")
+    before = {peer: each.bytes_sent for peer, each in bf.stats().items()}
+    optimizer.step()
+    new_link = max(each.bytes_sent - before.get(peer, 0) for peer, each in bf.stats().items())
+    return [peak / (4 * length), at_the_start, new_link / (4 * length)]
+
+
 def worker(case: str) -> None:
     import bluefog_lite as bf
 
@@ -95,6 +119,8 @@ def worker(case: str) -> None:
 
 
 def main() -> None:
+    import bluefog_lite as bf
+
     def row(case: str, target: str, values: list[float], unit: str, limit: float) -> list[str]:
         return [case, target, *(f"{v:.1f}{unit}" for v in values), verdict(max(values) <= limit)]
 
@@ -114,6 +140,10 @@ def main() -> None:
         rows.append(row(case, "under 2% of a core", shares, "%", 2))
     print_machine()
     print_table(["Case", "Target", "Shared memory", "MPI", ""], rows)
+    cases = ["references at their peak", "sent at the start, with equal weights", "a new link"]
+    worst = map(max, zip(*bf.simulate(compressed_gossip, 8), strict=True))
+    rows = [[case, f"{value:.3f}"] for case, value in zip(cases, worst, strict=True)]
+    print_table(["1 bit on 8 ranks", "In float32 models"], rows)
 
 
 if __name__ == "__main__":

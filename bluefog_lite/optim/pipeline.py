@@ -24,6 +24,7 @@ from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.corrections.stage import Corrections
 from bluefog_lite.optim.fragments import Entry, assign_fragments, divide
 from bluefog_lite.optim.gossip.exchange import Gossip, PendingMix
+from bluefog_lite.optim.gossip.references import LinkReferences
 from bluefog_lite.optim.outer import OuterOptimizer, stable_share
 from bluefog_lite.optim.plan import Plan
 from bluefog_lite.optim.rules.step import Step, Tensors, buffers_in
@@ -54,6 +55,7 @@ class Pipeline:
         self._pending: dict[str, PendingMix] = {}
         self._outers: dict[str, OuterOptimizer] = {}
         self._is_buffered, self._overlaps = plan.is_buffered, plan.overlaps
+        plan.codec.period = plan.period
 
     @property
     def early(self) -> PendingMix | None:
@@ -134,8 +136,12 @@ class Pipeline:
             self._show_initial_values(parameters)
 
     def _show_initial_values(self, parameters: list[torch.Tensor]) -> None:
-        """Let the codec start from values that all ranks have, before the first step."""
-        if self._clock.steps or not (self._plan.broadcast and self._plan.codec.has_state):
+        """Let the codec start from values that all ranks may have, before a step changes them."""
+        codec = self._plan.codec
+        if isinstance(codec, LinkReferences):  # It finds out by itself whether they are equal.
+            if self.gossip.state or self._state["due"]:
+                return
+        elif self._clock.steps or not (self._plan.broadcast and codec.has_state):
             return
         if not self._is_buffered:
             return self.gossip.begin(parameters)
@@ -348,6 +354,7 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         self.finish_exchanges()
+        self._plan.codec.settle()
         replaced = self.gossip.replaced.state_dict(self._inner.all_parameters())
         state = {**self._state, "codec": self.gossip.state, "replaced": replaced}
         return {"rule": self.rule_state, "pipeline": {key: x for key, x in state.items() if x}}

@@ -45,10 +45,7 @@ class Dense:
         self.was_replaced = torch.zeros(len(x), 1, dtype=torch.bool)
         self.moves = 0
         self.references = {}  # By the sender and the receiver.
-        self.origin = None  # The initial model, if the optimizer has broadcast it.
-
-    def start_alike(self, is_alike):
-        self.origin = self.x[0] if is_alike else None
+        self.origins, self.missing, self.renewed = list(x), {}, set()
 
     def step(self, inputs):
         self.inputs = inputs
@@ -114,28 +111,45 @@ class Dense:
             torch.zeros_like(x),
             sorted({tuple(self.peers_of(r)) for r in range(len(x))}),
         )
-        for sender, receiver in itertools.product(range(len(x)), repeat=2):
-            if self.was_replaced[sender]:
-                kept[sender, receiver] = None
+        for rank in self.was_replaced.nonzero()[:, 0].tolist():
+            self.origins[rank] = None if rank in self.renewed else x[rank]
+            self.renewed.add(rank)
+            for peer in range(len(x)):
+                kept.pop((rank, peer), None)
         for index, part in enumerate(self.slices(x.shape[1])):
             for first, second in itertools.combinations(nodes, 2):
                 i, j = first[index], second[index]
                 if not w[i, j]:
                     continue
-                start = None if self.origin is None else self.origin[part]
-                r, other = kept.get((i, j), start), kept.get((j, i), start)
-                if (r is None) != (other is None):
-                    kept[i, j] = kept[j, i] = None
-                    continue
-                qi, qj = (
-                    x[[i, j], part]
-                    if r is None
-                    else (quantized(x[k, part] - r, *form) for k in (i, j))
-                )
-                kept[i, j] = kept[j, i] = (qi + qj) / 2 + (0 if r is None else r)
+                for a, b in {(i, j), (j, i)} - kept.keys():
+                    kept[a, b] = None if self.origins[a] is None else self.origins[a][part]
+                    self.missing[a, b] = False
+                qi, qj = self.by_link(i, j, x[i, part], x[j, part], form)
                 change[list(first), part] += w[i, list(second)].sum() * (qj - qi)
                 change[list(second), part] += w[j, list(first)].sum() * (qi - qj)
         return change
+
+    def by_link(self, i, j, xi, xj, form):
+        """Return what the ends mix. The drafts of a new link are equal, or differ in each piece."""
+        kept, missing, links = self.references, self.missing, [(i, j), (j, i)]
+        if ((i, j) in missing) != ((j, i) in missing):
+            kept[i, j] = kept[j, i] = None
+            missing[i, j] = missing[j, i] = False
+            return 0, 0
+        (r, other), lacks = map(kept.get, links), [missing.pop(each, False) for each in links]
+        is_offer = all(each is False for each in lacks)
+        if r is not None and other is not None and is_offer and torch.equal(r, other):
+            qi, qj = quantized(xi - r, *form), quantized(xj - r, *form)
+            kept[i, j] = kept[j, i] = r + (qi + qj) / 2
+            return qi, qj
+        turn = torch.arange(len(xi)) // 2048 % 2 == 0
+        by_i, by_j = turn & lacks[0] | (r is None), ~turn & lacks[1] | (other is None)
+        sent = torch.where(by_i & by_j, (xi + xj) / 2, torch.where(by_i, xi, xj))
+        for link, draft in zip(links, (r, other), strict=True):
+            kept[link] = torch.where(by_i | by_j, sent, 0 if draft is None else draft)
+            if not (by_i | by_j).all():
+                missing[link] = ~(by_i | by_j)
+        return xi * (by_i & by_j), xj * (by_i & by_j)
 
     def by_choco(self, x, w):
         compressor = self.options["compression"]
@@ -218,10 +232,6 @@ class DenseStreaming(Dense):
         self.columns = torch.arange(x.shape[1]).tensor_split(options.get("fragments", 1))
         self.codecs = [Dense(x[:, each], options, machines) for each in self.columns]
         self.pending = {}  # By the step and the fragment.
-
-    def start_alike(self, is_alike):
-        for each in self.codecs:
-            each.start_alike(is_alike)
 
     def step(self, inputs):
         self.inputs, self.steps, is_new = inputs, self.steps + 1, inputs.is_replaced

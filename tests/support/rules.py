@@ -197,7 +197,6 @@ def check_against_the_dense_model(length, machines, broadcast=False, steps=7, **
     optimizer = bf.DistributedOptimizer(inner, model, broadcast=broadcast, **TEXTBOOK, **options)
     start = of_all(length)[[0] * bf.size() if broadcast else slice(None)]
     dense, yes = dense_model(start, options, machines), torch.ones(bf.size(), 1).bool()
-    dense.start_alike(broadcast)
     mean, velocity = start.mean(0), 0
     for _ in range(steps):
         dense.step(Inputs(dense.x - targets, 0.1 * yes.double(), yes, yes, ~yes))

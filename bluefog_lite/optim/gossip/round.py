@@ -200,9 +200,11 @@ class Codec(ABC):
         needs: What the codec requires of W. If that is a fixed W, its state is cleared when the
             live ranks change, and its snapshot is never taken before the update.
         bits: About how many bits travel for each value, or 0 to assume the value's own size.
+        period: The number of steps from one round to the next. The pipeline sets it.
     """
 
     bits = 0.0
+    period = 1
     is_exact = False
     state_name = ""
     needs: Needs = "doubly stochastic"
@@ -220,6 +222,9 @@ class Codec(ABC):
 
         This may be called again before the first step ends, with values that have changed.
         """
+
+    def settle(self) -> None:  # noqa: B027
+        """Wait until the host may read the state."""
 
     def describe(self) -> str:
         """Return the settings that must be the same on all ranks."""
