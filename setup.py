@@ -11,6 +11,7 @@ from setuptools import Extension, setup
 MODULES = [
     "compute._kernel",
     "compute._quantize",
+    "compute.rotation._rotate",
     "transport._ring",
     "engine.fast._fast_path",
     "membership._heartbeat",

@@ -14,6 +14,7 @@ import torch
 
 from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.backends.operand import Operand
+from bluefog_lite.backends.two_stage import TwoStageMean
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
@@ -64,6 +65,9 @@ class Backend(Protocol):
         self, call: Any, operand: Operand, average: bool, local: bool, algorithm: str
     ) -> Handle[Any]:
         """Take the mean or the sum over the group, or with `local` over this machine's part."""
+
+    def two_stage_mean(self, call: Any, mean: TwoStageMean) -> Handle[Any]:
+        """Take the mean of compressed messages over the group. The result is its rows, or None."""
 
     def broadcast(self, call: Any, operand: Operand, root: int) -> Handle[Any]:
         """Copy the root's tensor to all ranks."""

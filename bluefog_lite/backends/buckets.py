@@ -113,10 +113,16 @@ class BucketMix(Protocol):
         """Act like `discard`, but do not wait. After an error, this may be called at any stage."""
 
 
+class Pending(Protocol):
+    """An operation that has been started, such as the one behind a `Handle`."""
+
+    def wait(self) -> Any: ...
+
+
 class PendingResult:
     """A pending mix that waits for an ordinary operation, and passes its result to `apply`."""
 
-    def __init__(self, handle: Handle[Any], apply: Callable[[Any], None]) -> None:
+    def __init__(self, handle: Pending, apply: Callable[[Any], None]) -> None:
         self._pending = [(handle, apply)]  # Emptying this list frees the buffers.
 
     def finish(self) -> None:

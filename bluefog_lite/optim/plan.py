@@ -40,6 +40,8 @@ RULES: dict[str, type[UpdateRule]] = {
 SHARDED, UNDER_DDP = "sharded model", "model in DistributedDataParallel"
 MEASURED_GROUP = 'group= whose topology is "auto"'
 _COARSE = "sparse or CHOCO compression"
+_GRADIENT_BITS = {"2bit": 2, "4bit": 4, "8bit": 8, "int8": 8}
+_NOT_FOR_GRADIENTS = 'compression other than "2bit", "4bit" and "8bit"'
 _LAGGING = 'it would add up the errors of estimates that lag behind. Use compression="1bit"'
 
 # Each row has something that is in use, what cannot go with it, and why.
@@ -50,7 +52,12 @@ REFUSALS: list[tuple[str, tuple[str, ...], str]] = [
         "its replicas stay identical only if every update has the mean of all gradients. For local "
         'SGD, use algorithm="atc" with topology="full"',
     ),
-    ("gradient_allreduce", ("compression",), "its replicas have no differences to compress"),
+    (
+        "gradient_allreduce",
+        (_NOT_FOR_GRADIENTS,),
+        "it carries no error over to the next step. So the error must be unbiased and smaller than "
+        'the gradient, which rules out 1 bit and sparse forms. In place of 16 bits, use "8bit"',
+    ),
     ("gradient_allreduce", (SHARDED,), "FSDP does that itself, with a two-dimensional mesh"),
     ("async_push_sum", ("hierarchical", "global_average_every"), "a mean would wait for all ranks"),
     ("async_push_sum", ("delay", "deadline"), "it never waits for a message"),
@@ -90,6 +97,7 @@ class Plan:
     Attributes:
         period: The number of steps from one snapshot of a fragment to the next.
         lag: The number of steps from a snapshot to its change, which is at most `period`.
+        gradient_bits: The bits for each value of a mean of gradients, or 0 if that is exact.
         needs: What the rule, the codec and the options together require of W.
         demander: Which of those requires it, for error messages.
     """
@@ -108,6 +116,7 @@ class Plan:
     drift_correction: bool = False
     repairs_nonfinite: bool = True
     measures_distance: bool = False
+    gradient_bits: int = 0
     needs: Needs = "any"
     demander: str = ""
 
@@ -153,6 +162,7 @@ class Plan:
             f"gain={self.gain}, drift_correction={self.drift_correction}",
             f"on_nonfinite={'repair' if self.repairs_nonfinite else 'warn'}",
             f"compression={None if self.codec.is_exact else self.codec.describe()}",
+            f"compression of gradients to {self.gradient_bits or 'all their'} bits",
         ]
 
 
@@ -191,12 +201,17 @@ def make_plan(
     if outer_optimizer is not None:
         check_outer(outer_optimizer)
     rule, title = _rule_and_title(algorithm)
-    codec = choose_codec(compression, bool(offload_references))
+    gradient_bits = 0
+    if rule.averages_gradients and isinstance(compression, str) and compression in _GRADIENT_BITS:
+        gradient_bits, compression = _GRADIENT_BITS[compression], None
+    # The other rules add up the changes of the rounds, and rely on their sum being zero.
+    codec = choose_codec(compression, bool(offload_references), type(rule) in _STATELESS)
     is_used = {
         "hierarchical": hierarchical,
         "local_steps": local_steps > 1,
         "global_average_every": global_average_every,
-        "compression": not codec.is_exact,
+        "compression": gradient_bits or not codec.is_exact,
+        _NOT_FOR_GRADIENTS: not codec.is_exact,
         _COARSE: codec.has_state and codec.bits < 1,
         "delay": delay,
         "fragments": fragments > 1,
@@ -232,6 +247,7 @@ def make_plan(
         drift_correction=bool(drift_correction) and rule.takes_drift_correction,
         repairs_nonfinite=on_nonfinite == "repair",
         measures_distance=not isinstance(rule, AsyncPushSum),
+        gradient_bits=gradient_bits,
         needs=needs,
         demander=demander,
     )

@@ -142,6 +142,32 @@ def training(device):
     same(moments, bf.broadcast(moments, 0))
 
 
+def two_stage_means(device):
+    def wrapped(**options):
+        model = torch.nn.ParameterList([torch.zeros(n, device=device) for n in (700, 3)])
+        inner = torch.optim.SGD(model, lr=1.0)
+        options |= {"compression": "8bit", "gain": False, "drift_correction": False}
+        optimizer = bf.DistributedOptimizer(inner, model, **options)
+        (torch.cat(list(model)) @ mine(703).to(device, torch.float32)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return model, optimizer
+
+    def error(model):
+        return (torch.cat(list(model)).detach().cpu() + of_all(703).mean(0)).abs().max()
+
+    for hierarchical in (False, True):
+        model, _ = wrapped(algorithm="gradient_allreduce", hierarchical=hierarchical)
+        assert error(model) < 0.5
+        same(model[0].detach(), bf.broadcast(model[0].detach(), 0))
+    model, optimizer = wrapped(algorithm="atc", topology="full")
+    for step in range(5):
+        if step == 2 and bf.rank() == 0:  # This rank drops its reference.
+            model.load_state_dict(model.state_dict(), assign=False)
+        optimizer.step()
+    assert error(model) < 1e-3
+
+
 def compressed_gossip_gives_the_dense_result(device):
     for extra in ({}, {"hierarchical": True}, {"delay": 1, "compression": "sparse:0.25"}):
         options = {"algorithm": "awc", "topology": "base2", "compression": "1bit", **extra}
@@ -301,6 +327,7 @@ CHECKS = [
     disagreements_are_errors,
     training,
     compressed_gossip_gives_the_dense_result,
+    two_stage_means,
     ranks_with_unequal_references_find_each_other_again,
     offloaded_references_give_the_same_bits,
     a_scaler_skips_only_the_update_that_overflows,

@@ -25,6 +25,7 @@ from tests.support.data import close, mine, mixed, of_all, of_rank, raises_soon,
 from tests.support.everywhere import CHECKS
 from tests.support.internals import matcher
 from tests.support.parts import under_stress
+from tests.support.rotating import check_rotations
 
 CPU = torch.device("cpu")
 AS_ON_THE_HOST = {
@@ -57,6 +58,10 @@ def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
     monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer._pack")
     monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer.unpack")
     check_quantizers(CPU)
+
+
+def test_the_rotations_source_gives_the_same_bits(world):
+    check_rotations(CPU)
 
 
 @pytest.mark.parametrize(("size", "ranks_per_machine"), [(3, ""), *under_stress((1, ""), (5, "3"))])

@@ -12,6 +12,7 @@ from tests.compute.support import check_quantizers
 from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
 from tests.gpu.stand_in.world import World
 from tests.support import jobs
+from tests.support.rotating import check_rotations
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(120)]
 BY_NCCL = "passed by the host" if IS_REHEARSAL else "passed by NCCL"
@@ -30,6 +31,7 @@ def test_the_kernels():
     with World() if IS_REHEARSAL else contextlib.nullcontext():
         for check in (check_quantizers, check_kernel, check_gathering_and_scattering):
             check(device)
+        check_rotations(device)
 
 
 def test_operations_and_training_on_two_machines():

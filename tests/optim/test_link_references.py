@@ -15,7 +15,7 @@ from tests.support.training import TEXTBOOK, Quadratic, bytes_sent, exchanges
 
 
 @pytest.mark.parametrize(
-    ("size", "topology"), [(1, "base2"), (5, "base2"), (7, "base3"), (5, "star"), (4, "full")]
+    ("size", "topology"), [(1, "base2"), (5, "base2"), (7, "base3"), (5, "star"), (2, "full")]
 )
 def test_the_dense_equation_on_any_symmetric_schedule(size, topology):
     def main():

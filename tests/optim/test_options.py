@@ -18,7 +18,7 @@ OPTIONS = {
     "local_steps": {"local_steps": 3},
     "hierarchical": {"hierarchical": True},
     "global_average_every": {"global_average_every": 3},
-    "compression": {"compression": "1bit"},
+    "compression": {"compression": "4bit"},
     "delay": {"delay": 2},
     "fragments": {"fragments": 2},
     "outer_optimizer": {"outer_optimizer": nesterov},

@@ -83,6 +83,7 @@ def draw_options(draw, size):
             del extras["local_steps"]
         if options.get("compression") in list(FORMATS):
             topologies.remove("exponential")
+            topologies.remove("full")  # Its random rotations are left to test_compressed_means.py.
     is_choco = isinstance(options.get("compression"), bf.Compressor)
     if is_choco or algorithm in ("exact_diffusion", "decentlam"):
         topologies = ["ring", "full"]

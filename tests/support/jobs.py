@@ -26,6 +26,7 @@ for module in [name for name in sys.modules if name.partition(".")[0] == "bluefo
 # The first lines of a rank that behaves as if no compiler had been found.
 WITHOUT_NATIVE = f"""{IMPORT_AFRESH}
 modules = "compute._kernel compute._quantize transport._ring engine.fast._fast_path"
+modules += " compute.rotation._rotate"
 for module in [*modules.split(), "membership._heartbeat"]:
     sys.modules["bluefog_lite." + module] = None
 """

@@ -18,3 +18,4 @@ from bluefog_lite.backends.host.gathering import (
     swap as swap,
 )
 from bluefog_lite.backends.host.snapshots import start_mix as start_mix
+from bluefog_lite.backends.host.two_stage import two_stage_mean as two_stage_mean

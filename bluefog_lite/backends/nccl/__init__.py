@@ -9,6 +9,7 @@ from bluefog_lite.backends.nccl.collectives import (
     allreduce as allreduce,
     broadcast as broadcast,
     reduce_scatter as reduce_scatter,
+    two_stage_mean as two_stage_mean,
 )
 from bluefog_lite.backends.nccl.neighbors import (
     average as average,

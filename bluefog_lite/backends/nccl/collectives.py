@@ -21,6 +21,7 @@ from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.flat import GpuBytes
 from bluefog_lite.backends.nccl.queue import Transfer
 from bluefog_lite.backends.operand import Operand
+from bluefog_lite.backends.two_stage import Route, TwoStageMean
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Segment, Task
@@ -138,6 +139,34 @@ def reduce_scatter(call: GpuCall, operand: Operand, average: bool) -> Handle[Any
 
     on_host = partial(host.reduce_scatter, call, operand, average)
     return _run(call, Task(description, [], finish), inputs, launch, on_host)
+
+
+def two_stage_mean(call: GpuCall, mean: TwoStageMean) -> Handle[Any]:
+    """Implement `Backend.two_stage_mean`. The ranks first gather their tokens on the host."""
+    queue, rank, ranks = call.queue, call.engine.rank, call.view.job_ranks
+    tokens = array("q", [mean.token or 0] * len(ranks))
+    cuts = range(0, tokens.itemsize * len(ranks) + 1, tokens.itemsize)
+    blocks = Blocks(Buffer(memoryview(tokens).cast("B")), cuts, ranks, rank)
+
+    def empty(*shape: int) -> torch.Tensor:
+        dtype = mean.rows.dtype
+        return queue.gpu.empty(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+    def launch() -> None:
+        for stage in route.stages if len(set(tokens)) == 1 else ():
+            queue.everyone.exchange(stage.sends.items(), stage.receives.items())
+            if stage.then is not None:
+                stage.then()
+
+    def finish() -> torch.Tensor | None:
+        queue.gpu.hand_back([route.result])
+        return route.result.to(mean.rows.device) if len(set(tokens)) == 1 else None
+
+    rows = mean.rows.to(queue.gpu.device)
+    route = Route(mean._replace(rows=rows), rank, call.view, empty)
+    steps = [] if mean.token is None else blocks.exchanges(doubling(blocks.index, len(ranks)))
+    task = Task(mean.description, steps, finish)
+    return _run(call, task, [rows], launch, partial(host.two_stage_mean, call, mean))
 
 
 def kept_for_a_retry(call: GpuCall, operand: Operand) -> Operand:

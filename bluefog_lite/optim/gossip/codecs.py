@@ -14,6 +14,7 @@ from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.compute.quantizer import LARGEST_BLOCK, Quantizer
 from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.gossip.choco import Choco
+from bluefog_lite.optim.gossip.common_reference import CommonReference
 from bluefog_lite.optim.gossip.compressors import Compressor, Quantized, Sign, TopK
 from bluefog_lite.optim.gossip.references import LinkReferences
 from bluefog_lite.optim.gossip.round import Codec, GossipRound, device_of
@@ -83,6 +84,7 @@ CODECS: dict[str, Callable[..., Codec | Compressor]] = {
     "1bit": lambda: Quantized(Quantizer(1)),
     "2bit": lambda: Quantized(Quantizer(2)),
     "4bit": lambda: Quantized(Quantizer(4)),
+    "8bit": lambda: Quantized(Quantizer(8)),
     "int8": lambda: Quantized(Quantizer(8)),
     "sparse:0.01": _sparse,
     "bf16": lambda: HalfPrecision(torch.bfloat16),
@@ -93,8 +95,11 @@ CODECS: dict[str, Callable[..., Codec | Compressor]] = {
 """The names that `compression` accepts. After a colon, any number may replace the default."""
 
 
-def choose_codec(compression: object, offloads: bool = False) -> Codec:
-    """Return a new codec for the `compression` argument of `DistributedOptimizer`."""
+def choose_codec(compression: object, offloads: bool = False, mean_may_lag: bool = False) -> Codec:
+    """Return a new codec for the `compression` argument of `DistributedOptimizer`.
+
+    `mean_may_lag` says whether a round may hold back a part of the ranks' mean until the next.
+    """
     if compression is None:
         return Identity()
     if not isinstance(compression, str | Compressor):
@@ -104,6 +109,8 @@ def choose_codec(compression: object, offloads: bool = False) -> Codec:
     chosen = _named(compression) if isinstance(compression, str) else compression
     if isinstance(chosen, Codec):
         return chosen
+    if mean_may_lag and isinstance(chosen, Quantized) and chosen.quantizer.bits:
+        return CommonReference(chosen, offloads)
     return LinkReferences(chosen, offloads) if chosen.gamma is None else Choco(chosen, chosen.gamma)
 
 

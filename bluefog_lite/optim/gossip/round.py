@@ -226,6 +226,11 @@ class Codec(ABC):
     def settle(self) -> None:  # noqa: B027
         """Wait until the host may read the state."""
 
+    @staticmethod
+    def for_a_newcomer(state: dict[str, Any]) -> dict[str, Any]:
+        """Return the part of the state that is the same on all ranks."""
+        return {}
+
     def describe(self) -> str:
         """Return the settings that must be the same on all ranks."""
         return type(self).__name__

@@ -8,7 +8,7 @@ import torch
 
 from bluefog_lite.api.calls import begin
 from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
-from bluefog_lite.backends.buckets import cuda_device_of
+from bluefog_lite.backends.buckets import Pending, cuda_device_of
 from bluefog_lite.backends.layout import summed_type
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.finite import Scan
@@ -16,6 +16,8 @@ from bluefog_lite.compute.scattered import Scattered
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
+from bluefog_lite.optim.gradients.compressed import GradientCompression
+from bluefog_lite.optim.plan import Plan
 from bluefog_lite.replica.inner import dense_gradients
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.state import current
@@ -39,34 +41,37 @@ class GradientAverager:
         _stale: The ids of the parameters whose gradients grew after they were sent.
     """
 
-    def __init__(self, group: Group, name: str) -> None:
+    def __init__(self, group: Group, name: str, plan: Plan) -> None:
         self._group = group
         self._mixer = group.engine.mixer
         self._name = f"{name}, gradients"
         self._report_name = f"{self._name} in use"
+        self._compression = GradientCompression(group, self._name, plan)
         self._threshold = settings.integer("BLUEFOG_FUSION_THRESHOLD", least=0)
         self._gpu: torch.device | None = None
         self._buckets: list[list[torch.Tensor]] = []
         self._bucket_of: dict[int, int] = {}
         self._waiting_for: list[set[int]] = []
-        self._handles: list[Handle[Any]] = []
+        self._handles: list[Pending] = []
         self._stale: set[int] = set()
         self.is_under_way = False
         self.were_means_finite = self.is_origin = True
         self._has_sent_nonfinite = False
 
-    def begin(self, parameters: list[torch.Tensor]) -> None:
+    def begin(self, parameters: list[torch.Tensor], step: int) -> None:
         """Begin an average, and sort the parameters into buckets."""
         self.is_under_way = True
+        self._compression.begin(step)
         self._buckets, self._handles, self._stale, self._has_sent_nonfinite = [], [], set(), False
         self._gpu = gpu = cuda_device_of(parameters)
         if current().gpus.first_obstacle is not None:  # Other ranks may have no GPU.
             self._gpu = gpu = None
         default = _BUCKET_BYTES if gpu is None else _GPU_BUCKET_BYTES
         limit = default if self._threshold is None else self._threshold
+        is_flat = gpu is not None or bool(self._compression.bits)
         filling: dict[torch.dtype | None, tuple[list[torch.Tensor], int]] = {}
         for parameter in reversed(parameters):  # Their gradients come in roughly this order.
-            kind = None if gpu is None else parameter.dtype  # A flat tensor has only one dtype.
+            kind = parameter.dtype if is_flat else None  # A flat tensor has only one dtype.
             bucket, nbytes = filling.get(kind, ([], limit))
             if nbytes >= limit:
                 self._buckets.append(bucket := [])
@@ -98,19 +103,22 @@ class GradientAverager:
         """
         buckets, handles, report = self._start_the_rest(status, is_discarded=False)
         totals = allreduce(report, False, name=self._report_name, group=self._group).tolist()
-        discarded, active, nonfinite, *sums = totals
+        discarded, active, nonfinite, seeds, squared_seeds, *sums = totals
         if discarded:
             return None
         # When gradients accumulate, NaN in one mean comes back from every rank in the next.
         if self.were_means_finite or nonfinite < active:
             self.is_origin = self._has_sent_nonfinite or not nonfinite
         self.were_means_finite = not nonfinite
+        have_seeds_differed = self._compression.agree_on_seed(active, seeds, squared_seeds)
         all_counts = iter(sums[len(status) :])
         for bucket in buckets:
             counts = list(itertools.islice(all_counts, 3 * len(bucket)))
             dense, sparse, stale = counts[0::3], counts[1::3], counts[2::3]
             means = handles.pop(0).wait()
-            means = self._start(bucket).wait() if any(stale) else means
+            means = self._start(bucket).wait() if any(stale) or have_seeds_differed else means
+            if self._compression.applies_to(bucket):
+                means = self._compression.decode(means, bucket)
             self._store(bucket, means, dense, sparse)
         return list(map(int, sums[: len(status)]))
 
@@ -122,22 +130,28 @@ class GradientAverager:
 
     def _start_the_rest(
         self, status: Sequence[int], is_discarded: bool
-    ) -> tuple[list[list[torch.Tensor]], list[Handle[Any]], torch.Tensor]:
+    ) -> tuple[list[list[torch.Tensor]], list[Pending], torch.Tensor]:
         """Return all buckets, their handles, and the numbers that are summed beside them."""
         buckets, handles = self._buckets, self._handles
         self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
         handles += map(self._start, buckets[len(handles) :])
         flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
-        report = [is_discarded, any(status), self._has_sent_nonfinite, *status, *flags]
+        seed = self._compression.seed if any(status) else 0  # Zeros are the same under any signs.
+        report = [is_discarded, any(status), self._has_sent_nonfinite, seed, seed**2]
+        report += [*status, *flags]
         return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
 
-    def _start(self, bucket: list[torch.Tensor]) -> Handle[Any]:
+    def _start(self, bucket: list[torch.Tensor]) -> Pending:
         """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
         dense = dense_gradients(bucket)
-        if self._gpu is not None:
-            return self._start_flat(Scattered(dense, self._mixer), self._gpu)
-        handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
-        self._has_sent_nonfinite |= Scan([x for x in dense if x.is_cpu], self._mixer).has_found
+        if self._compression.applies_to(bucket):
+            handle: Pending = self._compression.start(bucket, dense)
+        elif self._gpu is not None:
+            handle = self._start_flat(Scattered(dense, self._mixer), self._gpu)
+        else:
+            handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
+        if self._gpu is None:
+            self._has_sent_nonfinite |= Scan([x for x in dense if x.is_cpu], self._mixer).has_found
         return handle
 
     @guarded
@@ -171,6 +185,8 @@ class GradientAverager:
 
 def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:
     """Store a mean gradient. `dense` and `sparse` count the ranks that had each kind."""
+    if mean is parameter.grad:
+        return
     if dense and parameter.grad is not None and not parameter.grad.is_sparse:
         parameter.grad.copy_(mean)
     elif dense:

@@ -77,7 +77,7 @@ class GradientSynchronizer(Synchronizer):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self._averager = GradientAverager(self.group, self.name)
+        self._averager = GradientAverager(self.group, self.name, self.plan)
         self._is_backward_running: Callable[[], bool] = lambda: False
 
     def _prepare_gradients(
@@ -168,7 +168,7 @@ class GradientSynchronizer(Synchronizer):
 
     def _begin_averaging(self) -> None:
         self._join.announce(self.number, Event.GRADIENTS)
-        self._averager.begin(self.parameters())
+        self._averager.begin(self.parameters(), self.clock.steps)
 
     def _discard_failed_pass(self) -> None:
         """End an average that a backward pass began before it raised. The peers then retry."""
@@ -343,7 +343,7 @@ class GradientSynchronizer(Synchronizer):
     def _follow(self, event: Event) -> None:
         if event is Event.GRADIENTS:
             self.inner.optimizer.zero_grad()
-            self._averager.begin(self.parameters())
+            self._averager.begin(self.parameters(), self.clock.steps)
             if sums := self._averager.finish(_Status()):
                 self._react_to(_Status(*sums))
             self.inner.optimizer.zero_grad()

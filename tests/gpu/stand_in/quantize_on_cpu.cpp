@@ -26,7 +26,10 @@ template <typename T> static T __shfl_xor_sync(unsigned, T value, int distance) 
     return value;
 }
 
-#include "quantize.cu"
+#ifndef KERNELS_FILE
+#define KERNELS_FILE "quantize.cu"
+#endif
+#include KERNELS_FILE
 
 extern "C" int size_of_job() { return sizeof(Job); }
 

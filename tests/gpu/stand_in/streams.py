@@ -121,6 +121,8 @@ class OnStream(TorchFunctionMode):
         super().__exit__(*error)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.copy_, torch.nanmean):  # These read what NCCL has received.
+            return self._stream.enqueue(lambda: function(*args, **kwargs or {}))
         result = function(*args, **kwargs or {})
         if function is torch.empty:
             ctypes.memset(result.data_ptr(), 0xFF, result.nbytes)

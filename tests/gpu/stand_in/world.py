@@ -22,7 +22,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.backends.host import averaging
-from bluefog_lite.compute import quantizer
+from bluefog_lite.compute import quantizer, rotation
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.bootstrap import make_runtime
@@ -78,6 +78,13 @@ nvrtc = types.SimpleNamespace(
 def memory_used_by(name, job):
     """Return the address and the size of all that a kernel reads, and again of all it writes."""
     kind, *types = name.split("_")
+    if not types:  # A kernel of rotate.cu.
+        blocks, rows = int(job["blocks"]), 4 + 32 * int(job["bits"])
+        given = int(job["count"] * (4 + 32 * job["given_bits"])) or rows
+        sizes = {"given": given, "own": rows, "out": rows, "reference": 1024, "errors": 1024}
+        table = np.frombuffer(ctypes.string_at(int(job["table"]), 32 * int(job["pieces"])), "4i8")
+        values = [(row[0], 4 * row[2]) for row in table]
+        return values + [(job[key], blocks * size) for key, size in sizes.items() if job[key]]
     table, pieces = (job["f0"], job["f4"]) if len(types) == 1 else (job["table"], job["pieces"])
     rows = np.frombuffer(ctypes.string_at(int(table), 32 * int(pieces)), np.int64).reshape(-1, 4)
     if len(types) == 1:  # The messages of a quantizer are small beside its values.
@@ -101,7 +108,7 @@ class Module:
         assert cubin in [each.read_bytes() for each in KERNELS.glob("*.cu")]
 
     def get_function(self, name):
-        library = kernels_on_cpu("quantize" if name.count("_") == 1 else "kernel")
+        library = kernels_on_cpu({0: "rotate", 1: "quantize"}.get(name.count("_"), "kernel"))
 
         def kernel(grid, block, args):
             (job,), stream = args, here.cupy_stream
@@ -212,6 +219,7 @@ class World(contextlib.ExitStack):
         # These tensors still have `is_cpu`, but the host's fast path would refuse real CUDA ones.
         self.enter_context(mock.patch.object(averaging, "_ORDINARY", ()))
         self.enter_context(mock.patch.object(quantizer, "NATIVE", False))
+        self.enter_context(mock.patch.object(rotation, "NATIVE", False))
         self.enter_context(mock.patch.object(heartbeat, "NATIVE", False))  # One for each process.
         sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
         self.callback(lambda: [sys.modules.pop(name) for name in ("cupy", "cupy.cuda")])

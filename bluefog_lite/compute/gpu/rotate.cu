@@ -1,0 +1,171 @@
+/* The GPU kernels for the messages of rotation/__init__.py. They give the same bits as rotate.h.
+
+   A warp works on one block, and lane l holds the values l, l + 32, l + 64 and so on. The file
+   includes no header, so that NVRTC can compile it without a CUDA toolkit. */
+
+#define EACH(k) _Pragma("unroll") for (int k = 0; k < 8; k++)
+#define ACROSS_LANES(distance) for (int distance = 16; distance; distance /= 2)
+#define OTHER_LANE(value, distance) __shfl_xor_sync(0xffffffffu, value, distance)
+#define LANE (threadIdx.x % 32)
+#define ALL_GROUPS 0xffffu
+#define SIGN 0x80000000u
+#define SMALLEST_UNIT __uint_as_float(7u << 23) /* 2^-120 */
+
+typedef unsigned long long count_t;
+typedef float Share[8]; /* One lane's values of a block. */
+
+struct Piece { count_t address, start, items, first_block; }; /* As in mix.cu. */
+
+struct Job {
+    const Piece *table;
+    float *reference, *errors;
+    const unsigned char *given, *own;
+    unsigned char *out;
+    count_t pieces, blocks, first, count, given_bits, bits, seed;
+    double divisor, spacing;
+};
+
+__device__ inline count_t own_block() { return ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32; }
+__device__ inline count_t row_start(count_t block, count_t bits) { return block * (4 + 32 * bits); }
+__device__ inline unsigned header_of(const unsigned char *row) { return *(const unsigned *)row; }
+__device__ inline float step_of(unsigned header) { return __uint_as_float(header & ~ALL_GROUPS); }
+__device__ inline unsigned group_of(int k) { return 1u << (2 * k + LANE / 16); }
+__device__ inline float finite_part(float x) { return x - x == 0 ? x : 0; }
+
+/* Returns the values of a block, and sets `count` to the number that its tensor has from there on. */
+__device__ inline float *values_of(const Job &job, count_t block, count_t &count) {
+    const Piece *piece = job.table;
+    for (count_t left = job.pieces; left > 1; left -= left / 2)
+        if (piece[left / 2].start <= 256 * block) piece += left / 2;
+    count = piece->start + piece->items - 256 * block;
+    return (float *)piece->address + (256 * block - piece->start);
+}
+
+__device__ inline void flip(const Job &job, count_t block, float factor, Share values) {
+    unsigned hash = job.seed + 32 * (job.first + block) + LANE;
+    hash = (hash ^ hash >> 16) * 0x21f0aaadu;
+    hash = (hash ^ hash >> 15) * 0x735a2d97u;
+    EACH(k) values[k] = __uint_as_float(__float_as_uint(values[k] * factor) ^ (hash << k & SIGN));
+}
+
+__device__ inline void hadamard(Share values) {
+    for (int distance = 1; distance < 32; distance *= 2) {
+        EACH(k) {
+            const float other = OTHER_LANE(values[k], distance);
+            values[k] = LANE & distance ? other - values[k] : values[k] + other;
+        }
+    }
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+        EACH(k) if (!(k & distance)) {
+            const float low = values[k], high = values[k | distance];
+            values[k] = low + high, values[k | distance] = low - high;
+        }
+    }
+}
+
+__device__ inline float sum_by_halves(const Share x) {
+    float sum = ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7]));
+    ACROSS_LANES(distance) sum += OTHER_LANE(sum, distance);
+    return sum;
+}
+
+__device__ inline void unpack_levels(const unsigned char *row, int bits, Share levels) {
+    EACH(k) {
+        const int byte = k & (bits - 1), code = row[4 + 32 * byte + LANE] >> (k - byte) & ((1 << bits) - 1);
+        levels[k] = code - ((1 << (bits - 1)) - 0.5f);
+    }
+}
+
+/* Writes the row for a rotated block, and leaves in `values` what the row has dropped. */
+__device__ inline void write_row(const Job &job, count_t block, Share values, unsigned groups) {
+    const int bits = job.bits;
+    const float half = 1 << (bits - 1), highest = 2 * half - 1;
+    const bool shrinks = job.reference || job.errors;
+    Share products, squares, levels;
+    count_t bytes = 0;
+    EACH(k) products[k] = __uint_as_float(__float_as_uint(values[k]) & ~SIGN);
+    const float unit = sum_by_halves(products) * (float)job.spacing;
+    const float inverse = unit < SMALLEST_UNIT ? 0 : 1 / unit;
+    EACH(k) {
+        const float scaled = values[k] * inverse, place = scaled + half > 0 ? scaled + half : 0;
+        const int code = (int)(place < highest ? place : highest), byte = k & (bits - 1);
+        bytes |= (count_t)code << (8 * byte + k - byte);
+        levels[k] = code - (half - 0.5f);
+        products[k] = scaled * levels[k], squares[k] = shrinks ? levels[k] * levels[k] : scaled * scaled;
+    }
+    const float product = sum_by_halves(products), square = sum_by_halves(squares);
+    const float step = unit < SMALLEST_UNIT ? 0 : unit * (shrinks ? product / square : square / product);
+    const unsigned rounded = step - step == 0 ? (__float_as_uint(step) + 0x8000) & ~ALL_GROUPS : 0x7fc00000u;
+    unsigned char *row = job.out + row_start(block, bits);
+    if (LANE == 0) *(unsigned *)row = rounded | groups;
+    for (int byte = 0; byte < bits; byte++) row[4 + 32 * byte + LANE] = bytes >> 8 * byte;
+    EACH(k) values[k] = finite_part(values[k] - levels[k] * step_of(rounded));
+}
+
+__device__ inline void read_row(const Job &job, count_t block, const unsigned char *rows, Share values) {
+    const unsigned char *row = rows + row_start(block, job.bits);
+    const unsigned header = header_of(row);
+    unpack_levels(row, job.bits, values);
+    hadamard(values);
+    flip(job, block, step_of(header), values);
+    EACH(k) values[k] = header & group_of(k) ? values[k] : 0;
+}
+
+extern "C" __global__ void encode(const Job job) {
+    count_t block = own_block(), count;
+    if (block >= job.blocks) return;
+    const float *x = values_of(job, block, count);
+    unsigned groups = job.reference ? ALL_GROUPS : 0;
+    Share values;
+    EACH(k) {
+        const unsigned i = LANE + 32 * k;
+        values[k] = i < count ? x[i] : 0;
+        if (job.reference && i < count) values[k] = finite_part(values[k] - job.reference[256 * block + i]);
+        if (values[k] != 0) groups |= group_of(k);
+    }
+    ACROSS_LANES(distance) groups |= OTHER_LANE(groups, distance);
+    flip(job, block, 1.0f / 256, values);
+    hadamard(values);
+    write_row(job, block, values, groups);
+}
+
+extern "C" __global__ void average(const Job job) {
+    const count_t block = own_block();
+    if (block >= job.blocks) return;
+    unsigned groups = 0;
+    Share values = {0}, levels;
+    if (job.errors) {
+        EACH(k) values[k] = job.errors[256 * block + LANE + 32 * k];
+        flip(job, block, 1.0f / 256, values);
+        hadamard(values);
+    }
+    for (count_t sender = 0; sender < job.count; sender++) {
+        const unsigned char *row = job.given + row_start(sender * job.blocks + block, job.given_bits);
+        const float step = step_of(header_of(row)) / (float)job.divisor;
+        unpack_levels(row, job.given_bits, levels);
+        EACH(k) values[k] += levels[k] * step;
+        groups |= header_of(row) & ALL_GROUPS;
+    }
+    write_row(job, block, values, groups);
+    if (job.errors) {
+        hadamard(values);
+        flip(job, block, 1, values);
+        EACH(k) job.errors[256 * block + LANE + 32 * k] = values[k];
+    }
+}
+
+extern "C" __global__ void decode(const Job job) {
+    count_t block = own_block(), count;
+    if (block >= job.blocks) return;
+    float *x = values_of(job, block, count);
+    Share mean, own;
+    read_row(job, block, job.given, mean);
+    if (job.reference) read_row(job, block, job.own, own);
+    EACH(k) {
+        const unsigned i = LANE + 32 * k;
+        if (i >= count) continue;
+        x[i] = job.reference ? x[i] + finite_part(mean[k] - own[k]) : mean[k];
+        if (job.reference) job.reference[256 * block + i] += finite_part(mean[k]);
+    }
+}
