@@ -1,4 +1,4 @@
-"""The loops of rotate.h in torch, for a device without kernels. A tensor has a block in each row."""
+"""The loops of rotate.h in torch, for a device without kernels. Each row is a block."""
 
 import torch
 
