@@ -160,10 +160,10 @@ def two_stage_means(device):
         model, _ = wrapped(algorithm="gradient_allreduce", hierarchical=hierarchical)
         assert error(model) < 0.5
         same(model[0].detach(), bf.broadcast(model[0].detach(), 0))
-    model, optimizer = wrapped(algorithm="atc", topology="full")
+    model, optimizer = wrapped(algorithm="atc", topology="full", offload_references=True)
     for step in range(5):
         if step == 2 and bf.rank() == 0:  # This rank drops its reference.
-            model.load_state_dict(model.state_dict(), assign=False)
+            model.load_state_dict(model.state_dict())
         optimizer.step()
     assert error(model) < 1e-3
 

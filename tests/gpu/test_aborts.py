@@ -250,6 +250,24 @@ def test_the_survivors_finish_a_call_as_on_the_host_and_connect_anew(world, name
     world.run(main, 4, **GOES_ON)
 
 
+def test_a_two_stage_mean_is_repeated_through_the_host(world):
+    def main():
+        model = network()
+        optimizer = bf.DistributedOptimizer(sgd(model), model, compression="8bit", topology="full")
+        train(model, optimizer, range(2), bf.rank())
+        meeting.wait(20)
+        if bf.rank() == 3:
+            die_in_a_transfer(world, optimizer.start_gossip)
+        train(model, optimizer, range(3), bf.rank())
+        model.zero_grad()
+        for _ in range(4):
+            optimizer.step()
+        assert (flat(model) - bf.allreduce(flat(model))).abs().max() < 1e-6
+
+    meeting = threading.Barrier(4)
+    world.run(main, 4, **GOES_ON)
+
+
 def test_an_error_of_nccl_is_no_loss_and_three_in_a_row_lead_to_the_host(world, caplog):
     def main():
         for epoch, call in enumerate([bf.allreduce, bf.neighbor_allreduce, bf.allreduce]):

@@ -86,7 +86,7 @@ def test_references_that_no_longer_agree_are_repaired(event):
                 state["bluefog"]["pipeline"] = old if event == "an old state" else {}
                 optimizer.load_state_dict(state)
             if index == 6 and event == "a new graph":
-                bf.set_topology("full")
+                bf.set_topology(bf.topology.build("full", 4))  # The name has a common reference.
             if index == 6:
                 model[1].requires_grad_()
             for each in model:

@@ -20,13 +20,12 @@ import torch
 
 from bluefog_lite.api.two_stage import PendingMean
 from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult
-from bluefog_lite.compute.buffer import copy_values, on_device
 from bluefog_lite.compute.quantizer import BLOCK
 from bluefog_lite.compute.rotation import Rotation, blocks_in, padded, unpadded
 from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.gossip.compressors import Quantized
 from bluefog_lite.optim.gossip.references import LinkReferences
-from bluefog_lite.optim.gossip.round import GossipRound, device_of
+from bluefog_lite.optim.gossip.round import GossipRound
 from bluefog_lite.replica.agreement import checksum
 
 _COMMON = f"{LinkReferences.state_name} in common"
@@ -38,13 +37,13 @@ _ROUNDS_PER_CHECKSUM = 256
 class CommonReference(LinkReferences):
     """Keeps one reference while the topology is "full", and one for each link otherwise.
 
-    Its state for a bucket holds the "reference" in padded blocks, its "token", and this rank's
+    Its state for a bucket holds the flat, padded "reference", its "token", and this rank's
     "errors", which are the parts of E by `_place`.
     """
 
     def __init__(self, compressor: Quantized, offloads: bool) -> None:
         super().__init__(compressor, offloads)
-        self._code_bits, self._is_on_host = compressor.quantizer.bits, offloads
+        self._code_bits = compressor.quantizer.bits
 
     @staticmethod
     def for_a_newcomer(state: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +53,7 @@ class CommonReference(LinkReferences):
         if not _is_among_all(round):
             super().begin(bucket, round)
         elif (key := round.key(_COMMON, bucket)) not in round.state:
-            round.state[key] = self._new_state(padded(bucket))
+            round.state[key] = self._new_state(padded(bucket), bucket)
 
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
@@ -64,7 +63,8 @@ class CommonReference(LinkReferences):
             return super().start(bucket, round)
         round.state.pop(round.key(self.state_name, bucket), None)
         state = round.state.setdefault(key, {})
-        if state and not round.replaced and len(state["reference"]) == blocks_in(bucket.tensors):
+        fits = "reference" in state and len(state["reference"]) == BLOCK * blocks_in(bucket.tensors)
+        if fits and not round.replaced:
             return self._start_compressed(bucket, round, state)
         state.clear()
         return self._start_exact(bucket, round, state)
@@ -74,7 +74,8 @@ class CommonReference(LinkReferences):
     ) -> BucketMix:
         token, old_errors, rank = state["token"], state["errors"], round.group.engine.rank
         rotation, errors_by_piece = Rotation(token), {}
-        own = rotation.encode(bucket, self._code_bits, _fetched(state["reference"], bucket))
+        kept, shelf = state["reference"], self._shelf
+        own = rotation.encode(bucket, self._code_bits, shelf.fetch(kept, bucket).view(-1, BLOCK))
 
         def average(
             given: torch.Tensor, out: torch.Tensor, divisor: float, first: int, piece: int
@@ -91,11 +92,11 @@ class CommonReference(LinkReferences):
         def apply(mean: torch.Tensor | None) -> None:
             if mean is None:
                 return state.clear()
-            reference = _fetched(state["reference"], bucket)
-            rotation.apply(mean, own, bucket, reference)
+            reference = shelf.fetch(kept, bucket)
+            rotation.apply(mean, own, bucket, reference.view(-1, BLOCK))
             following = token + 1 if (token + 1) % _ROUNDS_PER_CHECKSUM else _token_of(reference)
-            errors = dict(errors_by_piece.values())
-            state.update(reference=self._kept(reference), token=following, errors=errors)
+            state.update(token=following, errors=dict(errors_by_piece.values()))
+            state["reference"] = shelf.keep(reference, bucket, kept)
 
         options = own, self._code_bits, average, token
         return PendingResult(PendingMean(round.group, round.name, bucket.tensors, *options), apply)
@@ -110,19 +111,15 @@ class CommonReference(LinkReferences):
         def apply(mean: torch.Tensor | None) -> None:
             if mean is not None:
                 bucket.add_flat(unpadded(torch.sub(mean, own, out=own), bucket), 1.0)
-                state.update(self._new_state(mean))
+                state.update(self._new_state(mean, bucket))
 
         options = own, self._code_bits, average, _NO_REFERENCE
         return PendingResult(PendingMean(round.group, round.name, bucket.tensors, *options), apply)
 
-    def _new_state(self, blocks: torch.Tensor) -> dict[str, Any]:
-        reference = finite_part(blocks)
-        return {"reference": self._kept(reference), "token": _token_of(reference), "errors": {}}
-
-    def _kept(self, reference: torch.Tensor) -> torch.Tensor:
-        if not self._is_on_host or reference.is_cpu:
-            return reference
-        return copy_values(torch.empty_like(reference, device="cpu"), reference)
+    def _new_state(self, blocks: torch.Tensor, bucket: Bucket) -> dict[str, Any]:
+        reference = finite_part(blocks).view(-1)
+        kept = self._shelf.keep(reference, bucket)
+        return {"reference": kept, "token": _token_of(reference), "errors": {}}
 
 
 def _is_among_all(round: GossipRound) -> bool:
@@ -130,11 +127,6 @@ def _is_among_all(round: GossipRound) -> bool:
     topology, hierarchical, _ = round.matrix
     is_full = topology is not None and topology.is_full and topology.schedule.size > 2
     return is_full and not hierarchical and round.deadline is None
-
-
-def _fetched(reference: torch.Tensor, bucket: Bucket) -> torch.Tensor:
-    device = device_of(bucket)
-    return on_device(reference, device) if reference.is_cpu else reference.to(device)
 
 
 def _place(rank: int, first: int, count: int) -> str:
