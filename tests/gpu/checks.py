@@ -210,7 +210,8 @@ def offloaded_references_give_the_same_bits(device):
         assert all(each.is_pinned() == offloads for each in state["links"].values())
         return torch.cat([x.detach().cpu().float() for x in (model[0], *state["links"].values())])
 
-    for options in ({"topology": "full"}, {"topology": "ring", "broadcast": False, "delay": 1}):
+    links = bf.topology.build("full", bf.size())  # The name would give a common reference.
+    for options in ({"topology": links}, {"topology": "ring", "broadcast": False, "delay": 1}):
         same(train(True, **options), train(False, **options))
 
 

@@ -129,7 +129,7 @@ def test_a_new_link_costs_a_quarter_of_a_model_and_drives_nothing_apart(event):
         optimizer = bf.DistributedOptimizer(torch.optim.SGD(model), model, **options)
         models_sent(optimizer, 2)
         if event == "a new graph":
-            bf.set_topology("full")
+            bf.set_topology(bf.topology.build("full", bf.size()))
         elif event == "a load":
             model.load_state_dict({"0": -nearby(), "1": model[1]})
         elif event == "no state":

@@ -26,8 +26,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from bluefog_lite.compute.fixed_point import BLOCK
 from bluefog_lite.compute.gpu import kernels
-from bluefog_lite.compute.quantizer import BLOCK
 from bluefog_lite.compute.rotation import in_torch
 from bluefog_lite.compute.rotation.in_torch import SPACINGS, bits_of
 from bluefog_lite.compute.scattered import Scattered, finite_part

@@ -2,7 +2,7 @@
 
 import torch
 
-from bluefog_lite.compute.quantizer import BLOCK
+from bluefog_lite.compute.fixed_point import BLOCK
 from bluefog_lite.compute.scattered import finite_part
 
 # The distance between two levels over the sum of a block's magnitudes, for each number of bits.

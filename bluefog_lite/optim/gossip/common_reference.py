@@ -20,7 +20,7 @@ import torch
 
 from bluefog_lite.api.two_stage import PendingMean
 from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult
-from bluefog_lite.compute.quantizer import BLOCK
+from bluefog_lite.compute.fixed_point import BLOCK
 from bluefog_lite.compute.rotation import Rotation, blocks_in, padded, unpadded
 from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.gossip.compressors import Quantized
