@@ -298,7 +298,8 @@ class Synchronizer:
         state = self.state_dict()
         del state["rank"]
         state.pop("own corrections", None)
-        state["pipeline"].pop("codec", None)  # It belongs to this rank's links.
+
+        state["pipeline"]["codec"] = self.plan.codec.for_a_newcomer(self.pipeline.gossip.state)
         self.plan.rule.restart(rule_state := dict(state["rule"]))
         return state | {"rule": rule_state}
 

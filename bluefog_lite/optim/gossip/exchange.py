@@ -128,7 +128,9 @@ class Gossip:
     def begin(self, tensors: Sequence[torch.Tensor], part: str = "") -> None:
         """Show the codec initial values that are the same on all ranks."""
         for bucket in self.buckets[part](tensors) if tensors else ():
-            self.codec.begin(bucket, self._round(0, MixingMatrix(None), part))
+            self.codec.begin(
+                bucket, self._round(0, self.choose_matrix(0) or MixingMatrix(None), part)
+            )
 
     @guarded
     def start(
