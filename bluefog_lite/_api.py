@@ -182,6 +182,7 @@ from bluefog_lite.optim.rules.momentum import (
 )
 from bluefog_lite.optim.rules.step import Step as Step
 from bluefog_lite.optimizer import DistributedOptimizer as DistributedOptimizer
+from bluefog_lite.replica.chain import Chain as Chain
 from bluefog_lite.simulation.faults import Fault as Fault
 from bluefog_lite.simulation.simulator import simulate as simulate
 from bluefog_lite.topology import (

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -23,6 +24,7 @@ from bluefog_lite.optim.rules.basic import AsyncPushSum
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.replica.agreement import describe, require_alike
+from bluefog_lite.replica.chain import Chain, members_of
 from bluefog_lite.replica.sharding import Replica, group_between, replica_of, warn_if_gossip_is_idle
 from bluefog_lite.replica.tensors import Models, modules_of, shared_tensors
 from bluefog_lite.runtime.state import resolve
@@ -47,7 +49,8 @@ class DistributedOptimizer(Wrapper):
 
     Args:
         optimizer: The inner optimizer. It is kept as the attribute `optimizer`, and is never
-            rebuilt.
+            rebuilt. A list of optimizers, such as Muon and AdamW, becomes a `Chain`, whose members
+            share one exchange.
         model: The module, or a list of modules, whose forward pass starts the exchange. It may be
             sharded with FSDP2, or wrapped in DistributedDataParallel over some of the ranks.
         algorithm: The update rule. It is an `UpdateRule`, or one of "awc" (adapt-with-combine),
@@ -124,7 +127,7 @@ class DistributedOptimizer(Wrapper):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         model: Models,
         *,
         algorithm: str | UpdateRule = "awc",
@@ -144,6 +147,8 @@ class DistributedOptimizer(Wrapper):
         drift_correction: bool = True,
         offload_references: bool = False,
     ) -> None:
+        if isinstance(optimizer, Sequence):
+            optimizer = Chain(optimizer)
         replica, has_own_group = replica_of(modules_of(model)), group is not None
         group = resolve(group) if has_own_group else group_between(replica)
         if group.is_alone and (is_automatic(topology) or group.postponed_topologies):
@@ -175,7 +180,8 @@ class DistributedOptimizer(Wrapper):
             drift_correction=drift_correction,
             offload_references=offload_references,
         )
-        plan.rule.check(optimizer)
+        for each in members_of(optimizer):
+            plan.rule.check(each)
         if is_automatic(topology):
             everyone = group if has_own_group else resolve(None)
             topology = measured_topology(group, everyone, optimizer, plan)

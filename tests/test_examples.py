@@ -71,6 +71,13 @@ def test_the_asynchronous_examples(tmp_path):
     assert output.count("steps on rank 0") == 3 and len(list(tmp_path.glob("*_plot.png"))) == 2
 
 
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_the_example_with_muon_learns(capsys):
+    main = runpy.run_path(str(CONSENSUS.with_name("train_with_muon.py")))["main"]
+    bf.simulate(lambda: main(steps=100, lr=0.03), 2)
+    assert float(capsys.readouterr().out.split()[-1]) < 0.5
+
+
 def test_the_notebook_runs(monkeypatch):
     monkeypatch.setenv("PATH", f"{jobs.BIN}:{os.environ['PATH']}")  # for the kernel's python
     notebook = nbformat.read(jobs.ROOT / "examples" / "simulation.ipynb", as_version=4)

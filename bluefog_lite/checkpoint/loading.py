@@ -19,6 +19,7 @@ from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.replica.agreement import gather_rows
+from bluefog_lite.replica.chain import parameters_of
 from bluefog_lite.replica.sharding import from_shard, sharded_replica
 from bluefog_lite.replica.tensors import Models, modules_of
 from bluefog_lite.replica.values import unmapped
@@ -148,7 +149,7 @@ class Load:
     def _sharding_of(self, models: list[State], folder: Path) -> ModelFor:
         """Return a function that gives the live tensor whose sharding a saved one must get."""
         by_name = [{names.bare(name): x for name, x in each.items()} | each for each in models]
-        parameters = list(map(names.parameters_of, self._optimizers))
+        parameters = list(map(parameters_of, self._optimizers))
 
         def model_for(place: Place) -> Any:
             kind, index, key, *_ = place

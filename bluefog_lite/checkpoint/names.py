@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from bluefog_lite.replica.chain import parameters_of
+
 _WRAPPERS = ("_orig_mod", "module")
 
 # For each module, the optimizer's index and the position in it of each parameter, by bare name.
@@ -36,10 +38,6 @@ def renamed(saved: dict[str, Any], own: dict[str, Any], left_out: list[str]) -> 
     if wanted.keys() == result.keys():
         result._metadata.update(metadata)
     return result  # type: ignore[no-any-return]
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def positions_of(

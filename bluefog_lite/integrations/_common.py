@@ -13,6 +13,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite.integrations._mean import differs_between_ranks, parameters_of
 from bluefog_lite.replica.agreement import checksum
+from bluefog_lite.replica.chain import members_of
 
 _HAS_GOSSIPED = "_bluefog_has_gossiped"
 
@@ -80,7 +81,8 @@ def schedule_free_weights(optimizers: Iterable[Any]) -> list[torch.Tensor]:
     """Return the weights from which such optimizers' `eval()` computes the model to evaluate."""
     return [
         each.state[parameter]["z"] if "z" in each.state.get(parameter, ()) else parameter.clone()
-        for each in optimizers
+        for optimizer in optimizers
+        for each in members_of(optimizer)
         if hasattr(each, "eval")
         for group in each.param_groups
         for parameter in group["params"]

@@ -21,6 +21,7 @@ from bluefog_lite.optim.plan import Plan
 from bluefog_lite.optim.rules.momentum import MomentumRule
 from bluefog_lite.optim.synchronizer import Synchronizer, synchronizers
 from bluefog_lite.optim.torch_checkpoint import combine_state, is_initializing_step, split_state
+from bluefog_lite.replica.chain import members_of
 from bluefog_lite.replica.inner import Closure, InnerOptimizer, Scaling
 from bluefog_lite.replica.tensors import Models, modules_of
 
@@ -53,7 +54,7 @@ class Wrapper(torch.optim.Optimizer):
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-        if isinstance(optimizer, Wrapper):
+        if any(isinstance(each, Wrapper) for each in [optimizer, *members_of(optimizer)]):
             raise ValueError("this optimizer is distributed already")
         self.optimizer = optimizer
         self._inner = InnerOptimizer(optimizer, modules_of(model))
@@ -99,8 +100,7 @@ class Wrapper(torch.optim.Optimizer):
                 a checkpoint or make a new optimizer on all ranks.
         """
         if closure is None and is_initializing_step(self.optimizer):
-            # A rule with its own momentum never gives the inner optimizer any state.
-            return None if isinstance(self._plan.rule, MomentumRule) else self.optimizer.step()
+            return self._create_state()
         scaling = Scaling(*map(vars(self).get, Scaling._fields))
         errors: list[Exception] = []
         try:
@@ -191,6 +191,13 @@ class Wrapper(torch.optim.Optimizer):
         """
         self.optimizer.add_param_group(param_group)
         self._synchronizer.take_changes()
+
+    def _create_state(self) -> None:
+        if isinstance(self._plan.rule, MomentumRule):  # It never gives SGD any state.
+            return
+        for each in members_of(self.optimizer):
+            if not each.state:
+                each.step()
 
     def _after_step(self) -> None:
         """Act on a step that has been counted, even if the inner optimizer has raised."""

@@ -6,7 +6,7 @@ the wrapper adds to a parameter, it adds to that parameter's copies too.
 
 torch has no interface for such copies. A *series* is all tensors that an optimizer keeps under one
 name, in its state or in an attribute. A series counts as a copy if it has had the parameters' very
-values, as it does when it is made.
+values, as it does when it is made. Each member of a chain has series of its own.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.replica.chain import Chain, parameters_of
 from bluefog_lite.replica.sharding import is_sharded, local
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]  # Each holds a parameter and a tensor of a series.
@@ -33,20 +34,25 @@ class ParameterCopies:
     """Finds an optimizer's copies of its parameters, and moves them along.
 
     Args:
-        is_known: Whether the optimizer is known to keep no copies.
+        is_known: Whether the optimizer is known to keep no copies, apart from its members'.
 
     Attributes:
         names: The names of the series that are copies.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, is_known: bool) -> None:
-        self._optimizer, self._is_known = optimizer, is_known
+        # The keys end the names of each member's series.
+        self._members = {} if is_known else {"": optimizer}
+        if isinstance(optimizer, Chain):
+            for index, each in enumerate(optimizer.optimizers):
+                if not type(each).__module__.startswith("torch.optim."):
+                    self._members[f" of optimizer {index}"] = each
+        self._is_known = not self._members
         self.names: set[str] = set()
         self._before: Pairs | None = None  # Each parameter and its last values, while following.
         self._size = -1  # The number of entries in the optimizer's state at the last search.
         self._is_undecided = False  # Whether that search has met a series that proved nothing.
-        if not is_known:
-            self._search({})
+        self._search({})
 
     def following(self) -> contextlib.AbstractContextManager[None]:
         """Add to the copies whatever is added to the parameters in the block."""
@@ -68,12 +74,16 @@ class ParameterCopies:
     @contextlib.contextmanager
     def _stepping(self) -> Iterator[None]:
         self.move_from(self._before or [])
-        stepped = (x for x in self._parameters() if x.grad is not None)
-        new = (x for x in stepped if self._is_undecided or not self._has_state(x))
-        samples = {id(local(x)): _sample(x).clone() for x in new}
+        samples = {
+            id(local(x)): _sample(x).clone()
+            for each in self._members.values()
+            for x in parameters_of(each)
+            if x.grad is not None and (self._is_undecided or not each.state.get(x))
+        }
         try:
             yield
-            if self._size != (size := _count_entries(self._optimizer)) or self._is_undecided:
+            size = sum(map(_count_entries, self._members.values()))
+            if self._size != size or self._is_undecided:
                 self._search(samples)
                 self._size = size
         finally:
@@ -96,20 +106,12 @@ class ParameterCopies:
                 copy.copy_(x)
 
     def fast_sequence(self, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Return a schedule-free optimizer's z for each parameter, or else an empty list."""
-        if not self._is_schedule_free():
-            return []
-        found = {id(x): z for x, z in self._pairs({_FAST_SEQUENCE})}
-        return [found[id(x)] if id(x) in found else x.detach().clone() for x in parameters]
-
-    def _is_schedule_free(self) -> bool:
-        return "train_mode" in self._optimizer.param_groups[0]
-
-    def _parameters(self) -> list[torch.Tensor]:
-        return [x for group in self._optimizer.param_groups for x in group["params"]]
-
-    def _has_state(self, parameter: torch.Tensor) -> bool:
-        return bool(self._optimizer.state.get(parameter))
+        """Return z for each of the parameters that belongs to a schedule-free optimizer."""
+        members = {end: each for end, each in self._members.items() if _is_schedule_free(each)}
+        own = {id(local(x)) for each in members.values() for x in parameters_of(each)}
+        found = {id(x): z for x, z in self._pairs({_FAST_SEQUENCE + end for end in members})}
+        chosen = (x for x in parameters if id(x) in own)
+        return [found[id(x)] if id(x) in found else x.detach().clone() for x in chosen]
 
     def _values(self) -> Pairs:
         copied = {id(x): x for x, _ in self._pairs(self.names)}
@@ -117,45 +119,60 @@ class ParameterCopies:
 
     def _pairs(self, names: set[str]) -> Pairs:
         has_attributes = any(not name.startswith(_STATE) for name in names)
-        series = self._series(has_attributes) if names else {}
-        pairs = (pair for name in names for pair in series.get(name, ()))
+        pairs: Pairs = []
+        for end, member in self._members.items() if names else ():
+            for name, series in _series(member, has_attributes).items():
+                pairs += series if name + end in names else []
         return list({copy.data_ptr(): (x, copy) for x, copy in pairs}.values())  # Without aliases.
 
     def _search(self, before: dict[int, torch.Tensor]) -> None:
         """Record the series that equal the parameters, or their samples from before this step."""
         self._is_undecided = False
-        for name, pairs in self._series(with_attributes=True).items():
-            are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for _, x in pairs)
-            is_usual = name == _START or (name == _FAST_SEQUENCE and self._is_schedule_free())
-            if not are_plain and (is_usual or "master" in name):
-                raise BluefogError(
-                    f"{type(self._optimizer).__name__} keeps a copy of the parameters in {name}, "
-                    "which would undo the mixing, and whose type cannot follow it. Use "
-                    'algorithm="gradient_allreduce", or another optimizer.'
-                )
-            is_copy = are_plain and (is_usual or _is_copy(pairs, before))
-            if is_copy:
-                self.names.add(name)
-            elif is_copy is None and pairs:
-                self._is_undecided = True
+        for end, member in self._members.items():
+            for name, pairs in _series(member, with_attributes=True).items():
+                is_copy = _must_follow(member, name, pairs, before)
+                if is_copy:
+                    self.names.add(name + end)
+                elif is_copy is None and pairs:
+                    self._is_undecided = True
 
-    def _series(self, with_attributes: bool) -> dict[str, Pairs]:
-        """Return the series whose tensors have the shapes of their parameters."""
-        series: dict[str, Pairs] = defaultdict(list)
-        parameters = self._parameters()
-        for x in parameters:
-            for key, value in self._optimizer.state.get(x, {}).items():
-                if _is_float(value) and value.shape == x.shape:
-                    series[f"{_STATE}{key}"].append((local(x), local(value)))
-        own, lists = set(map(id, parameters)), defaultdict(list)
-        attributes = {key: x for key, x in vars(self._optimizer).items() if key != "state"}
-        for name, tensor in _tensors_in(attributes, "", _DEEPEST) if with_attributes else ():
-            if id(tensor) not in own:
-                lists[name].append(tensor)
-        for name, tensors in lists.items():
-            pairings = (_paired(some, tensors) for some in _subsets(parameters))
-            series[name] = next(filter(None, pairings), [])
-        return series
+
+def _must_follow(
+    optimizer: torch.optim.Optimizer, name: str, pairs: Pairs, before: dict[int, torch.Tensor]
+) -> bool | None:
+    """Return whether a series is a copy, or None if that cannot be told yet."""
+    are_plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for _, x in pairs)
+    is_usual = name == _START or (name == _FAST_SEQUENCE and _is_schedule_free(optimizer))
+    if not are_plain and (is_usual or "master" in name):
+        raise BluefogError(
+            f"{type(optimizer).__name__} keeps a copy of the parameters in {name}, which would "
+            'undo the mixing, and whose type cannot follow it. Use algorithm="gradient_allreduce", '
+            "or another optimizer."
+        )
+    return are_plain and (is_usual or _is_copy(pairs, before))
+
+
+def _series(optimizer: torch.optim.Optimizer, with_attributes: bool) -> dict[str, Pairs]:
+    """Return the series whose tensors have the shapes of their parameters."""
+    series: dict[str, Pairs] = defaultdict(list)
+    parameters = parameters_of(optimizer)
+    for x in parameters:
+        for key, value in optimizer.state.get(x, {}).items():
+            if _is_float(value) and value.shape == x.shape:
+                series[f"{_STATE}{key}"].append((local(x), local(value)))
+    own, lists = set(map(id, parameters)), defaultdict(list)
+    attributes = {key: x for key, x in vars(optimizer).items() if key != "state"}
+    for name, tensor in _tensors_in(attributes, "", _DEEPEST) if with_attributes else ():
+        if id(tensor) not in own:
+            lists[name].append(tensor)
+    for name, tensors in lists.items():
+        pairings = (_paired(some, tensors) for some in _subsets(parameters))
+        series[name] = next(filter(None, pairings), [])
+    return series
+
+
+def _is_schedule_free(optimizer: torch.optim.Optimizer) -> bool:
+    return "train_mode" in optimizer.param_groups[0]
 
 
 def _is_float(value: Any) -> bool:
