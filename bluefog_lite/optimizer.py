@@ -2,8 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
@@ -13,23 +15,40 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import TopologyLike, is_automatic
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
+from bluefog_lite.optim.auto.settings import Options, Settings, Setup
+from bluefog_lite.optim.auto.trial import AutomaticChoice
 from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.gossip.codecs import choose_codec
 from bluefog_lite.optim.gossip.compressors import Compressor
 from bluefog_lite.optim.gossip.distance import total_distance
 from bluefog_lite.optim.matrices import MatrixChooser, measured_topology
 from bluefog_lite.optim.outer import MakeOptimizer
-from bluefog_lite.optim.plan import MEASURED_GROUP, SHARDED, UNDER_DDP, make_plan
+from bluefog_lite.optim.plan import MEASURED_GROUP, SHARDED, UNDER_DDP, Plan, make_plan
 from bluefog_lite.optim.rules import UpdateRule
 from bluefog_lite.optim.rules.basic import AsyncPushSum
 from bluefog_lite.optim.synchronizer import Synchronizer
-from bluefog_lite.optim.wrapper import Wrapper
+from bluefog_lite.optim.wrapper import Wrapper, require_plain
 from bluefog_lite.replica.agreement import describe, require_alike
 from bluefog_lite.replica.chain import Chain, members_of
+from bluefog_lite.replica.inner import Closure
 from bluefog_lite.replica.sharding import Replica, group_between, replica_of, warn_if_gossip_is_idle
 from bluefog_lite.replica.tensors import Models, modules_of, shared_tensors
 from bluefog_lite.runtime.state import resolve
 
 logger = logging.getLogger(__name__)
+
+
+# `compression="auto"` must tell these defaults from equal values that the user has passed.
+class _DefaultName(str):
+    pass
+
+
+class _DefaultNumber(int):
+    pass
+
+
+_AWC, _ZERO, _ONE = _DefaultName("awc"), _DefaultNumber(0), _DefaultNumber(1)
+_OF_RUNGS = ("algorithm", "local_steps", "outer_optimizer", "delay", "fragments")
 
 
 class DistributedOptimizer(Wrapper):
@@ -73,8 +92,10 @@ class DistributedOptimizer(Wrapper):
             the ranks mix the results. With SGD and the topology "full", this is SlowMo or DiLoCo.
         compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
             "4bit", "sparse:0.01", "bf16", "fp16", "int8", "sign" and "topk:0.01", where the number
-            is the fraction to send. On a slow link, start with "1bit". The fraction of
-            "sparse" is rounded to 1/n, with n up to 65,536.
+            is the fraction to send. The fraction of "sparse" is rounded to 1/n, with n up to
+            65,536. "auto" times the first three steps and the links, and then chooses the
+            algorithm, the compression and the local steps that should reach a loss soonest. It
+            keeps to any other option that you pass, and logs its choice.
         delay: Apply each exchange this many steps later, and train in the meantime, which hides the
             link's latency. The next exchange starts only after that. So `local_steps` must be at
             least `delay`, and one more under "awc" without an outer optimizer. Without an outer
@@ -124,22 +145,23 @@ class DistributedOptimizer(Wrapper):
     """
 
     _takes_shards = True
+    _choice: AutomaticChoice | None = None
 
     def __init__(
         self,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         model: Models,
         *,
-        algorithm: str | UpdateRule = "awc",
+        algorithm: str | UpdateRule = _AWC,
         topology: TopologyLike = None,
         hierarchical: bool = False,
-        local_steps: int = 1,
+        local_steps: int = _ONE,
         global_average_every: int | None = None,
         broadcast: bool = True,
         outer_optimizer: MakeOptimizer | None = None,
         compression: str | Compressor | None = None,
-        delay: int = 0,
-        fragments: int = 1,
+        delay: int = _ZERO,
+        fragments: int = _ONE,
         group: Group | None = None,
         on_nonfinite: Literal["warn", "repair"] = "repair",
         deadline: float | None = None,
@@ -147,14 +169,16 @@ class DistributedOptimizer(Wrapper):
         drift_correction: bool = True,
         offload_references: bool = False,
     ) -> None:
-        if isinstance(optimizer, Sequence):
-            optimizer = Chain(optimizer)
+        optimizer = Chain(optimizer) if isinstance(optimizer, Sequence) else optimizer
+        require_plain(optimizer)
         replica, has_own_group = replica_of(modules_of(model)), group is not None
         group = resolve(group) if has_own_group else group_between(replica)
         if group.is_alone and (is_automatic(topology) or group.postponed_topologies):
             training_loop().wait_until_admitted()  # Only the job can say what it has chosen.
         in_force = group.machine_topology if hierarchical else group.topology
         is_measured = in_force.is_measured if topology is None else is_automatic(topology)
+        everyone = group if has_own_group else resolve(None)
+        is_auto = isinstance(compression, str) and compression == "auto"
         applies = {
             "topology": topology is not None,
             SHARDED: replica and replica.mesh is not None,
@@ -163,31 +187,45 @@ class DistributedOptimizer(Wrapper):
             and 1 < len(replica.ranks) < group.engine.size,
             MEASURED_GROUP: has_own_group and is_measured,
         }
-        plan = make_plan(
-            algorithm,
-            list(filter(applies.get, applies)),
-            hierarchical=hierarchical,
-            local_steps=local_steps,
-            global_average_every=global_average_every,
-            broadcast=broadcast,
-            outer_optimizer=outer_optimizer,
-            compression=compression,
-            delay=delay,
-            fragments=fragments,
-            on_nonfinite=on_nonfinite,
-            deadline=deadline,
-            gain=gain,
-            drift_correction=drift_correction,
-            offload_references=offload_references,
-        )
-        for each in members_of(optimizer):
-            plan.rule.check(each)
+        options: Options = {
+            "algorithm": algorithm,
+            "hierarchical": hierarchical,
+            "local_steps": local_steps,
+            "global_average_every": global_average_every,
+            "broadcast": broadcast,
+            "outer_optimizer": outer_optimizer,
+            "compression": None if is_auto else compression,
+            "delay": delay,
+            "fragments": fragments,
+            "on_nonfinite": on_nonfinite,
+            "deadline": deadline,
+            "gain": gain,
+            "drift_correction": drift_correction,
+            "offload_references": offload_references,
+        }
+        circumstances = list(filter(applies.get, applies))
+        plan = _checked_plan(optimizer, circumstances, options)
+        if is_auto and has_own_group and applies[UNDER_DDP]:
+            raise ValueError(
+                'with group=, compression="auto" could choose differently for the ranks of one '
+                "DistributedDataParallel. Leave out group=."
+            )
         if is_automatic(topology):
-            everyone = group if has_own_group else resolve(None)
-            topology = measured_topology(group, everyone, optimizer, plan)
+            likely = replace(plan, codec=choose_codec("1bit")) if is_auto else plan
+            topology = measured_topology(group, everyone, optimizer, likely)
         chooser = MatrixChooser(group, plan, optimizer, topology)
+        if is_auto:
+            chooser.topology()  # The user's options must be valid by themselves.
+            stated = {name: options[name] for name in _OF_RUNGS if _is_stated(options[name])}
+            if topology is not None or (in_force.is_chosen and not plan.rule.averages_gradients):
+                stated["topology"] = topology
+            set_up = partial(_set_up, group, optimizer, circumstances, options, topology)
+            settings = Settings(set_up, stated)
+            plan, chooser = settings.setup_of(settings.trial) or (plan, chooser)
         kind = PushSumSynchronizer if isinstance(plan.rule, AsyncPushSum) else Synchronizer
         super().__init__(optimizer, model, group, plan, Clock(plan.period), chooser.matrix, kind)
+        if is_auto:
+            self._choice = AutomaticChoice(settings, self._synchronizer, everyone, self._follow)
         self._meet_the_others(chooser, replica)
         if replica is not None:
             self._synchronizer.may_warn_of_ddp = False
@@ -196,7 +234,7 @@ class DistributedOptimizer(Wrapper):
             self._synchronizer.open_windows(chooser.topology())
         elif group.rank == 0 and topology is not None:
             chooser.topology().warn_of_flaws(stacklevel=3)
-        if group.rank == 0 and plan.period > local_steps:
+        if group.rank == 0 and plan.period > local_steps and delay:
             logger.warning(
                 "with delay=%d, the ranks communicate only every %d steps. Pass local_steps=%d to "
                 "confirm that.",
@@ -207,21 +245,25 @@ class DistributedOptimizer(Wrapper):
         """Check that all ranks have the same model and settings, and start from one state."""
         synchronizer, plan, inner = self._synchronizer, self._plan, self._inner
         parameters = synchronizer.parameters()
-        if not plan.codec.is_exact and any(x.is_complex() for x in parameters):
-            raise ValueError("compression takes no complex parameters: leave it out")
         facts = [*plan.facts(), chooser.topology().summary()]
         facts.append("the whole model" if replica is None else replica.shard)
         if synchronizer.runtime.gpus.first_obstacle is None:  # Only the host connects the two.
             facts.append(f"a model on the {'CPU' if cuda_device_of(parameters) is None else 'GPU'}")
         for name, x in shared_tensors(inner.modules, extra=parameters).items():
             facts.append(describe(name, x) + (", trained" if id(x) in inner.trained else ""))
-        self._participant = Participant(synchronizer, facts, lambda: chooser.topology().summary())
+        facts += [] if self._choice is None else self._choice.facts()
+        self._participant = Participant(synchronizer, chooser, facts, self._choice)
         if synchronizer.group.is_alone:
             self._participant.fetch()
         else:
             require_alike("DistributedOptimizer", synchronizer.group, facts)
         if plan.broadcast:
-            synchronizer.broadcast_model()
+            self._synchronizer.broadcast_model()
+
+    def _follow(self, synchronizer: Synchronizer, chooser: MatrixChooser) -> None:
+        """Take the synchronizer that the automatic choice has put in the old one's place."""
+        self._synchronizer = synchronizer
+        self._participant.follow(synchronizer, chooser)
 
     @property
     def steps_taken(self) -> int:
@@ -264,5 +306,56 @@ class DistributedOptimizer(Wrapper):
             "drift_correction": corrections.gamma,
         }
 
+    def _join(self) -> Iterator[None]:
+        return super()._join() if self._choice is None else self._choice.join()
+
+    def _own_state(self) -> dict[str, Any]:
+        choice = {} if self._choice is None else {"choice": self._choice.state_dict()}
+        return super()._own_state() | choice
+
+    def _load_own_state(self, own: dict[str, Any]) -> None:
+        if self._choice is not None and own:
+            self._choice.load_state_dict(own.get("choice", {}))
+        super()._load_own_state(own)
+
+    def _before_step(self, closure: Closure | None) -> Closure | None:
+        return closure if self._choice is None else self._choice.before_step(closure)
+
     def _after_step(self) -> None:
         self._participant.after_step()
+        if self._choice is not None:
+            self._choice.after_step()
+
+
+def _is_stated(value: Any) -> bool:
+    return value is not None and not isinstance(value, _DefaultName | _DefaultNumber)
+
+
+def _checked_plan(
+    optimizer: torch.optim.Optimizer, circumstances: list[str], options: Options
+) -> Plan:
+    plan = make_plan(circumstances=circumstances, **options)
+    for each in members_of(optimizer):
+        plan.rule.check(each)
+    shared = (
+        x for group in optimizer.param_groups if group.get("gossip", True) for x in group["params"]
+    )
+    is_compressed = plan.gradient_bits or not plan.codec.is_exact
+    if is_compressed and any(x.is_complex() and x.requires_grad for x in shared):
+        raise ValueError("compression takes no complex parameters: leave it out")
+    return plan
+
+
+def _set_up(
+    group: Group,
+    optimizer: torch.optim.Optimizer,
+    circumstances: list[str],
+    options: Options,
+    topology: TopologyLike,
+    changes: Options,
+) -> Setup:
+    """Return the plan and the matrices for the user's options, with a rung's changes."""
+    options = options | changes
+    topology = options.pop("topology", topology)
+    plan = _checked_plan(optimizer, circumstances, options)
+    return plan, MatrixChooser(group, plan, optimizer, topology)

@@ -12,7 +12,6 @@ step. When newcomers wait, the members pause there, and these things happen in o
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -23,6 +22,8 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.group import Group
 from bluefog_lite.membership.membership import Membership
+from bluefog_lite.optim.auto.trial import AutomaticChoice
+from bluefog_lite.optim.matrices import MatrixChooser
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.uneven_inputs import Event
 from bluefog_lite.replica.requests import (
@@ -215,6 +216,8 @@ class TrainingLoop:
         )
         for each in optimizers:
             each.synchronizer.restart(drops_next_round=self.is_serving and each.name in begun)
+            if each.choice is not None:
+                each.choice.after_admission(views[epoch])
 
     def _announce(self, epoch: int) -> None:
         for group in sorted([self._world, *self._world.subgroups], key=lambda group: group.id):
@@ -243,24 +246,33 @@ class Participant:
 
     Args:
         facts: The optimizer's settings and tensors, which a newcomer must share.
-        describe_topology: Returns a summary of the topology in force.
+        choice: That of `compression="auto"`, which a newcomer takes over.
     """
 
     def __init__(
-        self, synchronizer: Synchronizer, facts: list[str], describe_topology: Callable[[], str]
+        self,
+        synchronizer: Synchronizer,
+        chooser: MatrixChooser,
+        facts: list[str],
+        choice: AutomaticChoice | None,
     ) -> None:
-        self.synchronizer, self.has_stepped = synchronizer, False
+        self.choice, self.has_stepped, self._facts = choice, False, facts
         self._group = group = synchronizer.group
         self.name = f"{synchronizer.name} {group.id}".rstrip()
-        self._facts, self._describe_topology = facts, describe_topology
         self._loop = loop = training_loop()
         self.steps = loop.steps
         self._fetched: Message | None = None
         loop.optimizers.add(self)
-        synchronizer.watch(before_pass=loop.before_pass, on_iteration=loop.admit_newcomers)
+        self.follow(synchronizer, chooser)
         if group.membership is not None:
-            synchronizer.state.find_model()
             serve(group.engine, self.name, self._answer)
+
+    def follow(self, synchronizer: Synchronizer, chooser: MatrixChooser) -> None:
+        """Take the optimizer's first synchronizer, or its successor."""
+        self.synchronizer, self._chooser, loop = synchronizer, chooser, self._loop
+        synchronizer.watch(before_pass=loop.before_pass, on_iteration=loop.admit_newcomers)
+        if self._group.membership is not None:
+            synchronizer.state.find_model()
 
     def after_step(self) -> None:
         self._loop.after_step(self)
@@ -283,7 +295,7 @@ class Participant:
         """Undo what the script's set-up has done since `fetch`, as by making a scheduler."""
         state, self._fetched = self._fetched, None
         if state is not None:
-            if state["topology"] != self._describe_topology():
+            if state["topology"] != self._chooser.topology().summary():
                 raise JoinError("the job has changed its topology, and this process has not")
             self._load(state)
 
@@ -297,6 +309,8 @@ class Participant:
                     break
 
     def _load(self, state: Message) -> None:
+        if self.choice is not None:
+            self.choice.load_state_dict(state["choice"])
         self.synchronizer.state.write(state, with_options=True)
         self.synchronizer.load_state_dict(state["wrapper"])
 
@@ -312,7 +326,8 @@ class Participant:
         if request["facts"] != self._facts:
             return {"facts": self._facts}
         state = self.synchronizer.state.read_whole(request["frozen"])
-        state.update(facts=self._facts, topology=self._describe_topology())
+        state.update(facts=self._facts, topology=self._chooser.topology().summary())
+        state.update(choice=self.choice and self.choice.state_dict())
         return state | {"wrapper": self.synchronizer.state_for_a_newcomer()}
 
 

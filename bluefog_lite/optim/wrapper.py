@@ -28,6 +28,14 @@ from bluefog_lite.replica.tensors import Models, modules_of
 _OWN_ATTRIBUTES = ("optimizer", *Scaling._fields)
 
 
+def require_plain(optimizer: Any) -> None:
+    """Raise unless this is an optimizer that can be wrapped."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+    if any(isinstance(each, Wrapper) for each in [optimizer, *members_of(optimizer)]):
+        raise ValueError("this optimizer is distributed already")
+
+
 class Wrapper(torch.optim.Optimizer):
     """A torch optimizer that runs an update rule around the step of an inner optimizer.
 
@@ -52,15 +60,11 @@ class Wrapper(torch.optim.Optimizer):
         choose_matrix: ChooseMatrix,
         kind: type[Synchronizer] = Synchronizer,
     ) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-        if any(isinstance(each, Wrapper) for each in [optimizer, *members_of(optimizer)]):
-            raise ValueError("this optimizer is distributed already")
+        require_plain(optimizer)
         self.optimizer = optimizer
         self._inner = InnerOptimizer(optimizer, modules_of(model))
         if self._inner.is_sharded and not self._takes_shards:
             raise TypeError("for a sharded model, use bf.DistributedOptimizer")
-        self._plan = plan
         kind = GradientSynchronizer if plan.rule.averages_gradients else kind
         self._synchronizer = synchronizer = kind(group, self._inner, plan, clock, choose_matrix)
         own_parameters = set(map(id, synchronizer.parameters()))
@@ -68,6 +72,10 @@ class Wrapper(torch.optim.Optimizer):
             if own_parameters.issuperset(older.gossiping_ids()):
                 older.make_room_for_a_newer_optimizer()
         synchronizer.runtime.optimizers[group, synchronizer.number] = synchronizer
+
+    @property
+    def _plan(self) -> Plan:
+        return self._synchronizer.plan
 
     @guarded
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
@@ -104,7 +112,7 @@ class Wrapper(torch.optim.Optimizer):
         scaling = Scaling(*map(vars(self).get, Scaling._fields))
         errors: list[Exception] = []
         try:
-            loss = self._synchronizer.step(closure, options, scaling, errors)
+            loss = self._synchronizer.step(self._before_step(closure), options, scaling, errors)
             self._after_step()
             if errors:
                 raise errors[0]
@@ -128,7 +136,7 @@ class Wrapper(torch.optim.Optimizer):
         Yields:
             Nothing.
         """
-        yield from self._synchronizer.join()
+        yield from self._join()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -153,7 +161,7 @@ class Wrapper(torch.optim.Optimizer):
             The inner optimizer's state dict with one more key, "bluefog", which holds the round and
             the update rule's state. A plain optimizer can load the dict too.
         """
-        own = {"version": STATE_VERSION, **self._synchronizer.state_dict()}
+        own = {"version": STATE_VERSION, **self._own_state()}
         return combine_state(self.optimizer.state_dict(), own, self._plan.rule.averages_gradients)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -172,7 +180,7 @@ class Wrapper(torch.optim.Optimizer):
         inner, own = split_state(state_dict)
         own = migrated(own)
         self._inner.load_state_dict(inner)
-        self._synchronizer.load_state_dict(own)
+        self._load_own_state(own)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Reset the gradients. The arguments go to the inner optimizer's `zero_grad()`."""
@@ -198,6 +206,21 @@ class Wrapper(torch.optim.Optimizer):
         for each in members_of(self.optimizer):
             if not each.state:
                 each.step()
+
+    # The methods below are for subclasses to extend.
+
+    def _join(self) -> Iterator[None]:
+        return self._synchronizer.join()
+
+    def _own_state(self) -> dict[str, Any]:
+        return self._synchronizer.state_dict()
+
+    def _load_own_state(self, own: dict[str, Any]) -> None:
+        self._synchronizer.load_state_dict(own)
+
+    def _before_step(self, closure: Closure | None) -> Closure | None:
+        """Act on a step that is about to begin, and return the closure for it."""
+        return closure
 
     def _after_step(self) -> None:
         """Act on a step that has been counted, even if the inner optimizer has raised."""

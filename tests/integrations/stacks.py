@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import bluefog_lite as bf
 from bluefog_lite.group.group import Call
-from tests.integrations import saves, swaps
+from tests.integrations import saves, small, swaps
 
 STEPS, BATCH, ACCUMULATE, RATE, CLIP = 6, 2, 2, 0.01, 0.5
 GOSSIP = {"compression": "1bit"}
@@ -473,6 +473,42 @@ def unusual_uses(folder):
             made.save_state(folder / "state")
 
 
+def chains_with_an_automatic_choice(folder):
+    """Each stack trains a chain, passes the options on, and resumes with the choice."""
+    gossip = {"compression": "auto", "gain": False, "drift_correction": False}
+    gossip |= {"offload_references": True}
+
+    def chain(parameters):
+        first, *rest = parameters
+        return bf.Chain([small.sgd([first]), torch.optim.AdamW(rest, 0.05)])
+
+    def check(optimizer, steps):
+        assert optimizer.state_dict()["bluefog"]["choice"]["is_made"]
+        assert optimizer.steps_taken == steps and all(each.state for each in optimizer.optimizers)
+        assert not (optimizer._plan.gain or optimizer._plan.drift_correction)
+
+    for epochs, path in [(1, None), (2, folder / "a.ckpt")]:
+        made = small.lightning_trainer(gossip, max_epochs=epochs, limit_val_batches=0)
+        made.fit(small.lightning_module(chain), small.loader(equal=False), ckpt_path=path)
+        made.save_checkpoint(folder / "a.ckpt")
+        check(made.optimizers[0], epochs * small.STEPS)
+
+    for path in (None, str(folder / "checkpoint-4")):
+        model = small.ForTrainer()
+        parts = {"optimizers": (chain(model.parameters()), None)}
+        saving = {"save_strategy": "steps", "save_steps": 4}
+        made = small.trainer(folder, gossip, False, model, parts, **saving)
+        made.train(resume_from_checkpoint=path)
+        check(made.optimizer.optimizer, 2 * small.STEPS)
+
+    made, model = small.accelerator(gossip), small.network()
+    model, optimizer = made.prepare(model, chain(model.parameters()))
+    small.train(made, model, optimizer, equal=False)
+    made.save_state(folder / "state")
+    made.load_state(folder / "state")
+    check(optimizer.optimizer, small.STEPS)
+
+
 LATE = {"delay": 1, "fragments": 2, "compression": "4bit"}
 CHECKS = {each.__name__: (each, {}) for each in (lightning, fabric, trainer, accelerator)}
 for name, (check, _) in list(CHECKS.items()):
@@ -486,6 +522,7 @@ for name, (check, _) in list(CHECKS.items()):
     if check in (lightning, fabric):
         CHECKS[f"{name} on two devices"] = check, {"devices": 2}
 CHECKS["unusual uses"] = unusual_uses, {}
+CHECKS["chains"] = chains_with_an_automatic_choice, {}
 CHECKS |= swaps.CHECKS | saves.CHECKS
 
 if __name__ == "__main__":

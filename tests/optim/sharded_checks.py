@@ -69,6 +69,22 @@ def shards_equal_whole_replicas(mesh, folder):
         same(model(batch), own)
 
 
+def a_chain_takes_one_automatic_choice_on_all_shards(mesh, folder):
+    model = sharded(mesh["shard"])
+    members = [torch.optim.AdamW(model[i].parameters(), 0.05, foreach=False) for i in (0, 2)]
+    optimizer = bf.DistributedOptimizer(members, model, compression="auto")
+    train(model, optimizer, range(5), bf.rank())
+    choice = optimizer.state_dict()["bluefog"]["choice"]
+    dist.all_gather_object(choices := [None] * 4, choice)
+    assert choices == [choice] * 4 and choice["is_made"] and "algorithm" not in choice["options"]
+    bf.save_checkpoint(folder / "chain", model, optimizer)
+    train(model, optimizer, [5], bf.rank())
+    expected = whole(model)
+    bf.load_checkpoint(folder / "chain", model, optimizer)
+    train(model, optimizer, [5], bf.rank())
+    same(whole(model), expected)
+
+
 def one_bit_overlaps_and_sends_only_the_shard(mesh, folder):
     model = fully_shard(seeded(nn.Linear(3, 20_000).double()), mesh=mesh["shard"])
     optimizer = wrap(model, compression="1bit")
@@ -182,6 +198,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", module="bluefog_lite|__main__")
     for check in [
         shards_equal_whole_replicas,
+        a_chain_takes_one_automatic_choice_on_all_shards,
         one_bit_overlaps_and_sends_only_the_shard,
         ddp_within_replicas,
         only_a_measured_topology_in_force_is_refused,

@@ -7,7 +7,6 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.optim.plan import RULES
-from bluefog_lite.optim.watch.slow_links import advice_for
 from tests.support import jobs
 from tests.support.data import close, mine, of_all, same
 from tests.support.dense import nesterov
@@ -165,24 +164,3 @@ def test_a_delay_that_lowers_the_number_of_rounds_says_so(caplog):
     assert bf.simulate(lambda: main(delay=1), 2) == [3, 3]
     (message,) = caplog.messages
     assert "communicate only every 2 steps" in message
-
-
-@pytest.mark.parametrize("option", OPTIONS)
-def test_the_advice_for_slow_links_names_only_options_that_are_accepted(option):
-    remedies = {
-        "1bit": {"compression": "1bit"},
-        "hierarchical": {"hierarchical": True},
-        "delay=2": {"delay": 2, "local_steps": 3},
-    }
-
-    def main():
-        options = OPTIONS[option]
-        while True:
-            optimizer = bf.DistributedOptimizer(sgd(model := network()), model, **options)
-            advice = advice_for(optimizer._plan, ranks_per_machine=2)
-            if not (named := [each for word, each in remedies.items() if word in advice]):
-                return options
-            assert options | named[0] != options
-            options = options | named[0]
-
-    assert bf.simulate(main, 1)[0].keys() >= {"compression", "delay"}

@@ -16,12 +16,12 @@ import sys, time, torch, bluefog_lite as bf
 from bluefog_lite.optim.watch import slow_links
 slow_links._WINDOW_SECONDS = 0.1
 bf.init(timeout=60)
-for options, pause in [({}, 0), ({"compression": "1bit"}, 0), ({"delay": 2}, 0.03)]:
+for options, pause in [({}, 0), ({"compression": "auto"}, 0), ({"delay": 2}, 0.03)]:
     model = torch.nn.Linear(9, 9)
     optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model, **options)
     for _ in range(28):
         model(torch.ones(9)).sum().backward()
-        time.sleep(pause * bf.rank())  # A slow peer is not a slow link.
+        time.sleep(0.005 + pause * bf.rank())  # A slow peer is not a slow link.
         optimizer.step()
 """
 PLAN = Plan(bf.GradientTracking(), Identity())
@@ -55,7 +55,7 @@ def step_monitors(shares, steps=40, machines=2, swap_at=None):
 def test_one_message_when_all_ranks_mostly_wait(caplog):
     step_monitors([0.8, 0.6, 0.9])
     (message,) = caplog.messages
-    assert "80% of its time" in message and 'compression="1bit"' in message
+    assert "80% of its time" in message and 'compression="auto"' in message
 
 
 @pytest.mark.parametrize(
@@ -72,11 +72,12 @@ def test_no_message_if_first_one_rank_is_slow_and_then_another(caplog):
     assert not caplog.messages
 
 
-def test_each_message_names_the_next_option_on_a_real_link_with_latency():
+def test_the_advice_ends_the_waiting_on_a_real_link_with_latency():
     parts.require(namespaces.why_unavailable())
     with namespaces.cluster(2, 50, 25) as cluster:
         bfrun = cluster.bfrun(jobs.BIN / "bfrun", [1, 1])
         job = jobs.run([*bfrun, *jobs.warm("-c", SCRIPT)])
     assert job.returncode == 0, job.stderr
-    first, second = (line for line in job.stderr.splitlines() if "waiting for the links" in line)
-    assert 'Try compression="1bit"' in first and "Try delay=2" in second
+    (advice,) = (line for line in job.stderr.splitlines() if "waiting for the links" in line)
+    (choice,) = (line for line in job.stderr.splitlines() if "has chosen" in line)
+    assert 'compression="auto"' in advice and "delay=" in choice

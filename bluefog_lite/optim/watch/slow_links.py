@@ -12,7 +12,6 @@ from typing import Any
 
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.plan import Plan
-from bluefog_lite.optim.rules.basic import AdaptThenCombine, AdaptWithCombine
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ class WaitMonitor:
                 "training spends %.0f%% of its time waiting for the links between machines. "
                 "Try %s.",
                 100 * self._share,
-                advice_for(self._plan, len(self._group.view.local)),
+                _advice_for(self._plan, len(self._group.view.local)),
             )
 
     def _receive(self, peer: int, fields: dict[str, Any]) -> None:
@@ -79,14 +78,10 @@ class WaitMonitor:
             self._heard_from.add(peer)
 
 
-def advice_for(plan: Plan, ranks_per_machine: int) -> str:
+def _advice_for(plan: Plan, ranks_per_machine: int) -> str:
     """Name the next option to try, in words that can follow "Try"."""
-    if not (plan.measures_distance and type(plan.rule) in (AdaptWithCombine, AdaptThenCombine)):
-        return 'bf.DistributedOptimizer with the default algorithm and compression="1bit"'
-    if plan.codec.needs != "symmetric":
-        return 'compression="1bit" on a symmetric topology, which sends 27 times fewer bytes'
-    if ranks_per_machine > 1 and not (plan.hierarchical or plan.deadline):
+    is_gossip = plan.measures_distance and not plan.rule.averages_gradients
+    could_share = is_gossip and not (plan.codec.is_exact or plan.hierarchical or plan.deadline)
+    if could_share and ranks_per_machine > 1:
         return "hierarchical=True, with which each value leaves a machine only once"
-    if plan.lag < 2:
-        return "delay=2 with local_steps of at least 3, which trains on during an exchange"
-    return "a larger delay, with local_steps to match, or a larger batch"
+    return 'bf.DistributedOptimizer with compression="auto" and no other option, or a larger batch'
