@@ -27,7 +27,7 @@ def main(steps: int, lr: float) -> None:
     # With this scaling, Muon takes AdamW's learning rate and weight decay.
     muon = torch.optim.Muon(hidden, lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
     adamw = torch.optim.AdamW(rest, lr, weight_decay=0.01)
-    optimizer = bf.DistributedOptimizer([muon, adamw], model, compression="1bit")
+    optimizer = bf.DistributedOptimizer([muon, adamw], model, compression="auto")
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     for step in range(1, steps + 1):

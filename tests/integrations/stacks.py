@@ -475,6 +475,8 @@ def unusual_uses(folder):
 
 def chains_with_an_automatic_choice(folder):
     """Each stack trains a chain, passes the options on, and resumes with the choice."""
+    if not bf.is_initialized():
+        small.fabric({})
     gossip = {"compression": "auto", "gain": False, "drift_correction": False}
     gossip |= {"offload_references": True}
 

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.timeout(600)
 STACKS = ["lightning", "fabric", "trainer", "accelerator"]
 QUICK = [
     "unusual uses",
+    "chains",
     "lightning swaps",
     "lightning fails on rank 1",
     "lightning's other package names",

@@ -15,7 +15,7 @@ from tests.support.data import of_rank, same
 from tests.support.training import ALLREDUCE, bytes_sent, flat, network, seeded, train
 
 EXACT = {"algorithm": ALLREDUCE, "compression": None}
-FAST, SLOW, SLOWER, SLOWEST = 0.01, 16, 80, 1000
+FAST, SLOW, SLOWER, SLOWEST = 0.01, 14, 80, 1000
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def run(steps=6, **options):
         (0.3, 0, {"algorithm": ALLREDUCE, "compression": "8bit"}),
         (1.5, 0, {"algorithm": ALLREDUCE, "compression": "4bit"}),
         (SLOW, 0, {"compression": "1bit", "topology": "full"}),
-        (50, 0, {"compression": "1bit", "topology": None, "delay": None}),
+        (44, 0, {"compression": "1bit", "topology": None, "delay": None}),
         (SLOW, 0.5, {"compression": "1bit", "delay": 1}),
         (SLOWEST, 0, {"topology": "full", "local_steps": 30}),
     ],
@@ -69,7 +69,7 @@ def test_slower_links_get_lower_rungs_and_one_message(links, caplog, seconds, la
     first, *others = bf.simulate(lambda: chosen(run(4)[1]), 4)
     assert {name: first.get(name) for name in expected} == expected and others == [first] * 3
     (message,) = caplog.messages
-    assert f"compression={first['compression']!r}".replace("'", '"') in message.partition(". ")[0]
+    assert f"compression={first['compression']!r}".replace("'", '"') in message.splitlines()[0]
     assert "computes for 1000 ms" in message
 
 
@@ -91,7 +91,7 @@ def test_the_change_of_rung_sends_no_model_and_training_goes_on(links, seconds, 
         rounds = 31 // chosen(optimizer).get("local_steps", 1) + 1
         assert 0 < sent[-1] - sent[2] < 0.15 * rounds * 4 * len(flat(model))
 
-    bf.simulate(main, 2)
+    bf.simulate(main, 3)
 
 
 @pytest.mark.parametrize(
@@ -231,3 +231,16 @@ def test_a_dropped_optimizer_is_freed_at_once(links):
 
     links.seconds = SLOW
     assert bf.simulate(main, 2) == [[None, None]] * 2
+
+
+def test_a_job_with_gradient_means_measures_again_when_it_grows(links):
+    def main():
+        optimizer, seen = wrap(model := network(bf.rank())), []
+        for step in range(optimizer.steps_taken, 30):
+            train(model, optimizer, [step], bf.rank())
+            links.seconds = FAST if len(bf.live_ranks()) == 2 else SLOWER
+            seen.append(chosen(optimizer))
+        return seen
+
+    first, _, late = bf.simulate(main, 3, faults=[bf.Fault("join", rank=2, after_messages=150)])
+    assert EXACT in first and first[-1] == late[-1] and late[-1]["compression"] == "1bit"

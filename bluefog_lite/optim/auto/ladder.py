@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 TRIPS = 3  # A large message is offered, pulled and sent.
 _HIDING_SHARE = 0.6  # Of the backward pass. Nothing travels until the first bucket is complete.
+_USABLE_SHARE = 0.85  # Of the bandwidth, since a link pauses between messages.
+_OWN_LATENCY = 0.001  # So much is the processors' own work, which no rung can hide.
 _LAST_BUCKET = 0.2  # This share of the gradients travels after the backward pass in any case.
 
 
@@ -102,8 +104,8 @@ class Traffic(NamedTuple):
 
 def seconds_of_waiting(rung: Rung, traffic: Traffic, measured: Measurements) -> float:
     """Estimate how long a step waits for the links, on average."""
-    transfer = traffic.nbytes / measured.bandwidth
-    latency = traffic.stages * TRIPS * measured.latency
+    transfer = traffic.nbytes / (_USABLE_SHARE * measured.bandwidth)
+    latency = traffic.stages * TRIPS * max(measured.latency - _OWN_LATENCY, 0.0)
     if rung.averages_gradients:
         in_the_open = max(transfer - _HIDING_SHARE * measured.backward, _LAST_BUCKET * transfer)
         return measured.passes * (latency + in_the_open)

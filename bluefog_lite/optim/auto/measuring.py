@@ -18,7 +18,7 @@ from bluefog_lite.replica.inner import Closure
 NANOSECONDS = 10**9  # The ranks share times as whole numbers.
 
 _NAME = 'of compression="auto"'
-_PINGS, _REPEATS = 3, 2
+_PINGS, _REPEATS = 5, 2
 _SMALLEST_PROBE, _PROBE_GROWTH = 64 << 10, 4
 _LEAST_LIMIT, _GREATEST_LIMIT, _SHARE_OF_THE_MODEL = 1 << 20, 16 << 20, 8
 _PROBE_SECONDS, _PROBE_LATENCIES = 0.1, 6
@@ -98,15 +98,23 @@ def time_links(
         "dst_weights": [ring[(place + shift) % len(ring)]],
     }
 
-    def seconds_for(nbytes: int) -> float:
+    def own_seconds(nbytes: int, count: int) -> float:
         tensor = torch.zeros(nbytes // 4, dtype=torch.float32, device=gpu or "cpu")
         start = _time_after_work(group, gpu)
-        neighbor_allreduce(tensor, self_weight=0.5, name=_NAME, group=group, **peers)
-        own = round((_time_after_work(group, gpu) - start) * NANOSECONDS)
-        # This also lets the ranks start the next probe together.
-        return max(row[0] for row in gather_rows(group, [own], _NAME).values()) / NANOSECONDS
+        for _ in range(count):
+            neighbor_allreduce(tensor, self_weight=0.5, name=_NAME, group=group, **peers)
+        return (_time_after_work(group, gpu) - start) / count
 
-    latency = min(seconds_for(4) for _ in range(_PINGS))
+    def slowest(seconds: float) -> float:
+        # This also lets the ranks start the next probe together.
+        rows = gather_rows(group, [round(seconds * NANOSECONDS)], _NAME)
+        return max(row[0] for row in rows.values()) / NANOSECONDS
+
+    def seconds_for(nbytes: int) -> float:
+        return slowest(own_seconds(nbytes, 1))
+
+    # Two messages in a row make a round trip, even if the ranks do not start together.
+    latency = slowest(min(own_seconds(4, 2) for _ in range(_PINGS)))
     limit = min(max(model_bytes // _SHARE_OF_THE_MODEL, _LEAST_LIMIT), _GREATEST_LIMIT)
     size, long_enough = _SMALLEST_PROBE, max(_PROBE_SECONDS, _PROBE_LATENCIES * latency)
     while True:

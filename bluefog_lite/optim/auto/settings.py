@@ -56,6 +56,7 @@ class Settings:
 
     def describe(self, options: Options) -> str:
         """Return those of a rung's options that take effect, as a call would have them."""
+        options = {"algorithm": "awc"} | options
         own = ((name, value) for name, value in options.items() if name not in self.stated)
         return ", ".join(f"{name}={_as_argument(value)}" for name, value in own)
 

@@ -13,7 +13,7 @@ import torch
 
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.group.group import Group
-from bluefog_lite.optim.auto.ladder import Measurements, choose, seconds_of_waiting
+from bluefog_lite.optim.auto.ladder import Measurements, Rung, Traffic, choose, seconds_of_waiting
 from bluefog_lite.optim.auto.measuring import NANOSECONDS, StepTimer, time_links
 from bluefog_lite.optim.auto.settings import Options, Settings, traffic_of
 from bluefog_lite.optim.auto.succession import successor_of
@@ -136,20 +136,7 @@ class AutomaticChoice:
         ]
         index = choose(candidates, measured)
         if everyone.rank == everyone.view.ranks[0]:
-            waits = "".join(
-                f"\n  {1000 * seconds_of_waiting(rung, traffic, measured):,.0f} ms and take about "
-                f"{rung.extra_steps_on(measured.ranks):.0%} more steps than DDP with "
-                f"{settings.describe(rung.options)}"
-                for rung, traffic in candidates[: index + 2]
-            )
-            logger.warning(
-                'compression="auto" has chosen %s%s. A step computes for %.0f ms, and each of %d '
-                "ranks sends %.3g MB/s with a latency of %.1f ms. A step would wait about%s",
-                settings.describe(candidates[index][0].options),
-                f", beside your {' and '.join(settings.stated)}" if settings.stated else "",
-                *(1000 * measured.step, measured.ranks),
-                *(measured.bandwidth / 1e6, 1000 * measured.latency, waits),
-            )
+            _log(settings, candidates, index, measured)
         return candidates[index][0].options
 
     def _use(self, options: Options, are_equal: bool = False) -> bool:
@@ -205,3 +192,24 @@ class AutomaticChoice:
             if not is_valid:
                 self._use(self._settings.trial)
             self._begin_trial()
+
+
+def _log(
+    settings: Settings, candidates: list[tuple[Rung, Traffic]], index: int, measured: Measurements
+) -> None:
+    """Say what was chosen, with the estimates down to the rung after it."""
+    chosen = settings.describe(candidates[index][0].options)
+    if settings.stated:
+        chosen += f", beside your {' and '.join(settings.stated)}"
+    lines = [
+        f'compression="auto" has chosen {chosen}.',
+        f"A step computes for {1000 * measured.step:.0f} ms. Each of {measured.ranks} ranks sends "
+        f"{measured.bandwidth / 1e6:,.2f} MB/s, "
+        f"with a latency of {1000 * measured.latency:.1f} ms. These are the estimates:",
+        "  Wait per step  Extra steps  Setting",
+    ]
+    for rung, traffic in candidates[: index + 2]:
+        wait = seconds_of_waiting(rung, traffic, measured)
+        extra = rung.extra_steps_on(measured.ranks)
+        lines.append(f"{1000 * wait:12,.0f} ms {extra:12.0%}  {settings.describe(rung.options)}")
+    logger.warning("%s", "\n".join(lines))
