@@ -129,5 +129,5 @@ def time_links(
 
 def _time_after_work(group: Group, gpu: torch.device | None) -> float:
     if gpu is not None:
-        torch.cuda.current_stream(gpu).synchronize()
+        torch.zeros((), device=gpu).item()  # This waits for the stream, and not for NCCL's.
     return group.engine.clock()
