@@ -63,7 +63,9 @@ def solve(method: str, loss, optimum: torch.Tensor, arguments) -> torch.Tensor:
     model = torch.nn.ParameterList([torch.zeros_like(optimum)])
     topology = None if method == "gradient_allreduce" else arguments.topology
     inner = torch.optim.SGD(model.parameters(), lr=arguments.lr)
-    optimizer = bf.DistributedOptimizer(inner, model, algorithm=method, topology=topology)
+    # The drift correction would remove the bias that this example shows in plain "atc".
+    options = {"algorithm": method, "topology": topology, "drift_correction": False}
+    optimizer = bf.DistributedOptimizer(inner, model, **options)
     squares = []
     for _ in range(arguments.max_iters):
         optimizer.zero_grad()

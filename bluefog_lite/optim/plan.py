@@ -59,6 +59,7 @@ REFUSALS: list[tuple[str, tuple[str, ...], str]] = [
         'the gradient, which rules out 1 bit and sparse forms. In place of 16 bits, use "8bit"',
     ),
     ("gradient_allreduce", (SHARDED,), "FSDP does that itself, with a two-dimensional mesh"),
+    ("gradient_allreduce", (UNDER_DDP,), "DDP would overwrite the mean. Use only one of the two"),
     ("async_push_sum", ("hierarchical", "global_average_every"), "a mean would wait for all ranks"),
     ("async_push_sum", ("delay", "deadline"), "it never waits for a message"),
     ("async_push_sum", ("compression", "outer_optimizer"), "that needs the ranks' rounds to match"),
@@ -244,7 +245,8 @@ def make_plan(
         None if deadline is None else float(deadline),
         bool(broadcast),
         gain=bool(gain) and not (rule.averages_gradients or isinstance(rule, AsyncPushSum)),
-        drift_correction=bool(drift_correction) and rule.takes_drift_correction,
+        # A deadline lets ranks lose steps and links, so their corrections would not sum to zero.
+        drift_correction=bool(drift_correction) and rule.takes_drift_correction and not deadline,
         repairs_nonfinite=on_nonfinite == "repair",
         measures_distance=not isinstance(rule, AsyncPushSum),
         gradient_bits=gradient_bits,

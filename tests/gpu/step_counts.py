@@ -25,11 +25,11 @@ class Model(torch.nn.ParameterList):
     __call__ = torch.nn.Module.__call__
 
     def forward(self):
-        return sum(each.square().sum() for each in self)
+        return sum((each - 9 * bf.rank()).square().sum() for each in self)
 
 
-def count_a_step(world, tensors, length, scaler=False, **options):
-    """Return what the wrapper adds to a third step, with bytes in units of the model's size."""
+def count_a_step(world, tensors, length, scaler=False, steps=3, **options):
+    """Return what the wrapper adds to the last step, with bytes in units of the model's size."""
 
     def count(is_wrapped):
         model, counts = Model(torch.randn(length) for _ in range(tensors)), Counts()
@@ -37,10 +37,10 @@ def count_a_step(world, tensors, length, scaler=False, **options):
         if is_wrapped:
             optimizer = bf.DistributedOptimizer(optimizer, model, **options)
         with counts.torch_work():
-            for step in range(3):
+            for step in range(steps):
                 bf.barrier()
                 counts.clear()
-                if is_wrapped and (bf.rank(), step) == (0, 2):
+                if is_wrapped and (bf.rank(), step) == (0, steps - 1):
                     world.count_this_rank(counts)
                 optimizer.zero_grad()
                 loss = model()

@@ -26,6 +26,7 @@ from tests.support.everywhere import CHECKS
 from tests.support.internals import matcher
 from tests.support.parts import under_stress
 from tests.support.rotating import check_rotations
+from tests.support.training import TEXTBOOK
 
 CPU = torch.device("cpu")
 AS_ON_THE_HOST = {
@@ -253,7 +254,7 @@ def test_ranks_may_share_a_gpu_if_nccl_allows_it(world, variable):
 def test_the_cost_of_a_step_does_not_depend_on_the_number_of_parameters(case, most_bytes):
     def count(tensors):
         with World() as world:
-            return count_a_step(world, tensors, 40_960 // tensors, **case)
+            return count_a_step(world, tensors, 40_960 // tensors, **case, **TEXTBOOK)
 
     few, many = count(4), count(16)
     assert many["waits"] == 0 and 4 < many["bytes"] <= most_bytes + 0.4
@@ -292,3 +293,11 @@ def test_one_offloaded_reference_at_a_time_is_on_the_gpu(world, monkeypatch):
 def test_compressed_gradients_never_wait_for_the_stream(world):
     counts = count_a_step(world, 40, 1024, algorithm="gradient_allreduce", compression="4bit")
     assert counts["waits"] == 0 and counts["launches"] < 20 and counts["bytes"] < 5
+
+
+@pytest.mark.parametrize("case", [{}, {"scaler": True}, {"algorithm": "atc"}], ids=str)
+@pytest.mark.parametrize("steps", [3, 14])
+def test_the_gain_and_the_drift_correction_never_wait_for_the_gpu(world, case, steps):
+    counts = count_a_step(world, 4, 1000, steps=steps, **case)
+    assert counts["waits"] == 0
+    assert (counts["bytes"] > 20) == (steps == 14)  # Only then is the drift correction at work.

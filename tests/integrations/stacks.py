@@ -118,7 +118,8 @@ class Watch(contextlib.ExitStack):
 
         def name_of(call, task, *_):
             is_poll = "stop_requested" in call.key.name and not call.blocking
-            return None if is_poll else task.description.partition(" ")[0]
+            is_extra = is_poll or "statistics" in call.key.name
+            return None if is_extra else task.description.partition(" ")[0]
 
         spy(Call, "start", name_of)
         ddp = torch.nn.parallel.DistributedDataParallel

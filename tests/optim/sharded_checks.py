@@ -87,7 +87,7 @@ def a_chain_takes_one_automatic_choice_on_all_shards(mesh, folder):
 
 def one_bit_overlaps_and_sends_only_the_shard(mesh, folder):
     model = fully_shard(seeded(nn.Linear(3, 20_000).double()), mesh=mesh["shard"])
-    optimizer = wrap(model, compression="1bit")
+    optimizer = wrap(model, compression="1bit", gain=False, drift_correction=False)
     calls, sent = sum(matcher().counts.values()), optimizer.gossip_stats()["bytes_sent"]
     model(of_rank(bf.rank(), 3)).sum().backward()
     assert sum(matcher().counts.values()) == calls + 1

@@ -77,7 +77,7 @@ def test_references_that_no_longer_agree_are_repaired(event):
     def main():
         model, optimizer = resting(mine(600), compression="1bit")
         model[1].requires_grad_(event != "a new layer")
-        optimizer = wrapped(model, {"compression": "1bit"})
+        optimizer = wrapped(model, {"compression": "1bit", **TEXTBOOK})
         for index in range(70):
             if index == 2:
                 old = copy.deepcopy(optimizer.state_dict()["bluefog"]["pipeline"])
