@@ -69,9 +69,8 @@ class GradientStatistics:
         count = sum(map(len, self._indices.values()))
         self.sizes = np.zeros(len(lengths))
         self._squares, self._mean, self._sent = np.zeros((3, count))
-        self._message = torch.zeros(
-            _FIGURES + len(lengths) + count, dtype=torch.float32, device="cpu"
-        )
+        length = _FIGURES + len(lengths) + count
+        self._message = torch.zeros(length, dtype=torch.float32, device="cpu")
 
     def restart(self) -> None:
         """Drop the samples, so that all ranks normalize their next ones alike."""
