@@ -124,6 +124,7 @@ class PushSumWindows(Windows):
                 window.destinations = [group.ranks[rank] for rank in neighbors]
                 window.neighbors = set(view.job_ranks) - {group.engine.rank}
                 window.users = set(window.neighbors)
+                window.unread.clear()  # A rank that returns never reads what went to the lost one.
                 if not is_first:  # A lost rank may have had all the weight that could be sent.
                     window.p = max(window.p, (1 + _LEAST_WEIGHT) / 2)
 
