@@ -21,8 +21,9 @@ from bluefog_lite.runtime import generators, settings
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.settings import Options
 from bluefog_lite.runtime.state import Runtime, Slot, slot
-from bluefog_lite.simulation.faults import Fault, FaultInjector, FaultyTransport
+from bluefog_lite.simulation.faults import Fault
 from bluefog_lite.simulation.in_process import Cancelled, InProcessTransport, Network, Scheduler
+from bluefog_lite.simulation.injector import FaultInjector, FaultyTransport
 from bluefog_lite.transport.base import Router
 
 _MAX_RANKS_DESCRIBED = 64
