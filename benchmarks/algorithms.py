@@ -1,7 +1,6 @@
 """Compression on a slow link, and the accuracy and bytes of each rule on digit images."""
 
 import argparse
-import copy
 import runpy
 import statistics
 import sys
@@ -24,26 +23,19 @@ from harness import (
 from training import ALONE, DDP, MEGABITS, make_model, sgd, stepper
 
 RANKS, SEEDS, SKEW = 16, 3, 0.9
-RULES = ["awc", "atc", "async_push_sum", "exact_diffusion", "gradient_tracking", "push_sum"]
-RULES += ["push_diging", "quasi_global_momentum", "decentlam"]
 LINKED = ("1bit", "2bit", "4bit", "sparse:0.01")
 ADAM_RATE, STEPS = 0.003, 150
-REMEDIES = {  # For plain gossip with AdamW.
-    "`gradient_allreduce`": {"algorithm": "gradient_allreduce"},
-    "`awc`": {},
-    "`1bit`": {"compression": "1bit"},
-    "`1bit`, `delay=2`": {"compression": "1bit", "delay": 2},
-    "`awc` with `AccumAdamW`": {"inner": "AccumAdamW"},
-    "`awc`, exact means in the last fifth": {"exact_from": STEPS * 4 // 5},
-}
+TEXTBOOK = {"gain": False, "drift_correction": False}
+RULES = ["atc", "async_push_sum", "exact_diffusion", "gradient_tracking", "decentlam"]
 CASES = {
     "`gradient_allreduce`": {"algorithm": "gradient_allreduce"},
+    "`awc`, the default": {},
+    "The same without gain and drift correction": TEXTBOOK,
+    "`1bit`": {"compression": "1bit"},
+    "`1bit` without gain and drift correction": {"compression": "1bit", **TEXTBOOK},
+    "`sparse:0.01`": {"compression": "sparse:0.01"},
     **{f"`{name}`": {"algorithm": name} for name in RULES},
     "outer optimizer, 5 local steps, `full`": {"local_steps": 5, "topology": "full"},
-    **{
-        f"`{name}`": {"compression": name}
-        for name in ("bf16", "fp16", "int8", "topk:0.01", "sign", *LINKED)
-    },
     "no communication": None,
 }
 
@@ -108,10 +100,8 @@ def link_tables(repeats: int) -> None:
     print_table(["Case", "Target", "Measured", ""], targets)
 
 
-def on_digits(
-    case: str, inner: str, skew: float, adam_rate: float = ADAM_RATE
-) -> list[tuple[float, float]] | None:
-    """For each seed, the averaged model's accuracy and a rank's bytes a step. None if refused."""
+def on_digits(case: str, inner: str, skew: float) -> list[tuple[float, float, float]] | None:
+    """For each seed, the accuracy of the mean and of a rank's own model, and its bytes a step."""
     import torch
 
     import bluefog_lite as bf
@@ -119,55 +109,41 @@ def on_digits(
     torch.set_num_threads(1)
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_classifier.py"))
     training, test = example["load_data"]("digits", None)
-    options = copy.copy((CASES | REMEDIES)[case])
-    inner, exact_from = (options or {}).pop("inner", inner), (options or {}).pop("exact_from", None)
+    options = CASES[case]
     if case.startswith("outer"):
         nesterov = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
         options = {**options, "outer_optimizer": lambda x: torch.optim.SGD(x, **nesterov)}
 
-    def main(seed: int) -> tuple[float, float]:
+    def main(seed: int) -> tuple[float, float, float]:
         torch.manual_seed(seed)
         model, shards = example["make_model"]("mlp", 1, 8), example["skewed"](training, skew, seed)
         images, labels = (each[bf.rank() :: RANKS] for each in shards.tensors)
-        adam = bf.AccumAdamW if inner == "AccumAdamW" else torch.optim.AdamW
-        optimizer = adam(model.parameters(), lr=adam_rate)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=ADAM_RATE)
         if inner == "SGD":
             optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
         if options is not None:
             optimizer = bf.DistributedOptimizer(optimizer, model, **options)
         before = sum(each.bytes_sent for each in bf.stats().values())
-        for step, batch in enumerate(torch.randint(len(labels), (STEPS, 16))):
-            if step == exact_from:
-                bf.set_topology("full")
+        for batch in torch.randint(len(labels), (STEPS, 16)):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()
         sent = (sum(each.bytes_sent for each in bf.stats().values()) - before) / STEPS
-        return 100 * example["accuracy_of_the_mean"](model, test, "cpu"), bf.allreduce(
-            torch.tensor(sent)
-        ).item()
+        own = (model(test.tensors[0]).argmax(1) == test.tensors[1]).float().mean()
+        own, sent = bf.allreduce(torch.tensor([own, sent])).tolist()
+        return 100 * example["accuracy_of_the_mean"](model, test, "cpu"), 100 * own, sent
 
-    if inner == "AdamW" and any(name in case for name in ("momentum", "decentlam")):
+    if inner == "AdamW" and "decentlam" in case:  # That rule takes only SGD.
         return None
     return [bf.simulate(lambda s=seed: main(s), RANKS, seed=seed)[0] for seed in range(SEEDS)]
 
 
-def accuracy_cell(runs: list[tuple[float, float]] | None) -> str:
-    values = [accuracy for accuracy, _ in runs or ()]
-    return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}" if values else ""
-
-
-def rates_table() -> None:
-    rates = [ADAM_RATE * factor for factor in (1, 2, 4, 8, 16)]
-    with ProcessPoolExecutor() as processes:
-        futures = {
-            case: [processes.submit(on_digits, case, "AdamW", 0, rate) for rate in rates]
-            for case in REMEDIES
-        }
-    rows = [
-        [case, *(accuracy_cell(each.result()) for each in row)] for case, row in futures.items()
-    ]
-    print_table(["AdamW's rate", *(f"{rate:g}" for rate in rates)], rows)
+def accuracy_cell(runs: list[tuple[float, float, float]] | None) -> str:
+    if runs is None:
+        return ""
+    of_the_mean, own, _ = zip(*runs, strict=True)
+    spread = statistics.stdev(of_the_mean)
+    return f"{statistics.mean(of_the_mean):.1f} ± {spread:.1f} ({statistics.mean(own):.1f})"
 
 
 def digits_table() -> None:
@@ -177,15 +153,15 @@ def digits_table() -> None:
     rows = []
     for case, row in futures.items():
         runs = [future.result() for future in row]
-        rows.append([case, *map(accuracy_cell, runs), f"{runs[0][0][1] / 1e3:.1f} kB"])
-    head = [f"{inner}, {'skewed' if skew else 'like'}" for inner, skew in columns]
+        rows.append([case, *map(accuracy_cell, runs), f"{runs[0][0][2] / 1e3:.1f} kB"])
+    head = [f"{inner}, {'skewed' if skew else 'IID'}" for inner, skew in columns]
     print_table(["", *head, "A rank's bytes a step"], rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--only", choices=["link", "digits", "rates"])
+    parser.add_argument("--only", choices=["link", "digits"])
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
@@ -196,5 +172,3 @@ if __name__ == "__main__":
             link_tables(arguments.repeats)
         if arguments.only in (None, "digits"):
             digits_table()
-        if arguments.only in (None, "rates"):
-            rates_table()
