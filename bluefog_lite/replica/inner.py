@@ -183,13 +183,13 @@ class InnerOptimizer:
             torch._foreach_div_(dense, scale.to(device).reshape(()))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the state. A local parameter group stays local unless the state says otherwise."""
-        gossips = [group.get("gossip", True) for group in self.optimizer.param_groups]
+        """Load the state. Groups keep this package's options unless the state says otherwise."""
+        old_groups = list(map(dict, self.optimizer.param_groups))
         self.optimizer.load_state_dict(state_dict)
         self.copies.after_load()
-        for group, gossip in zip(self.optimizer.param_groups, gossips, strict=True):
-            if not gossip:
-                group.setdefault("gossip", False)
+        for group, old in zip(self.optimizer.param_groups, old_groups, strict=True):
+            for name in old.keys() & {"gossip", "normalizes"}:
+                group.setdefault(name, old[name])
 
 
 def dense_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -130,6 +130,82 @@ def test_the_gain_lengthens_normalized_updates_and_not_the_decay(name):
         )
 
 
+def named(name, base=torch.optim.Optimizer, **options):
+    """Return an optimizer of a class with this name, whose one group has these options."""
+    optimizer = object.__new__(type(name, (base,), {}))
+    optimizer.param_groups = [{"lr": 0.01, **options}]
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "normalizes"),
+    [
+        *((named(name), True) for name in ["FusedLAMB", "AdamW8bit", "SignSGD", "MuonWithAux"]),
+        *((named(name), False) for name in ["Million", "Armada", "AdaClipSGD", "Adadelta"]),
+        *((named(name, betas=0, eps=0), False) for name in ["Adai", "AvaGrad", "DAdaptAdam"]),
+        (named("AdaFactor", relative_step=True), False),
+        (named("AggMo", betas=0), False),
+        (named("AlignedAdam"), True),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_only_an_optimizer_that_normalizes_is_taken_to(optimizer, normalizes):
+    assert TraitsOf(optimizer, logs=False)()[0].normalizes == normalizes
+
+
+def test_the_innermost_optimizer_of_each_group_decides():
+    x, y = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    outer = named("AdaScale")
+    outer.optimizer = bf.Chain([torch.optim.SGD([x]), torch.optim.Adam([y])])
+    outer.param_groups = outer.optimizer.param_groups
+    assert [each.normalizes for each in TraitsOf(outer, logs=False)()] == [False, True]
+
+
+@pytest.mark.parametrize("next_rate", [lambda rate: 0.9 * rate, lambda rate: 0.009])
+def test_a_rate_that_is_set_within_the_step_keeps_no_gain(next_rate):
+    optimizer = named("Adam")
+    with longer_steps(TraitsOf(optimizer, logs=False)(), 3):
+        optimizer.param_groups[0]["lr"] = next_rate(optimizer.param_groups[0]["lr"])
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.009)
+
+
+def test_torchao_gets_no_new_numbers_for_which_it_would_compile_again():
+    optimizer = named("AdamW8bit", lr=torch.tensor(0.01), weight_decay=0.1)
+    type(optimizer).__module__ = "torchao.optim.adam"
+    with longer_steps(TraitsOf(optimizer, logs=False)(), 2):
+        same(optimizer.param_groups[0]["weight_decay"], torch.tensor(0.05))
+
+
+def test_what_a_script_says_of_its_optimizer_counts_at_once_and_outlasts_a_load():
+    def main():
+        model = nn.ParameterList([torch.zeros(1000)])
+        optimizer = bf.DistributedOptimizer(adamw(model), model)
+        follow_noise(optimizer, model[0], 8, noise=9)
+        state = copy.deepcopy(optimizer.state_dict())
+        optimizer.param_groups[0]["normalizes"] = False
+        rates = []
+        optimizer.register_step_pre_hook(lambda x, *_: rates.append(x.param_groups[0]["lr"]))
+        optimizer.step()
+        optimizer.load_state_dict(state)
+        optimizer.step()
+        return rates
+
+    assert bf.simulate(main, 2) == [[0.05, 0.05]] * 2
+
+
+def test_a_run_that_resumes_on_one_rank_has_no_gain(tmp_path):
+    def main(use_checkpoint):
+        model = nn.ParameterList([torch.zeros(1000)])
+        optimizer = bf.DistributedOptimizer(adamw(model), model)
+        follow_noise(optimizer, model[0], 8, noise=9)
+        use_checkpoint(tmp_path, model, optimizer)
+        return optimizer.gossip_stats()["gain"]
+
+    assert bf.simulate(partial(main, bf.save_checkpoint), 2)[0] > 1.2
+    with pytest.warns(UserWarning, match="from their mean"):
+        assert bf.simulate(partial(main, bf.load_checkpoint), 1) == [1]
+
+
 class Unheard(torch.optim.Optimizer):
     def __init__(self, parameters, **options):
         super().__init__(parameters, {"lr": 0.01, **options})
@@ -143,7 +219,11 @@ class Unheard(torch.optim.Optimizer):
 
 @pytest.mark.parametrize(
     ("options", "has_gain", "words"),
-    [({}, False, "no gain"), ({"betas": 0}, True, "the gain"), ({"normalizes": True}, True, None)],
+    [
+        ({}, False, "no gain"),
+        ({"betas": 0, "eps": 0}, True, "the gain"),
+        ({"normalizes": True}, True, None),
+    ],
 )
 def test_what_is_assumed_of_an_unknown_optimizer_is_said_once(caplog, options, has_gain, words):
     def main():
@@ -241,6 +321,34 @@ def test_a_closure_that_the_optimizer_calls_gets_the_correction():
     assert error_after(make, 60, 2, True, algorithm="atc") == pytest.approx(
         error_after(make, 60, 2, algorithm="atc")
     )
+
+
+def test_an_optimizer_that_maximizes_takes_the_same_path():
+    def main(sign):
+        model = NonIid()
+        inner = torch.optim.Adam(model.parameters(), 0.02, maximize=sign < 0)
+        optimizer = bf.DistributedOptimizer(inner, model)
+        train(model, optimizer, range(30), loss=lambda: sign * model())
+        assert optimizer.gossip_stats()["drift_correction"] > 0
+        return flat(model)
+
+    same(*(bf.simulate(partial(main, sign), 2)[0] for sign in (1, -1)))
+
+
+@pytest.mark.parametrize(("is_frozen", "limit"), [(True, 1e-9), (False, 0.5)])
+def test_the_correction_does_not_carry_off_a_parameter_without_gradients(is_frozen, limit):
+    def main():
+        model = NonIid()
+        optimizer = bf.DistributedOptimizer(adamw(model, lr=0.01), model)
+        descend(model, optimizer, 25)
+        before = bf.allreduce(model[0].detach())
+        model[0].requires_grad_(not is_frozen)
+        for _ in range(250):
+            model[0].grad, (model[1].grad,) = None, torch.autograd.grad(model(), model[1])
+            optimizer.step()
+        return (model[0] - before).abs().max().item()
+
+    assert max(bf.simulate(main, 2)) < limit
 
 
 def test_the_script_gets_its_own_gradient_back():

@@ -18,7 +18,7 @@ such as a link that only one end has used, or a small difference between the ran
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,12 +39,14 @@ class Term(NamedTuple):
     Attributes:
         rate: The learning rate, including any gain.
         size: s for a normalizing optimizer, and otherwise None.
+        maximizes: Whether the optimizer ascends. C always stands for a gradient to descend.
     """
 
     parameter: torch.Tensor
     correction: torch.Tensor
     rate: float
     size: float | None
+    maximizes: bool
 
 
 @lru_cache(maxsize=64)
@@ -83,9 +85,11 @@ def goes_into_gradient(term: Term) -> bool:
 
 
 def add_to_gradients(terms: Sequence[Term], factor: float) -> None:
-    if terms:
-        gradients = [each.parameter.grad for each in terms]
-        torch._foreach_add_(gradients, [each.correction for each in terms], alpha=factor)  # type: ignore[arg-type]
+    for maximizes in {each.maximizes for each in terms}:
+        some = [each for each in terms if each.maximizes == maximizes]
+        gradients: list[Any] = [each.parameter.grad for each in some]
+        corrections = [each.correction for each in some]
+        torch._foreach_add_(gradients, corrections, alpha=-factor if maximizes else factor)
 
 
 def add_to_parameters(terms: Sequence[Term]) -> None:
@@ -94,7 +98,7 @@ def add_to_parameters(terms: Sequence[Term]) -> None:
     This also serves a normalizing optimizer that has no gradient to step with. If a rank kept its C
     without using it, the others' would no longer sum to zero.
     """
-    for x, correction, rate, size in terms:
+    for x, correction, rate, size, _ in terms:
         if size is None:
             x.add_(correction, alpha=rate)
         elif size:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
+import torch
 
 from bluefog_lite.optim.corrections.optimizers import Traits
 from bluefog_lite.topology import Schedule
@@ -22,6 +23,7 @@ from bluefog_lite.topology import Schedule
 # rounds or a sparse graph would leave each rank alone with too high a rate.
 _HORIZON = 20
 _PROBES = 16
+_DECAYS = ("weight_decay", "wd")
 
 
 def gain_for(noise_share: float, ranks_reached: float) -> float:
@@ -53,15 +55,19 @@ def ranks_reached(schedule: Schedule, ranks: int, period: int) -> float:
 def longer_steps(traits: list[Traits], gain: float) -> Iterator[None]:
     """Multiply the rates by the gain within the block. Weight decay keeps its strength."""
     changed = []
-    for group, normalizes, decouples_decay in traits:
-        factors = {"lr": gain} | ({"weight_decay": 1 / gain} if decouples_decay else {})
-        for name, factor in factors.items():
+    for group, normalizes, decouples_decay, recompiles in traits:
+        decays = [name for name in _DECAYS if decouples_decay and group.get(name)]
+        for name, factor in ({"lr": gain} | dict.fromkeys(decays, 1 / gain)).items():
             if normalizes and (old := group.get(name)) is not None:
-                group[name] = old * factor
-                changed.append((group, name, old, group[name]))
+                group[name] = torch.as_tensor(old * factor) if recompiles else old * factor
+                changed.append((group, name, old, group[name], factor))
     try:
         yield
     finally:
-        for group, name, old, new in changed:
-            if group[name] is new:  # An optimizer may set its own rate.
+        for group, name, old, scaled, factor in changed:
+            now = group[name]
+            if now is scaled:
                 group[name] = old
+            elif abs(now - scaled) < abs(now - old):
+                # The optimizer has derived its next value from ours, which would pile up gains.
+                group[name] = now / factor

@@ -1,29 +1,40 @@
 """What the corrections must know of the inner optimizer, for which torch has no interface.
 
-The answers come from the names of its classes, and from the options in its parameter groups.
+The answers come from the names of its classes, and from the options in its parameter groups. A gain
+for an optimizer that does not normalize would be too high a rate, so a doubtful one gets none.
 """
 
 import logging
 import re
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.replica.chain import members_of
+
 logger = logging.getLogger(__name__)
 
+
+def _words(alternatives: str) -> re.Pattern[str]:
+    """Return a pattern for the start of a word in a class's name: "lion" is not in "Million"."""
+    return re.compile(f"(?:(?<![A-Za-z])|(?=[A-Z]))(?i:{alternatives})")
+
+
 # These choose their own step size, so a rate must not be raised for them.
-_SELF_TUNING = re.compile("prodigy|dadapt|dog|dowg|mechanic|rprop|lbfgs|alig")
-_NORMALIZING = re.compile(
-    "ada(?!pt)|adopt|dion|kron|lamb(?!da)|lars|lion|madgrad|muon|novograd|ranger|rmsprop|scion"
-    "|shampoo|signsgd|signum|sm3|soap|sophia|tiger|yogi"
+_SELF_TUNING = _words("prodigy|dadapt|adadelta|adamg\\b|dog|dowg|mechanic|rprop|lbfgs|alig\\b")
+# The steps of these grow with the gradient, even if they have Adam's name or options.
+_NOT_NORMALIZING = _words("(?<!sign)sgd|adai\\b|adasmooth|avagrad|padam\\b|scalableshampoo")
+_NORMALIZING = _words(
+    "ada(?!pt)|ademamix|adopt|apollo\\b|came\\b|dion|fromage|galore|kron|lamb(?!da)|lars|lion"
+    "|madgrad|mars|muon|novograd|ranger|rmsprop|scion|signsgd|signum|sm3|soap|sophia|tiger|yogi"
 )
 _WRAPPED = ("optimizer", "optim", "base_optimizer", "base")
 # Under these names, an optimizer says whether its weight decay bypasses the normalization.
 _DECOUPLED = ["decoupled_weight_decay", "weight_decouple", "decouple_decay", "decouple"]
 _DECOUPLED += ["is_adamw", "adam_w_mode", "adamw_mode"]
-_COUPLED_IN_TORCH = ("Adadelta", "Adagrad", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop")
+_ALWAYS_DECOUPLED = _words("adan\\b|novograd")
+_COUPLED = _words("adagrad|adamax\\b|lars|rmsprop")
 
 
 class Traits(NamedTuple):
@@ -32,11 +43,13 @@ class Traits(NamedTuple):
     Attributes:
         normalizes: Whether the size of its update is independent of the size of the gradient.
         decouples_decay: Whether it shrinks the weights by `lr * weight_decay`, beside that update.
+        recompiles: Whether it compiles its step anew for each number that is not in a tensor.
     """
 
     group: dict[str, Any]
     normalizes: bool
     decouples_decay: bool
+    recompiles: bool
 
 
 class TraitsOf:
@@ -48,29 +61,31 @@ class TraitsOf:
 
     def __init__(self, optimizer: torch.optim.Optimizer, logs: bool) -> None:
         self._optimizer, self._logs = optimizer, logs
-        self._groups: list[int] = []
+        self._found_for: list[tuple[int, Any]] = []
         self._traits: list[Traits] = []
 
     def __call__(self) -> list[Traits]:
-        if (groups := list(map(id, self._optimizer.param_groups))) != self._groups:
-            members = getattr(self._optimizer, "optimizers", [self._optimizer])
-            traits = [self._find(each, group) for each in members for group in each.param_groups]
-            self._groups, self._traits = groups, traits
+        groups = self._optimizer.param_groups
+        if (key := [(id(each), each.get("normalizes")) for each in groups]) != self._found_for:
+            self._found_for, self._traits = key, list(map(self._find, groups))
         return [each for each in self._traits if each.group.get("gossip", True)]
 
-    def _find(self, optimizer: Any, group: dict[str, Any]) -> Traits:
-        layers = list(_layers(optimizer))
-        names = _names(tuple(map(type, layers)))
+    def _find(self, group: dict[str, Any]) -> Traits:
+        layers = list(_layers(self._optimizer, group))
+        innermost = layers[-1]
+        names, options = _names(innermost), vars(innermost) | group
+        has_a_rate = group.get("lr") is not None and not options.get("relative_step")
         if "normalizes" in group:
             normalizes = bool(group["normalizes"])
-        elif _SELF_TUNING.search(names) or group.get("lr") is None:
+        elif not has_a_rate or any(_SELF_TUNING.search(_names(each)) for each in layers):
             normalizes = False
-        elif _NORMALIZING.search(names) or "sgd" in names:
-            normalizes = bool(_NORMALIZING.search(names))
+        elif _NOT_NORMALIZING.search(names) or _NORMALIZING.search(names):
+            normalizes = not _NOT_NORMALIZING.search(names)
         else:
-            normalizes = "betas" in group
-            self._say_what_was_assumed(type(optimizer).__name__, normalizes)
-        return Traits(group, normalizes, _decouples_decay(layers[-1], group))
+            normalizes = "betas" in group and "eps" in group  # An epsilon guards a division.
+            self._say_what_was_assumed(type(innermost).__name__, normalizes)
+        recompiles = any(x.__module__.startswith("torchao.") for x in type(innermost).__mro__)
+        return Traits(group, normalizes, _decouples_decay(innermost, options), recompiles)
 
     def _say_what_was_assumed(self, name: str, normalizes: bool) -> None:
         if self._logs:
@@ -85,24 +100,26 @@ class TraitsOf:
             )
 
 
-def _layers(optimizer: Any) -> Iterator[Any]:
-    """Yield an optimizer and those inside it, such as the one that a Lookahead wraps."""
+def _layers(optimizer: Any, group: dict[str, Any]) -> Iterator[Any]:
+    """Yield the optimizers around a group, such as a Lookahead, a chain and then its member."""
     yield optimizer
-    inside = (vars(optimizer).get(name) for name in _WRAPPED)
-    if found := next((x for x in inside if isinstance(x, torch.optim.Optimizer)), None):
-        yield from _layers(found)
+    members = (x for x in members_of(optimizer) if any(own is group for own in x.param_groups))
+    for each in [*map(vars(optimizer).get, _WRAPPED), *members]:
+        if isinstance(each, torch.optim.Optimizer) and each is not optimizer:
+            yield from _layers(each, group)
+            break
 
 
-@cache
-def _names(kinds: tuple[type, ...]) -> str:
-    return " ".join(base.__name__.lower() for kind in kinds for base in kind.__mro__)
+def _names(optimizer: Any) -> str:
+    return " ".join(base.__name__ for base in type(optimizer).__mro__)
 
 
-def _decouples_decay(optimizer: Any, group: dict[str, Any]) -> bool:
-    options = vars(optimizer) | group
+def _decouples_decay(optimizer: Any, options: dict[str, Any]) -> bool:
     if options.get("fixed_decay"):  # That decay does not follow the rate at all.
         return False
+    if _ALWAYS_DECOUPLED.search(_names(optimizer)):
+        return True
     if flags := [options[name] for name in _DECOUPLED if name in options]:
         return bool(flags[0])
-    of_torch = (x for x in type(optimizer).__mro__ if x.__module__.startswith("torch.optim."))
-    return next(of_torch, type(optimizer)).__name__ not in _COUPLED_IN_TORCH
+    # Older versions of torch's Adam have no flag, and other packages' Adam is often AdamW.
+    return not (isinstance(optimizer, torch.optim.Adam) or _COUPLED.search(_names(optimizer)))

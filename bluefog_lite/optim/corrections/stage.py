@@ -155,19 +155,20 @@ class Corrections:
         self._statistics.fit(everything)
         sizes = dict(zip(map(id, everything), self._statistics.sizes.tolist(), strict=True))
         settings = {}
-        for index, (group, normalizes, _) in enumerate(self._traits()):
+        for index, (group, normalizes, *_) in enumerate(self._traits()):
             rate = self._rate(index, group, reads_anew=not for_learning)
             top = self._top_rates[index] = max(self._top_rates.get(index, 0.0), rate)
             # As the rate falls to zero, or warms up from there, the changes no longer come from it.
             rate = max(rate, top / 10) if for_learning else rate
             settings[id(group)] = rate * self.gain if normalizes else rate, normalizes
-        real = [x for x in parameters if not x.is_complex()]
-        places = self._inner.positions_and_groups(real)
-        corrections = buffers_in(self._corrections, [at for at, _ in places], real, _wide_zeros)
+        chosen = [x for x in parameters if x.requires_grad and not x.is_complex()]
+        places = self._inner.positions_and_groups(chosen)
+        corrections = buffers_in(self._corrections, [at for at, _ in places], chosen, _wide_zeros)
         terms = []
-        for x, correction, (_, group) in zip(real, corrections, places, strict=True):
+        for x, correction, (_, group) in zip(chosen, corrections, places, strict=True):
             rate, normalizes = settings[id(group)]
-            terms.append(drift.Term(x, correction, rate, sizes[id(x)] if normalizes else None))
+            size = sizes[id(x)] if normalizes else None
+            terms.append(drift.Term(x, correction, rate, size, bool(group.get("maximize"))))
         return terms
 
     def _rate(self, index: int, group: dict[str, Any], reads_anew: bool) -> float:
@@ -191,6 +192,16 @@ class Corrections:
         # The changes of the exchanges that are under way do not sum to zero among the new ranks.
         self._learns_from_step = self._clock.steps + self._plan.lag + 1
 
+    def set_off(self, is_off: bool) -> None:
+        """Set `is_off`, and say so if this plan would use either of the two."""
+        self.is_off = is_off
+        is_wanted = self._has_gain or self._plan.drift_correction
+        if is_off and is_wanted and self._gossip.group.rank == 0:
+            logger.warning(
+                "this run was saved without the gain and the drift correction, and goes on without "
+                "them. To use them, load only the model, and go back to DDP's learning rate."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         """Return the part that is valid among any ranks, and the part that is this rank's own."""
         if self.is_off:
@@ -203,15 +214,10 @@ class Corrections:
     def load_state_dict(self, state: dict[str, Any], is_own: bool) -> None:
         """Load these parts from the wrapper's state. Another rank's own part is left out."""
         shared, own = state.get("corrections", {}), state.get("own corrections") if is_own else None
-        is_wanted = self._has_gain or self._plan.drift_correction
-        self.is_off = is_wanted and bool(state.get("steps")) and not shared
-        if self.is_off and self._gossip.group.rank == 0:
-            logger.warning(
-                "this run was saved without the gain and the drift correction, and goes on without "
-                "them. To use them, load only the model, and go back to DDP's learning rate."
-            )
-        self.gain = shared.get("gain", 1.0) if self._has_gain else 1.0
-        self.gamma = shared.get("gamma", 0.0) if self._plan.drift_correction else 0.0
+        self.set_off(bool(state.get("steps")) and not shared)
+        ranks = len(self._gossip.group.view.ranks)  # The state may be from more of them.
+        self.gain = min(shared.get("gain", 1.0), gain_for(1, ranks)) if self._has_gain else 1.0
+        self.gamma = shared.get("gamma", 0.0) if self._plan.drift_correction and ranks > 1 else 0.0
         self._learns_from_step = shared.get("learns from step", 0)
         self._top_rates = dict(shared.get("top rates", {}))
         self._corrections = copy.deepcopy(own["drift"]) if own and self.gamma else {}

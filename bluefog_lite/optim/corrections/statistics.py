@@ -149,6 +149,8 @@ class GradientStatistics:
         self._samples += 1
         weight = _weight_of_the_latest(self._samples)
         sizes = norms / np.sqrt(np.maximum(self._lengths, 1))
+        # Without a gradient the size stays, since the correction is unlearned in units of it.
+        sizes = np.where(norms > 0, sizes, self.sizes)
         # One huge gradient must not spoil the sizes, which spread to all ranks.
         sizes = np.where(self.sizes > 0, np.minimum(sizes, 10 * self.sizes), sizes)
         self._squares += weight * (values**2 - self._squares)
