@@ -160,6 +160,35 @@ def test_a_checkpoint_keeps_the_choice_unless_the_job_is_resized(links, seconds,
     assert bf.simulate(resumed, 3)[2][0] == EXACT
 
 
+def test_the_survivors_of_a_loss_resume_with_their_choice(links, tmp_path):
+    def first():
+        model, optimizer = run(20)
+        bf.save_checkpoint(tmp_path, model, optimizer)
+        assert bf.live_ranks() == [0, 2]
+        return chosen(optimizer)
+
+    def resumed():
+        bf.load_checkpoint(tmp_path, model := network(), optimizer := wrap(model))
+        return chosen(optimizer)
+
+    links.seconds = SLOW
+    choice = bf.simulate(first, 3, faults=[bf.Fault("kill", rank=1, after_messages=60)])[0]
+    assert choice and bf.simulate(resumed, 2) == [choice] * 2
+
+
+def test_a_run_from_before_the_gain_gets_none_from_a_later_choice(links):
+    def main():
+        state = run(1)[1].state_dict()
+        for key in ("choice", "corrections", "own corrections"):
+            del state["bluefog"][key]
+        (optimizer := wrap(model := network())).load_state_dict(state)
+        train(model, optimizer, range(12), bf.rank())
+        return chosen(optimizer)["compression"], optimizer.gossip_stats()["gain"]
+
+    links.seconds = SLOW
+    assert bf.simulate(main, 2) == [("1bit", 1)] * 2
+
+
 @pytest.mark.parametrize("seconds", [FAST, SLOWER])
 @pytest.mark.parametrize("kind", ["join", "kill"])
 def test_ranks_come_and_go_during_the_trial_and_after_it(links, seconds, kind):

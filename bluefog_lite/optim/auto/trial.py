@@ -179,12 +179,14 @@ class AutomaticChoice:
 
     def state_dict(self) -> dict[str, Any]:
         state = {"options": self.options, "is_made": self.is_made}
-        return state | {"size": self._everyone.size, "ranks": self._ranks}
+        # A job that has lost ranks may resume with all of them, or with as many as are left.
+        sizes = [self._everyone.size, len(self._everyone.view.ranks)]
+        return state | {"sizes": sizes, "ranks": self._ranks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a choice. If there is none that suits this job, time the next steps."""
         self._start = []
-        is_valid = state.get("size") == self._everyone.size
+        is_valid = self._everyone.size in state.get("sizes", ())
         old = self.synchronizer
         if is_valid and self._use(state["options"]) and state["is_made"]:
             self._timer, self._ranks = None, state["ranks"]
