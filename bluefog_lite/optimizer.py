@@ -91,11 +91,12 @@ class DistributedOptimizer(Wrapper):
             the local steps, that optimizer takes a step with the rank's change as its gradient, and
             the ranks mix the results. With SGD and the topology "full", this is SlowMo or DiLoCo.
         compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
-            "4bit", "sparse:0.01", "bf16", "fp16", "int8", "sign" and "topk:0.01", where the number
-            is the fraction to send. The fraction of "sparse" is rounded to 1/n, with n up to
-            65,536. "auto" times the first three steps and the links, and then chooses the
-            algorithm, the compression and the local steps that should reach a loss soonest. It
-            keeps to any other option that you pass, and logs its choice.
+            "4bit", "8bit" (or "int8"), "sparse:0.01", "bf16", "fp16", "sign" and "topk:0.01", where
+            the number is the fraction to send. The fraction of "sparse" is rounded to 1/n, with n
+            up to 65,536. "gradient_allreduce" takes only "2bit", "4bit" and "8bit". "auto" times
+            the first three steps and the links, and then chooses the algorithm, the compression and
+            the local steps that should reach a loss soonest. It keeps to any other option that you
+            pass, and logs its choice.
         delay: Apply each exchange this many steps later, and train in the meantime, which hides the
             link's latency. The next exchange starts only after that. So `local_steps` must be at
             least `delay`, and one more under "awc" without an outer optimizer. Without an outer
@@ -114,10 +115,13 @@ class DistributedOptimizer(Wrapper):
             keeps being late. This needs a symmetric topology.
         gain: Whether to lengthen the steps of an optimizer that normalizes its gradient, such as
             Adam or Muon, to what they would be with the mean gradient. DDP's learning rate then
-            fits. Weight decay is not lengthened.
+            fits. Weight decay keeps its strength. `"normalizes"` in a parameter group overrides
+            what is assumed of the optimizer. There is no gain under an outer optimizer or
+            "async_push_sum".
         drift_correction: Whether to subtract from each rank's gradient an estimate of how it
-            differs from the mean gradient, under "awc" and "atc". That removes the bias on non-IID
-            data, and takes one more copy of the model.
+            differs from the mean gradient, under "awc" and "atc" without a deadline. That removes
+            the bias on non-IID data. It starts only once the data proves to be so, and then takes
+            one more copy of the model.
         offload_references: Whether a model on a GPU keeps the references of its compression in
             host memory.
 

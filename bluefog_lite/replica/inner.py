@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.replica.chain import parameters_of
 from bluefog_lite.replica.copies import ParameterCopies
 from bluefog_lite.replica.sharding import ShardGradients, ignored_by_ddp, is_sharded, local
 
@@ -52,7 +53,7 @@ class InnerOptimizer:
 
     def whole_parameters(self) -> list[torch.Tensor]:
         """Return the parameters of all groups, in the order of the optimizer's state dict."""
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)
 
     def all_parameters(self) -> list[torch.Tensor]:
         """Return the same, with shards in place of sharded parameters."""

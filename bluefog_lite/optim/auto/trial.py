@@ -36,7 +36,7 @@ class AutomaticChoice:
 
     Attributes:
         options: Those of the rung in use.
-        _timer: It is set during a trial.
+        _timer: The timer of the trial, or None once the choice is made.
         _ranks: The number of live ranks with which the choice was made.
         _start: The parameters before a trial with gossip, which the ranks usually have in common.
         _join: The synchronizer's `join` block, while the script is in one.

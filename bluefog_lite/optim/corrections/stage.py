@@ -37,7 +37,7 @@ class Corrections:
         _corrections: Each parameter's C, by its position in the optimizer.
         _learns_from_step: The first step whose changes count.
         _top_rates: The highest learning rate so far, by the position of the parameter group.
-        _rates_on_gpu: The last step's learning rates that are tensors on a GPU, likewise.
+        _rates_on_gpu: The last step's learning rates that are tensors on a GPU, by that position.
     """
 
     gain, gamma, is_off = 1.0, 0.0, False
@@ -140,7 +140,7 @@ class Corrections:
             drift.learn(terms, copies, self.gamma, self._plan.period)
 
     def learn_while(self, parameters: Tensors, finish: Callable[[], None]) -> None:
-        """Do the same for a mix that changes the parameters themselves, when `finish` is called."""
+        """Call `finish`, which mixes the parameters in place, and learn from their changes."""
         terms = self._terms(parameters, for_learning=True)
         old = [each.parameter.detach().clone() for each in terms]
         finish()
@@ -148,7 +148,7 @@ class Corrections:
         drift.learn(terms, changes, self.gamma, self._plan.period)
 
     def _terms(self, parameters: Tensors, for_learning: bool = False) -> list[drift.Term]:
-        """Return the parameters that have a drift correction, each with what it needs."""
+        """Return a term for each parameter that has a drift correction. Frozen ones have none."""
         if not self.gamma or (for_learning and self._clock.steps < self._learns_from_step):
             return []
         everything = self._inner.parameters()
