@@ -73,6 +73,10 @@ def test_slower_links_get_lower_rungs_and_one_message(links, caplog, seconds, la
     assert "computes for 1000 ms" in message
 
 
+def test_the_simulators_own_links_get_the_first_rung():
+    assert bf.simulate(lambda: chosen(run(4)[1]), 3) == [EXACT] * 3
+
+
 @pytest.mark.parametrize("seconds", [SLOW, SLOWER, SLOWEST])
 @pytest.mark.parametrize("options", [{}, {"algorithm": "awc"}])
 def test_the_change_of_rung_sends_no_model_and_training_goes_on(links, seconds, options):

@@ -25,6 +25,8 @@ from bluefog_lite.replica.inner import Closure
 logger = logging.getLogger(__name__)
 
 _TRIAL_STEPS = 3  # The fastest of them counts, since the first one warms up.
+# A simulated step takes no time. Beside that, the least wait would outweigh any extra steps.
+_SHORTEST_STEP = 1e-4
 
 
 class AutomaticChoice:
@@ -116,7 +118,8 @@ class AutomaticChoice:
             gpu = gpu if self.synchronizer.runtime.gpus.first_obstacle is None else None
             links = time_links(everyone, list(rows), nbytes, gpu)
         ranks = max(len(rows) * group.size // everyone.size, 1)
-        measured = Measurements(ranks, step / NANOSECONDS, backward / NANOSECONDS, passes, *links)
+        seconds = max(step / NANOSECONDS, _SHORTEST_STEP)
+        measured = Measurements(ranks, seconds, backward / NANOSECONDS, passes, *links)
         options = self._choose(measured, values, nbytes, bool(do_replicas_differ))
         self._use(options, are_equal=not do_replicas_differ)
         self._timer, self._ranks, self._start = None, len(rows), []
