@@ -65,13 +65,9 @@ class Pipeline:
     def start_early(self, parameters: list[torch.Tensor]) -> None:
         self._show_initial_values(parameters)
         mix = self.gossip.start(parameters, self._clock.rounds, measured=len(parameters))
-        self._add_statistics(mix, parameters, self._clock.rounds)
+        self.corrections.add_statistics(mix, parameters, self._clock.rounds)
         if mix.buckets:
             self._pending[_MODEL] = mix
-
-    def _add_statistics(self, mix: PendingMix, parameters: Tensors, round: int) -> None:
-        if parameters and (message := self.corrections.message(parameters, round)) is not None:
-            self.gossip.add_exact(mix, message, round, "statistics")
 
     def finish_early(self, parameters: list[torch.Tensor], is_stale: bool) -> None:
         """Finish the early mix outside a step, after starting it if necessary."""
@@ -174,7 +170,7 @@ class Pipeline:
         self._pending[part] = mix
         if call:
             return mix.finish
-        self._add_statistics(mix, self._parameters, round)
+        self.corrections.add_statistics(mix, self._parameters, round)
         return self._finisher(mix, into or tensors)
 
     def _finisher(self, mix: PendingMix, tensors: Tensors) -> Callable[[], None]:
@@ -201,7 +197,8 @@ class Pipeline:
             if entries := fragments[number]:
                 self._start(parts[number], round, entries, call, is_precise=into is not None)
                 if call == 0 and not any(fragments[:number]):
-                    self._add_statistics(self._pending[parts[number]], self._parameters, round)
+                    mix = self._pending[parts[number]]
+                    self.corrections.add_statistics(mix, self._parameters, round)
                 if not plan.lag:
                     self._apply(parts[number], entries)
 

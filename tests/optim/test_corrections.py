@@ -450,3 +450,32 @@ def test_a_state_without_the_corrections_goes_on_without_them(caplog):
 
     bf.simulate(main, 2)
     assert "saved without the gain" in caplog.messages[0]
+
+
+def test_the_corrections_of_adam_sum_to_zero_on_three_ranks():
+    def main():
+        model = NonIid()
+        optimizer = bf.DistributedOptimizer(slow_adamw(model), model)
+        descend(model, optimizer, 60)
+        own = torch.cat([*optimizer.state_dict()["bluefog"]["own corrections"]["drift"].values()])
+        return bf.allreduce(own).norm() / own.norm()
+
+    assert max(bf.simulate(main, 3)) < 0.02  # The limit on large changes leaves a little.
+
+
+def test_rows_that_are_no_longer_used_come_to_rest_as_under_ddp():
+    def main(**options):
+        torch.manual_seed(0)
+        model = nn.Embedding(8, 16)
+        optimizer = bf.DistributedOptimizer(adamw(model, 0.01), model, **options)
+        for step in range(150):
+            rows = torch.tensor([0, 4 + bf.rank()] if step == 20 else [0])
+            optimizer.zero_grad()
+            (model(rows) - bf.rank()).square().sum().backward()
+            optimizer.step()
+            if step == 80:
+                before = model.weight[1:].detach().clone()
+        assert optimizer.gossip_stats()["drift_correction"] > 0
+        return (model.weight[1:] - before).abs().max()
+
+    assert max(bf.simulate(main, 4)) < 0.005  # That is half of one step.

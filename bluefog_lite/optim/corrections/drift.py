@@ -7,10 +7,11 @@ its optimizer G − C. When mixing changes the parameters by c, at a rate of a::
 
 Mixing keeps the mean, so the ranks' C sum to zero. At rest c is next to zero, so each G is its
 rank's C, and the mean gradient is zero, whatever the optimizer. The factor s turns an update into a
-gradient. For a normalizing optimizer, it is the usual size of that tensor's gradient.
+gradient. For a normalizing optimizer, it is the usual size of that tensor's gradient over the gain.
 
 Any other optimizer is linear in the gradient. Then s is 1, and a·C goes straight into the
-parameters, where no momentum delays it.
+parameters, where no momentum delays it. So does any part of C that is far larger than the gradient.
+The optimizer would blow that up to whole steps, in the rows of rare tokens for example.
 
 The slow decay of C leaves 1% of the drift. In return it forgets whatever upsets the sum of zero,
 such as a link that only one end has used, or a small difference between the ranks' s.
@@ -31,13 +32,14 @@ _FASTEST, _SAFE_IF_FIXED, _DECAY = 0.2, 0.05, 0.01
 # Normalized updates cannot bring ranks further apart than this many steps. A larger change has
 # another cause, such as a load on one rank, and must not flood the gradient.
 _LARGEST_CHANGE = 4.0
+_LARGEST_PART = 3.0  # A value of the gradient takes at most this many times its own size from C.
 
 
 class Term(NamedTuple):
     """One parameter, with its C.
 
     Attributes:
-        rate: The learning rate, including any gain.
+        rate: The learning rate, without the gain.
         size: s for a normalizing optimizer, and otherwise None.
         maximizes: Whether the optimizer ascends. C always stands for a gradient to descend.
     """
@@ -46,6 +48,7 @@ class Term(NamedTuple):
     correction: torch.Tensor
     rate: float
     size: float | None
+    gain: float
     maximizes: bool
 
 
@@ -74,7 +77,8 @@ def learn(terms: Sequence[Term], changes: Iterable[torch.Tensor], gamma: float, 
             change = change.nan_to_num_(0.0, 0.0, 0.0)
             distance = term.rate * steps
             if term.size is not None:
-                change.clamp_(-_LARGEST_CHANGE * distance, _LARGEST_CHANGE * distance)
+                limit = _LARGEST_CHANGE * distance * term.gain
+                change.clamp_(-limit, limit)
             factor = gamma * (1.0 if term.size is None else term.size) / distance
             term.correction.mul_(1 - gamma * _DECAY).add_(change, alpha=factor)
 
@@ -84,22 +88,29 @@ def goes_into_gradient(term: Term) -> bool:
     return term.size is not None and gradient is not None and gradient.layout is torch.strided
 
 
-def add_to_gradients(terms: Sequence[Term], factor: float) -> None:
-    for maximizes in {each.maximizes for each in terms}:
-        some = [each for each in terms if each.maximizes == maximizes]
-        gradients: list[Any] = [each.parameter.grad for each in some]
-        corrections = [each.correction for each in some]
-        torch._foreach_add_(gradients, corrections, alpha=-factor if maximizes else factor)
+def correct_gradient(term: Term) -> torch.Tensor:
+    """Subtract from the gradient as much of C as it can take, and return that part."""
+    gradient: Any = term.parameter.grad
+    limit = gradient.abs().to(term.correction.dtype).mul_(_LARGEST_PART)
+    part = term.correction.clamp(-limit, limit)
+    gradient.sub_(part, alpha=-1 if term.maximizes else 1)
+    return part
 
 
-def add_to_parameters(terms: Sequence[Term]) -> None:
-    """Move the parameters as their optimizer would for a gradient of −C.
+def restore_gradient(term: Term, part: torch.Tensor) -> None:
+    if (gradient := term.parameter.grad) is not None:
+        gradient.add_(part, alpha=-1 if term.maximizes else 1)
 
-    This also serves a normalizing optimizer that has no gradient to step with. If a rank kept its C
-    without using it, the others' would no longer sum to zero.
+
+def correct_parameter(term: Term, part: torch.Tensor | None = None) -> None:
+    """Move the parameter as its optimizer would for what the gradient has not taken of −C.
+
+    If a rank kept some of its C without using it, the others' would no longer sum to zero.
     """
-    for x, correction, rate, size, _ in terms:
-        if size is None:
-            x.add_(correction, alpha=rate)
-        elif size:
-            x.add_(correction.div(size).clamp_(-1, 1), alpha=rate)
+    x, correction, rate, size, gain, _ = term
+    if size is None:
+        x.add_(correction, alpha=rate)
+    elif size:
+        rest = correction.clone() if part is None else torch.sub(correction, part, out=part)
+        # After an overflow, the part is not finite.
+        x.add_(rest.nan_to_num_(0.0).clamp_(-size * gain, size * gain), alpha=rate / size)

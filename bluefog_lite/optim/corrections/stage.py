@@ -15,7 +15,7 @@ from bluefog_lite.optim.corrections.gain import gain_for, longer_steps, ranks_re
 from bluefog_lite.optim.corrections.optimizers import TraitsOf
 from bluefog_lite.optim.corrections.statistics import GradientStatistics, norms_of
 from bluefog_lite.optim.gossip.distance import share_of_others
-from bluefog_lite.optim.gossip.exchange import Gossip
+from bluefog_lite.optim.gossip.exchange import Gossip, PendingMix
 from bluefog_lite.optim.plan import Plan
 from bluefog_lite.optim.rules.step import Tensors, buffers_in
 from bluefog_lite.replica.inner import Closure, InnerOptimizer
@@ -24,6 +24,7 @@ from bluefog_lite.topology import build
 logger = logging.getLogger(__name__)
 
 _FIRST_ROUNDS, _STEPS_BETWEEN_MESSAGES = 16, 4
+_SHORT_CYCLE, _LONGEST_CYCLE = 4, 16
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -35,13 +36,14 @@ class Corrections:
         gamma: How fast the drift correction learns. It stays 0 on IID data, and then costs nothing.
         is_off: Whether this run has been resumed from a state that had neither.
         _corrections: Each parameter's C, by its position in the optimizer.
+        _cycle: The number of messages in which the ranks come to agree on a figure.
         _learns_from_step: The first step whose changes count.
         _top_rates: The highest learning rate so far, by the position of the parameter group.
         _rates_on_gpu: The last step's learning rates that are tensors on a GPU, by that position.
     """
 
     gain, gamma, is_off = 1.0, 0.0, False
-    _learns_from_step = 0
+    _learns_from_step, _cycle = 0, _SHORT_CYCLE
 
     def __init__(self, plan: Plan, clock: Clock, gossip: Gossip, inner: InnerOptimizer) -> None:
         self._plan, self._clock, self._gossip, self._inner = plan, clock, gossip, inner
@@ -61,19 +63,26 @@ class Corrections:
             return True
         return self._has_gain and any(each.normalizes for each in self._traits())
 
-    def message(self, parameters: Tensors, round: int) -> torch.Tensor | None:
-        """Return the statistics that are mixed in this round, if it has any."""
-        # Multiples of the golden ratio fall evenly on the rounds of any schedule.
+    def add_statistics(self, mix: PendingMix, parameters: Tensors, round: int) -> None:
+        """Let the statistics be mixed along with the model, if this round has its turn."""
+        # Multiples of the golden ratio fall evenly on the steps of any period that a script has.
         is_turn = round * _GOLDEN_RATIO % 1 < self._plan.period / _STEPS_BETWEEN_MESSAGES
-        if not ((is_turn or round < _FIRST_ROUNDS) and self._is_measuring()):
-            return None
-        if (matrix := self._gossip.choose_matrix(round)) is None:
-            return None
+        if not ((is_turn or round < _FIRST_ROUNDS) and parameters and self._is_measuring()):
+            return
         group, statistics = self._gossip.group, self._statistics
         statistics.fit(parameters)
-        message = statistics.message(round, share_of_others(matrix, round, group.rank, group.view))
+        # The messages go through the schedule in their own order, so that a cycle gives the mean.
+        number = statistics.number_in(round)
+        if (matrix := self._gossip.choose_matrix(number)) is None:
+            return
         if matrix.topology is not None:
+            nodes = group.view.machine_numbers if matrix.hierarchical else group.view.ranks
             self._schedule = matrix.topology.schedule
+            period = len(matrix.topology.over(nodes).schedule)
+            self._cycle = min(period, _LONGEST_CYCLE) if period > 2 else _SHORT_CYCLE
+        share = share_of_others(matrix, number, group.rank, group.view)
+        message = statistics.message(round, share, self._cycle, self.gain)
+        self._gossip.add_exact(mix, message, number, "statistics")
         plan, schedule = self._plan, self._schedule
         if self._has_gain and any(each.normalizes for each in self._traits()):
             reached = ranks_reached(schedule, len(group.view.ranks), plan.period)
@@ -82,7 +91,6 @@ class Corrections:
             # Outer momentum amplifies the correction up to ten times.
             slowdown = drift.speed_of(plan.codec) * (0.1 if plan.outer_optimizer else 1)
             self.gamma = statistics.strength * drift.stable_gamma(schedule) * slowdown
-        return message
 
     def update(
         self, parameters: Tensors, closure: Closure | None, step: Callable[[Closure | None], Any]
@@ -92,25 +100,26 @@ class Corrections:
         if not (is_sampled or self.gamma or self.gain != 1):
             return step(closure)
         terms = self._terms(parameters)
-        in_gradients: list[drift.Term] = []
+        subtracted: dict[int, torch.Tensor] = {}  # The part of C in each gradient, by its term.
 
         @torch.no_grad()
         def correct_gradients() -> None:
-            in_gradients[:] = filter(drift.goes_into_gradient, terms)
-            if is_sampled or in_gradients:
+            chosen = {at: each for at, each in enumerate(terms) if drift.goes_into_gradient(each)}
+            if is_sampled or chosen:
                 self._inner.unscale_now()
-            norms = norms_of(parameters) if is_sampled else None
-            drift.add_to_gradients(in_gradients, -1.0)
+            norms = self._norms(parameters) if is_sampled else None
+            subtracted.update({at: drift.correct_gradient(each) for at, each in chosen.items()})
             if norms is not None:
                 self._statistics.take_sample(parameters, norms)
 
         @torch.no_grad()
         def restore_gradients() -> None:
-            drift.add_to_gradients(list(filter(drift.goes_into_gradient, in_gradients)), 1.0)
+            for at, part in subtracted.items():
+                drift.restore_gradient(terms[at], part)
 
         def evaluate() -> Any:
             restore_gradients()
-            in_gradients.clear()
+            subtracted.clear()
             loss = closure and closure()
             correct_gradients()
             return loss
@@ -122,14 +131,21 @@ class Corrections:
                 loss = step(closure and evaluate)
         finally:
             restore_gradients()
-        done = {id(each.parameter) for each in in_gradients}
         with torch.no_grad():
-            drift.add_to_parameters([each for each in terms if id(each.parameter) not in done])
+            for at, each in enumerate(terms):
+                drift.correct_parameter(each, subtracted.get(at))
         return loss
+
+    def _norms(self, parameters: Tensors) -> torch.Tensor:
+        """Return the gradients' norms, or zeros if no drift correction would need them."""
+        if self._plan.drift_correction and any(each.normalizes for each in self._traits()):
+            return norms_of(parameters)
+        return torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
 
     def skip_update(self, parameters: Tensors) -> None:
         """Apply the drift correction in a step in which the inner optimizer does not run."""
-        drift.add_to_parameters(self._terms(parameters))
+        for each in self._terms(parameters):
+            drift.correct_parameter(each)
 
     def learn_from(self, parameters: Tensors, changes: Tensors) -> None:
         """Let the drift correction learn from a mix's changes, which are left as they are."""
@@ -160,7 +176,7 @@ class Corrections:
             top = self._top_rates[index] = max(self._top_rates.get(index, 0.0), rate)
             # As the rate falls to zero, or warms up from there, the changes no longer come from it.
             rate = max(rate, top / 10) if for_learning else rate
-            settings[id(group)] = rate * self.gain if normalizes else rate, normalizes
+            settings[id(group)] = rate, normalizes
         chosen = [x for x in parameters if x.requires_grad and not x.is_complex()]
         places = self._inner.positions_and_groups(chosen)
         corrections = buffers_in(self._corrections, [at for at, _ in places], chosen, _wide_zeros)
@@ -168,7 +184,8 @@ class Corrections:
         for x, correction, (_, group) in zip(chosen, corrections, places, strict=True):
             rate, normalizes = settings[id(group)]
             size = sizes[id(x)] if normalizes else None
-            terms.append(drift.Term(x, correction, rate, size, bool(group.get("maximize"))))
+            maximizes = bool(group.get("maximize"))
+            terms.append(drift.Term(x, correction, rate, size, self.gain, maximizes))
         return terms
 
     def _rate(self, index: int, group: dict[str, Any], reads_anew: bool) -> float:

@@ -8,8 +8,11 @@ changes z by d = (1 − w)(the neighbors' z − z), where w is the rank's own we
   *heterogeneity*, which is zero on IID data.
 
 The running sums of those are in the message too, so all ranks arrive at nearly the same figures,
-with no global operation. The drift correction needs the very same strength on all ranks. So a rank
-only raises a flag for it, which spreads with the next messages before any rank acts on it.
+with no global operation.
+
+The drift correction needs the very same strength and sizes on all ranks. So a rank adds its own
+part to those only at the start of a *cycle* of messages, and takes the result at its end. For the
+strength, that part is a flag, which any rank may raise.
 
 All of this runs on the host, and reads a GPU's sample only after another step.
 """
@@ -28,7 +31,6 @@ _FEWEST_VALUES, _MOST_VALUES, _MOST_TENSORS = 64, 1024, 32
 # If more than the first share of the gradient's square is heterogeneity, the drift correction gets
 # the second number as its strength. A strong one would only add noise on nearly IID data.
 _LEVELS = np.array([(0.05, 0.25), (0.1, 0.5), (0.2, 1.0)])
-_MESSAGES_FOR_A_VOTE = 4
 _SUMS = 3  # The message begins with the total, the noise and the heterogeneity.
 _FIGURES = _SUMS + len(_LEVELS)  # A flag for each level follows.
 
@@ -39,7 +41,8 @@ class GradientStatistics:
     Attributes:
         strength: How much the data needs the drift correction, from 0 to 1. It never falls,
             because the correction hides the heterogeneity that it has cured.
-        sizes: For each parameter, the ranks' mean of the root mean square of its gradient.
+        sizes: For each parameter, the ranks' mean of its gradient's root mean square over the gain.
+        _next_sizes: The sizes that are being mixed in this cycle.
         _lengths: The number of values in each parameter, for which the arrays were made.
         _newest: The latest sample, which becomes `_ready` for a message in a later step.
         _share_of_others: 1 − w in the last message's round.
@@ -67,7 +70,7 @@ class GradientStatistics:
             for at, share in zip(chosen, shares * (count // _MOST_TENSORS), strict=True)
         }
         count = sum(map(len, self._indices.values()))
-        self.sizes = np.zeros(len(lengths))
+        self.sizes, self._next_sizes = np.zeros((2, len(lengths)))
         self._squares, self._mean, self._sent = np.zeros((3, count))
         length = _FIGURES + len(lengths) + count
         self._message = torch.zeros(length, dtype=torch.float32, device="cpu")
@@ -106,21 +109,26 @@ class GradientStatistics:
                 parts.append(gradient.take(indices).real.to(sizes.device))
         self._newest = Readback(torch.cat(parts))
 
-    def message(self, round: int, share_of_others: float) -> torch.Tensor:
+    def number_in(self, round: int) -> int:
+        """Return the number of a round's message. A round may be started again after a load."""
+        return self._messages - (round == self._round)
+
+    def message(self, round: int, share_of_others: float, cycle: int, gain: float) -> torch.Tensor:
         """Learn from the last message, which has been mixed, and return the one for this round."""
-        if round != self._round:  # A round is started again after a load.
+        if round != self._round:
             if self._round >= 0:
                 self._learn()
-            self._messages += 1
-            if self._messages % _MESSAGES_FOR_A_VOTE == 0:
-                self._vote()
+            norms = self._use_sample()
+            if self._messages % cycle == 0:
+                self._begin_cycle(norms / gain)
             self._round, self._share_of_others = round, share_of_others
-            self._message.numpy()[:] = np.concatenate([self._figures, *self._use_sample()])
+            self._messages += 1
+            self._message.numpy()[:] = np.concatenate([self._figures, self._next_sizes, self._sent])
         return self._message
 
     def _learn(self) -> None:
         mixed = self._message.numpy().astype(float)
-        figures, self.sizes, values = np.split(mixed, [_FIGURES, _FIGURES + len(self._lengths)])
+        figures, self._next_sizes, values = np.split(mixed, [_FIGURES, _FIGURES + len(self.sizes)])
         sent, change = self._sent, values - self._sent
         new = np.array([self._share_of_others * sent @ sent, -sent @ change, -self._mean @ change])
         figures[:_SUMS] += _weight_of_the_latest(self._samples) * (new - figures[:_SUMS])
@@ -128,35 +136,31 @@ class GradientStatistics:
         self._mean += max(1 / max(self._samples, 1), 0.2) * (sent - self._mean)
         self._figures = figures
 
-    def _vote(self) -> None:
-        """Act on the flags that have spread, and raise those that this rank's figures call for."""
+    def _begin_cycle(self, norms: NDArray[Any]) -> None:
+        """Take the strength and the sizes that have been mixed, and add to the next ones."""
         (total, _, heterogeneity), flags = np.split(self._figures, [_SUMS])
-        self.strength = float((flags * _LEVELS[:, 1]).max())
+        self.strength, self.sizes = float((flags * _LEVELS[:, 1]).max()), self._next_sizes
         if total > 0 and len(self._sent):
             by_chance = np.sqrt(_weight_of_the_latest(self._samples) / len(self._sent))
             flags[heterogeneity / total > _LEVELS[:, 0] + by_chance] = 1
+        old, own = self.sizes, norms / np.sqrt(np.maximum(self._lengths, 1))
+        # One huge gradient must not spoil the sizes, which spread to all ranks.
+        new = np.where(old > 0, old + (np.minimum(own, 10 * old) - old) / 4, own)
+        # Without a gradient the size stays, since the correction is unlearned in units of it.
+        self._next_sizes = np.where(norms > 0, new, old)
 
-    def _use_sample(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Return the sizes and the z to send. Without a finite sample, z is zero.
-
-        The new sizes count only once they are mixed, since unequal sizes would bias the correction.
-        """
+    def _use_sample(self) -> NDArray[Any]:
+        """Set z, and return the gradients' norms. Without a finite sample, both are zero."""
         sample, self._ready = self._ready, None
         self._sent = np.zeros_like(self._sent)
         if sample is None or not np.isfinite(raw := sample.get().double().numpy()).all():
-            return self.sizes, self._sent
+            return np.zeros_like(self.sizes)
         norms, values = np.split(raw, [len(self._lengths)])
         self._samples += 1
-        weight = _weight_of_the_latest(self._samples)
-        sizes = norms / np.sqrt(np.maximum(self._lengths, 1))
-        # Without a gradient the size stays, since the correction is unlearned in units of it.
-        sizes = np.where(norms > 0, sizes, self.sizes)
-        # One huge gradient must not spoil the sizes, which spread to all ranks.
-        sizes = np.where(self.sizes > 0, np.minimum(sizes, 10 * self.sizes), sizes)
-        self._squares += weight * (values**2 - self._squares)
+        self._squares += _weight_of_the_latest(self._samples) * (values**2 - self._squares)
         np.divide(values, np.sqrt(self._squares), out=self._sent, where=self._squares > 0)
         self._sent = self._sent.astype(np.float32).astype(float)  # As it travels.
-        return self.sizes + weight * (sizes - self.sizes), self._sent
+        return norms
 
     def shared_state(self) -> dict[str, Any]:
         """Return what is nearly the same on all ranks, and valid among any ranks."""
@@ -164,7 +168,7 @@ class GradientStatistics:
         return {"figures": figures, "strength": self.strength, "messages": self._messages}
 
     def own_state(self) -> dict[str, Any]:
-        arrays = self.sizes, self._squares, self._mean, self._sent
+        arrays = self.sizes, self._next_sizes, self._squares, self._mean, self._sent
         return {
             "lengths": self._lengths,
             "numbers": [self._samples, self._round, self._share_of_others],
@@ -180,7 +184,7 @@ class GradientStatistics:
             self._start_over(own["lengths"])
             self._samples, self._round, self._share_of_others = own["numbers"]
             arrays = (np.array(each.tolist()) for each in own["arrays"])
-            self.sizes, self._squares, self._mean, self._sent = arrays
+            self.sizes, self._next_sizes, self._squares, self._mean, self._sent = arrays
             self._message.copy_(own["message"])
             self._newest, self._ready = (x if x is None else Readback(x) for x in own["samples"])
 
