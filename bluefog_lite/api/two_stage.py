@@ -9,7 +9,7 @@ from bluefog_lite.api.calls import begin
 from bluefog_lite.backends import host
 from bluefog_lite.backends.layout import layout_for
 from bluefog_lite.backends.two_stage import TwoStageMean
-from bluefog_lite.compute.rotation import row_bytes
+from bluefog_lite.compute.rotation import blocks_in, row_bytes
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.transport.base import MAX_BODY_BYTES
@@ -27,6 +27,7 @@ class PendingMean:
         tensors: What the rows stand for. The ranks compare their shapes.
         bits: The bits for each value of a compressed result, which decide where to cut.
         average: That of `TwoStageMean`, with the number of the piece as one more argument.
+        token: That of `TwoStageMean`. With a token, the result has the same form as the rows.
     """
 
     @guarded
@@ -43,7 +44,7 @@ class PendingMean:
     ) -> None:
         shapes = layout_for(tuple((each.dtype, each.shape) for each in tensors)).text
         description = f"optimizer.step in {bits} bits, for shapes {zlib.crc32(shapes.encode()):x}"
-        width = row_bytes(bits) if rows.dtype == torch.uint8 else rows.shape[1]
+        width = row_bytes(bits) if token is None else rows.shape[1]
 
         def piece(start: int, stop: int) -> TwoStageMean:
             def average_it(given: torch.Tensor, out: torch.Tensor, divisor: float, at: int) -> None:
@@ -53,7 +54,8 @@ class PendingMean:
             return TwoStageMean(description, part, width, average_it, token, hierarchical)
 
         backend, call = begin(group, rows, name, blocking=False)
-        count = -(-len(rows) // (MAX_BODY_BYTES // row_bytes(bits) * group.size))
+        # Ranks with different tokens may have different rows, but must make equally many calls.
+        count = -(-blocks_in(tensors) // (MAX_BODY_BYTES // row_bytes(bits) * group.size))
         if backend is not host or len(group.machines.members) == 1 or not 0 < count <= _MOST_PIECES:
             count = 1
         cuts = [len(rows) * index // count for index in range(count + 1)]

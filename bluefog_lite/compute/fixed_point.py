@@ -5,13 +5,14 @@ Typical weights keep about five more bits than in bfloat16, whose rounding error
 small updates of a fine-tuning run.
 
 The unit takes no extra memory: its 8 exponent bits replace the lowest bit of the block's first 8
-words. The words are therefore padded to a multiple of 8. quantize.h and quantize.cu give the same
+words. The words are therefore padded to a multiple of 8. The kernels for C and CUDA give the same
 bits, except that they do not know the words that stand for NaN.
 """
 
 import torch
 
 BLOCK = 256
+CHUNK = 1024 * BLOCK  # To convert this many values at a time takes little memory.
 _UNIT_BITS = 8
 _LARGEST = 32766  # The two words below its negative stand for NaN.
 

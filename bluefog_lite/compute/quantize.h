@@ -52,22 +52,21 @@ INLINE float *values_at(struct job *job, size_t index, size_t *count) {
     return (float *)(uintptr_t)(job->parts->address + offset);
 }
 
-/* Returns the unit of the block of words that holds an index. */
-INLINE float unit_at(const struct job *job, size_t index) {
-    const int16_t *words = job->words + index / BLOCK * BLOCK;
+/* Returns the unit of a block of words. */
+INLINE float unit_of(const int16_t *words) {
     uint32_t exponent = 0;
     for (int i = 0; i < UNIT_BITS; i++) exponent |= (words[i] & 1) << i;
     return to_float(exponent << 23);
 }
 
 /* Writes `count` values of the reference to `out`. They must lie within one block of words. */
-INLINE void widen(const struct job *job, size_t start, size_t count, float *restrict out) {
-    const float unit = unit_at(job, start);
-    for (size_t i = 0; i < count; i++) out[i] = job->words[start + i] * unit;
+INLINE void widen(const int16_t *words, size_t start, size_t count, float *restrict out) {
+    const float unit = unit_of(words + start / BLOCK * BLOCK);
+    for (size_t i = 0; i < count; i++) out[i] = words[start + i] * unit;
 }
 
 /* Stores a block of the reference. The values past `count` must be zeros. */
-INLINE void narrow(struct job *job, size_t start, size_t count, const float *restrict values) {
+INLINE void narrow(int16_t *restrict words, size_t count, const float *restrict values) {
     int32_t largest = 0;
     for (int i = 0; i < BLOCK; i++) {
         const int32_t each = to_bits(values[i]) & MAGNITUDE;
@@ -75,7 +74,6 @@ INLINE void narrow(struct job *job, size_t start, size_t count, const float *res
     }
     const uint32_t exponent = largest >> 23 > 15 ? smaller(largest >> 23, 254) - 14 : 1;
     const float factor = to_float((254 - exponent) << 23);
-    int16_t *restrict words = job->words + start;
     for (size_t i = 0; i < (count + UNIT_BITS - 1) / UNIT_BITS * UNIT_BITS; i++) {
         float units = values[i] * factor;
         units = units < LARGEST_WORD ? units : LARGEST_WORD;
@@ -97,7 +95,7 @@ INLINE void subtract(struct job *job, size_t start, size_t count, float *restric
         run = smaller(count - done, BLOCK - (start + done) % BLOCK);
         const float *x = values_at(job, start + done, &run);
         float widened[BLOCK];
-        if (job->words) widen(job, start + done, run, widened);
+        if (job->words) widen(job->words, start + done, run, widened);
         const float *reference = job->words ? widened : job->reference + start + done;
         for (size_t i = 0; i < run; i++) {
             out[done + i] = x[i] - reference[i];
@@ -183,7 +181,7 @@ INLINE void update(struct job *job, size_t start, const float *own, const float 
     const float weight = job->weight;
     float widened[BLOCK], *restrict reference = job->words ? widened : job->reference + start;
     if (count < BLOCK) memset(widened, 0, sizeof widened);
-    if (job->words) widen(job, start, count, reference);
+    if (job->words) widen(job->words, start, count, reference);
     for (size_t done = 0, run; done < count; done += run) {
         run = count - done;
         float *restrict x = values_at(job, start + done, &run);
@@ -192,7 +190,7 @@ INLINE void update(struct job *job, size_t start, const float *own, const float 
             reference[done + i] += finite_part((own[done + i] + other[done + i]) * 0.5f);
         }
     }
-    if (job->words) narrow(job, start, count, reference);
+    if (job->words) narrow(job->words + start, count, reference);
 }
 
 INLINE void apply_blocks(struct job *job, const int bits) {

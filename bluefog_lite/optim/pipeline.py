@@ -353,7 +353,8 @@ class Pipeline:
         self.finish_exchanges()
         self._plan.codec.settle()
         replaced = self.gossip.replaced.state_dict(self._inner.all_parameters())
-        state = {**self._state, "codec": self.gossip.state, "replaced": replaced}
+        state: dict[str, Any] = {**self._state, "codec": self.gossip.state, "replaced": replaced}
+        state["keeps links"] = self._plan.codec.keeps_links
         return {"rule": self.rule_state, "pipeline": {key: x for key, x in state.items() if x}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -364,6 +365,9 @@ class Pipeline:
         self.rule_state = {} if plan.is_stateless else copy.deepcopy(state.get("rule", {}))
         codec = own.get("codec", {}).items()
         self.gossip.state = {key: x for key, x in codec if key.split()[0] == plan.codec.state_name}
+        # The corrections came with the common reference. Unlike links, they are in every state.
+        is_older = bool(state.get("steps")) and "corrections" not in state
+        plan.codec.keeps_links = plan.codec.has_state and own.get("keeps links", is_older)
         self.gossip.replaced.load_state_dict(own.get("replaced", {}), self._inner.all_parameters())
         wanted = ["changes", "due", "fragment of"] if plan.is_buffered else []
         wanted += ["anchors", "outer"] if plan.outer_optimizer else []

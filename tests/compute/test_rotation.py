@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from bluefog_lite.compute.fixed_point import widened
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.rotation import Rotation, padded
 from bluefog_lite.compute.scattered import Scattered
@@ -55,9 +56,9 @@ def test_a_tensor_is_not_drowned_by_its_neighbor_and_unused_rows_stay_zero():
 
 def test_with_a_reference_what_is_left_always_shrinks():
     x = Scattered([(of_rank(0, 700) ** 5).float()], Mixer())
-    reference, left = torch.zeros(3, 256), padded(x).norm(dim=1)
+    reference, left = torch.zeros(768, dtype=torch.int16), padded(x).norm(dim=1)
     for seed in range(12):
         rows = Rotation(seed).encode(x, 1, reference)
         Rotation(seed).apply(rows, rows, x, reference)
-        before, left = left, (padded(x) - reference).norm(dim=1)
+        before, left = left, (padded(x) - widened(reference, 768).view(3, -1)).norm(dim=1)
         assert (left < 0.75 * before).all()

@@ -161,11 +161,11 @@ def two_stage_means(device):
         assert error(model) < 0.5
         same(model[0].detach(), bf.broadcast(model[0].detach(), 0))
     model, optimizer = wrapped(algorithm="atc", topology="full", offload_references=True)
-    for step in range(5):
+    for step in range(7):
         if step == 2 and bf.rank() == 0:  # This rank drops its reference.
             model.load_state_dict(model.state_dict())
         optimizer.step()
-    assert error(model) < 1e-3
+    assert error(model) < 3e-3
 
 
 def compressed_gossip_gives_the_dense_result(device):

@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import bluefog_lite as bf
 from bluefog_lite.compute import rotation
-from tests.support.data import mine, of_all, same
+from tests.support.data import mine, of_all, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere
 from tests.support.internals import sleep
@@ -22,6 +23,8 @@ from tests.support.training import (
     flat,
     seeded,
 )
+
+UNIT = 2e-3  # A reference in 16 bits is this precise for the values of `Quadratic`.
 
 
 def wrapped(model, lr=0.1, **options):
@@ -211,7 +214,7 @@ def test_replicas_stay_identical_while_a_rank_dies_and_returns(after):
 
 @pytest.mark.parametrize("compression", ["1bit", "2bit", "8bit"])
 @pytest.mark.parametrize("options", [{}, {"algorithm": "atc", "delay": 1, "fragments": 2}])
-def test_a_common_reference_brings_the_ranks_to_their_exact_mean(compression, options):
+def test_a_common_reference_brings_the_ranks_to_their_mean(compression, options):
     def main():
         optimizer = on_full(model := Quadratic(3000).float(), compression, **options)
         start = flat(model)
@@ -222,7 +225,7 @@ def test_a_common_reference_brings_the_ranks_to_their_exact_mean(compression, op
         before = bytes_sent()
         for _ in range(40):
             optimizer.step()
-        assert distance_from(start - 0.1 * of_all(3, 1000, seed=2).mean(0).flatten(), model) < 1e-4
+        assert distance_from(start - 0.1 * of_all(3, 1000, seed=2).mean(0).flatten(), model) < UNIT
         assert bytes_sent() - before < 40 * 2.1 * 3000 * int(compression[0]) / 8
 
     bf.simulate(main, 5)
@@ -244,7 +247,7 @@ def test_a_common_reference_overlaps_the_pass():
 
 def test_a_compressed_outer_optimizer_follows_the_exact_one():
     def main(compression):
-        optimizer = on_full(model := Quadratic(900), compression, lr=0.02, **STREAMING)
+        optimizer = on_full(model := Quadratic(900).float(), compression, lr=0.02, **STREAMING)
         start = flat(model)
         descend(model, optimizer, 30)
         return bf.allreduce(flat(model)) - start
@@ -278,9 +281,74 @@ def test_the_ranks_find_a_common_reference_again(mishap):
         for _ in range(20):
             optimizer.step()
         assert bytes_sent() - before < 20 * 900
-        assert distance_from(bf.allreduce(flat(model)), model) < 1e-4
+        assert distance_from(bf.allreduce(flat(model)), model) < UNIT
 
     bf.simulate(main, 4)
+
+
+@pytest.mark.parametrize(("head", "local_steps"), [(0, 1), (3000, 1), (0, 5), (3000, 5)])
+@pytest.mark.parametrize("event", ["start", "unfreezing"])
+def test_a_common_reference_takes_16_bits_and_only_what_differs_is_sent(event, head, local_steps):
+    def main():
+        model = nn.ParameterList([of_rank(0, 40_960).float(), mine(head + 1)[1:].float()])
+        model[0].requires_grad_(event == "start")
+        model.append(torch.ones(3))
+        optimizer = on_full(model, broadcast=False, local_steps=local_steps)
+        for _ in range(0 if event == "start" else 3 * local_steps):
+            optimizer.step()
+        model[0].requires_grad_()
+        mean, before = bf.allreduce(flat(model)), bytes_sent()
+        for _ in range(4 * local_steps):
+            optimizer.step()
+        sent = (bytes_sent() - before) / (4 * len(mean))
+        sends_all = local_steps > 1 and (head or event != "start")  # Rare rounds must not be lost.
+        assert sent < 4 * 0.06 + (0.75 if sends_all else 0.05 * bool(head))
+        assert distance_from(mean, model) < 2 * UNIT
+        kept = tree_leaves(optimizer.state_dict()["bluefog"]["pipeline"]["codec"])
+        assert sum(x.nbytes for x in kept if torch.is_tensor(x)) < 0.8 * 4 * len(mean)
+
+    bf.simulate(main, 4)
+
+
+@pytest.mark.parametrize("loading", [[0], [0, 1, 2]])
+def test_a_common_reference_mixes_though_the_script_loads_weights_in_every_step(loading):
+    def main():
+        optimizer = on_full(model := Quadratic(900).float(), broadcast=False)
+        for _ in range(8):
+            if bf.rank() in loading:
+                model.load_state_dict({name: x + 1e-3 for name, x in model.state_dict().items()})
+            optimizer.step()
+        assert distance_from(bf.allreduce(flat(model)), model) < 0.01
+
+    bf.simulate(main, 3)
+
+
+def test_float64_stays_precise_on_the_full_graph():
+    def main():
+        optimizer = on_full(model := Quadratic(300), "8bit", broadcast=False)
+        for _ in range(12):
+            optimizer.step()
+        assert distance_from(of_all(300).mean(0), model) < 1e-10
+
+    bf.simulate(main, 3)
+
+
+def test_a_run_that_was_saved_with_links_on_the_full_graph_keeps_them():
+    def main():
+        links = bf.topology.build("full", 3)
+        first = wrapped(expected := Quadratic(900).float(), compression="1bit", topology=links)
+        descend(expected, first, 3)
+        model, state = copy.deepcopy(expected), copy.deepcopy(first.state_dict())
+        del state["bluefog"]["corrections"]
+        for _ in range(2):  # The second state is one that this version has saved.
+            optimizer = on_full(model := copy.deepcopy(model), broadcast=False)
+            optimizer.load_state_dict(state)
+            descend(model, optimizer, 2)
+            state = copy.deepcopy(optimizer.state_dict())
+        descend(expected, first, 4)
+        same(flat(model), flat(expected))
+
+    bf.simulate(main, 3)
 
 
 @pytest.mark.parametrize("kind", ["changes", "outer"])

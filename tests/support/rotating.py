@@ -6,7 +6,7 @@ import torch
 
 from bluefog_lite.compute import rotation
 from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.compute.rotation import Rotation, padded, row_bytes
+from bluefog_lite.compute.rotation import Rotation, padded, row_bytes, words_of
 from bluefog_lite.compute.scattered import Scattered
 from tests.support.data import of_rank
 
@@ -27,7 +27,8 @@ def results(device, bits, dtype):
     signs, found = Rotation(2**40 + bits), []
     for has_feedback in (False, True):
         x, others = tensors_of(0, device, dtype), [tensors_of(r, device, dtype) for r in (1, 2)]
-        reference = padded(x) / 3 if has_feedback else None
+        thirds = x.like([each / 3 for each in x.tensors])
+        reference = words_of(thirds, only_finite=True) if has_feedback else None
         given_bits = bits if has_feedback else 8
         given = torch.stack([signs.encode(each, given_bits, reference) for each in (x, *others)])
         mean = given.new_empty(given.shape[1], row_bytes(bits))

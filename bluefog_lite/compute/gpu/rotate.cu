@@ -10,6 +10,8 @@
 #define ALL_GROUPS 0xffffu
 #define SIGN 0x80000000u
 #define SMALLEST_UNIT __uint_as_float(7u << 23) /* 2^-120 */
+#define UNIT_BITS 8 /* This and the next are as in fixed_point.py. */
+#define LARGEST_WORD 32766
 
 typedef unsigned long long count_t;
 typedef float Share[8]; /* One lane's values of a block. */
@@ -18,7 +20,8 @@ struct Piece { count_t address, start, items, first_block; }; /* As in mix.cu. *
 
 struct Job {
     const Piece *table;
-    float *reference, *errors;
+    short *reference;
+    float *errors;
     const unsigned char *given, *own;
     unsigned char *out;
     count_t pieces, blocks, first, count, given_bits, bits, seed;
@@ -39,6 +42,25 @@ __device__ inline float *values_of(const Job &job, count_t block, count_t &count
         if (piece[left / 2].start <= 256 * block) piece += left / 2;
     count = piece->start + piece->items - 256 * block;
     return (float *)piece->address + (256 * block - piece->start);
+}
+
+/* Reads the first `count` values of a block of the reference. The others become zeros. */
+__device__ inline void widen(const short *words, count_t count, Share values) {
+    unsigned exponent = LANE < UNIT_BITS ? (words[LANE] & 1) << LANE : 0;
+    ACROSS_LANES(distance) exponent |= OTHER_LANE(exponent, distance);
+    EACH(k) values[k] = LANE + 32 * k < count ? words[LANE + 32 * k] * __uint_as_float(exponent << 23) : 0;
+}
+
+__device__ inline void narrow(const Share values, short *words) {
+    float largest = 0;
+    EACH(k) largest = fmaxf(largest, fabsf(values[k]));
+    ACROSS_LANES(distance) largest = fmaxf(largest, OTHER_LANE(largest, distance));
+    const unsigned top = __float_as_uint(largest) >> 23, exponent = top > 15 ? (top < 254 ? top : 254) - 14 : 1;
+    EACH(k) {
+        const float units = values[k] * __uint_as_float((254 - exponent) << 23);
+        const int word = (int)rintf(fmaxf(fminf(units, LARGEST_WORD), -LARGEST_WORD));
+        words[LANE + 32 * k] = k == 0 && LANE < UNIT_BITS ? (word & ~1) | (exponent >> LANE & 1) : word;
+    }
 }
 
 __device__ inline void flip(const Job &job, count_t block, float factor, Share values) {
@@ -117,11 +139,12 @@ extern "C" __global__ void encode(const Job job) {
     if (block >= job.blocks) return;
     const float *x = values_of(job, block, count);
     unsigned groups = job.reference ? ALL_GROUPS : 0;
-    Share values;
+    Share values, reference;
+    if (job.reference) widen(job.reference + 256 * block, count, reference);
     EACH(k) {
         const unsigned i = LANE + 32 * k;
         values[k] = i < count ? x[i] : 0;
-        if (job.reference && i < count) values[k] = finite_part(values[k] - job.reference[256 * block + i]);
+        if (job.reference) values[k] = finite_part(values[k] - reference[k]);
         if (values[k] != 0) groups |= group_of(k);
     }
     ACROSS_LANES(distance) groups |= OTHER_LANE(groups, distance);
@@ -159,13 +182,15 @@ extern "C" __global__ void decode(const Job job) {
     count_t block = own_block(), count;
     if (block >= job.blocks) return;
     float *x = values_of(job, block, count);
-    Share mean, own;
+    Share mean, own, reference;
     read_row(job, block, job.given, mean);
     if (job.reference) read_row(job, block, job.own, own);
+    if (job.reference) widen(job.reference + 256 * block, count, reference);
     EACH(k) {
         const unsigned i = LANE + 32 * k;
         if (i >= count) continue;
         x[i] = job.reference ? x[i] + finite_part(mean[k] - own[k]) : mean[k];
-        if (job.reference) job.reference[256 * block + i] += finite_part(mean[k]);
+        if (job.reference) reference[k] += finite_part(mean[k]);
     }
+    if (job.reference) narrow(reference, job.reference + 256 * block);
 }

@@ -15,6 +15,8 @@ The step makes the result unbiased, as in EDEN (Vargaftik et al. 2022). With err
 is whenever there is a reference or a tensor of errors, it gives the least squared error instead.
 What is left over is then always smaller than what was given.
 
+A reference is a flat tensor of the same padded blocks, in the 16-bit words of `fixed_point`.
+
 There are three implementations with the same bits: rotate.h, rotate.cu and in_torch.py.
 """
 
@@ -26,7 +28,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from bluefog_lite.compute.fixed_point import BLOCK
+from bluefog_lite.compute.fixed_point import BLOCK, CHUNK, narrowed, widened
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.rotation import in_torch
 from bluefog_lite.compute.rotation.in_torch import SPACINGS, bits_of
@@ -59,11 +61,24 @@ def blocks_in(tensors: Sequence[torch.Tensor]) -> int:
     return _starts(tensors)[-1] // BLOCK
 
 
-def padded(x: Scattered) -> torch.Tensor:
-    """Return a float32 copy with one block in each row. This is the form of a reference."""
+def padded(x: Scattered, flat: torch.Tensor | None = None) -> torch.Tensor:
+    """Return x in float32 with one block in each row, or else flat values of the same length."""
     blocks = torch.zeros(blocks_in(x.tensors), BLOCK, dtype=torch.float32, device=_device_of(x))
-    torch._foreach_copy_(_places(blocks, x), _split(x.flat_on(blocks.device, torch.float32), x))
+    flat = x.flat_on(blocks.device, torch.float32) if flat is None else flat
+    torch._foreach_copy_(_places(blocks, x), _split(flat, x))
     return blocks
+
+
+def words_of(x: Scattered, only_finite: bool) -> torch.Tensor:
+    """Return x in the form of a reference, without a float32 copy of all of it."""
+    words = torch.empty(BLOCK * blocks_in(x.tensors), dtype=torch.int16, device=_device_of(x))
+    for tensor, start in zip(x.tensors, _starts(x.tensors), strict=False):
+        for index, chunk in enumerate(torch.split(tensor.detach().reshape(-1), CHUNK)):
+            values = chunk.to(words.device, torch.float32)
+            values = torch.nn.functional.pad(values, (0, -len(values) % BLOCK))
+            place = words[start + index * CHUNK :][: len(values)]
+            place.copy_(narrowed(finite_part(values) if only_finite else values, torch.int16))
+    return words
 
 
 def unpadded(blocks: torch.Tensor, x: Scattered) -> torch.Tensor:
@@ -88,7 +103,9 @@ class Rotation:
             tensors = x.tensors if is_direct else _split(x.flat_on(device, torch.float32), x)
             self._run("encode", out, tensors, out=out, reference=reference)
         else:
-            values = padded(x) if reference is None else finite_part(padded(x) - reference)
+            values = padded(x)
+            if reference is not None:
+                values = finite_part(values - padded(x, _values_of(reference, x)))
             in_torch.encode(values, self._counter(0), reference is not None, out)
         return out
 
@@ -134,12 +151,13 @@ class Rotation:
         if not _has_kernels(mean):
             common, mine = (in_torch.decode(rows, self._counter(0)) for rows in (mean, own))
             x.add_flat(unpadded(common - mine, x), 1.0)
-            torch._foreach_add_(_places(reference, x), _places(finite_part(common), x))
+            total = _values_of(reference, x) + finite_part(unpadded(common, x))
+            reference.copy_(narrowed(padded(x, total.nan_to_num_()).view(-1), torch.int16))
         elif _is_direct(x, mean):
             self._run("decode", mean, x.tensors, given=mean, own=own, reference=reference)
             x.mark_changed()
         else:
-            change = reference.new_zeros(x.length)
+            change = reference.new_zeros(x.length, dtype=torch.float32)
             self._run("decode", mean, _split(change, x), given=mean, own=own, reference=reference)
             x.add_flat(change, 1.0)
 
@@ -181,6 +199,10 @@ def _places(blocks: torch.Tensor, x: Scattered) -> list[torch.Tensor]:
     """Return a flat view of each tensor's values among the padded blocks."""
     flat, pairs = blocks.view(-1), zip(x.tensors, _starts(x.tensors), strict=False)
     return [flat[start : start + tensor.numel()] for tensor, start in pairs]
+
+
+def _values_of(reference: torch.Tensor, x: Scattered) -> torch.Tensor:
+    return unpadded(widened(reference, len(reference)), x)
 
 
 def _split(flat: torch.Tensor, x: Scattered) -> list[torch.Tensor]:

@@ -18,7 +18,8 @@ struct piece {
 /* This is `_JOB` of __init__.py, which explains the fields. */
 struct rotation {
     const struct piece *table;
-    float *reference, *errors;
+    int16_t *reference;
+    float *errors;
     const uint8_t *given, *own;
     uint8_t *out;
     uint64_t pieces, blocks, first, count, given_bits, bits, seed;
@@ -133,8 +134,8 @@ INLINE void encode_block(const struct rotation *job, size_t block, const float *
     float padded[BLOCK], values[BLOCK];
     if (count < BLOCK) memset(padded, 0, sizeof padded);
     if (job->reference) {
-        const float *reference = job->reference + block * BLOCK;
-        for (size_t i = 0; i < count; i++) padded[i] = finite_part(x[i] - reference[i]);
+        widen(job->reference, block * BLOCK, count, padded);
+        for (size_t i = 0; i < count; i++) padded[i] = finite_part(x[i] - padded[i]);
         x = padded;
     } else if (count < BLOCK) {
         x = memcpy(padded, x, count * sizeof *x);
@@ -149,12 +150,15 @@ INLINE void decode_block(const struct rotation *job, size_t block, float *restri
     float mean[BLOCK], own[BLOCK];
     read_row(job, block, job->given, !job->reference && count == BLOCK ? x : mean);
     if (job->reference) {
-        float *restrict reference = job->reference + block * BLOCK;
+        float reference[BLOCK];
+        if (count < BLOCK) memset(reference, 0, sizeof reference);
+        widen(job->reference, block * BLOCK, count, reference);
         read_row(job, block, job->own, own);
         for (size_t i = 0; i < count; i++) {
             x[i] += finite_part(mean[i] - own[i]);
             reference[i] += finite_part(mean[i]);
         }
+        narrow(job->reference + block * BLOCK, BLOCK, reference);
     } else if (count < BLOCK) {
         memcpy(x, mean, count * sizeof *x);
     }

@@ -14,6 +14,7 @@ two ends that are closer to each other than to it.
 
 from collections.abc import Collection
 from itertools import accumulate
+from math import inf
 
 import torch
 
@@ -23,7 +24,22 @@ from bluefog_lite.optim.gossip.round import device_of
 from bluefog_lite.replica.agreement import digest
 
 _MOST_PIECES, _FEWEST_BLOCKS = 256, 8
+_LONGEST_PERIOD, _FEWEST_ROUNDS_BETWEEN_LOADS = 4, 32
 _COLUMNS = 3  # A piece's row in a message has the two halves of its hash, and whether it is sent.
+
+
+def piece_length(length: int) -> int:
+    """Return the number of values in each piece of a reference, except perhaps the last."""
+    return BLOCK * max(_FEWEST_BLOCKS, -(-length // (BLOCK * _MOST_PIECES)))
+
+
+def is_urgent(period: int, rounds_since_last_setup: float = inf) -> bool:
+    """Return whether a setup should send and mix every piece at once.
+
+    The cheapest setup misses up to two rounds. That is too many if rounds are rare, or if the
+    script replaces its parameters often.
+    """
+    return period > _LONGEST_PERIOD or rounds_since_last_setup < _FEWEST_ROUNDS_BETWEEN_LOADS
 
 
 class Pieces:
@@ -32,7 +48,7 @@ class Pieces:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket, length = bucket, bucket.length
         self._wide = torch.promote_types(bucket.dtype, torch.float32)
-        self._size = size = BLOCK * max(_FEWEST_BLOCKS, -(-length // (BLOCK * _MOST_PIECES)))
+        self._size = size = piece_length(length)
         self._spans = [(start, min(start + size, length)) for start in range(0, length, size)]
         self._starts = list(accumulate((each.numel() for each in bucket.tensors), initial=0))
         self.all = range(len(self._spans))

@@ -10,8 +10,8 @@ Q is the compressor. R follows the parameters, so x − R stays small, and what 
 is still part of x − R in the next. The rule needs no step size, and works on any schedule whose
 rounds are symmetric.
 
-R takes 16 bits for each value, as `fixed_point` describes. It is wide for a model in float64, and
-stays so if it comes from a checkpoint that has it in float32.
+R takes 16 bits for each value, as `fixed_point` describes. A model in float64 has its R in float64,
+and an R that comes from a checkpoint in float32 stays in float32.
 
 `link_setup` gives a new link its R. After that, each message starts with a checksum of the sender's
 R. If the two differ, as after only one end has loaded a checkpoint, both ends skip the round and
@@ -29,13 +29,11 @@ from bluefog_lite.compute.fixed_point import is_finite, narrowed, stored_length,
 from bluefog_lite.compute.gpu import Readback
 from bluefog_lite.compute.quantizer import HEADER_BYTES
 from bluefog_lite.optim.gossip.compressors import Compressor
-from bluefog_lite.optim.gossip.link_setup import Pieces
+from bluefog_lite.optim.gossip.link_setup import Pieces, is_urgent
 from bluefog_lite.optim.gossip.offloading import Shelf
 from bluefog_lite.optim.gossip.round import Codec, GossipRound
 
-# The cheapest setup lets a link miss up to two of its rounds. That is too many if rounds are rare,
-# or if the script replaces its parameters often. Both ends then send and mix every piece.
-_LONGEST_PERIOD, _FEWEST_ROUNDS_BETWEEN_LOADS = 4, 32
+_Messages = tuple[torch.Tensor, torch.Tensor]  # This rank's, and then its peer's.
 
 
 class LinkReferences(Codec):
@@ -43,9 +41,10 @@ class LinkReferences(Codec):
 
     Its state for a bucket has these entries:
 
-    - "links": Each peer's reference, or a draft of it, or None if all values must be sent.
-    - "missing": For each draft, the pieces that are known to differ from the peer's.
-    - "origin": The draft for peers that have not been met since the start or a load, or None.
+    - "links": For each peer, R, or a draft of R, or None if the link has neither.
+    - "missing": For each peer with a draft, the pieces that are known to differ from the peer's.
+    - "origin": The values at the start or at the last load, which are the draft of each new link.
+      If it is None, new links get no draft. It is removed once all peers have been met.
     - "length": The number of values that the references stand for.
     - "renewed": The last round in which the references were dropped.
     """
@@ -71,8 +70,8 @@ class LinkReferences(Codec):
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         key = round.key(self.state_name, bucket)
         state = round.state.setdefault(key, {"links": {}})
-        checksums, hurries = self._checksums.setdefault(key, {}), self.period > _LONGEST_PERIOD
-        links = _Links(self.compressor, self._shelf, bucket, round, state, checksums, hurries)
+        checksums = self._checksums.setdefault(key, {})
+        links = _Links(self.compressor, self.period, self._shelf, bucket, round, state, checksums)
         mix = round.exchange_in_pairs(bucket, self.describe(), links.message_for, links.apply)
         links.drop_unused()
         return mix
@@ -80,35 +79,35 @@ class LinkReferences(Codec):
 
 @dataclass
 class _Links:
-    """One bucket's links in one round."""
+    """One bucket's links in one round.
+
+    A link is in one of three conditions, which decide what its ends send:
+
+    - It is *set up*, and they send ordinary messages.
+    - It has a *draft*, and they send hashes, and the pieces that are missing.
+    - It has nothing, and they send all pieces.
+
+    Attributes:
+        checksums: For each peer, the two checksums that a GPU has compared in an earlier round.
+        messages: This rank's message for each peer, until the peer's has been applied.
+    """
 
     compressor: Compressor
+    period: int
     shelf: Shelf
     bucket: Bucket
     round: GossipRound
     state: dict[str, Any]
     checksums: dict[int, Readback]
-    hurries: bool
     messages: dict[int, torch.Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        state, bucket, round = self.state, self.bucket, self.round
-        self.links: dict[int, torch.Tensor | None] = state["links"]
-        self.missing: dict[int, list[int]] = state.setdefault("missing", {})
-        # The origin from `begin` has the whole model, even if this rank mixes only a slice.
-        if "length" not in state and state.setdefault("origin", None) is not None and round.span:
-            part = widened(self.shelf.fetch(state["origin"], bucket), round.span[1])
-            part = narrowed(part[round.span[0] :].clone(), state["origin"].dtype)
-            state["origin"] = self.shelf.keep(part, bucket)
-        has_same_length = state.setdefault("length", bucket.length) == bucket.length
-        fits = all(map(self._fits, [state.get("origin"), *self.links.values()]))
-        if round.replaced or not (has_same_length and fits):  # The references are far off now.
-            for each in (self.links, self.missing, self.checksums):
-                each.clear()
-            is_frequent = round.number - state.get("renewed", -inf) < _FEWEST_ROUNDS_BETWEEN_LOADS
-            state.update(origin=None, length=bucket.length, renewed=round.number)
-            if not (is_frequent or self.hurries):
-                state["origin"] = _origin(bucket, self.shelf)
+        self.links: dict[int, torch.Tensor | None] = self.state["links"]
+        self.missing: dict[int, list[int]] = self.state.setdefault("missing", {})
+        if "length" not in self.state:
+            self._prepare_first_round()
+        if self.round.replaced or not self._fit_the_bucket():
+            self._start_anew()
 
     def message_for(self, peer: int) -> torch.Tensor:
         self.drop_unused()  # This comes first, so that a new reference adds nothing to the peak.
@@ -118,7 +117,7 @@ class _Links:
             self._meet(peer)
         if (kept := self.links[peer]) is None:
             pieces = Pieces(self.bucket)
-            message = pieces.message(self._blank(pieces), pieces.all)
+            message = pieces.message(self._blank(), pieces.all)
         elif peer in self.missing:
             message = self._setup_message(peer, self.shelf.fetch(kept, self.bucket))
         else:
@@ -131,26 +130,14 @@ class _Links:
         own, kept = self.messages.pop(peer), self.links.get(peer)
         if not len(other):  # The peer is late or lost, and has not changed R either.
             return
-        headers = own[:HEADER_BYTES], other[:HEADER_BYTES]
-        reference = None if kept is None else self.shelf.fetch(kept, self.bucket)
-        is_set_up = reference is not None and peer not in self.missing
-        if (
-            reference is not None
-            and is_set_up
-            and len(own) == len(other)
-            and self.compressor._compares_checksums(reference)
-        ):
-            if peer not in self.checksums:
-                self.checksums[peer] = Readback(torch.stack(headers))
-        elif not torch.equal(*headers):
-            return self._drop(peer)
-        if reference is not None and is_set_up:
-            self.compressor._apply(self.bucket, reference, (own, other), weight)
+        if kept is None or peer in self.missing:
+            reference = self._apply_setup(peer, kept, (own, other), weight)
         else:
-            reference = self._set_up(peer, reference, (own, other), weight)
-            if not is_finite(reference):  # A block with NaN or infinity could never be mixed.
-                return self._drop(peer)
-        self.links[peer] = self.shelf.keep(reference, self.bucket, kept)
+            reference = self._apply_ordinary(peer, kept, (own, other), weight)
+        if reference is None:
+            self._drop(peer)
+        else:
+            self.links[peer] = self.shelf.keep(reference, self.bucket, kept)
 
     def drop_unused(self) -> None:
         """Forget the peers that are lost or no longer neighbors, and an origin that none needs."""
@@ -160,65 +147,58 @@ class _Links:
         if self.links.keys() >= self.round.all_peers():
             self.state.pop("origin", None)
 
-    def _meet(self, peer: int) -> None:
-        """Give a new link its draft."""
-        if (
-            "origin" not in self.state and not self.hurries
-        ):  # Training has moved the two ends apart.
-            pieces = Pieces(self.bucket)
-            self.links[peer] = self.shelf.keep(self._blank(pieces), self.bucket)
-            self.missing[peer] = list(pieces.all)
-        elif (origin := self.state.get("origin")) is None:
-            self.links[peer] = None
-        else:
-            is_last = self.links.keys() | {peer} >= self.round.all_peers()
-            self.links[peer] = origin if is_last else self.shelf.copy(origin, self.bucket)
-            self.missing[peer] = []
+    # The state as a whole
 
-    def _setup_message(self, peer: int, draft: torch.Tensor) -> torch.Tensor:
-        turn = self.round.group.engine.rank > peer
-        sent = {index for index in self.missing[peer] if self.hurries or index % 2 == turn}
-        message = Pieces(self.bucket).message(draft, sent)
-        # If the drafts turn out to be equal, an ordinary message lets this round mix already.
-        return message if self.missing[peer] else torch.cat([message, self._encode(draft)])
+    def _prepare_first_round(self) -> None:
+        state, bucket = self.state, self.bucket
+        state["length"], origin = bucket.length, state.setdefault("origin", None)
+        if origin is not None and self.round.span:  # `begin` has seen more than this rank's slice.
+            start, stop = self.round.span
+            values = widened(self.shelf.fetch(origin, bucket), stop)[start:].clone()
+            state["origin"] = self.shelf.keep(narrowed(values, origin.dtype), bucket)
 
-    def _set_up(
-        self,
-        peer: int,
-        draft: torch.Tensor | None,
-        messages: tuple[torch.Tensor, torch.Tensor],
-        weight: float,
-    ) -> torch.Tensor:
-        """Act on two messages of the setup, and return the draft."""
-        pieces = Pieces(self.bucket)
-        draft = self._blank(pieces) if draft is None else draft
-        ordinary = [pieces.rest_of(each, draft) for each in messages]
-        self.missing.pop(peer, None)
-        if missing := pieces.take(draft, *messages, weight):
-            self.missing[peer] = missing
-        elif all(map(len, ordinary)):
-            self.compressor._apply(self.bucket, draft, ordinary, weight)
-        return draft
+    def _fit_the_bucket(self) -> bool:
+        """Return whether the references have the bucket's length and precision."""
+        length, is_double = self.bucket.length, self.bucket.dtype == torch.float64
+        return self.state["length"] == length and all(
+            len(x) == stored_length(length, x.dtype) and (x.dtype == torch.float64) == is_double
+            for x in (self.state.get("origin"), *self.links.values())
+            if x is not None
+        )
 
-    def _encode(self, reference: torch.Tensor) -> torch.Tensor:
-        message, was_finite = self.compressor._encode(self.bucket, reference)
-        self.bucket.was_finite = was_finite or None  # Only the reference may be at fault.
-        return message
-
-    def _blank(self, pieces: Pieces) -> torch.Tensor:
-        self.shelf.clear_the_gpu()
-        return pieces.blank()
+    def _start_anew(self) -> None:
+        """Drop all references, since they are far from the present values."""
+        for each in (self.links, self.missing, self.checksums):
+            each.clear()
+        rounds_since = self.round.number - self.state.get("renewed", -inf)
+        self.state.update(origin=None, length=self.bucket.length, renewed=self.round.number)
+        if not is_urgent(self.period, rounds_since):
+            self.state["origin"] = _origin(self.bucket, self.shelf)
 
     def _drop(self, peer: int) -> None:
         self.links[peer] = None
         self.missing.pop(peer, None)
         self.checksums.pop(peer, None)
 
-    def _fits(self, kept: torch.Tensor | None) -> bool:
-        if kept is None:
-            return True
-        is_as_wide = (kept.dtype == torch.float64) == (self.bucket.dtype == torch.float64)
-        return is_as_wide and len(kept) == stored_length(self.bucket.length, kept.dtype)
+    # A link that is set up
+
+    def _encode(self, reference: torch.Tensor) -> torch.Tensor:
+        message, was_finite = self.compressor._encode(self.bucket, reference)
+        self.bucket.was_finite = was_finite or None  # Only the reference may be at fault.
+        return message
+
+    def _apply_ordinary(
+        self, peer: int, kept: torch.Tensor, messages: _Messages, weight: float
+    ) -> torch.Tensor | None:
+        """Mix, and return the new R, or None if the two ends have different ones."""
+        reference, (own, other) = self.shelf.fetch(kept, self.bucket), messages
+        if len(own) == len(other) and self.compressor._compares_checksums(reference):
+            if peer not in self.checksums:  # The GPU compares them, and the host does not wait.
+                self.checksums[peer] = Readback(torch.stack(_headers(messages)))
+        elif not torch.equal(*_headers(messages)):
+            return None
+        self.compressor._apply(self.bucket, reference, messages, weight)
+        return reference
 
     def _have_differed(self, peer: int) -> bool:
         """Return whether a GPU has found unequal checksums. The host learns that rounds later."""
@@ -226,6 +206,53 @@ class _Links:
         if checksums is None or not checksums.is_ready():
             return False
         return not torch.equal(*self.checksums.pop(peer).get())
+
+    # A link that is being set up
+
+    def _meet(self, peer: int) -> None:
+        """Give a new link its draft, if it gets one."""
+        if (origin := self.state.get("origin")) is not None:
+            is_last = self.links.keys() | {peer} >= self.round.all_peers()
+            self.links[peer] = origin if is_last else self.shelf.copy(origin, self.bucket)
+            self.missing[peer] = []
+        elif "origin" in self.state or is_urgent(self.period):
+            self.links[peer] = None
+        else:  # Training has moved the two ends apart, so there is no use in comparing hashes.
+            self.links[peer] = self.shelf.keep(self._blank(), self.bucket)
+            self.missing[peer] = list(Pieces(self.bucket).all)
+
+    def _setup_message(self, peer: int, draft: torch.Tensor) -> torch.Tensor:
+        sent = missing = self.missing[peer]
+        if not is_urgent(self.period):  # The lower rank sends the even pieces, its peer the odd.
+            parity = int(self.round.group.engine.rank > peer)
+            sent = [index for index in missing if index % 2 == parity]
+        message = Pieces(self.bucket).message(draft, set(sent))
+        # If the drafts turn out to be equal, an ordinary message lets this round mix already.
+        return message if missing else torch.cat([message, self._encode(draft)])
+
+    def _apply_setup(
+        self, peer: int, kept: torch.Tensor | None, messages: _Messages, weight: float
+    ) -> torch.Tensor | None:
+        """Return the new draft or R, or None if the setup must begin again."""
+        if not torch.equal(*_headers(messages)):  # The peer takes the link as set up.
+            return None
+        pieces = Pieces(self.bucket)
+        draft = self._blank() if kept is None else self.shelf.fetch(kept, self.bucket)
+        ordinary = [pieces.rest_of(each, draft) for each in messages]
+        self.missing.pop(peer, None)
+        if missing := pieces.take(draft, *messages, weight):
+            self.missing[peer] = missing
+        elif all(map(len, ordinary)):
+            self.compressor._apply(self.bucket, draft, ordinary, weight)
+        return draft if is_finite(draft) else None  # A block with NaN could never be mixed.
+
+    def _blank(self) -> torch.Tensor:
+        self.shelf.clear_the_gpu()
+        return Pieces(self.bucket).blank()
+
+
+def _headers(messages: _Messages) -> list[torch.Tensor]:
+    return [each[:HEADER_BYTES] for each in messages]
 
 
 def _origin(bucket: Bucket, shelf: Shelf) -> torch.Tensor | None:

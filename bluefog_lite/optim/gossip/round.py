@@ -201,11 +201,13 @@ class Codec(ABC):
             live ranks change, and its snapshot is never taken before the update.
         bits: About how many bits travel for each value, or 0 to assume the value's own size.
         period: The number of steps from one round to the next. The pipeline sets it.
+        keeps_links: Whether the run was saved before the full graph had a common reference, and so
+            goes on with one for each link. The pipeline sets it.
     """
 
     bits = 0.0
     period = 1
-    is_exact = False
+    is_exact = keeps_links = False
     state_name = ""
     needs: Needs = "doubly stochastic"
 

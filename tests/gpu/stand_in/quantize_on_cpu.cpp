@@ -1,6 +1,7 @@
 // Runs quantize.cu on a CPU. The 32 lanes of a warp are coroutines that take turns at each shuffle.
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <vector>
