@@ -256,6 +256,25 @@ def test_a_compressed_outer_optimizer_follows_the_exact_one():
     assert (found - exact).norm() < 0.05 * exact.norm()
 
 
+def test_after_an_outer_step_the_replicas_differ_only_by_what_is_still_to_be_sent():
+    def main():
+        outer = {"outer_optimizer": lambda x: torch.optim.SGD(x, lr=1.0), "local_steps": 2}
+        optimizer = on_full(model := Quadratic(3000).float(), "2bit", **outer)
+        start, gradients = flat(model), of_all(3, 1000, seed=2)
+        for part, gradient in zip(model.parts, gradients[bf.rank()].float(), strict=True):
+            part.grad = gradient
+        for _ in range(12):
+            optimizer.step()
+        apart = (flat(model) - bf.allreduce(flat(model))).std()
+        assert apart < 0.45 * 0.2 * gradients.std()  # That is the error of one period's message.
+        optimizer.zero_grad()
+        for _ in range(30):
+            optimizer.step()
+        assert distance_from(start - 1.2 * gradients.mean(0).flatten(), model) < 2 * UNIT
+
+    bf.simulate(main, 4)
+
+
 @pytest.mark.parametrize("mishap", ["old state", "new values", "NaN", "other topology", "no start"])
 def test_the_ranks_find_a_common_reference_again(mishap):
     def main():
