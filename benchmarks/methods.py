@@ -67,10 +67,12 @@ OURS = {
     "1bit": ONE_BIT,
     "means4": MEANS,
     "outer": ours(
-        "outer, 2 bits, H = 10",
+        "outer, 2 bits, H = 10, delay 1",
         compression="2bit",
         topology="full",
         local_steps=10,
+        fragments=10,
+        delay=1,
         outer_optimizer={"lr": 0.7, "momentum": 0.6, "nesterov": True},
     ),
     "1bit-delay": ours("1 bit, delay 1", compression="1bit", delay=1, local_steps=2),
