@@ -42,7 +42,8 @@ def be_a_rank(trainer: str, folder: Path, steps: int, rank: int, lighthouse: str
     else:
         bf.init()
         rank, counter = bf.rank(), bf.ElasticSampler(total, 1, endless=True)
-        optimizer = bf.DistributedOptimizer(inner, model, compression="1bit")
+        textbook = {"gain": False, "drift_correction": False}  # The rate is tuned for that.
+        optimizer = bf.DistributedOptimizer(inner, model, compression="1bit", **textbook)
         draws, step_of = iter(counter), lambda: optimizer.steps_taken
 
         def batches_done() -> int:

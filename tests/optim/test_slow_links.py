@@ -74,7 +74,7 @@ def test_no_message_if_first_one_rank_is_slow_and_then_another(caplog):
 
 def test_the_advice_ends_the_waiting_on_a_real_link_with_latency():
     parts.require(namespaces.why_unavailable())
-    with namespaces.cluster(2, 50, 25) as cluster:
+    with namespaces.cluster(2, 50, 50) as cluster:
         bfrun = cluster.bfrun(jobs.BIN / "bfrun", [1, 1])
         job = jobs.run([*bfrun, *jobs.warm("-c", SCRIPT)])
     assert job.returncode == 0, job.stderr

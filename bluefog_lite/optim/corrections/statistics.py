@@ -49,7 +49,7 @@ class GradientStatistics:
     """
 
     strength = _share_of_others = 0.0
-    _messages = 0
+    _messages, _counted_round = 0, -1
 
     def __init__(self) -> None:
         self._figures = np.zeros(_FIGURES)
@@ -111,7 +111,9 @@ class GradientStatistics:
 
     def number_in(self, round: int) -> int:
         """Return the number of a round's message. A round may be started again after a load."""
-        return self._messages - (round == self._round)
+        if round != self._counted_round:
+            self._counted_round, self._messages = round, self._messages + 1
+        return self._messages - 1
 
     def message(self, round: int, share_of_others: float, cycle: int, gain: float) -> torch.Tensor:
         """Learn from the last message, which has been mixed, and return the one for this round."""
@@ -119,10 +121,9 @@ class GradientStatistics:
             if self._round >= 0:
                 self._learn()
             norms = self._use_sample()
-            if self._messages % cycle == 0:
+            if self.number_in(round) % cycle == 0:
                 self._begin_cycle(norms / gain)
             self._round, self._share_of_others = round, share_of_others
-            self._messages += 1
             self._message.numpy()[:] = np.concatenate([self._figures, self._next_sizes, self._sent])
         return self._message
 
@@ -164,8 +165,8 @@ class GradientStatistics:
 
     def shared_state(self) -> dict[str, Any]:
         """Return what is nearly the same on all ranks, and valid among any ranks."""
-        figures = self._figures.tolist()
-        return {"figures": figures, "strength": self.strength, "messages": self._messages}
+        figures, count = self._figures.tolist(), [self._messages, self._counted_round]
+        return {"figures": figures, "strength": self.strength, "count": count}
 
     def own_state(self) -> dict[str, Any]:
         arrays = self.sizes, self._next_sizes, self._squares, self._mean, self._sent
@@ -178,8 +179,8 @@ class GradientStatistics:
         }
 
     def load(self, shared: dict[str, Any], own: dict[str, Any] | None) -> None:
-        self._figures, self._messages = np.array(shared["figures"]), shared["messages"]
-        self.strength = shared["strength"]
+        self._figures, self.strength = np.array(shared["figures"]), shared["strength"]
+        self._messages, self._counted_round = shared["count"]
         if own is not None:
             self._start_over(own["lengths"])
             self._samples, self._round, self._share_of_others = own["numbers"]
