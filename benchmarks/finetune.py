@@ -89,7 +89,7 @@ def measure(arguments: argparse.Namespace, method: str, seed: int) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["ddp", "1bit", "means4"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["ddp", "1bit"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--lr", type=float, default=2e-4)

@@ -100,7 +100,10 @@ class Report:
             rows.append([method.title, *(["by link"] * 3 if method == AUTO else figures), *times])
         head = [f"Loss after {STEPS} steps", "Steps to the target", "A host sends in a step"]
         links = [f"Projected time at {link}" for link in LINKS.values()]
-        print_table([f"{OPTIMIZERS[optimizer]}, a figure for each seed", *head, *links], rows)
+        done = [row for row in rows if row[1] != NOT_RUN]
+        print_table([f"{OPTIMIZERS[optimizer]}, a figure for each seed", *head, *links], done)
+        if missing := [row[0] for row in rows if row not in done]:
+            print(f"Not run with {OPTIMIZERS[optimizer]}: {'; '.join(missing)}.\n")
 
     def print_links(self) -> None:
         def wait(link: Link) -> str:
@@ -121,6 +124,7 @@ class Report:
             return "; ".join(words) or NOT_RUN
 
         rows = [[each.title, *(cell(each, x) for x in OPTIMIZERS)] for each in PEERS.values()]
+        rows = [row for row in rows if set(row[1:]) != {NOT_RUN}]
         print_table(["The rate, any outer setting, and the loss", *OPTIMIZERS.values()], rows)
 
     def print_checks(self) -> None:
@@ -197,7 +201,7 @@ class Report:
             if link != LINKS["fast"]:
                 target = "within 15% of our best"
                 add(case, target, self._sooner, BY_HAND, 1 / 1.15, optimizer, link)
-        print_table(["Goal", "Target", "For each seed", ""], rows)
+        print_table(["Case", "Target", "Measured", ""], rows)
 
     def _curve(self, method: Method, optimizer: str, axis: str | Link) -> tuple[list, list]:
         from language_model import CONTEXT
