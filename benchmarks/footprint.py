@@ -101,7 +101,7 @@ def compressed_gossip(length: int = 1 << 20) -> list[float]:
         optimizer.step()
         state = tree_leaves(optimizer.state_dict()["bluefog"]["pipeline"]["codec"])
         peak = max(peak, sum(each.nbytes for each in state if torch.is_tensor(each)))
-    bf.set_topology("full")
+    bf.set_topology("ring")
     before = {peer: each.bytes_sent for peer, each in bf.stats().items()}
     optimizer.step()
     new_link = max(each.bytes_sent - before.get(peer, 0) for peer, each in bf.stats().items())

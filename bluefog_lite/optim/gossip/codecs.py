@@ -122,4 +122,4 @@ def _named(text: str) -> Codec | Compressor:
             return make(float(match[1] or default))
         if text == entry:
             return make()
-    raise ValueError(f"compression must be one of {', '.join(CODECS)}, not {text!r}")
+    raise ValueError(f"compression must be one of auto, {', '.join(CODECS)}, not {text!r}")
