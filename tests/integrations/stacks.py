@@ -57,7 +57,7 @@ def record_batches(model):
     return batches
 
 
-def bare_loop(batches, lora=False, bf16=False, skipped=(), gossip=GOSSIP):
+def bare_loop(batches, lora=False, bf16=False, skipped=(), spoiled=(), gossip=GOSSIP):
     model = make_model(lora)
     optimizer = bf.DistributedOptimizer(adamw(model), model, **gossip)
     for step in range(STEPS):
@@ -68,6 +68,8 @@ def bare_loop(batches, lora=False, bf16=False, skipped=(), gossip=GOSSIP):
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         if step in skipped:
             optimizer.zero_grad()
+        if step in spoiled:  # Unlike a step without gradients, this takes no sample for the gain.
+            next(x for x in model.parameters() if x.grad is not None).grad.fill_(torch.nan)
         optimizer.step()
         optimizer.zero_grad()
     return model
@@ -239,7 +241,7 @@ def accelerator(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False):
         watch.assert_only_gossip(1, 4)
     options = {"lora": lora, "bf16": bf16, "gossip": gossip}
     mean = compare_with_the_bare_loop(
-        flat(model), batches, skipped=[1] * overflows * bf.rank(), **options
+        flat(model), batches, spoiled=[1] * overflows * bf.rank(), **options
     )
     with made.averaged():
         assert abs(loss_of(model.eval()) - loss_of(mean)) < (0.02 if bf16 else 1e-5)
