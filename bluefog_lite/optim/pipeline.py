@@ -153,7 +153,9 @@ class Pipeline:
         """Start adding (W − I)T to the tensors T, or `into` others. None stands for `combine`."""
         if tensors is None and self._overlaps and not self._has_combined:
             self._has_combined = True
-            return self._finisher(self.early, self._parameters) if self.early else _do_nothing
+            if self.early is None:
+                return PendingMix().finish
+            return self._finisher(self.early, self._parameters)
         tensors = self._parameters if tensors is None else tensors
         call, self._calls = self._calls, self._calls + 1
         if into is not None and self._plan.outer_optimizer is not None:
@@ -161,7 +163,7 @@ class Pipeline:
         if self._is_buffered:
             return partial(self._mix_in_buffers, call, tensors, into)
         if not (self._is_due and tensors):
-            return _do_nothing
+            return PendingMix().finish
         if into is not None:
             torch._foreach_copy_(list(into), list(tensors))
         part, measured = (f"mix {call}", 0) if call else (_MODEL, len(self._parameters))
@@ -372,10 +374,6 @@ class Pipeline:
         wanted = ["changes", "due", "fragment of"] if plan.is_buffered else []
         wanted += ["anchors", "outer"] if plan.outer_optimizer else []
         self._state = defaultdict(dict, {key: own[key] for key in wanted if key in own})
-
-
-def _do_nothing() -> None:
-    pass
 
 
 def _part(fragment: int, call: int) -> str:

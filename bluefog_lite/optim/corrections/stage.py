@@ -56,12 +56,16 @@ class Corrections:
         # An outer optimizer's rate and momentum already lengthen the steps.
         self._has_gain = plan.gain and plan.outer_optimizer is None
 
+    def _normalizes(self) -> bool:
+        """Return whether the inner optimizer normalizes the gradients of any group that gossips."""
+        return any(each.normalizes for each in self._traits())
+
     def _is_measuring(self) -> bool:
         if self.is_off or self._gossip.group.size == 1:
             return False
         if self._plan.drift_correction:
             return True
-        return self._has_gain and any(each.normalizes for each in self._traits())
+        return self._has_gain and self._normalizes()
 
     def add_statistics(self, mix: PendingMix, parameters: Tensors, round: int) -> None:
         """Let the statistics be mixed along with the model, if this round has its turn."""
@@ -84,7 +88,7 @@ class Corrections:
         message = statistics.message(round, share, self._cycle, self.gain)
         self._gossip.add_exact(mix, message, number, "statistics")
         plan, schedule = self._plan, self._schedule
-        if self._has_gain and any(each.normalizes for each in self._traits()):
+        if self._has_gain and self._normalizes():
             reached = ranks_reached(schedule, len(group.view.ranks), plan.period)
             self.gain = gain_for(statistics.noise_share, reached)
         if plan.drift_correction and statistics.strength:
@@ -138,7 +142,7 @@ class Corrections:
 
     def _norms(self, parameters: Tensors) -> torch.Tensor:
         """Return the gradients' norms, or zeros if no drift correction would need them."""
-        if self._plan.drift_correction and any(each.normalizes for each in self._traits()):
+        if self._plan.drift_correction and self._normalizes():
             return norms_of(parameters)
         return torch.zeros(len(parameters), dtype=torch.float32, device=parameters[0].device)
 
