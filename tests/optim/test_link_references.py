@@ -154,7 +154,7 @@ def test_a_model_that_is_loaded_on_all_ranks_is_not_disturbed():
     [
         ({"compression": "sparse:0"}, "fraction must be"),
         ({"compression": "sparse:2"}, "fraction must be"),
-        ({"compression": "3bit"}, "one of 1bit, 2bit"),
+        ({"compression": "3bit"}, "one of auto, 1bit, 2bit"),
         ({"compression": "1bit", "topology": "directed_ring"}, 'is directed. Use topology="base2"'),
     ],
 )
