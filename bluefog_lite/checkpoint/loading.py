@@ -17,6 +17,7 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
+from bluefog_lite.optim.saved_state import prepare_for_checkpoint
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.replica.agreement import gather_rows
 from bluefog_lite.replica.chain import parameters_of
@@ -194,7 +195,7 @@ class Load:
 
     def _apply(self, state: State) -> None:
         for wrapper in self._wrappers.values():
-            wrapper._synchronizer.before_checkpoint(is_loading=True)
+            prepare_for_checkpoint(wrapper._synchronizer, is_loading=True)
         for module, values in zip(self._modules, state["models"], strict=True):
             module.load_state_dict(values)
         for each, values in zip(self._optimizers, state["optimizers"], strict=False):

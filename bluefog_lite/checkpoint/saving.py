@@ -23,6 +23,7 @@ from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import MismatchError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
+from bluefog_lite.optim.saved_state import prepare_for_checkpoint
 from bluefog_lite.optim.wrapper import Wrapper
 from bluefog_lite.replica.agreement import gather_rows
 from bluefog_lite.replica.sharding import sharded_replica
@@ -144,7 +145,7 @@ class Save:
         self._own_file = self._folder / subfolder / rank_file(world.rank)
         for each in self._optimizers:
             if isinstance(each, Wrapper):
-                each._synchronizer.before_checkpoint(is_loading=False)
+                prepare_for_checkpoint(each._synchronizer, is_loading=False)
         has_groups, sharding = compare_layouts(self._modules, self._optimizers)
         self._details: dict[str, Any] = {"ranks": world.size, "folder": subfolder}
         if has_groups:

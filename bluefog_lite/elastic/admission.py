@@ -24,6 +24,7 @@ from bluefog_lite.group.group import Group
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.optim.auto.trial import AutomaticChoice
 from bluefog_lite.optim.matrices import MatrixChooser
+from bluefog_lite.optim.saved_state import load_state, state_for_a_newcomer
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.uneven_inputs import Event
 from bluefog_lite.replica.requests import (
@@ -312,7 +313,7 @@ class Participant:
         if self.choice is not None:
             self.choice.load_state_dict(state["choice"])
         self.synchronizer.state.write(state, with_options=True)
-        self.synchronizer.load_state_dict(state["wrapper"])
+        load_state(self.synchronizer, state["wrapper"])
 
     def _answer(self, request: Message) -> Message:
         assert self._group.membership is not None
@@ -328,7 +329,7 @@ class Participant:
         state = self.synchronizer.state.read_whole(request["frozen"])
         state.update(facts=self._facts, topology=self._chooser.topology().summary())
         state.update(choice=self.choice and self.choice.state_dict())
-        return state | {"wrapper": self.synchronizer.state_for_a_newcomer()}
+        return state | {"wrapper": state_for_a_newcomer(self.synchronizer)}
 
 
 def register_state(**objects: Any) -> None:

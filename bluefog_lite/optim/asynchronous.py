@@ -82,32 +82,30 @@ class PushSumSynchronizer(WindowSynchronizer):
     def make_room_for_newcomers(self) -> None:
         """Take in all that is in transit. Every weight is then 1 again, as at the start."""
         with torch.no_grad(), self.inner.copies.following():
-            self._changes.detector.check()
+            self.changes.detector.check()
             for bucket in self._buckets():
                 self.windows.receive(bucket, None, consume=True)
-        self._changes.detector.after_step()
+        self.changes.detector.after_step()
         self.windows.weights = []
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "weights": self.windows.weights}
+    def own_state(self) -> dict[str, Any]:
+        return {"weights": self.windows.weights}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def load_own_state(self, state: dict[str, Any]) -> None:
         self.windows.weights = state.get("weights", [])
 
-    def before_checkpoint(self, is_loading: bool) -> None:
+    def receive_what_is_in_transit(self) -> None:
         if self.windows.is_open:
             with self.inner.copies.following():
                 self.settle(consume=True)
-            self._changes.detector.after_step()
-        super().before_checkpoint(is_loading)
+            self.changes.detector.after_step()
 
     def weighted_parameters(self) -> list[torch.Tensor]:
         return self.parameters() if self.windows.is_open else []
 
     def settle(self, consume: bool) -> list[tuple[list[torch.Tensor], float]]:
         buckets = self._buckets()
-        self._changes.detector.check()
+        self.changes.detector.check()
         self.windows.flush()
         barrier(self.group)
         settled = [(each.tensors, self.windows.receive(each, None, consume)) for each in buckets]

@@ -2,14 +2,13 @@
 
 The wrapper hands each `step()` to its synchronizer, and the model's hooks report to it. It checks
 the gradients and the parameters, and then runs the pipeline. Its subclasses add gradient allreduce
-(`gradients/`) and gossip through windows (`asynchronous.py`).
+(`gradients/`) and gossip through windows (`asynchronous.py`). `saved_state.py` saves and loads it.
 
 No part of a synchronizer may hold a strong reference to the synchronizer or to the wrapper. An
 optimizer that the script has dropped must lose its hooks at once, and not at some later garbage
 collection that comes at a different time on each rank.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from bluefog_lite.api.diagnostics import timeline_end_activity, timeline_start_activity
 from bluefog_lite.engine.reentry import run_user_code
 from bluefog_lite.engine.task import Deadline
-from bluefog_lite.errors import BluefogError, MismatchError
+from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.gossip.distance import DistanceMeter
@@ -34,7 +33,6 @@ from bluefog_lite.optim.watch.changes import OutsideChanges
 from bluefog_lite.optim.watch.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.watch.nonfinite import NonfiniteGuard
 from bluefog_lite.optim.watch.slow_links import WaitMonitor
-from bluefog_lite.replica.agreement import gather_rows
 from bluefog_lite.replica.inner import Closure, InnerOptimizer, Scaling
 from bluefog_lite.replica.sharding import ShardGradients, replica_under, warn_if_gossip_is_idle
 from bluefog_lite.replica.state import ReplicaState
@@ -49,10 +47,6 @@ def synchronizers() -> list["Synchronizer"]:
     return [each for each in list(current().optimizers.values()) if isinstance(each, Synchronizer)]
 
 
-def _do_nothing() -> None:
-    pass
-
-
 class Synchronizer:
     """Keeps one optimizer in step with the same optimizer on the other ranks.
 
@@ -64,13 +58,13 @@ class Synchronizer:
         is_syncing: False inside `no_sync`, which matters only to gradient allreduce.
         is_retired: Whether a newer optimizer has taken over the parameters.
         may_warn_of_ddp: Whether to check, in a forward pass, for a DDP around the model.
-        _failure: The reason why the optimizer can take no more steps, or None.
-        _ranks_in_state: The number of live ranks that the rule's state was computed with.
+        failure: The reason why the optimizer can take no more steps, or None.
+        ranks_in_state: The number of live ranks that the rule's state was computed with.
     """
 
     is_asynchronous = is_on_timeline = is_retired = False
     is_syncing = may_warn_of_ddp = True
-    _failure: str | None = None
+    failure: str | None = None
     _steps_without_hook = 0
 
     def __init__(
@@ -85,7 +79,7 @@ class Synchronizer:
         self.plan, self.clock, self._overlaps = plan, clock, plan.overlaps
         self.number = group.optimizers_made = group.optimizers_made + 1
         self.name = name = f"optimizer {self.number}"
-        self._ranks_in_state = len(group.view.ranks)
+        self.ranks_in_state = len(group.view.ranks)
         self._join = join = self.runtime.part(Join, group)
         deadline = None if plan.deadline is None else Deadline(plan.deadline)
         meters: dict[str, DistanceMeter] | None = None
@@ -95,10 +89,11 @@ class Synchronizer:
         self.pipeline = Pipeline(plan, clock, gossip, inner)
         self.state = ReplicaState(group, name, inner)
         self.gifts: list[list[torch.Tensor]] = []
-        self._changes = OutsideChanges(group, plan, clock, inner, self.pipeline)
+        self.changes = OutsideChanges(group, plan, clock, inner, self.pipeline)
         self._guard = NonfiniteGuard(group, inner, self.state, plan.repairs_nonfinite)
         self._wait_monitor = WaitMonitor(group, name, plan)
-        self._before_pass = self._on_iteration = _do_nothing
+        self._before_pass: Callable[[], None] = lambda: None
+        self._on_iteration: Callable[[], None] = lambda: None
         self._hooks = Hooks()
         self._hooks.before_forward(inner.modules, self._on_forward)
         self._hooks.after_load(inner.modules, self._on_load)
@@ -120,7 +115,7 @@ class Synchronizer:
         return parameters
 
     def broadcast_model(self) -> None:
-        self._changes.broadcast_model(later_too=not self.is_asynchronous)
+        self.changes.broadcast_model(later_too=not self.is_asynchronous)
 
     # A step
 
@@ -132,9 +127,9 @@ class Synchronizer:
         errors: list[Exception],
     ) -> Any:
         """Take one step and return the loss. The inner optimizer's exceptions go into `errors`."""
-        if self._failure is not None:
+        if self.failure is not None:
             raise BluefogError(
-                f"this optimizer cannot go on, because {self._failure}. Load a checkpoint or make "
+                f"this optimizer cannot go on, because {self.failure}. Load a checkpoint or make "
                 "a new optimizer on all ranks."
             )
         self._begin_pass_or_step()
@@ -154,7 +149,7 @@ class Synchronizer:
         update = partial(self._update, closure, options) if can_update else None
         result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
         self._keep_pace()
-        self._changes.coverage.after_step()
+        self.changes.coverage.after_step()
         self._wait_monitor.after_step()
         return result if loss is None else loss
 
@@ -164,7 +159,7 @@ class Synchronizer:
 
     def take_changes(self) -> None:
         """Act on what the script has done to the parameters. New ones need all ranks."""
-        if self._changes.report():
+        if self.changes.report():
             self._on_new_parameters()
 
     def _on_new_parameters(self) -> None:
@@ -200,11 +195,11 @@ class Synchronizer:
         if has_closure:
             self.clock.on_closure()
         self._join.announce(self.number, Event.MIXING_STEP if is_due else Event.LOCAL_STEP)
-        if self._ranks_in_state != len(self.group.view.ranks):
-            self._ranks_in_state = len(self.group.view.ranks)
+        if self.ranks_in_state != len(self.group.view.ranks):
+            self.ranks_in_state = len(self.group.view.ranks)
             pipeline.restart()
         parameters = self.parameters()
-        self._changes.detector.before_step()
+        self.changes.detector.before_step()
         gossip.has_begun_round = pipeline.early is not None
         if is_due and self._overlaps and not gossip.has_begun_round:
             self._steps_without_hook += 1
@@ -222,11 +217,11 @@ class Synchronizer:
             # If this rank has sent nothing, its peers still wait for it in the current round.
             counts_as_step = gossip.has_begun_round or not is_due
             if not self.plan.survives_a_broken_step:
-                self._failure = f"an earlier step broke off halfway, with {error!r}"
+                self.failure = f"an earlier step broke off halfway, with {error!r}"
             raise
         finally:
             inner.shard_gradients.release()
-            self._changes.detector.after_step()
+            self.changes.detector.after_step()
             if counts_as_step:
                 self.clock.count_step(is_due)
             self._show_on_timeline(None)
@@ -294,15 +289,6 @@ class Synchronizer:
     def make_room_for_newcomers(self) -> None:
         """Prepare for the ranks that have just been admitted, while no rank trains."""
 
-    def state_for_a_newcomer(self) -> dict[str, Any]:
-        state = self.state_dict()
-        del state["rank"]
-        state.pop("own corrections", None)
-
-        state["pipeline"]["codec"] = self.plan.codec.for_a_newcomer(self.pipeline.gossip.state)
-        self.plan.rule.restart(rule_state := dict(state["rule"]))
-        return state | {"rule": rule_state}
-
     def restart(self, drops_next_round: bool) -> None:
         """Let the rule begin anew with the next step, on all ranks, after newcomers have come.
 
@@ -310,7 +296,7 @@ class Synchronizer:
         """
         if drops_next_round:
             self.pipeline.finish_early(self.parameters(), is_stale=True)
-        self._ranks_in_state = 0
+        self.ranks_in_state = 0
 
     def take_gifts(self) -> None:
         """Move the parameters halfway to those of each rank that has left."""
@@ -320,92 +306,19 @@ class Synchronizer:
                 with torch.no_grad(), self.inner.copies.following():
                     for own, other in pairs:
                         own.lerp_(other.to(own), 0.5)
-                self._changes.detector.after_step()  # This is training, and not a replacement.
+                self.changes.detector.after_step()  # This is training, and not a replacement.
 
-    # Checkpoints and the mean
+    # What `saved_state.py` and `averaging.py` need of the subclasses
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state that the wrapper adds to the inner optimizer's state dict."""
-        self._changes.report_made_equal()
-        clock, inner = self.clock, self.inner
-        state = self.pipeline.state_dict() | self.pipeline.corrections.state_dict()
-        state.update(steps=clock.steps, rounds=clock.rounds, passes=clock.passes)
-        state.update(ranks=self._ranks_in_state, rank=self.group.engine.rank)
-        state |= {"group": list(self.group.ranks)} if self.group.id else {}
-        state["trained"] = [id(each) in inner.trained for each in inner.all_parameters()]
-        state |= {"copies": sorted(inner.copies.names)} if inner.copies.names else {}
-        if self.plan.remembers_parameters:
-            state["samples"] = self._changes.detector.state_dict()
-        return state
+    def own_state(self) -> dict[str, Any]:
+        """Return what a subclass adds to the saved state."""
+        return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Load the result of `state_dict`. With an empty dict, gossip starts from round 0."""
-        clock, inner, rank = self.clock, self.inner, self.group.engine.rank
-        self._changes.report_made_equal()
-        if state.get("steps"):  # The parameters are each rank's own, from the same checkpoint.
-            self._changes.new_parameters.accept()
-        inner.copies.names.update(state.get("copies", ()))
-        if state and state.get("group") != (list(self.group.ranks) if self.group.id else None):
-            warnings.warn("this state is from another group: gossip starts anew", stacklevel=3)
-            state = {}  # The rule's state and the round are valid only among the same ranks.
-        clock.steps, clock.rounds = state.get("steps", 0), state.get("rounds", 0)
-        clock.passes = state.get("passes", 0)
-        has_own_part = state.get("rule") or state.get("pipeline")
-        if (
-            has_own_part
-            and state.get("rank", rank) != rank
-            and not self.plan.survives_a_broken_step
-        ):
-            warnings.warn(
-                f"rank {rank} is loading the optimizer state of rank {state['rank']}, but this "
-                "algorithm is only right if each rank gets its own. Use bf.save_checkpoint, or "
-                "save each rank's state under a key of its own.",
-                stacklevel=3,
-            )
-        # `broadcast_optimizer_state` hands the same dict back, which does not repair a failure.
-        if state.get("rule") is not self.pipeline.rule_state:
-            self._failure = None
-        self._ranks_in_state = state.get("ranks", len(self.group.view.ranks))
-        flagged = zip(inner.all_parameters(), state.get("trained", ()), strict=False)
-        inner.trained.update(id(parameter) for parameter, flag in flagged if flag)
-        self.pipeline.load_state_dict(state)
-        self.pipeline.corrections.load_state_dict(state, self._has_own_gradients(state))
-        self._changes.detector.load_state_dict(state.get("samples", {}))
+    def load_own_state(self, state: dict[str, Any]) -> None:
+        """Take that back from the whole state."""
 
-    def _has_own_gradients(self, state: dict[str, Any]) -> bool:
-        """Return whether a state is this rank's, or from one that DDP keeps equal to this rank."""
-        rank = self.group.engine.rank
-        saved, ranks = state.get("rank", rank), state.get("group") or ()
-        if saved in ranks and not self.inner.is_sharded:
-            return bool(ranks.index(saved) == self.group.rank)
-        return bool(saved == rank)
-
-    def before_checkpoint(self, is_loading: bool) -> None:
-        """Bring the ranks to a state that can be saved or replaced. All ranks must call this."""
-        self.take_changes()
-        if not (is_loading or self.runtime.averaged_blocks):
-            self.take_gifts()
-            self.repair_values(must_succeed=False)
-        rows = gather_rows(
-            self.group, [bool(self.pipeline.early), bool(self._failure), self.clock.rounds]
-        )
-        have_started, have_failed, last_round = map(max, zip(*rows.values(), strict=True))
-        behind = [
-            self.group.ranks[r]
-            for r, (began, _, round) in rows.items()
-            if began and round < last_round
-        ]
-        if behind and not is_loading and not self.is_asynchronous:
-            # Small messages need no answer, so the peers were able to finish that round alone.
-            raise MismatchError(
-                f"save_checkpoint: the ranks {behind} have begun a step that the others have "
-                "finished. If ranks have different numbers of batches, or skip some, put the "
-                "training loop in `with optimizer.join():`."
-            )
-        if is_loading and have_started:
-            self.pipeline.finish_early(self.parameters(), is_stale=True)
-        if have_failed:  # The ranks' states no longer fit together, and must not be saved so.
-            self.pipeline.restart()
+    def receive_what_is_in_transit(self) -> None:
+        """Take in what belongs to the parameters, before they are saved. All ranks call this."""
 
     def weighted_parameters(self) -> list[torch.Tensor]:
         """Return the parameters in whose mean this rank counts by its push-sum weight."""
@@ -437,7 +350,7 @@ class Synchronizer:
 
     def before_making_equal(self, group: Group, tensors: list[torch.Tensor]) -> None:
         if not self.has_equal_replicas and set(group.ranks).issuperset(self.group.ranks):
-            self._changes.before_making_equal(tensors)
+            self.changes.before_making_equal(tensors)
 
     def make_room_for_a_newer_optimizer(self) -> None:
         if not self.clock.counts_passes:  # Counting passes needs the hooks.
@@ -470,11 +383,11 @@ class Synchronizer:
 
     def start_gossip(self) -> None:
         """Start the next step's exchange, as a training pass of the model would."""
-        if self._failure is None and not self.runtime.averaged_blocks:
+        if self.failure is None and not self.runtime.averaged_blocks:
             self._start_early_mix()
 
     def _start_early_mix(self) -> None:
-        pipeline, detector = self.pipeline, self._changes.detector
+        pipeline, detector = self.pipeline, self.changes.detector
         if pipeline.is_in_step:
             return
         self._begin_pass_or_step()
@@ -491,13 +404,13 @@ class Synchronizer:
 
     def _on_load(self, module: torch.nn.Module) -> None:
         if not self.runtime.averaged_blocks:  # `averaged` will put the old values back.
-            self._changes.on_load(module)
+            self.changes.on_load(module)
             self.state.allow_infinity(module.parameters(recurse=False))
 
     def _is_training(self, module: torch.nn.Module) -> bool:
         """Return whether a forward pass of the module begins a training pass."""
         is_recomputing = is_in_backward()  # Activation checkpointing repeats forward passes.
-        is_paused = is_recomputing or self.runtime.averaged_blocks or self._failure is not None
+        is_paused = is_recomputing or self.runtime.averaged_blocks or self.failure is not None
         return module.training and torch.is_grad_enabled() and self._is_live() and not is_paused
 
     def _is_live(self) -> bool:

@@ -19,6 +19,7 @@ from bluefog_lite.optim.gradients.synchronizer import GradientSynchronizer
 from bluefog_lite.optim.migration import STATE_VERSION, migrated
 from bluefog_lite.optim.plan import Plan
 from bluefog_lite.optim.rules.momentum import MomentumRule
+from bluefog_lite.optim.saved_state import load_state, state_of
 from bluefog_lite.optim.synchronizer import Synchronizer, synchronizers
 from bluefog_lite.optim.torch_checkpoint import combine_state, is_initializing_step, split_state
 from bluefog_lite.replica.chain import members_of
@@ -213,10 +214,10 @@ class Wrapper(torch.optim.Optimizer):
         return self._synchronizer.join()
 
     def _own_state(self) -> dict[str, Any]:
-        return self._synchronizer.state_dict()
+        return state_of(self._synchronizer)
 
     def _load_own_state(self, own: dict[str, Any]) -> None:
-        self._synchronizer.load_state_dict(own)
+        load_state(self._synchronizer, own)
 
     def _before_step(self, closure: Closure | None) -> Closure | None:
         """Act on a step that is about to begin, and return the closure for it."""

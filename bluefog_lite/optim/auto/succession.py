@@ -29,7 +29,7 @@ def successor_of(
     new = kind(group, old.inner, plan, Clock(plan.period), choose_matrix)
     group.optimizers_made = made
     new.gifts, new.is_syncing, new.may_warn_of_ddp = old.gifts, old.is_syncing, old.may_warn_of_ddp
-    new._changes.new_parameters = old._changes.new_parameters
+    new.changes.new_parameters = old.changes.new_parameters
     new.pipeline.corrections.set_off(old.pipeline.corrections.is_off)
     if old.is_retired:
         new.retire()

@@ -98,7 +98,7 @@ class GradientSynchronizer(Synchronizer):
         finally:
             self._has_mean_gradients = False
             self._averager.were_means_finite = self._guard.is_origin = True
-        if self._failure is None:
+        if self.failure is None:
             self._keep_replicas_equal(has_failed=bool(errors))
         return loss
 
@@ -140,11 +140,10 @@ class GradientSynchronizer(Synchronizer):
             self.clock.steps, self.clock.rounds = max(counts)
         self._has_stepped = None
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | ({"missed_update": True} if self._has_missed_update else {})
+    def own_state(self) -> dict[str, Any]:
+        return {"missed_update": True} if self._has_missed_update else {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
+    def load_own_state(self, state: dict[str, Any]) -> None:
         self._has_missed_update, self._has_stepped = state.get("missed_update", False), None
 
     def _on_forward(self, module: torch.nn.Module) -> None:
@@ -154,7 +153,7 @@ class GradientSynchronizer(Synchronizer):
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         super()._on_gradient(parameter)
-        if not self._is_live() or self._failure is not None:
+        if not self._is_live() or self.failure is not None:
             return
         self._before_pass()
         self._has_mean_gradients = False
@@ -202,9 +201,9 @@ class GradientSynchronizer(Synchronizer):
     def _react_to(self, total: _Status) -> None:
         """Act on the sums of all ranks' statuses."""
         if total.has_stepped and total.has_not_stepped:
-            self._failure = "some ranks have left out a step() that the others took"
+            self.failure = "some ranks have left out a step() that the others took"
             raise MismatchError(
-                f"{self._failure}, so their models differ. Under gradient allreduce all ranks must "
+                f"{self.failure}, so their models differ. Under gradient allreduce all ranks must "
                 "call step() after the same backward passes. To go on, load a checkpoint or make a "
                 "new optimizer on all ranks."
             )
