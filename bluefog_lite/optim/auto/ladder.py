@@ -47,22 +47,22 @@ def _outer(compression: str, local_steps: int, fragments: int, delay: int) -> di
     return {"compression": compression, "topology": "full", "outer_optimizer": outer, **timing}
 
 
-# The extra steps are rough figures for the transformer of benchmarks/time_to_loss.py with AdamW.
-# Those of the longer delays and periods, and the growths, are extrapolated.
+# The extra steps are those of the transformer of benchmarks/time_to_loss.py with AdamW. Those of
+# the longer delays and periods, and the growths, are extrapolated.
 LADDER = [
     Rung(_means(None), 0.0),
     Rung(_means("8bit"), 0.01),
     Rung(_means("4bit"), 0.02),
     Rung(_means("2bit"), 0.06),
-    Rung({"compression": None}, 0.24, growth=0.8),
-    Rung({"compression": "1bit", "topology": "full"}, 0.25, growth=0.7),
-    Rung({"compression": "1bit"}, 0.3, growth=0.8),
-    Rung({"compression": "1bit", "delay": 1, "local_steps": 2}, 0.7, growth=0.7),
-    Rung(_outer("2bit", local_steps=10, fragments=10, delay=2), 0.75, growth=0.5),
-    Rung(_outer("1bit", local_steps=10, fragments=10, delay=2), 0.85, growth=0.5),
-    Rung({"compression": "1bit", "delay": 2, "local_steps": 3}, 1.0, growth=0.7),
-    Rung(_outer("1bit", local_steps=30, fragments=10, delay=6), 1.6, growth=0.5),
-    Rung(_outer("1bit", local_steps=100, fragments=10, delay=20), 3.0, growth=0.5),
+    Rung({"compression": None}, 0.3, growth=0.8),
+    Rung({"compression": "1bit", "topology": "full"}, 0.31, growth=0.7),
+    Rung({"compression": "1bit"}, 0.39, growth=0.8),
+    Rung({"compression": "1bit", "delay": 1, "local_steps": 2}, 1.0, growth=0.7),
+    Rung(_outer("2bit", local_steps=10, fragments=10, delay=2), 1.03, growth=0.5),
+    Rung(_outer("1bit", local_steps=10, fragments=10, delay=2), 1.3, growth=0.5),
+    Rung({"compression": "1bit", "delay": 2, "local_steps": 3}, 1.5, growth=0.7),
+    Rung(_outer("1bit", local_steps=30, fragments=10, delay=6), 2.3, growth=0.5),
+    Rung(_outer("1bit", local_steps=100, fragments=10, delay=20), 4.0, growth=0.5),
 ]
 
 TRIALS = [_means("2bit"), {"compression": "1bit"}]
