@@ -14,7 +14,6 @@ MODULES = [
     "compute.rotation._rotate",
     "transport._ring",
     "engine.fast._fast_path",
-    "membership._heartbeat",
 ]
 
 setup(

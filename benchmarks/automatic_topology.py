@@ -53,7 +53,7 @@ def run(second_site: list[int], repeats: int) -> list[str]:
     sites = {"second_site": second_site, "megabits_between_sites": MEGABITS_BETWEEN_SITES}
     with namespaces.cluster(HOSTS, MEGABITS, **sites) as cluster:
         launch = cluster.bfrun(Path(sys.executable).with_name("bfrun"), [1] * HOSTS)
-        result = run_job(launch, __file__, "--repeats", str(repeats), BLUEFOG_BACKEND="gloo")
+        result = run_job(launch, __file__, "--repeats", str(repeats), BLUEFOG_BACKEND="tls")
     network = f"ranks {', '.join(map(str, second_site))} apart" if second_site else "even"
     times = [f"{result[name]:.3g} s" for name in ("base2", "auto")]
     ratio = f"{result['base2'] / result['auto']:.2f}×"

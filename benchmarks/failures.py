@@ -12,7 +12,7 @@ from training import make_model, sgd, stepper
 MODES = ["stop", "continue"]
 CASES = {
     "`awc`, shared memory": ("awc", "1"),
-    "`awc`, gloo": ("awc", "0"),
+    "`awc`, tls": ("awc", "0"),
     "`gradient_allreduce`, shared memory": ("gradient_allreduce", "1"),
 }
 
@@ -32,7 +32,7 @@ def worker(algorithm: str, repeats: int) -> None:
 
 
 def main(repeats: int) -> None:
-    bfrun = [Path(sys.executable).with_name("bfrun"), "-np", "2", "--backend", "gloo"]
+    bfrun = [Path(sys.executable).with_name("bfrun"), "-np", "2", "--backend", "tls"]
     rows = []
     for case, (algorithm, shared) in CASES.items():
         flags = ["--algorithm", algorithm, "--repeats", str(repeats)]

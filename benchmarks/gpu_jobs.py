@@ -25,7 +25,7 @@ def count_gpus() -> int:
 
 def bfrun(ranks: int, *flags: str) -> list[str]:
     launcher = [sys.executable, "-m", "bluefog_lite.cli.bfrun"]
-    return [*launcher, "-np", str(ranks), "--backend", "gloo", *flags]
+    return [*launcher, "-np", str(ranks), "--backend", "tls", *flags]
 
 
 def join(may_share: bool = True, **options):

@@ -7,16 +7,20 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import struct
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 INTERFACE = "eth0"
+PRIVATE_ADDRESS, FORWARDED_PORT = "192.168.1.2", 29500
 _SLOW_LINKS = Path(__file__).with_name("slow_links.py")
+_ALL_PROTOCOLS, _SO_RCVBUFFORCE = 3, 33
 _TAP_MTU, _TUNSETIFF, _TAP_WITHOUT_HEADER = 32_000, 0x400454CA, 0x1002
 
 # Takes the place of ssh. Each host gets a name of its own, or MPI would take them for one.
@@ -56,9 +60,11 @@ class Cluster:
         hosts = ",".join(f"{host}:{count}" for host, count in zip(self.hosts, slots, strict=False))
         agent = "--prtemca plm_ssh_agent" if open_mpi else "-launcher ssh -launcher-exec"
         command = [bfrun, "-np", str(sum(slots)), "-H", hosts, "--network-interface", INTERFACE]
-        command += ["--extra-mpi-flags", f"{agent} {self.ssh}", *flags]
+        if open_mpi or "mpi" in flags:
+            command += ["--extra-mpi-flags", f"{agent} {self.ssh}"]
         # Or MPI would go round the link, through the memory that these hosts really share.
-        return self.on(self.hosts[0], ["env", "BLUEFOG_TRANSPORT=tcp", *command])
+        variables = ["BLUEFOG_TRANSPORT=tcp", f"PATH={self.ssh.parent}:{os.environ['PATH']}"]
+        return self.on(self.hosts[0], ["env", *variables, *command, *flags])
 
     def enter(self, host: str) -> None:
         """Moves the calling thread there, and so those that it starts."""
@@ -73,7 +79,45 @@ class Cluster:
             chain a {{ type filter hook input priority 0; ip saddr {{ {addresses} }} drop; }}
             chain b {{ type filter hook output priority 0; ip daddr {{ {addresses} }} drop; }}
         }}"""
+        self.add_rules(host, rules)
+
+    def disturb(self, host: str, reset_one_in: int, lose_one_in: int = 100) -> None:
+        """Answer random TCP packets with a reset, which only their sender sees, and drop others."""
+        rules = f"""table inet disturb {{ chain a {{
+            type filter hook input priority 0; iifname lo accept
+            numgen random mod {lose_one_in} 0 drop
+            tcp flags & rst == 0 numgen random mod {reset_one_in} 0 reject with tcp reset
+        }}; }}"""
+        self.add_rules(host, rules)
+
+    def add_rules(self, host: str, rules: str) -> None:
         subprocess.run(self.on(host, ["nft", "-f", "-"]), input=rules, text=True, check=True)
+
+    def ip(self, host: str, words: str) -> None:
+        _ip("-n", f"{self._prefix}-{host}", *words.split())
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[bytearray]:
+        """Record all packets that cross the switch. They are there once the block has ended."""
+        with ThreadPoolExecutor(1, initializer=self.enter, initargs=["switch"]) as inside:
+            kind = socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ALL_PROTOCOLS)
+            packets, has_ended = bytearray(), threading.Event()
+
+            def record() -> None:
+                while not has_ended.is_set():
+                    with contextlib.suppress(TimeoutError):
+                        packet, (_, _, direction, *_) = tap.recvfrom(1 << 17)
+                        packets.extend(packet if direction == socket.PACKET_OUTGOING else b"")
+
+            with inside.submit(socket.socket, *kind).result() as tap:
+                tap.settimeout(0.1)
+                tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 64 << 20)
+                recording = inside.submit(record)
+                try:
+                    yield packets
+                finally:
+                    has_ended.set()
+                    recording.result()
 
     def bytes_sent(self, host: str) -> int:
         (link,) = json.loads(
@@ -122,6 +166,38 @@ def cluster(
             undo.enter_context(
                 subprocess.Popen(list(map(str, words)), stdin=subprocess.PIPE, pass_fds=taps)
             )
+        yield made
+
+
+@contextlib.contextmanager
+def homes(count: int, defeats_punching: bool = False) -> Iterator[Cluster]:
+    """Make hosts behind NAT, called "home0" and so on, and one more with a public address.
+
+    All homes have the same private address. Their routers are the first of `hosts`, and the public
+    host is the last. Only the first router forwards a port, and not for callers in its own home.
+    """
+    nat = "masquerade fully-random" if defeats_punching else "masquerade"
+    with cluster(count + 1) as made, contextlib.ExitStack() as undo:
+        for index, router in enumerate(made.hosts[:count]):
+            namespace = f"{made._prefix}-{(home := f'home{index}')}"
+            _ip("netns", "add", namespace)
+            undo.callback(_ip, "netns", "delete", namespace)
+            made.ip(router, f"link add lan up type veth peer {INTERFACE} netns {namespace}")
+            made.ip(router, "address add 192.168.1.1/24 dev lan")
+            made.ip(router, "route add blackhole default")
+            made.ip(home, f"address add {PRIVATE_ADDRESS}/24 dev {INTERFACE}")
+            for interface in ("lo", INTERFACE):
+                made.ip(home, f"link set {interface} up")
+            made.ip(home, "route add default via 192.168.1.1")
+            forward = ["sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"]
+            subprocess.run(made.on(router, forward), check=True)
+            port = f"iifname {INTERFACE} tcp dport {FORWARDED_PORT} dnat to {PRIVATE_ADDRESS}"
+            rules = f"""table ip router {{
+                chain a {{ type nat hook prerouting priority -100; {"" if index else port + ";"} }}
+                chain b {{ type nat hook postrouting priority 100; oifname {INTERFACE} {nat}; }}
+                chain c {{ type filter hook input priority 0; drop; }}
+            }}"""
+            made.add_rules(router, rules)
         yield made
 
 

@@ -2,7 +2,7 @@
 
     python benchmarks/soak.py --minutes 60
 
-Three jobs run at once: on shared memory, on MPI, and on gloo with on_failure="continue".
+Three jobs run at once: on shared memory, on MPI, and on tls with on_failure="continue".
 It compares the second fifth of the run with the last. Memory is the mean of a job's ranks;
 descriptors and threads are their sum.
 """
@@ -21,7 +21,7 @@ from harness import print_table, report, run_job, verdict
 NETWORK_BACKENDS = {
     "shared memory": ([], "1"),
     "MPI": ([], "0"),
-    "gloo, going on after failures": (["--on-failure", "continue"], "0"),
+    "tls, going on after failures": (["--on-failure", "continue"], "0"),
 }
 
 

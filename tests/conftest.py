@@ -15,7 +15,7 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 QUICK_CASES = 2
 # These groups of tests take longest. They start first, so that the workers end at the same time.
 LONG_GROUPS = (
-    *("forked", "gloo", "mpi", "test_job_endings", "test_real_jobs", "test_on_the_stand_in"),
+    *("forked", "tls", "mpi", "test_job_endings", "test_real_jobs", "test_on_the_stand_in"),
     *("shared-memory", "test_stopping", "no-compiler", "test_launchers", "test_simulated_faults"),
     *("test_examples", "test_two_hosts", "test_newcomers", "test_stacks", "test_rendezvous"),
     *("test_packaging", "test_automatic_topology", "test_snippets", "test_wrapper"),

@@ -50,10 +50,10 @@ class Datagrams(Transport):
 
 
 class DatagramNetwork(NetworkBackend):
-    def __init__(self, rank, size, address):
-        self.transport = Datagrams(rank)
+    def __init__(self, options):
+        self.transport = Datagrams(options.endpoint)
 
-    def listen(self, secret):
+    def listen(self, file):
         return self.transport
 
 

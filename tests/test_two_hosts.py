@@ -49,11 +49,16 @@ def cluster():
         yield made
 
 
-@pytest.mark.parametrize("backend", ["mpi", "gloo"])
+@pytest.mark.parametrize("backend", ["mpi", "auto", *parts.under_stress("gloo")])
 def test_bfrun_across_hosts(cluster, backend):
     before = cluster.bytes_sent(cluster.hosts[1])
     bfrun = cluster.bfrun(jobs.BIN / "bfrun", [2, 2], "--backend", backend, "--tag-output")
-    output = jobs.succeed([*bfrun, *jobs.warm("-c", SCRIPT), *ARGUMENTS])
+    job = jobs.run([*bfrun, *jobs.warm("-c", SCRIPT), *ARGUMENTS], BLUEFOG_LOG_LEVEL="info")
+    output, used = (
+        job.stdout,
+        "tls (encrypted)" if backend == "auto" else f"{backend} (not encrypted)",
+    )
+    assert job.returncode == 0 and job.stderr.count(f"2 by {used}") == 4, job.stderr
     assert sorted(output.splitlines()) == [f"[{rank}] checked" for rank in range(4)]
     assert 2 < (cluster.bytes_sent(cluster.hosts[1]) - before) / NBYTES < 4
 
@@ -105,7 +110,7 @@ def test_measuring_two_sites_finds_the_slow_link_and_a_topology_for_it(tmp_path)
     parts.require(namespaces.why_unavailable())
     file, plot = tmp_path / "links.json", tmp_path / "choice.png"
     with namespaces.cluster(4, second_site=[1, 2], megabits_between_sites=20) as sites:
-        bfrun = sites.bfrun(jobs.BIN / "bfrun", [1] * 4, "--backend", "gloo")
+        bfrun = sites.bfrun(jobs.BIN / "bfrun", [1] * 4)
         jobs.succeed([*bfrun, *jobs.warm(jobs.BIN / "bluefog"), "topology", "measure", file])
     network = bf.topology.load_network(file)
     assert network.hosts == tuple(sites.hosts) and len(network.links) == 6

@@ -40,7 +40,7 @@ def init(
     topology_fn: Callable[[int], TopologyLike] | TopologyLike = None,
     is_weighted: bool = False,
     *,
-    backend: Literal["auto", "mpi", "gloo"] = "auto",
+    backend: Literal["auto", "mpi", "tls", "gloo"] = "auto",
     comm: Any = None,
     rendezvous: str | None = None,
     rank: int | None = None,
@@ -79,11 +79,13 @@ def init(
             that `set_topology` accepts. The default is the exponential graph.
         is_weighted: Whether to use the edge weights of a graph, as in `set_topology`.
         backend: The backend that connects the hosts. "auto" chooses MPI if MPI started the ranks,
-            and Gloo otherwise.
+            and otherwise "tls", which encrypts and repairs broken connections. "gloo" does neither,
+            and is for trusted clusters.
         comm: An mpi4py communicator whose processes become the ranks.
         rendezvous: The URL at which ranks without a launcher find each other:
             ``file:///shared/dir``, ``redis://host:port``, or ``tcp://host:port``, which rank 0
-            serves.
+            serves unless ``bluefog store`` does. With a secret, the host may be a router that
+            forwards the port to rank 0.
         rank: The rank of this process, for use with a rendezvous.
         world_size: The number of ranks, for use with a rendezvous.
         run_id: A name that separates jobs that use the same rendezvous at the same time.
@@ -99,7 +101,8 @@ def init(
         on_failure: What happens when a rank is lost. With "stop", the default, the job ends. With
             "continue", the other ranks go on. The first call fixes this choice until `shutdown`.
         failure_timeout: With "continue", the number of seconds after which a silent rank is
-            declared lost. The default is 30.
+            declared lost. The default is 30. With "stop", it limits how long "tls" tries to
+            reconnect. By default that is 30 seconds if the peer refuses, and otherwise `timeout`.
         min_ranks: With "continue", the job stops when fewer than this many ranks are left. The
             default is 1.
         max_ranks: With "continue" and a secret, the number of ranks to reserve. `size` is this
@@ -108,8 +111,9 @@ def init(
             that torch.distributed numbers from 0. They are lost and return only together.
         join: The URL of a running job's rendezvous. This process then joins that job, as ``rank``
             or else as any free rank, and takes the job's own settings for failures.
-        secret: A text of at least 16 characters that only this job's processes know. A process
-            needs it to join a running job. ``bfrun`` makes one if none is given.
+        secret: A text of at least 16 characters that only this job's processes know. It should be
+            random. It authenticates all connections of "tls", and a process needs it to join a
+            running job. If none is given, ``bfrun`` makes one, or else the ranks agree on one.
 
     Raises:
         JoinError: This process cannot join the running job.
@@ -141,7 +145,7 @@ def init(
     _apply_settings(runtime, options)
     is_first, runtime.has_called_init = not runtime.has_called_init, True
     if is_first:
-        _agree_on_seed(runtime, None if options.join else options.seed)
+        _agree_on_seed(runtime, None if membership and membership.is_late else options.seed)
         if runtime.publish is not None:
             runtime.publish()
         if is_process:
@@ -171,6 +175,7 @@ def start_rank(options: Options) -> Runtime:
         own_slot.runtime = runtime = own_slot.make_runtime()
     _apply_settings(runtime, options)
     _agree_on_seed(runtime, None)
+    runtime.network.after_first_contact()
     if runtime.rendezvous is not None:  # Agreeing was a barrier, so all have a runtime.
         runtime.rendezvous.close()
     if own_slot is process_slot:

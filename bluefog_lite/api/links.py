@@ -159,13 +159,15 @@ def time_link(group: Group, peer: int) -> tuple[float, float] | None:
         return mean_with_peer(clock() - start)  # Both ends must take the same decisions from it.
 
     latency = min(seconds_for(4) for _ in range(_PINGS))
-    previous_size, previous_seconds = 0, latency
-    size, seconds = _SMALLEST_PROBE, seconds_for(_SMALLEST_PROBE)
-    while seconds < max(_PROBE_SECONDS, _PROBE_LATENCIES * latency) and size < _LARGEST_PROBE:
-        previous_size, previous_seconds = size, seconds
-        size *= _PROBE_GROWTH
-        seconds = seconds_for(size)
-    seconds = min(seconds, seconds_for(size))  # A busy host can only make a link seem slower.
+    enough = max(_PROBE_SECONDS, _PROBE_LATENCIES * latency)
+    previous_size, previous_seconds, size = 0, latency, _SMALLEST_PROBE
+    while True:
+        seconds, is_largest = seconds_for(size), size >= _LARGEST_PROBE
+        if seconds >= enough or is_largest:  # A busy host can only make a link seem slower.
+            seconds = min(seconds, seconds_for(size))
+        if seconds >= enough or is_largest:
+            break
+        previous_size, previous_seconds, size = size, seconds, size * _PROBE_GROWTH
     if mean_with_peer(group.rank) == group.rank:  # Its own value stands in for a lost peer's.
         return None
     # The difference of two probes leaves out the handshake, and any burst that a link allows.

@@ -47,7 +47,7 @@ def allreduce(
        up to twice as much in a step.
 
     Partial sums of 16-bit floats travel as float32, which doubles their bytes and their memory. In
-    a simulation, a group or a job that goes on after a loss, "native" means "auto".
+    a simulation, in a group and on the backend "tls", "native" means "auto".
 
     Args:
         tensor: A tensor or a list of tensors, with the same shapes and dtypes on all ranks. Integer

@@ -6,8 +6,9 @@ changes them until the pending mix is finished.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -15,9 +16,11 @@ from bluefog_lite.backends.layout import layout_for, type_name
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of
 from bluefog_lite.compute.mixing import KERNEL_TYPES
-from bluefog_lite.compute.scattered import Scattered
+from bluefog_lite.compute.scattered import Scattered, Span
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
+
+AroundChange = Callable[[list[Span]], AbstractContextManager[None]]
 
 
 class Bucket(Scattered):
@@ -111,6 +114,17 @@ class BucketMix(Protocol):
 
     def cancel(self) -> None:
         """Act like `discard`, but do not wait. After an error, this may be called at any stage."""
+
+
+@runtime_checkable
+class MixInParts(Protocol):
+    """A `BucketMix` that can change the tensors in small parts, as the bytes for each arrive."""
+
+    def has_parts(self) -> bool:
+        """Return whether `finish_in_parts` can be used, as the tensors are plain host memory."""
+
+    def finish_in_parts(self, around: AroundChange) -> None:
+        """Do the work of `finish`, and make each change inside a block of `around(spans)`."""
 
 
 class Pending(Protocol):

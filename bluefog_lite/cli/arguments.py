@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from bluefog_lite.net.addresses import Address
 from bluefog_lite.runtime.settings import TRANSPORTS, backend_names
 
 BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -49,6 +50,17 @@ def seconds(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a number of seconds, not {text!r}")
     return float(text)
+
+
+def address(text: str) -> Address:
+    """Parse HOST:PORT. The port 0 stands for any that is free."""
+    match = re.fullmatch(
+        r"(?:tcp://)?(?:\[([\da-f:.]+)\]|([\w.-]{1,255})):(\d{1,5})", text, re.A | re.I
+    )
+    if match is None or int(match[3]) > 65535:
+        example = "HOST:PORT, such as 203.0.113.7:29500 or [2001:db8::7]:29500"
+        raise argparse.ArgumentTypeError(f"must be {example}, not {text!r}")
+    return match[1] or match[2], int(match[3])
 
 
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,10 +20,16 @@ from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
 from bluefog_lite.cli.launch import addresses, direct, remote, ssh, ssh_options
 from bluefog_lite.cli.launch.children import ProcessSpec
 from bluefog_lite.cli.launch.direct import DirectJob
-from bluefog_lite.cli.launch.mpiexec import find_mpiexec, mpi_library_version, over_mpiexec
+from bluefog_lite.cli.launch.mpiexec import (
+    find_mpiexec,
+    is_in_a_scheduler,
+    mpi_library_version,
+    over_mpiexec,
+)
 from bluefog_lite.cli.launch.shim import shim_command
 from bluefog_lite.cli.launch.supervisor import supervise
-from bluefog_lite.runtime.settings import NETWORK_BACKENDS, backend_names
+from bluefog_lite.runtime.discovery import hardware
+from bluefog_lite.runtime.settings import backend_names
 
 # If another launcher has started `bfrun`, these variables describe `bfrun`, and not its ranks.
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_STORE_URL"}
@@ -48,12 +54,20 @@ def _make_parser() -> argparse.ArgumentParser:
     hosts.add_argument("-H", "--hosts", metavar="HOST:SLOTS,…", help="the hosts, filled in order")
     hosts.add_argument("-hostfile", "--hostfile", metavar="FILE", help="lines of `host slots=N`")
     add("-p", "--ssh-port", type=positive_int, metavar="PORT", help="the ssh port of all hosts")
-    add("--backend", choices=backend_names(), help="by default MPI, if one is installed")
+    add(
+        "--backend", choices=backend_names(), help="between hosts; by default tls, or MPI with RDMA"
+    )
     add("--on-failure", choices=["stop", "continue"], help="when a rank is lost; by default stop")
     add("--failure-timeout", type=positive_seconds, metavar="SECONDS", help="as for bf.init")
     add("--min-ranks", type=positive_int, metavar="N", help="as for bf.init")
     add("--max-restarts", type=parsing.whole_number, metavar="N", help="restart each lost rank")
     add("--max-ranks", type=positive_int, metavar="M", help="reserve ranks for hosts that join")
+    add(
+        "--listen",
+        type=parsing.address,
+        metavar="HOST:PORT",
+        help="the one port that hosts join at",
+    )
     add("--join", metavar="URL", help="add the ranks to the running job that has this store")
     add("--store", metavar="URL", help="a store that outlives this host, such as redis://HOST")
     add("--secret-file", type=Path, metavar="FILE", help="the job's secret; made if it is missing")
@@ -112,7 +126,7 @@ def _rank_environment(arguments: argparse.Namespace) -> dict[str, str]:
 def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: ExitStack) -> _Plan:
     """Return the processes that run the command `shim` once for each rank.
 
-    If MPI can be used, the result is a single mpiexec. Otherwise it has a process for each rank,
+    If MPI is to be used, the result is a single mpiexec. Otherwise it has a process for each rank,
     and the ranks find each other through a store, which lives until `cleanup` closes.
     """
     hosts, environment = _assigned_hosts(arguments), _rank_environment(arguments)
@@ -120,13 +134,14 @@ def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: E
     environment = addresses.master_variables(hosts, interfaces) | environment
     spec, backend = ProcessSpec(shim, environment), environment.get("BLUEFOG_BACKEND", "auto")
     direct.check_flags(arguments, environment)
-    may_use_mpi = not direct.survives_losses(arguments, environment)
-    if may_use_mpi and (hosts or backend not in NETWORK_BACKENDS):
+    is_asked_for = backend == "mpi" or (hosts and (arguments.prefix or arguments.extra_mpi_flags))
+    prefers_mpi = is_asked_for or (backend == "auto" and (not hosts or _has_rdma(environment)))
+    needs_mpiexec = hosts and is_in_a_scheduler(environment)  # ssh may be forbidden there.
+    if (prefers_mpi or needs_mpiexec) and not direct.survives_losses(arguments, environment):
         mpiexec = find_mpiexec(arguments.prefix)
-        is_asked_for = backend == "mpi" or (
-            hosts and (arguments.prefix or arguments.extra_mpi_flags)
-        )
         if mpiexec and (is_asked_for or mpi_library_version()):
+            if backend == "auto" and not prefers_mpi:
+                environment["BLUEFOG_BACKEND"] = "tls"
             spec, logins = over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)
             return _Plan([spec], logins)
         if arguments.prefix:
@@ -136,6 +151,12 @@ def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: E
     job, port = DirectJob(arguments, hosts, spec, cleanup), ssh_options.for_port(arguments.ssh_port)
     logins = ssh.Logins(addresses.other_hosts(hosts), port, remote.agent_command(token))
     return _Plan(job.first_specs(), logins, job)
+
+
+def _has_rdma(environment: dict[str, str]) -> bool:
+    transport = environment.get("BLUEFOG_TRANSPORT", "auto")
+    is_found = transport == "auto" and any(port.is_active for port in hardware.rdma_ports())
+    return is_found or transport == "ibverbs"
 
 
 def _as_shell_command(spec: ProcessSpec) -> str:

@@ -11,7 +11,7 @@ or infinite. That is why such a value on one rank never reaches another.
 import operator
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
@@ -22,6 +22,8 @@ from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE,
 
 if NATIVE:
     from bluefog_lite.compute import _kernel
+
+Span = tuple[torch.Tensor, slice]  # A tensor, and a range of its elements.
 
 _NBYTES = operator.attrgetter("nbytes")
 
@@ -89,17 +91,33 @@ class Scattered:
     def add_part(
         self, inputs: list[memoryview], weights: tuple[float, ...], start: int, stop: int
     ) -> None:
-        """Do the work of `add` for a range of bytes. Call this only if `is_native`."""
+        """Do the work of `add` for a range of bytes. Call this only if `is_native`.
+
+        Call `mark_changed` afterwards.
+        """
         part = array("Q")
-        for index in range(max(bisect_right(self._starts, start) - 1, 0), len(self._starts)):
-            address, offset, nbytes = self.table[3 * index : 3 * index + 3]
-            if offset >= stop:
-                break
-            first, last = max(start, offset), min(stop, offset + nbytes)
-            part.extend((address + first - offset, first - start, last - first))
+        for index, first, last in self._within(start, stop):
+            address = self.table[3 * index] + first - self._starts[index]
+            part.extend((address, first - start, last - first))
         inputs, kernel_type = [each[start:stop] for each in inputs], KERNEL_TYPES[self.dtype]
         _kernel.scatter_add(part, inputs, weights, kernel_type, self._mixer.threads())
-        self.mark_changed()
+
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """Return the parts of the tensors that a range of bytes covers."""
+        spans, size = [], self.dtype.itemsize
+        for index, first, last in self._within(start, stop):
+            offset = self._starts[index]
+            spans.append(
+                (self.tensors[index], slice((first - offset) // size, (last - offset) // size))
+            )
+        return spans
+
+    def _within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the index of each tensor in a range of bytes, and the part of the range it has."""
+        for index in range(max(bisect_right(self._starts, start) - 1, 0), len(self._starts)):
+            if (offset := self._starts[index]) >= stop:
+                return
+            yield index, max(start, offset), min(stop, offset + self._sizes[index])
 
     @torch.no_grad()
     def flat_on(self, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -21,7 +21,7 @@ from bluefog_lite.engine.windows import WindowServer
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.engine.wire.frames import OpId, OpKey
 from bluefog_lite.engine.wire.link import BYTES_SENT, PendingSend
-from bluefog_lite.transport.base import MAX_BODY_BYTES, Router
+from bluefog_lite.transport.base import MAX_BODY_BYTES, PushTransport, Router
 
 
 class Engine:
@@ -89,11 +89,20 @@ class Engine:
                 operation.abort(failure)  # An interrupt came between the start and the wait.
 
     def can_send_in_place(self, buffer: Buffer, peers: Sequence[int]) -> bool:
-        """Return True if a copy is needless: the buffer is shared or small, or no peer is local."""
-        is_shared = buffer.extent is not None and self._matcher.policy.can_revoke
-        if is_shared or len(buffer.view) <= MAX_BODY_BYTES:
+        """Return True if a copy is needless: the buffer is shared or small, or no peer is local.
+
+        What is pushed cannot be revoked, so it is always copied.
+        """
+        if len(buffer.view) <= MAX_BODY_BYTES:
             return True
-        return not any(map(self.router.is_local, peers))
+        if self.is_pushed_to(peers):
+            return False
+        is_shared = buffer.extent is not None and self._matcher.policy.can_revoke
+        return is_shared or not any(map(self.router.is_local, peers))
+
+    def is_pushed_to(self, peers: Sequence[int]) -> bool:
+        """Return whether large payloads leave for any of these peers without waiting for a pull."""
+        return any(isinstance(self.router.transport(peer), PushTransport) for peer in peers)
 
     def fast_path(
         self,

@@ -266,7 +266,9 @@ class Matcher:
             return
         for peer, need in operation.waits():
             if peer in self.dead:
-                text = f"rank {self.rank} needs rank {peer}, which has died."
+                text = (
+                    f"rank {self.rank} needs rank {peer}, which {self.router.cause_of_loss(peer)}."
+                )
                 operation.abort(Failure(PeerLostError.__name__, text, (peer,)))
             elif peer in self.departed and need == DATA:
                 self.ask(peer, operation)

@@ -282,7 +282,7 @@ class Progress:
                     matcher.pool.trim()
                     self.continue_in_background()
             except Exception as error:  # The thread goes on, to answer the questions of peers.
-                self.report_error(ThreadError("progress", error))
+                self.report_error(ThreadError("progress thread", error))
 
     def _step_in_batches(self) -> None:
         """While calls start in quick succession, waking for each would fight for the GIL."""

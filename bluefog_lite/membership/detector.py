@@ -119,7 +119,7 @@ class FailureDetector:
             before = self._silence.get(peer, 0.0)
             self._silence[peer] = after = before + elapsed
             if after // reconnect_every > before // reconnect_every:
-                # TCP retries an old connection ever more slowly, even after a partition has ended.
+                # Connecting anew keeps the search for a route going, however long the timeout is.
                 self._connections.disconnect(peer)
 
     def _update_survey(self, elapsed: float, others: set[int]) -> None:

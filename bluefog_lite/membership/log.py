@@ -7,6 +7,7 @@ the same history, and only one side of a network partition can declare the other
 An entry is one of these JSON objects:
 
 - ``{"start": size}`` is the first entry. It stands for view 0, which has the founders.
+  ``{"restored": token}`` takes its place in a store that had lost the log.
 - ``{"lost": [[rank, cause], ...], "after": seconds}`` declares losses. A view change begins.
 - ``{"view": [rank, ...], "change": ...}`` ends a view change. It lists all ranks of the next
   view. `engine/recovery.py` defines the change.
@@ -17,12 +18,17 @@ An entry is one of these JSON objects:
   the training loop at which all ranks pause.
 - ``{"view": ..., "change": ..., "admit": [rank, ...]}`` admits newcomers while all are paused.
 - ``{"postpone": iteration, "overdue": bool}`` ends a pause at which not all ranks have arrived.
+
+If the store loses the log, each rank writes back the entries that it has read, and leaves a mark
+under the new token. No new entry is written until all live ranks have done so, because any of them
+may have read an entry that the others have not.
 """
 
 import contextlib
 import hmac
 import json
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from bluefog_lite.engine.recovery import Report
@@ -162,19 +168,32 @@ class MembershipLog:
 
     With a `secret`, every value is signed, and one with a wrong signature counts for nothing. Such
     a job also has a *record*, from which a newcomer learns the job's name and its settings.
+
+    Attributes:
+        store: Another thread may replace it with an empty one.
+        record: The job's record, once this process has read or written it.
     """
 
     def __init__(self, store: Store, job: str, secret: bytes = b"") -> None:
-        self.place = store.place
+        self.store = store
+        self.record: Entry | None = None
         self._secret = secret
         self._record_key = record_key(secret)
-        self._store = store
         self._topic = f"bluefog:members:{job}"
+        self._values: dict[int, bytes] = {}  # The entries after the first that have been read.
+        self._written_back: str | None = None  # The token under which this process has done that.
+        self._complete: str | None = None  # The token under which all have.
+
+    @property
+    def place(self) -> str:
+        return self.store.place
 
     @_raises_store_error()
     def read(self, index: int) -> Entry | None:
         """Return the entry with this number, or None if it has not been written yet."""
-        value = self._store.get(self._topic, str(index))
+        value = self.store.get(self._topic, str(index))
+        if value and index:
+            self._values[index] = value
         return (self._verified(f"{self._topic} {index}", value) or {"forged": 1}) if value else None
 
     @_raises_store_error()
@@ -184,26 +203,58 @@ class MembershipLog:
             raise ConnectionError(
                 "it no longer has this job's record, as after a restart, a failover or an eviction"
             )
-        self._store.claim(self._topic, str(index), self._signed(f"{self._topic} {index}", entry))
+        self.store.claim(self._topic, str(index), self._signed(f"{self._topic} {index}", entry))
+
+    @_raises_store_error()
+    def restore(self, endpoint: int) -> bool:
+        """Write back what this process has read if the store has lost it, and return True then.
+
+        Raises:
+            StoreError: Also if the others have gone on with other entries, without this process.
+        """
+        if (first := self.read(0)) is None:
+            self.claim(0, {"restored": secrets.token_hex(8)})
+            first = self.read(0) or {}
+        if (token := first.get("restored", self._written_back)) == self._written_back:
+            return False
+        for index, value in sorted(self._values.items()):
+            self.store.claim(self._topic, str(index), value)
+            if self.store.get(self._topic, str(index)) != value:
+                raise ConnectionError("the others have restored it without this rank")
+        if self.record is not None:
+            self.write_record(self.record)
+        self.store.put(f"{self._topic}:{token}", str(endpoint), b"restored")
+        self._written_back = token
+        return True
+
+    @_raises_store_error()
+    def is_complete(self, endpoints: Iterable[int]) -> bool:
+        """After `restore`, return whether the store has all that these processes have read."""
+        if self._written_back != self._complete:
+            marks = self.store.read_all(f"{self._topic}:{self._written_back}")
+            if marks.keys() >= set(map(str, endpoints)):
+                self._complete = self._written_back
+        return self._written_back == self._complete
 
     @_raises_store_error()
     def write_record(self, record: Entry) -> None:
-        self._store.put(_JOBS, self._record_key, self._signed(_JOBS, record))
+        self.record = record
+        self.store.put(_JOBS, self._record_key, self._signed(_JOBS, record))
 
     @_raises_store_error()
     def read_record(self) -> Entry | None:
         """Return the record of the latest job with this secret, if the store has one."""
-        return self._verified(_JOBS, self._store.get(_JOBS, self._record_key) or b"")
+        return self._verified(_JOBS, self.store.get(_JOBS, self._record_key) or b"")
 
     @_raises_store_error()
     def has_any_record(self) -> bool:
-        return bool(self._store.read_all(_JOBS))
+        return bool(self.store.read_all(_JOBS))
 
     @_raises_store_error()
     def renew(self) -> None:
         """Write the first entry again, which keeps Redis from letting the log expire."""
-        if first := self._store.get(self._topic, "0"):
-            self._store.put(self._topic, "0", first)
+        if first := self.store.get(self._topic, "0"):
+            self.store.put(self._topic, "0", first)
         if self._secret and (record := self.read_record()):
             self.write_record(record)
 
@@ -211,31 +262,31 @@ class MembershipLog:
     def report(self, index: int, rank: int, report: Report) -> None:
         """Store a survivor's progress, for the view change that entry `index` would end."""
         topic = f"{self._topic}:{index}"
-        self._store.put(topic, str(rank), self._signed(f"{topic} {rank}", report))
+        self.store.put(topic, str(rank), self._signed(f"{topic} {rank}", report))
 
     @_raises_store_error()
     def reports(self, index: int) -> dict[int, Report]:
         """Return the reports that have been stored for entry `index` so far, by rank."""
         topic = f"{self._topic}:{index}"
-        values = self._store.read_all(topic).items()
+        values = self.store.read_all(topic).items()
         reports = ((rank, self._verified(f"{topic} {rank}", value)) for rank, value in values)
         return {int(rank): report for rank, report in reports if report}
 
     @_raises_store_error()
     def clear_reports(self, index: int) -> None:
-        for rank in self._store.read_all(f"{self._topic}:{index}"):
-            self._store.delete(f"{self._topic}:{index}", rank)
+        for rank in self.store.read_all(f"{self._topic}:{index}"):
+            self.store.delete(f"{self._topic}:{index}", rank)
 
     @_raises_store_error()
     def clear(self, entries: int) -> None:
         for index in range(entries):
-            self._store.delete(self._topic, str(index))
+            self.store.delete(self._topic, str(index))
         if self._secret:
-            self._store.delete(_JOBS, self._record_key)
+            self.store.delete(_JOBS, self._record_key)
 
     @_raises_store_error()
     def close(self) -> None:
-        self._store.close()
+        self.store.close()
 
     def _signature(self, place: str, text: bytes) -> bytes:
         """Sign a value together with its place, so that it cannot be replayed in another."""

@@ -23,6 +23,7 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.recovery import Report, merge_reports
 from bluefog_lite.engine.wire.control import Fields
 from bluefog_lite.errors import JoinError, PeerLostError
+from bluefog_lite.membership.fallback import FallbackStore
 from bluefog_lite.membership.log import (
     CLOSED,
     FINISHED,
@@ -54,6 +55,7 @@ class Membership:
         is_alone: True until its first training pass. Until then its calls involve no other rank.
         forbids_calls: True while callbacks run that could not reach the ranks just admitted.
         admitted_in: The epoch of the latest admission that this rank has taken part in.
+        fallback: Set if the store is on one of the job's hosts, and so may be lost with it.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Membership:
         self.has_finished = False  # Whether the script has come to its end without an exception.
         self.have_all_left = False  # Whether all have passed the last barrier of the shutdown.
         self.forbids_calls = False
+        self.fallback: FallbackStore | None = None
         # Whoever drives `work` and the failure detector replaces these callbacks.
         self.on_work: Callable[[], None] = engine.progress.stalls.check_soon
         self.on_closed: Callable[[int], None] = lambda peer: self.accuse(
@@ -85,7 +88,8 @@ class Membership:
         self.on_newcomer: Callable[[PeerInfo], None] = lambda info: None
         self._began = engine.clock() - max((loss.after for loss in self.history.losses), default=0)
         self._accused: dict[int, str] = {}  # By endpoint.
-        self._wants_end = self._is_ready = False
+        self._wants_end = self._is_ready = self._has_moved_store = False
+        self._endpoint: int = (self._own_claim or {"endpoint": engine.rank})["endpoint"]
         self._pause: _Pause | None = None
         self._broken_epoch = -1
         self._announced_length = 1  # The longest that any peer has said the log to be.
@@ -170,9 +174,11 @@ class Membership:
         return is_behind or is_waiting or wants_entry or bool(self._open_accusations())
 
     def without_the_store(self, why: str) -> None:
-        """End or give up, because the store is needed and has not answered for a long time."""
+        """Move the store, end or give up, as it is needed and has not answered for a long time."""
         if self._wants_end:
             self.recovery.end()
+        elif self.fallback is not None and self.is_member and self._share_in_reach() > 0.5:
+            self.fallback.offer()
         else:
             missed = sorted(self._open_accusations() or (loss.rank for loss in self.history.losses))
             what = f"it misses the ranks {missed}" if missed else "the members have changed"
@@ -187,6 +193,10 @@ class Membership:
             index = self.history.length
             if entry := self.log.read(index):
                 self._apply(entry)
+            elif self.log.restore(self._endpoint):
+                self._after_restoring()
+            elif self.needs_the_store() and not self._may_write():
+                return
             elif entry := self._propose(index):
                 self.log.claim(index, entry)
                 if "view" in entry:
@@ -201,6 +211,40 @@ class Membership:
         """
         if self.have_all_left and self.engine.rank == 0 and not self.history.losses:
             self.log.clear(self.history.length)
+
+    def _after_restoring(self) -> None:
+        self._reported_for = 0
+        self._has_moved_store = self.fallback is not None and self.fallback.host >= 0
+        is_first = self.engine.rank == min(self._ranks_in_reach(), default=None)
+        text = f"rank {self.engine.rank} has restored the job's log in the store {self.log.place}"
+        logger.log(logging.WARNING if is_first else logging.INFO, "%s", text)
+
+    def _may_write(self) -> bool:
+        """Return whether a new entry is safe. Give up if the other side of a cut may go on."""
+        if self.fallback is not None and self.is_member:
+            # With exactly half of the ranks, the side that has had the store all along goes on.
+            share = self._share_in_reach()
+            if share < 0.5 or (share == 0.5 and self._has_moved_store):
+                missed = sorted(set(self.history.live).difference(self._ranks_in_reach()))
+                self.give_up(f"it is cut off from the ranks {missed}, which may go on", missed)
+                return False
+        if not self.log.is_complete(map(self.history.endpoint, self._ranks_in_reach())):
+            return False
+        self._has_moved_store = False
+        return True
+
+    def _ranks_in_reach(self) -> list[int]:
+        return [
+            rank for rank in self.history.live if self.history.endpoint(rank) not in self._accused
+        ]
+
+    def _share_in_reach(self) -> float:
+        """Return which share of the ranks answers, among those that are not known to be gone."""
+        causes = [self._accused.get(self.history.endpoint(rank)) for rank in self.history.live]
+        silent = sum(
+            cause not in (None, CLOSED, FINISHED, HANDED_OVER, LEFT_EARLY) for cause in causes
+        )
+        return causes.count(None) / (causes.count(None) + silent) if silent else 1.0
 
     def _open_accusations(self) -> dict[int, str]:
         """Return the ranks that this rank wants declared lost, and that the log still has alive."""

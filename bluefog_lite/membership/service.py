@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from bluefog_lite.membership.detector import FailureDetector
-from bluefog_lite.membership.heartbeat import Addresses, Heartbeat, HeartbeatConnections
+from bluefog_lite.membership.heartbeat import Heartbeats
 from bluefog_lite.membership.log import FINISHED, HANDED_OVER, LEFT_EARLY, Loss, StoreError
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.transport.threads import BackgroundThread, Doorbell
@@ -36,21 +36,18 @@ class MembershipService:
     def __init__(
         self,
         membership: Membership,
-        heartbeat: Heartbeat,
-        addresses: Addresses,  # Those of the heartbeats, by endpoint.
+        heartbeats: Heartbeats,
         endpoint: int,
         report: Callable[[str], None],  # Tells the launcher of an event.
     ) -> None:
         self._membership = membership
-        self._heartbeat = heartbeat
         self._report = report
-        self._connections = HeartbeatConnections(addresses)
-        self._detector = FailureDetector(endpoint, self._connections, membership.failure_timeout)
+        self._detector = FailureDetector(endpoint, heartbeats, membership.failure_timeout)
         self._store_wait = 0.0  # the seconds for which the store has been needed without answering
-        self._store_error = "it does not answer"
+        self._store, self._store_error = membership.log.store, "it does not answer"
         self._detector_doorbell, self._store_doorbell = Doorbell(), Doorbell()
         self._is_closed = False
-        membership.on_work, membership.on_stop = self._store_doorbell.ring, heartbeat.stop
+        membership.on_work, membership.on_stop = self._store_doorbell.ring, heartbeats.stop
         membership.on_closed, membership.on_loss = self._note_closed, self._report_loss
         self._threads = [
             BackgroundThread("membership", work, membership.engine.progress.report_error)
@@ -60,17 +57,11 @@ class MembershipService:
             thread.start()
 
     def close(self) -> None:
-        """Stop the threads and the heartbeat. A thread that is stuck in the store is left alone."""
+        """Stop the threads. A thread that is stuck in the store is left alone."""
         self._is_closed = True
         self._store_doorbell.ring()
         for thread in self._threads:
             thread.join(1.0)
-        self._heartbeat.stop()
-
-    def drop_in_child(self) -> None:
-        """Close a forked child's copies of the sockets, which would hide the parent's death."""
-        self._heartbeat.stop(in_child=True)
-        self._connections.close()
 
     def _note_closed(self, peer: int) -> None:
         self._detector.note_closed(self._membership.history.endpoint(peer))
@@ -84,20 +75,19 @@ class MembershipService:
 
     def _run_detector(self) -> None:
         membership, detector, last_tick = self._membership, self._detector, time.monotonic()
-        with contextlib.closing(self._connections):
-            while membership.recovery.is_active() and not self._is_closed:
-                self._detector_doorbell.sleep(detector.tick_interval())
-                now = time.monotonic()
-                detect_failures(membership, detector, now - last_tick)
-                self._check_store(detector.without_pauses(now - last_tick))
-                last_tick = now
-                if self._heartbeat.errors:
-                    membership.engine.progress.report_error(self._heartbeat.errors[0])
+        while membership.recovery.is_active() and not self._is_closed:
+            self._detector_doorbell.sleep(detector.tick_interval())
+            now = time.monotonic()
+            detect_failures(membership, detector, now - last_tick)
+            self._check_store(detector.without_pauses(now - last_tick))
+            last_tick = now
 
     def _check_store(self, elapsed: float) -> None:
         """Give up on the store if it is needed and has not answered for too long."""
         membership = self._membership
-        self._store_wait = self._store_wait + elapsed if membership.needs_the_store() else 0.0
+        is_waiting = membership.needs_the_store() and membership.log.store is self._store
+        self._store_wait = self._store_wait + elapsed if is_waiting else 0.0
+        self._store = membership.log.store
         if self._store_wait > min(membership.failure_timeout, _STORE_TIMEOUT):
             membership.without_the_store(self._store_error)
             if membership.recovery.error is not None:

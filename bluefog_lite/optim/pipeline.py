@@ -178,7 +178,7 @@ class Pipeline:
     def _finisher(self, mix: PendingMix, tensors: Tensors) -> Callable[[], None]:
         """Return the function that finishes a step's first direct mix."""
         if self.corrections.gamma and tensors[0] is self._parameters[0]:
-            return partial(self.corrections.learn_while, self._parameters, mix.finish)
+            return partial(self.corrections.learn_while_finishing, self._parameters, mix)
         return mix.finish
 
     def _mix_in_buffers(self, call: int, tensors: Tensors, into: Tensors | None) -> None:

@@ -23,6 +23,7 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from bluefog_lite.engine.diagnosis.stalls import WARN_AFTER
@@ -35,6 +36,7 @@ _ANSWER_KEY, _NOTE_KEY = "answer", "note"
 _MAX_POLL_SECONDS = 0.2
 _STALE_SECONDS = 3.0  # A process counts as dead if its entry has not changed for this long.
 _LINGER_SECONDS = 3.0
+_UNREACHABLE_SECONDS = 10.0
 
 PeerInfo = dict[str, Any]  # What a process tells its peers about itself, as JSON.
 
@@ -54,9 +56,13 @@ class Rendezvous(Protocol):
 
 
 class StoreRendezvous:
-    """A `Rendezvous` through a store. Jobs with different `run_id`s can share one store."""
+    """A `Rendezvous` through a store. Jobs with different `run_id`s can share one store.
+
+    `while_waiting` is called with each poll of the first exchange, and may end it by raising.
+    """
 
     def __init__(self, store: Store, run_id: str, rank: int, size: int) -> None:
+        self.while_waiting: Callable[[Store], None] = lambda store: None
         self._rank, self._size = rank, size
         self._store = StoreWithDeadline(store)
         self._run_id = run_id
@@ -65,6 +71,8 @@ class StoreRendezvous:
     def exchange(self, info: PeerInfo, timeout: float) -> list[PeerInfo]:
         topic = f"bluefog:{self._run_id}:{len(self._rounds)}"
         self._rounds.append(_Round(self._store, topic, self._rank, self._size, info))
+        if len(self._rounds) == 1:
+            self._rounds[0].before_poll = self.while_waiting
         return self._rounds[-1].run(timeout)
 
     def close(self) -> None:
@@ -80,6 +88,7 @@ class _Round:
     def __init__(
         self, store: StoreWithDeadline, topic: str, rank: int, size: int, info: PeerInfo
     ) -> None:
+        self.before_poll: Callable[[Store], None] = lambda store: None
         self._store = store
         self._topic, self._deputy_topic = topic, f"{topic}:deputy"
         self._is_leader = rank == 0
@@ -132,6 +141,7 @@ class _Round:
             waited = time.monotonic() - start
             is_late = waited > min(_STALE_SECONDS, timeout - _STALE_SECONDS)
             try:
+                self.before_poll(self._store)
                 if is_late and not self._is_leader:
                     self._follow_deputy(patience=min(_STALE_SECONDS, timeout / 3))
                 if answer := self._poll():
@@ -142,7 +152,8 @@ class _Round:
                 waited = time.monotonic() - start
             if waited > timeout:
                 return self._timeout_answer(waited)
-            if waited > WARN_AFTER and not has_warned:
+            warn_after = _UNREACHABLE_SECONDS if self._connection_problem else WARN_AFTER
+            if waited > warn_after and not has_warned:
                 has_warned = True
                 logger.warning("bf.init: %s", self._timeout_answer(waited)["error"])
             time.sleep(min(0.005 + waited / 16, _MAX_POLL_SECONDS))
@@ -243,7 +254,7 @@ class _Round:
             "missing": missing,
             "error": f"after {waited:.0f} s, the ranks {missing} of {self._size} have not come to "
             f"{self._store.place}.{self._connection_problem} "
-            "All need the same rendezvous and run_id.",
+            "All need the same rendezvous, run_id and secret.",
         }
 
     def _publish(self, answer: _Answer) -> None:

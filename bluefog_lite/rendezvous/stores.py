@@ -1,25 +1,26 @@
-"""The `Store` interface, the stores of torch and of simulations, and the opening of a URL."""
+"""The `Store` interface, the stores of torch, and the opening of a URL."""
 
 import contextlib
 import errno
-import ipaddress
 import socket
 import struct
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import torch
 from torch._C._distributed_c10d import TCPStore
 
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.net.addresses import host_and_port, listen_for
+from bluefog_lite.net.credentials import credentials_for
 from bluefog_lite.rendezvous.file_store import FileStore
+from bluefog_lite.rendezvous.hub_store import HubStore
 from bluefog_lite.rendezvous.redis_store import RedisStore
 from bluefog_lite.transport.sockets import receive_exactly
 
@@ -80,6 +81,9 @@ class StoreWithDeadline:
     def put(self, topic: str, key: str, value: bytes) -> None:
         self._call(lambda: self._store.put(topic, key, value))
 
+    def claim(self, topic: str, key: str, value: bytes) -> None:
+        self._call(lambda: self._store.claim(topic, key, value))
+
     def get(self, topic: str, key: str) -> bytes | None:
         return self._call(lambda: self._store.get(topic, key))
 
@@ -117,58 +121,19 @@ class StoreWithDeadline:
                 raise ConnectionError(_NO_ANSWER)
 
 
-def open_store(url: str, is_host: bool = False) -> Store:
-    """Return the store at a URL. For tcp://, `is_host` says whether this process serves it."""
+def open_store(url: str, is_host: bool = False, secret: str | None = None) -> Store:
+    """Return the store at a URL. For tcp://, `is_host` lets this process serve it if none does."""
     scheme, separator, rest = url.partition("://")
     if separator and scheme == "file" and rest.startswith("/"):
         return FileStore(Path(unquote(rest)))
     if separator and scheme in ("redis", "rediss"):
         return RedisStore(url, "{}://{}:{}".format(scheme, *host_and_port(url, 6379)))
     if separator and scheme == "tcp":
-        return TcpStore(*host_and_port(url), is_host)
+        return HubStore(host_and_port(url), credentials_for(secret), is_host)
     raise ValueError(
         "a store's URL must be file:///shared/dir, redis://host:port or tcp://host:port"
         + (f", not {scheme}://…" if separator and scheme.isalnum() else "")
     )
-
-
-def host_and_port(url: str, default_port: int | None = None) -> tuple[str, int]:
-    """Return the host and the port of a URL, or raise a ValueError that does not quote the URL."""
-    with contextlib.suppress(ValueError):  # Its message could quote a part of the password.
-        parts = urlsplit(url)
-        if parts.hostname and (port := parts.port or default_port):
-            return parts.hostname, port
-    raise ValueError(
-        "a store's URL needs a host and a port, as in tcp://node1:29500. "
-        "Special characters in a password must be %-encoded."
-    )
-
-
-class MemoryStore:
-    """A store in a dictionary, for simulated ranks. They run one at a time, so it needs no lock."""
-
-    place = "of the simulation"
-
-    def __init__(self) -> None:
-        self._topics: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-
-    def put(self, topic: str, key: str, value: bytes) -> None:
-        self._topics[topic][key] = value
-
-    def claim(self, topic: str, key: str, value: bytes) -> None:
-        self._topics[topic].setdefault(key, value)
-
-    def get(self, topic: str, key: str) -> bytes | None:
-        return self._topics[topic].get(key)
-
-    def read_all(self, topic: str) -> dict[str, bytes]:
-        return dict(self._topics[topic])
-
-    def delete(self, topic: str, key: str) -> None:
-        self._topics[topic].pop(key, None)
-
-    def close(self) -> None:
-        pass
 
 
 class TorchStore:
@@ -220,25 +185,15 @@ class TorchStore:
 
 
 class TcpStore(TorchStore):
-    """torch's TCPStore at `host:port`. It connects on first use, and again after a failure.
+    """torch's TCPStore at a launcher's address. It connects on first use, and after a failure.
 
-    If `is_host` is true, this process also runs the server. That is usually rank 0, until the
-    rendezvous is over. A launcher that runs the server itself calls `serve`.
+    If `is_host` is true, this process also runs the server until the rendezvous is over.
     """
 
     def __init__(self, host: str, port: int, is_host: bool) -> None:
         super().__init__(None, f"tcp://{host}:{port}")
         self._address = host, port
         self._is_host = is_host
-
-    def serve(self) -> str:
-        """Start the server at once, on any free port if `port` is 0, and return its URL."""
-        listener = self._listen()
-        if listener is None:
-            raise BluefogError(f"cannot serve {self.place}: the port is in use")
-        self._address = host, port = self._address[0], listener.getsockname()[1]
-        self._store = self._start_server(listener)
-        return f"tcp://{f'[{host}]' if ':' in host else host}:{port}"
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -275,18 +230,14 @@ class TcpStore(TorchStore):
         The port may be used by a second process that thinks it is rank 0. This process then
         connects as a client, and the rendezvous reports the duplicate rank.
         """
-        host, port = self._address
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if host not in ("localhost", address[0]) and ipaddress.ip_address(address[0]).is_loopback:
-            # Debian resolves a host's own name to 127.0.1.1, which other hosts cannot reach.
-            family, address = socket.AF_INET, ("", port)
         try:
-            return socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)
+            return listen_for(*self._address, may_be_a_router=False)
+        except socket.gaierror:
+            raise  # The name server may answer the next time.
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return None
-            who = "rank 0" if self._is_host else "this host"
-            raise BluefogError(f"{who} must serve {self.place}, and cannot: {error}") from None
+            raise BluefogError(f"rank 0 must serve {self.place}, and cannot: {error}") from None
 
 
 def _require_store_at(address: tuple[str, int]) -> None:

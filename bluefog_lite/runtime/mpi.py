@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from bluefog_lite.compute.pool import SharedFile
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import BluefogError, StallError
 from bluefog_lite.group.group import AllgatherBytes
@@ -170,7 +171,7 @@ class MpiNetwork(NetworkBackend):
         self._comm, rendezvous.is_comm_taken = rendezvous.comm, True
         self.transport = MpiTransport(self._comm)
 
-    def listen(self, secret: bytes) -> MpiTransport:
+    def listen(self, file: SharedFile | None) -> MpiTransport:
         return self.transport
 
     def allreduce(self, engine: Engine, flat: torch.Tensor, allgather: AllgatherBytes) -> None:

@@ -4,6 +4,7 @@ Peers on the same host are reached through shared memory, and all others through
 """
 
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -12,11 +13,11 @@ from typing import Any
 
 from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
 from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.compute.pool import Pool
+from bluefog_lite.compute.pool import Pool, SharedFile
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.group.view import Machines
-from bluefog_lite.membership.detector import heartbeat_interval
-from bluefog_lite.membership.heartbeat import Heartbeat
+from bluefog_lite.membership.fallback import FallbackStore
+from bluefog_lite.membership.heartbeat import Heartbeats
 from bluefog_lite.membership.log import History, MembershipLog
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.service import MembershipService
@@ -27,6 +28,7 @@ from bluefog_lite.runtime.state import Runtime
 from bluefog_lite.runtime.supervision import report
 from bluefog_lite.transport.base import Router, Transport
 from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
+from bluefog_lite.transport.tls import TlsTransport
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +47,8 @@ class Process:
         if self._local is not None:
             undo.callback(self._local.close)
         self._remote: Transport | None = None
-        self._heartbeats: dict[int, tuple[str, int]] = {}
+        self._file = self._local.file if self._local else None  # That of the pool.
+        self._gpu_obstacle: str | None = None
         self.nearby: dict[int, str] = {}  # The shared-memory addresses of peers, by endpoint.
         host, namespace = socket.gethostname(), _network_namespace()
         is_gpu_disabled = settings.switch("BLUEFOG_OPS_ON_CPU", default=False)
@@ -65,26 +68,30 @@ class Process:
         is_alike = all(self.info[field] == peer[field] for field in ("namespace", "user", "rings"))
         return is_alike and bool(self.info["local"] and peer["local"])
 
-    def listen(self, network: NetworkBackend, secret: bytes, is_one_host: bool) -> PeerInfo:
-        """Open the transport to other hosts, and return what that adds to the peer info."""
+    def listen(self, network: NetworkBackend, is_one_host: bool, always_encrypts: bool) -> PeerInfo:
+        """Open the transport to other hosts, and return what that changes in the peer info."""
         self._undo.callback(network.abort)
-        self._remote = network.listen(secret)
+        if network.is_encrypted and self._file is None:  # The gateway reads payloads from the pool.
+            with contextlib.suppress(OSError, AttributeError):
+                self._file = SharedFile()
+        self._remote = network.listen(self._file)
+        changes = {"remote": self._remote.address}
         if not is_one_host:
             self._remote.pieces_in_flight *= 4  # A real network has more latency to hide.
-        return {"remote": self._remote.address}
+            if always_encrypts:
+                self._gpu_obstacle = "must encrypt what it sends, which NCCL cannot"
+                changes["gpu_obstacle"] = self.info["gpu_obstacle"] or self._gpu_obstacle
+        return changes
 
-    def start_heartbeat(self, host: str, job: JobRecord) -> PeerInfo:
-        """Start the heartbeat, and return what that adds to the peer info."""
-        self._heartbeat = Heartbeat(host, heartbeat_interval(job["failure_timeout"]))
-        self._undo.callback(self._heartbeat.stop)
-        return {"heartbeat": self._heartbeat.address}
+    @functools.cached_property
+    def heartbeats(self) -> Heartbeats:
+        assert isinstance(self._remote, TlsTransport)
+        return Heartbeats(self._remote)
 
     def add_peer(self, peer: PeerInfo) -> None:
         endpoint = peer["endpoint"]
         if self._remote is not None:
-            self._remote.addresses[endpoint] = peer["remote"]
-        if "heartbeat" in peer:
-            self._heartbeats[endpoint] = peer["heartbeat"]
+            self._remote.add_peer(endpoint, peer["remote"])
         if endpoint != self.info["endpoint"] and self.shares_memory_with(peer):
             self.nearby[endpoint] = peer["local"]
 
@@ -106,12 +113,12 @@ class Process:
         router = Router(self._remote, local, self.nearby)
         if job["continues"]:
             router.assign({})  # No frame may be read before it is known which rank has sent it.
-            network.has_allreduce = False  # The library's own would not survive a loss.
-        pool, mixer = Pool(local.file if local else None), Mixer(max(1, int(cores)))
+        is_pool_shared = local is not None or (network.is_encrypted and self._remote is not None)
+        pool, mixer = Pool(self._file if is_pool_shared else None), Mixer(max(1, int(cores)))
         # Each reserved rank counts as a machine, so that every newcomer can bring one.
         hosts = [*(info["machine"] for info in founders), *range(len(founders), size)]
         gpus = Gpus.from_peers(0, founders)  # All ranks must start from the same obstacle.
-        gpus.index = self.info["index"]
+        gpus.index, gpus.own_obstacle = self.info["index"], self._gpu_obstacle
         engine = Engine(rank, size, router, pool, mixer)
         return Runtime(engine, network, Machines(hosts, job["ranks_per_machine"]), gpus)
 
@@ -122,9 +129,11 @@ class Process:
         limits = job["min_ranks"], job["failure_timeout"]
         membership = Membership(runtime.engine, log, history, *limits)
         membership.on_newcomer = self.add_peer
+        if job["has_own_store"]:
+            membership.fallback = FallbackStore(runtime.engine, log, history)
         runtime.world.follow(membership)
         runtime.membership_service = MembershipService(
-            membership, self._heartbeat, self._heartbeats, self.info["endpoint"], report
+            membership, self.heartbeats, self.info["endpoint"], report
         )
 
     def _share_of_cores(self, peers: list[PeerInfo]) -> float:

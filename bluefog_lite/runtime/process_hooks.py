@@ -115,8 +115,6 @@ class _ProcessHooks:
             process_slot.make_runtime = _refuse_to_initialize
             runtime.engine.router.close_local()  # Peers must be able to notice the parent's death.
             runtime.network.drop_in_child()
-            if runtime.membership_service is not None:
-                runtime.membership_service.drop_in_child()
             # Never free the runtime: Gloo would wait for threads that a child does not have.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime))
 

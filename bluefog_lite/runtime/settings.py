@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from bluefog_lite.arguments import whole_number
+from bluefog_lite.net.credentials import credentials_for
 
-# The `NetworkBackend` classes, which take an endpoint, a size and a host. They are given by name,
-# because `bfrun` must not load torch. MPI is not listed, since it also starts the ranks.
-NETWORK_BACKENDS = {"gloo": "bluefog_lite.runtime.network:GlooNetwork"}
+# The `NetworkBackend` classes, which take `NetworkOptions`. They are given by name, because `bfrun`
+# must not load torch. MPI is not listed, since it also starts the ranks.
+NETWORK_BACKENDS = {
+    "tls": "bluefog_lite.runtime.network:TlsNetwork",
+    "gloo": "bluefog_lite.runtime.network:GlooNetwork",
+}
 TRANSPORTS = ("auto", "tcp", "ibverbs")
 DEFAULT_FAILURE_TIMEOUT = 30.0
-SHORTEST_SECRET = 16  # Whoever can read the store can try out secrets.
+SHORTEST_SECRET = 16  # Whoever can reach a port of the job can try out secrets.
 _MOST_RANKS = 65_536
 _LOG_LEVELS = {
     "trace": 5,
@@ -101,8 +105,15 @@ class Options:
 
     @property
     def signing_key(self) -> bytes:
-        """The secret as bytes. It is empty if there is none, or if the job stops at a loss."""
-        return self.secret.encode() if self.continues and self.secret else b""
+        """The key that signs values in the store. It is empty if there is no secret."""
+        return bytes.fromhex(credentials_for(self.secret).signing_key) if self.secret else b""
+
+    @property
+    def always_encrypts(self) -> bool:
+        """Whether the hosts may be far apart, so that not even NCCL may send plain text."""
+        has_hub = (self.join or self.rendezvous or "").startswith("tcp://")
+        is_likely = has_hub and bool(self.secret) and self.backend in ("auto", "tls")
+        return switch("BLUEFOG_ALWAYS_ENCRYPT", default=is_likely)
 
     def __post_init__(self) -> None:
         self.backend = _choice_option("backend", self.backend, backend_names())
@@ -126,12 +137,12 @@ class Options:
         self.secret = _text_option("secret", self.secret)
         if self.join is not None:
             self.on_failure = self.on_failure or "continue"
-        if (self.join or self.max_ranks) and not self.signing_key:
+        if (self.join or self.max_ranks) and not (self.continues and self.secret):
             raise ValueError(
                 'join and max_ranks need on_failure="continue", and the job\'s secret, '
                 "which BLUEFOG_SECRET can give"
             )
-        if self.signing_key and len(self.secret) < SHORTEST_SECRET:
+        if self.secret and len(self.secret) < SHORTEST_SECRET:
             raise ValueError(f"the secret must have at least {SHORTEST_SECRET} characters")
         if self.comm is not None and not hasattr(self.comm, "Idup"):
             raise TypeError(f"comm must be an mpi4py communicator, not {type(self.comm).__name__}")

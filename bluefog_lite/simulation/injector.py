@@ -18,8 +18,8 @@ from bluefog_lite.membership.log import FINISHED, HANDED_OVER, History, Loss, Me
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.newcomers import claim_rank
 from bluefog_lite.membership.service import detect_failures
+from bluefog_lite.net.memory_store import MemoryStore
 from bluefog_lite.rendezvous.protocol import PeerInfo
-from bluefog_lite.rendezvous.stores import MemoryStore
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT
 from bluefog_lite.runtime.state import Runtime
 from bluefog_lite.simulation.faults import Fault
@@ -109,7 +109,8 @@ class FaultInjector:
 
     def _claim(self, log: MembershipLog, history: History, process: int) -> None:
         try:
-            claim_rank(log, history, _info_of(process), self.rank_of[process], lambda info: True)
+            own, rank = _info_of(process), self.rank_of[process]
+            claim_rank(log, history, own, rank, any_answers=lambda peers: len(peers) > 0)
         except JoinError:  # The job has ended.
             self.lost.add(process)
             raise
@@ -199,7 +200,7 @@ def _info_of(process: int) -> PeerInfo:
     return {"endpoint": process, "machine": 0, "host": "", "index": 0}
 
 
-class _AnnouncingStore(MemoryStore):
+class _AnnouncingStore(MemoryStore[bytes]):
     def __init__(self, on_claim: Callable[[], None]) -> None:
         super().__init__()
         self._on_claim = on_claim

@@ -2,7 +2,8 @@
 
 Besides frames, a transport moves large payloads in one of two ways. Within a host, the receiver
 reads the sender's memory in place (`share` and `borrow`). Between hosts, the payload is sent in
-pieces straight into the receiver's buffers (`BulkTransport`).
+pieces straight into the receiver's buffers (`BulkTransport`), and perhaps before the receiver has
+asked for it (`PushTransport`).
 
 A transport knows each peer by its endpoint, so that nothing from a rank's earlier process can be
 taken for a newcomer's. `Router` translates between ranks and endpoints.
@@ -53,16 +54,28 @@ class Transport(ABC):
             raised, so that the network stays busy while the request for the next piece travels.
         notify: The function that a background thread calls when `poll` has work to do. The router
             sets it to the `wake` method of the transport in which the engine sleeps.
+        descriptor: A file descriptor that is readable while `poll` has work to do, if there is one.
+        name_of: Returns what to call an endpoint in a message for the user. The router sets it.
+        routes: How each peer is connected, if the transport has several ways.
+        causes: Why peers were lost, in words that complete "rank 3 ...", unless they have died.
     """
 
     address: Any = None  # What the peers must be told to reach this transport, as JSON.
     pieces_in_flight = 4
+    descriptor: int | None = None
 
     def __init__(self) -> None:
-        self.addresses: dict[int, Any] = {}  # That of each peer, before the first `send` to it.
+        self.addresses: dict[int, Any] = {}
+        self.routes: dict[int, str] = {}
+        self.causes: dict[int, str] = {}
+        self.name_of: Callable[[int], str] = "rank {}".format
         self.backlogged: set[int] = set()  # The peers whose frames wait for room in a ring.
         self.notify: Callback = self.wake
         self._doorbell = Doorbell()
+
+    def add_peer(self, peer: int, address: Any) -> None:
+        """Take note of a peer's `address`, before the first `send` to it."""
+        self.addresses[peer] = address
 
     @abstractmethod
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -100,6 +113,10 @@ class Transport(ABC):
     def wake(self) -> None:
         """End the `sleep` of another thread. If no thread sleeps, end the next `sleep` at once."""
         self._doorbell.ring()
+
+    def also_wake_on(self, descriptor: int) -> None:
+        """Let `sleep` end while another transport's `descriptor` is readable."""
+        raise TypeError(f"{type(self).__name__} cannot wait for a descriptor")
 
     def share(self, buffer: Buffer) -> bytes | None:
         """Return a ticket with which a peer can `borrow` the buffer, or None if no peer can."""
@@ -147,6 +164,18 @@ class BulkTransport(Transport):
         """Start to receive into `piece`. `done` is called when the piece has been filled."""
 
 
+class PushTransport(BulkTransport):
+    """A transport whose pieces leave at once, and wait at the receiver until it gives a buffer.
+
+    Its streams are plain bytes, so the buffers need not have the lengths of the pieces. The engine
+    must limit how much it sends ahead.
+    """
+
+    @abstractmethod
+    def discard_bulk(self, peer: int, stream: int, nbytes: int) -> None:
+        """Drop the next bytes of a stream, in place of `receive_bulk`."""
+
+
 class Router:
     """Routes the `local_peers` through `local` and all others through `remote`, and polls both.
 
@@ -167,10 +196,24 @@ class Router:
         self._ranks: dict[int, int | None] | None = None  # By endpoint, or None once replaced.
         self._held: list[Arrival] = []
         if remote is not None:
-            remote.notify = self._transports[0].wake
+            remote.notify, remote.name_of = self._transports[0].wake, self._name_of
+            if local is not None and remote.descriptor is not None:
+                local.also_wake_on(remote.descriptor)
 
     def endpoint(self, rank: int) -> int:
         return self._endpoints.get(rank, rank)
+
+    def route(self, rank: int) -> str:
+        """Say how a peer is connected."""
+        usual = "shared memory" if self.is_local(rank) else "direct"
+        return self.transport(rank).routes.get(self.endpoint(rank), usual)
+
+    def cause_of_loss(self, rank: int) -> str:
+        return self.transport(rank).causes.get(self.endpoint(rank), "has died")
+
+    def _name_of(self, endpoint: int) -> str:
+        rank = endpoint if self._ranks is None else self._ranks.get(endpoint)
+        return "a newcomer" if rank is None else f"rank {rank}"
 
     def assign(self, endpoints: dict[int, int]) -> None:
         """Set the endpoints of some ranks. From now on, `poll` holds back unknown ones' frames."""
@@ -214,7 +257,8 @@ class Router:
         """Block for at most `seconds`, and no longer than any transport can go without a poll.
 
         A thread can block in only one transport, so it blocks in the first. The remote transport
-        wakes the first by calling `notify`, or else limits the sleep with its `max_sleep` method.
+        wakes the first by its `descriptor` or by calling `notify`, or else limits the sleep with
+        its `max_sleep` method.
         """
         for transport in self._transports:
             limit = transport.max_sleep(idle)

@@ -1,8 +1,10 @@
 """The transport between hosts that is built on gloo, torch's communication library for CPUs.
 
+It neither encrypts nor reconnects, so it is only for jobs on a trusted network that end at a loss.
+
 Each direction between two ranks is a *channel*: a private gloo group of two, in which the writer
 has rank 0 and the reader has rank 1. A channel is connected when it is first used. So ranks that
-never talk to each other cost nothing, and a lost peer does not affect any other connection.
+never talk to each other cost nothing.
 
 To connect, the writer opens a plain TCP socket to the reader's listener, and the two exchange
 gloo's addresses over that socket.
@@ -34,6 +36,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer, as_tensor
+from bluefog_lite.net.addresses import listen_on
 from bluefog_lite.transport.base import (
     MAX_BODY_BYTES,
     MAX_HEAD_BYTES,
@@ -41,7 +44,7 @@ from bluefog_lite.transport.base import (
     BulkTransport,
     Callback,
 )
-from bluefog_lite.transport.sockets import DescriptorGuard, listen_on, receive_exactly
+from bluefog_lite.transport.sockets import DescriptorGuard, receive_exactly
 from bluefog_lite.transport.threads import BackgroundThread, ThreadError
 
 GlooGroup = Any  # torch's stubs lack most of ProcessGroupGloo.
@@ -66,20 +69,17 @@ _JOIN_SECONDS = 2.0
 class GlooTransport(BulkTransport):
     """Connects this rank to other ranks through gloo.
 
-    The transport starts to listen on `host` at once. `device` comes from `new_device`. With a
-    `job_secret`, it is not enough to know this rank's address in order to connect to it.
+    The transport starts to listen on `host` at once. `device` comes from `new_device`.
     """
 
-    def __init__(self, rank: int, host: str, device: Any, job_secret: bytes = b"") -> None:
+    def __init__(self, rank: int, host: str, device: Any) -> None:
         super().__init__()
-        self._job_secret = job_secret
         self.device = device
         self._rank = rank
         self._writers: dict[int, _Writer] = {}
         self._readers: dict[int, _Reader] = {}
         self._events: deque[Arrival | Callback] = deque()  # From the channels' threads to `poll`.
         self._lost: set[int] = set()
-        self._closing_threads: list[threading.Thread] = []
         self._descriptors = DescriptorGuard(rank, _DESCRIPTORS_TO_CONNECT)
         self._is_closing = threading.Event()
         self._listener = listen_on(host)
@@ -92,7 +92,7 @@ class GlooTransport(BulkTransport):
         writer = self._writers.get(peer)
         if writer is None:
             host, port, secret = self.addresses[peer]
-            hello = _HELLO.pack(self._rank, self._password(secret))
+            hello = _HELLO.pack(self._rank, secret.encode())
             writer = self._writers[peer] = _Writer(self, peer, (host, port), hello)
         writer.send(head, body)
 
@@ -117,13 +117,6 @@ class GlooTransport(BulkTransport):
                 arrivals.append(event)
         return arrivals
 
-    def forget(self, peer: int) -> None:
-        self._lost.add(peer)
-        for ends in (self._writers, self._readers):
-            if end := ends.pop(peer, None):  # Closing can take seconds.
-                self._closing_threads.append(self.start_thread(end.close))
-        self._closing_threads = [each for each in self._closing_threads if each.is_alive()]
-
     def close(self, graceful: bool = True) -> None:
         """Close all channels. If `graceful`, first let the peers read what was sent to them."""
         self._is_closing.set()
@@ -138,8 +131,6 @@ class GlooTransport(BulkTransport):
         self._listener.close()
         for reader in list(self._readers.values()):
             reader.close()
-        for thread in self._closing_threads:
-            thread.join()
         self._writers.clear()
         self._readers.clear()
         self._events.clear()
@@ -185,11 +176,6 @@ class GlooTransport(BulkTransport):
         if peer not in self._readers:
             self.report_arrival(peer, None)
 
-    def _password(self, secret: str) -> bytes:
-        """Return what a writer must send to the listener that has this secret."""
-        key, text = self._job_secret, secret.encode()
-        return hmac.digest(key, b"gloo " + text, "sha256") if key else text
-
     def _report_error(self, error: ThreadError) -> None:
         def raise_in_poll() -> None:
             raise error
@@ -222,7 +208,7 @@ class GlooTransport(BulkTransport):
         with contextlib.suppress(OSError):
             connection.settimeout(_HELLO_SECONDS)
             peer, secret = _HELLO.unpack(receive_exactly(connection, _HELLO.size))
-            is_known = hmac.compare_digest(secret, self._password(self.address[2]))
+            is_known = hmac.compare_digest(secret, self.address[2].encode())
             if is_known and peer not in self._lost:
                 self._readers[peer] = reader = _Reader(self, peer, connection)
                 reader.start()

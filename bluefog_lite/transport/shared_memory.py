@@ -85,8 +85,9 @@ class SharedMemoryTransport(Transport):
         self._sockets.register(self._listener, select.EPOLLIN)
         self._wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._sleep_poller = select.poll()
-        self._sleep_poller.register(self._sockets, select.POLLIN)
-        self._sleep_poller.register(self._wake_fd, select.POLLIN)
+        self._wakers: list[int] = []  # The descriptors that end a sleep.
+        self.also_wake_on(self._sockets.fileno())
+        self.also_wake_on(self._wake_fd)
 
     def set_peers(self, addresses: dict[int, str], use_rings: bool, spin_seconds: float) -> None:
         """Set the peers on this host. All must agree on `use_rings`, which needs the extension."""
@@ -192,10 +193,10 @@ class SharedMemoryTransport(Transport):
         # A writer that finds the reader marked as asleep wakes it through the socket.
         has_frame = [_ring.set_asleep(ring, True) for ring in rings]
         if not any(has_frame):
-            if seconds >= 1e-3 or self._wake_fd >= 1024:
+            if seconds >= 1e-3 or max(self._wakers) >= 1024:
                 self._sleep_poller.poll(seconds * 1e3)
             else:  # select can wait for under a millisecond, but only on descriptors below 1024.
-                select.select([self._sockets.fileno(), self._wake_fd], [], [], seconds)
+                select.select(self._wakers, [], [], seconds)
             with contextlib.suppress(BlockingIOError):
                 os.eventfd_read(self._wake_fd)
         for ring in rings:
@@ -203,6 +204,10 @@ class SharedMemoryTransport(Transport):
 
     def wake(self) -> None:
         os.eventfd_write(self._wake_fd, 1)
+
+    def also_wake_on(self, descriptor: int) -> None:
+        self._wakers.append(descriptor)
+        self._sleep_poller.register(descriptor, select.POLLIN)
 
     def close(self) -> None:
         """Close this process's descriptors. Nothing is sent, so a forked child may call this."""

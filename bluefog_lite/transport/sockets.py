@@ -81,14 +81,6 @@ def _raise_soft_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def family_of(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
-def listen_on(host: str) -> socket.socket:
-    return socket.create_server((host, 0), family=family_of(host), backlog=socket.SOMAXCONN)
-
-
 def receive_exactly(connection: socket.socket, nbytes: int) -> bytes:
     """Read `nbytes` from a blocking socket. Raise ConnectionError if the socket closes first."""
     data = b""

@@ -34,10 +34,10 @@ class Doorbell:
 
 
 class ThreadError(BluefogError):
-    """Wraps an exception from a background thread, so that a user's call can raise it."""
+    """Wraps the error of a background thread or process, so that a user's call can raise it."""
 
-    def __init__(self, purpose: str, cause: BaseException) -> None:
-        super().__init__(f"its {purpose} thread failed with {type(cause).__name__}: {cause}")
+    def __init__(self, worker: str, cause: BaseException) -> None:
+        super().__init__(f"its {worker} failed with {type(cause).__name__}: {cause}")
         self.__cause__ = cause
 
 
@@ -58,6 +58,6 @@ class BackgroundThread(threading.Thread):
             try:
                 work()
             except BaseException as error:
-                on_error(ThreadError(purpose, error))
+                on_error(ThreadError(f"{purpose} thread", error))
 
         super().__init__(target=run, name=f"bluefog-{purpose}", daemon=True)

@@ -64,7 +64,7 @@ def on_one_host(open_mpi, *flags):
     return {
         "MPICH": jobs.bfrun(3, *flags),
         "Open MPI": [*parts.bfrun_in(open_mpi), "-np", "3", *flags],
-        "no MPI": jobs.bfrun(3, "--backend", "gloo", *flags),
+        "no MPI": jobs.bfrun(3, "--backend", "tls", *flags),
     }
 
 

@@ -34,7 +34,7 @@ def test_doctor_under_bfrun_tries_the_links():
         [*jobs.bfrun(2), *jobs.warm(BLUEFOG), "doctor"], BLUEFOG_NODES_PER_MACHINE="1"
     )
     assert report.count("MPICH") == 1 and "2 ranks on 2 machine(s); backend mpi" in report
-    assert report.count("GB/s") == 2
+    assert report.count("shared memory; round trip") == 1
 
 
 def test_bench(tmp_path):

@@ -59,7 +59,7 @@ def launch(site, command, mpi, way=None, hosts="ab", users="00", **variables):
     job = site.run(command, site.environments[mpi], **variables)
     output = job.stdout + job.stderr
     assert job.returncode == 0, output
-    way = way or ("gloo" if mpi == "no mpi" else "mpi")
+    way = way or ("tls" if mpi == "no mpi" else "mpi")
     expected = [f"{rank} {users[rank]} {hosts[rank]} {way}" for rank in (0, 1)]
     assert sorted(re.findall(r"<(\d .*?)>", output)) == expected, output
     for old, new in zip(before, site.bytes_sent(), strict=True):
@@ -175,12 +175,12 @@ def test_a_lone_script_in_an_interactive_step_says_whom_it_waits_for(site):
 @pytest.mark.parametrize(
     ("mpi", "protocol", "way"),
     [
-        *((mpi, "none", "gloo") for mpi in EVERY_MPI),
+        *((mpi, "none", "tls") for mpi in EVERY_MPI),
         ("mpich", "pmi2", "mpi"),
-        ("mpich", "pmix", "gloo"),
-        ("open mpi", "pmi2", "gloo"),
+        ("mpich", "pmix", "tls"),
+        ("open mpi", "pmi2", "tls"),
         ("open mpi", "pmix", "mpi"),
-        ("no mpi", "pmix", "gloo"),
+        ("no mpi", "pmix", "tls"),
     ],
 )
 def test_srun_on_nodes_that_only_slurm_can_resolve(site, mpi, protocol, way):

@@ -1,10 +1,7 @@
 """Real ranks under `bfrun` that are restarted, added, preempted and refused."""
 
-import contextlib
 import os
 import re
-import select
-import shlex
 import signal
 import sys
 import time
@@ -17,49 +14,19 @@ import bluefog_lite as bf
 from benchmarks import namespaces
 from bluefog_lite.engine.wire.frames import PROTOCOL_VERSION
 from bluefog_lite.membership.log import MembershipLog
-from bluefog_lite.rendezvous.stores import MemoryStore, open_store
+from bluefog_lite.net.memory_store import MemoryStore
+from bluefog_lite.rendezvous.stores import open_store
+from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
-
-CONTINUE = ["--on-failure", "continue", "--failure-timeout", "2"]
-SECRET = "a secret of 25 characters"
-
-
-def script(name, folder):
-    return jobs.warm("-m", "tests.elastic.scripts", name, folder)
-
-
-@contextlib.contextmanager
-def running(command, **variables):
-    job = jobs.start(command, **variables)
-    try:
-        yield job
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for each in [*job.children(recursive=True), job]:
-                each.kill()
-        job.communicate(timeout=20)
-
-
-def wait_for(folder, pattern, job=None, count=1):
-    """Return the process ids of the ranks that have left such files."""
-    deadline = time.monotonic() + 60
-    while len(files := sorted(folder.glob(pattern), key=os.path.getmtime)) < count:
-        assert job is None or job.poll() is None, job.communicate()
-        assert time.monotonic() < deadline, f"no {pattern}"
-        time.sleep(0.02)
-    return [int(each.name.split()[-1]) for each in files]
-
-
-def invitation_of(job):
-    """Return the flags with which `bfrun` has said that others can join."""
-    assert select.select([job.stderr], [], [], 60)[0]
-    return shlex.split(job.stderr.readline().partition("with: ")[2])[1:-3]
-
-
-def result_of(folder, count):
-    texts = [each.read_text() for each in folder.glob("result *")]
-    assert len(texts) == count and len(set(texts)) == 1, texts
-    return texts[0]
+from tests.support.elastic import (
+    CONTINUE,
+    SECRET,
+    invitation_of,
+    result_of,
+    running,
+    script,
+    wait_for,
+)
 
 
 def test_killed_and_frozen_ranks_return_and_a_preempted_one_leaves(tmp_path):
@@ -231,7 +198,7 @@ def test_another_version_and_a_missing_job_are_refused(tmp_path):
     """)
     assert "no job that has a secret" in jobs.run(join).stderr
     record = {"protocol": PROTOCOL_VERSION + 1}
-    MembershipLog(open_store(url), "", SECRET.encode()).write_record(record)
+    MembershipLog(open_store(url), "", Options(secret=SECRET).signing_key).write_record(record)
     assert "Install the job's version" in jobs.run(join).stderr
     with pytest.raises(ValueError, match="at least 16 characters"):
         bf.simulate(lambda: bf.init(join=url, secret="short"), 1)

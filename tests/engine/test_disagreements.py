@@ -180,7 +180,7 @@ def test_an_interrupted_call_does_not_mislead_its_peer():
     next_operation_works()
 
 
-@functools.partial(everywhere, places=("mpi", "gloo"))
+@functools.partial(everywhere, places=("mpi", "gloo", "tls"))
 def test_data_that_overtakes_its_revocation_is_not_used():
     engine, sender, x = current().engine, bf.rank() & 2, torch.ones(LARGE)
     transport, held, control = engine.router.transport(sender), [], bytes([frames.CONTROL])
@@ -214,7 +214,7 @@ def test_data_that_overtakes_its_revocation_is_not_used():
     next_operation_works()
 
 
-@functools.partial(everywhere, places=("mpi", "gloo"))
+@functools.partial(everywhere, places=("mpi", "gloo", "tls"))
 def test_nothing_is_written_into_a_tensor_after_its_call_has_raised():
     x, drain = mine(LARGE), Place.drain
 
@@ -277,10 +277,13 @@ def test_a_timeout_names_the_rank_and_takes_back_the_tensor():
         bf.barrier()
     if bf.rank() == 3:
         time.sleep(2)
-    with pytest.raises(bf.StallError, match="for rank 3") as caught:
-        bf.neighbor_allreduce(x)
-    x.zero_()
-    assert caught.value.ranks == [3] and isinstance(caught.value, TimeoutError)
+    if bf.rank() == 3 and current().engine.is_pushed_to([0]):  # Copies stay valid.
+        close(bf.neighbor_allreduce(x), of_all(LARGE).mean(0))
+    else:
+        with pytest.raises(bf.StallError, match="for rank 3") as caught:
+            bf.neighbor_allreduce(x)
+        x.zero_()
+        assert caught.value.ranks == [3] and isinstance(caught.value, TimeoutError)
     bf.init("full", timeout=60)
     next_operation_works()
 

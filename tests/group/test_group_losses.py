@@ -67,7 +67,7 @@ def lose_a_process():
     return mix_in_rows_and_columns(20, 20_000, die_once)
 
 
-@pytest.mark.parametrize("shared", ["1", "0"], ids=["shared-memory", "gloo"])
+@pytest.mark.parametrize("shared", ["1", "0"], ids=["shared-memory", "tls"])
 def test_groups_go_on_after_a_process_is_killed(tmp_path, shared):
     options = {"rendezvous": f"file://{tmp_path}", "on_failure": "continue"}
     with Ranks(lose_a_process, 8, variables={"BLUEFOG_SHARED_MEMORY": shared}, **options) as ranks:

@@ -1,16 +1,10 @@
-"""The failure detector on a fake clock, and its real connections on loopback."""
+"""The failure detector on a fake clock."""
 
 import math
-import os
-import socket
-import threading
-import time
 
 import pytest
 
-from bluefog_lite.membership import heartbeat
 from bluefog_lite.membership.detector import FailureDetector, heartbeat_interval
-from bluefog_lite.membership.heartbeat import Heartbeat, HeartbeatConnections
 from bluefog_lite.membership.log import CLOSED
 
 TICK = 1 / 32  # exact in binary, so that sums of ticks are exact too
@@ -224,60 +218,3 @@ def test_ticks_are_more_frequent_after_a_closed_connection_and_with_a_short_time
     detector.note_closed(1)
     assert detector.tick_interval() == 0.02
     assert Watcher(3, timeout=1).detector.tick_interval() == 0.05
-
-
-def await_news(connections):
-    deadline = time.monotonic() + 30
-    while not any(news := connections.receive()) and time.monotonic() < deadline:
-        time.sleep(0.002)
-    return news
-
-
-@pytest.fixture(params=[True, False], ids=["native", "python"])
-def sender(request, monkeypatch):
-    monkeypatch.setattr(heartbeat, "NATIVE", request.param and heartbeat.NATIVE)
-    sender = Heartbeat("127.0.0.1", 60)  # so only the answer to a connection arrives
-    yield sender
-    sender.stop()
-
-
-def test_real_connections_hear_a_heartbeat_and_then_its_end(sender):
-    connections = HeartbeatConnections([sender.address])
-    connections.connect(0)
-    assert await_news(connections) == ({0}, set()) and connections.peers() == {0}
-    stoppers = [threading.Thread(target=sender.stop) for _ in range(4)]
-    for method in (threading.Thread.start, threading.Thread.join):
-        for thread in stoppers:
-            method(thread)
-    assert await_news(connections) == (set(), {0}) and connections.peers() == set()
-    connections.close()
-
-
-def test_a_refused_connection_counts_as_closed():
-    with socket.socket() as not_listening:
-        not_listening.bind(("127.0.0.1", 0))
-        connections = HeartbeatConnections([not_listening.getsockname()])
-        connections.connect(0)
-        assert await_news(connections) == (set(), {0})
-        connections.close()
-
-
-def test_a_forked_child_needs_no_lock_of_its_parent_and_leaves_the_heartbeat_running(sender):
-    holder = threading.Thread(target=sender._stop_lock.acquire)
-    holder.start()
-    holder.join()
-    try:
-        if (child := os.fork()) == 0:
-            threading.Timer(30, os._exit, [1]).start()
-            try:
-                sender.stop(in_child=True)
-                os._exit(0)
-            finally:
-                os._exit(2)
-    finally:  # The fixture needs the lock, even if there was no fork.
-        sender._stop_lock = threading.RLock()
-    assert os.waitpid(child, 0)[1] == 0
-    connections = HeartbeatConnections([sender.address])
-    connections.connect(0)
-    assert await_news(connections) == ({0}, set())
-    connections.close()

@@ -4,21 +4,19 @@ import contextlib
 import logging.handlers
 import time
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 
 import bluefog_lite as bf
 from bluefog_lite.cli.launch.job_status import JobStatus
-from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.state import current
 from bluefog_lite.transport.gloo import GlooTransport
 from tests.support.data import mine, next_operation_works
 from tests.support.forked import Ranks
 from tests.support.training import network, sgd, train
 
-ON_GLOO = {"BLUEFOG_SHARED_MEMORY": "0"}
+BY_NETWORK = {"BLUEFOG_SHARED_MEMORY": "0"}
 
 
 def mismatch(words):
@@ -52,7 +50,7 @@ def disagree_in_every_way(folder):
 def test_disagreements_are_diagnosed_and_an_early_end_is_no_loss(tmp_path):
     main = partial(disagree_in_every_way, tmp_path / "checkpoint")
     options = {"rendezvous": f"file://{tmp_path}", "on_failure": "continue", "timeout": 30}
-    variables = ON_GLOO | {"BLUEFOG_TIMELINE": str(tmp_path / "timeline")}
+    variables = BY_NETWORK | {"BLUEFOG_TIMELINE": str(tmp_path / "timeline")}
     with Ranks(main, 3, variables=variables, **options) as ranks:
         outcomes = ranks.outcomes(range(3), 100)
     assert not any(isinstance(outcome, Exception) for outcome in outcomes), outcomes
@@ -118,21 +116,11 @@ def fail_on_the_store_thread(runtime):
     runtime.world.membership._propose = fail
 
 
-def fail_on_the_heartbeat_thread(runtime):
-    runtime.membership_service._heartbeat._receivers.append(mock.Mock(send=fail))
-
-
 BREAKAGES = [
     ("progress", fail_on_the_progress_thread),
-    ("gloo", fail_on_a_gloo_thread),
     ("membership", fail_on_the_listening_thread),
     ("membership", fail_on_the_store_thread),
-    ("heartbeat", fail_on_the_heartbeat_thread),
 ]
-
-
-def beat_in_python(rank):
-    heartbeat.NATIVE = False
 
 
 def lose_a_thread(breakages):
@@ -161,11 +149,37 @@ def lose_a_thread(breakages):
 
 
 def test_an_error_on_a_background_thread_reaches_the_user_and_the_others_go_on(tmp_path):
-    options = {"rendezvous": f"file://{tmp_path}", "on_failure": "continue", "variables": ON_GLOO}
-    with Ranks(partial(lose_a_thread, BREAKAGES), 6, beat_in_python, **options) as ranks:
-        assert ranks.outcomes(range(6), 100) == ["told"] * 5 + [[5]]
+    options = {
+        "rendezvous": f"file://{tmp_path}",
+        "on_failure": "continue",
+        "variables": BY_NETWORK,
+    }
+    with Ranks(partial(lose_a_thread, BREAKAGES), 4, **options) as ranks:
+        assert ranks.outcomes(range(4), 100) == ["told"] * 3 + [[3]]
 
 
-def test_an_error_on_a_background_thread_ends_a_job_in_the_default_mode(tmp_path):
-    with Ranks(partial(lose_a_thread, BREAKAGES[:1]), 2, rendezvous=f"file://{tmp_path}") as ranks:
+@pytest.mark.parametrize("breakage", [BREAKAGES[0], ("gloo", fail_on_a_gloo_thread)])
+def test_an_error_on_a_background_thread_ends_a_job_in_the_default_mode(tmp_path, breakage):
+    options = {"rendezvous": f"file://{tmp_path}", "backend": "gloo", "variables": BY_NETWORK}
+    with Ranks(partial(lose_a_thread, [breakage]), 2, **options) as ranks:
         assert ranks.outcomes(range(2), 100) == ["told", [0, 1]]
+
+
+def lose_the_gateway():
+    bf.barrier()
+    if bf.rank() == 0:
+        current().network.transport._process.kill()
+    with pytest.raises(bf.BluefogError) as caught:
+        while True:
+            bf.barrier()
+    with contextlib.suppress(bf.BluefogError):
+        bf.shutdown()
+    return str(caught.value)
+
+
+def test_the_end_of_a_gateway_is_told_to_its_rank_and_to_the_peers(tmp_path):
+    options = {"rendezvous": f"file://{tmp_path}", "failure_timeout": 1, "variables": BY_NETWORK}
+    with Ranks(lose_the_gateway, 2, **options) as ranks:
+        own, peers = ranks.outcomes(range(2))
+    assert "its gateway process failed" in own and "it has been killed" in own
+    assert "rank 0, which has been out of reach" in peers and ": connection refused" in peers

@@ -21,7 +21,7 @@ from tests.support.forked import Ranks
 
 EXAMPLE = jobs.ROOT / "examples" / "survive_failures.py"
 STEPS = 200
-ON_GLOO = {"BLUEFOG_SHARED_MEMORY": "0"}
+BY_NETWORK = {"BLUEFOG_SHARED_MEMORY": "0"}
 
 
 def surviving(main, size, folder, **options):
@@ -68,7 +68,7 @@ def consensus():
     return x[0].item(), bf.live_ranks(), bf.in_neighbor_ranks(), bf.size()
 
 
-@pytest.mark.parametrize("variables", [{}, ON_GLOO], ids=["shared-memory", "gloo"])
+@pytest.mark.parametrize("variables", [{}, BY_NETWORK], ids=["shared-memory", "tls"])
 def test_a_ring_that_loses_two_ranks_in_mid_transfer_reaches_consensus(tmp_path, variables):
     with surviving(consensus, 6, tmp_path, variables=variables, failure_timeout=30) as ranks:
         values, lives, neighbors, sizes = zip(*ranks.outcomes([1, 2, 4, 5], 25), strict=True)
@@ -86,8 +86,8 @@ def average_large_tensors():
     return bf.live_ranks()
 
 
-def test_survivors_shut_down_though_gloo_never_ends_a_half_done_transfer(tmp_path):
-    options = {"variables": ON_GLOO, "failure_timeout": 30}
+def test_survivors_shut_down_after_a_half_done_transfer(tmp_path):
+    options = {"variables": BY_NETWORK, "failure_timeout": 30}
     with surviving(average_large_tensors, 4, tmp_path, **options) as ranks:
         assert ranks.outcomes([0, 2], 40) == [[0, 2]] * 2
 
@@ -128,7 +128,7 @@ def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
         assert jobs.finish(store, 10).returncode == 0
 
 
-@pytest.mark.parametrize("variables", [{}, ON_GLOO], ids=["shared-memory", "gloo"])
+@pytest.mark.parametrize("variables", [{}, BY_NETWORK], ids=["shared-memory", "tls"])
 def test_a_frozen_rank_is_left_behind_and_shut_out_when_it_wakes(tmp_path, variables):
     main = partial(run_the_example, 1, partial(die, signal.SIGSTOP))
     with surviving(main, 4, tmp_path, variables=variables) as ranks:
@@ -202,12 +202,13 @@ def test_what_cannot_survive_says_so(tmp_path):
         for options, words in [
             ({"backend": "mpi"}, "cannot run on MPI"),
             ({"min_ranks": 3}, "the job has 2 ranks"),
-            ({"rendezvous": url, "timeout": 0.2}, f"bluefog store {url}"),
+            ({"backend": "gloo"}, "cannot run on gloo"),
+            ({"rendezvous": url, "timeout": 0.2}, f"{url}. It cannot be reached"),
         ]:
             with surviving(bf.size, 2, tmp_path, **options) as ranks:
                 assert all(words in str(error) for error in ranks.outcomes([0, 1]))
     refused = jobs.run([*jobs.bfrun(2, "--on-failure", "continue", "--backend", "mpi"), "true"])
-    assert refused.returncode == 2 and "runs on gloo" in refused.stderr
+    assert refused.returncode == 2 and "runs on tls" in refused.stderr
 
 
 EVERY_ENDING = (

@@ -14,7 +14,7 @@ from tests.support.parts import under_stress
 
 NETWORK = {"BLUEFOG_SHARED_MEMORY": "0"}
 MPIEXEC = [jobs.BIN / "mpiexec", "-n", "2"]
-GLOO = jobs.bfrun(2, "--backend", "gloo")
+GLOO, TLS = (jobs.bfrun(2, "--backend", name) for name in ("gloo", "tls"))
 PRELUDE = """
 import os, signal, sys, time, torch, bluefog_lite as bf
 bf.init()
@@ -36,6 +36,7 @@ def nothing_is_left_in_dev_shm():
     before = set(os.listdir("/dev/shm"))
     yield
     new, deadline = set(os.listdir("/dev/shm")) - before, time.monotonic() + 60
+    new = {name for name in new if not name.startswith("sem.mp-")}  # Other tests' queues.
     while left := new & set(os.listdir("/dev/shm")):  # The other worker's files go away in time.
         assert time.monotonic() < deadline, left
         time.sleep(0.1)
@@ -48,7 +49,7 @@ def nothing_is_left_in_dev_shm():
         ("1 / 0", MPIEXEC, NETWORK, 1, "rank 1 failed"),
         ("os.kill(os.getpid(), 9)", jobs.bfrun(2), {}, 137, "rank 1 was killed by SIGKILL"),
         ("os._exit(0)", jobs.bfrun(2), NETWORK, 1, "rank 1 ended without shutting down"),
-        ("os.kill(os.getpid(), 9)", GLOO, NETWORK, 137, "rank 1 was killed by SIGKILL"),
+        ("os.kill(os.getpid(), 9)", TLS, NETWORK, 137, "rank 1 was killed by SIGKILL"),
         ("sys.exit(3)", jobs.bfrun(3), {}, 3, "rank 1 exited with code 3"),
         ("sys.exit(0)", MPIEXEC, NETWORK, 1, "needs rank 1, which has left"),
     ],
@@ -96,7 +97,7 @@ def test_a_rank_that_never_joins_ends_the_job():
 
 @pytest.mark.parametrize(
     ("launcher", "variables"),
-    [(jobs.bfrun(2), {}), (GLOO, NETWORK), *under_stress((MPIEXEC, NETWORK))],
+    [(jobs.bfrun(2), {}), (TLS, NETWORK), *under_stress((GLOO, NETWORK), (MPIEXEC, NETWORK))],
 )
 def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variables):
     script = rank_script("""

@@ -23,7 +23,8 @@ def check():
     mean = (bf.size() - 1) / 2
     assert bf.neighbor_allreduce(x).eq(mean).all()
     assert bf.allreduce(x, algorithm="native").eq(mean).all()
-    listeners = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    own = [psutil.Process(), *psutil.Process().children()]
+    listeners = [c.laddr.ip for each in own for c in each.net_connections() if c.status == "LISTEN"]
     report = json.dumps({"rank": bf.rank(), "seed": bf.seed(), "listeners": listeners})
     print(report + "\\n", end="")
 """
@@ -36,13 +37,14 @@ def reports(output):
     return found
 
 
-def test_bfrun_without_any_mpi_uses_gloo_on_loopback(tmp_path):
+def test_bfrun_without_any_mpi_uses_tls_on_loopback(tmp_path):
     scripts = parts.environment_without_mpi(tmp_path / "environment")
     command = [*parts.bfrun_in(scripts), "-np", "2", "python", "-c", PLAIN]
     inherited = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1"}  # as in a pod
     job = jobs.run(command, PATH="/nowhere", TMPDIR=str(tmp_path), **inherited, **NETWORK)
     assert (
-        job.returncode == 0 and "without MPI: 0 peers by shared memory, and 1 by gloo" in job.stderr
+        job.returncode == 0
+        and "without MPI: 0 peers by shared memory, and 1 by tls (encrypted)" in job.stderr
     )
     assert {ip for each in reports(job.stdout) for ip in each["listeners"]} == {"127.0.0.1"}
     assert not list(tmp_path.glob("bfrun-*"))
@@ -114,7 +116,8 @@ def sum_both_ways():
 
 def test_gloo_with_torchs_lazy_connections_switched_on(tmp_path):
     variables = {"TORCH_GLOO_LAZY_INIT": "1", "BLUEFOG_SHARED_MEMORY": "0"}
-    with Ranks(sum_both_ways, 2, variables=variables, rendezvous=f"file://{tmp_path}") as ranks:
+    place = {"rendezvous": f"file://{tmp_path}", "backend": "gloo"}
+    with Ranks(sum_both_ways, 2, variables=variables, **place) as ranks:
         assert ranks.outcomes([0, 1]) == [[2, 2]] * 2
 
 
@@ -257,7 +260,7 @@ def test_the_first_host_of_a_node_list():
 @pytest.mark.parametrize(
     ("options", "error", "text"),
     [
-        ({"backend": "nccl"}, ValueError, "auto, mpi, gloo"),
+        ({"backend": "nccl"}, ValueError, "auto, mpi, tls, gloo"),
         ({"transport": "ib"}, ValueError, "auto, tcp, ibverbs"),
         ({"comm": 3}, TypeError, "communicator"),
         ({"seed": -1}, ValueError, "seed"),

@@ -13,9 +13,10 @@ import psutil
 import pytest
 
 import bluefog_lite as bf
+from bluefog_lite.net.memory_store import MemoryStore
 from bluefog_lite.rendezvous import protocol
 from bluefog_lite.rendezvous.protocol import StoreRendezvous
-from bluefog_lite.rendezvous.stores import MemoryStore, open_store
+from bluefog_lite.rendezvous.stores import open_store
 from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.settings import Options
 from tests.support import jobs, parts
@@ -201,7 +202,7 @@ def test_the_tcp_store_listens_only_where_it_is_told():
     port = parts.free_port()
     store = open_store(f"tcp://127.0.0.1:{port}", is_host=True)
     store.put("topic", "key", b"note")
-    listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+    listening = [c.laddr for c in psutil.net_connections() if c.status == "LISTEN"]
     store.close()
     assert [address.ip for address in listening if address.port == port] == ["127.0.0.1"]
 

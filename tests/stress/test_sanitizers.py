@@ -57,7 +57,7 @@ def test_the_kernel_and_damaged_rings(sanitized):
 def test_real_ranks(sanitized, name, on_failure):
     folder, before = sanitized
     command = [*jobs.bfrun(3), *before, *work.command(name)]
-    variables = {"BLUEFOG_BACKEND": "gloo", "BLUEFOG_ON_FAILURE": on_failure}
+    variables = {"BLUEFOG_BACKEND": "tls", "BLUEFOG_ON_FAILURE": on_failure}
     job = jobs.run(command, timeout=500, cwd=folder, **variables)
     assert "Sanitizer" not in job.stderr and "runtime error" not in job.stderr, job.stderr
     work.check(job, 3 if on_failure == "stop" else 2)

@@ -178,7 +178,6 @@ def natively(seed):
 
 def losing(seed):
     """On 3 ranks that go on after a failure."""
-    assert sys.modules["bluefog_lite.membership._heartbeat"]
     close(bf.neighbor_allreduce(mine(37, seed=seed)), average(37, seed))
     bf.barrier()
     if bf.rank() == 2:

@@ -1,4 +1,4 @@
-from bluefog_lite.rendezvous.stores import MemoryStore
+from bluefog_lite.net.memory_store import MemoryStore
 
 
 class CountingStore(MemoryStore):

@@ -25,6 +25,7 @@ SIMULATED = {"simulated": "1", "simulated-streaming": "0"}  # BLUEFOG_SHARED_MEM
 REAL = {
     "shared-memory": {},
     "mpi": {"BLUEFOG_SHARED_MEMORY": "0"},
+    "tls": {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_BACKEND": "tls"},
     "gloo": {"BLUEFOG_SHARED_MEMORY": "0", "BLUEFOG_BACKEND": "gloo"},
     "no-compiler": {"WITHOUT_NATIVE": "1"},
 }
@@ -41,6 +42,8 @@ SHORT_TIMERS = {
 
 def everywhere(check, places=(*SIMULATED, *REAL)):
     name = f"{check.__module__}.{check.__name__}"
+    if not name.startswith(("tests.ops.", "tests.engine.")):  # Above those, gloo is like MPI.
+        places = tuple(each for each in places if each != "gloo")
     CHECKS[name] = check, places
 
     @pytest.mark.timeout(400)

@@ -26,7 +26,8 @@ def _be_a_rank(main, rank, size, results, prepare, variables, options):
         outcome = main()
     except Exception as error:
         outcome = error
-    bf.shutdown()
+    with contextlib.suppress(bf.PeerLostError if isinstance(outcome, bf.PeerLostError) else ()):
+        bf.shutdown()
     results.put((rank, outcome))
 
 

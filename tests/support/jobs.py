@@ -27,7 +27,7 @@ for module in [name for name in sys.modules if name.partition(".")[0] == "bluefo
 WITHOUT_NATIVE = f"""{IMPORT_AFRESH}
 modules = "compute._kernel compute._quantize transport._ring engine.fast._fast_path"
 modules += " compute.rotation._rotate"
-for module in [*modules.split(), "membership._heartbeat"]:
+for module in modules.split():
     sys.modules["bluefog_lite." + module] = None
 """
 

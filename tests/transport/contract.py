@@ -4,7 +4,7 @@ import random
 import sys
 import time
 
-from bluefog_lite.compute.pool import Pool
+from bluefog_lite.compute.pool import Pool, SharedFile
 from bluefog_lite.transport.base import MAX_BODY_BYTES, MAX_HEAD_BYTES, BulkTransport
 
 
@@ -115,9 +115,11 @@ CHECKS = [
 def real_ends():
     from mpi4py import MPI
 
+    from bluefog_lite.net.credentials import credentials_for
     from bluefog_lite.transport.gloo import GlooTransport, new_device
     from bluefog_lite.transport.mpi import MpiTransport
     from bluefog_lite.transport.shared_memory import HAS_RINGS, SharedMemoryTransport
+    from bluefog_lite.transport.tls import TlsTransport
 
     rank = MPI.COMM_WORLD.rank
     yield "mpi", End(MpiTransport(MPI.COMM_WORLD.Dup()), rank)
@@ -126,6 +128,12 @@ def real_ends():
     yield "gloo", End(gloo, rank)
     MPI.COMM_WORLD.Barrier()
     gloo.close()
+    for name, file in (("tls", SharedFile()), ("tls without a pool", None)):
+        tls = TlsTransport(rank, "127.0.0.1", credentials_for("sixteen characters"), file=file)
+        for peer, card in enumerate(MPI.COMM_WORLD.allgather(tls.address)):
+            tls.add_peer(peer, card)
+        yield name, End(tls, rank, Pool(file))
+        tls.close()
     for name, use_rings in (("rings", HAS_RINGS), ("sockets", False)):
         transport = SharedMemoryTransport(rank)
         addresses = dict(enumerate(MPI.COMM_WORLD.allgather(transport.address)))

@@ -15,7 +15,9 @@ def real_job():
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("transport", ["mpi", "gloo", "rings", "sockets"])
+@pytest.mark.parametrize(
+    "transport", ["mpi", "gloo", "tls", "tls without a pool", "rings", "sockets"]
+)
 def test_between_processes(real_job, transport, check):
     assert real_job.stdout.count(f"{transport} {check.__name__}\n") == 2, real_job.stderr
 

@@ -5,10 +5,17 @@ them, in place if the peers are on the same host, and writes X. No buffer for WS
 """
 
 import time
+from contextlib import nullcontext
 from typing import Any
 
 from bluefog_lite.backends import advice
-from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult, start_mix_with
+from bluefog_lite.backends.buckets import (
+    AroundChange,
+    Bucket,
+    BucketMix,
+    PendingResult,
+    start_mix_with,
+)
 from bluefog_lite.backends.host.averaging import average
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Mixer, minus_identity
@@ -20,6 +27,7 @@ from bluefog_lite.group.group import Call
 from bluefog_lite.group.weights import Mixing
 
 _WORTH_A_WAIT = 5e-3  # In seconds.
+_CACHED_BYTES = 256 << 10  # Whoever watches a part change finds it in the cache.
 
 
 def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
@@ -41,7 +49,8 @@ def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:
     task.is_held = True
     task.is_passive = not remote and all(map(engine.router.is_local, mixing.destinations))
     mix = _HeldMix(call.run(task), sink, bucket if remote else None)
-    if remote and engine.clock is time.monotonic:  # In the simulator, computing takes no time.
+    is_pulled = remote and not engine.is_pushed_to(mixing.sources)
+    if is_pulled and engine.clock is time.monotonic:  # In the simulator, computing takes no time.
         mix.wait_until_flowing()
     return mix
 
@@ -52,7 +61,8 @@ class _HeldSink:
     def __init__(self, bucket: Bucket, own: Buffer, position: int, weights: list[float]) -> None:
         self.is_due = self.is_applied = False
         self.weights = weights
-        self._bucket = bucket
+        self.around: AroundChange | None = None
+        self.bucket = bucket
         self._own: Buffer | None = own
         self._position = position
         self._messages: list[Message] = []
@@ -77,21 +87,29 @@ class _HeldSink:
         inputs.insert(self._position, self._own.view)
         senders_weights.insert(self._position, 1.0)
         weights = tuple(a * b for a, b in zip(self.weights, senders_weights, strict=True))
-        bucket, arrived = self._bucket, min(map(len, inputs))
+        bucket, arrived = self.bucket, min(map(len, inputs))
         if any(message.is_in_transit() for message in messages):
             # The link would stand idle during the mix, so most of that is done in the meantime.
             if any(weights) and arrived > self._added and bucket.is_native():
-                bucket.add_part(inputs, weights, self._added, arrived)
-                self._added = arrived
+                self._add_up_to(arrived, inputs, weights)
             return False
-        if any(weights) and not self._added:
+        if any(weights) and not (self._added or self.around):
             bucket.add(inputs, weights)
-        elif any(weights):
+        elif any(weights) or self.around:  # That is told even of a change of zero.
             if not bucket.is_native():
                 raise RuntimeError("a parameter has changed its layout in the middle of a mix")
-            bucket.add_part(inputs, weights, self._added, arrived)
+            self._add_up_to(arrived, inputs, weights)
         self.is_applied, self._own, self._messages = True, None, []
         return True
+
+    def _add_up_to(self, end: int, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
+        self.bucket.mark_changed()
+        while (start := self._added) < end:
+            stop = min(start + _CACHED_BYTES, end) if self.around else end
+            with self.around(self.bucket.spans(start, stop)) if self.around else nullcontext():
+                if any(weights):
+                    self.bucket.add_part(inputs, weights, start, stop)
+            self._added = stop
 
 
 class _HeldMix:
@@ -121,6 +139,13 @@ class _HeldMix:
         if self._bucket is not None:
             self._bucket.seconds_waited += time.monotonic() - start
 
+    def has_parts(self) -> bool:
+        return self._sink.bucket.is_native()
+
+    def finish_in_parts(self, around: AroundChange) -> None:
+        self._sink.around = around
+        self.finish()
+
     def wait(self) -> None:
         self._handle.wait()
 
@@ -131,5 +156,5 @@ class _HeldMix:
     def cancel(self) -> None:
         """Let the sink run with zero weights, which only releases the peers' snapshots."""
         self._sink.weights = [0.0] * len(self._sink.weights)
-        self._sink.is_due = True
+        self._sink.is_due, self._sink.around = True, None
         self._handle.resume_until(lambda: True)

@@ -41,7 +41,12 @@ class Gpus:
     Args:
         index: The index of this rank among the ranks of its host.
         obstacle: The obstacle that the ranks found when they joined. It applies to all groups.
+
+    Attributes:
+        own_obstacle: One that only this rank knows of, because it has joined late.
     """
+
+    own_obstacle: str | None = None
 
     def __init__(self, index: int, obstacle: str | None) -> None:
         self.index = index
@@ -108,7 +113,8 @@ class Gpus:
     def _connection_of(self, group: Group) -> "_Connection":
         if (connection := self._connections.get(group.id)) is not None:
             return connection
-        return self._connections.setdefault(group.id, _Connection(group, self.first_obstacle))
+        connection = _Connection(group, self.first_obstacle, self.own_obstacle)
+        return self._connections.setdefault(group.id, connection)
 
 
 class _Connection:
@@ -119,8 +125,8 @@ class _Connection:
         queue: The queue of that epoch, unless they found an obstacle.
     """
 
-    def __init__(self, group: Group, obstacle: str | None) -> None:
-        self.obstacle, self.epoch = obstacle, -1
+    def __init__(self, group: Group, obstacle: str | None, own_obstacle: str | None) -> None:
+        self.obstacle, self.epoch, self._own_obstacle = obstacle, -1, own_obstacle
         self.queue: GpuQueue | None = None
         self.lock = threading.RLock()
         self._group, self._abort_message = group, f"abort NCCL {group.id}"
@@ -147,7 +153,7 @@ class _Connection:
         """
         group, rank, view = self._group, self._group.engine.rank, self._group.view_in(epoch)
         members = [view.job_ranks, view.local] if len(view.machines) > 1 else [view.job_ranks]
-        own: dict[str, Any] = {"rank": rank, "gpu": "", "obstacle": None}
+        own: dict[str, Any] = {"rank": rank, "gpu": "", "obstacle": self._own_obstacle}
         try:
             gpu = Gpu(device)
             kernels.load("mix.cu", device)

@@ -4,6 +4,7 @@ The process tree is: `bfrun`, then mpiexec or an ssh for each host if needed, th
 rank, and then the user's command.
 
 - `mpiexec` builds the command of an mpiexec, and `direct` those of the shims if there is none.
+- `addresses` starts the job's store, and `secret` reads or makes its secret.
 - `children` runs those commands on this host.
 - `ssh` logs in to the other hosts, with the options of `ssh_options`.
 - `remote` runs the shims on those hosts, if mpiexec does not.

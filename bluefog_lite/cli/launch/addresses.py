@@ -4,10 +4,10 @@ import os
 import secrets
 import socket
 from collections.abc import Collection
-from contextlib import ExitStack
-from tempfile import TemporaryDirectory
-from urllib.parse import quote
 
+from bluefog_lite.net.addresses import Address, describe, listen_for, listen_on, show
+from bluefog_lite.net.credentials import credentials_for
+from bluefog_lite.net.hub import HubProcess
 from bluefog_lite.runtime.discovery import slurm
 from bluefog_lite.runtime.discovery.hardware import address_of, outward_address
 
@@ -48,23 +48,25 @@ def address_for_others(hosts: Collection[str] | None, interfaces: str) -> str:
     return _own_address(other, interfaces) or socket.gethostname()
 
 
-def provide_store(
-    hosts: Collection[str] | None, interfaces: str, cleanup: ExitStack, is_open: bool = False
-) -> str:
-    """Return the URL of a new store, which lives until `cleanup` closes.
-
-    Other hosts can reach it if there are any, or if `is_open` says that some may join later.
-    """
-    if (other := _first_other(hosts)) is None and not is_open:
-        return "file://" + quote(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")))
-    from bluefog_lite.rendezvous.stores import TcpStore
-
-    if (address := _own_address(other, interfaces)) is None:
+def start_hub(
+    listen: Address | None, hosts: Collection[str] | None, interfaces: str, secret: str
+) -> tuple[str, HubProcess]:
+    """Start a store for other hosts, at `listen` or else on any port. Return its URL too."""
+    other = _first_other(hosts)
+    host, port = listen or ("", 0)
+    public = _own_address(other, interfaces) if host in ("", "0.0.0.0", "::") else host
+    if public is None:
         who = other or "other hosts"
         raise ValueError(f"{who} cannot reach this host: name a --network-interface")
-    store = TcpStore(address, 0, is_host=False)
-    cleanup.callback(store.close)
-    return store.serve()
+    try:
+        if host in ("0.0.0.0", "::"):
+            listener = listen_on("", port)
+        else:
+            listener = listen_for(public, port, may_be_a_router=True)
+    except OSError as error:
+        raise ValueError(f"cannot listen at {show((public, port))}: {describe(error)}") from None
+    hub = HubProcess(listener, credentials_for(secret))
+    return f"tcp://{show((public, hub.address[1]))}", hub
 
 
 def _first_other(hosts: Collection[str] | None) -> str | None:

@@ -6,7 +6,6 @@ are started, and restarted, together. By default that world has all slots. It co
 loss, so with any of `_REPLICA_FLAGS` it has only those of one replica.
 """
 
-import os
 import re
 import secrets
 import shlex
@@ -14,15 +13,24 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import quote
 
 from bluefog_lite.cli.arguments import Hosts
 from bluefog_lite.cli.launch import addresses
 from bluefog_lite.cli.launch.children import ProcessSpec
+from bluefog_lite.cli.launch.secret import secret_in
 from bluefog_lite.cli.launch.shim import OUTLIVES_LAUNCHER
-from bluefog_lite.runtime.settings import SHORTEST_SECRET
+from bluefog_lite.net.hub import HubProcess
 
-_REPLICA_FLAGS = ("max_restarts", "max_ranks", "join", "store", "secret_file", "replica_size")
-_LONGEST_SECRET = 4096
+_REPLICA_FLAGS = (
+    "listen",
+    "join",
+    "max_restarts",
+    "max_ranks",
+    "store",
+    "secret_file",
+    "replica_size",
+)
 _STORE_URL = re.compile(r"file:///.*|(rediss?|tcp)://.+")
 
 
@@ -43,29 +51,52 @@ class DirectJob:
         self._interfaces = shim.environment.get("BLUEFOG_INTERFACE", "")
         self._variables: dict[str, object] = {"PMI_SIZE": self.size}
         self.invitation = ""  # The command with which others can join, if they can.
+        self.hub: HubProcess | None = None  # The store, if this `bfrun` serves it to other hosts.
 
-        continues = survives_losses(arguments, shim.environment)
-        given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
-        has_room = arguments.max_ranks is not None
-        self.is_open = has_room or bool(given)  # Whether other launchers' ranks are expected.
-        self._url = given or addresses.provide_store(hosts, self._interfaces, cleanup, has_room)
-        if continues:
-            self._set_up_joining(arguments, cleanup)
-        if continues and given and not self.is_joining:
-            self._variables[OUTLIVES_LAUNCHER] = 1
-
-    def _set_up_joining(self, arguments: Namespace, cleanup: ExitStack) -> None:
-        """Find or make the job's secret, and write the invitation."""
-        file = arguments.secret_file
-        secret = None if file else self._shim.environment.get("BLUEFOG_SECRET")
+        continues, file = survives_losses(arguments, shim.environment), arguments.secret_file
+        secret = None if file else shim.environment.get("BLUEFOG_SECRET")
         if self.is_joining and not (file or secret):
             raise ValueError("--join needs the job's secret, in --secret-file or BLUEFOG_SECRET")
-        if not (file or secret):
+        if continues and not (file or secret):
             file = Path(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")), "secret")
-        self._variables |= {
-            "BLUEFOG_SECRET": secret or _secret_in(file, may_create=not self.is_joining),
-            "BLUEFOG_ON_FAILURE": "continue",
-        }
+        secret = secret or (file and secret_in(file, may_create=not self.is_joining))
+        given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
+        # Whether other launchers' ranks are expected.
+        self.is_open = bool(arguments.max_ranks or arguments.listen or given)
+        if given and not arguments.listen:
+            self._url = given
+        elif self.is_open or addresses.other_hosts(hosts):
+            secret = secret or secrets.token_hex(32)
+            self._url, self.hub = addresses.start_hub(
+                arguments.listen, hosts, self._interfaces, secret
+            )
+            cleanup.callback(self.hub.release)
+        else:
+            self._url = "file://" + quote(
+                cleanup.enter_context(TemporaryDirectory(prefix="bfrun-"))
+            )
+        if secret:
+            self._variables["BLUEFOG_SECRET"] = secret
+        self._choose_encryption(arguments)
+        if continues:
+            self._set_up_joining(arguments, file)
+
+    def _choose_encryption(self, arguments: Namespace) -> None:
+        """Tell the ranks whether nothing at all may cross between hosts in plain text."""
+        name = "BLUEFOG_ALWAYS_ENCRYPT"
+        self._variables[name] = 1 if _is_public(arguments) else self._shim.environment.get(name, 0)
+        hosts_of_replicas = ({self._places[slot][0] for slot in each} for each in self.replicas())
+        if _is_public(arguments) and any(len(hosts) > 1 for hosts in hosts_of_replicas):
+            raise ValueError(
+                "with --listen or --join a replica must stay on one host, "
+                "because torch.distributed does not encrypt"
+            )
+
+    def _set_up_joining(self, arguments: Namespace, file: Path | None) -> None:
+        """Set the variables of a job that goes on after a loss, and write the invitation."""
+        self._variables["BLUEFOG_ON_FAILURE"] = "continue"
+        if (self.hub or self.is_open) and not self.is_joining:
+            self._variables[OUTLIVES_LAUNCHER] = 1
         if self._has_replicas:
             self._variables["BLUEFOG_REPLICA_SIZE"] = self.replica_size
             self._variables["BLUEFOG_RUN_ID"] = secrets.token_hex(8)
@@ -119,8 +150,13 @@ def without_password(url: str) -> str:
 
 
 def survives_losses(arguments: Namespace, environment: dict[str, str]) -> bool:
-    mode = environment.get("BLUEFOG_ON_FAILURE", "continue" if arguments.join else "stop")
+    mode = environment.get("BLUEFOG_ON_FAILURE", "continue" if _is_public(arguments) else "stop")
     return mode == "continue"
+
+
+def _is_public(arguments: Namespace) -> bool:
+    """Return whether the job's hosts may be anywhere on the internet."""
+    return arguments.listen is not None or arguments.join is not None
 
 
 def _replica_flags(arguments: Namespace) -> list[str]:
@@ -134,8 +170,10 @@ def check_flags(arguments: Namespace, environment: dict[str, str]) -> None:
         if flags := _replica_flags(arguments):
             raise ValueError(f"{flags[0]} needs --on-failure continue")
         return
-    if environment.get("BLUEFOG_BACKEND") == "mpi":
-        raise ValueError("--on-failure continue runs on gloo, as MPI ends a job with any rank")
+    if (backend := environment.get("BLUEFOG_BACKEND", "auto")) not in ("auto", "tls"):
+        raise ValueError(f"--on-failure continue runs on tls, as {backend} cannot reconnect")
+    if arguments.listen and (arguments.join or arguments.store):
+        raise ValueError("--listen serves the store, so it takes neither --join nor --store")
     if (arguments.min_ranks or 1) > arguments.num_proc:
         raise ValueError("--min-ranks is more than -np")
     if arguments.join and (arguments.store or arguments.max_ranks):
@@ -148,21 +186,3 @@ def check_flags(arguments: Namespace, environment: dict[str, str]) -> None:
         raise ValueError("--max-ranks is less than -np")
     if any(each % (arguments.replica_size or 1) for each in (most, arguments.num_proc)):
         raise ValueError("-np and --max-ranks must be multiples of --replica-size")
-
-
-def _secret_in(file: Path, may_create: bool) -> str:
-    """Read a secret, after writing a new one that only this user can read if there is none."""
-    try:
-        if may_create and not file.exists():
-            with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as new:
-                print(secrets.token_hex(32), file=new)
-        with file.open(encoding="utf-8-sig") as stream:
-            secret = stream.read(_LONGEST_SECRET + 1).strip()
-    except OSError as error:
-        raise ValueError(f"cannot use the secret file {file}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"the secret file {file} is not UTF-8 text") from None
-    if not SHORTEST_SECRET <= len(secret) <= _LONGEST_SECRET or not secret.isprintable():
-        limits = f"{SHORTEST_SECRET} to {_LONGEST_SECRET} printable characters"
-        raise ValueError(f"the secret file {file} must hold one line of {limits}")
-    return secret

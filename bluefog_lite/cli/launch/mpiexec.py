@@ -127,7 +127,7 @@ def _ssh_arguments_of_mpich(flags: list[str], environment: Mapping[str, str]) ->
     for flag, value in itertools.pairwise(flags):
         if re.match("--?(launcher|bootstrap)", flag):
             chosen.append(value)
-    is_ssh = set(chosen) == {"ssh"} if chosen else not _is_in_a_scheduler(environment)
+    is_ssh = set(chosen) == {"ssh"} if chosen else not is_in_a_scheduler(environment)
     return environment.get("HYDRA_LAUNCHER_EXTRA_ARGS", "").split() if is_ssh else None
 
 
@@ -146,10 +146,10 @@ def _ssh_arguments_of_open_mpi(
         with contextlib.suppress(OSError):
             for file in folder.glob("*mca-params.conf"):
                 is_set_up |= bool(re.search(rb"(?m)^\s*plm", file.read_bytes()))
-    if is_set_up or _is_in_a_scheduler(environment):
+    if is_set_up or is_in_a_scheduler(environment):
         return None
     return " ".join(settings.values()).split()
 
 
-def _is_in_a_scheduler(environment: Mapping[str, str]) -> bool:
+def is_in_a_scheduler(environment: Mapping[str, str]) -> bool:
     return any(name in environment for name in _SCHEDULERS)

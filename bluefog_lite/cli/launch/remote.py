@@ -1,7 +1,6 @@
 """Runs the shims of another host through one ssh login. This module has both of its ends.
 
-ssh is used if there is no MPI, or if the job goes on after a failure, because mpiexec ends a job
-with any host. The login runs this module as the *agent*, and `bfrun` sends it lines of JSON:
+The login runs this module as the *agent*, and `bfrun` sends it lines of JSON:
 
 - ``[slot, {"folder": ..., "environment": ..., "command": ...}]`` starts a shim. The variables
   travel in this way so that none is visible in the list of processes.

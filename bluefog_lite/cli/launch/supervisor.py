@@ -20,6 +20,7 @@ from bluefog_lite.cli.launch.job_status import JobStatus
 from bluefog_lite.cli.launch.remote import Agent, RemoteChild
 from bluefog_lite.cli.launch.restarts import Restarter
 from bluefog_lite.cli.launch.ssh import Login, Logins
+from bluefog_lite.net.hub import HubProcess
 
 _TRACEBACK_SECONDS = 1.0  # After a failure, ranks get this long to print their tracebacks.
 _SHUTDOWN_SECONDS = 4.5  # They get this long if a rank is shutting down, to learn its exit code.
@@ -28,6 +29,7 @@ _NOTICE_SECONDS = 2.0  # After this long, `bfrun` says which ranks it is waiting
 _LAST_OUTPUT_SECONDS = 0.3
 _CLEAN_UP_SECONDS = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
+_MPI_CRASH = "MPI crashes like this if a connection between hosts breaks. --backend tls reconnects."
 
 _Record = Callable[[int, str], None]  # Takes a slot and an event.
 
@@ -91,6 +93,8 @@ def supervise(
         if not has_read and None not in codes and processes.have_logins_ended():
             break
     code = next(filter(None, codes), 0)
+    if job is not None and job.hub is not None:
+        _serve_the_other_hosts(job.hub, signals, seconds=math.inf if status.continues else 0.5)
     if signals.first or culprit or code or summary:
         _kill_remaining_children()
     if signals.first:
@@ -100,6 +104,8 @@ def supervise(
     if culprit:
         code, message = culprit
         _print_notice(message)
+        if len(logins.hosts) > 0 and job is None and re.search("SIG(SEGV|ABRT|BUS)$", message):
+            _print_notice(_MPI_CRASH)
     elif status.continues:  # The exit codes of lost ranks do not count.
         code = 0
     return code if code >= 0 else 128 - code
@@ -266,6 +272,20 @@ class _Stopper:
             self._notice_at = math.inf
             waiting = f"waiting up to {self._grace_period:g} s for the ranks {sorted(running)}"
             _print_notice(f"{waiting}; a second signal kills them")
+
+
+def _serve_the_other_hosts(hub: HubProcess, signals: _StopSignals, seconds: float) -> None:
+    """Keep the store and the relay until the last rank has ended, but for at most `seconds`."""
+    hub.release()
+    start, has_said_so = time.monotonic(), False
+    while hub.process.poll() is None and not signals.first and time.monotonic() < start + seconds:
+        if time.monotonic() > start + _NOTICE_SECONDS and not has_said_so:
+            has_said_so = True
+            _print_notice(
+                "this host's ranks have ended; serving the other hosts until they end too"
+            )
+        time.sleep(0.01)
+    hub.process.kill()
 
 
 def _print_notice(message: str) -> None:

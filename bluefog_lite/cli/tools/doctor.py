@@ -8,6 +8,8 @@ import importlib.metadata
 import platform
 import resource
 import socket
+from collections import defaultdict
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import bluefog_lite as bf
@@ -66,36 +68,43 @@ def _from_all_ranks(value: Any) -> list[Any]:
 
 
 def _check_links() -> bool:
-    """Test and time the link from each rank to the next, and return True if all of them work.
-
-    Only one pair of ranks exchanges tensors at a time, so that the pairs do not slow each other.
-    """
+    """Test and time the links between the hosts and within them. Return True if all work."""
+    from bluefog_lite.api.links import pairings
     from bluefog_lite.runtime.state import current
 
-    rank, size, own = bf.rank(), bf.size(), ""
-    for first in range(size):
-        second = (first + 1) % size
-        if rank == first:
-            own = _describe_link(second)
-        elif rank == second:
-            _describe_link(first)
+    rank, own, ranks_of = bf.rank(), [], defaultdict(list)
+    places = {each: (host, machine) for host, machine, each in _from_all_ranks(rank)}
+    for each, (_, machine) in places.items():
+        ranks_of[machine].append(each)
+    rounds = pairings([ranks[0] for ranks in ranks_of.values()])
+    rounds += [[pair] for ranks in ranks_of.values() for pair in pairwise(ranks)]
+    for pairs in rounds:
+        for first, second in pairs:
+            if rank == first:
+                own.append([first, second, _describe_link(second)])
+            elif rank == second:
+                _describe_link(first)
         bf.barrier()
-    rows = _from_all_ranks(own)
+    links = sorted(link for _, _, found in _from_all_ranks(own) for link in found)
     if rank == 0:
-        backend = current().network.backend
-        print(f"\n{size} ranks on {bf.machine_size()} machine(s); backend {backend}")
-        print("rank  machine  host              link to the next rank")
-        for each, (host, machine, link) in enumerate(rows):
-            print(f"{each:>4}  {machine:>7}  {host:<16}  {link}")
-    return all(link not in (_WRONG_VALUES, _LOST) for _, _, link in rows)
+        network = current().network
+        safety = "encrypted" if network.is_encrypted else "not encrypted"
+        job = f"{len(places)} ranks on {len(ranks_of)} machine(s)"
+        print(f"\n{job}; backend {network.backend}, {safety}")
+        for first, second, text in links:
+            print(
+                f"rank {first} ({places[first][0]}) to rank {second} ({places[second][0]}): {text}"
+            )
+    return all(text not in (_WRONG_VALUES, _LOST) for _, _, text in links)
 
 
 def _describe_link(peer: int) -> str:
-    """Return the transport and the speed of a link, or its fault. Both of its ends call this."""
+    """Return the route and the speed of a link, or its fault. Both of its ends call this."""
     import torch
 
     from bluefog_lite.api.links import time_link
     from bluefog_lite.runtime.state import current
+    from bluefog_lite.topology.network import format_rate, format_seconds
 
     runtime, rank = current(), bf.rank()
     means = [bf.pair_gossip(torch.full((length,), float(rank)), peer) for length in (1, 1 << 20)]
@@ -105,8 +114,8 @@ def _describe_link(peer: int) -> str:
     if (figures := time_link(runtime.world, peer)) is None:
         return _LOST
     bandwidth, latency = figures
-    transport = "shared memory" if runtime.engine.router.is_local(peer) else runtime.network.backend
-    return f"{transport}: {latency * 1e6:.0f} µs, {bandwidth / 8e9:.2f} GB/s"
+    route = runtime.engine.router.route(peer)
+    return f"{route}; round trip {format_seconds(2 * latency)}; {format_rate(bandwidth)}"
 
 
 def _installed_version(distribution: str) -> str | None:
@@ -155,7 +164,7 @@ def _check_shared_memory() -> Finding:
 def _check_mpi() -> Finding:
     """Check that mpi4py finds an MPI library, and that mpiexec belongs to the same MPI."""
     if (version := mpi_library_version()) is None:
-        text = "no library: gloo takes its place, which is slower between hosts"
+        text = "no library, which only InfiniBand and RoCE need"
         return Finding("MPI", "note", text, "pip install mpich, or load the site's MPI module")
     library = " ".join(version.partition("\n")[0].partition(",")[0].split())
     if (program := find_mpiexec(None)) is None:

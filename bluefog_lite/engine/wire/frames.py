@@ -11,23 +11,26 @@ from typing import Any, NamedTuple
 
 from bluefog_lite.errors import BluefogError
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 
 # A message is a header, a label and a body. Its kind says what the body holds.
 INLINE = 1  # The payload itself.
 SHARED = 2  # The number of a pending send, and a ticket for reading the payload in place.
 OFFERED = 3  # The number of a pending send. The receiver pulls the payload when it has room.
 REVOCABLE = 9  # Like OFFERED, but the payload is valid only once its CONFIRM frame has arrived.
+PUSHED = 11  # Like OFFERED, with the number of its bytes that follow without a pull.
 # kind, addressed, length of the label, step, count, bytes of payload, rows, weight
 HEADER = struct.Struct("<B?HIQQQd8x")
 SEND_NUMBER = struct.Struct("<Q")
+PUSHED_BODY = struct.Struct("<QQ")
 
 PULL = 4  # Asks for a part of a pending send: its number, start, stop and piece size.
 PULL_FRAME = struct.Struct("<BQQQQ")
 RELEASE = 5  # The receiver no longer needs the pending send with this number.
 CREDIT = 6  # The sender may send this many more bytes inline.
 CONFIRM = 10  # All of the pending send with this number has left the sender's memory.
-NUMBER_KINDS = (RELEASE, CREDIT, CONFIRM)
+WINDOW = 12  # The sender may push this many more bytes.
+NUMBER_KINDS = (RELEASE, CREDIT, CONFIRM, WINDOW)
 NUMBER_FRAME = struct.Struct("<BQ")
 PIECE = 7  # Pulled bytes, on a transport that can carry nothing but frames.
 CONTROL = 8  # A JSON object for the control channel.

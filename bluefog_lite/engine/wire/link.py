@@ -5,7 +5,10 @@ header is sent, and the send stays *pending* until the peer has read the payload
 pulled it. A rank that runs ahead therefore waits for its pending sends, and never puts more than
 `CREDIT` bytes of payload into the memory of its peer.
 
-The receiver returns credit as it consumes messages. A `BulkTransport` moves pulled pieces on a
+A pull costs a round trip, so on a `PushTransport` a large payload follows its header at once, as
+far as it fits in a `WINDOW` of bytes. Only the rest is pulled.
+
+The receiver returns credit and window as it consumes messages. A `BulkTransport` moves pieces on a
 channel of their own, and other transports move them as frames. The caller must hold the engine's
 lock for everything in this file.
 """
@@ -24,11 +27,13 @@ from bluefog_lite.transport.base import (
     BulkTransport,
     Callback,
     NullTransport,
+    PushTransport,
     Router,
     Transport,
 )
 
 CREDIT = 2 << 20
+WINDOW = 32 << 20  # It fills a link of 1 Gbit/s for a round trip of 250 ms.
 MESSAGE_COST = 512  # The memory that a stored message takes, apart from its payload.
 _CREDIT, _OWED, BYTES_SENT = range(3)  # The indices of `Link.counters`.
 
@@ -72,6 +77,7 @@ class Link:
         self.is_closed = False
         self.counters = array("q", [CREDIT, 0, 0])  # An array, since `_fast_path.c` updates it too.
         self.seconds_waited = self.share_of_waiting = 0.0
+        self._window = WINDOW
         self._pending: dict[int, PendingSend] = {}
         self._send_numbers = send_numbers
         self._awaited_pieces: deque[tuple[Buffer, Callback]] = deque()
@@ -99,12 +105,18 @@ class Link:
         nbytes = len(body)
         counters = self.counters
         counters[BYTES_SENT] += nbytes
-        kind, pending = frames.INLINE, None
-        if nbytes <= MAX_BODY_BYTES and counters[_CREDIT] >= nbytes + MESSAGE_COST:
+        kind, pending, pushed = frames.INLINE, None, 0
+        is_inline = nbytes <= MAX_BODY_BYTES and counters[_CREDIT] >= nbytes + MESSAGE_COST
+        if nbytes <= MAX_BODY_BYTES and not is_inline:
+            payload = Buffer(memoryview(bytearray(body)))
+        if is_inline:
             counters[_CREDIT] -= nbytes + MESSAGE_COST
+        elif isinstance(self.transport, PushTransport):
+            pushed = min(nbytes, self._window) if nbytes > MAX_BODY_BYTES else 0
+            self._window -= pushed
+            kind, pending = frames.PUSHED, self.add_pending(payload, next(self._send_numbers))
+            body = memoryview(frames.PUSHED_BODY.pack(pending.number, pushed))
         else:
-            if nbytes <= MAX_BODY_BYTES:
-                payload = Buffer(memoryview(bytearray(body)))
             ticket = self.transport.share(payload)
             kind = frames.OFFERED if ticket is None else frames.SHARED
             pending = self.add_pending(payload, next(self._send_numbers))
@@ -117,6 +129,8 @@ class Link:
             body = memoryview(frames.SEND_NUMBER.pack(pending.number) + (ticket or b""))
         header = frames.HEADER.pack(kind, addressed, len(label), step, count, nbytes, rows, weight)
         self.transport.send(self.endpoint, header + label, body)
+        if pending is not None and pushed:
+            self._send_range(pending, 0, pushed, pushed)
         return pending
 
     def add_pending(self, payload: Buffer, number: int) -> PendingSend:
@@ -139,6 +153,15 @@ class Link:
         if owed >= CREDIT // 2:
             self._send_number(frames.CREDIT, owed)
             self.counters[_OWED] = 0
+
+    def return_window(self, nbytes: int) -> None:
+        """Let the peer push more, since these bytes no longer wait in this rank's transport."""
+        self._send_number(frames.WINDOW, nbytes)
+
+    def discard(self, number: int, nbytes: int) -> None:
+        """Drop the next bytes that come for one of the peer's pending sends."""
+        if isinstance(self.transport, PushTransport):  # A closed link has no such transport.
+            self.transport.discard_bulk(self.endpoint, number, nbytes)
 
     def release(self, number: int) -> None:
         """Tell the peer that this rank no longer needs one of the peer's pending sends."""
@@ -180,7 +203,9 @@ class Link:
             elif kind == frames.CONFIRM:
                 if done := self._awaited_confirmations.pop(number, None):
                     done()
-            elif number <= CREDIT:
+            elif kind == frames.WINDOW and self._window + number <= WINDOW:
+                self._window += number
+            elif kind == frames.CREDIT and number <= CREDIT:
                 self.counters[_CREDIT] += number
             else:
                 raise frames.corrupt(self.peer, frame, "it repays more than can be owed")
@@ -204,6 +229,10 @@ class Link:
         pending = self._pending.get(number)
         if pending is None or not start <= stop <= len(pending.payload.view) or not piece_bytes:
             raise frames.corrupt(self.peer, frame, "it pulls what has not been offered")
+        self._send_range(pending, start, stop, piece_bytes)
+
+    def _send_range(self, pending: PendingSend, start: int, stop: int, piece_bytes: int) -> None:
+        number = pending.number
         for offset in range(start, stop, piece_bytes):
             piece = pending.payload.part(offset, min(offset + piece_bytes, stop))
             if isinstance(self.transport, BulkTransport):

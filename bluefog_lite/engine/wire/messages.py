@@ -9,7 +9,7 @@ import struct
 
 from bluefog_lite.compute.buffer import EMPTY, NOTHING, Buffer
 from bluefog_lite.engine.wire import frames
-from bluefog_lite.engine.wire.link import Link, PendingSend
+from bluefog_lite.engine.wire.link import WINDOW, Link, PendingSend
 from bluefog_lite.transport.base import MAX_BODY_BYTES, BulkTransport, Callback
 
 
@@ -199,6 +199,42 @@ class OfferedMessage(Message):
             self._staging, self.opposite = NOTHING, None
 
 
+class PushedMessage(OfferedMessage):
+    """An offered message whose first bytes are on their way already.
+
+    They wait in the transport until `fetch`. Later bytes are pulled only when they have a place.
+    """
+
+    def __init__(self, link: Link, frame: bytes | bytearray) -> None:
+        super().__init__(link, frame)
+        if len(self._data) != frames.PUSHED_BODY.size:
+            raise frames.corrupt(link.peer, frame, "its header cannot be read")
+        self._pulled = self._window_owed = frames.PUSHED_BODY.unpack(self._data)[1]
+        if self._pulled > min(self.nbytes, WINDOW):
+            raise frames.corrupt(link.peer, frame, "it pushes more than it may")
+
+    def fetch(self, staging: Buffer, piece_bytes: int) -> None:
+        self._staging, self._piece_bytes, self.opposite = staging, piece_bytes, None
+        self._request_more()
+
+    def _request_more(self) -> None:
+        super()._request_more()
+        if self._posted >= self._window_owed:
+            self._return_window()
+
+    def _drop_the_rest(self) -> None:
+        if self._posted < self._pulled:
+            self.link.discard(self._send_number, self._pulled - self._posted)
+            self._posted = self._pulled
+        self._return_window()
+        self._staging = NOTHING
+
+    def _return_window(self) -> None:
+        if self._window_owed:
+            self.link.return_window(self._window_owed)
+            self._window_owed = 0
+
+
 class RevocableMessage(OfferedMessage):
     """An offered message whose pieces come straight from a tensor of the user's.
 
@@ -229,5 +265,6 @@ MESSAGE_TYPES = {
     frames.INLINE: Message,
     frames.SHARED: SharedMessage,
     frames.OFFERED: OfferedMessage,
+    frames.PUSHED: PushedMessage,
     frames.REVOCABLE: RevocableMessage,
 }

@@ -8,7 +8,6 @@ traffic hides behind the computation, or one before it whose traffic almost hide
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-TRIPS = 3  # A large message is offered, pulled and sent.
 _HIDING_SHARE = 0.6  # Of the backward pass. Nothing travels until the first bucket is complete.
 _USABLE_SHARE = 0.85  # Of the bandwidth, since a link pauses between messages.
 _OWN_LATENCY = 0.001  # So much is the processors' own work, which no rung can hide.
@@ -78,6 +77,7 @@ class Measurements(NamedTuple):
         passes: How many backward passes of a step are outside `no_sync`.
         bandwidth: The bytes per second that a rank sends while all ranks do.
         latency: The time of a small message, one way.
+        trips: How many such times a large message takes, apart from its bytes.
     """
 
     ranks: int
@@ -86,6 +86,7 @@ class Measurements(NamedTuple):
     passes: int
     bandwidth: float
     latency: float
+    trips: int
 
 
 class Traffic(NamedTuple):
@@ -107,7 +108,7 @@ class Traffic(NamedTuple):
 def seconds_of_waiting(rung: Rung, traffic: Traffic, measured: Measurements) -> float:
     """Estimate how long a step waits for the links, on average."""
     transfer = traffic.nbytes / (_USABLE_SHARE * measured.bandwidth)
-    latency = traffic.stages * TRIPS * max(measured.latency - _OWN_LATENCY, 0.0)
+    latency = traffic.stages * measured.trips * max(measured.latency - _OWN_LATENCY, 0.0)
     if rung.averages_gradients:
         in_the_open = max(transfer - _HIDING_SHARE * measured.backward, _LAST_BUCKET * transfer)
         return measured.passes * (latency + in_the_open)

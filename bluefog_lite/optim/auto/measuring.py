@@ -9,11 +9,11 @@ import torch
 from bluefog_lite.api.averaging import neighbor_allreduce
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.group.group import Group
-from bluefog_lite.optim.auto.ladder import TRIPS
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.watch.hooks import Hooks, after_backward
 from bluefog_lite.replica.agreement import gather_rows
 from bluefog_lite.replica.inner import Closure
+from bluefog_lite.runtime.state import current
 
 NANOSECONDS = 10**9  # The ranks share times as whole numbers.
 
@@ -124,7 +124,14 @@ def time_links(
             if seconds >= long_enough / 2 or size == limit:
                 break
         size = min(size * _PROBE_GROWTH, limit)
-    return size / max(seconds - TRIPS * latency, seconds / 4, 1 / NANOSECONDS), latency
+    return size / max(
+        seconds - trips_of_a_message() * latency, seconds / 4, 1 / NANOSECONDS
+    ), latency
+
+
+def trips_of_a_message() -> int:
+    """Our own transport sends a large message at once. Others offer it, and wait for its pull."""
+    return 1 if current().network.backend == "tls" else 3
 
 
 def _time_after_work(group: Group, gpu: torch.device | None) -> float:

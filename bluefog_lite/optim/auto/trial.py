@@ -14,7 +14,7 @@ import torch
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.auto.ladder import Measurements, Rung, Traffic, choose, seconds_of_waiting
-from bluefog_lite.optim.auto.measuring import NANOSECONDS, StepTimer, time_links
+from bluefog_lite.optim.auto.measuring import NANOSECONDS, StepTimer, time_links, trips_of_a_message
 from bluefog_lite.optim.auto.settings import Options, Settings, traffic_of
 from bluefog_lite.optim.auto.succession import successor_of
 from bluefog_lite.optim.matrices import MatrixChooser
@@ -119,7 +119,8 @@ class AutomaticChoice:
             links = time_links(everyone, list(rows), nbytes, gpu)
         ranks = max(len(rows) * group.size // everyone.size, 1)
         seconds = max(step / NANOSECONDS, _SHORTEST_STEP)
-        measured = Measurements(ranks, seconds, backward / NANOSECONDS, passes, *links)
+        computing = seconds, backward / NANOSECONDS, passes
+        measured = Measurements(ranks, *computing, *links, trips_of_a_message())
         options = self._choose(measured, values, nbytes, bool(do_replicas_differ))
         self._use(options, are_equal=not do_replicas_differ)
         self._timer, self._ranks, self._start = None, len(rows), []

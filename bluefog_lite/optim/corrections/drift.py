@@ -17,7 +17,8 @@ The slow decay of C leaves 1% of the drift. In return it forgets whatever upsets
 such as a link that only one end has used, or a small difference between the ranks' s.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -51,6 +52,13 @@ class Term(NamedTuple):
     gain: float
     maximizes: bool
 
+    def part(self, span: slice) -> "Term":
+        """Return the term of some elements of a contiguous parameter."""
+        if span.stop - span.start == self.parameter.numel():
+            return self
+        flats = self.parameter.detach().view(-1), self.correction.view(-1)
+        return Term(flats[0][span], flats[1][span], *self[2:])
+
 
 @lru_cache(maxsize=64)
 def stable_gamma(schedule: Schedule) -> float:
@@ -81,6 +89,15 @@ def learn(terms: Sequence[Term], changes: Iterable[torch.Tensor], gamma: float, 
                 change.clamp_(-limit, limit)
             factor = gamma * (1.0 if term.size is None else term.size) / distance
             term.correction.mul_(1 - gamma * _DECAY).add_(change, alpha=factor)
+
+
+@contextlib.contextmanager
+def learning(terms: Sequence[Term], gamma: float, steps: int) -> Iterator[None]:
+    """Learn from the changes that the body of the block makes to the parameters."""
+    values = [each.parameter.detach() for each in terms]
+    old = [each.clone() for each in values]
+    yield
+    learn(terms, (torch.sub(x, y, out=y) for x, y in zip(values, old, strict=True)), gamma, steps)
 
 
 def goes_into_gradient(term: Term) -> bool:

@@ -4,11 +4,13 @@ import copy
 import logging
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from bluefog_lite.compute.gpu import Readback
+from bluefog_lite.compute.scattered import Span
 from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.corrections import drift
 from bluefog_lite.optim.corrections.gain import gain_for, longer_steps, ranks_reached
@@ -159,13 +161,24 @@ class Corrections:
             copies = (by_id[id(each.parameter)].clone() for each in terms)
             drift.learn(terms, copies, self.gamma, self._plan.period)
 
-    def learn_while(self, parameters: Tensors, finish: Callable[[], None]) -> None:
-        """Call `finish`, which mixes the parameters in place, and learn from their changes."""
+    def learn_while_finishing(self, parameters: Tensors, mix: PendingMix) -> None:
+        """Finish a mix of the parameters, and learn from their changes.
+
+        Where that can be done part by part, it needs no copy of the model, and it is over as soon
+        as the last bytes have arrived. The link would otherwise stand idle for that time.
+        """
         terms = self._terms(parameters, for_learning=True)
-        old = [each.parameter.detach().clone() for each in terms]
-        finish()
-        changes = (torch.sub(x.parameter, y, out=y) for x, y in zip(terms, old, strict=True))
-        drift.learn(terms, changes, self.gamma, self._plan.period)
+        by_id = {id(each.parameter): each for each in terms}
+
+        def around(spans: list[Span]) -> AbstractContextManager[None]:
+            parts = [by_id[id(x)].part(span) for x, span in spans if id(x) in by_id]
+            return drift.learning(parts, self.gamma, self._plan.period)
+
+        if mix.has_parts() and all(each.correction.is_contiguous() for each in terms):
+            mix.finish(around)
+        else:
+            with drift.learning(terms, self.gamma, self._plan.period):
+                mix.finish()
 
     def _terms(self, parameters: Tensors, for_learning: bool = False) -> list[drift.Term]:
         """Return a term for each parameter that has a drift correction. Frozen ones have none."""

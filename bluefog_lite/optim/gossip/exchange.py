@@ -11,11 +11,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, compress, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from bluefog_lite.backends.buckets import Bucket, BucketMix, Buckets, start_mix_with
+from bluefog_lite.backends.buckets import (
+    AroundChange,
+    Bucket,
+    BucketMix,
+    Buckets,
+    MixInParts,
+    start_mix_with,
+)
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.task import Deadline
 from bluefog_lite.group.group import Group
@@ -46,7 +53,13 @@ class PendingMix:
     then: Callable[[], object] | None = None
     _is_finished: bool = False
 
-    def finish(self) -> None:
+    def has_parts(self) -> bool:
+        """Return whether `finish` can report all its changes to `around`."""
+        if not self.buckets or self._is_finished or self.is_stale or self.kept or self.then:
+            return False
+        return all(isinstance(each, MixInParts) and each.has_parts() for each in self.buckets)
+
+    def finish(self, around: AroundChange | None = None) -> None:
         """Wait for the neighbors' values, and change the tensors, unless that has been done."""
         if self._is_finished:
             return
@@ -54,9 +67,9 @@ class PendingMix:
         kept = [(each.detach(), each.detach().clone()) for each in self.kept]
         try:
             if self.measure is None or self.is_stale:
-                self._finish_buckets()
+                self._finish_buckets(around)
             else:
-                self.measure(self._finish_buckets)
+                self.measure(partial(self._finish_buckets, around))
         except BaseException:
             self.cancel()
             raise
@@ -65,10 +78,12 @@ class PendingMix:
         if self.then is not None:
             self.then()
 
-    def _finish_buckets(self) -> None:
+    def _finish_buckets(self, around: AroundChange | None) -> None:
         for each in self.buckets:
             if self.is_stale:
                 each.discard()
+            elif around is not None:
+                cast(MixInParts, each).finish_in_parts(around)
             else:
                 each.finish()
         if self.is_stale:

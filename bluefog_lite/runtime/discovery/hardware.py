@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from bluefog_lite.errors import BluefogError
+from bluefog_lite.net.addresses import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 SYSFS = Path("/sys")
 _SIOCGIFADDR = 0x8915  # The ioctl that returns an interface's IPv4 address.
 
@@ -199,12 +199,12 @@ def _choose_port(
             _fail(f'transport="ibverbs" needs an active port, but {reason}. See `ibv_devinfo`')
         return None, f"TCP, as {reason}"
     first = active[0]
-    if backend == "gloo" and not gloo_has_ibverbs():
-        reason = "this build of torch has no ibverbs in gloo"
+    if backend == "tls" or (backend == "gloo" and not gloo_has_ibverbs()):
+        reason, advice = "this build of torch has no ibverbs in gloo", ", or build torch with it"
+        if backend == "tls":
+            reason, advice = 'the backend "tls" has no RDMA', ' or "gloo"'
         if transport == "ibverbs":
-            _fail(
-                f'{first.name} is active, but {reason}. Use backend="mpi", or build torch with it'
-            )
+            _fail(f'{first.name} is active, but {reason}. Use backend="mpi"{advice}')
         return None, f"TCP, as {reason}"
     used = [first] if backend == "gloo" else active  # gloo can use only one device.
     names = " and ".join(f"{port.kind} on {port.name}" for port in used)

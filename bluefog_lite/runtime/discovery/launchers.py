@@ -53,7 +53,7 @@ def find_launch(options: Options) -> Launch:
         return _from_rendezvous(options)
     if options.rank is not None or options.world_size is not None:
         raise ValueError("rank and world_size need a rendezvous: give rendezvous= too")
-    launch = _from_variables()
+    launch = _from_variables(options.secret)
     if dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
         store = dist.distributed_c10d._get_default_store()
@@ -123,8 +123,7 @@ def _from_rendezvous(options: Options) -> Launch:
         raise ValueError("a rendezvous needs rank= and world_size=, or their BLUEFOG_ variables")
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1}, not {rank}")
-    is_host = rank == 0 and options.on_failure != "continue"  # That mode may lose rank 0.
-    store = open_store(options.rendezvous, is_host)
+    store = open_store(options.rendezvous, rank == 0, options.secret)
     host = urlsplit(store.place).hostname
     why = f"the rendezvous {store.place} was given"
     return Launch(
@@ -132,7 +131,7 @@ def _from_rendezvous(options: Options) -> Launch:
     )
 
 
-def _from_variables() -> Launch:
+def _from_variables(secret: str | None) -> Launch:
     """Return the launch that the variables of torchrun, bfrun, srun or mpiexec describe."""
     torchrun, srun = _rank_and_size(_TORCHRUN), _rank_and_size(_SRUN)
     mpi = _rank_and_size(_MPICH, _OPEN_MPI)
@@ -144,7 +143,7 @@ def _from_variables() -> Launch:
         return launch
     if mpi and (url := settings.text("BLUEFOG_STORE_URL")):  # bfrun also sets MPI's variables.
         launch = Launch(*mpi, "bfrun has started it without MPI", store_url=url)
-        launch.make_store = lambda: open_store(url)
+        launch.make_store = lambda: open_store(url, secret=secret)
         launch.store_host = urlsplit(url).hostname
         return launch
     if srun and mpi in (None, srun):

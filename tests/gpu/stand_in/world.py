@@ -24,7 +24,6 @@ import bluefog_lite as bf
 from bluefog_lite.backends.host import averaging
 from bluefog_lite.compute import quantizer, rotation
 from bluefog_lite.compute.gpu import kernels
-from bluefog_lite.membership import heartbeat
 from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.leaving import abort
 from bluefog_lite.runtime.settings import Options
@@ -220,7 +219,6 @@ class World(contextlib.ExitStack):
         self.enter_context(mock.patch.object(averaging, "_ORDINARY", ()))
         self.enter_context(mock.patch.object(quantizer, "NATIVE", False))
         self.enter_context(mock.patch.object(rotation, "NATIVE", False))
-        self.enter_context(mock.patch.object(heartbeat, "NATIVE", False))  # One for each process.
         sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
         self.callback(lambda: [sys.modules.pop(name) for name in ("cupy", "cupy.cuda")])
         nccl.world = self
