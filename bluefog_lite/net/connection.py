@@ -93,6 +93,10 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.close()
             self.connection_lost(None)
 
+    def refuse(self, reason: str) -> None:
+        self.send({"error": reason})
+        self.close()
+
     def abort(self, error: OSError | None = None) -> None:
         if self._error is None:
             self._transport.abort()

@@ -123,6 +123,7 @@ class Gateway:
                 self._channel.send(commands.DONE, endpoint, token=token)
 
         if kind == commands.FORGET:
+            peer.is_shut_out = True
             self._say_goodbye(peer, _FAILURE_SECONDS)
             done()
         elif peer.is_gone or peer.has_ended:

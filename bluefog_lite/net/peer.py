@@ -70,6 +70,8 @@ class Peer:
             that names the address, and whether it was a refusal.
         has_ended: Whether this end has queued its last record.
         is_gone: Whether the session is over.
+        is_shut_out: Whether that is because this rank's job goes on without the peer. The peer gets
+            silence then. If it took this rank for dead, it might go on as a job of its own.
     """
 
     def __init__(self, card: Card, owner: Owner) -> None:
@@ -79,7 +81,7 @@ class Peer:
         self.route = Route("")
         self.failures: dict[str, tuple[str, bool]] = {}
         self.numbers = itertools.count(1)
-        self.is_needed = self.is_gone = self.has_ended = False
+        self.is_needed = self.is_gone = self.has_ended = self.is_shut_out = False
         self._owner = owner
         self._connection: Connection | None = None
         self._number = 0
@@ -163,9 +165,11 @@ class Peer:
         return Outage(time.monotonic() - self._lost_at, all(are_refused), "; ".join(texts))
 
     def end(self) -> None:
-        """Tell the peer that this rank has done with it, and stop using the rank's memory."""
+        """Stop using the rank's memory, and close once the peer has the frames that are queued."""
         self.has_ended, self.inboxes = True, Inboxes()
-        self.session.end()
+        self.session.drop_parts()
+        if not self.is_shut_out:
+            self.session.send(records.END)
         self.write()
 
     def close(self) -> None:

@@ -55,9 +55,9 @@ class Relay:
             self._waiting[ticket.encode()] = None
             asyncio.get_running_loop().call_later(HANDSHAKE_SECONDS, self._expire, ticket.encode())
             connection.send({"ticket": ticket})
+            connection.close()
         else:
-            connection.send({"error": "the peer is not connected there"})
-        connection.close()
+            connection.refuse("the peer is not connected there")
 
     async def admit(self, sock: socket.socket) -> None:
         """Take over a connection that begins with a ticket."""

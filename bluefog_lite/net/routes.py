@@ -157,10 +157,9 @@ class Routes:
 
     async def serve_session(self, connection: Connection, request: Message) -> None:
         if request["to"] != self._own.name:
-            connection.send({"error": "another process has that port"})
-            connection.close()
-            return
-        peer = self._peer_for(Card(*request["card"]))
+            return connection.refuse("another process has that port")
+        if (peer := self._peer_for(Card(*request["card"]))).is_shut_out:
+            return connection.refuse("its job has gone on without this rank")
         number, is_over = request["number"] or self._next_number(peer), peer.is_gone
         connection.send({"number": number, "received": peer.session.received, "has_ended": is_over})
         has_begun = asyncio.Event()

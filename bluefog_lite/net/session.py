@@ -43,10 +43,9 @@ class Session:
         """Queue the next parts of a stream. Each is taken from `parts` only when its turn comes."""
         self._streams.append((stream, parts))
 
-    def end(self) -> None:
-        """Queue the last record. Parts that have not been taken yet are dropped."""
+    def drop_parts(self) -> None:
+        """Drop the parts that have not been taken yet."""
         self._streams.clear()
-        self.send(records.END)
 
     def is_flushed(self) -> bool:
         return not (self._urgent or self._streams or self._kept)

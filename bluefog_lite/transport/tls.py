@@ -247,7 +247,6 @@ class TlsTransport(PushTransport):
         if outage.seconds > limit:
             self.causes[peer] = f"has been out of reach {tried}"
             self._report_loss(peer)
-            self.forget(peer)
         elif outage.seconds > _WARN_AFTER_SECONDS and peer not in self._warned:
             self._warned.add(peer)
             logger.warning("%s has not reached %s %s, and keeps trying", *self._names(peer), tried)

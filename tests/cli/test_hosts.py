@@ -1,8 +1,11 @@
+import contextlib
 import shlex
 
 import pytest
 
+from bluefog_lite.cli import bfrun
 from bluefog_lite.cli.arguments import assign_ranks, parse_host_list, read_host_file
+from bluefog_lite.runtime.discovery import hardware
 from tests.support import jobs, parts
 
 
@@ -64,3 +67,30 @@ def test_a_dry_run_for_open_mpi(open_mpi):
     command = jobs.succeed([*parts.bfrun_in(open_mpi), *FLAGS], MY_SETTING="1")
     for part in ("-H a:2,b:1", "-x MY_SETTING", "-x BLUEFOG_TRANSPORT", "plm_ssh_args '-p 2222 "):
         assert part in command
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "has_rdma", "expected"),
+    [
+        ([], {}, False, ("ssh", None)),
+        ([], {}, True, ("mpiexec", None)),
+        ([], {"BLUEFOG_TRANSPORT": "tcp"}, True, ("ssh", None)),
+        (["--backend", "mpi"], {}, False, ("mpiexec", "mpi")),
+        (["--on-failure", "continue"], {}, True, ("ssh", None)),
+        ([], {"PBS_JOBID": "7"}, False, ("mpiexec", "tls")),  # A scheduler may forbid ssh.
+    ],
+)
+def test_hosts_get_mpi_only_with_rdma_or_on_request(
+    monkeypatch, flags, variables, has_rdma, expected
+):
+    ports = [hardware.RdmaPort("mlx5_0", 1, "ACTIVE", "InfiniBand", ())] * has_rdma
+    monkeypatch.setattr(hardware, "rdma_ports", lambda: ports)
+    monkeypatch.setattr(bfrun, "mpi_library_version", lambda: "MPICH")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    words = ["-np", "2", "-H", "127.0.0.2,127.0.0.3", "--network-interface", "lo", *flags, "true"]
+    with contextlib.ExitStack() as cleanup:
+        plan = bfrun._plan(bfrun._make_parser().parse_args(words), ["shim"], "token", cleanup)
+    environment = plan.specs[0].environment
+    assert ("ssh" if plan.job else "mpiexec", environment.get("BLUEFOG_BACKEND")) == expected
+    assert ("BLUEFOG_SECRET" in environment) == bool(plan.job)

@@ -1,6 +1,7 @@
 """Who drives the engine, and who holds a sender back."""
 
 import contextlib
+import functools
 import itertools
 import os
 import sys
@@ -19,11 +20,11 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.engine.wire.frames import OpKey
-from bluefog_lite.engine.wire.link import CREDIT
+from bluefog_lite.engine.wire.link import CREDIT, WINDOW
 from bluefog_lite.runtime.state import current
 from bluefog_lite.transport.base import NullTransport, Router
 from tests.support.data import LARGE, LENGTHS, close, mine, mixed, of_all, same
-from tests.support.everywhere import on_real_ranks
+from tests.support.everywhere import everywhere, on_real_ranks
 from tests.support.internals import matcher
 
 
@@ -178,3 +179,27 @@ def test_a_failure_in_mid_stream_restores_a_tensor_averaged_in_place(monkeypatch
         same(x, mine(3_000_000))
 
     bf.simulate(main, 2)
+
+
+@functools.partial(everywhere, places=("tls",))
+def test_a_pushed_payload_needs_no_receiver_but_stays_within_its_window():
+    rank, peer, link = bf.rank(), bf.rank() ^ 1, matcher().links[bf.rank() ^ 1]
+    sending = {"self_weight": 1, "src_weights": {}, "dst_weights": [peer]}
+    receiving = {"self_weight": 0, "src_weights": {peer: 1}, "dst_weights": []}
+    tensors = [torch.arange(WINDOW // 4 * share // 8, dtype=torch.float32) for share in (5, 11)]
+    if rank == 0:
+        bf.neighbor_allreduce(tensors[0], name="fits", **sending)  # The peer has not called yet.
+        rest = bf.neighbor_allreduce_nonblocking(tensors[1], name="too much", **sending)
+        time.sleep(0.2)
+        assert not bf.poll(rest) and link._window == 0
+    bf.barrier()
+    if rank == 0:
+        bf.wait(rest)
+        bf.neighbor_allreduce(tensors[1], name="unwanted", **sending)
+    elif rank == 1:
+        same(bf.neighbor_allreduce(tensors[1] * 0, name="too much", **receiving), tensors[1])
+        same(bf.neighbor_allreduce(tensors[0] * 0, name="fits", **receiving), tensors[0])
+        bf.neighbor_allreduce(tensors[1], name="unwanted", **receiving | {"src_weights": {}})
+    for _ in range(2):
+        bf.pair_gossip(torch.ones(1), peer)
+    assert link._window == WINDOW

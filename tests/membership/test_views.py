@@ -6,7 +6,7 @@ import bluefog_lite as bf
 from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.view import Machines
-from bluefog_lite.membership.log import History, MembershipLog
+from bluefog_lite.membership.log import History, MembershipLog, StoreError
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.net.memory_store import MemoryStore
 from tests.support.counting_store import CountingStore
@@ -119,3 +119,39 @@ def test_too_few_survivors_stop():
     with pytest.raises(bf.PeerLostError, match="fewer than min_ranks=3"):
         waiting.result()
     assert not any(membership.recovery.is_active() for membership in members[:2])
+
+
+def lose_the_log(members):
+    store = MemoryStore()
+    for membership in members:
+        membership.log.store = store
+
+
+def test_no_entry_is_written_before_a_rank_that_knows_more_has_restored_the_log():
+    cluster, members = cluster_with_membership(4)
+    cluster.frozen = {0, 1, 3}
+    members[2].accuse({3: "it was silent"})
+    members[2].work()  # Only this rank has read that entry.
+    lose_the_log(members)
+    cluster.frozen = {2, 3}
+    members[0].accuse({1: "it was silent"})
+    members[0].work()
+    assert members[0].history.length == 1
+    cluster.frozen = {1, 3}
+    cluster.run(2.0)
+    for membership in (members[0], members[2]):
+        assert [loss.rank for loss in membership.history.losses] == [3, 1]
+        assert membership.history.views[1:] == [(0, 2)]
+
+
+def test_a_rank_notices_that_the_log_was_restored_without_what_it_had_read():
+    _, members = cluster_with_membership(3)
+    members[2].accuse({1: "it was silent"})
+    members[2].work()
+    lose_the_log(members)
+    members[0].accuse({2: "it was silent"})
+    for rank in (1, 0):
+        members[rank].work()
+    assert members[0].history.live == (0, 1)
+    with pytest.raises(StoreError, match="restored it without this rank"):
+        members[2].work()

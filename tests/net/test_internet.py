@@ -8,6 +8,7 @@ import shutil
 import time
 from functools import partial
 
+import psutil
 import pytest
 import torch
 
@@ -231,3 +232,36 @@ def test_a_second_job_is_refused_and_a_restarted_rank_returns_to_a_restarted_sto
     assert [each.returncode for each in ended] == [0, 0], ended
     assert "has restored the job's log" in ended[0].stderr
     assert "with [0, 1]" in result_of(tmp_path, 2)
+
+
+def until_rank_0_is_lost(folder):
+    bf.barrier()
+    (folder / f"rank {bf.rank()} {os.getpid()}").touch()
+    while 0 in bf.live_ranks():
+        bf.barrier()
+    (folder / f"survivor {bf.rank()} {os.getpid()}").touch()
+    while not (folder / "done").exists():
+        time.sleep(0.05)
+    return bf.live_ranks()
+
+
+def test_a_suspended_host_with_the_old_store_does_not_wake_up_as_a_job_of_its_own(tmp_path):
+    place = {"rendezvous": f"tcp://127.0.0.1:{parts.free_port()}", "secret": SECRET}
+    options = {
+        "on_failure": "continue",
+        "failure_timeout": 1,
+        "variables": {"BLUEFOG_SHARED_MEMORY": "0"},
+    }
+    with Ranks(partial(until_rank_0_is_lost, tmp_path), 3, **place, **options) as ranks:
+        wait_for(tmp_path, "rank *", count=3)
+        host = [first := psutil.Process(ranks.processes[0].pid), *first.children()]
+        try:
+            for each in host:
+                each.suspend()
+            wait_for(tmp_path, "survivor *", count=2)
+        finally:
+            for each in host:
+                each.resume()
+        (woken,) = ranks.outcomes([0])
+        (tmp_path / "done").touch()
+        assert isinstance(woken, bf.PeerLostError) and ranks.outcomes([1, 2]) == [[1, 2]] * 2
