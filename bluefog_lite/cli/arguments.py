@@ -63,6 +63,11 @@ def address(text: str) -> Address:
     return match[1] or match[2], int(match[3])
 
 
+def store_url(text: str) -> str:
+    """Take HOST:PORT for tcp://HOST:PORT, as `--listen` does."""
+    return f"tcp://{text}" if re.fullmatch(r"[^/]+:\d+", text) else text
+
+
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that a tool passes on to `bf.init`."""
     group = parser.add_argument_group("finding the job", "these flags are passed to bf.init")

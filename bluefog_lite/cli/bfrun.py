@@ -10,6 +10,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,8 @@ _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "BLUEFOG_ST
 _LAUNCHER_VARIABLES |= {"PMI_ID", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"}
 _LAUNCHER_VARIABLES |= {"TORCHELASTIC_USE_AGENT_STORE", "SLURM_STEP_NUM_TASKS", "SLURM_PTY_PORT"}
 _LAUNCHER_VARIABLES |= {"PMI_FD"}
+# A running job needs a moment to find the new store. A rank that looked sooner would start afresh.
+_RETURN_SECONDS = 2.0
 
 
 class _Plan(NamedTuple):
@@ -68,7 +71,12 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="HOST:PORT",
         help="the one port that hosts join at",
     )
-    add("--join", metavar="URL", help="add the ranks to the running job that has this store")
+    add(
+        "--join",
+        type=parsing.store_url,
+        metavar="URL",
+        help="add the ranks to the running job that has this store",
+    )
     add("--store", metavar="URL", help="a store that outlives this host, such as redis://HOST")
     add("--secret-file", type=Path, metavar="FILE", help="the job's secret; made if it is missing")
     add("--replica-size", type=positive_int, metavar="K", help="ranks that share a sharded model")
@@ -211,6 +219,8 @@ def main() -> int:
             parser.exit(127, f"bfrun: {command[0]}: command not found\n")
         if job and job.invitation:
             print(f"bfrun: others can join with: {job.invitation}", file=sys.stderr, flush=True)
+        if job and job.may_return:
+            time.sleep(_RETURN_SECONDS)
         return supervise(specs, logins, token, arguments.num_proc, arguments.grace_period, job)
 
 

@@ -23,7 +23,12 @@ class Heartbeats:
 
     A peer counts as closed only if its gateway has said so. A broken connection is mere silence,
     since the gateways replace it.
+
+    Attributes:
+        has_met_silence: Whether `any_answers` has last failed for what may be only an outage.
     """
+
+    has_met_silence = False
 
     def __init__(self, transport: TlsTransport) -> None:
         self.stop = transport.leave
@@ -51,6 +56,7 @@ class Heartbeats:
     def any_answers(self, peers: Iterable[PeerInfo]) -> bool:
         """Return whether any of these processes shows life within a few seconds."""
         self._read_news()  # This is from before the question.
+        self.has_met_silence = False
         endpoints, deadline = set(), time.monotonic() + _PROBE_SECONDS
         for peer in peers:
             endpoints.add(peer["endpoint"])
@@ -62,6 +68,7 @@ class Heartbeats:
             poller.poll(100)
             if self._read_news() & endpoints - self._gone:
                 return True
+        self.has_met_silence = bool(endpoints - self._gone - self._refused)
         return False
 
     def _read_news(self) -> set[int]:

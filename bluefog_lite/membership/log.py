@@ -44,7 +44,7 @@ FINISHED = "it finished before the others"
 HANDED_OVER = "it has called bf.leave"
 
 _MOST_OVERDUE_PAUSES = 2
-_JOBS = "bluefog:jobs"
+JOBS = "bluefog:jobs"
 
 
 class Loss(NamedTuple):
@@ -170,7 +170,6 @@ class MembershipLog:
     a job also has a *record*, from which a newcomer learns the job's name and its settings.
 
     Attributes:
-        store: Another thread may replace it with an empty one.
         record: The job's record, once this process has read or written it.
     """
 
@@ -180,7 +179,7 @@ class MembershipLog:
         self._secret = secret
         self._record_key = record_key(secret)
         self._topic = f"bluefog:members:{job}"
-        self._values: dict[int, bytes] = {}  # The entries after the first that have been read.
+        self._entries: dict[int, Entry] = {}  # Those after the first that have been read.
         self._written_back: str | None = None  # The token under which this process has done that.
         self._complete: str | None = None  # The token under which all have.
 
@@ -188,13 +187,26 @@ class MembershipLog:
     def place(self) -> str:
         return self.store.place
 
+    def move(self, store: Store, job: str, generation: int) -> None:
+        """Go on with an empty log under another name, which `restore` then fills."""
+        self.store, self._topic = store, f"bluefog:members:{job}"
+        self.record = self.record and self.record | {"name": job, "generation": generation}
+
+    def has_moved_away(self) -> bool:
+        """Return whether the job's record names another log by now."""
+        latest = self.read_record()
+        return bool(latest and self.record and latest["name"] != self.record["name"])
+
     @_raises_store_error()
     def read(self, index: int) -> Entry | None:
         """Return the entry with this number, or None if it has not been written yet."""
         value = self.store.get(self._topic, str(index))
-        if value and index:
-            self._values[index] = value
-        return (self._verified(f"{self._topic} {index}", value) or {"forged": 1}) if value else None
+        if not value:
+            return None
+        entry = self._verified(f"{self._topic} {index}", value) or {"forged": 1}
+        if index:
+            self._entries[index] = entry
+        return entry
 
     @_raises_store_error()
     def claim(self, index: int, entry: Entry) -> None:
@@ -217,8 +229,10 @@ class MembershipLog:
             first = self.read(0) or {}
         if (token := first.get("restored", self._written_back)) == self._written_back:
             return False
-        for index, value in sorted(self._values.items()):
-            self.store.claim(self._topic, str(index), value)
+        for index, entry in sorted(self._entries.items()):
+            self.store.claim(
+                self._topic, str(index), value := self._signed(f"{self._topic} {index}", entry)
+            )
             if self.store.get(self._topic, str(index)) != value:
                 raise ConnectionError("the others have restored it without this rank")
         if self.record is not None:
@@ -239,16 +253,16 @@ class MembershipLog:
     @_raises_store_error()
     def write_record(self, record: Entry) -> None:
         self.record = record
-        self.store.put(_JOBS, self._record_key, self._signed(_JOBS, record))
+        self.store.put(JOBS, self._record_key, self._signed(JOBS, record))
 
     @_raises_store_error()
     def read_record(self) -> Entry | None:
         """Return the record of the latest job with this secret, if the store has one."""
-        return self._verified(_JOBS, self.store.get(_JOBS, self._record_key) or b"")
+        return self._verified(JOBS, self.store.get(JOBS, self._record_key) or b"")
 
     @_raises_store_error()
     def has_any_record(self) -> bool:
-        return bool(self.store.read_all(_JOBS))
+        return bool(self.store.read_all(JOBS))
 
     @_raises_store_error()
     def renew(self) -> None:
@@ -282,7 +296,7 @@ class MembershipLog:
         for index in range(entries):
             self.store.delete(self._topic, str(index))
         if self._secret:
-            self.store.delete(_JOBS, self._record_key)
+            self.store.delete(JOBS, self._record_key)
 
     @_raises_store_error()
     def close(self) -> None:

@@ -178,7 +178,7 @@ class Membership:
         if self._wants_end:
             self.recovery.end()
         elif self.fallback is not None and self.is_member and self._share_in_reach() > 0.5:
-            self.fallback.offer()
+            self.fallback.offer_own_store()
         else:
             missed = sorted(self._open_accusations() or (loss.rank for loss in self.history.losses))
             what = f"it misses the ranks {missed}" if missed else "the members have changed"
@@ -191,11 +191,13 @@ class Membership:
         """
         while self.recovery.is_active():
             index = self.history.length
-            if entry := self.log.read(index):
+            if self.fallback is not None and self.fallback.follow():
+                self._has_moved_store = True
+            elif entry := self.log.read(index):
                 self._apply(entry)
             elif self.log.restore(self._endpoint):
                 self._after_restoring()
-            elif self.needs_the_store() and not self._may_write():
+            elif (self.needs_the_store() or self._has_moved_store) and not self._may_write():
                 return
             elif entry := self._propose(index):
                 self.log.claim(index, entry)
@@ -209,12 +211,13 @@ class Membership:
 
         If a rank was lost, the log stays, so that the rank learns of its fate if it wakes up later.
         """
+        if self.fallback is not None:
+            self.fallback.is_closed = True
         if self.have_all_left and self.engine.rank == 0 and not self.history.losses:
             self.log.clear(self.history.length)
 
     def _after_restoring(self) -> None:
         self._reported_for = 0
-        self._has_moved_store = self.fallback is not None and self.fallback.host >= 0
         is_first = self.engine.rank == min(self._ranks_in_reach(), default=None)
         text = f"rank {self.engine.rank} has restored the job's log in the store {self.log.place}"
         logger.log(logging.WARNING if is_first else logging.INFO, "%s", text)
@@ -225,7 +228,7 @@ class Membership:
             # With exactly half of the ranks, the side that has had the store all along goes on.
             share = self._share_in_reach()
             if share < 0.5 or (share == 0.5 and self._has_moved_store):
-                missed = sorted(set(self.history.live).difference(self._ranks_in_reach()))
+                missed = sorted(set(self.history.views[-1]).difference(self._ranks_in_reach()))
                 self.give_up(f"it is cut off from the ranks {missed}, which may go on", missed)
                 return False
         if not self.log.is_complete(map(self.history.endpoint, self._ranks_in_reach())):
@@ -239,12 +242,17 @@ class Membership:
         ]
 
     def _share_in_reach(self) -> float:
-        """Return which share of the ranks answers, among those that are not known to be gone."""
-        causes = [self._accused.get(self.history.endpoint(rank)) for rank in self.history.live]
+        """Return which share of the last view answers, among the ranks not known to be gone.
+
+        Ranks that have been declared lost since still count, as they may not have read that.
+        """
+        history, in_reach = self.history, len(self._ranks_in_reach())
+        causes = {loss.endpoint: loss.cause for loss in history.losses} | self._accused
+        missing = (causes.get(history.endpoint(rank)) for rank in history.views[-1])
         silent = sum(
-            cause not in (None, CLOSED, FINISHED, HANDED_OVER, LEFT_EARLY) for cause in causes
+            each not in (None, CLOSED, FINISHED, HANDED_OVER, LEFT_EARLY) for each in missing
         )
-        return causes.count(None) / (causes.count(None) + silent) if silent else 1.0
+        return in_reach / (in_reach + silent) if silent else 1.0
 
     def _open_accusations(self) -> dict[int, str]:
         """Return the ranks that this rank wants declared lost, and that the log still has alive."""

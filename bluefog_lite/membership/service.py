@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from bluefog_lite.membership.detector import FailureDetector
+from bluefog_lite.membership.fallback import Offer
 from bluefog_lite.membership.heartbeat import Heartbeats
 from bluefog_lite.membership.log import FINISHED, HANDED_OVER, LEFT_EARLY, Loss, StoreError
 from bluefog_lite.membership.membership import Membership
@@ -44,7 +45,8 @@ class MembershipService:
         self._report = report
         self._detector = FailureDetector(endpoint, heartbeats, membership.failure_timeout)
         self._store_wait = 0.0  # the seconds for which the store has been needed without answering
-        self._store, self._store_error = membership.log.store, "it does not answer"
+        self._store_error = "it does not answer"
+        self._offer: Offer | None = None
         self._detector_doorbell, self._store_doorbell = Doorbell(), Doorbell()
         self._is_closed = False
         membership.on_work, membership.on_stop = self._store_doorbell.ring, heartbeats.stop
@@ -85,9 +87,11 @@ class MembershipService:
     def _check_store(self, elapsed: float) -> None:
         """Give up on the store if it is needed and has not answered for too long."""
         membership = self._membership
-        is_waiting = membership.needs_the_store() and membership.log.store is self._store
+        # Each new store gets the whole time.
+        offer = None if membership.fallback is None else membership.fallback.latest
+        is_waiting = membership.needs_the_store() and offer == self._offer
         self._store_wait = self._store_wait + elapsed if is_waiting else 0.0
-        self._store = membership.log.store
+        self._offer = offer
         if self._store_wait > min(membership.failure_timeout, _STORE_TIMEOUT):
             membership.without_the_store(self._store_error)
             if membership.recovery.error is not None:
@@ -101,6 +105,9 @@ class MembershipService:
             try:
                 membership.work()
                 self._store_wait = 0.0
+                if not membership.is_member and membership.log.has_moved_away():
+                    self._report("may_retry")
+                    membership.give_up("the job has moved its log meanwhile, so try again")
                 is_due = time.monotonic() > renewed_at + _RENEW_SECONDS
                 if is_due and membership.recovery.is_active():
                     membership.log.renew()

@@ -7,12 +7,20 @@ import os
 import socket
 import ssl
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 LOOPBACK = "127.0.0.1"
 
 Address = tuple[str, int]
+
+
+class HubAddress(NamedTuple):
+    """The numeric address at which a hub has answered, and the name that has led there, if any."""
+
+    host: str
+    port: int
+    name: str = ""
 
 
 def show(address: Sequence[Any]) -> str:

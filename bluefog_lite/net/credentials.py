@@ -17,16 +17,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # Anyone who connects sees the certificate, and can then test guesses of the secret offline.
-_SCRYPT = {"salt": b"bluefog-lite", "n": 2**14, "r": 8, "p": 1, "dklen": 64}
+_SCRYPT = {"salt": b"bluefog-lite", "n": 2**14, "r": 8, "p": 1, "dklen": 96}
 
 
 class Credentials(NamedTuple):
-    """The certificates and the key are in PEM. `signing_key` is for values in a store, in hex."""
+    """The certificates and the key are in PEM. The keys for a store's values are in hex."""
 
     certificate: str
     private_key: str
     open_certificate: str
-    signing_key: str
+    signing_key: str = ""
+    sealing_key: str = ""
 
     def __repr__(self) -> str:
         return "Credentials(...)"
@@ -61,10 +62,12 @@ def credentials_for(secret: str | None) -> Credentials:
     """Return the credentials of a secret, or the open ones for None."""
     open_certificate, open_key = _self_signed("bluefog open hub", bytes(32))
     if secret is None:
-        return Credentials(open_certificate, open_key, open_certificate, "")
+        return Credentials(open_certificate, open_key, open_certificate)
     stretched = hashlib.scrypt(secret.encode(), **_SCRYPT)  # type: ignore[arg-type]
     certificate, key = _self_signed("bluefog job", stretched[:32])
-    return Credentials(certificate, key, open_certificate, stretched[32:].hex())
+    return Credentials(
+        certificate, key, open_certificate, stretched[32:64].hex(), stretched[64:].hex()
+    )
 
 
 def _self_signed(name: str, seed: bytes) -> tuple[str, str]:

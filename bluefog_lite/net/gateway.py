@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from bluefog_lite.net import commands, payloads, processes, records
+from bluefog_lite.net.addresses import HubAddress
 from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.peer import Card, Peer
 from bluefog_lite.net.processes import in_background
@@ -55,10 +56,10 @@ class Channel:
             while self._backlog:
                 self.socket.send(self._backlog[0])
                 self._backlog.popleft()
-        except BlockingIOError:
-            return False
-        except OSError:  # The rank has gone.
+        except ConnectionError:  # The rank has gone.
             self._backlog.clear()
+        except OSError:  # The socket is full, or the kernel is short of memory.
+            return False
         return True
 
 
@@ -74,7 +75,7 @@ class Gateway:
         self._peers: dict[int, Peer] = {}
         self._has_ended = asyncio.Event()
         credentials, own = Credentials(*settings["credentials"]), Card(*settings["card"])
-        hub = settings["hub"] and tuple(settings["hub"])
+        hub = settings["hub"] and HubAddress(*settings["hub"])
         self._routes = routes = Routes(own, credentials, hub, self._peers, self._peer_for)
         self.search, self.improve = routes.search, routes.improve
         services = {"session": routes.serve_session}
@@ -237,7 +238,7 @@ class Gateway:
             peer.inboxes.add_part(record.stream, record.body)
         else:
             address, ticket = (peer.card.host, peer.card.port), str(record.body, "latin-1")
-            in_background(self._routes.call_back(address, ticket))
+            self._routes.call_back(address, ticket)
 
     def on_connected(self, peer: Peer) -> None:
         self._channel.send(commands.CONNECTED, peer.card.endpoint, peer.route.text.encode())

@@ -108,6 +108,8 @@ async def ask_for_ticket(relay: Address, context: ssl.SSLContext, name: str) -> 
 
 async def show_ticket(relay: Address, ticket: str) -> tuple[socket.socket, Introduction]:
     """Return a plain connection to the other gateway with this ticket, once that has come too."""
+    if len(ticket) != _TICKET_BYTES or not ticket.isascii():
+        raise ProtocolError("it does not answer like a relay")
     sock = await dial(relay)
     try:
         async with asyncio.timeout(HANDSHAKE_SECONDS):

@@ -17,7 +17,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from bluefog_lite.net import records, relay
-from bluefog_lite.net.addresses import Address, describe, show
+from bluefog_lite.net.addresses import Address, HubAddress, describe, family_of, show
 from bluefog_lite.net.connection import HANDSHAKE_SECONDS, Connection, dial, start_tls
 from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.hub import REGISTRATION_SECONDS
@@ -31,6 +31,7 @@ _PUNCHED = Route("direct, through a hole in NAT")
 _THROUGH_THE_PORT = Route("direct, through the job's port", may_improve=True)
 _HEAD_START = 0.3  # The seconds that the peer's own port gets before the hub is asked.
 _THIRD_HOST_AFTER, _THIRD_HOSTS = 1.0, 3
+_MOST_CALLS_BACK = 256
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _FIRST_IMPROVEMENT, _RAREST_IMPROVEMENT = 2.0, 300.0
 
@@ -55,11 +56,14 @@ class Routes:
         self,
         own: Card,
         credentials: Credentials,
-        hub: Address | None,
+        hub: HubAddress | None,
         peers: dict[int, Peer],
         peer_for: Callable[[Card], Peer],
     ) -> None:
-        self._own, self._hub, self._peers, self._peer_for = own, hub, peers, peer_for
+        self._own, self._peers, self._peer_for = own, peers, peer_for
+        self._hub: Address | None = None if hub is None else (hub.host, hub.port)
+        self._hub_name = hub and hub.name
+        self._calls_back: set[asyncio.Task[None]] = set()
         self._context = credentials.client_context()
         self._hub_context = credentials.client_context(accepts_open_hub=True)
 
@@ -174,8 +178,13 @@ class Routes:
         async with asyncio.timeout(HANDSHAKE_SECONDS):
             await has_begun.wait()
 
-    async def call_back(self, through: Address, ticket: str) -> None:
-        """Answer a peer that has asked a relay for this gateway."""
+    def call_back(self, through: Address, ticket: str) -> None:
+        """Answer a peer that has asked a relay for this gateway. If too many do, it asks again."""
+        if len(self._calls_back) < _MOST_CALLS_BACK:
+            self._calls_back.add(task := in_background(self._call_back(through, ticket)))
+            task.add_done_callback(self._calls_back.remove)
+
+    async def _call_back(self, through: Address, ticket: str) -> None:
         sock, other = await relay.show_ticket(through, ticket)
         source = sock.getsockname()[:2]
         in_background(self.server.serve(sock))
@@ -193,11 +202,27 @@ class Routes:
                 except OSError:
                     has_tried.set()
                     await asyncio.sleep(pause)
+                    await self._look_up_the_hub()
             connection.send({"wants": "register", "name": self._own.name})
             with contextlib.suppress(OSError):
                 await self._take_tickets(connection, self._hub, has_tried)
             connection.abort()
             await asyncio.sleep(_FIRST_PAUSE)
+
+    async def _look_up_the_hub(self) -> None:
+        """Follow the hub's name to a new address, as dynamic DNS gives to a home."""
+        assert self._hub is not None
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                name, port = self._hub_name or self._hub[0], self._hub[1]
+                found = await asyncio.get_running_loop().getaddrinfo(
+                    name, port, type=socket.SOCK_STREAM
+                )
+            if self._hub not in (addresses := [(str(each[4][0]), port) for each in found]):
+                same_family = [
+                    each for each in addresses if family_of(each[0]) == family_of(self._hub[0])
+                ]
+                self._hub = (same_family or addresses)[0]
 
     async def _take_tickets(
         self, connection: Connection, hub: Address, has_tried: asyncio.Event
@@ -210,5 +235,5 @@ class Routes:
                         message = await connection.receive()
                         has_tried.set()
                         if "ticket" in message:
-                            in_background(self.call_back(hub, str(message["ticket"])))
+                            self.call_back(hub, str(message["ticket"]))
             connection.send({})

@@ -2,19 +2,35 @@
 
 The URL's host may be a router that forwards the port to the hub. Many routers do not do that for
 callers in their own network, so a process with a secret also looks for the hub on its own host.
+
+A hub need not have the secret, and anybody could pose as one that does not. So the ranks encrypt
+the values with their secret, and a hub that has once proved the secret must do so ever after.
 """
 
+import base64
 import contextlib
 import errno
+import secrets
 import socket
 import ssl
 import threading
 import time
 from typing import Any
 
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
 from bluefog_lite.errors import BluefogError, JoinError
 from bluefog_lite.net import records
-from bluefog_lite.net.addresses import LOOPBACK, Address, describe, listen_for, plain, show
+from bluefog_lite.net.addresses import (
+    LOOPBACK,
+    Address,
+    HubAddress,
+    describe,
+    listen_for,
+    plain,
+    show,
+)
 from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.hub import HubProcess
 from bluefog_lite.net.records import Message, MessageReader
@@ -22,6 +38,8 @@ from bluefog_lite.net.records import Message, MessageReader
 _CONNECT_SECONDS = 2.0
 _ANSWER_SECONDS = 5.0
 _RETRY_SECONDS, _RETRY_PAUSE = 1.0, 0.05
+_NONCE_BYTES = 12
+_FORGED = b"forged"
 
 _on_this_host: set[Address] = set()  # The hubs that this process has found only there.
 
@@ -63,24 +81,27 @@ class HubStore:
         self._address, self._credentials = address, credentials
         self._may_start_hub = may_start_hub
         self._context = credentials.client_context(accepts_open_hub=True)
+        self._strict_context = credentials.client_context()
+        self._certificate = ssl.PEM_cert_to_DER_cert(credentials.certificate)
+        key = bytes.fromhex(credentials.sealing_key)
+        self._cipher = AESGCM(key) if key else None
         self._client: _Client | None = None
         self._own_hub: HubProcess | None = None
         self._has_connected = False
 
     def put(self, topic: str, key: str, value: bytes) -> None:
-        self._call("put", topic, key, value.decode("latin-1"))
+        self._call("put", topic, key, self._sealed(topic, key, value))
 
     def claim(self, topic: str, key: str, value: bytes) -> None:
-        self._call("claim", topic, key, value.decode("latin-1"))
+        self._call("claim", topic, key, self._sealed(topic, key, value))
 
     def get(self, topic: str, key: str) -> bytes | None:
-        value: str | None = self._call("get", topic, key)
-        return None if value is None else value.encode("latin-1")
+        text = self._call("get", topic, key)
+        return None if text is None else self._opened(topic, key, text) or _FORGED
 
     def read_all(self, topic: str) -> dict[str, bytes]:
-        return {
-            key: value.encode("latin-1") for key, value in self._call("read_all", topic).items()
-        }
+        texts = self._call("read_all", topic).items()
+        return {key: value for key, text in texts if (value := self._opened(topic, key, text))}
 
     def delete(self, topic: str, key: str) -> None:
         self._call("delete", topic, key)
@@ -93,19 +114,39 @@ class HubStore:
             self._client.socket.close()
         self._client = None
 
-    def find_hub(self) -> tuple[Address, bool]:
-        """Return the numeric address at which the hub answers, and whether it is independent."""
+    def find_hub(self) -> tuple[HubAddress, bool]:
+        """Return where the hub answers, and whether it is independent."""
         self.get("bluefog", "anything")
         assert self._client is not None
-        return self._client.address, bool(self._client.greeting.get("is_independent"))
+        name = "" if self._address in _on_this_host else self._address[0]
+        is_independent = bool(self._client.greeting.get("is_independent"))
+        return HubAddress(*self._client.address, name), is_independent
+
+    def _sealed(self, topic: str, key: str, value: bytes) -> str:
+        if self._cipher is not None:
+            nonce = secrets.token_bytes(_NONCE_BYTES)
+            value = nonce + self._cipher.encrypt(nonce, value, f"{topic}\n{key}".encode())
+        return base64.b64encode(value).decode()
+
+    def _opened(self, topic: str, key: str, text: str) -> bytes | None:
+        """Return None for a value that no holder of the secret has written under this key."""
+        with contextlib.suppress(InvalidTag, ValueError):
+            value = base64.b64decode(text)
+            if self._cipher is None:
+                return value
+            nonce, sealed = value[:_NONCE_BYTES], value[_NONCE_BYTES:]
+            return self._cipher.decrypt(nonce, sealed, f"{topic}\n{key}".encode())
+        return None
 
     def _call(self, operation: str, *arguments: str) -> Any:
         """Make a call, on a new connection if the old one breaks. All calls can be repeated."""
         deadline = None
         while True:
             try:
-                self._client = self._client or self._connect()
-                self._has_connected = True
+                if self._client is None:
+                    self._client, self._has_connected = self._connect(), True
+                    if self._client.socket.getpeercert(binary_form=True) == self._certificate:
+                        self._context = self._strict_context
                 return self._client.call({"do": operation, "with": arguments})["result"]
             except OSError as error:
                 self._client, deadline = None, deadline or time.monotonic() + _RETRY_SECONDS
@@ -137,7 +178,7 @@ class HubStore:
         _on_this_host.discard(self._address)
         if self._credentials.has_secret and self._address[0] != LOOPBACK:
             with contextlib.suppress(OSError):
-                client = _Client((LOOPBACK, self._address[1]), self._credentials.client_context())
+                client = _Client((LOOPBACK, self._address[1]), self._strict_context)
                 _on_this_host.add(self._address)
                 return client
         return None

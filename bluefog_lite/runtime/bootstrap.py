@@ -120,7 +120,7 @@ def _start(options: Options, undo: contextlib.ExitStack) -> Runtime:
     )
     if job["continues"] and (url := launch.store_url):
         log = open_log(url, job["name"], options)
-        process.follow_log(runtime, job, log, history_of(job))
+        process.follow_log(runtime, job, log, history_of(job), url, options.secret)
         if options.secret is not None:  # Otherwise no process could show that it may join.
             runtime.publish = partial(_publish, runtime, url, job, log, options)
     return runtime

@@ -16,7 +16,7 @@ from bluefog_lite.errors import JoinError
 from bluefog_lite.membership.heartbeat import Heartbeats
 from bluefog_lite.membership.log import History, MembershipLog, StoreError
 from bluefog_lite.membership.newcomers import claim_rank
-from bluefog_lite.net.addresses import LOOPBACK, Address
+from bluefog_lite.net.addresses import LOOPBACK, HubAddress
 from bluefog_lite.net.credentials import credentials_for
 from bluefog_lite.net.peer import Card
 from bluefog_lite.rendezvous.hub_store import HubStore
@@ -34,6 +34,8 @@ logger = logging.getLogger(__name__)
 
 _STORE_SECONDS = 10.0  # The store, or the job, may be starting at this very moment.
 _LOOK_EVERY_SECONDS = 1.0
+_FIRST_PROBE_PAUSE = 10.0
+_REACH_ADVICE = "Check that it runs, and that its port is open and forwarded."
 
 
 def join(options: Options, undo: contextlib.ExitStack) -> Runtime:
@@ -62,7 +64,12 @@ def join(options: Options, undo: contextlib.ExitStack) -> Runtime:
     log.record = job
     undo.callback(log.close)
     for _ in _retries(2 * job["failure_timeout"] + _STORE_SECONDS):
-        rank = claim_rank(log, history, own, options.rank, process.heartbeats.any_answers)
+        try:
+            rank = claim_rank(log, history, own, options.rank, process.heartbeats.any_answers)
+        except JoinError:
+            if process.heartbeats.has_met_silence:
+                report("may_retry")
+            raise
         if rank is not None:
             break
     else:
@@ -74,7 +81,7 @@ def join(options: Options, undo: contextlib.ExitStack) -> Runtime:
     peers = [*(history.peers[each] for each in history.live), *history.claims.values()]
     runtime = process.build_runtime(rank, job, peers, network)
     runtime.seed = job["seed"]
-    process.follow_log(runtime, job, log, history)
+    process.follow_log(runtime, job, log, history, options.join, options.secret)
     return runtime
 
 
@@ -87,14 +94,17 @@ def _find_job(options: Options) -> JobRecord:
             except StoreError as error:
                 if isinstance(error.__cause__, JoinError):
                     raise error.__cause__ from None
-                problem = f"the job at {log.place} cannot be reached: {error}"
+                problem = f"the job at {log.place} cannot be reached: {error}. {_REACH_ADVICE}"
+                is_silent = "refused" not in str(error)  # A refusal means that the job has ended.
                 continue
             if job:
                 break
             if has_any:
                 raise JoinError(f"bf.init: the secret is wrong for the job at {log.place}")
-            problem = f"no job that has a secret is running at {log.place}"
+            problem, is_silent = f"no job that has a secret is running at {log.place}", False
         else:
+            if is_silent:
+                report("may_retry")
             raise JoinError(f"bf.init: {problem}")
     if job["protocol"] != PROTOCOL_VERSION:
         raise JoinError(
@@ -123,8 +133,8 @@ class RunningJobFinder:
 
     def __init__(self, url: str, rank: int, run_id: str, options: Options) -> None:
         self._url, self._rank, self._run_id, self._options = url, rank, run_id, options
-        self._dead_job = ""
-        self._next_look = 0.0
+        self._next_look = self._next_probe = 0.0
+        self._pause = _FIRST_PROBE_PAUSE
 
     def __call__(self, store: Store) -> None:
         """Raise `JobIsRunningError` for this process's own job, and `JoinError` for another."""
@@ -132,24 +142,22 @@ class RunningJobFinder:
             return
         try:
             job = MembershipLog(store, "", self._options.signing_key).read_record()
-            is_running = (
-                job is not None and job["name"] != self._dead_job and self._runs(job, store)
-            )
+            is_running = job is not None and self._runs(job, store)
         except StoreError as error:
             raise error.__cause__ or error from None
         self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
         if job is None or not is_running:
-            self._dead_job = job["name"] if job else ""
-        elif job["run_id"] == self._run_id:
+            return
+        if job["run_id"] == self._run_id:
             raise JobIsRunningError(self._url, self._rank)
-        else:
-            raise JoinError(
-                f"bf.init: a job with this secret is already running at {store.place}. "
-                "Give the new job another secret, or add ranks to that one with --join."
-            )
+        raise JoinError(
+            f"bf.init: a job with this secret is already running at {store.place}. "
+            "Give the new job another secret, or add ranks to that one with --join."
+        )
 
     def _runs(self, job: JobRecord, store: Store) -> bool:
-        if job["protocol"] != PROTOCOL_VERSION:
+        """A job that does not answer has most likely crashed, so it is asked ever more rarely."""
+        if job["protocol"] != PROTOCOL_VERSION or time.monotonic() < self._next_probe:
             return False
         log, history = MembershipLog(store, job["name"], self._options.signing_key), history_of(job)
         while entry := log.read(history.length):
@@ -159,10 +167,12 @@ class RunningJobFinder:
         hub, _ = find_hub(self._url, self._options)
         credentials = credentials_for(self._options.secret)
         with contextlib.closing(TlsTransport(_new_endpoint(), LOOPBACK, credentials, hub)) as probe:
-            return Heartbeats(probe).any_answers(history.peers[rank] for rank in history.live)
+            answers = Heartbeats(probe).any_answers(history.peers[rank] for rank in history.live)
+        self._next_probe, self._pause = time.monotonic() + self._pause, 2 * self._pause
+        return answers
 
 
-def find_hub(url: str | None, options: Options) -> tuple[Address | None, bool]:
+def find_hub(url: str | None, options: Options) -> tuple[HubAddress | None, bool]:
     """Return the hub's address if the store is one, and whether a host of the job runs it."""
     if url is None or not url.startswith("tcp://"):
         return None, False

@@ -11,7 +11,7 @@ from bluefog_lite.compute.pool import SharedFile
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.errors import PeerLostError, StallError
 from bluefog_lite.group.group import AllgatherBytes
-from bluefog_lite.net.addresses import Address
+from bluefog_lite.net.addresses import HubAddress
 from bluefog_lite.net.credentials import credentials_for
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT
 from bluefog_lite.transport.base import Transport
@@ -35,7 +35,7 @@ class NetworkOptions(NamedTuple):
     size: int
     host: str
     secret: str
-    hub: Address | None = None
+    hub: HubAddress | None = None
     failure_timeout: float | None = None
     continues: bool = False
 

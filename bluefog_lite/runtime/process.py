@@ -22,6 +22,7 @@ from bluefog_lite.membership.log import History, MembershipLog
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.membership.service import MembershipService
 from bluefog_lite.rendezvous.protocol import PeerInfo
+from bluefog_lite.rendezvous.stores import open_store
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.runtime.state import Runtime
@@ -123,14 +124,21 @@ class Process:
         return Runtime(engine, network, Machines(hosts, job["ranks_per_machine"]), gpus)
 
     def follow_log(
-        self, runtime: Runtime, job: JobRecord, log: MembershipLog, history: History
+        self,
+        runtime: Runtime,
+        job: JobRecord,
+        log: MembershipLog,
+        history: History,
+        url: str,
+        secret: str | None,
     ) -> None:
         """Start the failure detector, and go on reading the membership log where `history` ends."""
         limits = job["min_ranks"], job["failure_timeout"]
         membership = Membership(runtime.engine, log, history, *limits)
         membership.on_newcomer = self.add_peer
         if job["has_own_store"]:
-            membership.fallback = FallbackStore(runtime.engine, log, history)
+            reopen = functools.partial(open_store, url, secret=secret)
+            membership.fallback = FallbackStore(runtime.engine, log, history, job, reopen)
         runtime.world.follow(membership)
         runtime.membership_service = MembershipService(
             membership, self.heartbeats, self.info["endpoint"], report

@@ -20,7 +20,7 @@ from bluefog_lite.compute.buffer import EMPTY, NOTHING, Buffer
 from bluefog_lite.compute.pool import SharedFile
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.net import commands, processes
-from bluefog_lite.net.addresses import Address, listen_on
+from bluefog_lite.net.addresses import HubAddress, listen_on
 from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.peer import Card, Outage
 from bluefog_lite.net.records import PART_BYTES
@@ -65,7 +65,7 @@ class TlsTransport(PushTransport):
         endpoint: int,
         host: str,
         credentials: Credentials,
-        hub: Address | None = None,
+        hub: HubAddress | None = None,
         file: SharedFile | None = None,
         failure_timeout: float = math.inf,
     ) -> None:

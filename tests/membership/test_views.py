@@ -6,6 +6,7 @@ import bluefog_lite as bf
 from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.view import Machines
+from bluefog_lite.membership.fallback import FallbackStore
 from bluefog_lite.membership.log import History, MembershipLog, StoreError
 from bluefog_lite.membership.membership import Membership
 from bluefog_lite.net.memory_store import MemoryStore
@@ -155,3 +156,14 @@ def test_a_rank_notices_that_the_log_was_restored_without_what_it_had_read():
     assert members[0].history.live == (0, 1)
     with pytest.raises(StoreError, match="restored it without this rank"):
         members[2].work()
+
+
+def test_the_host_of_the_store_cannot_lose_a_majority_one_rank_at_a_time():
+    cluster, (host, *_) = cluster_with_membership(3)
+    host.fallback = FallbackStore(host.engine, host.log, host.history, {"name": "job"}, MemoryStore)
+    cluster.frozen = {1, 2}
+    for rank in (1, 2):
+        assert host.recovery.is_active()
+        host.accuse({rank: "it was silent"})
+        cluster.run(1.0)
+    assert "cut off from the ranks [1, 2]" in str(host.recovery.error)

@@ -13,7 +13,7 @@ import bluefog_lite as bf
 from benchmarks import strays
 from bluefog_lite.membership.heartbeat import Heartbeats
 from bluefog_lite.net import records, server
-from bluefog_lite.net.addresses import LOOPBACK, listen_on
+from bluefog_lite.net.addresses import LOOPBACK, HubAddress, listen_on
 from bluefog_lite.net.credentials import credentials_for
 from bluefog_lite.net.hub import HubProcess
 from bluefog_lite.rendezvous.stores import open_store
@@ -45,8 +45,8 @@ def start():
 
 
 @contextlib.contextmanager
-def hub_with(secret):
-    hub = HubProcess(listen_on(LOOPBACK), credentials_for(secret))
+def hub_with(secret, port=0):
+    hub = HubProcess(listen_on(LOOPBACK, port), credentials_for(secret))
     try:
         yield hub
     finally:
@@ -176,3 +176,30 @@ def test_strangers_are_dropped_and_leave_nothing_behind(start):
                 assert link.recv(1) == b""
         after = [psutil.Process(pid).num_fds() for _, pid in targets]
         assert all(new <= old + 4 for old, new in zip(before, after, strict=True))
+
+
+def test_a_hub_without_the_secret_can_neither_read_nor_forge_values():
+    with hub_with(None) as hub:
+        url = "tcp://{}:{}".format(*hub.address)
+        job, stranger = open_store(url, secret=SECRET), open_store(url)
+        job.put("topic", "key", b"an address")
+        sealed = stranger.get("topic", "key")
+        assert b"address" not in sealed
+        stranger.put("topic", "copy", sealed)
+        stranger.put("topic", "own", b"{}")
+        assert job.read_all("topic") == {"key": b"an address"}
+        assert job.get("topic", "copy") == b"forged"
+
+
+def test_a_hub_that_has_had_the_secret_cannot_be_replaced_by_an_open_one():
+    with hub_with(SECRET) as hub:
+        store = open_store("tcp://{}:{}".format(*hub.address), secret=SECRET)
+        store.put("topic", "key", b"value")
+    with hub_with(None, hub.address[1]), pytest.raises(bf.JoinError, match="secret is wrong"):
+        store.get("topic", "key")
+
+
+def test_a_gateway_follows_the_hubs_name_to_a_new_address(start):
+    with hub_with(SECRET) as hub:
+        stale = HubAddress("127.0.0.2", hub.address[1], "localhost")
+        exchange(*(start(hub=stale, is_reachable=False) for _ in range(2)))

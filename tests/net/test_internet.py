@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import shutil
+import subprocess
 import time
 from functools import partial
 
@@ -265,3 +266,56 @@ def test_a_suspended_host_with_the_old_store_does_not_wake_up_as_a_job_of_its_ow
         (woken,) = ranks.outcomes([0])
         (tmp_path / "done").touch()
         assert isinstance(woken, bf.PeerLostError) and ranks.outcomes([1, 2]) == [[1, 2]] * 2
+
+
+@pytest.mark.stress
+def test_the_host_with_the_port_returns_after_an_outage_and_after_a_new_start(tmp_path):
+    with namespaces.cluster(3) as net, contextlib.ExitStack() as stack:
+
+        def start(host, *flags):
+            flags = [*flags, "--secret-file", tmp_path / "secret", "--max-restarts", "9"]
+            command = [*jobs.bfrun(1, *flags), *script("plain", tmp_path)]
+            return stack.enter_context(running(net.on(host, command)))
+
+        def wait_for_line(job, words):
+            assert any(words in line for line in job.stderr)
+
+        port, *joiners = net.hosts
+        listen = ["--listen", f"{port}:{PORT}", "--max-ranks", "3", "--failure-timeout", "2"]
+        first = start(port, *listen)
+        wait_for(tmp_path, "rank 0 first *", first)
+        others = [start(host, "--join", f"{port}:{PORT}") for host in joiners]
+        wait_for(tmp_path, "rank * late *", first, 2)
+        net.cut(port, joiners)
+        wait_for_line(first, "restart 2 of 9")
+        subprocess.run(net.on(port, ["nft", "flush", "ruleset"]), check=True)
+        wait_for(tmp_path, "rank 0 late *", first)
+        for each in [*first.children(recursive=True), first]:
+            each.kill()
+        time.sleep(6)  # The others move the store.
+        first = start(port, *listen)
+        wait_for(tmp_path, "rank 0 late *", first, 2)
+        (tmp_path / "done").touch()
+        ended = [jobs.finish(each) for each in (first, *others)]
+    assert [each.returncode for each in ended] == [0] * 3, ended
+    assert "with [0, 1, 2] of 3" in result_of(tmp_path, 3)
+
+
+@pytest.mark.stress
+def test_a_joiner_keeps_trying_through_an_outage_of_its_own(tmp_path):
+    with namespaces.cluster(2) as net, contextlib.ExitStack() as stack:
+
+        def start(host, *flags):
+            command = [*jobs.bfrun(1, *flags), *script("plain", tmp_path)]
+            return stack.enter_context(running(net.on(host, command)))
+
+        flags = ["--listen", f"{net.hosts[0]}:{PORT}", "--max-ranks", "2", *CONTINUE]
+        first = start(net.hosts[0], *flags)
+        other = start(net.hosts[1], *invitation_of(first), "--max-restarts", "9")
+        wait_for(tmp_path, "rank 1 late *", other)
+        net.cut(net.hosts[0], net.hosts[1:])
+        assert any("restart 2 of 9" in line for line in other.stderr)
+        subprocess.run(net.on(net.hosts[0], ["nft", "flush", "ruleset"]), check=True)
+        wait_for(tmp_path, "rank 1 late *", other, 2)
+        (tmp_path / "done").touch()
+        assert [jobs.finish(each).returncode for each in (first, other)] == [0, 0]

@@ -57,24 +57,24 @@ class DirectJob:
         secret = None if file else shim.environment.get("BLUEFOG_SECRET")
         if self.is_joining and not (file or secret):
             raise ValueError("--join needs the job's secret, in --secret-file or BLUEFOG_SECRET")
+        # Whether the job's other hosts may be training already, since this host was only restarted.
+        self.may_return = bool(arguments.listen and (secret or (file and file.exists())))
         if continues and not (file or secret):
             file = Path(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")), "secret")
         secret = secret or (file and secret_in(file, may_create=not self.is_joining))
         given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
+        self._url: str = given or ""
         # Whether other launchers' ranks are expected.
-        self.is_open = bool(arguments.max_ranks or arguments.listen or given)
-        if given and not arguments.listen:
-            self._url = given
-        elif self.is_open or addresses.other_hosts(hosts):
+        self.is_open = bool(arguments.max_ranks or arguments.listen or self._url)
+        if arguments.listen or (not self._url and (self.is_open or addresses.other_hosts(hosts))):
             secret = secret or secrets.token_hex(32)
             self._url, self.hub = addresses.start_hub(
                 arguments.listen, hosts, self._interfaces, secret
             )
             cleanup.callback(self.hub.release)
-        else:
-            self._url = "file://" + quote(
-                cleanup.enter_context(TemporaryDirectory(prefix="bfrun-"))
-            )
+        elif not self._url:
+            folder = cleanup.enter_context(TemporaryDirectory(prefix="bfrun-"))
+            self._url = f"file://{quote(folder)}"
         if secret:
             self._variables["BLUEFOG_SECRET"] = secret
         self._choose_encryption(arguments)
@@ -99,7 +99,10 @@ class DirectJob:
             self._variables[OUTLIVES_LAUNCHER] = 1
         if self._has_replicas:
             self._variables["BLUEFOG_REPLICA_SIZE"] = self.replica_size
-            self._variables["BLUEFOG_RUN_ID"] = secrets.token_hex(8)
+            # With the same name, the ranks of a `--listen` that is run again return to their job.
+            self._variables["BLUEFOG_RUN_ID"] = (
+                "listen" if arguments.listen else secrets.token_hex(8)
+            )
         if not self.is_joining:
             words = ["bfrun", "--join", without_password(self._url)]
             if file:

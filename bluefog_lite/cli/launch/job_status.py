@@ -11,11 +11,12 @@ An event is a line of text that a rank or its shim sends to `bfrun`:
 - "shutdown_error ERROR": The rank's script has ended, but its shutdown has raised an error.
 - "exited CODE": The rank's process has ended. A negative code is the number of a signal.
 
-Three more events occur only in continue mode:
+Four more events occur only in continue mode:
 
 - "lost RANK MESSAGE": Another rank has failed.
 - "left_early RANK SECONDS": Another rank has left early, while the others still needed it.
 - "store_lost": The rank cannot go on, because it cannot reach the store.
+- "may_retry": The rank could not join, for a reason that may pass, such as an outage.
 """
 
 import signal
@@ -31,6 +32,7 @@ class _RankStatus:
     exception: str = ""
     shutdown_error: str = ""
     exit_code: int | None = None
+    may_retry: bool = False
 
     def has_lost_a_peer(self) -> bool:
         """Return True if this rank's error is only the result of another rank's failure."""
@@ -47,6 +49,7 @@ class JobStatus:
 
     def __init__(self, processes: int = 1, is_one_host: bool = True) -> None:
         self.continues = False  # In continue mode, each rank has its own child of `bfrun`.
+        self.is_joining = False  # Whether the ranks are added to a running job.
         self.ranks: dict[int, int] = {}  # By slot. A running job chooses those of newcomers.
         self._processes = processes  # One for each rank, or 1 for an mpiexec.
         self._is_one_host = is_one_host
@@ -67,6 +70,8 @@ class JobStatus:
             self._left_early[int(peer)] = seconds
             cause = "it left while others still needed it"
             self._lost[int(peer)] = f"{self._name(int(peer))} was lost after {seconds} s: {cause}"
+        elif kind == "may_retry":
+            self._ranks.setdefault(rank, _RankStatus()).may_retry = True
         elif kind == "store_lost":  # With several hosts, only this rank's host may be cut off.
             self._is_store_lost = self._is_one_host
         else:
@@ -97,7 +102,7 @@ class JobStatus:
 
     def forget(self, rank: int) -> None:
         """Start over for a rank that is being restarted."""
-        self._before_restart[rank] = self._failure_of(rank)
+        self._before_restart[rank], self._is_store_lost = self._failure_of(rank), False
         for table in (self._ranks, self._lost, self._left_early):
             table.pop(rank, None)
 
@@ -111,7 +116,8 @@ class JobStatus:
 
     def would_fail_again(self, rank: int) -> bool:
         status = self._status(rank)
-        return status.has_mismatched_calls() or status.exception.startswith("JoinError")
+        is_refused = status.exception.startswith("JoinError") and not status.may_retry
+        return status.has_mismatched_calls() or is_refused
 
     def describe_failure(self, ranks: Sequence[int]) -> str:
         """Say why the first of these ranks to end has failed."""
@@ -191,7 +197,8 @@ class JobStatus:
         return None
 
     def _name(self, rank: int) -> str:
-        return f"rank {self.ranks.get(rank, rank)}"
+        is_unnumbered = self.is_joining and rank not in self.ranks
+        return "a joining rank" if is_unnumbered else f"rank {self.ranks.get(rank, rank)}"
 
     def _status(self, rank: int) -> _RankStatus:
         return self._ranks.get(rank, _RankStatus())

@@ -36,7 +36,7 @@ class Restarter:
         self._replicas = list(map(_Replica, job.replicas()))
         self._slot_of = job.first_ranks()  # By endpoint.
         status.ranks.update(self._slot_of)
-        status.continues = job.is_joining
+        status.continues = status.is_joining = job.is_joining
 
     def record(self, slot: int, event: str) -> None:
         kind, *details = event.split(" ", 2)

@@ -149,7 +149,12 @@ class _Shim:
         """Send each line of `events` to `bfrun`, and keep track of the rank's state."""
         for event in events.splitlines():
             self._write(2, b"%s%s %d %s\n" % (EVENT_MARK, self._token.encode(), self._rank, event))
-            if (kind := event.partition(b" ")[0]) not in (b"started", b"raised", b"exited"):
+            if (kind := event.partition(b" ")[0]) not in (
+                b"started",
+                b"raised",
+                b"exited",
+                b"may_retry",
+            ):
                 self._state = kind
 
     def _start_rank(self, command: list[str]) -> subprocess.Popen[bytes]:
