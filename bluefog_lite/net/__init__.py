@@ -9,6 +9,7 @@ a *hub*, whose one port serves the store and relays the connections that cannot 
 - `server` accepts connections, and drops those of strangers.
 - `session` numbers the records between two gateways, so that none is lost with a connection.
 - `peer` keeps a session connected, by the `routes` that exist: direct, or through a `relay`.
+- `registration` keeps a gateway in the hub's reach, and `memory_store` is the hub's store.
 - `gateway` and `hub` are the two programs, and `processes` starts them.
 - `commands` is the format between a rank and its gateway, and `payloads` moves large payloads.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import socket
 import ssl
 import struct
@@ -150,6 +151,13 @@ class Connection(asyncio.BufferedProtocol):
             self._error = exc if isinstance(exc, OSError) else ConnectionAbortedError("it hangs up")
             self._has_news.set()
             self.on_closed()
+
+
+def pauses(first: float = 0.01, longest: float = 1.0) -> Iterator[float]:
+    """Yield ever longer pauses between attempts. They vary, so that two ends do not act at once."""
+    while True:
+        yield first * random.uniform(0.5, 1)
+        first = min(2 * first, longest)
 
 
 def tune(sock: socket.socket) -> None:

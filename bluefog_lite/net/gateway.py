@@ -23,6 +23,7 @@ from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.peer import Card, Peer
 from bluefog_lite.net.processes import in_background
 from bluefog_lite.net.records import Bytes, Message, ProtocolError, Record
+from bluefog_lite.net.registration import Registration
 from bluefog_lite.net.relay import Relay
 from bluefog_lite.net.routes import Routes
 from bluefog_lite.net.server import Server
@@ -64,7 +65,12 @@ class Channel:
 
 
 class Gateway:
-    """See `TlsTransport` for the settings."""
+    """`TlsTransport` makes the settings.
+
+    Attributes:
+        patience: The seconds of silence after which a connection is replaced.
+        is_running: False while the rank is frozen.
+    """
 
     def __init__(self, channel: socket.socket, settings: Message) -> None:
         self.patience: float = settings["patience"]
@@ -75,8 +81,11 @@ class Gateway:
         self._peers: dict[int, Peer] = {}
         self._has_ended = asyncio.Event()
         credentials, own = Credentials(*settings["credentials"]), Card(*settings["card"])
-        hub = settings["hub"] and HubAddress(*settings["hub"])
-        self._routes = routes = Routes(own, credentials, hub, self._peers, self._peer_for)
+        self._hub: Registration | None = None
+        if settings["hub"]:
+            context = credentials.client_context(accepts_open_hub=True)
+            self._hub = Registration(own.name, HubAddress(*settings["hub"]), context)
+        self._routes = routes = Routes(own, credentials, self._hub, self._peers, self._peer_for)
         self.search, self.improve = routes.search, routes.improve
         services = {"session": routes.serve_session}
         routes.server = Server(credentials.server_context(), Relay(self._pass_on), services)
@@ -85,9 +94,11 @@ class Gateway:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(self._on_error)
         in_background(self._routes.server.run(socket.socket(fileno=self._settings["listener"])))
-        if self._settings["hub"]:  # Others may ask the hub for this gateway as soon as it is ready.
-            in_background(self._routes.stay_registered(has_tried := asyncio.Event()))
-            await asyncio.wait([in_background(has_tried.wait())], timeout=_REGISTERING_SECONDS)
+        if self._hub is not None:  # Others may ask the hub for this gateway as soon as it is ready.
+            in_background(self._hub.run(self._routes.call_back))
+            await asyncio.wait(
+                [in_background(self._hub.has_tried.wait())], timeout=_REGISTERING_SECONDS
+            )
         self._channel.send(commands.READY)
         loop.add_reader(self._channel.socket, self._read_commands)
         in_background(self._keep_ticking())

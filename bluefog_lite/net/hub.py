@@ -17,10 +17,10 @@ from bluefog_lite.net.connection import Connection
 from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.memory_store import OPERATIONS, MemoryStore
 from bluefog_lite.net.records import Message, ProtocolError
+from bluefog_lite.net.registration import REGISTRATION_SECONDS
 from bluefog_lite.net.relay import Relay
 from bluefog_lite.net.server import Server
 
-REGISTRATION_SECONDS = 4.0  # A gateway and its hub give each other up after this much silence.
 _IDLE_STORE_SECONDS = 30.0
 _RETURN_SECONDS = 5.0  # A gateway whose connection has broken gets this long to come back.
 

@@ -9,21 +9,18 @@ first status. The called end changes nothing until the third, so a caller may gi
 """
 
 import asyncio
-import contextlib
-import itertools
 import random
 import socket
-import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 
 from bluefog_lite.net import records, relay
-from bluefog_lite.net.addresses import Address, HubAddress, describe, family_of, show
-from bluefog_lite.net.connection import HANDSHAKE_SECONDS, Connection, dial, start_tls
+from bluefog_lite.net.addresses import Address, describe, show
+from bluefog_lite.net.connection import HANDSHAKE_SECONDS, Connection, dial, pauses, start_tls
 from bluefog_lite.net.credentials import Credentials
-from bluefog_lite.net.hub import REGISTRATION_SECONDS
 from bluefog_lite.net.peer import Card, Peer, Route
 from bluefog_lite.net.processes import in_background
 from bluefog_lite.net.records import Message, ProtocolError, Record
+from bluefog_lite.net.registration import Registration
 from bluefog_lite.net.server import Server
 
 _DIRECT = Route("direct")
@@ -32,14 +29,7 @@ _THROUGH_THE_PORT = Route("direct, through the job's port", may_improve=True)
 _HEAD_START = 0.3  # The seconds that the peer's own port gets before the hub is asked.
 _THIRD_HOST_AFTER, _THIRD_HOSTS = 1.0, 3
 _MOST_CALLS_BACK = 256
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _FIRST_IMPROVEMENT, _RAREST_IMPROVEMENT = 2.0, 300.0
-
-
-def _pauses(first: float, longest: float) -> Iterator[float]:
-    """Yield ever longer pauses. They vary, so that two ends do not keep acting at once."""
-    for count in itertools.count():
-        yield min(first * 2 ** min(count, 30), longest) * random.uniform(0.5, 1)
 
 
 class Routes:
@@ -48,6 +38,9 @@ class Routes:
     Args:
         peer_for: Returns the peer with a card, which may be new. It raises an `OSError` if another
             process has that endpoint.
+
+    Attributes:
+        server: The gateway's own, which serves the connections that are made by calling back.
     """
 
     server: Server
@@ -56,16 +49,13 @@ class Routes:
         self,
         own: Card,
         credentials: Credentials,
-        hub: HubAddress | None,
+        hub: Registration | None,
         peers: dict[int, Peer],
         peer_for: Callable[[Card], Peer],
     ) -> None:
-        self._own, self._peers, self._peer_for = own, peers, peer_for
-        self._hub: Address | None = None if hub is None else (hub.host, hub.port)
-        self._hub_name = hub and hub.name
+        self._own, self._hub, self._peers, self._peer_for = own, hub, peers, peer_for
         self._calls_back: set[asyncio.Task[None]] = set()
         self._context = credentials.client_context()
-        self._hub_context = credentials.client_context(accepts_open_hub=True)
 
     # The calling end
 
@@ -74,7 +64,7 @@ class Routes:
         routes = [(self._directly, show((peer.card.host, peer.card.port)), 0.0)]
         if self._hub is not None:
             has_needed_it = peer.route.text not in ("", _DIRECT.text)
-            place = f"the relay at {show(self._hub)}"
+            place = f"the relay at {show(self._hub.address)}"
             routes.append((self._through_the_hub, place, 0.0 if has_needed_it else _HEAD_START))
         async with asyncio.TaskGroup() as attempts:
             for route, place, delay in routes:
@@ -83,7 +73,7 @@ class Routes:
 
     async def improve(self, peer: Peer) -> None:
         """Look for a direct route now and then, until this is cancelled."""
-        for pause in _pauses(_FIRST_IMPROVEMENT, _RAREST_IMPROVEMENT):
+        for pause in pauses(_FIRST_IMPROVEMENT, _RAREST_IMPROVEMENT):
             await asyncio.sleep(pause)
             attempts = [self._directly(peer)]
             if self._hub is not None and self._own.endpoint < peer.card.endpoint:
@@ -95,7 +85,7 @@ class Routes:
     ) -> None:
         peer.failures[place] = f"{place}: it has not answered yet", False
         await asyncio.sleep(delay)
-        for pause in _pauses(_FIRST_PAUSE, _LONGEST_PAUSE):
+        for pause in pauses():
             try:
                 await route(peer)
             except OSError as error:
@@ -126,11 +116,12 @@ class Routes:
     async def _through_the_hub(self, peer: Peer) -> None:
         """Connect through the hub unless a connection exists, and then try to do without it."""
         assert self._hub is not None
-        ticket = await relay.ask_for_ticket(self._hub, self._hub_context, peer.card.name)
-        sock, other = await relay.show_ticket(self._hub, ticket)
+        address = self._hub.address
+        ticket = await relay.ask_for_ticket(address, self._hub.context, peer.card.name)
+        sock, other = await relay.show_ticket(address, ticket)
         route, punching = _THROUGH_THE_PORT, None
         if not other.is_on_the_way:
-            route = Route(f"relayed by {show(self._hub)}", may_improve=True)
+            route = Route(f"relayed by {show(address)}", may_improve=True)
             punching = in_background(relay.punch(sock.getsockname()[:2], other))
         if peer.is_connected():
             sock.close()
@@ -188,52 +179,5 @@ class Routes:
         sock, other = await relay.show_ticket(through, ticket)
         source = sock.getsockname()[:2]
         in_background(self.server.serve(sock))
-        if through == self._hub and not other.is_on_the_way:
+        if self._hub and through == self._hub.address and not other.is_on_the_way:
             await self.server.serve(await relay.punch(source, other))
-
-    async def stay_registered(self, has_tried: asyncio.Event) -> None:
-        """Keep a connection to the hub, over which that can pass tickets to this gateway."""
-        assert self._hub is not None
-        while True:
-            for pause in _pauses(_FIRST_PAUSE, _LONGEST_PAUSE):
-                try:
-                    connection = await start_tls(await dial(self._hub), self._hub_context)
-                    break
-                except OSError:
-                    has_tried.set()
-                    await asyncio.sleep(pause)
-                    await self._look_up_the_hub()
-            connection.send({"wants": "register", "name": self._own.name})
-            with contextlib.suppress(OSError):
-                await self._take_tickets(connection, self._hub, has_tried)
-            connection.abort()
-            await asyncio.sleep(_FIRST_PAUSE)
-
-    async def _look_up_the_hub(self) -> None:
-        """Follow the hub's name to a new address, as dynamic DNS gives to a home."""
-        assert self._hub is not None
-        with contextlib.suppress(OSError):
-            async with asyncio.timeout(HANDSHAKE_SECONDS):
-                name, port = self._hub_name or self._hub[0], self._hub[1]
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    name, port, type=socket.SOCK_STREAM
-                )
-            if self._hub not in (addresses := [(str(each[4][0]), port) for each in found]):
-                same_family = [
-                    each for each in addresses if family_of(each[0]) == family_of(self._hub[0])
-                ]
-                self._hub = (same_family or addresses)[0]
-
-    async def _take_tickets(
-        self, connection: Connection, hub: Address, has_tried: asyncio.Event
-    ) -> None:
-        """Return when the hub has fallen silent. It answers each message, which keeps NAT open."""
-        while time.monotonic() < connection.last_arrival + REGISTRATION_SECONDS:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(REGISTRATION_SECONDS / 4):
-                    while True:
-                        message = await connection.receive()
-                        has_tried.set()
-                        if "ticket" in message:
-                            self.call_back(hub, str(message["ticket"]))
-            connection.send({})

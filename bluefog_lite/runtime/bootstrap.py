@@ -138,7 +138,7 @@ def _plan_job(launch: Launch, options: Options) -> JobRecord:
             raise ValueError(f"max_ranks is {size}, but the job starts with {launch.size} ranks")
         if size % replica_size or launch.size % replica_size:
             raise ValueError(f"the numbers of ranks must be multiples of {replica_size=}")
-        _require_independent_store(launch, options)
+        _require_means_to_continue(launch, options)
     return {
         "protocol": PROTOCOL_VERSION,
         "size": size,
@@ -151,7 +151,7 @@ def _plan_job(launch: Launch, options: Options) -> JobRecord:
     }
 
 
-def _require_independent_store(launch: Launch, options: Options) -> None:
+def _require_means_to_continue(launch: Launch, options: Options) -> None:
     """Raise an error unless the job can go on after any of its ranks is lost."""
     advice = "Start the job with bfrun --on-failure continue, or give a rendezvous."
     if options.backend == "mpi" or (launch.has_mpi and launch.size > 1):

@@ -53,6 +53,11 @@ def site(running):
     return running
 
 
+def bfrun_on(mpi):
+    """Return the command that starts ranks on other hosts with an environment's MPI, if any."""
+    return "bfrun" if mpi == "no mpi" else "bfrun --backend mpi"
+
+
 def launch(site, command, mpi, way=None, hosts="ab", users="00", **variables):
     """Run a job that must succeed, and check where its ranks were and how their bytes went."""
     before = site.bytes_sent()
@@ -77,27 +82,27 @@ def in_a_terminal(srun, line):
 @pytest.mark.parametrize("hosts", ["-H localhost:1,b:1", "--hostfile hosts"])
 def test_bfrun_over_ssh(site, mpi, hosts):
     (site.home / "hosts").write_text("a slots=1\nb slots=1\n")
-    launch(site, f"bfrun -np 2 {hosts} python train.py", mpi)
+    launch(site, f"{bfrun_on(mpi)} -np 2 {hosts} python train.py", mpi)
 
 
 @pytest.mark.parametrize("mpi", EVERY_MPI)
 def test_another_user_on_the_other_host(site, mpi):
-    launch(site, f"bfrun -np 2 -H a,{OTHER_USER}@b python train.py", mpi, users="01")
+    launch(site, f"{bfrun_on(mpi)} -np 2 -H a,{OTHER_USER}@b python train.py", mpi, users="01")
 
 
 @pytest.mark.parametrize("mpi", EVERY_MPI)
 def test_a_launcher_whose_name_the_other_host_cannot_resolve(site, mpi):
     site.write_hosts("b", ["b"])
-    launch(site, "bfrun -np 2 -H a,b python train.py", mpi)
+    launch(site, f"{bfrun_on(mpi)} -np 2 -H a,b python train.py", mpi)
 
 
 @pytest.mark.parametrize("mpi", EVERY_MPI)
 def test_an_unknown_host_key_and_a_missing_login(site, mpi):
     site.write_known_hosts(["a"])
-    job = site.run("bfrun -np 2 -H a,b python train.py", site.environments[mpi])
+    job = site.run(f"{bfrun_on(mpi)} -np 2 -H a,b true", site.environments[mpi])
     assert job.returncode == 2 and re.search("key of b is unknown.*`ssh b`", job.stderr)
     site.reset()
-    job = site.run("bfrun -np 2 -H a,nobody-here@b python train.py", site.environments[mpi])
+    job = site.run(f"{bfrun_on(mpi)} -np 2 -H a,nobody-here@b true", site.environments[mpi])
     assert job.returncode == 2 and "`ssh-copy-id nobody-here@b`" in job.stderr
 
 
@@ -108,7 +113,7 @@ def test_many_ranks_need_one_login_that_is_kept_alive(site, mpi, config):
     before = site.logins("b")
     # The rank on the first host shows the ssh processes, and the others are as light as can be.
     show = "test $RANK != 0 || ps -o args= -C ssh; echo ran"
-    job = site.run(f"bfrun -np 25 -H a:1,b:24 sh -c '{show}'", site.environments[mpi])
+    job = site.run(f"{bfrun_on(mpi)} -np 25 -H a:1,b:24 sh -c '{show}'", site.environments[mpi])
     assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
     assert site.logins("b") == before + 1 and "-oServerAliveInterval=30" in job.stdout
     assert not (config and "-oControl" in job.stdout)
@@ -125,7 +130,7 @@ def test_many_hosts_behind_one_sshd_and_the_users_own_options(site, mpi):
     config = f"Host alias*\nHostKeyAlias b\nServerAliveInterval 7\nProxyCommand {proxy}\n"
     (site.home / ".ssh" / "config").write_text(config)
     before, show = site.logins("b"), "test $RANK != 0 || ps -o args= -C ssh; echo ran"
-    command = f"bfrun -np 25 -H a,{','.join(hosts)} sh -c '{show}'"
+    command = f"{bfrun_on(mpi)} -np 25 -H a,{','.join(hosts)} sh -c '{show}'"
     job = site.run(command, site.environments[mpi], timeout=150)
     assert job.returncode == 0 and job.stdout.splitlines().count("ran") == 25, job.stderr
     assert site.logins("b") == before + 24
@@ -145,7 +150,7 @@ def test_a_restarted_rank_uses_the_login_of_its_host(site):
 def test_a_signal_reaches_the_other_host_through_the_login(site, mpi, number):
     rank = "trap 'sleep 1; echo saved; exit' TERM; echo ready; while :; do sleep 0.1; done"
     script = f"""
-        : > out; bfrun -np 3 -H a:1,b:2 sh -c {shlex.quote(rank)} >> out &
+        : > out; {bfrun_on(mpi)} -np 3 -H a:1,b:2 sh -c {shlex.quote(rank)} >> out &
         until test $(grep -c ready out) = 3; do sleep 0.1; done
         kill -{number} $!; wait; grep -c saved out
     """
@@ -153,6 +158,13 @@ def test_a_signal_reaches_the_other_host_through_the_login(site, mpi, number):
     assert number == "KILL" or job.stdout == "3\n", job.stderr
     for host in "ab":
         site.wait_for(f"test $(pgrep -c -u {USER} 'python|ssh|^sh$|cat|prte|hydra') = 0", host=host)
+
+
+@pytest.mark.parametrize("start", ["", "salloc -N 2"])
+def test_named_hosts_are_encrypted_though_there_is_an_mpi(site, start):
+    hosts = "$(scontrol show hostnames | paste -sd,)" if start else "a,b"
+    command = shlex.quote(f"bfrun -np 2 -H {hosts} python train.py")
+    launch(site, f"{start} sh -c {command}", "mpich", "tls")
 
 
 def test_a_host_that_does_not_exist(site):

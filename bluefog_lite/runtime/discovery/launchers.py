@@ -13,6 +13,7 @@ from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.discovery import slurm
 from bluefog_lite.runtime.mpi import MpiUnusableError, place_in_world, world_size
 from bluefog_lite.runtime.settings import Options
+from bluefog_lite.runtime.supervision import is_under_bfrun
 
 # The environment variables in which each launcher gives the rank and the world size.
 _TORCHRUN = ("RANK", "WORLD_SIZE")
@@ -123,7 +124,9 @@ def _from_rendezvous(options: Options) -> Launch:
         raise ValueError("a rendezvous needs rank= and world_size=, or their BLUEFOG_ variables")
     if rank >= size:
         raise ValueError(f"rank must be from 0 to {size - 1}, not {rank}")
-    store = open_store(options.rendezvous, rank == 0, options.secret)
+    # In such a job `bfrun` serves the store, or has been told that something else does.
+    may_serve = rank == 0 and not (options.continues and is_under_bfrun())
+    store = open_store(options.rendezvous, may_serve, options.secret)
     host = urlsplit(store.place).hostname
     why = f"the rendezvous {store.place} was given"
     return Launch(
