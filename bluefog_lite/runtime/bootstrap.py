@@ -38,7 +38,7 @@ from bluefog_lite.runtime.network import NetworkBackend, NetworkOptions
 from bluefog_lite.runtime.process import JobRecord, Process
 from bluefog_lite.runtime.settings import DEFAULT_FAILURE_TIMEOUT, NETWORK_BACKENDS, Options
 from bluefog_lite.runtime.state import Runtime
-from bluefog_lite.runtime.supervision import report
+from bluefog_lite.runtime.supervision import is_under_bfrun, report
 
 logger = logging.getLogger(__name__)
 
@@ -184,7 +184,8 @@ def _open_rendezvous(
     if launch.warning is not None:
         logger.warning("bf.init: %s", launch.warning)
     chosen = options.backend if options.backend in NETWORK_BACKENDS else None
-    if launch.has_mpi and not (launch.make_store and chosen):
+    # `bfrun` has checked that its MPI works. Any other is started only if it is needed.
+    if launch.has_mpi and (is_under_bfrun() or not (launch.make_store and chosen)):
         backend, timeout = chosen or "mpi", options.timeout or DEFAULT_TIMEOUT
         devices = use_devices(options, backend)
         try:
