@@ -187,6 +187,13 @@ def test_a_pushed_payload_needs_no_receiver_but_stays_within_its_window():
     sending = {"self_weight": 1, "src_weights": {}, "dst_weights": [peer]}
     receiving = {"self_weight": 0, "src_weights": {peer: 1}, "dst_weights": []}
     tensors = [torch.arange(WINDOW // 4 * share // 8, dtype=torch.float32) for share in (5, 11)]
+
+    def settled_window():
+        for _ in range(2):
+            bf.pair_gossip(torch.ones(1), peer)
+        return link._window
+
+    before = settled_window()  # Earlier checks leave messages that no call ever takes.
     if rank == 0:
         bf.neighbor_allreduce(tensors[0], name="fits", **sending)  # The peer has not called yet.
         rest = bf.neighbor_allreduce_nonblocking(tensors[1], name="too much", **sending)
@@ -200,6 +207,4 @@ def test_a_pushed_payload_needs_no_receiver_but_stays_within_its_window():
         same(bf.neighbor_allreduce(tensors[1] * 0, name="too much", **receiving), tensors[1])
         same(bf.neighbor_allreduce(tensors[0] * 0, name="fits", **receiving), tensors[0])
         bf.neighbor_allreduce(tensors[1], name="unwanted", **receiving | {"src_weights": {}})
-    for _ in range(2):
-        bf.pair_gossip(torch.ones(1), peer)
-    assert link._window == WINDOW
+    assert settled_window() == before
