@@ -91,7 +91,7 @@ class Synchronizer:
         self.gifts: list[list[torch.Tensor]] = []
         self.changes = OutsideChanges(group, plan, clock, inner, self.pipeline)
         self._guard = NonfiniteGuard(group, inner, self.state, plan.repairs_nonfinite)
-        self._wait_monitor = WaitMonitor(group, name, plan)
+        self.wait_monitor = WaitMonitor(group, name, plan)
         self._before_pass: Callable[[], None] = lambda: None
         self._on_iteration: Callable[[], None] = lambda: None
         self._hooks = Hooks()
@@ -150,7 +150,7 @@ class Synchronizer:
         result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
         self._keep_pace()
         self.changes.coverage.after_step()
-        self._wait_monitor.after_step()
+        self.wait_monitor.after_step()
         return result if loss is None else loss
 
     def _begin_pass_or_step(self) -> None:

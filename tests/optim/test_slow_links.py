@@ -16,7 +16,8 @@ import sys, time, torch, bluefog_lite as bf
 from bluefog_lite.optim.watch import slow_links
 slow_links._WINDOW_SECONDS = 0.1
 bf.init(timeout=60)
-for options, pause in [({}, 0), ({"compression": "auto"}, 0), ({"delay": 2}, 0.03)]:
+auto = {"compression": "auto"}  # With local_steps=1 it has to wait, but must not advise itself.
+for options, pause in [({}, 0), (auto, 0), (auto | {"local_steps": 1}, 0), ({"delay": 2}, 0.03)]:
     model = torch.nn.Linear(9, 9)
     optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model, **options)
     for _ in range(28):
@@ -40,7 +41,7 @@ def step_monitors(shares, steps=40, machines=2, swap_at=None):
         engine.seconds_waited_outside = lambda local: waited[rank]
         view = SimpleNamespace(machines=range(machines), local=[rank], job_ranks=range(len(shares)))
         made = WaitMonitor(SimpleNamespace(id="", engine=engine, view=view), "optimizer 1", PLAN)
-        made._is_done = False
+        made.is_done = False
         return made
 
     monitors = list(map(monitor, range(len(shares))))
@@ -79,5 +80,5 @@ def test_the_advice_ends_the_waiting_on_a_real_link_with_latency():
         job = jobs.run([*bfrun, *jobs.warm("-c", SCRIPT)])
     assert job.returncode == 0, job.stderr
     (advice,) = (line for line in job.stderr.splitlines() if "waiting for the links" in line)
-    (choice,) = (line for line in job.stderr.splitlines() if "has chosen" in line)
+    choice, _ = (line for line in job.stderr.splitlines() if "has chosen" in line)
     assert 'compression="auto"' in advice and "delay=" in choice

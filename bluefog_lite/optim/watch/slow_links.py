@@ -22,6 +22,7 @@ class WaitMonitor:
     """Measures the share of one optimizer's time that goes into waiting for other machines.
 
     Attributes:
+        is_done: Whether there is no more advice to give.
         _share: The share of waiting in the last window.
         _heard_from: The peers that have said, while this rank mostly waited, that they and all
             later ranks do too.
@@ -35,13 +36,13 @@ class WaitMonitor:
         self._heard_from: set[int] = set()
         self._may_report = False
         # In the simulator, computation takes no time.
-        self._is_done = group.engine.clock is not time.monotonic
+        self.is_done = group.engine.clock is not time.monotonic
         group.engine.control.subscribe(self._kind, self._receive)
 
     def after_step(self) -> None:
         """Count a step, and report if this rank and all later ones mostly wait."""
         view, engine = self._group.view, self._group.engine
-        if self._is_done or len(view.machines) == 1:
+        if self.is_done or len(view.machines) == 1:
             return
         self._steps, now = self._steps + 1, engine.clock()
         if self._window is None:
@@ -61,7 +62,7 @@ class WaitMonitor:
         place = ranks.index(engine.rank)
         if not self._heard_from.issuperset(ranks[place + 1 : place + 2]):
             return
-        self._may_report, self._is_done = False, not place
+        self._may_report, self.is_done = False, not place
         self._heard_from.clear()
         if place:
             engine.control.send(ranks[place - 1], self._kind)
