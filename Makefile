@@ -59,7 +59,8 @@ $(OLDEST)/.installed: pyproject.toml setup.py constraints.txt $(shell find bluef
 # These install nothing, so they need no network. $(PYTHON) must have torch with CUDA, CuPy, pytest,
 # pytest-timeout, pytest-xdist and psutil. With REHEARSE=1 they run on the CPU.
 test-gpu: gpu-extensions
-	PYTHONPATH="$(CURDIR)" $(PYTHON) -m pytest -m gpu --durations 0 tests/gpu/test_real_gpus.py
+	PYTHONPATH="$(CURDIR)" $(PYTHON) -m pytest -m gpu --verbose --durations 0 --numprocesses 5 \
+		--dist load --maxschedchunk 1 tests/gpu/test_real_gpus.py
 
 bench-gpu: gpu-extensions
 	PYTHONPATH="$(CURDIR)" $(PYTHON) -u benchmarks/gpus.py

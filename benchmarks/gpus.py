@@ -11,11 +11,7 @@ from harness import duration, print_table, report, run_job, time_interleaved, ve
 
 KERNEL_BYTES = 1 << 16 if IS_REHEARSAL else 256 << 20  # far more than a GPU's cache
 SIZES = {"4 KiB": 4 << 10, "1 MiB": 1 << 20} | ({} if IS_REHEARSAL else {"100 MiB": 100 << 20})
-# GPT-2's smallest size, which has 124 million parameters.
-VOCABULARY, WIDTH, LAYERS, CONTEXT, BATCH = (50_304, 768, 12, 1024, 16)
-if IS_REHEARSAL:
-    VOCABULARY, WIDTH, LAYERS, CONTEXT, BATCH = (100, 64, 1, 8, 2)
-OURS, COPY, PLAIN = "bluefog-lite", "one copy", "no wrapper"
+OURS, COPY = "bluefog-lite", "one copy"
 
 
 def timed(contenders: dict, repeats: int, seconds: float = 0.05) -> dict:
@@ -84,59 +80,6 @@ def exchange(device, nbytes: int, repeats: int) -> dict:
     return timed(contenders, repeats)
 
 
-def training(device, repeats: int) -> dict:
-    """Time a transformer's step. A lone rank also mixes with a copy, as if that had arrived."""
-    import torch
-    from torch import nn
-
-    import bluefog_lite as bf
-    from bluefog_lite.compute.mixing import Mixer
-    from bluefog_lite.compute.scattered import Scattered
-
-    class Transformer(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.tokens, self.places = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-            options = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
-            self.layers = nn.ModuleList(
-                nn.TransformerEncoderLayer(WIDTH, WIDTH // 64, 4 * WIDTH, **options)
-                for _ in range(LAYERS)
-            )
-
-        def forward(self, text: torch.Tensor) -> torch.Tensor:
-            x = self.tokens(text[:, :-1]) + self.places.weight
-            for layer in self.layers:
-                x = layer(x, mask, is_causal=True)
-            logits = nn.functional.layer_norm(x, (WIDTH,)) @ self.tokens.weight.T
-            return nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
-
-    def stepper(options: dict | None):
-        model = Transformer().to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-        if options is not None:
-            optimizer = bf.DistributedOptimizer(optimizer, model, **options)
-        x = Scattered(list(model.parameters()), Mixer())
-        sent = x.flat_on(device) if options is not None and bf.size() == 1 else None
-
-        def step() -> None:
-            optimizer.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16):
-                loss = model(text)
-            loss.backward()
-            optimizer.step()
-            if sent is not None:
-                x.add_flats([sent, sent.clone()], [-0.5, 0.5])
-
-        return step
-
-    text = torch.randint(VOCABULARY, (BATCH, CONTEXT + 1), device=device)
-    mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, device)
-    cases = {PLAIN: None, OURS: {}}
-    if bf.size() > 1:
-        cases |= {f"{OURS}, 1 bit": {"compression": "1bit"}}
-    return timed({name: stepper(each) for name, each in cases.items()}, repeats, KERNEL_BYTES / 3e8)
-
-
 def worker(case: str, repeats: int) -> None:
     import contextlib
 
@@ -155,7 +98,10 @@ def worker(case: str, repeats: int) -> None:
                 bf.allreduce = lambda x, **options: allreduce(on_host(x), **options)
             report(kernels(device, repeats))
     elif case == "training":
-        report(training(device, repeats))
+        import gpu_steps
+
+        steps = gpu_steps.steppers(device, shares_a_gpu=gpu_jobs.count_gpus() == 1)
+        report(timed(steps, repeats, seconds=0 if IS_REHEARSAL else 0.5))
     else:
         bf.set_topology("directed_ring")
         dist.init_process_group("gloo" if IS_REHEARSAL else "nccl")
@@ -179,8 +125,8 @@ def main(repeats: int) -> None:
         for name, time, share, aim in run(1, "kernels")
     ]
     print_table(["256 MiB", "Time", "Of a copy's bandwidth", "Aim"], rows)
-    times = run(gpus, "training")
-    added = {name: time / times[PLAIN] - 1 for name, time in times.items() if name != PLAIN}
+    times = run(max(gpus, 2), "training")
+    added = {name: time / next(iter(times.values())) - 1 for name, time in times.items()}
     rows = [[n, duration(times[n]), f"{x:+.1%}", verdict(x < 0.03)] for n, x in added.items()]
     title = f"A step on {gpus} GPUs" if gpus > 1 else "A step, with a device copy as the transfer"
     print_table([title, "Time", "Added", "Aim: under 3%"], rows)

@@ -1,5 +1,7 @@
 """What the ranks of `test_real_gpus.py` run. The argument is a function's name."""
 
+import contextlib
+import faulthandler
 import os
 import signal
 import sys
@@ -9,13 +11,21 @@ import torch
 import bluefog_lite as bf
 from benchmarks import gpu_jobs
 from benchmarks.gpu_jobs import IS_REHEARSAL
+from tests.compute.support import check_quantizers
 from tests.gpu import checks
+from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
+from tests.gpu.stand_in.world import World
 from tests.support.data import close, mine, of_all, of_rank
+from tests.support.rotating import check_rotations
 from tests.support.training import seeded
 
-
-def everything(device):
-    checks.run_all(device)
+SECONDS = 60  # After this time, a rank prints the stacks of its threads and ends.
+KERNEL_CHECKS = {
+    "mixing": check_kernel,
+    "gathering": check_gathering_and_scattering,
+    "quantizing": check_quantizers,
+    "rotating": check_rotations,
+}
 
 
 def through_the_host(device):
@@ -69,7 +79,16 @@ def fsdp(device):
     dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    name = sys.argv[1]
-    globals()[name](gpu_jobs.join(may_share=name != "through_the_host", timeout=60))
+def main(name):
+    faulthandler.dump_traceback_later(SECONDS, exit=True)
+    device = gpu_jobs.join(may_share=name != "through_the_host", timeout=SECONDS)
+    if name in KERNEL_CHECKS:
+        with World() if IS_REHEARSAL else contextlib.nullcontext():
+            KERNEL_CHECKS[name](device)
+    else:
+        (globals() | vars(checks))[name](device)
     sys.stdout.write(f"passed by {'NCCL' if bf.nccl_built() else 'the host'}\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
