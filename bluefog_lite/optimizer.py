@@ -21,6 +21,7 @@ from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.gossip.codecs import choose_codec
 from bluefog_lite.optim.gossip.compressors import Compressor
 from bluefog_lite.optim.gossip.distance import total_distance
+from bluefog_lite.optim.links import open_links
 from bluefog_lite.optim.matrices import MatrixChooser, measured_topology
 from bluefog_lite.optim.outer import MakeOptimizer
 from bluefog_lite.optim.plan import MEASURED_GROUP, SHARDED, UNDER_DDP, Plan, make_plan
@@ -263,6 +264,7 @@ class DistributedOptimizer(Wrapper):
             require_alike("DistributedOptimizer", synchronizer.group, facts)
         if plan.broadcast:
             self._synchronizer.broadcast_model()
+        open_links(synchronizer.group, plan, chooser.topology(), parameters)
 
     def _follow(self, synchronizer: Synchronizer, chooser: MatrixChooser) -> None:
         """Take the synchronizer that the automatic choice has put in the old one's place."""

@@ -28,6 +28,7 @@ class PendingMean:
         bits: The bits for each value of a compressed result, which decide where to cut.
         average: That of `TwoStageMean`, with the number of the piece as one more argument.
         token: That of `TwoStageMean`. With a token, the result has the same form as the rows.
+        is_followed: That of `Call`.
     """
 
     @guarded
@@ -41,6 +42,7 @@ class PendingMean:
         average: Callable[[torch.Tensor, torch.Tensor, float, int, int], None],
         token: int | None = None,
         hierarchical: bool = False,
+        is_followed: bool = False,
     ) -> None:
         shapes = layout_for(tuple((each.dtype, each.shape) for each in tensors)).text
         description = f"optimizer.step in {bits} bits, for shapes {zlib.crc32(shapes.encode()):x}"
@@ -63,6 +65,8 @@ class PendingMean:
         for index, each in enumerate(map(piece, cuts, cuts[1:])):
             if index:
                 backend, call = begin(group, rows, name, blocking=False)
+            # After an abort the mean is zero, which is harmless only for gradients.
+            call.may_run_ahead, call.is_followed = token is None, is_followed
             with call:
                 self._handles.append(backend.two_stage_mean(call, each))
 

@@ -181,9 +181,16 @@ class Call:
         name: The user's name for the call. Calls with different names are counted separately.
         scope: Separates the library's own calls from the user's, in the same way as a name.
         blocking: Whether the caller waits for the result before it returns to the user.
+
+    Attributes:
+        may_run_ahead: Whether a result on a GPU may be handed out before its transfer has ended.
+        is_followed: Whether another such collective starts before anyone waits for this one.
     """
 
-    __slots__ = ("blocking", "deadline", "engine", "group", "has_started", "key", "view")
+    __slots__ = (
+        *("blocking", "deadline", "engine", "group", "has_started", "is_followed", "key"),
+        *("may_run_ahead", "view"),
+    )
 
     def __init__(
         self, group: Group, name: str | None = None, scope: str = "", blocking: bool = True
@@ -194,6 +201,7 @@ class Call:
         self.engine = group.engine
         self.blocking = blocking
         self.has_started = False  # Whether the call has used up its count.
+        self.may_run_ahead = self.is_followed = False
         # If set, the call's neighbor exchange may go on without late peers.
         self.deadline: Deadline | None = None
         self.key, self.view = key_of(group.id, name, scope), group.view

@@ -394,7 +394,8 @@ class Synchronizer:
         detector.before_pass()
         if pipeline.early is None:
             parameters = self.parameters()
-            if self._overlaps and self.clock.is_due(pass_is_coming=True):
+            is_due = self._overlaps and self.clock.is_due(pass_is_coming=True)
+            if is_due and self.runtime.gpus.may_overlap(self.group, parameters):
                 if self.plan.codec.has_state:
                     detector.before_snapshot()
                 pipeline.start_early(parameters)

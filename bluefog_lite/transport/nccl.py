@@ -33,6 +33,12 @@ def _import_nccl() -> Any:
     return nccl
 
 
+def nccl_version() -> tuple[int, int, int]:
+    """Return the version of the library that is loaded, which may not be the one of the build."""
+    code = _import_nccl().get_version()
+    return code // 10_000, code // 100 % 100, code % 100
+
+
 def new_unique_id() -> bytes:
     """Return the id for a communicator. One rank makes it, and sends it to the others."""
     unique_id: bytes = _import_nccl().get_unique_id()
@@ -50,8 +56,13 @@ class NcclTransport:
     def __init__(self, unique_id: bytes, ranks: Sequence[int], rank: int, stream: int) -> None:
         self._nccl = _import_nccl()
         self._nccl_ranks = {member: index for index, member in enumerate(ranks)}
-        self._stream = stream
+        self._stream, self.size = stream, len(ranks)
         self._comm = self._nccl.NcclCommunicator(len(ranks), unique_id, self._nccl_ranks[rank])
+
+    def try_out(self, scratch: torch.Tensor) -> None:
+        """Queue two collectives on a few bytes, for which NCCL connects its trees and its rings."""
+        self.allreduce(scratch, scratch, average=False)
+        self.broadcast(scratch, scratch, next(iter(self._nccl_ranks)))
 
     def exchange(self, sends: Transfers, receives: Transfers) -> None:
         """Make the calls as one NCCL group, or ranks that send to each other would deadlock."""

@@ -11,7 +11,7 @@ import cupy.cuda.nccl
 from bluefog_lite.compute.gpu.kernels import TYPE_PAIRS, compile_kernel, kernel_name
 from tests.gpu.stand_in import world
 
-NOT_CUPYS = {"world", "here"}
+NOT_CUPYS = {"Launches", "world", "here"}
 NAMES = [kernel_name(kind, *pair) for kind in ("mix", "gather") for pair in TYPE_PAIRS]
 NAMES += [kernel_name(kind, a, b) for kind in ("scan", "clear") for a, b in TYPE_PAIRS if a == b]
 compared, unlike = [], []
@@ -62,6 +62,7 @@ def compiled():
         "has_vector_loads": all(
             re.search(r"(ld|st)(\.global)?\.(v4\.[fbu]32|v2\.[fbu]64)", entry)
             for entry in ptx.split(".entry")[1:]
+            if not entry.startswith(" replace")  # It does its work only after an abort.
         ),
         "uses_local_memory": ".local" in ptx,
     }

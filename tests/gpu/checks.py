@@ -271,12 +271,14 @@ def an_abort_mixes_nothing(device):
     model = torch.nn.ParameterList([mine(70_001).to(device)])
     optimizer = bf.DistributedOptimizer(torch.optim.SGD(model), model, topology="full")
     optimizer.step()
+    bf.allreduce(model[0].detach())
     model[0].data.copy_(mine(70_001))
     bf.init(timeout=20 if bf.rank() else 1)
     if bf.rank() == 1:
         current().gpus.queue_of(current().world).everyone.exchange = lambda *_: None
     with pytest.raises(bf.BluefogError):
-        optimizer.step()
+        for _ in range(2):  # The first step may run ahead of its transfer.
+            optimizer.step()
     bf.init(timeout=20)
     same(model[0].detach().cpu(), mine(70_001))
 

@@ -11,6 +11,7 @@ import torch
 import bluefog_lite as bf
 from benchmarks import gpu_jobs
 from benchmarks.gpu_jobs import IS_REHEARSAL
+from bluefog_lite.backends.nccl.order import torch_uses_nccl
 from tests.compute.support import check_quantizers
 from tests.gpu import checks
 from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
@@ -31,6 +32,61 @@ KERNEL_CHECKS = {
 def through_the_host(device):
     checks.global_operations(device)
     checks.training(device)
+
+
+def running_ahead(device):
+    """A step returns while the GPU is still busy with the pass before it."""
+    for options in ({"algorithm": "atc"}, {"algorithm": "gradient_allreduce"}):
+        model = torch.nn.Linear(300, 300, device=device)
+        optimizer = bf.DistributedOptimizer(torch.optim.AdamW(model.parameters()), model, **options)
+        for step in range(12):
+            optimizer.zero_grad()
+            loss = model(torch.full((300,), bf.rank() + 1.0, device=device)).square().mean()
+            is_slow = step > 8 and not IS_REHEARSAL
+            if is_slow:
+                torch.cuda._sleep(1_000_000_000)
+                the_pass = torch.cuda.current_stream().record_event()
+            loss.backward()
+            optimizer.step()
+            optimizer.gossip_stats()
+            assert not (is_slow and the_pass.query())
+        assert bf.consensus_distance(model) < 1e-5
+
+
+def lightning(device):
+    """SyncBatchNorm and `sync_dist` make NCCL calls of torch's in every step."""
+    import lightning
+
+    from bluefog_lite.integrations.lightning import GossipStrategy
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            layers = torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1)
+            self.network = seeded(torch.nn.Sequential(*layers), 0)
+
+        def training_step(self, batch, _):
+            loss = (self.network(batch) - batch[:, :1]).square().mean()
+            self.log("loss", loss, sync_dist=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+    trainer = lightning.Trainer(
+        accelerator=device.type,
+        devices=bf.size() if IS_REHEARSAL else gpu_jobs.count_gpus(),
+        num_nodes=1 if IS_REHEARSAL else bf.size() // gpu_jobs.count_gpus(),
+        strategy=GossipStrategy(),
+        sync_batchnorm=not IS_REHEARSAL,
+        max_epochs=3,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    data = torch.randn(1024, 3, generator=torch.Generator().manual_seed(0))
+    trainer.fit(Module(), torch.utils.data.DataLoader(data, 32))
+    assert trainer.callback_metrics["loss"] < 0.2 and torch_uses_nccl() != IS_REHEARSAL
 
 
 def abort(device):

@@ -13,10 +13,11 @@ from bluefog_lite.backends.nccl.queue import GpuQueue
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.runtime.state import current
 from tests.gpu import checks
+from tests.gpu.stand_in.streams import here
 from tests.gpu.stand_in.world import Killed, World, on_host, queue
 from tests.support.data import close, mine, of_all, of_rank, raises_soon, same
 from tests.support.groups import grid, inputs_of
-from tests.support.training import flat, network, sgd, train
+from tests.support.training import TEXTBOOK, flat, network, sgd, train
 
 GOES_ON = {"on_failure": "continue", "failure_timeout": 5}
 IN_PLACE = {
@@ -94,12 +95,13 @@ def test_an_aborted_step_raises_and_mixes_nothing(world, options):
         optimizer = bf.DistributedOptimizer(sgd(model, 0), model, broadcast=False, **options)
         train(model, optimizer, range(2), bf.rank())
         before = flat(model)
+        bf.allreduce(before)
         meeting.wait(20)
         if bf.rank() == 1:
             break_the_next_transfer(world)
         meeting.wait(20)
         with pytest.raises(bf.BluefogError, match="rank 1"):
-            train(model, optimizer, [2], bf.rank())
+            train(model, optimizer, [2, 3], bf.rank())  # A step may run ahead of its transfer.
         same(flat(model), before)
 
     meeting = threading.Barrier(2)
@@ -124,6 +126,69 @@ def test_a_peers_silent_abort_cannot_pass_garbage_for_a_result(world):
     world.run(main, 2)
 
 
+@pytest.mark.parametrize("options", [*OPTIONS[:4], {**OPTIONS[1], "compression": "4bit"}], ids=str)
+def test_a_step_that_runs_ahead_mixes_nothing_from_an_aborted_transfer(world, monkeypatch, options):
+    """Rank 1 aborts while rank 0's stream waits. Rank 0's host hears of it only after the step."""
+
+    def main():
+        model = network(bf.rank())
+        inner = sgd(model, 1 if options.get("algorithm") == "gradient_allreduce" else 0)
+        optimizer = bf.DistributedOptimizer(inner, model, broadcast=False, **options, **TEXTBOOK)
+        train(model, optimizer, range(2), bf.rank())
+        bf.allreduce(before := flat(model))
+        inner.state.clear()
+        if bf.rank() == 1:
+            stall_the_next_transfer(world)
+        meeting.wait(20)
+        own = queue()
+
+        def abort_in_silence():
+            here.on_wait_of_the_stream = bool
+            meeting.wait(20)
+            if bf.rank() == 1:
+                own.fail(Failure.mismatch("rank 1 has aborted"))
+                meeting.wait(20)
+                raise Killed
+
+        here.on_wait_of_the_stream = abort_in_silence
+        with mock.patch.multiple(own, check=bool, _release_finished=bool):
+            train(model, optimizer, [2], bf.rank())
+        assert own.failure is None
+        same(flat(model), before)
+        meeting.wait(20)
+        raise Killed
+
+    monkeypatch.setenv("BLUEFOG_FUSION_THRESHOLD", "1")  # The last receipt stands for all buckets.
+    meeting = threading.Barrier(2)
+    world.run(main, 2)
+
+
+@pytest.mark.parametrize("place", ["before_connecting", "in_a_call", "before_transfer"])
+@pytest.mark.parametrize("settings", [{}, GOES_ON], ids=["abort", "continue"])
+def test_if_nccl_does_not_start_all_ranks_learn_why_and_use_the_host(
+    world, caplog, place, settings
+):
+    def fail(communicator):
+        if communicator._rank == 1 and place == "before_transfer":
+            communicator._error = "NCCL_ERROR_SYSTEM_ERROR: no route"
+            with communicator._clique.changed:
+                communicator._clique.changed.wait_for(lambda: communicator._state != "open", 20)
+        elif communicator._rank == 1:
+            communicator._caller = None
+            communicator._state = "never made" if place == "before_connecting" else "open"
+            raise RuntimeError("NCCL_ERROR_SYSTEM_ERROR: no route\nand more")
+
+    def main():
+        while bf.allreduce(on_host(torch.tensor(int(bf.nccl_built()))), average=False):
+            close(bf.allreduce(mine(3)), of_all(3).mean(0))
+        close(bf.neighbor_allreduce(mine(3)), of_all(3).mean(0))
+
+    setattr(world, place, fail)
+    world.run(main, 2, **settings)
+    (line,) = [each for each in caplog.messages if "through host memory" in each]
+    assert line.endswith("1 could not start NCCL (RuntimeError: NCCL_ERROR_SYSTEM_ERROR: no route)")
+
+
 @pytest.mark.parametrize("place", ["before_connecting", "in_a_call"])
 def test_nothing_is_aborted_while_a_thread_hangs_in_nccl(world, place):
     def hang(communicator):
@@ -132,8 +197,8 @@ def test_nothing_is_aborted_while_a_thread_hangs_in_nccl(world, place):
 
     def main():
         bf.init(timeout=0.6)
-        with pytest.raises(bf.BluefogError):
-            bf.allreduce(mine(3))
+        close(bf.allreduce(mine(3)), of_all(3).mean(0))
+        assert "NCCL has not connected" in current().gpus.obstacle(current().world)
         meeting.wait(20)
         assert all(each._state == "open" for each in world.communicators if each._rank == 0)
         meeting.wait(20)
@@ -248,6 +313,7 @@ def test_the_survivors_finish_a_call_as_on_the_host_and_connect_anew(world, name
 
     meeting = threading.Barrier(4)
     world.run(main, 4, **GOES_ON)
+    assert len(world.streams) == 4  # A new stream would strand the memory of the old one.
 
 
 def test_a_two_stage_mean_is_repeated_through_the_host(world):

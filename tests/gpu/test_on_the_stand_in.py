@@ -246,6 +246,9 @@ def test_ranks_may_share_a_gpu_if_nccl_allows_it(world, variable):
 
     world.gpus = 1
     assert Gpus.from_peers(0, [info(0), info(1)]).first_obstacle is None
+    world.nccl_version = 23002  # It would ignore the second variable, and refuse to start.
+    obstacle = Gpus.from_peers(0, [info(0), info(1)]).first_obstacle
+    assert obstacle == (None if variable == "NCCL_HOSTID" else "the ranks 0 and 1 share a GPU")
 
 
 @pytest.mark.parametrize(
@@ -258,9 +261,10 @@ def test_the_cost_of_a_step_does_not_depend_on_the_number_of_parameters(case, mo
 
     few, many = count(4), count(16)
     assert many["waits"] == 0 and 4 < many["bytes"] <= most_bytes + 0.4
-    assert many["transfers"] == few["transfers"] <= 2
-    assert 0 < many["launches"] <= few["launches"] + 2  # A table may have to be uploaded anew.
-    assert 0 < many["calls"] <= few["calls"] + 8
+    assert many["transfers"] == few["transfers"] <= 4
+    # A table may have to be uploaded anew, and only a step that runs ahead checks its receipt.
+    assert 0 < many["launches"] <= few["launches"] + 5
+    assert 0 < many["calls"] <= few["calls"] + 11
 
 
 def test_offloaded_references_need_no_wait(world):

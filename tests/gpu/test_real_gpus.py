@@ -42,6 +42,15 @@ def test_on_two_machines(check):
     assert run(check, ranks, BLUEFOG_NODES_PER_MACHINE="2").stdout.count(BY_NCCL) == ranks
 
 
+def test_the_cpu_runs_ahead():
+    assert run("running_ahead", 2).stdout.count(BY_NCCL) == 2
+
+
+def test_lightning_beside_torchs_own_nccl_calls():
+    ranks = max(gpu_jobs.count_gpus(), 2)
+    assert run("lightning", ranks).stdout.count(BY_NCCL) == ranks
+
+
 def test_fsdp2():
     assert run("fsdp", 4).stdout.count(BY_NCCL) == 4
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from bluefog_lite.transport.nccl import NcclTransport
+from tests.gpu.stand_in import nccl
 from tests.gpu.stand_in.world import World
 from tests.support import jobs, parts
 
@@ -68,6 +69,14 @@ def on_memory_of_another_stream(transport, rank, x):
     transport.allreduce(x, x.clone(), False)
 
 
+def on_two_streams(transport, rank, x):
+    stream = nccl.world.new_stream()
+    stream.hold(x, is_callers=False)
+    other = NcclTransport(b"other", [0, 1], rank, stream.cuda_stream)
+    for each in (transport, other)[:: 1 - 2 * rank]:
+        each.allreduce(x, x, False)
+
+
 def test_it_moves_real_bytes():
     assert bytes_moved_or_faults(in_a_group) == [1, 0]
 
@@ -81,6 +90,7 @@ def test_it_moves_real_bytes():
         (another_order, "hangs"),
         (from_two_threads, "two threads"),
         (on_memory_of_another_stream, "may reuse"),
+        (on_two_streams, "two streams"),
     ],
 )
 def test_it_fails_where_nccl_would(work, fault):

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.backends.nccl.queue import GpuQueue, Transfer
-from bluefog_lite.compute.gpu import Event
+from bluefog_lite.backends.nccl.order import nccl_orders_launches, torch_uses_nccl
+from bluefog_lite.backends.nccl.queue import GpuQueue
+from bluefog_lite.backends.nccl.transfer import Receipt, Transfer
+from bluefog_lite.compute.gpu import Event, kernels
 from bluefog_lite.engine.handle import Handle, Result
 from bluefog_lite.engine.operation import Operation
-from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.wire.frames import OpKey
 from bluefog_lite.group.barrier import attempt_in_epoch
@@ -41,12 +42,24 @@ class GpuCall(Call):
 
     def use(self, queue: GpuQueue) -> None:
         self.queue = queue
+        queue.wait_for_confirmations()
         if self._pair:
-            # A pair must agree on its place among the calls of the whole group. Completing its
-            # earlier agreements first ensures that no cycle of pairs can wait for each other.
+            # A pair must agree on its place among the calls of the whole group.
             count = self.engine.count(OpKey(self.group.id, _SCOPE))
             self._suffix += f" after {count} other GPU calls"
-            queue.wait_for_agreements()
+        # Pairs and groups count their calls apart. If the ranks mix those in different orders, they
+        # now wait for each other on the host, where the engine notices it, and not on the GPU.
+        for each in queue.order.waiting():
+            if self._pair or each.operation.op_id.key != self.key:
+                each.wait_for_agreement()
+
+    @property
+    def runs_ahead(self) -> bool:
+        """A job that survives failures must know the outcome, to repeat a call through the host."""
+        return self.may_run_ahead and not self.may_be_retried
+
+    def new_receipt(self, senders: int) -> Receipt:
+        return Receipt(self.queue.gpu, self.engine.count(self.key), senders)
 
     def enqueue(self, task: Task, transfer: Transfer) -> Handle[Any]:
         """Start the task of this call, which has `transfer` as the sink of one of its steps."""
@@ -102,7 +115,11 @@ class GpuCall(Call):
             return start()
 
         self.queue.add(transfer, start_and_note)
-        return _GpuHandle(self.engine.progress, self.queue, transfer, not self.blocking)
+        if torch_uses_nccl():
+            self.queue.order.wait_for_turn(transfer)
+            if transfer.is_launched and not nccl_orders_launches():
+                self.queue.gpu.hand_back([], transfer.done)
+        return _GpuHandle(self.queue, transfer, not self.blocking)
 
 
 class _GpuHandle(Handle[Result]):
@@ -113,18 +130,38 @@ class _GpuHandle(Handle[Result]):
 
     __slots__ = ("_delivered", "_is_users", "_queue", "_transfer")
 
-    def __init__(
-        self, progress: Progress, queue: GpuQueue, transfer: Transfer, is_users: bool
-    ) -> None:
-        super().__init__(progress, transfer.operation)
+    def __init__(self, queue: GpuQueue, transfer: Transfer, is_users: bool) -> None:
+        super().__init__(queue.progress, transfer.operation)
         self._queue, self._is_users = queue, is_users
         self._transfer: Transfer | None = transfer
         self._delivered: Event | None = None
 
     def finish(self) -> None:
         if (transfer := self._transfer) is not None:
-            self._queue.wait_for_agreements(before=transfer)
+            self._queue.order.wait_for_agreements(before=transfer)
+            self._run_ahead(transfer)
         super().finish()
+
+    def _run_ahead(self, transfer: Transfer) -> None:
+        """Make the result at once if that is allowed, and let the caller's stream do the waiting.
+
+        After an abort, the GPU puts harmless bytes in place of those received, and the group's next
+        call raises the error.
+        """
+        queue, operation, last = self._queue, transfer.operation, transfer.last or transfer
+        if transfer.substitutes is None or last.receipt is None or operation.done:
+            return
+        queue.order.wait_for_turn(last)
+        is_under_way = transfer.is_launched and last.is_launched and not operation.done
+        if not is_under_way or queue.failure or (substitutes := transfer.substitutes()) is None:
+            return
+        queue.gpu.hand_back([inbox for inbox, _ in substitutes], last.done)
+        for inbox, substitute in substitutes:
+            kernels.replace_if(last.receipt.is_missing(), inbox, substitute)
+        queue.unconfirmed.add(operation)
+        self._operation = self._transfer = None
+        assert operation.task.finish is not None
+        self._result = operation.task.finish()
 
     def collect(self) -> Result:
         delivered, result = self._delivered, super().collect()

@@ -19,7 +19,7 @@ from bluefog_lite.backends.host.collectives import raise_for_a_lost_root
 from bluefog_lite.backends.layout import layout_for, summed_type
 from bluefog_lite.backends.nccl.call import GpuCall
 from bluefog_lite.backends.nccl.flat import GpuBytes
-from bluefog_lite.backends.nccl.queue import Transfer
+from bluefog_lite.backends.nccl.transfer import Transfer
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.backends.two_stage import Route, TwoStageMean
 from bluefog_lite.compute.buffer import Buffer
@@ -45,7 +45,7 @@ def allreduce(
 
     task = Task(description, [], partial(flat.deliver, out))
     on_host = partial(host.allreduce, call, operand, average, local, "auto")
-    return _run(call, task, [flat.bytes], launch, on_host, local)
+    return _run(call, task, [flat.bytes], launch, on_host, local, out)
 
 
 def broadcast(call: GpuCall, operand: Operand, root: int) -> Handle[Any]:
@@ -166,7 +166,8 @@ def two_stage_mean(call: GpuCall, mean: TwoStageMean) -> Handle[Any]:
     route = Route(mean._replace(rows=rows), rank, call.view, empty)
     steps = [] if mean.token is None else blocks.exchanges(doubling(blocks.index, len(ranks)))
     task = Task(mean.description, steps, finish)
-    return _run(call, task, [rows], launch, partial(host.two_stage_mean, call, mean))
+    on_host = partial(host.two_stage_mean, call, mean)
+    return _run(call, task, [rows], launch, on_host, out=route.result.view(-1).view(torch.uint8))
 
 
 def kept_for_a_retry(call: GpuCall, operand: Operand) -> Operand:
@@ -197,11 +198,27 @@ def _run(
     launch: Callable[[], None],
     on_host: Callable[[], Handle[Any]],
     local: bool = False,
+    out: torch.Tensor | None = None,
 ) -> Handle[Any]:
-    """Add the two barriers and the transfer to a task's steps, and start the task."""
+    """Add the two barriers and the transfer to a task's steps, and start the task.
+
+    A call that may run ahead gives the bytes of its result as `out`. After an abort they are zeros.
+    """
+    queue, runs_ahead = call.queue, call.runs_ahead and not local
+    receipt = call.new_receipt(0) if runs_ahead and not call.is_followed else None
+
+    def launch_and_confirm() -> None:
+        launch()
+        if receipt is not None:
+            receipt.add_up(queue.everyone)
+
     ranks = call.view.local if local else call.view.job_ranks
     barrier = partial(barrier_exchanges, call.engine.rank, ranks)
-    transfer = Transfer(call.queue, launch, call.queue.gpu.take_over(inputs), len(task.exchanges))
+    transfer = Transfer(queue, launch_and_confirm, queue.gpu.take_over(inputs), len(task.exchanges))
+    if runs_ahead and out is not None:
+        transfer.receipt, transfer.substitutes = receipt, lambda: [(out, None)]
+    if receipt is not None:
+        queue.confirm_earlier_by(transfer)
     task.exchanges = [*task.exchanges, *barrier(), Exchange(sink=transfer), *barrier()]
     return call.enqueue_collective(task, transfer, on_host, local)
 

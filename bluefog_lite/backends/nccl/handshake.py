@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from bluefog_lite.backends.nccl.call import GpuCall
-from bluefog_lite.backends.nccl.queue import Transfer
+from bluefog_lite.backends.nccl.transfer import Receipt, Substitutes, Transfer
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import NOTHING, Buffer, as_tensor, on_device
 from bluefog_lite.compute.mixing import Mixer
@@ -49,6 +49,7 @@ class Handshake:
         weights: The weights that the destinations apply, unless they are 1.
         senders: Further peers that may offer to send, although their tensors are not wanted.
         extra: Bytes that go to every peer with the offer.
+        own: The bytes that stand in for those of a source that gets no message itself.
     """
 
     def __init__(
@@ -59,11 +60,13 @@ class Handshake:
         weights: Mapping[int, float] | None = None,
         senders: Sequence[int] = (),
         extra: bytes = b"",
+        own: torch.Tensor | None = None,
     ) -> None:
         # The offer of each peer that is not lost, once the first step is over.
         self.offers: dict[int, Offer] = {}
         self._engine, self._queue, self._goes_on = call.engine, call.queue, call.may_be_retried
-        self._messages, self._sources = messages, sources
+        self._messages, self._sources, self._extra, self._own = messages, sources, extra, own
+        self._receipt: Receipt | None = call.new_receipt(len(sources)) if call.runs_ahead else None
         self._own_offers = {}
         for peer in sorted({*messages, *sources, *senders}):
             weight = 1.0 if weights is None else weights.get(peer, 0.0)
@@ -86,18 +89,20 @@ class Handshake:
         """
         peers, ready = list(self._own_offers), self._queue.gpu.take_over([*self._messages.values()])
         transfer = Transfer(self._queue, self.exchange, ready, 1, may_fail=True)
-        outcome, resend = signal(peers), signal(peers)
-        outcome.sink, resend.sink = _ReadAll(self._outcomes.update), _ReadAll(self._resent.update)
+        transfer.receipt, transfer.substitutes = self._receipt, self._substitutes
+        outcome = signal(peers)
+        outcome.sink = _ReadAll(self._outcomes.update)
 
         def add_outcome() -> None:
             own = Buffer(memoryview(_ENDED if transfer.has_ended else _ABORTED))
             outcome.sends = [(peer, own, 1.0) for peer in peers]
 
         outcome.prepare = add_outcome
-        resend.prepare = lambda: self._resend(resend, transfer)
         steps = [self._offer(advice), signal(peers), Exchange(sink=transfer), outcome]
         if self._goes_on:
-            steps.append(resend)
+            steps.append(resend := signal(peers))
+            resend.sink = _ReadAll(self._resent.update)
+            resend.prepare = lambda: self._resend(resend, transfer)
         task = Task(description, steps, advice=advice, commits_at=1, left_out=self._failed)
         return task, transfer
 
@@ -110,6 +115,7 @@ class Handshake:
         launch: Callable[[], None],
     ) -> tuple[Task, Transfer]:
         """Return the task of a team, whose `launch` works on `own` and calls `exchange`."""
+        self._receipt = None  # It could not confirm the team's collectives.
         peers, mates = list(self._own_offers), [rank for rank in team if rank != self._engine.rank]
         report = signal(mates)
 
@@ -141,6 +147,8 @@ class Handshake:
         sends = [(peer, self._messages[peer]) for peer in self._destinations()]
         receives = [each for each in self.inboxes.items() if each[0] not in self._failed_before]
         self._queue.everyone.exchange(sends, receives)
+        if self._receipt is not None:
+            self._receipt.exchange(self._queue.everyone, list(dict(sends)), list(dict(receives)))
         for peer, message in sends:
             self._engine.add_bytes_sent(peer, len(message))
 
@@ -148,7 +156,8 @@ class Handshake:
         """Return each source's bytes for the current stream, or raise. Lost ones are left out."""
         self.require_success(kind)
         gpu = self._queue.gpu
-        received = {peer: inbox for peer, inbox in self.inboxes.items() if self._outcomes[peer]}
+        lost = {peer for peer, outcome in self._outcomes.copy().items() if not outcome}
+        received = {peer: inbox for peer, inbox in self.inboxes.items() if peer not in lost}
         gpu.hand_back(list(received.values()))
         for peer, data in self._resent.items():
             if len(data) == len(received[peer]):
@@ -170,6 +179,16 @@ class Handshake:
             raise self._failed[min(failed)].exception(kind)
         if problem := self.problem():
             raise MismatchError(f"{kind}: {problem}")
+
+    def _substitutes(self) -> Substitutes | None:
+        """Return this rank's message for each source, if it has the same form as the source's."""
+        substitutes: Substitutes = []
+        for peer, inbox in self.inboxes.items():
+            own = self._messages.get(peer, self._own)
+            if own is None or len(own) != len(inbox) or self.offers[peer].extra != self._extra:
+                return None
+            substitutes.append((inbox, own))
+        return substitutes
 
     def _destinations(self) -> list[int]:
         """Return the peers that receive from this rank."""

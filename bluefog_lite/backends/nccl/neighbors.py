@@ -134,7 +134,7 @@ def neighbor_allgather(
     layout.pack([operand.tensors[i] for i in on_host], Buffer(memoryview(host_bytes)), engine.mixer)
     messages = {peer: own for peer in destinations if peer != rank}
     peers, own_extra = [peer for peer in sources if peer != rank], bytearray(table) + host_bytes
-    handshake = Handshake(call, messages, peers, extra=bytes(own_extra))
+    handshake = Handshake(call, messages, peers, extra=bytes(own_extra), own=own)
 
     def tensors_in(flat: torch.Tensor, extra: bytearray) -> dict[int, torch.Tensor]:
         lengths, rest = array("q", extra[: len(table)]), memoryview(extra[len(table) :])
@@ -186,7 +186,7 @@ def _start(
 
 def _handshake_for(call: GpuCall, own: torch.Tensor, mixing: Mixing) -> Handshake:
     messages = dict.fromkeys(mixing.destinations, own)
-    return Handshake(call, messages, mixing.sources, mixing.destinations, mixing.senders)
+    return Handshake(call, messages, mixing.sources, mixing.destinations, mixing.senders, own=own)
 
 
 def _terms(

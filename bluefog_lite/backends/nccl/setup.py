@@ -7,27 +7,30 @@ In a job that goes on after a rank is lost, the communicators last for one epoch
 when the members change, and the first call of the next epoch makes new ones.
 """
 
+import contextlib
 import importlib.util
 import logging
 import os
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
+from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.backends.host.gathering import allgather_json
 from bluefog_lite.backends.nccl.call import GpuCall
-from bluefog_lite.backends.nccl.queue import GpuQueue
+from bluefog_lite.backends.nccl.order import LaunchOrder, torch_uses_nccl
+from bluefog_lite.backends.nccl.queue import GpuQueue, first_line_of
 from bluefog_lite.compute.gpu import Gpu, kernels
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.group.group import Group
 from bluefog_lite.rendezvous.protocol import PeerInfo
-from bluefog_lite.transport.nccl import NcclTransport, new_unique_id
+from bluefog_lite.transport.nccl import NcclTransport, nccl_version, new_unique_id
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +50,15 @@ class Gpus:
     """
 
     own_obstacle: str | None = None
+    _has_given_up_overlap = False
 
     def __init__(self, index: int, obstacle: str | None) -> None:
         self.index = index
         self.are_present = torch.cuda.device_count() > 0
         self.first_obstacle = obstacle
+        self.order = LaunchOrder()
         self._connections: dict[str, _Connection] = {}
+        self._streams: dict[torch.device, Gpu] = {}
 
     @classmethod
     def from_peers(cls, rank: int, peers: Sequence[PeerInfo]) -> "Gpus":
@@ -73,6 +79,29 @@ class Gpus:
     def obstacle(self, group: Group) -> str | None:
         connection = self._connections.get(group.id)
         return self.first_obstacle if connection is None else connection.obstacle
+
+    def may_overlap(self, group: Group, tensors: list[torch.Tensor]) -> bool:
+        """Return whether calls on some tensors may start within a forward or a backward pass.
+
+        There, the ranks could start them in different orders among torch's own NCCL calls.
+        """
+        if self.obstacle(group) or not torch_uses_nccl() or cuda_device_of(tensors) is None:
+            return True
+        if not self._has_given_up_overlap and group.engine.rank == 0:
+            logger.warning(
+                "communication does not overlap with the training pass, because it could deadlock "
+                'with torch\'s own use of NCCL. If torch sends little, give it the backend "gloo".'
+            )
+        self._has_given_up_overlap = True
+        return False
+
+    def stream_on(self, device: torch.device) -> Gpu:
+        """Return the one stream of a device. torch caches memory for each stream, so it is kept."""
+        queues = [each.queue for each in self._connections.values() if each.queue is not None]
+        gpu = self._streams.get(device)
+        if gpu is None or any(each.gpu is gpu and each.blocks_its_stream() for each in queues):
+            gpu = self._streams[device] = Gpu(device)
+        return gpu
 
     def queue_of(self, group: Group) -> GpuQueue | None:
         return self._connection_of(group).queue
@@ -113,7 +142,7 @@ class Gpus:
     def _connection_of(self, group: Group) -> "_Connection":
         if (connection := self._connections.get(group.id)) is not None:
             return connection
-        connection = _Connection(group, self.first_obstacle, self.own_obstacle)
+        connection = _Connection(group, self)
         return self._connections.setdefault(group.id, connection)
 
 
@@ -125,13 +154,15 @@ class _Connection:
         queue: The queue of that epoch, unless they found an obstacle.
     """
 
-    def __init__(self, group: Group, obstacle: str | None, own_obstacle: str | None) -> None:
-        self.obstacle, self.epoch, self._own_obstacle = obstacle, -1, own_obstacle
+    def __init__(self, group: Group, gpus: Gpus) -> None:
+        self.obstacle, self.epoch, self._gpus = gpus.first_obstacle, -1, gpus
         self.queue: GpuQueue | None = None
         self.lock = threading.RLock()
         self._group, self._abort_message = group, f"abort NCCL {group.id}"
         self._warned_of: str | None = None
         self._errors: list[Sequence[int]] = []  # The live ranks at each of this rank's errors.
+        self._last_error = ""
+        self._failure: Failure | None = None  # A peer's may arrive before the queue has been made.
         control = group.engine.control
         control.on_tick.append(self._watch)
         control.on_disconnect.append(self._on_disconnect)
@@ -153,17 +184,19 @@ class _Connection:
         """
         group, rank, view = self._group, self._group.engine.rank, self._group.view_in(epoch)
         members = [view.job_ranks, view.local] if len(view.machines) > 1 else [view.job_ranks]
-        own: dict[str, Any] = {"rank": rank, "gpu": "", "obstacle": self._own_obstacle}
+        own: dict[str, Any] = {"rank": rank, "gpu": "", "obstacle": self._gpus.own_obstacle}
+        order = self._gpus.order
+        for transfer in order.waiting():  # Connecting launches work too.
+            order.wait_for_turn(transfer)
         try:
-            gpu = Gpu(device)
+            gpu = self._gpus.stream_on(device)
             kernels.load("mix.cu", device)
             own["gpu"] = f"{_nccl_host() or socket.gethostname()} {gpu.identity}"
             own["ids"] = [new_unique_id().hex() if ranks[0] == rank else "" for ranks in members]
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            own["obstacle"] = f"cannot use CuPy ({type(error).__name__}: {reason})"
+            own["obstacle"] = f"cannot use CuPy ({first_line_of(error)})"
         if self._errors[-_MOST_ERRORS:] == [view.job_ranks] * _MOST_ERRORS:
-            own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL"
+            own["obstacle"] = f"has had {_MOST_ERRORS} errors of NCCL, the last: {self._last_error}"
         infos = allgather_json(group, own, "to set up NCCL")
         if self.epoch >= epoch:  # A callback has made a call meanwhile.
             return
@@ -172,17 +205,29 @@ class _Connection:
         if self.obstacle is not None:
             return
 
-        def connect() -> list[NcclTransport]:
-            ids = [bytes.fromhex(peers[ranks[0]]["ids"][i]) for i, ranks in enumerate(members)]
-            pairs = zip(ids, members, strict=True)
-            return [NcclTransport(each, ranks, rank, gpu.stream) for each, ranks in pairs]
+        def connect() -> Iterator[NcclTransport]:
+            for index, ranks in enumerate(members):
+                unique_id = bytes.fromhex(peers[ranks[0]]["ids"][index])
+                yield NcclTransport(unique_id, ranks, rank, gpu.stream)
 
         membership, on_error = group.membership, partial(self._on_error, epoch)
-        self.queue = queue = GpuQueue(group.engine, gpu, connect, on_error, membership is not None)
+        queue = GpuQueue(group.engine, gpu, order, connect, on_error, membership is not None)
+        self.queue = queue
         if membership is not None and membership.recovery.has_ended(epoch):
             queue.fail(_VIEW_CHANGE)
+        elif self._failure is not None:
+            queue.fail(self._failure)
         else:
             queue.connect()
+        if membership is None:  # Otherwise a failure ends the epoch, and the ranks try again.
+            self._agree_on_the_start(queue)
+
+    def _agree_on_the_start(self, queue: GpuQueue) -> None:
+        """Make it an obstacle on all ranks if NCCL has not started on any of them."""
+        texts = allgather_json(self._group, queue.failure and queue.failure.text, "to start NCCL")
+        if (text := next(filter(None, texts), None)) is not None:
+            queue.fail(Failure.mismatch(text))
+            self.obstacle, self.queue = text, None
 
     def _on_error(self, epoch: int, failure: Failure) -> None:
         """Have all ranks abort. If the job goes on, they start a new epoch for that."""
@@ -196,10 +241,12 @@ class _Connection:
         elif self.queue.fail(failure):
             logger.warning("rank %d connects NCCL anew: %s", engine.rank, failure.text)
             self._errors = [*self._errors[-_MOST_ERRORS:], group.view_in(epoch).job_ranks]
+            self._last_error = failure.text
             group.membership.end_epoch(epoch)
 
     def _abort(self, failure: Failure) -> None:
-        if self.queue is not None and self.queue.fail(failure):
+        self._failure, queue = failure, self.queue
+        if queue is not None and queue.fail(failure) and queue.is_connected:
             logger.error("rank %d aborts NCCL: %s", self._group.engine.rank, failure.text)
 
     def _watch(self) -> None:
@@ -220,8 +267,9 @@ def _nccl_host() -> str:
 
     NCCL refuses two ranks on one GPU, unless it is told to allow that or takes them for two hosts.
     """
-    if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
-        return f"{socket.gethostname()} {os.getpid()} {threading.get_ident()}"
+    with contextlib.suppress(ImportError):  # `connect` reports that.
+        if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1" and nccl_version() >= (2, 30, 3):
+            return f"{socket.gethostname()} {os.getpid()} {threading.get_ident()}"
     return os.environ.get("NCCL_HOSTID", "")
 
 

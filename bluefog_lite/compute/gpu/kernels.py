@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 MAX_INPUTS = 128
 THREADS_PER_BLOCK = 256
 _BLOCK_ITEMS = 8192
+_FEW_BLOCKS = 64  # For a kernel that almost always ends at once.
 _HALVES = (torch.float16, torch.bfloat16)
 TYPE_PAIRS = {  # The dtypes of a kernel's output and of its inputs.
     *((each, each) for each in (*_HALVES, torch.float32, torch.float64)),
@@ -163,6 +164,13 @@ def mix(
     job, real = _job_for(inputs, factors), dtype.to_real()
     job["flat"], job["items"] = out.data_ptr(), (items := len(out) // real.itemsize)
     launch("mix.cu", kernel_name("mix", real, real), out.device, -(-items // _BLOCK_ITEMS), job)
+
+
+def replace_if(flag: torch.Tensor, out: torch.Tensor, substitute: torch.Tensor | None) -> None:
+    """Overwrite some bytes with others or with zeros, unless a float32 flag is 0."""
+    job = _job_for([flag] if substitute is None else [flag, substitute], ((0.0,), 1.0))
+    job["flat"], job["items"] = out.data_ptr(), len(out)
+    launch("mix.cu", "replace_uint8_uint8", out.device, min(len(out), _FEW_BLOCKS), job)
 
 
 def kernel_name(kind: str, out: torch.dtype, given: torch.dtype) -> str:

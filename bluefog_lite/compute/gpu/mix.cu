@@ -210,6 +210,14 @@ template <typename T> __device__ inline void clear(const Job &job) {
     run_block<T, T>(Clearer<T>{(T *)piece.address}, piece, piece.address, 0);
 }
 
+/* The first input is a flag. If it is set, the flat bytes become the second input, or zeros. */
+extern "C" __global__ void replace_uint8_uint8(const Job job) {
+    if (!*(const float *)job.inputs[0]) return;
+    const unsigned char *substitute = (const unsigned char *)job.inputs[1];
+    for (count_t at = blockIdx.x * blockDim.x + threadIdx.x; at < job.items; at += gridDim.x * blockDim.x)
+        ((unsigned char *)job.flat)[at] = substitute ? substitute[at] : 0;
+}
+
 #define FLAG_KERNELS(T)                                                        \
     extern "C" __global__ void scan_##T##_##T(const Job job) { scan<T>(job); } \
     extern "C" __global__ void clear_##T##_##T(const Job job) { clear<T>(job); }

@@ -13,6 +13,7 @@ from functools import partial
 
 import torch
 
+from bluefog_lite.compute.gpu import Readback
 from bluefog_lite.group.view import View
 from bluefog_lite.optim.gossip.round import MixingMatrix
 
@@ -30,8 +31,7 @@ class DistanceMeter:
         self._addresses: list[int] = []
         self._runs: list[torch.Tensor] = []
         self._length = 0
-        self._rounds: deque[tuple[torch.Tensor, torch.Tensor, Callable[[], float]]]
-        self._rounds = deque(maxlen=_ROUNDS_KEPT)
+        self._rounds: deque[tuple[Readback, Callable[[], float]]] = deque(maxlen=_ROUNDS_KEPT)
 
     def measure(
         self,
@@ -48,14 +48,16 @@ class DistanceMeter:
         before = self._sample(tensors)
         finish()
         weight = partial(share_of_others, matrix, round, self._rank, view)
-        self._rounds.append((before, self._sample(tensors), weight))
+        self._rounds.append((Readback(self._sample(tensors).sub_(before)), weight))
 
     def squared_distance(self) -> float:
-        """Return the estimate from the latest round with a neighbor, or 0 before the first."""
-        for before, after, weight_of_others in reversed(self._rounds):
-            if (weight := weight_of_others()) > 1e-9 and len(before):
-                moved = (after.cpu() - before.cpu()).abs().double()
-                return float(moved.square().mean()) * self._length / weight**2
+        """Return the estimate from the latest round with a neighbor, or 0 before the first.
+
+        A round that a GPU has not finished yet is left out, so that a log never waits for it.
+        """
+        for change, weight_of_others in reversed(self._rounds):
+            if change.is_ready() and (weight := weight_of_others()) > 1e-9 and len(change.get()):
+                return float(change.get().abs().double().square().mean()) * self._length / weight**2
         return 0.0
 
     def _sample(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:

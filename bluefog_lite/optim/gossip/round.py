@@ -155,7 +155,7 @@ class GossipRound:
     def _begin(self, tensors: Any) -> tuple[Backend, Call]:
         """Begin a call. NCCL cannot leave out a late peer, so a deadline takes the host's path."""
         backend, call = begin(self.group, None if self.deadline else tensors, self.name, False)
-        call.deadline = self.deadline
+        call.deadline, call.may_run_ahead = self.deadline, True
         return backend, call
 
     def all_peers(self) -> frozenset[int]:

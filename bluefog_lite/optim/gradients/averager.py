@@ -54,7 +54,7 @@ class GradientAverager:
         self._waiting_for: list[set[int]] = []
         self._handles: list[Pending] = []
         self._stale: set[int] = set()
-        self.is_under_way = False
+        self.is_under_way = self._overlaps = False
         self.were_means_finite = self.is_origin = True
         self._has_sent_nonfinite = False
 
@@ -66,6 +66,7 @@ class GradientAverager:
         self._gpu = gpu = cuda_device_of(parameters)
         if current().gpus.first_obstacle is not None:  # Other ranks may have no GPU.
             self._gpu = gpu = None
+        self._overlaps = current().gpus.may_overlap(self._group, parameters)
         default = _BUCKET_BYTES if gpu is None else _GPU_BUCKET_BYTES
         limit = default if self._threshold is None else self._threshold
         is_flat = gpu is not None or bool(self._compression.bits)
@@ -85,13 +86,13 @@ class GradientAverager:
     def gradient_is_ready(self, parameter: torch.Tensor) -> None:
         """Record a gradient, and start every bucket that is now complete and next in order."""
         index, handles = self._bucket_of.get(id(parameter)), self._handles
-        if index is None:
+        if index is None or not self._overlaps:
             return
         if index < len(handles):  # Reentrant checkpointing can add to a gradient again.
             self._stale.add(id(parameter))
         self._waiting_for[index].discard(id(parameter))
         while len(handles) < len(self._buckets) and not self._waiting_for[len(handles)]:
-            handles.append(self._start(self._buckets[len(handles)]))
+            handles.append(self._start(self._buckets[len(handles)], self._buckets))
 
     @torch.no_grad()
     def finish(self, status: Sequence[int]) -> list[int] | None:
@@ -116,7 +117,9 @@ class GradientAverager:
             counts = list(itertools.islice(all_counts, 3 * len(bucket)))
             dense, sparse, stale = counts[0::3], counts[1::3], counts[2::3]
             means = handles.pop(0).wait()
-            means = self._start(bucket).wait() if any(stale) or have_seeds_differed else means
+            means = (
+                self._start(bucket, [bucket]).wait() if any(stale) or have_seeds_differed else means
+            )
             if self._compression.applies_to(bucket):
                 means = self._compression.decode(means, bucket)
             self._store(bucket, means, dense, sparse)
@@ -134,20 +137,20 @@ class GradientAverager:
         """Return all buckets, their handles, and the numbers that are summed beside them."""
         buckets, handles = self._buckets, self._handles
         self._buckets, self._handles, self._bucket_of, self.is_under_way = [], [], {}, False
-        handles += map(self._start, buckets[len(handles) :])
+        handles += [self._start(bucket, buckets) for bucket in buckets[len(handles) :]]
         flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
         seed = self._compression.seed if any(status) else 0  # Zeros are the same under any signs.
         report = [is_discarded, any(status), self._has_sent_nonfinite, seed, seed**2]
         report += [*status, *flags]
         return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
 
-    def _start(self, bucket: list[torch.Tensor]) -> Pending:
+    def _start(self, bucket: list[torch.Tensor], among: list[list[torch.Tensor]]) -> Pending:
         """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
-        dense = dense_gradients(bucket)
+        dense, is_followed = dense_gradients(bucket), bucket is not among[-1]
         if self._compression.applies_to(bucket):
-            handle: Pending = self._compression.start(bucket, dense)
+            handle: Pending = self._compression.start(bucket, dense, is_followed)
         elif self._gpu is not None:
-            handle = self._start_flat(Scattered(dense, self._mixer), self._gpu)
+            handle = self._start_flat(Scattered(dense, self._mixer), self._gpu, is_followed)
         else:
             handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
         if self._gpu is None:
@@ -155,9 +158,12 @@ class GradientAverager:
         return handle
 
     @guarded
-    def _start_flat(self, gradients: Scattered, device: torch.device) -> Handle[Any]:
+    def _start_flat(
+        self, gradients: Scattered, device: torch.device, is_followed: bool
+    ) -> Handle[Any]:
         flat = gradients.flat_on(device, summed_type(gradients.dtype))
         backend, call = begin(self._group, flat, self._name, blocking=False)
+        call.may_run_ahead, call.is_followed = True, is_followed
         with call:
             operand = Operand(call.engine, flat, is_private=True)
             return backend.allreduce(call, operand, True, False, "auto")

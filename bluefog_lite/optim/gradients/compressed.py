@@ -45,7 +45,9 @@ class GradientCompression:
         self._offset, self.seed = self._offset + agreed - self.seed, agreed
         return True
 
-    def start(self, bucket: list[torch.Tensor], gradients: list[torch.Tensor]) -> PendingMean:
+    def start(
+        self, bucket: list[torch.Tensor], gradients: list[torch.Tensor], is_followed: bool
+    ) -> PendingMean:
         """Start averaging the dense gradients of some parameters."""
         rotation, bits = Rotation(self.seed), self.bits
 
@@ -57,7 +59,15 @@ class GradientCompression:
         own_bits = _BITS_WITHIN_A_MACHINE if self._hierarchical else bits
         rows = rotation.encode(self._flat(gradients), own_bits)
         return PendingMean(
-            self._group, self._name, bucket, rows, bits, average, hierarchical=self._hierarchical
+            self._group,
+            self._name,
+            bucket,
+            rows,
+            bits,
+            average,
+            None,
+            self._hierarchical,
+            is_followed,
         )
 
     def decode(self, rows: torch.Tensor, bucket: list[torch.Tensor]) -> list[torch.Tensor]:

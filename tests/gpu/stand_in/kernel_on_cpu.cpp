@@ -3,7 +3,7 @@
 
 #define __device__
 #define __global__
-static thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static thread_local struct { unsigned x; } gridDim, blockIdx, blockDim, threadIdx;
 
 template <typename To, typename From> static To bits_of(From from) {
     To to;
@@ -21,7 +21,7 @@ void narrow(float16 &to, float x) { to = bits_of<float16>((_Float16)x); }
 extern "C" int size_of_job() { return sizeof(Job); }
 
 extern "C" void run_grid(void (*kernel)(Job), unsigned blocks, unsigned threads, const Job *job) {
-    blockDim.x = threads;
+    gridDim.x = blocks, blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel(*job);
 }

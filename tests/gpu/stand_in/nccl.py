@@ -1,7 +1,8 @@
 """A strict `cupy.cuda.nccl` for ranks that are threads. It moves real bytes, by pointer.
 
 Where NCCL would hang or corrupt, it records a fault with the world, which fails the test. Once a
-rank has aborted, the others' calls with it end too, without an error and without their data.
+rank has aborted, the others' calls with it end too, without an error and without their data. The
+work of all communicators of one GPU must run one after another, in the same order on all ranks.
 """
 
 import collections
@@ -26,6 +27,10 @@ def get_unique_id():
     return secrets.token_bytes(128)
 
 
+def get_version():
+    return world.nccl_version
+
+
 def groupStart():
     here.depth = getattr(here, "depth", 0) + 1
 
@@ -39,6 +44,42 @@ def groupEnd():
 
 
 _Call = collections.namedtuple("_Call", "comm stream lane place facts data receive")
+
+
+class Launches:
+    """Watches the launches on one GPU. torch's own calls count as another communicator's."""
+
+    def __init__(self):
+        self.count, self.is_in_torch = 0, False
+        self._lock, self._running = threading.Lock(), []
+
+    def launch(self, communicator, stream):
+        with self._lock:
+            if self.is_in_torch:
+                world.fail("NCCL work is launched beside torch's")
+            self._require_idle(but=stream)
+            self._running.append((communicator, stream))
+            self.count += 1
+
+    def finish(self, communicator, stream):
+        with self._lock:
+            self._running.remove((communicator, stream))
+
+    def call_of_torch(self, meeting):
+        """Make a collective as SyncBatchNorm would. All ranks must have launched equally much."""
+        with self._lock:
+            self._require_idle()
+            self.is_in_torch = True
+        meeting.wait(20)
+        time.sleep(0.002)
+        if len({each.count for each in world.devices.values()}) > 1:
+            world.fail("the ranks launch NCCL work in different orders")
+        meeting.wait(20)
+        self.is_in_torch = False
+
+    def _require_idle(self, but=None):
+        if any(each._state == "open" and at is not but for each, at in self._running):
+            world.fail("NCCL work may run on two streams at once")
 
 
 class _Clique:
@@ -145,7 +186,10 @@ class NcclCommunicator:
 
     def _submit(self, calls):
         self._caller = None
-        world.streams[calls[0].stream].enqueue(lambda: self._run(calls))
+        stream = world.streams[calls[0].stream]
+        device = world.devices[stream.owner]
+        device.launch(self, stream)
+        stream.enqueue(lambda: (self._run(calls), device.finish(self, stream)))
 
     def _run(self, calls):
         """A group's calls progress together, and the stream goes on once all have ended."""

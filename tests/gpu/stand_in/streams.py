@@ -45,12 +45,13 @@ class CallersStream:
         return event
 
     def wait_event(self, event):
+        getattr(here, "on_wait_of_the_stream", bool)()
         assert event.passed.wait(30), "the caller's stream hangs"
 
 
 class Stream:
     def __init__(self, world):
-        self.cuda_stream = id(self)
+        self.cuda_stream, self.owner = id(self), threading.get_ident()
         self._world = world
         self._work = queue.SimpleQueue()
         self.counts = None

@@ -4,6 +4,7 @@ Only torch.cuda and CuPy are stood in for. All of the library's own code runs, o
 threads with real rings between them, and so do the kernels' sources.
 """
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -77,6 +78,8 @@ nvrtc = types.SimpleNamespace(
 def memory_used_by(name, job):
     """Return the address and the size of all that a kernel reads, and again of all it writes."""
     kind, *types = name.split("_")
+    if kind == "replace":  # It touches the bytes only after an abort.
+        return [(job["inputs"][0], 4)]
     if not types:  # A kernel of rotate.cu.
         blocks, rows = int(job["blocks"]), 4 + 32 * int(job["bits"])
         given = int(job["count"] * (4 + 32 * job["given_bits"])) or rows
@@ -144,6 +147,12 @@ def on_host(tensor):
     return tensor
 
 
+def new_tensor(*args, make=torch.tensor, **options):
+    """The stand-in's GPU is torch.device("cpu"), and the library names the host by a string."""
+    tensor = make(*args, **options)
+    return on_host(tensor) if isinstance(options.get("device"), str) else tensor
+
+
 def pinned(tensor):
     copy = on_host(tensor.clone())
     copy.pinned_at = copy.data_ptr()  # A deep copy has this attribute too, but is not pinned.
@@ -155,6 +164,7 @@ class World(contextlib.ExitStack):
         super().__init__()
         self.gpus, self.patience = gpus, patience
         self.faults, self.streams, self.cliques, self.communicators = [], {}, {}, []
+        self.devices, self.nccl_version = collections.defaultdict(nccl.Launches), 23007
         self.uuid_of = threading.get_ident
         self.is_over = False
         # Tests replace these, which get a communicator.
@@ -167,6 +177,9 @@ class World(contextlib.ExitStack):
         counts = getattr(here, "counts", None) if stream is None else stream.counts
         if counts is not None:
             counts.update(numbers)
+
+    def call_of_torch(self, meeting):
+        self.devices[threading.get_ident()].call_of_torch(meeting)
 
     def note_compute(self):
         """Record that the backward pass is being queued on the caller's stream."""
@@ -208,6 +221,7 @@ class World(contextlib.ExitStack):
         }
         is_cuda = property(lambda tensor: not hasattr(tensor, "is_on_host"))
         self.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        self.enter_context(mock.patch.object(torch, "tensor", new_tensor))
         methods = {"record_stream": record_stream, "pin_memory": pinned}
         methods["is_pinned"] = lambda tensor: getattr(tensor, "pinned_at", 0) == tensor.data_ptr()
         self.enter_context(mock.patch.multiple(torch.Tensor, is_cuda=is_cuda, **methods))
