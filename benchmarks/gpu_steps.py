@@ -13,6 +13,7 @@ from torch import nn
 
 import bluefog_lite as bf
 from bluefog_lite.compute.gpu import kernels
+from bluefog_lite.compute.quantizer import HEADER_BYTES
 from bluefog_lite.transport.nccl import NcclTransport
 
 # GPT-2's smallest size, which has 124 million parameters.
@@ -68,11 +69,12 @@ class _NoWork(torch.autograd.Function):
 
 
 def copy_in_place_of_transfers(only_answers: bool) -> None:
-    """Give each receive buffer what this rank has sent. The rank that answers copies nothing."""
+    """Give each receive buffer what this rank has sent. The rank that answers copies a header."""
 
     def exchange(_, sends, receives) -> None:
-        for (_, sent), (_, inbox) in zip(sends, receives, strict=True) if not only_answers else ():
-            inbox.flatten()[: sent.numel()].copy_(sent.flatten()[: inbox.numel()])
+        for (_, sent), (_, inbox) in zip(sends, receives, strict=True):
+            length = min(sent.numel(), inbox.numel(), HEADER_BYTES if only_answers else 1 << 62)
+            inbox.flatten()[:length].copy_(sent.flatten()[:length])
 
     def allreduce(_, out, tensor, average) -> None:
         if not only_answers:

@@ -4,6 +4,7 @@
 """
 
 import argparse
+from functools import partial
 
 import gpu_jobs
 from gpu_jobs import IS_REHEARSAL
@@ -25,9 +26,12 @@ def kernels(device, repeats: int) -> list[list]:
     """Return the name of each kernel, its time, and its share of a copy's bandwidth."""
     import torch
 
+    from bluefog_lite.compute import sign
+    from bluefog_lite.compute.fixed_point import narrowed
     from bluefog_lite.compute.gpu.kernels import mix
     from bluefog_lite.compute.mixing import Mixer, factors
     from bluefog_lite.compute.quantizer import Quantizer
+    from bluefog_lite.compute.rotation import Rotation
     from bluefog_lite.compute.scattered import Scattered
 
     rows = []
@@ -43,13 +47,25 @@ def kernels(device, repeats: int) -> list[list]:
             arguments = flat, flats[:count], factors([1 / count] * count), dtype
             name = f"mix {count} inputs of {str(dtype).removeprefix('torch.')}"
             measure(name, count + 1, 0.85, lambda given=arguments: mix(*given))
-    x, form = Scattered([each.clone() for each in out.chunk(128)], Mixer()), Quantizer(1)
-    reference = inputs[1]
-    own, other = (form.encode(x, reference)[0] for _ in range(2))
+    x = Scattered([each.clone() for each in out.chunk(128)], Mixer())
     measure("snapshot of 128 tensors", 2, None, lambda: x.flat_on(device))
     measure("mix into 128 tensors", 4, 0.85, lambda: x.add_flats(inputs[2:], [0.5, -0.5]))
-    measure("1 bit: encode", 2, 0.6, lambda: form.encode(x, reference))
-    measure("1 bit: apply", 4, 0.6, lambda: form.apply(x, reference, own, other, 0.5))
+    words = narrowed(inputs[1], torch.int16)
+    for form in (Quantizer(1), Quantizer(4), Quantizer(8)):
+        own, other = (form.encode(x, words)[0] for _ in range(2))
+        message, name = len(own) / KERNEL_BYTES, f"link references, {form.bits} bit"
+        measure(f"{name}: encode", 1.5 + message, 0.6, partial(form.encode, x, words))
+        measure(
+            f"{name}: apply", 3 + 2 * message, 0.6, partial(form.apply, x, words, own, other, 0.5)
+        )
+    rotation = Rotation(0)
+    message = rotation.encode(x, 4)
+    measure("gradients, 4 bit: encode", 1.13, 0.6, lambda: rotation.encode(x, 4))
+    measure("gradients, 4 bit: decode", 1.13, 0.6, lambda: rotation.decode(message, x))
+    state = torch.stack(inputs[2:])
+    signs = sign.encode(x, state)
+    measure("sign: encode", 2.04, 0.6, lambda: sign.encode(x, state))
+    measure("sign: apply", 6.07, 0.6, lambda: sign.apply(x, state, signs, signs, [0.5], 0.2))
     return rows
 
 

@@ -18,6 +18,7 @@ same bits for finite values, because the two ends of a link must keep identical 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +40,13 @@ LARGEST_BLOCK = 1 << 16  # An index has 16 bits.
 _STEP_OVER_MEAN = {1: 2.0, 2: 1.25}  # With more bits, the codes cover the range up to the peak.
 _UPPER_HALF, _MAGNITUDE = -(1 << 16), 0x7FFFFFFF
 _BLOCKS_PER_LAUNCH_BLOCK = kernels.THREADS_PER_BLOCK // 32 * 16  # A warp takes 16 blocks.
-_JOB = np.dtype("u8,u8,u8,u8,u8,u8,u8,u8,f8,u8")  # The layout of `struct Job` in quantize.cu.
+_JOB = np.dtype(  # The layout of `struct Job` in quantize.cu.
+    [
+        *((name, "u8") for name in ("table", "reference", "own", "other", "pieces", "length")),
+        *(("size", "u8"), ("blocks", "u8"), ("weight", "f8"), ("words", "u8")),
+        *((name, "u8") for name in ("scales", "other_scales", "weights", "count")),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +74,7 @@ class Quantizer:
             return message, _quantize.encode(flat.table, *arguments)
         if runs_in_cuda(reference):
             message[:HEADER_BYTES].zero_()  # The kernel adds to the checksum.
-            flat = x if _is_cuda_float32(x, reference) else x.like([_flat(x, reference)])
+            flat = x if is_cuda_float32(x, reference) else x.like([_flat(x, reference)])
             self._launch("encode", flat, reference, message, message)
         else:
             values = widened(reference, x.length)
@@ -97,7 +104,7 @@ class Quantizer:
             _quantize.apply(x.table, *buffers, *self._format(reference), weight)
             x.mark_changed()
             return
-        if runs_in_cuda(reference) and _is_cuda_float32(x, reference):
+        if runs_in_cuda(reference) and is_cuda_float32(x, reference):
             self._launch("apply", x, reference, own, other, weight)
             x.mark_changed()
             return
@@ -174,16 +181,25 @@ class Quantizer:
         other: torch.Tensor,
         weight: float = 0.0,
     ) -> None:
-        """Queue a kernel of quantize.cu."""
-        table, blocks = x.gpu_table(reference.device), self._blocks(x.length)
-        if table is not None and blocks:
-            addresses = [each.data_ptr() for each in (table.on_device(), reference, own, other)]
-            sizes = table.pieces, x.length, self.block, blocks
-            words = reference.data_ptr() if reference.dtype == torch.int16 else 0
-            job = np.array([(*addresses, *sizes, weight, words)], _JOB)
-            turns = blocks if name == "encode" else -(-x.length // BLOCK)
-            grid = -(-turns // _BLOCKS_PER_LAUNCH_BLOCK)
-            kernels.launch("quantize.cu", f"{name}_{self.bits}", reference.device, grid, job)
+        words = reference if reference.dtype == torch.int16 else 0
+        fields = {"own": own, "other": other, "weight": weight, "words": words}
+        launch_on_blocks(f"{name}_{self.bits}", x, self.block, reference, **fields)
+
+
+def launch_on_blocks(
+    kernel: str, x: Scattered, size: int, reference: torch.Tensor, **fields: Any
+) -> None:
+    """Queue a kernel of quantize.cu, for blocks of some size. `fields` are those of its job."""
+    table, blocks = x.gpu_table(reference.device), -(-x.length // size)
+    if table is None or not blocks:
+        return
+    fields |= {"table": table.on_device(), "pieces": table.pieces, "reference": reference}
+    job = np.zeros(1, _JOB)
+    for name, value in (fields | {"length": x.length, "size": size, "blocks": blocks}).items():
+        job[name] = value.data_ptr() if isinstance(value, torch.Tensor) else value
+    turns = blocks if kernel.startswith("encode") else -(-x.length // BLOCK)
+    grid = -(-turns // _BLOCKS_PER_LAUNCH_BLOCK)
+    kernels.launch("quantize.cu", kernel, reference.device, grid, job)
 
 
 def add_to(reference: torch.Tensor, change: torch.Tensor) -> None:
@@ -209,5 +225,5 @@ def runs_in_cuda(reference: torch.Tensor) -> bool:
     return has_kernel and reference.is_cuda and kernels.are_available(reference.device)
 
 
-def _is_cuda_float32(x: Scattered, reference: torch.Tensor) -> bool:
+def is_cuda_float32(x: Scattered, reference: torch.Tensor) -> bool:
     return x.dtype == torch.float32 and x.gpu_table(reference.device) is not None

@@ -54,6 +54,7 @@ def compiled():
     cubin, ptx = compile_kernel("sm_90"), compile_kernel("compute_80", "getPTX").decode()
     quantize = compile_kernel("compute_80", "getPTX", "quantize.cu").decode()
     quantize += compile_kernel("compute_80", "getPTX", "rotate.cu").decode()
+    quantize += compile_kernel("compute_80", "getPTX", "drift.cu").decode()
     return {
         "quantizers": re.findall(r"\.entry (\w+)", quantize),
         "quantizers_spill_or_fuse": bool(re.search(r"\.local|fma\.|\.ftz|\.approx", quantize)),

@@ -2,11 +2,15 @@
 
 import torch
 
+import bluefog_lite as bf
+from bluefog_lite.compute import sign
 from bluefog_lite.compute.buffer import bytes_of
+from bluefog_lite.compute.gpu.batch import Batch
 from bluefog_lite.compute.gpu.kernels import MAX_INPUTS, TYPE_PAIRS, mix
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
 from bluefog_lite.compute.scattered import Scattered
-from tests.support.data import of_rank, same
+from bluefog_lite.optim.corrections import drift
+from tests.support.data import close, of_rank, same
 
 
 def check_kernel(device):
@@ -53,3 +57,48 @@ def check_gathering_and_scattering(device):
         assert all(each._version > old for each, old in zip(tensors, versions, strict=True))
         x.assign_flat(rows[0].to(device))
         same(torch.cat([each.flatten() for each in tensors]).cpu(), rows[0].to(dtype))
+
+
+def check_signs(device):
+    lengths, compressor = [300, 0, 5, 9001], bf.Sign()
+    values, estimate, pull, *others = of_rank(0, 5, sum(lengths), dtype=torch.float32)
+    values[7] = torch.nan
+    x = Scattered([each.to(device, copy=True) for each in values.split(lengths)], Mixer())
+    state = torch.stack([estimate, pull]).to(device)
+    assert sign.has_kernels(x, state)
+    own, expected = sign.encode(x, state), compressor.compress((values - estimate).nan_to_num())
+    same(own[0].cpu(), expected[0])
+    close(own[1].cpu(), expected[1])
+    messages, weights = list(map(compressor.compress, others)), [0.25, 0.5]
+    received = [torch.cat(field).to(device) for field in zip(*messages, strict=True)]
+    sign.apply(x, state, own, received, weights, 0.2)
+    mine, *theirs = (compressor.decompress(each, values) for each in (expected, *messages))
+    pull = pull + sum(w * (each - mine) for w, each in zip(weights, theirs, strict=True))
+    close(state.cpu(), torch.stack([estimate + mine, pull]))
+    torch.testing.assert_close(x.flat_on(device).cpu(), values + 0.2 * pull, equal_nan=True)
+
+
+def check_drift(device):
+    """The kernels take only float32, so torch's own operations give the result in float64."""
+
+    def run(dtype):
+        terms = []
+        for at, (length, size) in enumerate([(8200, 0.5), (0, 1), (3, None), (20_001, 2), (9, 0)]):
+            x, correction, gradient = (each.to(device, dtype) for each in of_rank(at, 3, length))
+            x.grad = None if at == 4 else gradient / 8
+            terms.append(drift.Term(x, correction, 0.1, size, 1.5, maximizes=at == 3))
+        assert Batch.can_take(x, correction) == (dtype == torch.float32)
+        chosen = {at: each for at, each in enumerate(terms) if drift.goes_into_gradient(each)}
+        parts = drift.correct_gradients(chosen)
+        seen = [each.parameter.grad.clone() for each in chosen.values()]
+        drift.restore_gradients(terms, parts)
+        drift.correct_parameters(terms, parts)
+        with drift.learning(terms, 0.2, 3):
+            for at, each in enumerate(terms):
+                each.parameter.add_(of_rank(at, len(each.parameter), seed=1).to(device) / 4)
+            terms[0].parameter[5] = torch.inf
+        drift.learn(terms[2:], [each.parameter for each in terms[2:]], [None] * 3, 0.1, 1)
+        seen += [each.parameter.grad for each in chosen.values()]
+        return torch.cat([*seen, *(x for each in terms for x in each[:2])]).cpu().float()
+
+    torch.testing.assert_close(run(torch.float32), run(torch.float64), rtol=1e-5, atol=1e-4)

@@ -14,7 +14,12 @@ from benchmarks.gpu_jobs import IS_REHEARSAL
 from bluefog_lite.backends.nccl.order import torch_uses_nccl
 from tests.compute.support import check_quantizers
 from tests.gpu import checks
-from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
+from tests.gpu.kernel_checks import (
+    check_drift,
+    check_gathering_and_scattering,
+    check_kernel,
+    check_signs,
+)
 from tests.gpu.stand_in.world import World
 from tests.support.data import close, mine, of_all, of_rank
 from tests.support.rotating import check_rotations
@@ -26,6 +31,8 @@ KERNEL_CHECKS = {
     "gathering": check_gathering_and_scattering,
     "quantizing": check_quantizers,
     "rotating": check_rotations,
+    "signs": check_signs,
+    "drift": check_drift,
 }
 
 

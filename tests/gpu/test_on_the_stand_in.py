@@ -17,7 +17,12 @@ from bluefog_lite.backends.nccl.setup import Gpus, gpu_info
 from bluefog_lite.optim.gossip.offloading import Shelf
 from tests.compute.support import check_quantizers
 from tests.gpu import checks
-from tests.gpu.kernel_checks import check_gathering_and_scattering, check_kernel
+from tests.gpu.kernel_checks import (
+    check_drift,
+    check_gathering_and_scattering,
+    check_kernel,
+    check_signs,
+)
 from tests.gpu.stand_in import nccl
 from tests.gpu.stand_in.world import World, on_host
 from tests.gpu.step_counts import CASES, count_a_step
@@ -59,6 +64,11 @@ def test_the_quantizers_source_gives_the_same_bits(world, monkeypatch):
     monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer._pack")
     monkeypatch.delattr("bluefog_lite.compute.quantizer.Quantizer.unpack")
     check_quantizers(CPU)
+
+
+def test_the_kernels_of_sign_and_of_the_drift_correction(world):
+    check_signs(CPU)
+    check_drift(CPU)
 
 
 def test_the_rotations_source_gives_the_same_bits(world):
@@ -252,7 +262,7 @@ def test_ranks_may_share_a_gpu_if_nccl_allows_it(world, variable):
 
 
 @pytest.mark.parametrize(
-    ("case", "most_bytes"), list(zip(CASES.values(), [9, 8, 9, 7, 7.3, 6.5, 45, 48], strict=True))
+    ("case", "most_bytes"), list(zip(CASES.values(), [9, 8, 9, 7, 7.3, 6.5, 7.8, 9.4], strict=True))
 )
 def test_the_cost_of_a_step_does_not_depend_on_the_number_of_parameters(case, most_bytes):
     def count(tensors):

@@ -116,4 +116,4 @@ def test_the_kernel_compiles_with_vector_loads_and_no_spills(real_cupy):
     built = real_cupy["kernels"]
     assert built["is_cubin"] and len(built["names"]) == 24
     assert built["has_vector_loads"] and not built["uses_local_memory"]
-    assert len(built["quantizers"]) == 13 and not built["quantizers_spill_or_fuse"]
+    assert len(built["quantizers"]) == 18 and not built["quantizers_spill_or_fuse"]

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 MAX_INPUTS = 128
 THREADS_PER_BLOCK = 256
-_BLOCK_ITEMS = 8192
+BLOCK_ITEMS = 8192
 _FEW_BLOCKS = 64  # For a kernel that almost always ends at once.
 _HALVES = (torch.float16, torch.bfloat16)
 TYPE_PAIRS = {  # The dtypes of a kernel's output and of its inputs.
@@ -106,7 +106,7 @@ class Table:
         for tensor, start in placed:
             if items := tensor.numel():
                 rows.extend((tensor.data_ptr(), start, items, self._blocks))
-                self._blocks += -(-items // _BLOCK_ITEMS)
+                self._blocks += -(-items // BLOCK_ITEMS)
         self.pieces, self._rows = len(rows) // 4, rows.tobytes()
 
     def on_device(self) -> torch.Tensor:
@@ -163,7 +163,7 @@ def mix(
         return
     job, real = _job_for(inputs, factors), dtype.to_real()
     job["flat"], job["items"] = out.data_ptr(), (items := len(out) // real.itemsize)
-    launch("mix.cu", kernel_name("mix", real, real), out.device, -(-items // _BLOCK_ITEMS), job)
+    launch("mix.cu", kernel_name("mix", real, real), out.device, -(-items // BLOCK_ITEMS), job)
 
 
 def replace_if(flag: torch.Tensor, out: torch.Tensor, substitute: torch.Tensor | None) -> None:
@@ -185,8 +185,13 @@ def _job_for(inputs: Sequence[torch.Tensor], factors: Factors) -> np.ndarray:
     return job
 
 
-@lru_cache(maxsize=512)
-def _uploaded(data: bytes, device: torch.device, stream: int) -> torch.Tensor:
-    """Return bytes on a GPU, for use on one stream. Gradients mostly reuse their old addresses."""
+def upload(data: bytes, device: torch.device) -> torch.Tensor:
+    """Return bytes on a GPU, for use on the current stream. The host does not wait for the copy."""
     pinned = torch.frombuffer(bytearray(data), dtype=torch.uint8).pin_memory()
     return torch.empty(len(data), dtype=torch.uint8, device=device).copy_(pinned, non_blocking=True)
+
+
+@lru_cache(maxsize=512)
+def _uploaded(data: bytes, device: torch.device, stream: int) -> torch.Tensor:
+    """Keep a table for each stream, since gradients mostly reuse their old addresses."""
+    return upload(data, device)

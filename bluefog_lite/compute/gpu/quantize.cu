@@ -26,6 +26,9 @@ struct Job {
     count_t pieces, length, size, blocks; /* `size` is the number of values in a block. */
     double weight;
     short *words; /* If this is set, it holds the reference, in the format of fixed_point.py. */
+    float *scales; /* This and the rest are for the compressor "sign", which has `count` neighbors. */
+    const float *other_scales, *weights;
+    count_t count;
 };
 
 /* Returns the unit of the block of words that holds an index. */
@@ -246,6 +249,66 @@ template <int BITS> __device__ inline void apply(const Job &job) {
             if (!job.words) job.reference[at.start + i] = share.reference[k];
         }
         if (job.words) narrow(job, at, share.reference);
+    }
+}
+
+/* The next two kernels are those of sign.py. Eight neighboring values share a byte of signs. */
+
+extern "C" __global__ void encode_sign(const Job job) {
+    const count_t first = first_block();
+    Values values;
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
+        const Place<1> at(job, block, BLOCK);
+        const Share share(job, at, values, 0);
+        count_t bytes = 0;
+        float sum = 0;
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) {
+            const float value = finite_part(share.x[k] - share.reference[k]);
+            bytes |= (count_t)(value > 0) << (8 * k + at.lane % 8);
+            sum += value > 0 ? value : -value;
+        }
+        for (int distance = 4; distance; distance /= 2) bytes |= __shfl_xor_sync(ALL_LANES, bytes, distance);
+        for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        const unsigned byte = 4 * (at.lane % 8) + at.lane / 8;
+        if (8 * byte < at.count) job.own[at.start / 8 + byte] = bytes >> 8 * (at.lane % 8);
+        if (at.lane == 0) job.scales[block] = sum / at.count;
+    }
+}
+
+__device__ inline float with_sign(const unsigned char *signs, count_t index, float scale) {
+    return signs[index / 8] >> index % 8 & 1 ? scale : -scale;
+}
+
+extern "C" __global__ void apply_sign(const Job job) {
+    const count_t first = first_block();
+    float *pulls = job.reference + job.length;
+    Values values;
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
+        const Place<1> at(job, block, BLOCK);
+        const Share share(job, at, values, 0);
+        float own[PER_LANE], pull[PER_LANE];
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) {
+            const count_t i = at.start + at.lane + 32 * k;
+            if (i < job.length) own[k] = with_sign(job.own, i, job.scales[block]), pull[k] = pulls[i];
+        }
+        for (count_t peer = 0; peer < job.count; peer++) {
+            const unsigned char *signs = job.other + peer * ((job.length + 7) / 8);
+            const float scale = job.other_scales[peer * job.blocks + block], weight = job.weights[peer];
+#pragma unroll
+            for (int k = 0; k < PER_LANE; k++) {
+                const count_t i = at.start + at.lane + 32 * k;
+                if (i < job.length) pull[k] += (with_sign(signs, i, scale) - own[k]) * weight;
+            }
+        }
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) {
+            const count_t i = at.start + at.lane + 32 * k;
+            if (i >= job.length) continue;
+            pulls[i] = pull[k], job.reference[i] = share.reference[k] + own[k];
+            *share.addresses[k] = share.x[k] + finite_part(pull[k]) * (float)job.weight;
+        }
     }
 }
 

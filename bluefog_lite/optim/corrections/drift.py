@@ -18,14 +18,17 @@ such as a link that only one end has used, or a small difference between the ran
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from bluefog_lite.compute.gpu.batch import Batch
 from bluefog_lite.optim.gossip.choco import Choco
 from bluefog_lite.optim.gossip.round import Codec
+from bluefog_lite.optim.rules.step import Tensors
 from bluefog_lite.topology import Schedule, rounds_to_error
 from bluefog_lite.topology.analysis import is_symmetric
 
@@ -78,26 +81,38 @@ def speed_of(codec: Codec) -> float:
     return 1.0
 
 
-def learn(terms: Sequence[Term], changes: Iterable[torch.Tensor], gamma: float, steps: int) -> None:
-    """Add to each C the change c that has followed so many steps. The changes are overwritten."""
-    for term, change in zip(terms, changes, strict=True):
-        if term.rate:
-            change = change.nan_to_num_(0.0, 0.0, 0.0)
-            distance = term.rate * steps
-            if term.size is not None:
-                limit = _LARGEST_CHANGE * distance * term.gain
-                change.clamp_(-limit, limit)
+def learn(
+    terms: Sequence[Term], values: Tensors, old: Sequence[Any], gamma: float, steps: int
+) -> None:
+    """Add to each C the change c that has followed so many steps.
+
+    That change is a value minus an old one, which is overwritten, or None for zero.
+    """
+    with Batch("learn") as batch:
+        for term, now, before in zip(terms, values, old, strict=True):
+            if not (distance := term.rate * steps):
+                continue
+            limit = math.inf if term.size is None else _LARGEST_CHANGE * distance * term.gain
             factor = gamma * (1.0 if term.size is None else term.size) / distance
-            term.correction.mul_(1 - gamma * _DECAY).add_(change, alpha=factor)
+            correction, decay = term.correction, 1 - gamma * _DECAY
+            if batch.can_take(correction, now, before):
+                batch.add((correction, now, before), (factor, limit, decay))
+                continue
+            change = now.clone() if before is None else torch.sub(now, before, out=before)
+            change.nan_to_num_(0.0, 0.0, 0.0)
+            if term.size is not None:
+                change.clamp_(-limit, limit)
+            correction.mul_(decay).add_(change, alpha=factor)
 
 
 @contextlib.contextmanager
 def learning(terms: Sequence[Term], gamma: float, steps: int) -> Iterator[None]:
     """Learn from the changes that the body of the block makes to the parameters."""
     values = [each.parameter.detach() for each in terms]
-    old = [each.clone() for each in values]
+    is_on_gpu = bool(values) and values[0].is_cuda  # There, this copies all in a few launches.
+    old = torch._foreach_mul(values, 1) if is_on_gpu else [each.clone() for each in values]
     yield
-    learn(terms, (torch.sub(x, y, out=y) for x, y in zip(values, old, strict=True)), gamma, steps)
+    learn(terms, values, old, gamma, steps)
 
 
 def goes_into_gradient(term: Term) -> bool:
@@ -105,29 +120,48 @@ def goes_into_gradient(term: Term) -> bool:
     return term.size is not None and gradient is not None and gradient.layout is torch.strided
 
 
-def correct_gradient(term: Term) -> torch.Tensor:
-    """Subtract from the gradient as much of C as it can take, and return that part."""
-    gradient: Any = term.parameter.grad
-    limit = gradient.abs().to(term.correction.dtype).mul_(_LARGEST_PART)
-    part = term.correction.clamp(-limit, limit)
-    gradient.sub_(part, alpha=-1 if term.maximizes else 1)
-    return part
+def correct_gradients(terms: Mapping[int, Term]) -> dict[int, torch.Tensor]:
+    """Subtract from each gradient as much of C as it can take, and return those parts."""
+    parts = {}
+    with Batch("correct_gradient") as batch:
+        for at, term in terms.items():
+            gradient: Any = term.parameter.grad
+            correction, sign = term.correction, -1 if term.maximizes else 1
+            if batch.can_take(gradient, correction):
+                parts[at] = torch.empty_like(correction)
+                batch.add((gradient, correction, parts[at]), (sign, _LARGEST_PART, 0))
+            else:
+                limit = gradient.abs().to(correction.dtype).mul_(_LARGEST_PART)
+                parts[at] = correction.clamp(-limit, limit)
+                gradient.sub_(parts[at], alpha=sign)
+    return parts
 
 
-def restore_gradient(term: Term, part: torch.Tensor) -> None:
-    if (gradient := term.parameter.grad) is not None:
-        gradient.add_(part, alpha=-1 if term.maximizes else 1)
+def restore_gradients(terms: Sequence[Term], parts: Mapping[int, torch.Tensor]) -> None:
+    for maximizes in (False, True):
+        gradients: dict[int, Any] = {
+            at: terms[at].parameter.grad for at in parts if terms[at].maximizes == maximizes
+        }
+        if chosen := [at for at, gradient in gradients.items() if gradient is not None]:
+            pairs = [gradients[at] for at in chosen], [parts[at] for at in chosen]
+            torch._foreach_add_(*pairs, alpha=-1 if maximizes else 1)
 
 
-def correct_parameter(term: Term, part: torch.Tensor | None = None) -> None:
-    """Move the parameter as its optimizer would for what the gradient has not taken of −C.
+def correct_parameters(terms: Sequence[Term], parts: Mapping[int, torch.Tensor]) -> None:
+    """Move each parameter as its optimizer would for what the gradient has not taken of −C.
 
     If a rank kept some of its C without using it, the others' would no longer sum to zero.
     """
-    x, correction, rate, size, gain, _ = term
-    if size is None:
-        x.add_(correction, alpha=rate)
-    elif size:
-        rest = correction.clone() if part is None else torch.sub(correction, part, out=part)
-        # After an overflow, the part is not finite.
-        x.add_(rest.nan_to_num_(0.0).clamp_(-size * gain, size * gain), alpha=rate / size)
+    with Batch("correct_parameter") as batch:
+        for at, (x, correction, rate, size, gain, _) in enumerate(terms):
+            if size == 0:
+                continue
+            factor, limit = (rate, math.inf) if size is None else (rate / size, size * gain)
+            if batch.can_take(x, correction, part := parts.get(at)):
+                batch.add((x, correction, part), (factor, limit, 0))
+            elif size is None:
+                x.add_(correction, alpha=factor)
+            else:
+                rest = correction.clone() if part is None else torch.sub(correction, part, out=part)
+                # After an overflow, the part is not finite.
+                x.add_(rest.nan_to_num_(0.0).clamp_(-limit, limit), alpha=factor)

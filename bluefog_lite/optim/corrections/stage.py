@@ -114,14 +114,13 @@ class Corrections:
             if is_sampled or chosen:
                 self._inner.unscale_now()
             norms = self._norms(parameters) if is_sampled else None
-            subtracted.update({at: drift.correct_gradient(each) for at, each in chosen.items()})
+            subtracted.update(drift.correct_gradients(chosen))
             if norms is not None:
                 self._statistics.take_sample(parameters, norms)
 
         @torch.no_grad()
         def restore_gradients() -> None:
-            for at, part in subtracted.items():
-                drift.restore_gradient(terms[at], part)
+            drift.restore_gradients(terms, subtracted)
 
         def evaluate() -> Any:
             restore_gradients()
@@ -138,8 +137,7 @@ class Corrections:
         finally:
             restore_gradients()
         with torch.no_grad():
-            for at, each in enumerate(terms):
-                drift.correct_parameter(each, subtracted.get(at))
+            drift.correct_parameters(terms, subtracted)
         return loss
 
     def _norms(self, parameters: Tensors) -> torch.Tensor:
@@ -150,16 +148,15 @@ class Corrections:
 
     def skip_update(self, parameters: Tensors) -> None:
         """Apply the drift correction in a step in which the inner optimizer does not run."""
-        for each in self._terms(parameters):
-            drift.correct_parameter(each)
+        drift.correct_parameters(self._terms(parameters), {})
 
     def learn_from(self, parameters: Tensors, changes: Tensors) -> None:
         """Let the drift correction learn from a mix's changes, which are left as they are."""
         if self.gamma:
             by_id = dict(zip(map(id, parameters), changes, strict=True))
             terms = self._terms(parameters, for_learning=True)
-            copies = (by_id[id(each.parameter)].clone() for each in terms)
-            drift.learn(terms, copies, self.gamma, self._plan.period)
+            own = [by_id[id(each.parameter)] for each in terms]
+            drift.learn(terms, own, [None] * len(own), self.gamma, self._plan.period)
 
     def learn_while_finishing(self, parameters: Tensors, mix: PendingMix) -> None:
         """Finish a mix of the parameters, and learn from their changes.

@@ -195,7 +195,8 @@ def norms_of(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     zero = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
     gradients = [zero if x.grad is None else stored_values(x.grad) for x in parameters]
     norms = torch._foreach_norm(gradients)
-    return torch.stack([zero, *(each.to(zero.device) for each in norms)])[1:]
+    device = zero.device
+    return torch.stack([zero, *(x if x.device == device else x.to(device) for x in norms)])[1:]
 
 
 def _weight_of_the_latest(count: int) -> float:

@@ -15,8 +15,9 @@ from collections.abc import Sequence
 import torch
 
 from bluefog_lite.backends.buckets import Bucket, BucketMix
+from bluefog_lite.compute import sign
 from bluefog_lite.compute.scattered import finite_part
-from bluefog_lite.optim.gossip.compressors import Compressor
+from bluefog_lite.optim.gossip.compressors import Compressor, Sign
 from bluefog_lite.optim.gossip.round import Codec, GossipRound, Span, device_of
 
 
@@ -39,19 +40,26 @@ class Choco(Codec):
         """Send Q(X − E) as a list of 1-D tensors, called fields, and then the fields' lengths.
 
         The lengths arrive as `received[-1]`, with a row for each neighbor and a column for each
-        field. `x` is a flat copy of the bucket, so it may be overwritten with X − E.
+        field.
         """
         wide = torch.promote_types(bucket.dtype, torch.float32)
-        x = bucket.flat_on(device_of(bucket), wide)
-        state, key = round.state, round.key(self.state_name, bucket)
-        if key not in state or state[key].shape != (2, len(x)):
-            state[key] = x.new_zeros(2, len(x))
-        estimate, pull = state[key] = state[key].to(x.device)  # These are E and (W − I)E.
-        message = self._encode(finite_part(x.sub_(estimate)), round.replaced)
+        device, key = device_of(bucket), round.key(self.state_name, bucket)
+        if (state := round.state.get(key)) is None or state.shape != (2, bucket.length):
+            state = torch.zeros(2, bucket.length, dtype=wide, device=device)
+        estimate, pull = round.state[key] = state = state.to(device)  # These are E and (W − I)E.
+        is_fused = type(self.compressor) is Sign and sign.has_kernels(bucket, state)
+        if is_fused := is_fused and not round.replaced:
+            message = [*sign.encode(bucket, state), *_exact_parts(estimate, ())]
+        else:
+            residual = finite_part(bucket.flat_on(device, wide).sub_(estimate))
+            exact = _exact_parts(residual, round.replaced)
+            message = [*self.compressor._checked_message(residual), *exact]
         lengths = torch.tensor([list(map(len, message))], device="cpu")
 
         @torch.no_grad()
         def apply(received: Sequence[torch.Tensor], weights: list[float]) -> None:
+            if is_fused and not len(received[-2]):  # No neighbor has sent spans either.
+                return sign.apply(bucket, state, message, received, weights, self.gamma)
             own = self._decode(message, estimate)
             # Each received tensor joins one field of all neighbors' messages, so split it again.
             fields = map(torch.split, received[:-1], received[-1].T.tolist())
@@ -63,18 +71,18 @@ class Choco(Codec):
 
         return round.exchange([*message, lengths], apply)
 
-    def _encode(self, residual: torch.Tensor, spans: Sequence[Span]) -> list[torch.Tensor]:
-        """Compress the residual, except for the spans, which are appended as they are."""
-        exact = torch.cat([residual[:0], *(residual[start:stop] for start, stop in spans)])
-        for start, stop in spans:
-            residual[start:stop] = 0
-        message = self.compressor._checked_message(residual)
-        return [*message, exact, torch.tensor(spans, dtype=torch.int64, device="cpu").view(-1)]
-
     def _decode(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-        """Return the approximate residual that a message of `_encode` stands for."""
+        """Return the approximate residual that a message stands for."""
         *compressed, exact, spans = message
         values = self.compressor.decompress(compressed, like)
         for start, stop in spans.view(-1, 2).tolist():
             values[start:stop], exact = exact[: stop - start], exact[stop - start :]
         return values
+
+
+def _exact_parts(residual: torch.Tensor, spans: Sequence[Span]) -> list[torch.Tensor]:
+    """Take the spans out of the residual, and return their values and their bounds as fields."""
+    exact = torch.cat([residual[:0], *(residual[start:stop] for start, stop in spans)])
+    for start, stop in spans:
+        residual[start:stop] = 0
+    return [exact, torch.tensor(spans, dtype=torch.int64, device="cpu").view(-1)]

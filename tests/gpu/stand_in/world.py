@@ -75,22 +75,28 @@ nvrtc = types.SimpleNamespace(
 )
 
 
-def memory_used_by(name, job):
+def memory_used_by(file, name, job):
     """Return the address and the size of all that a kernel reads, and again of all it writes."""
     kind, *types = name.split("_")
     if kind == "replace":  # It touches the bytes only after an abort.
         return [(job["inputs"][0], 4)]
-    if not types:  # A kernel of rotate.cu.
+    if file == "drift":
+        rows = np.frombuffer(ctypes.string_at(int(job[0]), 64 * int(job[1])), "8i8")
+        return [(at, 4 * row[3]) for row in rows for at in (row[0], *row[:3]) if at]
+    if file == "rotate":
         blocks, rows = int(job["blocks"]), 4 + 32 * int(job["bits"])
         given = int(job["count"] * (4 + 32 * job["given_bits"])) or rows
         sizes = {"given": given, "own": rows, "out": rows, "reference": 1024, "errors": 1024}
         table = np.frombuffer(ctypes.string_at(int(job["table"]), 32 * int(job["pieces"])), "4i8")
         values = [(row[0], 4 * row[2]) for row in table]
         return values + [(job[key], blocks * size) for key, size in sizes.items() if job[key]]
-    table, pieces = (job["f0"], job["f4"]) if len(types) == 1 else (job["table"], job["pieces"])
+    table, pieces = job["table"], job["pieces"]
     rows = np.frombuffer(ctypes.string_at(int(table), 32 * int(pieces)), np.int64).reshape(-1, 4)
-    if len(types) == 1:  # The messages of a quantizer are small beside its values.
-        reference = job["f1"], (2 if job["f9"] else 4) * job["f5"]
+    if file == "quantize":  # The messages of a quantizer are small beside its values.
+        reference = (
+            job["reference"],
+            (2 if job["words"] else 4) * job["length"] * (1 + (name == "apply_sign")),
+        )
         values = [(row[0], 4 * row[2]) for row in rows] + [reference]
         return values * (2 if kind == "apply" else 1)
     out, given = (getattr(torch, each).itemsize for each in types)
@@ -107,15 +113,17 @@ def memory_used_by(name, job):
 
 class Module:
     def load(self, cubin):
-        assert cubin in [each.read_bytes() for each in KERNELS.glob("*.cu")]
+        (self._file,) = [each.stem for each in KERNELS.glob("*.cu") if each.read_bytes() == cubin]
 
     def get_function(self, name):
-        library = kernels_on_cpu({0: "rotate", 1: "quantize"}.get(name.count("_"), "kernel"))
+        library = kernels_on_cpu(self._file)
 
         def kernel(grid, block, args):
             (job,), stream = args, here.cupy_stream
             assert job.shape == (1,) and job.nbytes == library.size_of_job() <= 4096
-            memory = [(int(at), int(nbytes)) for at, nbytes in memory_used_by(name, job[0])]
+            memory = [
+                (int(at), int(nbytes)) for at, nbytes in memory_used_by(self._file, name, job[0])
+            ]
             nccl.world.count(stream, calls=1, launches=1, bytes=sum(n for _, n in memory))
             run = functools.partial(library.run_grid, library[name], *grid, *block, job.tobytes())
             if stream is None:
@@ -206,7 +214,7 @@ class World(contextlib.ExitStack):
             if isinstance(stream, streams.Stream):
                 stream.hold(tensor, is_callers=True)
 
-        kernels_on_cpu("kernel")
+        kernels_on_cpu("mix")
         cuda = {
             "device_count": lambda: self.gpus,
             "get_device_properties": lambda device: types.SimpleNamespace(uuid=self.uuid_of()),
