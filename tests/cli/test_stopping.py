@@ -120,6 +120,8 @@ def test_ranks_on_other_hosts_have_time_to_save(start, on_two_hosts):
 @pytest.mark.stress
 @pytest.mark.parametrize("signals", [[signal.SIGKILL], [signal.SIGTERM, signal.SIGTERM]])
 def test_nothing_is_left_on_other_hosts(start, on_two_hosts, signals):
+    if signals == [signal.SIGKILL]:  # A job that survives failures would also survive this one.
+        on_two_hosts["no MPI"][-1] = "stop"
     started = start(running(on_two_hosts, *saving_for(600)))
     for number in signals:
         for job in started.values():
