@@ -53,33 +53,35 @@ class DirectJob:
         self.invitation = ""  # The command with which others can join, if they can.
         self.hub: HubProcess | None = None  # The store, if this `bfrun` serves it to other hosts.
 
-        continues, file = survives_losses(arguments, shim.environment), arguments.secret_file
-        secret = None if file else shim.environment.get("BLUEFOG_SECRET")
-        if self.is_joining and not (file or secret):
-            raise ValueError("--join needs the job's secret, in --secret-file or BLUEFOG_SECRET")
-        # Whether the job's other hosts may be training already, since this host was only restarted.
-        self.may_return = bool(arguments.listen and (secret or (file and file.exists())))
-        if continues and not (file or secret):
-            file = Path(cleanup.enter_context(TemporaryDirectory(prefix="bfrun-")), "secret")
-        secret = secret or (file and secret_in(file, may_create=not self.is_joining))
+        continues = survives_losses(arguments, shim.environment)
+        secret, file = self._find_secret(arguments, continues, cleanup)
         given = arguments.join or arguments.store or shim.environment.get("BLUEFOG_RENDEZVOUS")
-        self._url: str = given or ""
         # Whether other launchers' ranks are expected.
-        self.is_open = bool(arguments.max_ranks or arguments.listen or self._url)
-        if arguments.listen or (not self._url and (self.is_open or addresses.other_hosts(hosts))):
+        self.is_open = bool(arguments.max_ranks or arguments.listen or given)
+        if arguments.listen or (not given and (self.is_open or addresses.other_hosts(hosts))):
             secret = secret or secrets.token_hex(32)
-            self._url, self.hub = addresses.start_hub(
-                arguments.listen, hosts, self._interfaces, secret
-            )
+            given, self.hub = addresses.start_hub(arguments.listen, hosts, self._interfaces, secret)
             cleanup.callback(self.hub.release)
-        elif not self._url:
-            folder = cleanup.enter_context(TemporaryDirectory(prefix="bfrun-"))
-            self._url = f"file://{quote(folder)}"
+        self._url: str = given or f"file://{quote(_new_folder(cleanup))}"
         if secret:
             self._variables["BLUEFOG_SECRET"] = secret
         self._choose_encryption(arguments)
         if continues:
             self._set_up_joining(arguments, file)
+
+    def _find_secret(
+        self, arguments: Namespace, continues: bool, cleanup: ExitStack
+    ) -> tuple[str | None, Path | None]:
+        """Return the secret and its file. A job that others may join gets both if it has none."""
+        file = arguments.secret_file
+        secret = None if file else self._shim.environment.get("BLUEFOG_SECRET")
+        if self.is_joining and not (file or secret):
+            raise ValueError("--join needs the job's secret, in --secret-file or BLUEFOG_SECRET")
+        # Whether the job's other hosts may be training already, since this host was only restarted.
+        self.may_return = bool(arguments.listen and (secret or (file and file.exists())))
+        if continues and not (file or secret):
+            file = Path(_new_folder(cleanup), "secret")
+        return secret_in(file, may_create=not self.is_joining) if file else secret, file
 
     def _choose_encryption(self, arguments: Namespace) -> None:
         """Tell the ranks whether nothing at all may cross between hosts in plain text."""
@@ -146,6 +148,10 @@ class DirectJob:
             other = None if addresses.is_local(host) else host
             specs.append(ProcessSpec(self._shim.command, environment, host=other))
         return specs
+
+
+def _new_folder(cleanup: ExitStack) -> str:
+    return cleanup.enter_context(TemporaryDirectory(prefix="bfrun-"))
 
 
 def without_password(url: str) -> str:
