@@ -18,6 +18,7 @@ from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.auto.settings import Options, Settings, Setup
 from bluefog_lite.optim.auto.trial import AutomaticChoice
 from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.corrections.weights import checked_count
 from bluefog_lite.optim.gossip.codecs import choose_codec
 from bluefog_lite.optim.gossip.compressors import Compressor
 from bluefog_lite.optim.gossip.distance import total_distance
@@ -114,6 +115,11 @@ class DistributedOptimizer(Wrapper):
         deadline: The number of seconds after which a round goes on without a neighbor that has not
             begun it. That neighbor leaves out the link too, and takes a model from a neighbor if it
             keeps being late. This needs a symmetric topology.
+        extra_steps: Instead of waiting for its neighbors, a rank makes up to this many further
+            updates in a row, so that fast and slow machines all stay busy. Such a call of `step()`
+            does not count in `steps_taken`, so loop until that reaches its end, and skip schedules
+            and collective calls if `took_extra_step`. It implies `delay=1` where the exchange would
+            not overlap the training pass otherwise.
         gain: Whether to lengthen the steps of an optimizer that normalizes its gradient, such as
             Adam or Muon, to what they would be with the mean gradient. DDP's learning rate then
             fits. Weight decay keeps its strength. `"normalizes"` in a parameter group overrides
@@ -170,6 +176,7 @@ class DistributedOptimizer(Wrapper):
         group: Group | None = None,
         on_nonfinite: Literal["warn", "repair"] = "repair",
         deadline: float | None = None,
+        extra_steps: int = 0,
         gain: bool = True,
         drift_correction: bool = True,
         offload_references: bool = False,
@@ -204,6 +211,7 @@ class DistributedOptimizer(Wrapper):
             "fragments": fragments,
             "on_nonfinite": on_nonfinite,
             "deadline": deadline,
+            "extra_steps": extra_steps,
             "gain": gain,
             "drift_correction": drift_correction,
             "offload_references": offload_references,
@@ -231,6 +239,7 @@ class DistributedOptimizer(Wrapper):
         super().__init__(optimizer, model, group, plan, Clock(plan.period), chooser.matrix, kind)
         if is_auto:
             self._choice = AutomaticChoice(settings, self._synchronizer, everyone, self._follow)
+        self._synchronizer.replica = replica
         self._meet_the_others(chooser, replica)
         if replica is not None:
             self._synchronizer.may_warn_of_ddp = False
@@ -273,8 +282,28 @@ class DistributedOptimizer(Wrapper):
 
     @property
     def steps_taken(self) -> int:
-        """The number of steps so far, including those before a checkpoint or a late join."""
+        """The number of steps so far, including those before a checkpoint or a late join.
+
+        Extra steps are left out, so all ranks go through the same numbers.
+        """
         return self._synchronizer.clock.steps
+
+    @property
+    def took_extra_step(self) -> bool:
+        """Whether the last `step()` was one of `extra_steps`, which no other rank counts."""
+        return self._synchronizer.clock.extra_steps > 0
+
+    @guarded
+    def set_samples(self, samples: float | torch.Tensor) -> None:
+        """Say before the backward pass what ``step(samples=)`` would say after it.
+
+        Gradient allreduce averages during that pass. Without this call, it weighs each rank by its
+        usual count in the earlier steps.
+
+        Args:
+            samples: The number of samples or tokens that the next step's gradient covers.
+        """
+        self._synchronizer.set_samples(checked_count(samples))
 
     @guarded
     def start_gossip(self) -> None:
@@ -297,6 +326,8 @@ class DistributedOptimizer(Wrapper):
             weighted mean of its neighbors', from 512 values in the last round. It is NaN under
             "async_push_sum". "gain" is the factor on the rate of a normalizing optimizer, and
             "drift_correction" is how fast that correction learns, which is 0 while the data is IID.
+            "weight" is this rank's usual count of samples over the ranks' mean, and "updates" is
+            its usual number of updates in a round.
         """
         corrections = self._synchronizer.pipeline.corrections
         clock, group = self._synchronizer.clock, self._synchronizer.group
@@ -310,6 +341,8 @@ class DistributedOptimizer(Wrapper):
             "neighbor_distance": math.nan if meters is None else total_distance([*meters.values()]),
             "gain": corrections.gain,
             "drift_correction": corrections.gamma,
+            "weight": corrections.weights.share,
+            "updates": clock.updates,
         }
 
     def _join(self) -> Iterator[None]:
@@ -325,11 +358,12 @@ class DistributedOptimizer(Wrapper):
         super()._load_own_state(own)
 
     def _before_step(self, closure: Closure | None) -> Closure | None:
+        self._synchronizer.may_take_extra_steps = self._choice is None or self._choice.is_made
         return closure if self._choice is None else self._choice.before_step(closure)
 
     def _after_step(self) -> None:
         self._participant.after_step()
-        if self._choice is not None:
+        if self._choice is not None and not self.took_extra_step:
             self._choice.after_step()
 
 

@@ -70,6 +70,9 @@ class PendingMean:
             with call:
                 self._handles.append(backend.two_stage_mean(call, each))
 
+    def is_done(self) -> bool:
+        return all(handle.is_done() for handle in self._handles)
+
     def wait(self) -> torch.Tensor | None:
         """Return the rows of the mean, or None if the ranks' tokens differ."""
         results = [handle.wait() for handle in self._handles]

@@ -8,7 +8,7 @@ changes them until the pending mix is finished.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 
@@ -133,11 +133,18 @@ class Pending(Protocol):
     def wait(self) -> Any: ...
 
 
+class Polled(Pending, Protocol):
+    def is_done(self) -> bool: ...
+
+
 class PendingResult:
     """A pending mix that waits for an ordinary operation, and passes its result to `apply`."""
 
     def __init__(self, handle: Pending, apply: Callable[[Any], None]) -> None:
         self._pending = [(handle, apply)]  # Emptying this list frees the buffers.
+
+    def is_ready(self) -> bool:
+        return all(cast(Polled, handle).is_done() for handle, _ in self._pending)
 
     def finish(self) -> None:
         handle, apply = self._pending.pop()

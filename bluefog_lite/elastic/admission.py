@@ -62,6 +62,7 @@ class TrainingLoop:
         samplers_made: Counts them by group and length, which yields the same names on all ranks.
         stop_poll: The state of `stop_requested`.
         catches_signals: Whether the signals that ask to stop have been given their handlers.
+        is_in_extra_steps: Whether the last step was an extra one, which ends no iteration.
         is_serving: Whether this rank is paused and ready to give its state to newcomers.
     """
 
@@ -73,7 +74,7 @@ class TrainingLoop:
         self.samplers: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self.samplers_made: Counter[str] = Counter()
         self.stop_poll = StopPoll(runtime.world)
-        self.is_serving = self.catches_signals = False
+        self.is_serving = self.catches_signals = self.is_in_extra_steps = False
         self._world = runtime.world
         self._is_between_iterations = True
         self._fetched: Message | None = None
@@ -103,13 +104,17 @@ class TrainingLoop:
         return sorted(found, key=lambda each: each.name)
 
     def after_step(self, optimizer: "Participant") -> None:
-        optimizer.has_stepped, optimizer.steps = True, optimizer.steps + 1
+        optimizer.steps += 1
         self.steps = max(self.steps, optimizer.steps)
         optimizer.synchronizer.take_gifts()
         for sampler in self.samplers.values():
             sampler._share_progress()
         if self.steps == self._hint_until:
             self._membership.recovery.mismatch_hint = ""
+        self.is_in_extra_steps = optimizer.synchronizer.clock.extra_steps > 0
+        if self.is_in_extra_steps:
+            return
+        optimizer.has_stepped = True
         if all(each.has_stepped or each.synchronizer.is_retired for each in self.optimizers):
             for each in self.optimizers:
                 each.has_stepped = False

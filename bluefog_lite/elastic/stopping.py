@@ -38,7 +38,8 @@ def stop_requested() -> bool:
     All ranks must call this function equally often, such as once in each step. From the first call
     on, SIGTERM and SIGUSR1 no longer end the process. Within about a second or two steps of such a
     signal or of `request_stop`, the result turns True, at the same call on all ranks. The script
-    can then save a checkpoint and end. A call waits only for ranks that are far behind.
+    can then save a checkpoint and end. A call waits only for ranks that are far behind. After one
+    of an optimizer's `extra_steps`, a call does not count, and returns False.
 
     Returns:
         True from that call on.
@@ -54,7 +55,8 @@ def stop_requested() -> bool:
         [5, 5, 5]
     """
     poll = _watched_poll()
-    return not training_loop().is_alone and poll.poll()
+    loop = training_loop()
+    return not (loop.is_alone or loop.is_in_extra_steps) and poll.poll()
 
 
 def request_stop() -> None:

@@ -44,7 +44,21 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     known = list(inspect.signature(bf.DistributedOptimizer).parameters)[2:]
     if name := min(set(options or ()).difference(known), default=None):
         raise TypeError(f"{name!r} is not an option of gossip. The options are {', '.join(known)}.")
+    if (options or {}).get("extra_steps"):
+        raise ValueError(
+            "extra_steps needs a loop that runs until optimizer.steps_taken reaches its end, "
+            "but the training stacks count every batch. Use bf.DistributedOptimizer itself."
+        )
     return dict(options or {})
+
+
+def count_samples(optimizers: Iterable[Any], loader: Any, batches: int = 1) -> None:
+    """Weigh the coming step by its loader's batch size. All ranks must give some number."""
+    owners = getattr(loader, "batch_sampler", None), loader
+    sizes = (getattr(each, "batch_size", None) for each in owners)
+    samples = batches * next((each for each in sizes if isinstance(each, int)), 1)
+    for each in optimizers:
+        each.set_samples(samples)
 
 
 def join_job(processes: int, may_be_elastic: bool = False) -> None:

@@ -20,6 +20,12 @@ class ForFabric(Gossiping):
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._backward_sync_control = SyncControl(self._optimizers)
         self._skips_barrier = False
+        self._first_loader: Any = None
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if self._first_loader is None:  # By custom, that one is for training.
+            self._first_loader = dataloader
+        return self._base.process_dataloader(dataloader)
 
     def setup_module(self, module: torch.nn.Module) -> torch.nn.Module:
         self._modules.append(module)
@@ -33,6 +39,7 @@ class ForFabric(Gossiping):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         _common.warn_if_nothing_gossips(self._optimizers, "Pass the optimizer to `setup` too.")
+        _common.count_samples(self._optimizers, self._first_loader)
         self._base.backward(*args, **kwargs)
 
     def averaged(self) -> Any:

@@ -81,6 +81,9 @@ class ForTrainer(Gossiping):
             step = trainer.fit_loop.epoch_loop._batches_that_stepped
             for logger in trainer.loggers:
                 logger.log_metrics(_common.figures_to_log(self.optimizers), step)
+        _common.count_samples(
+            self.optimizers, trainer.train_dataloader, trainer.accumulate_grad_batches
+        )
         for optimizer in self.optimizers:  # The step need not call the module's `forward`.
             optimizer.start_gossip()
         return self._base.training_step(*args, **kwargs)

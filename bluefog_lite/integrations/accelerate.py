@@ -97,7 +97,13 @@ class GossipAccelerator(Accelerator):
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         self._wrap_optimizers(even_without_a_model=True)
         _common.warn_if_nothing_gossips(self._optimizers, "Pass the optimizer to `prepare` too.")
+        self._count_samples()
         super().backward(loss, **kwargs)
+
+    def _count_samples(self) -> None:
+        loaders = self.gradient_state.active_dataloader, *self._dataloaders
+        loader = next((each for each in loaders if each is not None), None)
+        _common.count_samples(self._wrappers(), loader, self.gradient_accumulation_steps)
 
     def _wrap_optimizers(self, even_without_a_model: bool = False) -> None:
         for each in () if self._is_preparing else self._optimizers:

@@ -1,7 +1,6 @@
 """`GossipTrainer`, which takes the place of the `Trainer` of Transformers."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,8 +45,8 @@ class GossipTrainer(ElasticTrainer):
 
     Args:
         model: The model, as for `Trainer`.
-        args: The `TrainingArguments`. Only "gradient_allreduce" averages token counts across
-            the processes. Under gossip, a warning says so if the counts differ.
+        args: The `TrainingArguments`. Each process counts by its batch size, or with
+            ``average_tokens_across_devices`` by its number of tokens.
         *others: The other arguments of `Trainer`.
         gossip: The options of `DistributedOptimizer`, such as ``{"compression": "1bit"}``.
         **kwargs: The keyword arguments of `Trainer`.
@@ -70,8 +69,7 @@ class GossipTrainer(ElasticTrainer):
         self._own: OwnState | None = None  # It is set while all processes save a checkpoint.
         self._mean = contextlib.ExitStack()  # It is open until that checkpoint has its model.
         self._own_callback_states: dict[int, Any] = {}
-        self._first_token_count: float | None = None
-        self._has_warned_of_tokens = False
+        self._samples: float | None = None
         if getattr(args, "use_legacy_prediction_loop", False):
             raise ValueError("use_legacy_prediction_loop would evaluate each rank's own model")
         if needs_the_cpu_flag() and not args.use_cpu:
@@ -86,6 +84,7 @@ class GossipTrainer(ElasticTrainer):
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = GossipAccelerator  # `Trainer` cannot be told the class.
         self.accelerator._use_gossip(self._gossip, may_be_elastic=True)
+        self.accelerator._count_samples = self._count_samples
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True and not bf.joined_late():
@@ -193,27 +192,19 @@ class GossipTrainer(ElasticTrainer):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         with self._without_gathering(lambda count: count * self.accelerator.num_processes):
             batches, count = super().get_batch_samples(*args, **kwargs)
-        if count is not None and self.args.average_tokens_across_devices and not self._may_gather:
-            if self.accelerator._attendance.averages_gradients:  # `Trainer` sees only this rank.
-                return batches, bf.allreduce(torch.as_tensor(count).float())
-            self._warn_if_token_counts_differ(torch.as_tensor(count))
+        args, self._samples = self.args, None
+        if count is None or not args.average_tokens_across_devices:
+            self._samples = args.train_batch_size * args.gradient_accumulation_steps
+        elif not self.accelerator._attendance.averages_gradients:
+            self._samples = torch.as_tensor(count).sum().item()
+        elif not self._may_gather:  # `Trainer` sees only this rank.
+            return batches, bf.allreduce(torch.as_tensor(count).float())
         return batches, count
 
-    def _warn_if_token_counts_differ(self, counts: torch.Tensor) -> None:
-        if self._has_warned_of_tokens or bf.size() == 1:
-            return
-        count, differs = counts.sum().item(), False
-        if self._first_token_count is None:  # If no count ever differs from this one, all is well.
-            self._first_token_count = count
-            differs = not bf.joined_late() and _mean.differs_between_ranks(count)
-        if differs or count != self._first_token_count:
-            self._has_warned_of_tokens = True
-            warnings.warn(
-                "average_tokens_across_devices would make every step wait for all ranks, so under "
-                "gossip each rank divides its loss by its own number of tokens. Set it to False to "
-                'accept that, or use gossip={"algorithm": "gradient_allreduce"}.',
-                stacklevel=2,
-            )
+    def _count_samples(self) -> None:
+        """Weigh the step, unless `Trainer` has scaled the loss by all ranks' tokens."""
+        for optimizer in self.accelerator._wrappers() if self._samples is not None else ():
+            optimizer.set_samples(self._samples)
 
     def _maybe_log_save_evaluate(
         self,

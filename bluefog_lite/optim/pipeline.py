@@ -119,6 +119,30 @@ class Pipeline:
                 self._pending.clear()
         return step._loss
 
+    def would_wait(self) -> bool:
+        """Return whether the next step needs an exchange that has not ended yet."""
+        now, parts = self._clock.steps + 1, [_MODEL]
+        if self._is_buffered:
+            parts = [part for part, (step, _) in self._state["due"].items() if step <= now]
+        return not all(self._pending[part].is_ready() for part in parts if part in self._pending)
+
+    def update_only(
+        self,
+        parameters: list[torch.Tensor],
+        update: Closure | None,
+        has_closure: bool,
+        errors: list[Exception],
+    ) -> Any:
+        """Take the inner optimizer's step without the rule, and return the loss."""
+        step = Step(parameters, {}, False, 1, self._inner, self, update, has_closure, errors)
+        try:
+            self.is_in_step = True
+            with torch.no_grad(), self._inner.copies.following():
+                step.adapt()
+        finally:
+            self.is_in_step = False
+        return step._loss
+
     def _prepare(self, parameters: list[torch.Tensor]) -> None:
         if self._plan.outer_optimizer is not None:
             flags = self.gossip.replaced.take("anchor", parameters)

@@ -40,6 +40,7 @@ RULES: dict[str, type[UpdateRule]] = {
 SHARDED, UNDER_DDP = "sharded model", "model in DistributedDataParallel"
 MEASURED_GROUP = 'group= whose topology is "auto"'
 _COARSE = "sparse or CHOCO compression"
+_STATEFUL = "a rule that keeps a state"
 _GRADIENT_BITS = {"2bit": 2, "4bit": 4, "8bit": 8, "int8": 8}
 _NOT_FOR_GRADIENTS = 'compression other than "2bit", "4bit" and "8bit"'
 _LAGGING = 'it would add up the errors of estimates that lag behind. Use compression="1bit"'
@@ -78,6 +79,12 @@ REFUSALS: list[tuple[str, tuple[str, ...], str]] = [
     ("a method for a fixed graph", ("deadline",), "leaving out a link changes W"),
     ("deadline", ("hierarchical",), "the mean of a machine needs all of its ranks"),
     ("deadline", (UNDER_DDP,), "each of DDP's ranks would mix at its own times"),
+    ("gradient_allreduce", ("extra_steps",), "every update needs the gradients of all ranks"),
+    ("async_push_sum", ("extra_steps",), "it never waits for a message"),
+    (_STATEFUL, ("extra_steps",), "its state counts on equally many updates on all ranks"),
+    ("extra_steps", ("hierarchical",), "the mean of a machine needs all of its ranks at once"),
+    (f"a {SHARDED}", ("extra_steps",), "each of its ranks would mix at its own times"),
+    (f"a {UNDER_DDP}", ("extra_steps",), "each of DDP's ranks would mix at its own times"),
     (
         f"a {UNDER_DDP}",
         (MEASURED_GROUP,),
@@ -112,6 +119,7 @@ class Plan:
     hierarchical: bool = False
     global_average_every: int | None = None
     deadline: float | None = None
+    extra_steps: int = 0
     broadcast: bool = False
     gain: bool = False
     drift_correction: bool = False
@@ -159,6 +167,7 @@ class Plan:
             f"hierarchical={self.hierarchical}, local_steps={self.period}",
             f"global_average_every={self.global_average_every}, deadline={self.deadline}",
             f"changes that come {self.lag} steps late, fragments={self.fragments}",
+            f"extra_steps={self.extra_steps}",
             f"outer_optimizer={self.outer_optimizer is not None}, broadcast={self.broadcast}",
             f"gain={self.gain}, drift_correction={self.drift_correction}",
             f"on_nonfinite={'repair' if self.repairs_nonfinite else 'warn'}",
@@ -181,6 +190,7 @@ def make_plan(
     fragments: Any,
     on_nonfinite: Any,
     deadline: Any,
+    extra_steps: Any,
     gain: Any,
     drift_correction: Any,
     offload_references: Any,
@@ -194,6 +204,7 @@ def make_plan(
         whole_number("local_steps", local_steps, 1),
         whole_number("delay", delay, 0),
     )
+    extra_steps = whole_number("extra_steps", extra_steps, 0)
     if (fragments := whole_number("fragments", fragments, 1)) > _MOST_FRAGMENTS:
         raise ValueError(f"fragments must be at most {_MOST_FRAGMENTS}, not {fragments}")
     is_number = isinstance(deadline, numbers.Real)
@@ -218,6 +229,7 @@ def make_plan(
         "fragments": fragments > 1,
         "outer_optimizer": outer_optimizer,
         "deadline": deadline,
+        "extra_steps": extra_steps,
     }
     used = {*circumstances, *filter(is_used.get, is_used)}
     _check_refusals(rule, title, codec, used)
@@ -229,6 +241,9 @@ def make_plan(
     demander, needs = max(demands.items(), key=lambda each: get_args(Needs).index(each[1]))
     if needs != "column stochastic" and type(rule) in _WHEN_BALANCED:
         rule = _WHEN_BALANCED[type(rule)]()
+    is_hidden = rule.overlaps and not (outer_optimizer or codec.needs == "fixed and symmetric")
+    if extra_steps and not is_hidden:  # Extra steps need an exchange that runs beside them.
+        delay = max(delay, 1)
     period, lag = _timing(rule, local_steps, delay, fragments, outer_optimizer is not None)
     starts_late = lag or outer_optimizer or codec.needs == "fixed and symmetric"
     if type(rule) is AdaptWithCombine and starts_late:
@@ -243,6 +258,7 @@ def make_plan(
         bool(hierarchical),
         global_average_every,
         None if deadline is None else float(deadline),
+        extra_steps,
         bool(broadcast),
         gain=bool(gain) and not (rule.averages_gradients or isinstance(rule, AsyncPushSum)),
         # A deadline lets ranks lose steps and links, so their corrections would not sum to zero.
@@ -269,6 +285,8 @@ def _check_refusals(rule: UpdateRule, title: str, codec: Codec, used: set[str]) 
     subjects = {name: title for name, kind in RULES.items() if isinstance(rule, kind)}
     subjects |= {"gradient_allreduce": title} if rule.averages_gradients else {}
     subjects |= {name: f"a {name}" for name in used} | {f"a {name}": f"a {name}" for name in used}
+    subjects |= {"extra_steps": "extra_steps"} if "extra_steps" in used else {}
+    subjects |= {} if type(rule) in _STATELESS else {_STATEFUL: title}
     for name, part in [(title, rule), ("this compression", codec)]:
         if part.needs == "fixed and symmetric":  # type: ignore[attr-defined]
             subjects["a method for a fixed graph"] = name

@@ -32,6 +32,7 @@ def state_for_a_newcomer(synchronizer: Synchronizer) -> State:
     state, plan = state_of(synchronizer), synchronizer.plan
     del state["rank"]
     state.pop("own corrections", None)
+    state.pop("own counts", None)
     state["pipeline"]["codec"] = plan.codec.for_a_newcomer(synchronizer.pipeline.gossip.state)
     plan.rule.restart(rule_state := dict(state["rule"]))
     return state | {"rule": rule_state}

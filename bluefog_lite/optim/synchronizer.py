@@ -11,7 +11,7 @@ collection that comes at a different time on each rank.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,8 +33,14 @@ from bluefog_lite.optim.watch.changes import OutsideChanges
 from bluefog_lite.optim.watch.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.watch.nonfinite import NonfiniteGuard
 from bluefog_lite.optim.watch.slow_links import WaitMonitor
+from bluefog_lite.replica.agreement import mean_of
 from bluefog_lite.replica.inner import Closure, InnerOptimizer, Scaling
-from bluefog_lite.replica.sharding import ShardGradients, replica_under, warn_if_gossip_is_idle
+from bluefog_lite.replica.sharding import (
+    Replica,
+    ShardGradients,
+    replica_under,
+    warn_if_gossip_is_idle,
+)
 from bluefog_lite.replica.state import ReplicaState
 from bluefog_lite.replica.values import is_finite
 from bluefog_lite.runtime.state import current, slot
@@ -59,11 +65,14 @@ class Synchronizer:
         is_retired: Whether a newer optimizer has taken over the parameters.
         may_warn_of_ddp: Whether to check, in a forward pass, for a DDP around the model.
         failure: The reason why the optimizer can take no more steps, or None.
+        replica: The ranks that torch keeps equal to this one, or that hold its other shards.
+        may_take_extra_steps: False while steps are timed.
         ranks_in_state: The number of live ranks that the rule's state was computed with.
     """
 
     is_asynchronous = is_on_timeline = is_retired = False
-    is_syncing = may_warn_of_ddp = True
+    is_syncing = may_warn_of_ddp = may_take_extra_steps = True
+    replica: Replica | None = None
     failure: str | None = None
     _steps_without_hook = 0
 
@@ -86,6 +95,7 @@ class Synchronizer:
         if plan.measures_distance:
             meters = defaultdict(partial(DistanceMeter, group.rank))
         gossip = Gossip(group, name, choose_matrix, plan.codec, deadline, join.is_open, meters)
+        gossip.is_polled = plan.extra_steps > 0
         self.pipeline = Pipeline(plan, clock, gossip, inner)
         self.state = ReplicaState(group, name, inner)
         self.gifts: list[list[torch.Tensor]] = []
@@ -140,6 +150,7 @@ class Synchronizer:
                 loss, closure = run_user_code(closure), None
         is_due = self.clock.is_due(pass_is_coming=closure is not None) or bool(self.pipeline.early)
         can_update, closure = self._prepare_gradients(is_due, closure, scaling, errors)
+        closure = self._weigh_gradients(closure)
         if closure is None:
             can_update = self._guard.allows_update(scaling.found_inf) and can_update
         else:
@@ -147,11 +158,65 @@ class Synchronizer:
         if self._guard.is_suspicious:
             self.repair_values()
         update = partial(self._update, closure, options) if can_update else None
-        result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
-        self._keep_pace()
-        self.changes.coverage.after_step()
-        self.wait_monitor.after_step()
+        has_time = self.may_take_extra_steps and self.clock.extra_steps < self.plan.extra_steps
+        if has_time and self.pipeline.would_wait():
+            result = self._take_extra_step(update, errors, has_closure=closure is not None)
+        else:
+            result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
+            self._keep_pace()
+            self.changes.coverage.after_step()
+            self.wait_monitor.after_step()
         return result if loss is None else loss
+
+    def _take_extra_step(
+        self, update: Closure | None, errors: list[Exception], has_closure: bool
+    ) -> Any:
+        """Update the parameters while the neighbors' values are on their way. No peer is told."""
+        self.clock.extra_steps += 1
+        self.changes.detector.before_step()
+        try:
+            return self.pipeline.update_only(self.parameters(), update, has_closure, errors)
+        finally:
+            self.changes.detector.after_step()
+
+    # Ranks with different numbers of samples
+
+    def set_samples(self, samples: float) -> None:
+        """Note the count for the next step. The ranks of a replica must weigh their step alike."""
+        total = samples if self.replica is None else self.replica.sum(samples)
+        self.pipeline.corrections.weights.coming = total
+
+    def _begin_counting(self) -> None:
+        """At the first count, let all ranks agree on the mean."""
+        weights = self.pipeline.corrections.weights
+        if weights.coming is not None and not weights.mean:
+            self._join.announce(self.number, Event.SAMPLES)
+            self._agree_on_samples(weights.coming)
+
+    def _agree_on_samples(self, own: float) -> None:
+        mean = mean_of(self.group, own, f"{self.name}, the first count of samples")
+        # Some ranks may have started this step's round already.
+        self.pipeline.corrections.weights.start(own, mean, self.clock.rounds + 1)
+
+    def _weigh_gradients(self, closure: Closure | None) -> Closure | None:
+        """Multiply the gradients by this rank's weight, now or after each call of the closure."""
+        if closure is None:
+            self.inner.scale_gradients(self._take_weight())
+            return None
+        weight = cache(self._take_weight)  # The closure itself may give the count.
+
+        def evaluate() -> Any:
+            loss = closure()
+            self.inner.scale_gradients(weight())
+            # A line search compares the loss with the gradient.
+            is_compared = isinstance(self.inner.optimizer, torch.optim.LBFGS) and weight() != 1
+            return loss * weight() if is_compared else loss
+
+        return evaluate
+
+    def _take_weight(self) -> float:
+        self._begin_counting()
+        return self.pipeline.corrections.weights.take()
 
     def _begin_pass_or_step(self) -> None:
         self._before_pass()
@@ -273,6 +338,8 @@ class Synchronizer:
     def _on_event(self, event: Event) -> None:
         if event is Event.ITERATION:
             self._on_iteration()
+        elif event is Event.SAMPLES:
+            self._agree_on_samples(0.0)
         else:
             self._follow(event)
 

@@ -30,6 +30,7 @@ class Event(enum.IntEnum):
     FINAL_GRADIENTS = 5
     REPAIR = 6
     ITERATION = 7
+    SAMPLES = 8
 
 
 class Join:

@@ -14,6 +14,7 @@ import torch
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.corrections.weights import checked_count
 from bluefog_lite.optim.gossip.exchange import ChooseMatrix
 from bluefog_lite.optim.gradients.synchronizer import GradientSynchronizer
 from bluefog_lite.optim.migration import STATE_VERSION, migrated
@@ -79,7 +80,13 @@ class Wrapper(torch.optim.Optimizer):
         return self._synchronizer.plan
 
     @guarded
-    def step(self, closure: Closure | None = None, **options: Any) -> Any:
+    def step(
+        self,
+        closure: Closure | None = None,
+        *,
+        samples: float | torch.Tensor | None = None,
+        **options: Any,
+    ) -> Any:
         """Take one step of the update rule, which updates the parameters and communicates.
 
         Under a `GradScaler`, a rank whose gradients have overflowed skips its update but still
@@ -99,6 +106,9 @@ class Wrapper(torch.optim.Optimizer):
         Args:
             closure: A function that evaluates the model, computes the gradients and returns the
                 loss.
+            samples: The number of samples or tokens whose mean loss gave this rank's gradient. The
+                job then minimizes the mean over all ranks' samples, for which `.grad` is scaled in
+                place. All ranks must begin to pass it in the same step.
             **options: Keyword arguments for the inner optimizer's `step()`.
 
         Returns:
@@ -113,6 +123,8 @@ class Wrapper(torch.optim.Optimizer):
         scaling = Scaling(*map(vars(self).get, Scaling._fields))
         errors: list[Exception] = []
         try:
+            if samples is not None:
+                self._synchronizer.set_samples(checked_count(samples))
             loss = self._synchronizer.step(self._before_step(closure), options, scaling, errors)
             self._after_step()
             if errors:

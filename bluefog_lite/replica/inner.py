@@ -105,6 +105,12 @@ class InnerOptimizer:
         own, found = self.local_positions(), [x for x in enumerate(gradients) if x[1] is not None]
         return [x for at, x in found if at not in own], [x for at, x in found if at in own]
 
+    def scale_gradients(self, factor: float) -> None:
+        """Multiply the gradients of the parameters that gossip."""
+        if factor != 1 and (gradients := {id(each): each for each in self.gradients()[0]}):
+            with torch.no_grad():
+                torch._foreach_mul_(list(gradients.values()), factor)
+
     def parameters_by_position(self) -> list[torch.Tensor | None]:
         """Return `all_parameters()`, with None in place of each one that does not gossip."""
         return [each if id(each) in self.trained else None for each in self.all_parameters()]

@@ -102,21 +102,25 @@ class Replica(NamedTuple):
         ranks: Their ranks in the job, in torch's order.
         mesh: The largest mesh of the model's DTensors, or None under DDP alone.
         shard: A description of this rank's shard, which is equal on the ranks that hold the same.
+        ddp: Under DDP alone, a list of its process group, and its device.
     """
 
     ranks: tuple[int, ...]
     mesh: Any = None
     shard: str = "the whole model"
+    ddp: Any = None
 
     def sum(self, value: float) -> float:
-        """Return the sum of a number over the ranks of a sharded replica."""
+        """Return the sum of a number over the replica's ranks."""
         return self.sum_(torch.tensor(value, dtype=torch.float64)).item()
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the same for a tensor, which may be overwritten."""
-        total = tensor.to(self.mesh.device_type).contiguous()
-        for dim in range(self.mesh.ndim):
-            dist.all_reduce(total, group=self.mesh.get_group(dim))
+        mesh = self.mesh
+        groups, device = self.ddp or (map(mesh.get_group, range(mesh.ndim)), mesh.device_type)
+        total = tensor.to(device).contiguous()
+        for group in groups:
+            dist.all_reduce(total, group=group)
         return total
 
 
@@ -143,7 +147,7 @@ def replica_under(ddp: Any) -> Replica:
     ranks = dist.get_process_group_ranks(ddp.process_group)
     with contextlib.suppress(ValueError):  # That matters only once a group is made from them.
         ranks = job_ranks_of(ranks)
-    return Replica(tuple(ranks))
+    return Replica(tuple(ranks), ddp=([ddp.process_group], ddp.device))
 
 
 def group_between(replica: Replica | None) -> Group:

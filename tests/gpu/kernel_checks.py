@@ -93,11 +93,13 @@ def check_drift(device):
         seen = [each.parameter.grad.clone() for each in chosen.values()]
         drift.restore_gradients(terms, parts)
         drift.correct_parameters(terms, parts)
-        with drift.learning(terms, 0.2, 3):
+        with drift.learning(terms, drift.Pace(0.2, 3, 4.5)):
             for at, each in enumerate(terms):
                 each.parameter.add_(of_rank(at, len(each.parameter), seed=1).to(device) / 4)
             terms[0].parameter[5] = torch.inf
-        drift.learn(terms[2:], [each.parameter for each in terms[2:]], [None] * 3, 0.1, 1)
+        drift.learn(
+            terms[2:], [each.parameter for each in terms[2:]], [None] * 3, drift.Pace(0.1, 1, 1)
+        )
         seen += [each.parameter.grad for each in chosen.values()]
         return torch.cat([*seen, *(x for each in terms for x in each[:2])]).cpu().float()
 

@@ -7,10 +7,8 @@ is the run without any evaluation, and the mean of the weights that it would hav
 import contextlib
 import importlib
 import os
-import warnings
 from functools import partial
 
-import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -309,11 +307,15 @@ def token_counts(folder):
         return [first, flat(model)]
 
     compare_with_ddp("Trainer, token counts", run, {"algorithm": "gradient_allreduce"})
-    with pytest.warns(match="average_tokens_across_devices"):
-        asked = run({})
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "average_tokens")
-        assert_close(run({}, average_tokens_across_devices=False), asked)
+
+    def change(gossip, **arguments):
+        first, last = run(gossip, max_grad_norm=0, **arguments)
+        return last - first
+
+    gossip, expected = {"algorithm": "atc"}, change({"algorithm": "gradient_allreduce"})
+    assert (change(gossip) - expected).norm() < 0.02 * expected.norm()
+    unweighted = change(gossip, average_tokens_across_devices=False)
+    assert (unweighted - expected).norm() > 0.2 * expected.norm()
 
 
 def other_package_names(folder):

@@ -32,6 +32,9 @@ def successor_of(
     new.wait_monitor.is_done = old.wait_monitor.is_done
     new.changes.new_parameters = old.changes.new_parameters
     new.pipeline.corrections.set_off(old.pipeline.corrections.is_off)
+    new.pipeline.corrections.weights = old.pipeline.corrections.weights
+    new.pipeline.corrections.weights.restart()
+    new.replica = old.replica
     if old.is_retired:
         new.retire()
     old.retire()

@@ -63,6 +63,20 @@ class Term(NamedTuple):
         return Term(flats[0][span], flats[1][span], *self[2:])
 
 
+class Pace(NamedTuple):
+    """How C learns from one round.
+
+    Attributes:
+        steps: The number of this rank's updates in a round.
+        reach: The most that any rank's updates move it in a round, in units of the rate. It is the
+            same on all ranks, or the two ends of a link would cut its change at different limits.
+    """
+
+    gamma: float
+    steps: float
+    reach: float
+
+
 @lru_cache(maxsize=64)
 def stable_gamma(schedule: Schedule) -> float:
     """Return γ, which is stable only if C changes more slowly than the ranks reach their mean."""
@@ -81,18 +95,17 @@ def speed_of(codec: Codec) -> float:
     return 1.0
 
 
-def learn(
-    terms: Sequence[Term], values: Tensors, old: Sequence[Any], gamma: float, steps: int
-) -> None:
-    """Add to each C the change c that has followed so many steps.
+def learn(terms: Sequence[Term], values: Tensors, old: Sequence[Any], pace: Pace) -> None:
+    """Add to each C the change c of a round.
 
     That change is a value minus an old one, which is overwritten, or None for zero.
     """
+    gamma, steps, reach = pace
     with Batch("learn") as batch:
         for term, now, before in zip(terms, values, old, strict=True):
             if not (distance := term.rate * steps):
                 continue
-            limit = math.inf if term.size is None else _LARGEST_CHANGE * distance * term.gain
+            limit = math.inf if term.size is None else _LARGEST_CHANGE * term.rate * reach
             factor = gamma * (1.0 if term.size is None else term.size) / distance
             correction, decay = term.correction, 1 - gamma * _DECAY
             if batch.can_take(correction, now, before):
@@ -106,13 +119,13 @@ def learn(
 
 
 @contextlib.contextmanager
-def learning(terms: Sequence[Term], gamma: float, steps: int) -> Iterator[None]:
+def learning(terms: Sequence[Term], pace: Pace) -> Iterator[None]:
     """Learn from the changes that the body of the block makes to the parameters."""
     values = [each.parameter.detach() for each in terms]
     is_on_gpu = bool(values) and values[0].is_cuda  # There, this copies all in a few launches.
     old = torch._foreach_mul(values, 1) if is_on_gpu else [each.clone() for each in values]
     yield
-    learn(terms, values, old, gamma, steps)
+    learn(terms, values, old, pace)
 
 
 def goes_into_gradient(term: Term) -> bool:

@@ -1,4 +1,4 @@
-"""Applies the gain and the drift correction around the inner optimizer's step."""
+"""Applies the gain, the drift correction and the weights around the inner optimizer's step."""
 
 import copy
 import logging
@@ -16,9 +16,11 @@ from bluefog_lite.optim.corrections import drift
 from bluefog_lite.optim.corrections.gain import gain_for, longer_steps, ranks_reached
 from bluefog_lite.optim.corrections.optimizers import TraitsOf
 from bluefog_lite.optim.corrections.statistics import GradientStatistics, norms_of
+from bluefog_lite.optim.corrections.weights import SampleWeights
 from bluefog_lite.optim.gossip.distance import share_of_others
 from bluefog_lite.optim.gossip.exchange import Gossip, PendingMix
 from bluefog_lite.optim.plan import Plan
+from bluefog_lite.optim.rules.basic import AsyncPushSum
 from bluefog_lite.optim.rules.step import Tensors, buffers_in
 from bluefog_lite.replica.inner import Closure, InnerOptimizer
 from bluefog_lite.topology import build
@@ -38,6 +40,8 @@ class Corrections:
         gamma: How fast the drift correction learns. It stays 0 on IID data, and then costs nothing.
         is_off: Whether this run has been resumed from a state that had neither.
         _corrections: Each parameter's C, by its position in the optimizer.
+        _updates: The number of updates in a round that those are scaled for. Each update applies
+            them, so it is their products with this number that sum to zero.
         _cycle: The number of messages in which the ranks come to agree on a figure.
         _learns_from_step: The first step whose changes count.
         _top_rates: The highest learning rate so far, by the position of the parameter group.
@@ -50,8 +54,10 @@ class Corrections:
     def __init__(self, plan: Plan, clock: Clock, gossip: Gossip, inner: InnerOptimizer) -> None:
         self._plan, self._clock, self._gossip, self._inner = plan, clock, gossip, inner
         self._traits = TraitsOf(inner.optimizer, logs=gossip.group.rank == 0)
+        self.weights = SampleWeights()
         self._statistics = GradientStatistics()
         self._corrections: dict[int, torch.Tensor] = {}
+        self._updates = clock.updates
         self._top_rates: dict[int, float] = {}
         self._rates_on_gpu: dict[int, Readback] = {}
         self._schedule = build("full", 1)  # This stands for the exact mean.
@@ -73,8 +79,19 @@ class Corrections:
         """Let the statistics be mixed along with the model, if this round has its turn."""
         # Multiples of the golden ratio fall evenly on the steps of any period that a script has.
         is_turn = round * _GOLDEN_RATIO % 1 < self._plan.period / _STEPS_BETWEEN_MESSAGES
-        if not ((is_turn or round < _FIRST_ROUNDS) and parameters and self._is_measuring()):
-            return
+        if (is_turn or round < _FIRST_ROUNDS) and parameters:
+            self._add_sample_counts(mix, round)
+            if self._is_measuring():
+                self._add_gradient_statistics(mix, parameters, round)
+
+    def _add_sample_counts(self, mix: PendingMix, round: int) -> None:
+        weights, gossip = self.weights, self._gossip
+        has_rounds = not isinstance(self._plan.rule, AsyncPushSum)
+        if weights.mean and round >= weights.first_round and has_rounds:
+            number = weights.number_in(round)
+            gossip.add_exact(mix, weights.message(round, gossip.group.size), number, "samples")
+
+    def _add_gradient_statistics(self, mix: PendingMix, parameters: Tensors, round: int) -> None:
         group, statistics = self._gossip.group, self._statistics
         statistics.fit(parameters)
         # The messages go through the schedule in their own order, so that a cycle gives the mean.
@@ -91,7 +108,7 @@ class Corrections:
         self._gossip.add_exact(mix, message, number, "statistics")
         plan, schedule = self._plan, self._schedule
         if self._has_gain and self._normalizes():
-            reached = ranks_reached(schedule, len(group.view.ranks), plan.period)
+            reached = ranks_reached(schedule, len(group.view.ranks), int(self._clock.updates + 0.5))
             self.gain = gain_for(statistics.noise_share, reached)
         if plan.drift_correction and statistics.strength:
             # Outer momentum amplifies the correction up to ten times.
@@ -103,7 +120,10 @@ class Corrections:
     ) -> Any:
         """Call `step`, which runs the inner optimizer with a closure, and return its result."""
         is_sampled = self._statistics.begin_step() and parameters and self._is_measuring()
-        if not (is_sampled or self.gamma or self.gain != 1):
+        gain = self.gain
+        if self.weights.share != 1 and not self._plan.rule.averages_gradients:
+            gain *= self.weights.gain(self._statistics.noise_share)
+        if not (is_sampled or self.gamma or gain != 1):
             return step(closure)
         terms = self._terms(parameters)
         subtracted: dict[int, torch.Tensor] = {}  # The part of C in each gradient, by its term.
@@ -132,7 +152,7 @@ class Corrections:
         try:
             if closure is None:
                 correct_gradients()
-            with longer_steps(self._traits() if self.gain != 1 else [], self.gain):
+            with longer_steps(self._traits() if gain != 1 else [], gain):
                 loss = step(closure and evaluate)
         finally:
             restore_gradients()
@@ -156,7 +176,7 @@ class Corrections:
             by_id = dict(zip(map(id, parameters), changes, strict=True))
             terms = self._terms(parameters, for_learning=True)
             own = [by_id[id(each.parameter)] for each in terms]
-            drift.learn(terms, own, [None] * len(own), self.gamma, self._plan.period)
+            drift.learn(terms, own, [None] * len(own), self._pace())
 
     def learn_while_finishing(self, parameters: Tensors, mix: PendingMix) -> None:
         """Finish a mix of the parameters, and learn from their changes.
@@ -165,23 +185,30 @@ class Corrections:
         as the last bytes have arrived. The link would otherwise stand idle for that time.
         """
         terms = self._terms(parameters, for_learning=True)
-        by_id = {id(each.parameter): each for each in terms}
+        by_id, pace = {id(each.parameter): each for each in terms}, self._pace()
 
         def around(spans: list[Span]) -> AbstractContextManager[None]:
             parts = [by_id[id(x)].part(span) for x, span in spans if id(x) in by_id]
-            return drift.learning(parts, self.gamma, self._plan.period)
+            return drift.learning(parts, pace)
 
         if mix.has_parts() and all(each.correction.is_contiguous() for each in terms):
             mix.finish(around)
         else:
-            with drift.learning(terms, self.gamma, self._plan.period):
+            with drift.learning(terms, pace):
                 mix.finish()
+
+    def _pace(self) -> drift.Pace:
+        plan, highest_gain = self._plan, gain_for(1, len(self._gossip.group.view.ranks))
+        reach = (plan.period + plan.extra_steps) * (highest_gain if self._has_gain else 1)
+        return drift.Pace(self.gamma, self._clock.updates, reach)
 
     def _terms(self, parameters: Tensors, for_learning: bool = False) -> list[drift.Term]:
         """Return a term for each parameter that has a drift correction. Frozen ones have none."""
         if not self.gamma or (for_learning and self._clock.steps < self._learns_from_step):
             return []
-        everything = self._inner.parameters()
+        if (factor := self._updates / self._clock.updates) != 1 and self._corrections:
+            torch._foreach_mul_(list(self._corrections.values()), factor)
+        self._updates, everything = self._clock.updates, self._inner.parameters()
         self._statistics.fit(everything)
         sizes = dict(zip(map(id, everything), self._statistics.sizes.tolist(), strict=True))
         settings = {}
@@ -220,6 +247,7 @@ class Corrections:
         """Drop the corrections, which sum to zero only among the same ranks."""
         self._corrections.clear()
         self._statistics.restart()
+        self.weights.restart()
         # The changes of the exchanges that are under way do not sum to zero among the new ranks.
         self._learns_from_step = self._clock.steps + self._plan.lag + 1
 
@@ -235,23 +263,31 @@ class Corrections:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the part that is valid among any ranks, and the part that is this rank's own."""
+        weights = self.weights
+        counts = {"counts": weights.shared_state(), "own counts": weights.own_state()}
+        counts = counts if weights.mean else {}
         if self.is_off:
-            return {}
+            return counts
         shared = {"gain": self.gain, "gamma": self.gamma, "top rates": self._top_rates}
         shared["learns from step"] = self._learns_from_step
         own = {"drift": self._corrections, **self._statistics.own_state()}
-        return {"corrections": shared | self._statistics.shared_state(), "own corrections": own}
+        if self._plan.extra_steps:
+            own["updates"] = self._updates
+        shared |= self._statistics.shared_state()
+        return counts | {"corrections": shared, "own corrections": own}
 
     def load_state_dict(self, state: dict[str, Any], is_own: bool) -> None:
         """Load these parts from the wrapper's state. Another rank's own part is left out."""
         shared, own = state.get("corrections", {}), state.get("own corrections") if is_own else None
         self.set_off(bool(state.get("steps")) and not shared)
+        self.weights.load(state.get("counts", {}), state.get("own counts") if is_own else None)
         ranks = len(self._gossip.group.view.ranks)  # The state may be from more of them.
         self.gain = min(shared.get("gain", 1.0), gain_for(1, ranks)) if self._has_gain else 1.0
         self.gamma = shared.get("gamma", 0.0) if self._plan.drift_correction and ranks > 1 else 0.0
         self._learns_from_step = shared.get("learns from step", 0)
         self._top_rates = dict(shared.get("top rates", {}))
         self._corrections = copy.deepcopy(own["drift"]) if own and self.gamma else {}
+        self._updates = (own or {}).get("updates", self._clock.updates)
         self._statistics = GradientStatistics()
         if shared:
             self._statistics.load(shared, own)

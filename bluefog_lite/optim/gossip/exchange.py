@@ -21,6 +21,7 @@ from bluefog_lite.backends.buckets import (
     BucketMix,
     Buckets,
     MixInParts,
+    PendingResult,
     start_mix_with,
 )
 from bluefog_lite.engine.reentry import guarded
@@ -52,6 +53,10 @@ class PendingMix:
     measure: Callable[[Callable[[], None]], None] | None = None
     then: Callable[[], object] | None = None
     _is_finished: bool = False
+
+    def is_ready(self) -> bool:
+        """Return whether `finish` would not wait. The gossip must have `is_polled` set."""
+        return all(cast(PendingResult, each).is_ready() for each in self.buckets)
 
     def has_parts(self) -> bool:
         """Return whether `finish` can report all its changes to `around`."""
@@ -118,6 +123,7 @@ class Gossip:
         deadline: If set, a round may go on without a neighbor that is late.
         is_in_join: Returns whether the ranks may have different numbers of batches now.
         meters: If distances are measured, the meter of each part.
+        is_polled: Whether exchanges must end by themselves, so that a step can ask if they have.
         state: The codec's state.
         has_begun_round: Whether `start` has been called since this flag was last cleared.
         has_sent_nonfinite: Whether a snapshot on the host has had NaN or infinity, likewise.
@@ -130,6 +136,7 @@ class Gossip:
     deadline: Deadline | None
     is_in_join: Callable[[], bool]
     meters: dict[str, DistanceMeter] | None
+    is_polled: bool = False
     replaced: Replaced = field(default_factory=Replaced)
     state: dict[str, Any] = field(default_factory=dict)
     has_begun_round: bool = False
@@ -201,7 +208,8 @@ class Gossip:
 
     def _round(self, number: int, matrix: MixingMatrix, part: str) -> GossipRound:
         name = f"{self.name}, {part}" if part else self.name
-        return GossipRound(self.group, name, number, matrix, self.state, part, self.deadline)
+        settings = self.state, part, self.deadline, self.is_polled
+        return GossipRound(self.group, name, number, matrix, *settings)
 
     def _start(
         self, bucket: Bucket, round: GossipRound, replaced: set[int], is_precise: bool

@@ -60,6 +60,7 @@ class GossipRound:
         state: A dict for the codec's own tensors, which checkpoints keep.
         part: The name of the series of exchanges, as in `Gossip`.
         deadline: If given, the exchange may go on without a neighbor that is late.
+        is_polled: That of `Gossip`.
         replaced: The parts of the bucket that the script has replaced, as by loading a model.
             It is empty unless the codec sets `Codec.has_state`.
         neighbors: If given, the neighbors to use in place of the matrix's, as job ranks.
@@ -73,6 +74,7 @@ class GossipRound:
     state: dict[str, Any]
     part: str
     deadline: Deadline | None
+    is_polled: bool = False
     replaced: Sequence[Span] = ()
     neighbors: Neighbors | None = None
     span: Span | None = None
@@ -98,7 +100,11 @@ class GossipRound:
         with call:
             if hierarchical:
                 return start_mix_with(bucket, between_machines)
-            return backend.start_mix(call, bucket, call.mixing(self.number, weights, topology))
+            mixing = call.mixing(self.number, weights, topology)
+            if self.is_polled:
+                average = partial(backend.average, call, bucket.kind, mixing=mixing)
+                return start_mix_with(bucket, average)
+            return backend.start_mix(call, bucket, mixing)
 
     def exchange(self, message: Any, apply: Callable[[Any, list[float]], None]) -> BucketMix:
         """Start sending a message to the neighbors, and receiving their messages.

@@ -37,6 +37,8 @@ class GradientAverager:
         is_under_way: Whether an average has begun and has not yet ended.
         were_means_finite: Whether the last average was, as far as the hosts know.
         is_origin: False if only other ranks have brought NaN or infinity into that average.
+        weight: This rank's weight in the latest average.
+        mean_weight: The mean of all ranks' weights in it, by which the means are divided.
         _waiting_for: For each bucket, the ids of the parameters whose gradients are missing.
         _stale: The ids of the parameters whose gradients grew after they were sent.
     """
@@ -57,10 +59,11 @@ class GradientAverager:
         self.is_under_way = self._overlaps = False
         self.were_means_finite = self.is_origin = True
         self._has_sent_nonfinite = False
+        self.weight = self.mean_weight = 1.0
 
-    def begin(self, parameters: list[torch.Tensor], step: int) -> None:
+    def begin(self, parameters: list[torch.Tensor], step: int, weight: float) -> None:
         """Begin an average, and sort the parameters into buckets."""
-        self.is_under_way = True
+        self.is_under_way, self.weight = True, weight
         self._compression.begin(step)
         self._buckets, self._handles, self._stale, self._has_sent_nonfinite = [], [], set(), False
         self._gpu = gpu = cuda_device_of(parameters)
@@ -104,7 +107,7 @@ class GradientAverager:
         """
         buckets, handles, report = self._start_the_rest(status, is_discarded=False)
         totals = allreduce(report, False, name=self._report_name, group=self._group).tolist()
-        discarded, active, nonfinite, seeds, squared_seeds, *sums = totals
+        discarded, active, nonfinite, seeds, squared_seeds, ranks, weights, *sums = totals
         if discarded:
             return None
         # When gradients accumulate, NaN in one mean comes back from every rank in the next.
@@ -112,6 +115,7 @@ class GradientAverager:
             self.is_origin = self._has_sent_nonfinite or not nonfinite
         self.were_means_finite = not nonfinite
         have_seeds_differed = self._compression.agree_on_seed(active, seeds, squared_seeds)
+        self.mean_weight = weights / ranks
         all_counts = iter(sums[len(status) :])
         for bucket in buckets:
             counts = list(itertools.islice(all_counts, 3 * len(bucket)))
@@ -123,6 +127,10 @@ class GradientAverager:
             if self._compression.applies_to(bucket):
                 means = self._compression.decode(means, bucket)
             self._store(bucket, means, dense, sparse)
+        if self.mean_weight not in (0, 1):
+            gradients = [x.grad for bucket in buckets for x in bucket if x.grad is not None]
+            if gradients:
+                torch._foreach_div_(gradients, self.mean_weight)
         return list(map(int, sums[: len(status)]))
 
     @torch.no_grad()
@@ -140,13 +148,15 @@ class GradientAverager:
         handles += [self._start(bucket, buckets) for bucket in buckets[len(handles) :]]
         flags = [flag for bucket in buckets for each in bucket for flag in self._flags(each)]
         seed = self._compression.seed if any(status) else 0  # Zeros are the same under any signs.
-        report = [is_discarded, any(status), self._has_sent_nonfinite, seed, seed**2]
-        report += [*status, *flags]
+        report: list[float] = [is_discarded, any(status), self._has_sent_nonfinite, seed, seed**2]
+        report += [1, self.weight, *status, *flags]
         return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
 
     def _start(self, bucket: list[torch.Tensor], among: list[list[torch.Tensor]]) -> Pending:
         """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
         dense, is_followed = dense_gradients(bucket), bucket is not among[-1]
+        if self.weight != 1:  # The gradients themselves may be needed again.
+            dense = list(torch._foreach_mul(dense, self.weight))
         if self._compression.applies_to(bucket):
             handle: Pending = self._compression.start(bucket, dense, is_followed)
         elif self._gpu is not None:

@@ -98,6 +98,8 @@ class GradientSynchronizer(Synchronizer):
         finally:
             self._has_mean_gradients = False
             self._averager.were_means_finite = self._guard.is_origin = True
+        if has_closure:
+            self._take_weight()
         if self.failure is None:
             self._keep_replicas_equal(has_failed=bool(errors))
         return loss
@@ -166,8 +168,24 @@ class GradientSynchronizer(Synchronizer):
             self._averager.gradient_is_ready(parameter)
 
     def _begin_averaging(self) -> None:
+        self._begin_counting()
         self._join.announce(self.number, Event.GRADIENTS)
-        self._averager.begin(self.parameters(), self.clock.steps)
+        weights = self.pipeline.corrections.weights
+        samples = weights.usual if weights.coming is None else weights.coming
+        weight = samples / weights.mean if weights.mean and samples is not None else 1.0
+        self._averager.begin(self.parameters(), self.clock.steps, weight)
+
+    def _begin_counting(self) -> None:
+        """Weigh by the plain counts at first. That average then tells all ranks their mean."""
+        weights = self.pipeline.corrections.weights
+        if weights.coming is not None and not weights.mean:
+            weights.mean, weights.usual = 1.0, weights.coming
+
+    def _weigh_gradients(self, closure: Closure | None) -> Closure | None:
+        """Only count the samples, since the average has weighed the gradients or will."""
+        if closure is None:
+            self._take_weight()
+        return closure
 
     def _discard_failed_pass(self) -> None:
         """End an average that a backward pass began before it raised. The peers then retry."""
@@ -200,6 +218,10 @@ class GradientSynchronizer(Synchronizer):
 
     def _react_to(self, total: _Status) -> None:
         """Act on the sums of all ranks' statuses."""
+        weights = self.pipeline.corrections.weights
+        if (factor := self._averager.mean_weight) not in (0, 1):
+            weights.mean = (weights.mean or 1.0) * factor
+            weights.share = (weights.usual or weights.mean) / weights.mean
         if total.has_stepped and total.has_not_stepped:
             self.failure = "some ranks have left out a step() that the others took"
             raise MismatchError(
@@ -289,7 +311,8 @@ class GradientSynchronizer(Synchronizer):
         if self._are_some_late:
             self._agree_on_gradients(is_finite=True)
         self._has_mean_gradients = False
-        mean = self._mean_of(Event.LOSS, 0.0 if loss is None else torch.as_tensor(loss).item())
+        own = 0.0 if loss is None else torch.as_tensor(loss).item() * self._averager.weight
+        mean = self._mean_of(Event.LOSS, own) / (self._averager.mean_weight or 1.0)
         if isinstance(loss, torch.Tensor):
             return loss.new_tensor(mean)
         return None if loss is None else mean
@@ -342,7 +365,8 @@ class GradientSynchronizer(Synchronizer):
     def _follow(self, event: Event) -> None:
         if event is Event.GRADIENTS:
             self.inner.optimizer.zero_grad()
-            self._averager.begin(self.parameters(), self.clock.steps)
+            weight = 0.0 if self.pipeline.corrections.weights.mean else 1.0
+            self._averager.begin(self.parameters(), self.clock.steps, weight)
             if sums := self._averager.finish(_Status()):
                 self._react_to(_Status(*sums))
             self.inner.optimizer.zero_grad()
