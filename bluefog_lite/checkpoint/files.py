@@ -171,6 +171,14 @@ def read(file: Path, allow_unknown: bool = False) -> State:
     return state
 
 
+def replica_of(file: Path) -> str:
+    """Return the folder of the shards that a rank's file refers to, or "" if it cannot be read."""
+    try:
+        return str(read(file, allow_unknown=True)["replica"])
+    except (DamageError, pickle.UnpicklingError):
+        return ""
+
+
 def _classes_in(file: Path, allow_unknown: bool) -> list[Any]:
     classes = []
     for path in torch.serialization.get_unsafe_globals_in_checkpoint(file):

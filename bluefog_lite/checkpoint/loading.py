@@ -42,8 +42,10 @@ def load_checkpoint(
     ``group`` need the same number of ranks. A group with a member that had been lost starts from
     that group's mean, and in changed groups each rank keeps its own model.
 
-    A rank fetches the files that its host lacks from a peer. All files are checked before anything
-    is loaded. The model may be compiled or under DDP, whether or not the saved one was.
+    A rank fetches the files that its host lacks from a peer. If no host has the files of some
+    replicas, all ranks start from the mean of the others, with a warning. All files are checked
+    before anything is loaded. The model may be compiled or under DDP, whether or not the saved one
+    was.
 
     Args:
         directory: The folder that was given to `save_checkpoint`.
@@ -55,7 +57,7 @@ def load_checkpoint(
         The extra keyword arguments that were given to `save_checkpoint`.
 
     Raises:
-        FileNotFoundError: If the folder holds no checkpoint, or if no rank sees some file.
+        FileNotFoundError: If the folder holds no checkpoint, or no whole replica.
         ValueError: If a file is damaged, or if the checkpoint has a newer format or
             another number of modules or optimizers.
 
@@ -81,10 +83,18 @@ def load_checkpoint(
     return load.run(stored)
 
 
-def find(folder: Path) -> Stored:
+@guarded
+def load_whole(
+    folder: Path, modules: list[torch.nn.Module], optimizers: list[torch.optim.Optimizer]
+) -> dict[str, Any]:
+    """Load a checkpoint only if all replicas are there, for a caller that has their mean anyway."""
+    return Load(modules, optimizers).run(find(folder, may_lack_replicas=False))
+
+
+def find(folder: Path, may_lack_replicas: bool = True) -> Stored:
     """Return the checkpoint in a folder, after checking all of its files anew."""
     files.checksum.cache_clear()
-    return Stored(folder, current().world).check()
+    return Stored(folder, current().world).check(None, may_lack_replicas)
 
 
 class Load:
@@ -111,7 +121,7 @@ class Load:
         sharding = saving.compare_layouts(self._modules, self._optimizers)[1]
         with Call(self._world) as call, stored.opened() as path_of:
             group = saving.group_of(self._optimizers)
-            owners, is_own, peers = _choose_files(manifest, sharding, group, folder)
+            owners, is_own, peers = _choose_files(stored, sharding, group)
             states = [files.read(path_of(rank_file(rank))) for rank in owners]
             self._check_counts(states[0], folder)
             models = [module.state_dict() for module in self._modules]
@@ -134,10 +144,8 @@ class Load:
             generators.set_state(state["random"])
         else:
             resizing.reseed(state["random"])
-            counts = f"{len(owners)} ranks, not {len(peers)}"
-            origin = "another sharding" if "sharding" in manifest else counts
             if self._world.rank == peers[0]:
-                warnings.warn(f"{folder} is from {origin}: all start from their mean", stacklevel=4)
+                warnings.warn(_why_the_mean(stored, owners, len(peers)), stacklevel=4)
         extra: dict[str, Any] = unmapped(state["extra"])
         return extra
 
@@ -204,6 +212,17 @@ class Load:
             each.load_state_dict(unmapped(values))
 
 
+def _why_the_mean(stored: Stored, owners: list[int], ranks: int) -> str:
+    if stored.absent:
+        return (
+            f"no host has the files of the ranks {sorted(stored.absent)} in {stored.folder}: all "
+            f"start from the mean of the ranks {owners}"
+        )
+    is_sharded = "sharding" in stored.manifest
+    origin = "another sharding" if is_sharded else f"{len(owners)} ranks, not {ranks}"
+    return f"{stored.folder} is from {origin}: all start from their mean"
+
+
 def _with_shards(state: State, path_of: Callable[[str], Path], model_for: ModelFor) -> State:
     """Put the DTensors back into a rank's own state."""
     if "sharded" in state:
@@ -215,18 +234,20 @@ def _with_shards(state: State, path_of: Callable[[str], Path], model_for: ModelF
 
 
 def _choose_files(
-    manifest: dict[str, Any], sharding: int | None, group: Group | None, folder: Path
+    stored: Stored, sharding: int | None, group: Group | None
 ) -> tuple[list[int], bool, list[int]]:
     """Return whose files this rank reads, whether that is one file for it alone, and its peers.
 
     Otherwise the peers, which are the live ranks that train together, all start from the mean.
     """
+    manifest, folder = stored.manifest, stored.folder
     world, saved = current().world, saved_ranks(manifest)
     live = list(world.view.ranks)
     if sharding is not None and "sharding" not in manifest:
         raise ValueError(f"{folder} is not from a sharded model: load it before fully_shard")
     if not manifest.get("has_groups"):
         is_own = len(saved) == len(live) and manifest.get("sharding") == sharding
+        is_own = is_own and not stored.absent
         return [saved[live.index(world.rank)]] if is_own else saved, is_own, live
     # Different groups may train different models, so no file is used outside its group.
     members = {world.rank} if group is None else set(group.ranks)

@@ -8,6 +8,7 @@ The *latest* checkpoint is the one that was saved last. After a run has gone bac
 step, that is not the one with the highest step.
 """
 
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +16,10 @@ from typing import Any
 
 from bluefog_lite.arguments import whole_number
 from bluefog_lite.checkpoint import manifest, saving
+from bluefog_lite.checkpoint.finite import listing
 from bluefog_lite.checkpoint.loading import Load, find
 from bluefog_lite.checkpoint.saving import Directory, Optimizers, Save, warn_once
-from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather
+from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather, rank_file
 from bluefog_lite.elastic.admission import training_loop
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
@@ -142,15 +144,15 @@ class CheckpointManager:
     def resume(self) -> dict[str, Any] | None:
         """Load the latest whole checkpoint, as `load_checkpoint` does.
 
-        A later one is passed over with a warning if it is unfinished, damaged or not finite.
+        A later one is passed over with a warning if it is unfinished, damaged or not finite. If
+        hosts are absent with their disks, the replicas of the others are enough.
 
         Returns:
             The extras that were given to `save`, and the step under the key "step". If no save has
             ever ended in this folder, the result is None.
 
         Raises:
-            FileNotFoundError: If no checkpoint is whole, and the latest lacks files. The ranks then
-                probably do not see all the disks that they saved to.
+            FileNotFoundError: If no checkpoint is whole, and the latest has no whole replica.
             ValueError: If no checkpoint is whole, and the latest is damaged or not finite.
         """
         load, world = Load(self._modules, self._optimizers), current().world
@@ -234,9 +236,17 @@ def latest_whole(
     The checkpoint is None only if no save has ever ended. If all are unusable, this raises.
     """
     problems: dict[int, Exception] = {}
-    for step in _latest_first(serials):
+    steps = _latest_first(serials)
+    for step, before in itertools.zip_longest(steps, steps[1:]):
+        folder = folder_of(directory, step)
         try:
-            return step, find(folder_of(directory, step)).require_finite(), problems
+            stored = find(folder).require_finite()
+            if stored.absent and before is not None:
+                if _has_all_on_one_disk(find, folder_of(directory, before), stored.absent):
+                    names = listing([rank_file(rank) for rank in stored.absent])
+                    raise FileNotFoundError(f"{folder} lacks its files {names}")
+                stored = find(folder)  # The ranks serve the files that they have checked last.
+            return step, stored, problems
         except UNUSABLE as error:
             problems[step] = error
     if lost := [each for each in problems.values() if not isinstance(each, UnfinishedError)]:
@@ -244,3 +254,12 @@ def latest_whole(
         reasons = "".join(f"\n  {each}" for each in lost)
         raise kind(f"no checkpoint in {directory} is whole, so repair or remove them:{reasons}")
     return 0, None, problems
+
+
+def _has_all_on_one_disk(find: Callable[[Path], Stored], folder: Path, ranks: list[int]) -> bool:
+    """Return whether those ranks had saved to a shared folder, so no absent host is to blame."""
+    try:
+        stored = find(folder).require_finite()
+    except UNUSABLE:
+        return False
+    return stored.is_on_one_disk and set(ranks) <= set(manifest.saved_ranks(stored.manifest))

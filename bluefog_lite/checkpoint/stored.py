@@ -2,12 +2,14 @@
 
 The hosts may have disks of their own, and may have returned in any order. So each rank reports what
 it sees, and all reach the same verdict. Each file is checked by one of the ranks that see it, which
-also serves it to those that do not.
+also serves it to those that do not. Some hosts may not have returned at all. Their replicas then
+count as lost.
 """
 
 import contextlib
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -63,6 +65,9 @@ class Stored:
     """The checkpoint in a folder. All ranks must make this object, and call `check`, together.
 
     Both raise one of `UNUSABLE`, on all ranks, if the checkpoint is not whole.
+
+    Attributes:
+        absent: The saved ranks that `check` has left out, since no disk has their whole replica.
     """
 
     def __init__(self, folder: Path, world: Group | None) -> None:
@@ -72,6 +77,7 @@ class Stored:
         if (text := max(texts, key=serial_of)) is None:
             raise self._error_without_manifest()
         self.manifest = parse(text, folder)
+        self.absent: list[int] = []
         self._subfolder: Path = folder / self.manifest["folder"]
 
     def _error_without_manifest(self) -> FileNotFoundError:
@@ -86,7 +92,7 @@ class Stored:
         advice = ". Give one of its step folders." if has_steps else ""
         return UnfinishedError(f"there is no checkpoint in {self.folder}{advice}")
 
-    def check(self, ranks: list[int] | None = None) -> Self:
+    def check(self, ranks: list[int] | None = None, may_lack_replicas: bool = False) -> Self:
         """Check all files, or only those of some ranks."""
         expected = list(map(rank_file, ranks or saved_ranks(self.manifest)))
         if ranks is None:
@@ -97,9 +103,11 @@ class Stored:
         if missing := set(expected) - seen:
             if self.manifest.get("unconfirmed"):
                 raise UnfinishedError(f"the save to {self.folder} is unfinished")
+            if may_lack_replicas and self._leave_out(missing):
+                return self.check(ranks, may_lack_replicas)
             raise FileNotFoundError(
                 f"{self._subfolder} lacks its files {listing(missing)}. If they are on another "
-                "host, copy them here."
+                "host, start a rank there, or copy them here."
             )
         for index, name in enumerate([*expected, *sorted(seen.difference(expected))]):
             holders = [rank for rank, stamps in self._stamps.items() if name in stamps]
@@ -109,12 +117,45 @@ class Stored:
             self._world.engine.requests.serve(_SUBJECT, self._answer)
         by_rank = gather(self._world, lambda: self._examine(own))
         if not by_rank.keys() >= set(self._sources.values()):  # A rank was lost with its share.
-            return self.check(ranks)
+            return self.check(ranks, may_lack_replicas)
         reports = by_rank.values()
         if problems := {each["problem"] for each in reports if "problem" in each}:
             raise DamageError(listing(problems))
         self._diverged = {name for each in reports for name in each["diverged"]}
         return self
+
+    def _leave_out(self, missing: set[str]) -> bool:
+        """Take the replicas that lack a file as lost, unless that would leave none."""
+        saved, checksums = saved_ranks(self.manifest), self.manifest.get("checksums", {})
+        present = dict.fromkeys((rank for rank in saved if rank_file(rank) not in missing), "")
+        if "sharding" in self.manifest:
+            present = self._in_whole_replicas(list(present), missing, len(saved))
+        if not present:
+            return False
+        self.absent += [rank for rank in saved if rank not in present]
+        self.manifest["lost"] = sorted({*self.manifest["lost"], *self.absent})
+        kept = {*map(rank_file, present), *present.values()}
+        for name in [each for each in checksums if each.partition("/")[0] not in kept]:
+            del checksums[name]
+        return True
+
+    def _in_whole_replicas(self, ranks: list[int], missing: set[str], saved: int) -> dict[int, str]:
+        """Return the folder of each rank's replica, where all files of that replica are present."""
+
+        def look() -> list[tuple[int, str]]:
+            own = [rank for rank in ranks if rank_file(rank) in self._stamps[self._rank]]
+            return [(x, files.replica_of(self._subfolder / rank_file(x))) for x in own]
+
+        found = {rank: name for each in gather(self._world, look).values() for rank, name in each}
+        folders = {x.partition("/")[0] for x in self.manifest.get("checksums", ()) if "/" in x}
+        whole, sizes = folders - {x.partition("/")[0] for x in missing}, Counter(found.values())
+        return {r: x for r, x in found.items() if x in whole and sizes[x] * len(folders) == saved}
+
+    @property
+    def is_on_one_disk(self) -> bool:
+        """After `check`, whether some rank sees all the files that were saved."""
+        sees_all = any(each.keys() >= self._sources.keys() for each in self._stamps.values())
+        return sees_all and not self.absent
 
     def require_finite(self) -> Self:
         """After `check`, raise if an older version has saved a run that had diverged."""

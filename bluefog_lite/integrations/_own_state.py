@@ -19,6 +19,7 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.checkpoint.finite import diverged, listing
+from bluefog_lite.checkpoint.loading import load_whole
 from bluefog_lite.checkpoint.saving import warn_once
 from bluefog_lite.integrations import _mean
 from bluefog_lite.replica.agreement import checksum
@@ -126,7 +127,7 @@ class OwnState:
             if self.mark[1:2] != [self._description]:
                 raise ValueError("it belongs to another checkpoint or to other models")
             step = folder / f"step-{self.mark[0]}"
-            extras = bf.load_checkpoint(step, self.modules, self.optimizers)
+            extras = load_whole(step, self.modules, self.optimizers)
             for name, each in self._extras.items():
                 if extras.get(name):
                     each.load_state_dict(extras[name])
@@ -168,7 +169,7 @@ def load_objects(folder: Path, mark: list[Any], weights_only: bool | None) -> di
     """Undo `save_objects`. `weights_only` is what the stack uses for its own copy of them."""
     if len(mark) > 2 and mark[2]["ranks"] == len(bf.live_ranks()):
         with _falling_back(folder):
-            packed = bf.load_checkpoint(_objects_in(folder, mark), [])["objects"]
+            packed = load_whole(_objects_in(folder, mark), [], [])["objects"]
             streams = {key: io.BytesIO(data.numpy().tobytes()) for key, data in packed.items()}
             return {
                 key: torch.load(x, "cpu", weights_only=weights_only) for key, x in streams.items()

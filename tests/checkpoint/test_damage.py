@@ -1,6 +1,7 @@
 """Damaged and diverged checkpoints, folders of earlier runs, and hosts with their own disks."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from tests.checkpoint.support import (
     start,
 )
 from tests.support.data import same
-from tests.support.training import flat, network, sgd
+from tests.support.training import flat, network, sgd, train
 
 
 def truncate(file):
@@ -179,11 +180,29 @@ def test_hosts_with_their_own_disks_return_in_any_order(tmp_path, is_old):
     same(on("cab", resume), [(2, each[2]) for each in saved])
     with pytest.warns(match="from 3 ranks, not 4"):
         close(on("dbca", resume), [(2, sum(each[2] for each in saved) / 3)] * 4)
-    with pytest.raises(FileNotFoundError, match="checkpoint.json" if is_old else "rank0.pt"):
-        on("bcd", resume)
+    with pytest.raises(FileNotFoundError) if is_old else pytest.warns(match=r"ranks \[0\]"):
+        close(on("dbc", resume), [(2, (saved[1][2] + saved[2][2]) / 2)] * 3)
     saved = on("bca", save_steps, [3], keep_last=1)
     assert [names_in(tmp_path / host) for host in "abc"] == [["step-3"]] * 3
     same(on("abc", resume), [(3, each[3]) for each in saved])
+
+
+def test_a_job_that_has_grown_goes_on_from_any_host_and_each_can_export(tmp_path, capsys):
+    def evening():
+        model, optimizer, manager = start(tmp_path / "abc"[bf.rank()])
+        while (step := optimizer.steps_taken) < 12:
+            train(model, optimizer, [step], bf.rank())
+            if step % 4 == 0 or step == 11:
+                manager.save(step)
+        return flat(model)
+
+    joins = [bf.Fault("join", rank, after_messages=20) for rank in (1, 2)]
+    saved = bf.simulate(evening, 3, ranks_per_machine=1, faults=joins)
+    for host, values in zip("abc", saved, strict=True):
+        with pytest.warns(match="no host has the files"):
+            same(bf.simulate(partial(resume, tmp_path / host), 1), [(11, values)])
+    same(export(tmp_path / "b")["0.weight"].flatten(), saved[1][:9])
+    assert "mean of the ranks [1]. The files of [0, 2] are not here" in capsys.readouterr().out
 
 
 def test_a_file_that_would_call_a_function_is_refused(tmp_path):

@@ -76,13 +76,17 @@ def test_a_full_disk_reaches_all_ranks_and_costs_no_older_checkpoint(tmp_path, b
     assert names_in(tmp_path) == ["step-3"]
 
 
-def test_an_unfinished_checkpoint_is_passed_over_but_lost_disks_are_an_error(tmp_path):
+def test_in_a_shared_folder_a_checkpoint_that_lacks_a_file_is_passed_over(tmp_path):
     bf.simulate(lambda: [start(tmp_path)[2].save(step) for step in (1, 2)], 2)
     next(tmp_path.glob("step-2/*/rank1.pt")).unlink()
     with pytest.warns(match=r"steps \[2\]") as warned:
         assert bf.simulate(lambda: start(tmp_path)[2].resume(), 2) == [{"step": 1}] * 2
     assert len(warned) == 1 and len(export(tmp_path)) == 4
     next(tmp_path.glob("step-1/*/rank1.pt")).unlink()
+    with pytest.warns(match=r"no host has the files of the ranks \[1\]"):
+        assert bf.simulate(lambda: start(tmp_path)[2].resume(), 2) == [{"step": 2}] * 2
+    for file in tmp_path.glob("step-*/*/rank0.pt"):
+        file.unlink()
     with pytest.raises(FileNotFoundError, match="lacks its files"):
         bf.simulate(lambda: start(tmp_path)[2].resume(), 2)
 
@@ -98,7 +102,8 @@ def test_the_only_checkpoint_is_given_up_only_if_its_save_never_ended(tmp_path, 
 
     manifest = tmp_path / "step-1" / "checkpoint.json"
     unconfirmed, _ = bf.simulate(save, 2)
-    next(tmp_path.glob("step-1/*/rank1.pt")).unlink()
+    for file in tmp_path.glob("step-1/*/rank*.pt"):
+        file.unlink()
     if not is_confirmed:
         manifest.write_text(unconfirmed)
     with pytest.raises(FileNotFoundError) if is_confirmed else pytest.warns(match="unfinished"):

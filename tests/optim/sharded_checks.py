@@ -179,6 +179,28 @@ def checkpoints(mesh, folder):
         train(other, optimizer, range(2), bf.rank())
 
 
+def a_replica_without_all_of_its_files_is_left_out(mesh, folder):
+    model, other = sharded(mesh["shard"]), sharded(mesh["shard"], 7)
+    train(model, optimizer := wrap(model), range(2), bf.rank())
+    for index, pattern in enumerate(["rank1.pt", "replica0/*.distcp"]):
+        bf.save_checkpoint(place := folder / f"incomplete {index}", model, optimizer)
+        if bf.rank() == 0:
+            next(place.glob(f"*/{pattern}")).unlink()
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            bf.load_checkpoint(place, other, wrap(other))
+        assert bf.rank() or "files of the ranks [0, 1]" in str(warned[0].message)
+        same(whole(other), bf.broadcast(whole(model), 2))
+
+
+def weights_are_the_same_within_a_replica(mesh, folder):
+    ddp = DistributedDataParallel(network(), process_group=mesh["shard"].get_group())
+    for model in (sharded(mesh["shard"]), ddp):
+        optimizer = wrap(model)
+        optimizer.set_samples(1 + bf.rank())
+        train(model, optimizer, [0], bf.rank())
+        assert optimizer.gossip_stats()["weight"] == (0.6 if bf.rank() < 2 else 1.4)
+
+
 def buffers_are_averaged_within_a_replica_too(mesh, folder):
     model = network()
     model.register_buffer("statistic", torch.tensor(float(bf.rank())))
@@ -204,6 +226,8 @@ if __name__ == "__main__":
         only_a_measured_topology_in_force_is_refused,
         warnings_and_refusals,
         checkpoints,
+        a_replica_without_all_of_its_files_is_left_out,
+        weights_are_the_same_within_a_replica,
         buffers_are_averaged_within_a_replica_too,
     ]:
         check(grid, Path(sys.argv[1]))

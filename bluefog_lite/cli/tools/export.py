@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     save_file(tensors, arguments.output, metadata={"format": "pt"})
     origin = f"{len(ranks)} ranks in {stored.folder}"
     print(f"Wrote {len(tensors)} tensors to {arguments.output}, from {origin}.")
+    if stored.absent:
+        print(f"That is the mean of the ranks {ranks}. The files of {stored.absent} are not here.")
     if frozen := sum(map(len, state.get("left_out", ()))):
         print(f"The checkpoint lacks {frozen} frozen tensors, so load the file with strict=False.")
     return 0
@@ -65,7 +67,7 @@ def _choose_checkpoint(given: Path, ranks: list[int] | None) -> "Stored":
     def find(folder: Path) -> Stored:
         stored = Stored(folder, None)
         chosen = _choose_ranks(stored.manifest, ranks)
-        return stored.check(chosen if ranks else None)
+        return stored.check(chosen) if ranks else stored.check(may_lack_replicas=True)
 
     checksum.cache_clear()
     own_states = given / "gossip", Path(f"{given}.gossip")  # The integrations write these.
