@@ -4,19 +4,23 @@ An *iteration* begins with the first training pass after every `DistributedOptim
 step. When newcomers wait, the members pause there, and these things happen in order:
 
 1. The membership log admits the newcomers, whose optimizers' constructors have waited for that.
-2. Each of those constructors fetches a donor's state, and the script goes on with its set-up. Its
-   calls involve no other rank yet, since the members have made theirs long ago.
+   The first constructor has downloaded any large tensors beforehand (see `prefetch.py`).
+2. Each of those constructors fetches the rest of a donor's state, and the script goes on with its
+   set-up. Its calls involve no other rank yet, since the members have made theirs long ago.
 3. The newcomers come to their own first pass. All ranks meet in one collective, and train on.
 """
 
 import itertools
 import logging
+import zlib
 from collections import Counter
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from bluefog_lite.api.parameters import loadable
 from bluefog_lite.backends.host.gathering import allgather_json
+from bluefog_lite.elastic.pieces import PARAMETER, Donor
+from bluefog_lite.elastic.prefetch import Download, Prefetched
 from bluefog_lite.elastic.stop_poll import StopPoll
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.errors import JoinError
@@ -42,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 _REGISTERED = "the registered state"
 _IDLE_STEPS = 100
+_FEWEST_BYTES_TO_PREFETCH = 1 << 18
 _HINT_STEPS = 10  # A mismatch this soon after an admission may be the newcomers' doing.
 
 
@@ -105,6 +110,7 @@ class TrainingLoop:
 
     def after_step(self, optimizer: "Participant") -> None:
         optimizer.steps += 1
+        optimizer.donor.forget_visitors(only_silent=True)
         self.steps = max(self.steps, optimizer.steps)
         optimizer.synchronizer.take_gifts()
         for sampler in self.samplers.values():
@@ -221,6 +227,7 @@ class TrainingLoop:
             "move it before the DistributedOptimizer is made."
         )
         for each in optimizers:
+            each.donor.forget_visitors(only_silent=False)
             each.synchronizer.restart(drops_next_round=self.is_serving and each.name in begun)
             if each.choice is not None:
                 each.choice.after_admission(views[epoch])
@@ -268,10 +275,13 @@ class Participant:
         self._loop = loop = training_loop()
         self.steps = loop.steps
         self._fetched: Message | None = None
+        self._facts_checksum = zlib.crc32(repr(facts).encode())
+        self.donor = Donor(synchronizer.inner, self._facts_checksum, group.engine)
         loop.optimizers.add(self)
         self.follow(synchronizer, chooser)
         if group.membership is not None:
             serve(group.engine, self.name, self._answer)
+            group.engine.visits.serve(self.name, self._answer_visitor)
 
     def follow(self, synchronizer: Synchronizer, chooser: MatrixChooser) -> None:
         """Take the optimizer's first synchronizer, or its successor."""
@@ -285,8 +295,10 @@ class Participant:
 
     def fetch(self) -> None:
         """Give this newcomer's optimizer the state of a donor's."""
+        prefetched = self._prefetch()
         self._loop.wait_until_admitted()
         request = {"facts": self._facts, "frozen": self.synchronizer.state.frozen_checksum()}
+        request["has"] = list(prefetched)
         donors = self._loop.donors_in(self._group)
         self._fetched = state = ask_as_newcomer(self._group.engine, donors, self.name, request)
         for theirs, own in itertools.zip_longest(state["facts"], self._facts, fillvalue="no more"):
@@ -295,7 +307,26 @@ class Participant:
                     f"DistributedOptimizer: the job has {theirs}, where this process has {own}. "
                     "It needs the same model and the same settings to join."
                 )
+        for (at, key), flat in prefetched.items():
+            holder, name = _place_in(state, at, key)
+            if isinstance(shape := holder.get(name), list):
+                holder[name] = flat.view(shape)
         self._load(state)
+
+    def _prefetch(self) -> Prefetched:
+        assert self._group.membership is not None
+        nbytes = sum(each.nbytes for each in self.synchronizer.parameters())
+        if self._group.membership.is_member or nbytes < _FEWEST_BYTES_TO_PREFETCH:
+            return {}
+        return Download(self._group, self.name, self._facts_checksum).run()
+
+    def _answer_visitor(self, endpoint: int, question: Message) -> bytes | memoryview:
+        """Refuse if the tensors must be exact, or must fit other parts of the state."""
+        synchronizer = self.synchronizer
+        is_exact = synchronizer.has_equal_replicas or synchronizer.inner.copies.names
+        if is_exact or not synchronizer.plan.is_stateless or self._loop.is_alone:
+            return b""
+        return self.donor.answer(endpoint, question)
 
     def load_again(self) -> None:
         """Undo what the script's set-up has done since `fetch`, as by making a scheduler."""
@@ -332,9 +363,20 @@ class Participant:
         if request["facts"] != self._facts:
             return {"facts": self._facts}
         state = self.synchronizer.state.read_whole(request["frozen"])
+        for at, key in request["has"]:  # Only the shapes of these travel.
+            holder, name = _place_in(state, at, key)
+            if name in holder:
+                holder[name] = list(holder[name].shape)
         state.update(facts=self._facts, topology=self._chooser.topology().summary())
         state.update(choice=self.choice and self.choice.state_dict())
         return state | {"wrapper": state_for_a_newcomer(self.synchronizer)}
+
+
+def _place_in(state: Message, at: int, key: str) -> tuple[dict[Any, Any], Any]:
+    """Return the dict that holds a tensor of `pieces.py` in a replica's state, and its key."""
+    if key == PARAMETER:
+        return state["parameters"], at
+    return state["optimizer"]["state"].get(at, {}), key
 
 
 def register_state(**objects: Any) -> None:

@@ -17,6 +17,7 @@ from bluefog_lite.engine.requests import Requests
 from bluefog_lite.engine.roll_call import RollCall
 from bluefog_lite.engine.task import Task
 from bluefog_lite.engine.timeline import Timeline, TracedOperation
+from bluefog_lite.engine.visits import Visits
 from bluefog_lite.engine.windows import WindowServer
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.engine.wire.frames import OpId, OpKey
@@ -51,6 +52,7 @@ class Engine:
         self.control = matcher.control
         self.windows = WindowServer(matcher, self.progress)
         self.requests = Requests(matcher, self.progress)
+        self.visits = Visits(matcher)
         self.roll_call = RollCall(matcher, self.progress)
         self.timeline: Timeline | None = None
 

@@ -140,6 +140,9 @@ class InProcessTransport(Transport):
         self._rank = rank
         self._share_memory = share_memory
 
+    def knows(self, peer: int) -> bool:
+        return True
+
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         self._network.inboxes[peer].append((self._rank, head + body))
         self._scheduler.wake(peer)

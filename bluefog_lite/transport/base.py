@@ -25,6 +25,9 @@ from bluefog_lite.transport.threads import Doorbell
 
 MAX_HEAD_BYTES = 4 << 10
 MAX_BODY_BYTES = 64 << 10
+VISIT = (
+    0  # A frame that begins with this goes to `Router.on_visit`, even if its sender has no rank.
+)
 
 TICKET = struct.Struct("<QQQ")  # A shared-memory ticket is a packed `Buffer.extent`.
 
@@ -76,6 +79,9 @@ class Transport(ABC):
     def add_peer(self, peer: int, address: Any) -> None:
         """Take note of a peer's `address`, before the first `send` to it."""
         self.addresses[peer] = address
+
+    def knows(self, peer: int) -> bool:
+        return peer in self.addresses
 
     @abstractmethod
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
@@ -195,6 +201,7 @@ class Router:
         self._endpoints: dict[int, int] = {}  # By rank.
         self._ranks: dict[int, int | None] | None = None  # By endpoint, or None once replaced.
         self._held: list[Arrival] = []
+        self.on_visit: Callable[[int, bytes | bytearray], None] = lambda endpoint, frame: None
         if remote is not None:
             remote.notify, remote.name_of = self._transports[0].wake, self._name_of
             if local is not None and remote.descriptor is not None:
@@ -229,6 +236,12 @@ class Router:
         assert transport is not None
         return transport
 
+    def transport_to(self, endpoint: int) -> Transport | None:
+        """Return the transport to a process, or None if that has not been introduced yet."""
+        if endpoint in self._local_peers:
+            return self._local
+        return self._remote if self._remote is not None and self._remote.knows(endpoint) else None
+
     def is_local(self, peer: int) -> bool:
         """Return whether `peer` is reached through shared memory."""
         return self._endpoints.get(peer, peer) in self._local_peers
@@ -239,7 +252,10 @@ class Router:
             arrivals += transport.poll()
         if (ranks := self._ranks) is None or not (arrivals or self._held):
             return arrivals
-        arrivals = self._held + arrivals
+        for endpoint, frame in arrivals:
+            if frame is not None and frame[0] == VISIT:
+                self.on_visit(endpoint, frame)
+        arrivals = self._held + [each for each in arrivals if not each[1] or each[1][0] != VISIT]
         self._held = [each for each in arrivals if each[0] not in ranks]
         return [(rank, frame) for at, frame in arrivals if (rank := ranks.get(at)) is not None]
 

@@ -9,6 +9,7 @@ both streams use, so that it does not reuse the memory too early.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -69,6 +70,19 @@ class Gpu:
         """Return uninitialized bytes for the library's stream. Any thread may call this."""
         with self.working():
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+
+def without_waiting(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """Return a block that reads tensors on this one's GPU as they are, whatever work is queued."""
+    if tensor.device.type != "cuda":
+        return contextlib.nullcontext()
+    block: contextlib.AbstractContextManager[object] = _cuda.stream(_side_stream(tensor.device))
+    return block
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return _cuda.Stream(device)
 
 
 class Readback:

@@ -34,6 +34,7 @@ NUMBER_KINDS = (RELEASE, CREDIT, CONFIRM, WINDOW)
 NUMBER_FRAME = struct.Struct("<BQ")
 PIECE = 7  # Pulled bytes, on a transport that can carry nothing but frames.
 CONTROL = 8  # A JSON object for the control channel.
+# 0 is the router's `VISIT`.
 
 # Operation names that start with these have a meaning to the engine. Users' names are quoted.
 SHUTDOWN = "at the end"  # The final barriers, which a rank still starts after it has left.

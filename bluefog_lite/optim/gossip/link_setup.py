@@ -8,7 +8,7 @@ piece, and its present values for some of them, in the reference's format. For e
 - If both have, they mix those values, which keeps the mean, and take their average.
 
 So equal weights cost only the hashes. Otherwise the ends take turns with the pieces, and each sends
-8 bits for each value. The reference is as precise as later ones. A coarser one would drive apart
+8 bits for each value, over up to four rounds. The reference is as precise as later ones. A coarser one would drive apart
 two ends that are closer to each other than to it.
 """
 
@@ -25,6 +25,7 @@ from bluefog_lite.replica.agreement import digest
 
 _MOST_PIECES, _FEWEST_BLOCKS = 256, 8
 _LONGEST_PERIOD, _FEWEST_ROUNDS_BETWEEN_LOADS = 4, 32
+_SHARES, _QUICKLY_SENT = 8, 1 << 20  # An eighth of the pieces is two bits for each value.
 _COLUMNS = 3  # A piece's row in a message has the two halves of its hash, and whether it is sent.
 
 
@@ -66,11 +67,19 @@ class Pieces:
             self._piece(draft, index).copy_(self._values(index, draft))
         return draft
 
-    def message(self, draft: torch.Tensor, sent: Collection[int]) -> torch.Tensor:
+    def most_at_once(self, draft: torch.Tensor) -> int:
+        """Return how many pieces one end sends in a round, so that no step takes much longer."""
+        return max(-(-len(self.all) // _SHARES), _QUICKLY_SENT // (self._size * draft.itemsize))
+
+    def message(
+        self, draft: torch.Tensor, sent: Collection[int], postponed: Collection[int] = ()
+    ) -> torch.Tensor:
         """Return the bytes for the peer. Its header is negative, which a checksum never is."""
         numbers = [-draft.itemsize]
         for index in self.all:
-            numbers += [*digest(self._piece(draft, index)), index in sent]
+            # Two blank drafts would have equal hashes, and so pass for complete.
+            hashed = (0, 0) if index in postponed else digest(self._piece(draft, index))
+            numbers += [*hashed, index in sent]
         table = torch.tensor(numbers, device=draft.device)
         values = [self._values(index, draft) for index in self.all if index in sent]
         return torch.cat([each.view(torch.uint8) for each in (table, *values)])

@@ -223,10 +223,12 @@ class _Links:
 
     def _setup_message(self, peer: int, draft: torch.Tensor) -> torch.Tensor:
         sent = missing = self.missing[peer]
+        pieces, postponed = Pieces(self.bucket), list[int]()
         if not is_urgent(self.period):  # The lower rank sends the even pieces, its peer the odd.
             parity = int(self.round.group.engine.rank > peer)
-            sent = [index for index in missing if index % 2 == parity]
-        message = Pieces(self.bucket).message(draft, set(sent))
+            own = [index for index in missing if index % 2 == parity]
+            sent, postponed = own[: (most := pieces.most_at_once(draft))], own[most:]
+        message = pieces.message(draft, set(sent), set(postponed))
         # If the drafts turn out to be equal, an ordinary message lets this round mix already.
         return message if missing else torch.cat([message, self._encode(draft)])
 
