@@ -75,6 +75,8 @@ def copy_in_place_of_transfers(only_answers: bool) -> None:
         for (_, sent), (_, inbox) in zip(sends, receives, strict=True):
             length = min(sent.numel(), inbox.numel(), HEADER_BYTES if only_answers else 1 << 62)
             inbox.flatten()[:length].copy_(sent.flatten()[:length])
+            if not only_answers:
+                inbox.flatten()[length:].zero_()
 
     def allreduce(_, out, tensor, average) -> None:
         if not only_answers:
@@ -85,11 +87,15 @@ def copy_in_place_of_transfers(only_answers: bool) -> None:
         kernels.launch = lambda *_: None
 
 
-def _fix_the_drift_correction(optimizer: bf.DistributedOptimizer, is_on: bool) -> None:
+def _fix_the_drift_correction(
+    optimizer: bf.DistributedOptimizer, is_on: bool, only_answers: bool
+) -> None:
     """The ranks go on comparing their gradients, but the result is given."""
     statistics = optimizer._synchronizer.pipeline.corrections._statistics
     strength = property(lambda _: float(is_on), lambda *_: None)
     statistics.__class__ = type("Fixed", (type(statistics),), {"strength": strength})
+    if only_answers:  # Its gradients are garbage.
+        statistics.begin_step = bool
 
 
 def stepper(device: torch.device, options: dict | None, only_answers: bool) -> Callable[[], None]:
@@ -103,7 +109,7 @@ def stepper(device: torch.device, options: dict | None, only_answers: bool) -> C
         options = dict(options)
         corrects = options.pop("corrects", False) and not only_answers
         optimizer = bf.DistributedOptimizer(optimizer, model, **options)
-        _fix_the_drift_correction(optimizer, corrects)
+        _fix_the_drift_correction(optimizer, corrects, only_answers)
     text = None if only_answers else torch.randint(VOCABULARY, (BATCH, CONTEXT + 1), device=device)
 
     def step() -> None:

@@ -39,7 +39,7 @@ HEADER_BYTES = 8
 LARGEST_BLOCK = 1 << 16  # An index has 16 bits.
 _STEP_OVER_MEAN = {1: 2.0, 2: 1.25}  # With more bits, the codes cover the range up to the peak.
 _UPPER_HALF, _MAGNITUDE = -(1 << 16), 0x7FFFFFFF
-_BLOCKS_PER_LAUNCH_BLOCK = kernels.THREADS_PER_BLOCK // 32 * 16  # A warp takes 16 blocks.
+_BLOCKS_PER_LAUNCH_BLOCK = kernels.THREADS_PER_BLOCK // 32 * 8  # A warp takes 8 blocks.
 _JOB = np.dtype(  # The layout of `struct Job` in quantize.cu.
     [
         *((name, "u8") for name in ("table", "reference", "own", "other", "pieces", "length")),

@@ -123,7 +123,8 @@ def fsdp(device):
 
     def fit(model, ranks, **options):
         inner = torch.optim.AdamW(model.parameters(), 0.05, foreach=False)
-        optimizer = bf.DistributedOptimizer(inner, model, algorithm="atc", **options)
+        # Each shard would measure a gain of its own.
+        optimizer = bf.DistributedOptimizer(inner, model, algorithm="atc", gain=False, **options)
         for step in range(4):
             optimizer.zero_grad()
             batch = torch.cat([of_rank(each, 4, 3, seed=step) for each in ranks]) / 10

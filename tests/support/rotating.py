@@ -27,12 +27,12 @@ def results(device, bits, dtype):
     signs, found = Rotation(2**40 + bits), []
     for has_feedback in (False, True):
         x, others = tensors_of(0, device, dtype), [tensors_of(r, device, dtype) for r in (1, 2)]
-        thirds = x.like([each / 3 for each in x.tensors])
-        reference = words_of(thirds, only_finite=True) if has_feedback else None
+        smaller = x.like([each * 0.3 for each in x.tensors])
+        reference = words_of(smaller, only_finite=True) if has_feedback else None
         given_bits = bits if has_feedback else 8
         given = torch.stack([signs.encode(each, given_bits, reference) for each in (x, *others)])
         mean = given.new_empty(given.shape[1], row_bytes(bits))
-        errors = padded(x) / 7 if has_feedback else None
+        errors = padded(x) * 0.14 if has_feedback else None
         for rows in (slice(0, 3), slice(3, 3), slice(3, None)):
             part = errors[rows] if has_feedback else None
             signs.average(given[:, rows].contiguous(), mean[rows], 3, rows.start, part)

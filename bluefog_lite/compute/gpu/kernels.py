@@ -53,7 +53,7 @@ def compile_kernel(architecture: str, output: str = "getCUBIN", file: str = "mix
 
     program = nvrtc.createProgram(Path(__file__).with_name(file).read_text(), file, [], [])
     try:
-        nvrtc.compileProgram(program, ["--fmad=false", f"-arch={architecture}"])
+        nvrtc.compileProgram(program, ["--fmad=false", "-default-device", f"-arch={architecture}"])
         code: bytes = getattr(nvrtc, output)(program)
         return code
     finally:

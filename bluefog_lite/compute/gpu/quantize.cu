@@ -4,9 +4,10 @@
    so on. A byte of codes then belongs to a single lane. The file includes no header, so that NVRTC
    can compile it without a CUDA toolkit. */
 
+#define EACH(k) _Pragma("unroll") for (int k = 0; k < PER_LANE; k++)
 #define BLOCK 256
 #define PER_LANE 8
-#define BLOCKS_PER_WARP 16 /* quantizer.py relies on this value. */
+#define BLOCKS_PER_WARP 8 /* quantizer.py relies on this value. */
 #define HEADER_BYTES 8
 #define UPPER_HALF 0xffff0000u
 #define MAGNITUDE 0x7fffffffu
@@ -77,26 +78,39 @@ struct Share {
     float *addresses[PER_LANE], x[PER_LANE], reference[PER_LANE];
 
     /* All addresses are found first, so that no branch stands between the loads. */
-    template <int BITS>
-    __device__ Share(const Job &job, const Place<BITS> &at, Values &values, unsigned first) {
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
-            const unsigned i = first + at.lane + 32 * k;
-            addresses[k] = i < at.count ? values.at(job, at.start + i) : 0;
-        }
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
-            const unsigned i = first + at.lane + 32 * k;
-            x[k] = i < at.count ? *addresses[k] : 0;
-            if (i >= at.count) reference[k] = 0;
-            else if (!job.words) reference[k] = job.reference[at.start + i];
-            else reference[k] = job.words[at.start + i] * unit_at(job, at.start + (BITS ? 0 : i));
+    template <int BITS, typename Find>
+    __device__ Share(const Job &job, const Place<BITS> &at, Find address_of, unsigned first = 0) {
+        const unsigned own = first + at.lane;
+        EACH(k) addresses[k] = own + 32 * k < at.count ? address_of(own + 32 * k) : 0;
+        EACH(k) x[k] = own + 32 * k < at.count ? *addresses[k] : 0;
+        if (job.words) {
+            const short *words = job.words + at.start + own;
+            const float unit = BITS ? unit_at(job, at.start) : 0;
+            EACH(k) {
+                if (own + 32 * k >= at.count) reference[k] = 0;
+                else reference[k] = words[32 * k] * (BITS ? unit : unit_at(job, at.start + own + 32 * k));
+            }
+        } else {
+            EACH(k) reference[k] = own + 32 * k < at.count ? (job.reference + at.start + own)[32 * k] : 0;
         }
     }
 };
 
-__device__ inline count_t first_block() {
-    return ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32 * BLOCKS_PER_WARP;
+/* Calls `work` for each of this warp's blocks, with its place and a function that finds its values.
+   The compiler drops all checks from the first call, which takes a whole block within one tensor. */
+template <int BITS, typename Work> __device__ inline void for_each_block(const Job &job, count_t size, Work work) {
+    const count_t first = ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32 * BLOCKS_PER_WARP;
+    Values values;
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block * size < job.length; block++) {
+        Place<BITS> at(job, block, size);
+        float *x = values.at(job, at.start);
+        if (size == BLOCK && at.start + BLOCK <= values.stop) {
+            at.count = BLOCK;
+            work(at, [&](unsigned i) { return x + i; });
+        } else {
+            work(at, [&](unsigned i) { return values.at(job, at.start + i); });
+        }
+    }
 }
 
 template <int BITS> __device__ inline unsigned code_of(float value, float step) {
@@ -108,16 +122,15 @@ template <int BITS> __device__ inline unsigned code_of(float value, float step) 
 }
 
 /* Encodes one block, and returns this lane's part of the checksum of its reference. */
-template <int BITS>
-__device__ inline unsigned encode_block(const Job &job, const Place<BITS> &at, Values &places) {
+template <int BITS, typename Find>
+__device__ inline unsigned encode_block(const Job &job, const Place<BITS> &at, Find address_of) {
     /* A key orders values by their magnitude in bfloat16, and then puts the lower index first. Its
        lowest bit carries the sign along. */
     unsigned key = 0, checksum = 0;
     float values[PER_LANE];
     for (unsigned first = 0; first < at.count; first += BLOCK) { /* Codes have only one turn. */
-        const Share share(job, at, places, first);
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
+        const Share share(job, at, address_of, first);
+        EACH(k) {
             const unsigned i = first + at.lane + 32 * k;
             values[k] = share.x[k] - share.reference[k];
             checksum += __float_as_uint(share.reference[k]) & MAGNITUDE;
@@ -137,9 +150,7 @@ __device__ inline unsigned encode_block(const Job &job, const Place<BITS> &at, V
     float step = __uint_as_float(magnitude) / (float)((1 << BITS) / 2);
     if (BITS <= 2) {
         float sums[PER_LANE];
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++)
-            sums[k] = at.lane + 32 * k == index ? 0 : __uint_as_float(__float_as_uint(values[k]) & MAGNITUDE);
+        EACH(k) sums[k] = at.lane + 32 * k == index ? 0 : __uint_as_float(__float_as_uint(values[k]) & MAGNITUDE);
         float sum = ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
         for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
         step = sum / at.count * (BITS == 1 ? 2 : 1.25f);
@@ -157,12 +168,10 @@ __device__ inline unsigned encode_block(const Job &job, const Place<BITS> &at, V
 }
 
 template <int BITS> __device__ inline void encode(const Job &job) {
-    const count_t first = first_block();
-    if (first >= job.blocks) return;
-    Values values;
     unsigned checksum = 0;
-    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++)
-        checksum += encode_block(job, Place<BITS>(job, block, job.size), values);
+    for_each_block<BITS>(job, BITS ? BLOCK : job.size, [&](const auto &at, auto address_of) {
+        checksum += encode_block(job, at, address_of);
+    });
     for (int distance = 16; distance; distance /= 2) checksum += __shfl_xor_sync(ALL_LANES, checksum, distance);
     if (threadIdx.x % 32 == 0) atomicAdd((unsigned *)job.own, checksum);
 }
@@ -208,8 +217,7 @@ __device__ inline float finite_part(float x) { return x - x == 0 ? x : 0; }
 /* Stores a lane's share of a block of words. The shuffles wait until all lanes have read theirs. */
 template <int BITS> __device__ inline void narrow(const Job &job, const Place<BITS> &at, const float *values) {
     unsigned largest = 0;
-#pragma unroll
-    for (int k = 0; k < PER_LANE; k++) {
+    EACH(k) {
         const unsigned each = (__float_as_uint(values[k]) & MAGNITUDE) >> 23;
         largest = each > largest ? each : largest;
     }
@@ -218,8 +226,7 @@ template <int BITS> __device__ inline void narrow(const Job &job, const Place<BI
         largest = other > largest ? other : largest;
     }
     const unsigned exponent = largest > 15 ? (largest < 254 ? largest : 254) - 14 : 1;
-#pragma unroll
-    for (int k = 0; k < PER_LANE; k++) {
+    EACH(k) {
         const unsigned i = at.lane + 32 * k;
         float units = values[k] * __uint_as_float((254 - exponent) << 23);
         units = units < LARGEST_WORD ? units : LARGEST_WORD;
@@ -233,14 +240,10 @@ template <int BITS> __device__ inline void narrow(const Job &job, const Place<BI
 /* This takes 256 values at a time in any format, so that one warp writes a whole block of words. */
 template <int BITS> __device__ inline void apply(const Job &job) {
     if (*(const count_t *)job.own != *(const count_t *)job.other) return; /* The references differ. */
-    const count_t first = first_block();
-    Values values;
-    for (count_t block = first; block < first + BLOCKS_PER_WARP && block * BLOCK < job.length; block++) {
-        const Place<BITS> at(job, block, BLOCK);
+    for_each_block<BITS>(job, BLOCK, [&](const auto &at, auto address_of) {
         const Decoder<BITS> own(job, job.own, at), other(job, job.other, at);
-        Share share(job, at, values, 0);
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
+        Share share(job, at, address_of);
+        EACH(k) {
             const unsigned i = at.lane + 32 * k;
             if (i >= at.count) continue;
             const float mine = own.value(i, k), theirs = other.value(i, k);
@@ -249,21 +252,17 @@ template <int BITS> __device__ inline void apply(const Job &job) {
             if (!job.words) job.reference[at.start + i] = share.reference[k];
         }
         if (job.words) narrow(job, at, share.reference);
-    }
+    });
 }
 
 /* The next two kernels are those of sign.py. Eight neighboring values share a byte of signs. */
 
 extern "C" __global__ void encode_sign(const Job job) {
-    const count_t first = first_block();
-    Values values;
-    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
-        const Place<1> at(job, block, BLOCK);
-        const Share share(job, at, values, 0);
+    for_each_block<1>(job, BLOCK, [&](const auto &at, auto address_of) {
+        const Share share(job, at, address_of);
         count_t bytes = 0;
         float sum = 0;
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
+        EACH(k) {
             const float value = finite_part(share.x[k] - share.reference[k]);
             bytes |= (count_t)(value > 0) << (8 * k + at.lane % 8);
             sum += value > 0 ? value : -value;
@@ -272,8 +271,8 @@ extern "C" __global__ void encode_sign(const Job job) {
         for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
         const unsigned byte = 4 * (at.lane % 8) + at.lane / 8;
         if (8 * byte < at.count) job.own[at.start / 8 + byte] = bytes >> 8 * (at.lane % 8);
-        if (at.lane == 0) job.scales[block] = sum / at.count;
-    }
+        if (at.lane == 0) job.scales[at.start / BLOCK] = sum / at.count;
+    });
 }
 
 __device__ inline float with_sign(const unsigned char *signs, count_t index, float scale) {
@@ -281,35 +280,30 @@ __device__ inline float with_sign(const unsigned char *signs, count_t index, flo
 }
 
 extern "C" __global__ void apply_sign(const Job job) {
-    const count_t first = first_block();
     float *pulls = job.reference + job.length;
-    Values values;
-    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
-        const Place<1> at(job, block, BLOCK);
-        const Share share(job, at, values, 0);
+    for_each_block<1>(job, BLOCK, [&](const auto &at, auto address_of) {
+        const count_t block = at.start / BLOCK;
+        const Share share(job, at, address_of);
         float own[PER_LANE], pull[PER_LANE];
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
+        EACH(k) {
             const count_t i = at.start + at.lane + 32 * k;
             if (i < job.length) own[k] = with_sign(job.own, i, job.scales[block]), pull[k] = pulls[i];
         }
         for (count_t peer = 0; peer < job.count; peer++) {
             const unsigned char *signs = job.other + peer * ((job.length + 7) / 8);
             const float scale = job.other_scales[peer * job.blocks + block], weight = job.weights[peer];
-#pragma unroll
-            for (int k = 0; k < PER_LANE; k++) {
+            EACH(k) {
                 const count_t i = at.start + at.lane + 32 * k;
                 if (i < job.length) pull[k] += (with_sign(signs, i, scale) - own[k]) * weight;
             }
         }
-#pragma unroll
-        for (int k = 0; k < PER_LANE; k++) {
+        EACH(k) {
             const count_t i = at.start + at.lane + 32 * k;
             if (i >= job.length) continue;
             pulls[i] = pull[k], job.reference[i] = share.reference[k] + own[k];
             *share.addresses[k] = share.x[k] + finite_part(pull[k]) * (float)job.weight;
         }
-    }
+    });
 }
 
 #define KERNELS(BITS)                                                               \

@@ -1,12 +1,16 @@
 /* The GPU kernels for the messages of rotation/__init__.py. They give the same bits as rotate.h.
 
-   A warp works on one block, and lane l holds the values l, l + 32, l + 64 and so on. The file
-   includes no header, so that NVRTC can compile it without a CUDA toolkit. */
+   A warp works on one block at a time, and lane l holds the values l, l + 32, l + 64 and so on. The
+   file includes no header, so that NVRTC can compile it without a CUDA toolkit. */
 
 #define EACH(k) _Pragma("unroll") for (int k = 0; k < 8; k++)
 #define ACROSS_LANES(distance) for (int distance = 16; distance; distance /= 2)
 #define OTHER_LANE(value, distance) __shfl_xor_sync(0xffffffffu, value, distance)
+#define WITH_CONSTANT(bits, given, statement) /* The shifts are much faster if `bits` is known. */ \
+    if (given == 4) { const int bits = 4; statement; } else if (given == 8) { const int bits = 8; statement; } \
+    else if (given == 2) { const int bits = 2; statement; } else { const int bits = 1; statement; }
 #define LANE (threadIdx.x % 32)
+#define BLOCKS_PER_WARP 4 /* rotation/__init__.py relies on this value. */
 #define ALL_GROUPS 0xffffu
 #define SIGN 0x80000000u
 #define SMALLEST_UNIT __uint_as_float(7u << 23) /* 2^-120 */
@@ -28,24 +32,30 @@ struct Job {
     double divisor, spacing;
 };
 
-__device__ inline count_t own_block() { return ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32; }
+__device__ inline count_t first_block() { return ((count_t)blockIdx.x * blockDim.x + threadIdx.x) / 32 * BLOCKS_PER_WARP; }
 __device__ inline count_t row_start(count_t block, count_t bits) { return block * (4 + 32 * bits); }
 __device__ inline unsigned header_of(const unsigned char *row) { return *(const unsigned *)row; }
 __device__ inline float step_of(unsigned header) { return __uint_as_float(header & ~ALL_GROUPS); }
 __device__ inline unsigned group_of(int k) { return 1u << (2 * k + LANE / 16); }
 __device__ inline float finite_part(float x) { return x - x == 0 ? x : 0; }
 
-/* Returns the values of a block, and sets `count` to the number that its tensor has from there on. */
-__device__ inline float *values_of(const Job &job, count_t block, count_t &count) {
+/* Calls `work` for each of this warp's blocks, with its values and the number of those that its
+   tensor has. The compiler drops all checks from the first call. */
+template <typename Work> __device__ inline void for_each_block(const Job &job, Work work) {
+    const count_t first = first_block();
     const Piece *piece = job.table;
-    for (count_t left = job.pieces; left > 1; left -= left / 2)
-        if (piece[left / 2].start <= 256 * block) piece += left / 2;
-    count = piece->start + piece->items - 256 * block;
-    return (float *)piece->address + (256 * block - piece->start);
+    for (unsigned left = job.pieces; left > 1; left -= left / 2)
+        if (piece[left / 2].start <= 256 * first) piece += left / 2;
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++) {
+        if (256 * block >= piece->start + piece->items) piece++;
+        const count_t offset = 256 * block - piece->start, rest = piece->items - offset;
+        if (rest >= 256) work(block, (float *)piece->address + offset, 256u);
+        else work(block, (float *)piece->address + offset, (unsigned)rest);
+    }
 }
 
 /* Reads the first `count` values of a block of the reference. The others become zeros. */
-__device__ inline void widen(const short *words, count_t count, Share values) {
+__device__ inline void widen(const short *words, unsigned count, Share values) {
     unsigned exponent = LANE < UNIT_BITS ? (words[LANE] & 1) << LANE : 0;
     ACROSS_LANES(distance) exponent |= OTHER_LANE(exponent, distance);
     EACH(k) values[k] = LANE + 32 * k < count ? words[LANE + 32 * k] * __uint_as_float(exponent << 23) : 0;
@@ -71,11 +81,10 @@ __device__ inline void flip(const Job &job, count_t block, float factor, Share v
 }
 
 __device__ inline void hadamard(Share values) {
+#pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
-        EACH(k) {
-            const float other = OTHER_LANE(values[k], distance);
-            values[k] = LANE & distance ? other - values[k] : values[k] + other;
-        }
+        const float sign = LANE & distance ? -1 : 1; /* The product is exact, so this rounds once. */
+        EACH(k) values[k] = fmaf(sign, values[k], OTHER_LANE(values[k], distance));
     }
 #pragma unroll
     for (int distance = 1; distance < 8; distance *= 2) {
@@ -92,16 +101,17 @@ __device__ inline float sum_by_halves(const Share x) {
     return sum;
 }
 
-__device__ inline void unpack_levels(const unsigned char *row, int bits, Share levels) {
-    EACH(k) {
-        const int byte = k & (bits - 1), code = row[4 + 32 * byte + LANE] >> (k - byte) & ((1 << bits) - 1);
-        levels[k] = code - ((1 << (bits - 1)) - 0.5f);
-    }
+__device__ inline float level_of(const unsigned char *row, int bits, int k) {
+    const int byte = k & (bits - 1), code = row[4 + 32 * byte + LANE] >> (k - byte) & ((1 << bits) - 1);
+    return code - ((1 << (bits - 1)) - 0.5f);
+}
+
+__device__ inline void unpack_levels(const unsigned char *row, int given, Share levels) {
+    WITH_CONSTANT(bits, given, EACH(k) levels[k] = level_of(row, bits, k))
 }
 
 /* Writes the row for a rotated block, and leaves in `values` what the row has dropped. */
-__device__ inline void write_row(const Job &job, count_t block, Share values, unsigned groups) {
-    const int bits = job.bits;
+__device__ inline void write_row(const Job &job, count_t block, int bits, Share values, unsigned groups) {
     const float half = 1 << (bits - 1), highest = 2 * half - 1;
     const bool shrinks = job.reference || job.errors;
     Share products, squares, levels;
@@ -134,10 +144,7 @@ __device__ inline void read_row(const Job &job, count_t block, const unsigned ch
     EACH(k) values[k] = header & group_of(k) ? values[k] : 0;
 }
 
-extern "C" __global__ void encode(const Job job) {
-    count_t block = own_block(), count;
-    if (block >= job.blocks) return;
-    const float *x = values_of(job, block, count);
+__device__ inline void encode_block(const Job &job, count_t block, const float *x, unsigned count) {
     unsigned groups = job.reference ? ALL_GROUPS : 0;
     Share values, reference;
     if (job.reference) widen(job.reference + 256 * block, count, reference);
@@ -150,12 +157,10 @@ extern "C" __global__ void encode(const Job job) {
     ACROSS_LANES(distance) groups |= OTHER_LANE(groups, distance);
     flip(job, block, 1.0f / 256, values);
     hadamard(values);
-    write_row(job, block, values, groups);
+    WITH_CONSTANT(bits, job.bits, write_row(job, block, bits, values, groups))
 }
 
-extern "C" __global__ void average(const Job job) {
-    const count_t block = own_block();
-    if (block >= job.blocks) return;
+__device__ inline void average_block(const Job &job, count_t block) {
     unsigned groups = 0;
     Share values = {0}, levels;
     if (job.errors) {
@@ -170,7 +175,7 @@ extern "C" __global__ void average(const Job job) {
         EACH(k) values[k] += levels[k] * step;
         groups |= header_of(row) & ALL_GROUPS;
     }
-    write_row(job, block, values, groups);
+    WITH_CONSTANT(bits, job.bits, write_row(job, block, bits, values, groups))
     if (job.errors) {
         hadamard(values);
         flip(job, block, 1, values);
@@ -178,10 +183,7 @@ extern "C" __global__ void average(const Job job) {
     }
 }
 
-extern "C" __global__ void decode(const Job job) {
-    count_t block = own_block(), count;
-    if (block >= job.blocks) return;
-    float *x = values_of(job, block, count);
+__device__ inline void decode_block(const Job &job, count_t block, float *x, unsigned count) {
     Share mean, own, reference;
     read_row(job, block, job.given, mean);
     if (job.reference) read_row(job, block, job.own, own);
@@ -193,4 +195,18 @@ extern "C" __global__ void decode(const Job job) {
         if (job.reference) reference[k] += finite_part(mean[k]);
     }
     if (job.reference) narrow(reference, job.reference + 256 * block);
+}
+
+extern "C" __global__ void encode(const Job job) {
+    for_each_block(job, [&](count_t block, float *x, unsigned count) { encode_block(job, block, x, count); });
+}
+
+extern "C" __global__ void average(const Job job) {
+    const count_t first = first_block();
+    for (count_t block = first; block < first + BLOCKS_PER_WARP && block < job.blocks; block++)
+        average_block(job, block);
+}
+
+extern "C" __global__ void decode(const Job job) {
+    for_each_block(job, [&](count_t block, float *x, unsigned count) { decode_block(job, block, x, count); });
 }

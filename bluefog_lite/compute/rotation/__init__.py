@@ -186,7 +186,7 @@ class Rotation:
         if (table := kernels.Table(rows.device, placed)).pieces:
             uploaded = table.on_device()
             job["table"], job["pieces"] = uploaded.data_ptr(), table.pieces
-        grid = -(-32 * len(rows) // kernels.THREADS_PER_BLOCK)  # A warp takes one block.
+        grid = -(-len(rows) // (kernels.THREADS_PER_BLOCK // 32 * 4))  # A warp takes 4 blocks.
         kernels.launch("rotate.cu", name, rows.device, grid, job)
 
 
