@@ -128,7 +128,7 @@ class Download:
             source.asked.append((piece, answer))
 
         if not source.is_ready:
-            # A member ignores a process until it has read of its claim, so the question is repeated.
+            # A member ignores a process until it has read of its claim, so this is repeated.
             if (now := self._engine.clock()) >= source.greeted_at + _GREET_EVERY:
                 source.greeted_at = now
                 ask(None, {"facts": self._facts})
@@ -143,10 +143,8 @@ class Download:
             if not answer.data:
                 return self._drop(rank)
             source.asked.remove((at, answer))
-            source.heard_at, self._received = (
-                self._engine.clock(),
-                self._received + len(answer.data),
-            )
+            source.heard_at = self._engine.clock()
+            self._received += len(answer.data)
             if at is not None:
                 self._take_piece(at, torch.frombuffer(answer.data, dtype=torch.uint8), bits)
                 self._owner[at] = rank
@@ -159,11 +157,8 @@ class Download:
     def _take_list(self, entries: list[Any]) -> bool:
         """Return whether a member has the same tensors as the first that has answered."""
         if self._entries is None and entries:
-            self._entries, self._pieces, self._began = (
-                entries,
-                pieces_of(entries),
-                self._engine.clock(),
-            )
+            self._entries, self._pieces = entries, pieces_of(entries)
+            self._began = self._engine.clock()
             self._wanted.extend(range(len(self._pieces)))
             for at, key, name, length in entries:
                 dtype = getattr(torch, name.removeprefix("torch."))

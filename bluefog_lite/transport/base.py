@@ -25,9 +25,7 @@ from bluefog_lite.transport.threads import Doorbell
 
 MAX_HEAD_BYTES = 4 << 10
 MAX_BODY_BYTES = 64 << 10
-VISIT = (
-    0  # A frame that begins with this goes to `Router.on_visit`, even if its sender has no rank.
-)
+VISIT = 0  # A frame that begins with this goes to `on_visit`, even if its sender has no rank.
 
 TICKET = struct.Struct("<QQQ")  # A shared-memory ticket is a packed `Buffer.extent`.
 

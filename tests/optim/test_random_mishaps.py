@@ -339,6 +339,8 @@ def check(seed, folder):
         )
     skips = [[each.then == "skip" for each in iterations] for iterations in case.script]
     if not all(isinstance(result, torch.Tensor) for result in results):
+        if "continues" in case.traits:  # The ranks that have raised leave, and others may go on.
+            results = [each for each in results if not isinstance(each, torch.Tensor)]
         assert all(isinstance(result, bf.BluefogError) for result in results), results
         # Only a rank that leaves out a step, outside `join`, gives a reason for an error.
         assert any(map(any, skips)) and "joins" not in case.traits, results
@@ -364,7 +366,7 @@ def check_all(seeds, folder):
 
 
 def test_every_run_ends_with_the_dense_result_or_with_an_error_on_all_ranks(tmp_path):
-    check_all(range(100), tmp_path)
+    check_all([*range(100), 4393, 5422], tmp_path)
 
 
 @pytest.mark.stress

@@ -130,7 +130,7 @@ class Dense:
         return change
 
     def by_link(self, i, j, xi, xj, form):
-        """Return what the ends mix. The drafts of a new link are equal, or differ in each piece."""
+        """Return what the two ends mix."""
         kept, missing, links = self.references, self.missing, [(i, j), (j, i)]
         if ((i, j) in missing) != ((j, i) in missing):
             kept[i, j] = kept[j, i] = None
@@ -147,8 +147,9 @@ class Dense:
         sent = torch.where(by_i & by_j, (xi + xj) / 2, torch.where(by_i, xi, xj))
         for link, draft in zip(links, (r, other), strict=True):
             kept[link] = torch.where(by_i | by_j, sent, 0 if draft is None else draft)
-            if not (by_i | by_j).all():
-                missing[link] = ~(by_i | by_j)
+        pieces = (kept[i, j] != kept[j, i]).split(2048)
+        if (differs := torch.cat([each.any().expand(len(each)) for each in pieces])).any():
+            missing[i, j] = missing[j, i] = differs
         return xi * (by_i & by_j), xj * (by_i & by_j)
 
     def by_choco(self, x, w):

@@ -8,8 +8,8 @@ piece, and its present values for some of them, in the reference's format. For e
 - If both have, they mix those values, which keeps the mean, and take their average.
 
 So equal weights cost only the hashes. Otherwise the ends take turns with the pieces, and each sends
-8 bits for each value, over up to four rounds. The reference is as precise as later ones. A coarser one would drive apart
-two ends that are closer to each other than to it.
+8 bits for each value, over up to four rounds. The reference is as precise as later ones. A coarser
+one would drive apart two ends that are closer to each other than to it.
 """
 
 from collections.abc import Collection
