@@ -1,8 +1,8 @@
 """Kills training ranks at random moments and lets them return, and checks every step of every rank.
 
 Each job draws its rule, its transport and its victims from the seed. Kills follow each other
-closely, so they also hit ranks that are joining, and their donors. The loss is linear, so the sum
-of the ranks' parameters is known in advance.
+closely, so they also hit ranks that are joining, and their donors. Simulated jobs also have freezes
+and partitions. The loss is linear, so the sum of the ranks' parameters is known in advance.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import random
 import secrets
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,7 @@ def train(settings: dict, width: int, note: Callable[[Row], None], is_done: Call
     for _ in sampler:
         step, before = optimizer.steps_taken, model.weight.sum().item()
         if is_first:
-            note({"step": step, "fetched": before})
+            note({"step": step, "rank": rank, "fetched": before})
         optimizer.zero_grad()
         model(inputs).backward()
         optimizer.step()
@@ -83,11 +83,18 @@ def check(rows: list[Row], width: int) -> Counter:
     last_of = {row["life"]: row["step"] for row in sorted(taken, key=lambda row: row["step"])}
     end, counts = max(last_of.values()), Counter()
     assert {row["step"] for row in taken} == set(range(end + 1)), "a step is missing"
-    steps = {step: {} for step in range(end + 1)}
+    steps, last_rows = {step: {} for step in range(end + 1)}, []
     for row in taken:
+        assert row["shared"][1] == row["step"] + 1, f"the scheduler is elsewhere: {row}"
         # Only survivors agree. A process may run ahead of them just before it dies.
         if last_of[row["life"]] == end or last_of[row["life"]] >= row["step"] + STEPS_TO_SETTLE:
             assert steps[row["step"]].setdefault(row["rank"], row) is row, f"taken twice: {row}"
+        else:
+            last_rows.append(row)
+    check_sizes_of_changes(taken, width)
+    for row in last_rows:
+        check_last_step(row, steps[row["step"]], fetched)
+        counts["last steps"] += 1
     for row in fetched:
         known = [each["after"] for each in taken if each["step"] == row["step"] - 1]
         # A donor notes its step before it pauses, so its row is there even if it has died since.
@@ -95,9 +102,8 @@ def check(rows: list[Row], width: int) -> Counter:
         counts["returns"] += 1
     is_whole, last_live = [], None  # Whether the same ranks as before have all taken each step.
     for step, ranks in sorted(steps.items()):
-        live, epochs, _ = shared = next(iter(ranks.values()), {"shared": [None] * 3})["shared"]
+        live, *_ = shared = next(iter(ranks.values()), {"shared": [None] * 3})["shared"]
         assert all(row["shared"] == shared for row in ranks.values()), f"step {step}: {ranks}"
-        assert not ranks or epochs == step + 1, f"step {step}: the scheduler is at {epochs}"
         has_newcomer = any(row["step"] == step for row in fetched)
         is_whole.append(live == last_live and sorted(ranks) == live and not has_newcomer)
         last_live = live
@@ -110,19 +116,41 @@ def check(rows: list[Row], width: int) -> Counter:
     return counts
 
 
+def check_sizes_of_changes(rows: list[Row], width: int) -> None:
+    """Also where the sum is not kept, no step moves much farther than the ranks are apart."""
+    values = defaultdict(list)
+    for row in rows:
+        values[row["step"]].append(row["before"])
+    for row in rows:
+        near = [
+            x for at in range(row["step"] - STEPS_TO_SETTLE, row["step"] + 1) for x in values[at]
+        ]
+        limit = max(near) - min(near) + 2 * RATE * width * RANKS
+        assert abs(row["after"] - row["before"]) <= limit, f"it has moved too far: {row}"
+
+
+def check_last_step(row: Row, survivors: dict[int, Row], fetched: list[Row]) -> None:
+    """A process that is about to be lost may miss a loss, but must not go on without survivors."""
+    first = row["step"] - STEPS_TO_SETTLE
+    newcomers = {each["rank"] for each in fetched if first <= each["step"] <= row["step"]}
+    assert survivors.keys() - newcomers <= set(row["shared"][0]), f"it has split off: {row}"
+
+
 def simulated_job(seed: int, kills_a_rank: int = 5) -> Counter:
     draw, rows, faults = random.Random(seed), [], []
     quiet_before = draw.randrange(1, kills_a_rank)  # Sums can be checked only while no rank dies.
-    for rank in draw.sample(range(RANKS), RANKS - 1):  # One rank must stay to hold the model.
+    victims = draw.sample(range(RANKS), RANKS - 1)  # One rank must stay to hold the model.
+    for rank in victims:
         sent = 12  # By then it has made its optimizer.
         for life in range(kills_a_rank):
             sent += draw.randint(1, draw.choice([6, 20, 60])) + 250 * (life == quiet_before)
-            kind = draw.choice(["kill"] * 40 + ["freeze"])
-            faults.append(bf.Fault(kind, rank, sent, 5, restart_after=draw.choice([0, 3, 30])))
+            kind = draw.choice(["kill"] * 37 + ["freeze"] + ["cut"] * 3)
+            mates = draw.sample(victims, draw.randint(0, 1)) if kind == "cut" else ()
+            faults.append(bf.Fault(kind, rank, sent, 5, mates, draw.choice([0, 3, 30])))
 
     def main() -> int:
         bf.init(failure_timeout=2)
-        lives[bf.rank()] += 1
+        lives[rank := bf.rank()] += 1
 
         def is_done(step: int) -> bool:
             are_all_back = len(bf.live_ranks()) == RANKS
@@ -130,10 +158,19 @@ def simulated_job(seed: int, kills_a_rank: int = 5) -> Counter:
                 are_all_back and lives.total() >= RANKS + len(faults)
             ) or step > 60 * kills_a_rank
 
-        return train(SETTINGS[seed % len(SETTINGS)], 3, rows.append, is_done)
+        try:
+            return train(SETTINGS[seed % len(SETTINGS)], 3, rows.append, is_done)
+        except bf.PeerLostError:
+            shut_out.add(rank)
+            raise
 
-    lives = Counter()
-    last_steps = bf.simulate(main, RANKS, ranks_per_machine=2, seed=seed, faults=faults)
+    lives, shut_out = Counter(), set()
+    try:
+        last_steps = bf.simulate(main, RANKS, ranks_per_machine=2, seed=seed, faults=faults)
+    except bf.PeerLostError:
+        if shut_out <= set(victims):
+            raise
+        return Counter()  # The other side of a partition has gone on, and has then been killed.
     assert len(set(last_steps) - {None}) == 1, last_steps
     return check(rows, 3) + Counter(kills=sum(lives.values()) - RANKS)
 
@@ -234,8 +271,15 @@ def main() -> None:
         "real processes": until(arguments.real, lambda seed: real_job(seed, kills), arguments.seed),
         "simulated ranks": in_two_processes(arguments.simulated, arguments.seed),
     }
-    heads = ["No hang and no wrong value", "Jobs", "Kills", "States fetched", "Sums checked"]
-    fields = ["jobs", "kills", "returns", "sums"]
+    heads = [
+        "No hang and no wrong value",
+        "Jobs",
+        "Kills",
+        "States fetched",
+        "Sums checked",
+        "Last steps checked",
+    ]
+    fields = ["jobs", "kills", "returns", "sums", "last steps"]
     rows = [[name, *(f"{each[x]:,}" for x in fields)] for name, each in totals.items() if each]
     print_table(heads, rows)
 

@@ -41,6 +41,9 @@ class MismatchError(BluefogError, ValueError):
     """
 
 
+JOB_HAS_ENDED = "the job has ended"  # An uncaught `JoinError` that says this has no traceback.
+
+
 class JoinError(BluefogError):
     """The error raised in a process that cannot join a running job. The job itself goes on.
 

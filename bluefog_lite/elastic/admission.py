@@ -19,7 +19,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from bluefog_lite.api.parameters import loadable
 from bluefog_lite.backends.host.gathering import allgather_json
-from bluefog_lite.elastic.pieces import PARAMETER, Donor
+from bluefog_lite.elastic.pieces import PARAMETER, Donor, brought_up_to_date, outline_of
 from bluefog_lite.elastic.prefetch import Download, Prefetched
 from bluefog_lite.elastic.stop_poll import StopPoll
 from bluefog_lite.engine.reentry import guarded
@@ -309,8 +309,8 @@ class Participant:
                 )
         for (at, key), flat in prefetched.items():
             holder, name = _place_in(state, at, key)
-            if isinstance(shape := holder.get(name), list):
-                holder[name] = flat.view(shape)
+            if isinstance(outline := holder.get(name), list):
+                holder[name] = brought_up_to_date(flat, key, outline)
         self._load(state)
 
     def _prefetch(self) -> Prefetched:
@@ -363,10 +363,10 @@ class Participant:
         if request["facts"] != self._facts:
             return {"facts": self._facts}
         state = self.synchronizer.state.read_whole(request["frozen"])
-        for at, key in request["has"]:  # Only the shapes of these travel.
+        for at, key in request["has"]:  # Only the outlines of these travel.
             holder, name = _place_in(state, at, key)
             if name in holder:
-                holder[name] = list(holder[name].shape)
+                holder[name] = outline_of(holder[name])
         state.update(facts=self._facts, topology=self._chooser.topology().summary())
         state.update(choice=self.choice and self.choice.state_dict())
         return state | {"wrapper": state_for_a_newcomer(self.synchronizer)}

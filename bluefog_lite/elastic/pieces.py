@@ -5,12 +5,12 @@ gossip that does no harm, since the replicas differ by more than a step anyway.
 """
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.gpu import without_waiting
 from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.quantizer import Quantizer
@@ -46,6 +46,23 @@ def pieces_of(entries: list[Entry]) -> list[Piece]:
 def apply_change(values: torch.Tensor, message: torch.Tensor, bits: int) -> None:
     """Bring a piece up to date. The donor and the newcomer get the same bits from this."""
     values.add_(Quantizer(bits).unpack(message, values))
+
+
+def outline_of(tensor: torch.Tensor) -> list[Any]:
+    """Return what a newcomer needs to know of a tensor that it has fetched earlier."""
+    return [list(tensor.shape), _norm(tensor)]
+
+
+def brought_up_to_date(flat: torch.Tensor, key: str, outline: list[Any]) -> torch.Tensor:
+    """Give an old moment its present size. Adam's grows with the steps, which are counted anew."""
+    shape, norm = outline
+    if key != PARAMETER and 0 < (factor := norm / (_norm(flat) or math.inf)) < math.inf:
+        flat = flat * factor
+    return flat.view(shape)
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach(), 1, dtype=torch.float64))
 
 
 @dataclass
@@ -89,11 +106,11 @@ class Donor:
         if not bits:
             if piece[0][0][1] == PARAMETER:
                 visitor.copies[number] = values
-            return bytes_of(values)
+            return values.view(torch.uint8).numpy().data
         copy = visitor.copies[number]
         message, _ = Quantizer(bits).encode(Scattered([values], Mixer()), copy.float())
         apply_change(copy, message, bits)
-        return bytes_of(message)
+        return message.numpy().data
 
     def _entries(self) -> list[Entry]:
         """List the parameters that gossip, and the parts of their state that have their shape."""

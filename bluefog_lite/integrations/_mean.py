@@ -67,10 +67,11 @@ def _has_layout_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
 class _Block:
     """An open `bf.averaged` block that keeps the edits which are made inside it."""
 
-    def __init__(self, modules: Modules, group: Any) -> None:
+    def __init__(self, modules: Modules, group: Any, exact: bool = False) -> None:
         self.modules = modules
         self._exit, frozen = contextlib.ExitStack(), frozen_checksum(modules)
-        self._exit.enter_context(bf.averaged(list(modules), group=group, restore_frozen=False))
+        block = bf.averaged(list(modules), group=group, restore_frozen=False, exact=exact)
+        self._exit.enter_context(block)
         parameters = trained_parameters(modules)
         if frozen_checksum(modules) != frozen:  # Otherwise the block leaves the frozen ones alone.
             parameters = parameters_of(modules)
@@ -188,7 +189,7 @@ class Mean:
         """Give the modules their mean for good."""
         if not differs_between_ranks(whole_checksum(modules), self._group):
             return
-        block = _Block(modules, self._group)
+        block = _Block(modules, self._group, exact=True)
         block.close()
         for tensor, mean in block.means.items():
             if block.is_edited(tensor):

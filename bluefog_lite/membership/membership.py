@@ -22,7 +22,7 @@ from typing import NamedTuple
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.recovery import Report, merge_reports
 from bluefog_lite.engine.wire.control import Fields
-from bluefog_lite.errors import JoinError, PeerLostError
+from bluefog_lite.errors import JOB_HAS_ENDED, JoinError, PeerLostError
 from bluefog_lite.membership.fallback import FallbackStore
 from bluefog_lite.membership.log import (
     CLOSED,
@@ -358,7 +358,7 @@ class Membership:
             self._accused.clear()
             self._admit(entry, history.live)
         elif history.has_ended:
-            self.give_up("the job has ended")
+            self.give_up(JOB_HAS_ENDED)
         elif rank not in history.claims:
             self.give_up("its ranks have not come to the start of the same training step in time")
         elif history.claims[rank] != self._own_claim:

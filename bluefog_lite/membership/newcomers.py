@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bluefog_lite.errors import JoinError
+from bluefog_lite.errors import JOB_HAS_ENDED, JoinError
 from bluefog_lite.membership.log import History, MembershipLog
 from bluefog_lite.rendezvous.protocol import PeerInfo
 
@@ -32,7 +32,7 @@ def claim_rank(
         while entry := log.read(history.length):
             history.apply(entry)
         if history.has_ended or not history.live or log.read(0) is None:
-            raise JoinError(f"bf.init: the job at {log.place} has ended")
+            raise JoinError(f"bf.init: {JOB_HAS_ENDED}, so nobody can join at {log.place}")
         for rank, info in history.claims.items():
             if info["endpoint"] == own["endpoint"]:
                 return rank

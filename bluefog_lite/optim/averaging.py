@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.api.parameters import allreduce_parameters, in_buckets
+from bluefog_lite.api.parameters import in_buckets
 from bluefog_lite.api.reductions import allreduce
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
+from bluefog_lite.optim import compressed_average
 from bluefog_lite.optim.synchronizer import synchronizers
 from bluefog_lite.optim.watch.hooks import LastingStateDicts
 from bluefog_lite.replica.agreement import mean_of
@@ -29,7 +30,7 @@ from bluefog_lite.runtime.state import current, resolve
 
 @guarded_block
 def averaged(
-    model: Models, *, group: Group | None = None, restore_frozen: bool = True
+    model: Models, *, group: Group | None = None, restore_frozen: bool = True, exact: bool = False
 ) -> Iterator[None]:
     """Replace the model's values with their mean over all ranks inside a `with` block.
 
@@ -50,6 +51,10 @@ def averaged(
             is the ranks that hold the same shard.
         restore_frozen: Whether to undo the block's own edits of frozen parameters too. False saves
             the copy of those that are the same on all ranks, such as the weights under LoRA.
+        exact: Whether to send all bits even if the model's optimizer compresses. Otherwise large
+            tensors then travel in 8 bits, as differences from the last mean, which the host keeps
+            in 16 bits. All ranks still get the same values, whose error is at most about a tenth
+            of the ranks' distance from the mean.
 
     Yields:
         Nothing. The model is changed in place.
@@ -90,7 +95,7 @@ def averaged(
                 for parameter in parameters:
                     if id(parameter) in shared:
                         parameter.detach().mul_(weight / mean)
-        allreduce_parameters(differing, group=group)
+        compressed_average.average(differing, group, [] if exact or push_sums else training)
         if replica := sharded_replica(modules):
             _average_within(replica, {n: x for n, x in tensors.items() if _is_whole_buffer(x)})
         yield
@@ -105,7 +110,7 @@ def averaged(
 
 @guarded
 def averaged_state_dict(model: torch.nn.Module, *, group: Group | None = None) -> dict[str, Any]:
-    """Return a copy of the model's state dict that holds the mean over all ranks.
+    """Return a copy of the model's state dict that holds the exact mean over all ranks.
 
     All ranks must call this function. The model keeps its own values, and later steps do not change
     the copy.
@@ -127,7 +132,7 @@ def averaged_state_dict(model: torch.nn.Module, *, group: Group | None = None) -
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a module, not {type(model).__name__}")
-    with averaged(model, group=group):
+    with averaged(model, group=group, exact=True):
         return copy.deepcopy(model.state_dict())
 
 

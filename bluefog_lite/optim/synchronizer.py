@@ -59,6 +59,7 @@ class Synchronizer:
     Attributes:
         number: The optimizer's number in its group, which is the same on all ranks.
         gifts: The parameters that ranks have handed to this one as they left.
+        last_mean: The large parameters as `averaged` last gave them, if this optimizer compresses.
         is_asynchronous: Whether the ranks may take different numbers of steps.
         is_on_timeline: Whether to add the training passes and the steps to the timeline.
         is_syncing: False inside `no_sync`, which matters only to gradient allreduce.
@@ -99,6 +100,7 @@ class Synchronizer:
         self.pipeline = Pipeline(plan, clock, gossip, inner)
         self.state = ReplicaState(group, name, inner)
         self.gifts: list[list[torch.Tensor]] = []
+        self.last_mean: dict[str, torch.Tensor] = {}
         self.changes = OutsideChanges(group, plan, clock, inner, self.pipeline)
         self._guard = NonfiniteGuard(group, inner, self.state, plan.repairs_nonfinite)
         self.wait_monitor = WaitMonitor(group, name, plan)

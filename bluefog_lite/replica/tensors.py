@@ -100,7 +100,9 @@ def without_equal(
     The `caches` are added if their values differ, but their shapes do not.
     """
     caches = caches or {}
-    same_shapes, same_caches = _are_alike(group, [_layout(tensors), _layout(caches)])
+    same_shapes, same_caches = _are_alike(
+        group, [layout_checksum(tensors), layout_checksum(caches)]
+    )
     if not same_shapes:  # The operation that follows names the difference.
         return tensors
     tensors = tensors | (caches if same_caches else {})
@@ -134,12 +136,12 @@ def _are_alike(group: Group, numbers: list[int]) -> list[bool]:
     return [len(set(x)) == 1 for x in zip(*gather_rows(group, numbers).values(), strict=True)]
 
 
-def _layout(tensors: dict[str, torch.Tensor]) -> int:
+def layout_checksum(tensors: dict[str, torch.Tensor]) -> int:
     return zlib.crc32(repr([(name, x.shape, x.dtype) for name, x in tensors.items()]).encode())
 
 
 def fingerprint(tensors: dict[str, torch.Tensor]) -> int:
-    return _layout(tensors) ^ checksum(tensors.values())
+    return layout_checksum(tensors) ^ checksum(tensors.values())
 
 
 def can_be_overwritten(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from bluefog_lite.engine.wire.frames import PROTOCOL_VERSION
-from bluefog_lite.errors import JoinError
+from bluefog_lite.errors import JOB_HAS_ENDED, JoinError
 from bluefog_lite.membership.heartbeat import Heartbeats
 from bluefog_lite.membership.log import History, MembershipLog, StoreError
 from bluefog_lite.membership.newcomers import claim_rank
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _STORE_SECONDS = 10.0  # The store, or the job, may be starting at this very moment.
 _LOOK_EVERY_SECONDS = 1.0
 _FIRST_PROBE_PAUSE = 10.0
+_ENDED_OR_NOT_BEGUN = f"Perhaps {JOB_HAS_ENDED}, or has not begun."
 _REACH_ADVICE = "Check that it runs, and that its port is open and forwarded."
 
 
@@ -95,13 +96,15 @@ def _find_job(options: Options) -> JobRecord:
                 if isinstance(error.__cause__, JoinError):
                     raise error.__cause__ from None
                 problem = f"the job at {log.place} cannot be reached: {error}. {_REACH_ADVICE}"
-                is_silent = "refused" not in str(error)  # A refusal means that the job has ended.
+                if not (is_silent := "refused" not in str(error)):
+                    problem += f" {_ENDED_OR_NOT_BEGUN}"
                 continue
             if job:
                 break
             if has_any:
                 raise JoinError(f"bf.init: the secret is wrong for the job at {log.place}")
-            problem, is_silent = f"no job that has a secret is running at {log.place}", False
+            problem = f"no job that has a secret is running at {log.place}. {_ENDED_OR_NOT_BEGUN}"
+            is_silent = False
         else:
             if is_silent:
                 report("may_retry")

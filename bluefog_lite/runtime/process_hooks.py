@@ -8,7 +8,7 @@ import sys
 import threading
 from types import TracebackType
 
-from bluefog_lite.errors import BluefogError, JoinError, PeerLostError
+from bluefog_lite.errors import JOB_HAS_ENDED, BluefogError, JoinError, PeerLostError
 from bluefog_lite.runtime.discovery.launchers import launched_size
 from bluefog_lite.runtime.leaving import GRACE_SECONDS, abort, leave
 from bluefog_lite.runtime.mpi import call_before_finalize, end_mpi
@@ -66,7 +66,10 @@ class _ProcessHooks:
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
         """Print an uncaught exception as usual, and make sure that this rank's process ends."""
-        self._next_hook(kind, error, traceback)
+        if is_too_late := isinstance(error, JoinError) and JOB_HAS_ENDED in str(error):
+            print(f"bluefog: {error}", file=sys.stderr, flush=True)
+        else:
+            self._next_hook(kind, error, traceback)
         runtime = process_slot.runtime or self._leaving
         interactive = hasattr(sys, "ps1") or sys.flags.inspect
         is_only_rank = launched_size() == 1 and (runtime is None or runtime.engine.size == 1)
@@ -76,7 +79,8 @@ class _ProcessHooks:
         self._has_failed, self._has_lost_a_peer = True, isinstance(error, PeerLostError)
         report(f"raised {kind.__name__}: {error}")
         if runtime is not None:
-            print(f"bluefog: rank {runtime.engine.rank} failed", file=sys.stderr, flush=True)
+            if not is_too_late:
+                print(f"bluefog: rank {runtime.engine.rank} failed", file=sys.stderr, flush=True)
             if runtime.world.membership is not None:
                 runtime.world.membership.give_up("it has failed")
         # The user's other threads could keep the process from ever getting to its exit.

@@ -29,6 +29,7 @@ class Fault:
         together_with: The other ranks that are on the same side of a cut as ``rank``.
         restart_after: If given, the rank's function is called anew once the rank has been declared
             lost and the others have sent this many more messages, as by ``bfrun --max-restarts``.
+            That holds for the whole side of a cut.
 
     Example:
         >>> def main():

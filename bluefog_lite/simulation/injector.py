@@ -126,11 +126,12 @@ class FaultInjector:
         while self._late and self._late[0][0] < self._total_sent:
             self.start_late(heapq.heappop(self._late)[1])
         for fault in self._faults.get((rank, sent), ()):
+            others = (each for each, r in self.rank_of.items() if r in fault.together_with)
+            side = {process, *others}
             if fault.restart_after is not None:
-                self._restart_after[process] = fault.restart_after
+                self._restart_after |= dict.fromkeys(side - self.lost, fault.restart_after)
             if fault.kind == "cut":
-                others = (each for each, r in self.rank_of.items() if r in fault.together_with)
-                self.partitions.append({process, *others})
+                self.partitions.append(side)
             elif fault.kind == "freeze":
                 self._pause(process, fault.seconds)
             else:

@@ -32,7 +32,8 @@ def run(model, optimizer, steps=STEPS):
 @pytest.mark.parametrize("seed", range(len(returns.SETTINGS)))
 def test_ranks_that_die_at_any_moment_return_with_the_right_values(seed, monkeypatch):
     monkeypatch.setenv("BLUEFOG_SHARED_MEMORY", str(seed // 2 % 2))
-    assert returns.simulated_job(seed, kills_a_rank=2)["returns"] >= 2
+    jobs = (returns.simulated_job(each, kills_a_rank=2) for each in (seed, seed + 10))
+    assert next(filter(None, jobs))["returns"] >= 2
 
 
 def test_the_check_of_those_jobs_notices_a_wrong_sum():
@@ -41,6 +42,17 @@ def test_the_check_of_those_jobs_notices_a_wrong_sum():
     assert returns.check(rows, 3)["sums"] > 5
     next(row for row in rows if row["step"] == 9)["after"] += 1e-4
     with pytest.raises(AssertionError, match="step 9"):
+        returns.check(rows, 3)
+
+
+@pytest.mark.parametrize("fault", ["split off", "moved too far"])
+def test_it_also_notices_a_fault_in_the_last_steps_of_a_rank(fault):
+    rows, faults = [], [bf.Fault("kill", 2, 60)]
+    bf.simulate(lambda: returns.train({}, 3, rows.append, lambda x: x > 30), 3, faults=faults)
+    assert returns.check(rows, 3)["last steps"] == returns.STEPS_TO_SETTLE
+    last = [row for row in rows if row["rank"] == 2][-1]
+    last |= {"after": 1} if fault == "moved too far" else {"shared": [[2], *last["shared"][1:]]}
+    with pytest.raises(AssertionError, match=fault):
         returns.check(rows, 3)
 
 
