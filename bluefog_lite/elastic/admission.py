@@ -310,7 +310,7 @@ class Participant:
         for (at, key), flat in prefetched.items():
             holder, name = _place_in(state, at, key)
             if isinstance(outline := holder.get(name), list):
-                holder[name] = brought_up_to_date(flat, key, outline)
+                holder[name] = brought_up_to_date(flat, outline)
         self._load(state)
 
     def _prefetch(self) -> Prefetched:
@@ -366,7 +366,7 @@ class Participant:
         for at, key in request["has"]:  # Only the outlines of these travel.
             holder, name = _place_in(state, at, key)
             if name in holder:
-                holder[name] = outline_of(holder[name])
+                holder[name] = outline_of(holder[name], key)
         state.update(facts=self._facts, topology=self._chooser.topology().summary())
         state.update(choice=self.choice and self.choice.state_dict())
         return state | {"wrapper": state_for_a_newcomer(self.synchronizer)}

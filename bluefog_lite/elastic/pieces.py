@@ -48,21 +48,22 @@ def apply_change(values: torch.Tensor, message: torch.Tensor, bits: int) -> None
     values.add_(Quantizer(bits).unpack(message, values))
 
 
-def outline_of(tensor: torch.Tensor) -> list[Any]:
+def outline_of(tensor: torch.Tensor, key: str) -> list[Any]:
     """Return what a newcomer needs to know of a tensor that it has fetched earlier."""
-    return [list(tensor.shape), _norm(tensor)]
+    return [list(tensor.shape), 0.0 if key == PARAMETER else _norm(tensor)]
 
 
-def brought_up_to_date(flat: torch.Tensor, key: str, outline: list[Any]) -> torch.Tensor:
+def brought_up_to_date(flat: torch.Tensor, outline: list[Any]) -> torch.Tensor:
     """Give an old moment its present size. Adam's grows with the steps, which are counted anew."""
     shape, norm = outline
-    if key != PARAMETER and 0 < (factor := norm / (_norm(flat) or math.inf)) < math.inf:
-        flat = flat * factor
+    if norm and 0 < (factor := norm / (_norm(flat) or math.inf)) < math.inf:
+        flat.mul_(factor)
     return flat.view(shape)
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach(), 1, dtype=torch.float64))
+    parts = torch.split(tensor.detach().flatten(), PIECE_VALUES)  # This needs no wide copy.
+    return float(sum(each.float().abs().sum() for each in parts))
 
 
 @dataclass
