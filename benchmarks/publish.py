@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PERFORMANCE = ROOT / "docs" / "performance.md"
 BLOCK = re.compile(r"(<!-- python benchmarks/((\w+)\.py.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
-ONLY_IF_NAMED = {"soak", "time_to_loss", "finetune", "preemption", "returns"}
+ONLY_IF_NAMED = {"soak", "time_to_loss", "finetune", "preemption", "returns", "unequal_hosts"}
 SECONDS = {"µs": 1e-6, "ms": 1e-3}
 
 

@@ -24,10 +24,12 @@ SPEEDS, PASS_SECONDS, RATE = (1, 1, 1 / 2, 1 / 3), 0.08, 0.004
 SLOW_LINK, NEWCOMERS_LINK = (20, 20), (50, 10)  # In Mbit/s, and milliseconds one way.
 LARGE_PASS_SECONDS, LARGE_WIDTH = 0.5, 2887  # With Adam's moments, that layer has 100 MB.
 # The speeds, the options, and the hosts' batches together for each counted step.
+WAITING, BUSY, EQUAL = "Unequal hosts", "Unequal hosts, `extra_steps=8`", "Equal hosts"
 CASES = {
-    "Equal hosts": ((1, 1, 1, 1), {}, 4),
-    "Unequal hosts": (SPEEDS, {}, 4),
-    "Unequal hosts, `extra_steps=8`": (SPEEDS, {"extra_steps": 8}, sum(SPEEDS) / min(SPEEDS)),
+    WAITING: (SPEEDS, {}, 4),
+    BUSY: (SPEEDS, {"extra_steps": 8}, sum(SPEEDS) / min(SPEEDS)),
+    EQUAL: ((1, 1, 1, 1), {}, 4),
+    "Equal hosts, `local_steps=2`": ((1, 1, 1, 1), {"local_steps": 2}, 4),
 }
 
 
@@ -55,51 +57,70 @@ def train(case: str, batches: int, seed: int) -> None:
         optimizer.step()
         if not optimizer.took_extra_step:
             scheduler.step()
-            if optimizer.steps_taken == steps // 2:
-                with bf.averaged(model):  # The last average below sends differences from this.
-                    pass
-    took, costs = time.monotonic() - began, []
-    for exact in (False, True):
-        before = bytes_sent()
-        with bf.averaged(model, exact=exact):
-            costs.append((bytes_sent() - before, language_model.validation_loss(model)))
+    took = time.monotonic() - began
+    with bf.averaged(model):
+        loss = language_model.validation_loss(model)
     busy, counts = bf.allgather(torch.tensor([[drawn * seconds / took, drawn]])).T.tolist()
-    report({"busy": busy, "batches": sum(counts), "seconds": took, "averages": costs})
-
-
-def bytes_sent() -> int:
-    import bluefog_lite as bf
-
-    return sum(each.bytes_sent for each in bf.stats().values())
+    report({"busy": busy, "batches": sum(counts), "seconds": took, "loss": loss})
 
 
 def compare_speeds(batches: int, seeds: int) -> list[list[str]]:
-    rows, results = [], {}
+    rows, results, counts = [], {}, [batches] * seeds
     with namespaces.cluster(4, *SLOW_LINK) as hosts:
         for case in CASES:
             # Waiting changes no value, so a short run shows all there is to see.
-            count, runs = (batches // 10, 1) if case == "Unequal hosts" else (batches, seeds)
-            launch, words = hosts.bfrun(BFRUN, [1] * 4), [case, f"--batches={count}"]
-            results[case] = each = [
-                run_job(launch, __file__, *words, f"--seeds={seed}") for seed in range(runs)
-            ]
-            losses = ", ".join(f"{x['averages'][1][1]:.3f}" for x in each if count == batches)
+            runs = enumerate([batches // 10] if case == WAITING else counts)
+            words = [(case, f"--batches={count:.0f}", f"--seeds={seed}") for seed, count in runs]
+            launch = hosts.bfrun(BFRUN, [1] * 4)
+            results[case] = each = [run_job(launch, __file__, *x) for x in words]
+            if case == BUSY:  # The equal hosts get as many as these have taken.
+                counts = [x["batches"] for x in each]
+            losses = ", ".join(f"{x['loss']:.3f}" for x in each if case != WAITING)
             busy = ", ".join(f"{share:.0%}" for share in each[0]["busy"])
-            rate = each[0]["batches"] / each[0]["seconds"]
-            rows.append([case, busy, f"{rate:.1f}", f"{each[0]['batches']:.0f}", losses])
-    print_table(["", "The hosts compute", "Batches a second", "Batches", "Loss, by seed"], rows)
-    equal, _, unequal = results.values()
-    names = "`bf.averaged`", "With `exact=True`"
-    averages = zip(names, equal[0]["averages"], strict=True)
-    rows = [[name, f"{nbytes / 1e6:.2f} MB", f"{loss:.4f}"] for name, (nbytes, loss) in averages]
-    print_table(["Half a run after the last one", "A host sends", "Loss"], rows)
-    least = min(min(each["busy"]) for each in unequal)
-    pairs = zip(unequal, equal, strict=True)
-    gap = statistics.mean(a["averages"][1][1] - b["averages"][1][1] for a, b in pairs)
+            rows.append([case, busy, f"{each[0]['batches'] / each[0]['seconds']:.1f}", losses])
+    print_table(["", "The hosts compute", "Batches a second", "Loss, by seed"], rows)
+    least = min(min(each["busy"]) for each in results[BUSY])
+    pairs = zip(results[BUSY], results[EQUAL], strict=True)
+    gap = statistics.mean(a["loss"] - b["loss"] for a, b in pairs)
     return [
         ["the least busy host", "90%", f"{least:.0%}", verdict(least >= 0.9)],
         ["the loss", "within 0.03 of equal hosts'", f"{gap:+.3f}", verdict(gap <= 0.03)],
     ]
+
+
+def compare_averages(steps: int = 400, every: int = 50) -> None:
+    """Count on simulated ranks what an evaluation sends, in steps' worth of 1-bit traffic."""
+    import language_model
+    import torch
+
+    import bluefog_lite as bf
+
+    def bytes_sent() -> int:
+        return sum(each.bytes_sent for each in bf.stats().values())
+
+    def main() -> list[list[str]]:
+        torch.manual_seed(0)
+        model, data = language_model.small_transformer(), language_model.batches(1 + bf.rank())
+        inner, rows = language_model.adamw(model.parameters(), RATE), []
+        optimizer = bf.DistributedOptimizer(inner, model, compression="1bit")
+        scheduler = language_model.schedule(optimizer, steps)
+        for step in range(1, steps + 1):
+            before = bytes_sent()
+            optimizer.zero_grad()
+            model(next(data)).backward()
+            optimizer.step()
+            scheduler.step()
+            one_step, row = bytes_sent() - before, [str(step)]
+            for exact in (True, False) if step % every == 0 else ():
+                before = bytes_sent()
+                with bf.averaged(model, exact=exact):
+                    loss = bf.rank() or language_model.validation_loss(model, 256)
+                row += [f"{(bytes_sent() - before) / one_step:.1f}", f"{loss:.4f}"]
+            rows += [row] * (step % (2 * every) == 0)
+        return rows
+
+    head = ["At step", "Exact: steps' worth", "Loss", "Default: steps' worth", "Loss"]
+    print_table(head, bf.simulate(main, 4)[0])
 
 
 def train_a_large_layer(folder: Path) -> None:
@@ -180,7 +201,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=2400, help="of all hosts together")
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--only", choices=["speeds", "newcomer"])
+    parser.add_argument("--only", choices=["speeds", "newcomer", "averages"])
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -190,6 +211,10 @@ if __name__ == "__main__":
         train(given.worker, given.batches, given.seeds)
     else:
         print_machine()
-        targets = compare_speeds(given.batches, given.seeds) if given.only != "newcomer" else []
-        targets += admit_a_newcomer() if given.only != "speeds" else []
+        targets = (
+            compare_speeds(given.batches, given.seeds) if given.only in (None, "speeds") else []
+        )
+        targets += admit_a_newcomer() if given.only in (None, "newcomer") else []
+        if given.only in (None, "averages"):
+            compare_averages()
         print_table(["Case", "Target", "Measured", ""], targets)
