@@ -19,7 +19,7 @@ from bluefog_lite.checkpoint import manifest, saving
 from bluefog_lite.checkpoint.finite import listing
 from bluefog_lite.checkpoint.loading import Load, find
 from bluefog_lite.checkpoint.saving import Directory, Optimizers, Save, warn_once
-from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather, rank_file
+from bluefog_lite.checkpoint.stored import UNUSABLE, Stored, UnfinishedError, gather
 from bluefog_lite.elastic.admission import training_loop
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.barrier import agree
@@ -243,8 +243,7 @@ def latest_whole(
             stored = find(folder).require_finite()
             if stored.absent and before is not None:
                 if _has_all_on_one_disk(find, folder_of(directory, before), stored.absent):
-                    names = listing([rank_file(rank) for rank in stored.absent])
-                    raise FileNotFoundError(f"{folder} lacks its files {names}")
+                    raise FileNotFoundError(f"{folder} lacks its files {listing(stored.missing)}")
                 stored = find(folder)  # The ranks serve the files that they have checked last.
             return step, stored, problems
         except UNUSABLE as error:

@@ -68,6 +68,7 @@ class Stored:
 
     Attributes:
         absent: The saved ranks that `check` has left out, since no disk has their whole replica.
+        missing: The files that are to blame for that.
     """
 
     def __init__(self, folder: Path, world: Group | None) -> None:
@@ -78,6 +79,7 @@ class Stored:
             raise self._error_without_manifest()
         self.manifest = parse(text, folder)
         self.absent: list[int] = []
+        self.missing: set[str] = set()
         self._subfolder: Path = folder / self.manifest["folder"]
 
     def _error_without_manifest(self) -> FileNotFoundError:
@@ -132,6 +134,7 @@ class Stored:
             present = self._in_whole_replicas(list(present), missing, len(saved))
         if not present:
             return False
+        self.missing |= missing
         self.absent += [rank for rank in saved if rank not in present]
         self.manifest["lost"] = sorted({*self.manifest["lost"], *self.absent})
         kept = {*map(rank_file, present), *present.values()}

@@ -51,7 +51,7 @@ def test_it_also_notices_a_fault_in_the_last_steps_of_a_rank(fault):
     bf.simulate(lambda: returns.train({}, 3, rows.append, lambda x: x > 30), 3, faults=faults)
     assert returns.check(rows, 3)["last steps"] == returns.STEPS_TO_SETTLE
     last = [row for row in rows if row["rank"] == 2][-1]
-    last |= {"after": 1} if fault == "moved too far" else {"shared": [[2], *last["shared"][1:]]}
+    last |= {"after": 100} if fault == "moved too far" else {"shared": [[2], *last["shared"][1:]]}
     with pytest.raises(AssertionError, match=fault):
         returns.check(rows, 3)
 

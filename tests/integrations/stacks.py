@@ -120,7 +120,7 @@ class Watch(contextlib.ExitStack):
 
         def name_of(call, task, *_):
             is_poll = "stop_requested" in call.key.name and not call.blocking
-            is_extra = is_poll or "statistics" in call.key.name
+            is_extra = is_poll or "statistics" in call.key.name or "samples" in call.key.name
             return None if is_extra else task.description.partition(" ")[0]
 
         spy(Call, "start", name_of)
