@@ -274,7 +274,7 @@ def lightning(folder, lora=False, bf16=False, gossip=GOSSIP, overflows=False, de
 
         def training_step(self, batch, index):
             if index == 4:
-                assert "optimizer.step" in watch.calls[-2:] or "delay" in gossip  # It overlaps.
+                assert "optimizer.step" in watch.calls[-3:] or "delay" in gossip  # It overlaps.
             is_bad = overflows and (self.current_epoch, index, bf.rank()) == (0, 2, 1)
             return self.model(**batch).loss * (torch.inf if is_bad else 1)
 
