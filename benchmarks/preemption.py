@@ -1,9 +1,11 @@
 """Trains the language model on 6 ranks while one is killed every 20 seconds and returns.
 
-It compares each of bluefog-lite and torchft with its own undisturbed run on the same number of
-tokens. The ranks share this machine's cores, so each step is padded to a fixed time, as if each
-rank had a machine to itself. Otherwise the survivors of a kill would speed up. A restart is a real
-one, which imports torch anew. It needs the extra [bench].
+It compares bluefog-lite with torchft, and each with its own undisturbed run, on the same tokens and
+with the same hyperparameters. A setting that ends at a higher loss is run again for longer.
+
+The ranks share this machine's cores, so each step is padded to a fixed time, as if each rank had a
+machine to itself. Otherwise the survivors of a kill would speed up. A restart is a real one, which
+imports torch anew. It needs the extra [bench].
 """
 
 import argparse
@@ -22,7 +24,8 @@ from itertools import pairwise
 from pathlib import Path
 
 RANKS, STEP_SECONDS, KILL_EVERY, FAILURE_TIMEOUT = 6, 0.1, 20, 2
-TUNED = {"bluefog-lite": (0.006, 0.8), "torchft": (0.004, 0.5)}  # The rate and β₁.
+RATE, BETA1 = 0.004, 0.5  # They are tuned for the exact allreduce.
+COMPRESSIONS, LONGER_RUNS = ("auto", "1bit"), (1.2, 1.4, 1.7)
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "RUST_LOG": "error"}
 
 
@@ -33,8 +36,8 @@ def be_a_rank(trainer: str, folder: Path, steps: int, rank: int, lighthouse: str
     import bluefog_lite as bf
 
     torch.manual_seed(0)
-    model, (rate, beta1) = language_model.small_transformer(), TUNED[trainer]
-    inner, total = language_model.adamw(model.parameters(), rate, (beta1, 0.99)), steps * RANKS
+    model = language_model.small_transformer()
+    inner, total = language_model.adamw(model.parameters(), RATE, (BETA1, 0.99)), steps * RANKS
     language_model.corpus(False)
     if trainer == "torchft":
         manager, optimizer = with_torchft(model, inner, rank, lighthouse)
@@ -42,8 +45,7 @@ def be_a_rank(trainer: str, folder: Path, steps: int, rank: int, lighthouse: str
     else:
         bf.init()
         rank, counter = bf.rank(), bf.ElasticSampler(total, 1, endless=True)
-        textbook = {"gain": False, "drift_correction": False}  # The rate is tuned for that.
-        optimizer = bf.DistributedOptimizer(inner, model, compression="1bit", **textbook)
+        optimizer = bf.DistributedOptimizer(inner, model, compression=trainer)
         draws, step_of = iter(counter), lambda: optimizer.steps_taken
 
         def batches_done() -> int:
@@ -63,7 +65,7 @@ def be_a_rank(trainer: str, folder: Path, steps: int, rank: int, lighthouse: str
                 average_gradients(manager, [each.grad for each in model.parameters()])
             torch.nn.utils.clip_grad_norm_(model.parameters(), language_model.CLIP_NORM)
             cosine = 0.5 + 0.5 * math.cos(math.pi * done / total)
-            inner.param_groups[0]["lr"] = rate * min(warm, cosine)
+            inner.param_groups[0]["lr"] = RATE * min(warm, cosine)
             optimizer.step()
             print(json.dumps([step_of(), time.monotonic()]), file=times)
     with contextlib.nullcontext() if trainer == "torchft" else bf.averaged(model):
@@ -187,36 +189,41 @@ def measure(trainer: str, steps: int, has_kills: bool) -> dict:
     ]
     gaps = (later - earlier for run in ends for earlier, later in pairwise(run))
     rate = (last[0] - first[0]) / (last[1] - first[1])
-    return {"loss": loss, "rate": rate, "longest": max(gaps), "kills": kills, "lives": len(runs)}
+    figures = {"loss": loss, "rate": rate, "longest": max(gaps), "kills": kills, "lives": len(runs)}
+    return figures | {"seconds": last[1] - min(run[0][1] for run in runs)}
 
 
 def main(steps: int) -> None:
     from harness import print_machine, print_table, verdict
 
-    rows, ratios = [], {}
-    for trainer in TUNED:
-        calm, rough = (measure(trainer, steps, has_kills) for has_kills in (False, True))
-        ratios[trainer] = (
-            rough["loss"] / calm["loss"] - 1,
-            rough["longest"],
-            rough["rate"] / calm["rate"],
+    rows, targets = [], []
+
+    def run(trainer: str, has_kills: bool, length: float = 1) -> dict:
+        each = measure(trainer, round(steps * length), has_kills)
+        name = trainer if trainer == "torchft" else f'`compression="{trainer}"`'
+        kills = f"{each['kills']}, {each['lives'] - RANKS}"
+        times = f"{each['seconds']:.0f} s", f"{each['longest']:.2f} s"
+        rows.append([name, f"{length:g}×", kills, f"{each['loss']:.3f}", *times])
+        return each
+
+    run("torchft", has_kills=False)
+    peer = run("torchft", has_kills=True)
+    for trainer in COMPRESSIONS:
+        calm, rough = run(trainer, has_kills=False), run(trainer, has_kills=True)
+        gap, kept, longest = rough["loss"] - peer["loss"], rough["rate"] / calm["rate"], rough
+        for length in LONGER_RUNS:
+            if longest["loss"] > peer["loss"]:
+                longest = run(trainer, True, length)
+        share = (
+            longest["seconds"] / peer["seconds"] if longest["loss"] <= peer["loss"] else math.inf
         )
-        for each in (calm, rough):
-            figures = f"{each['loss']:.3f}", f"{each['rate']:.2f}", f"{each['longest']:.2f} s"
-            rows.append([trainer, f"{each['kills']}, {each['lives'] - RANKS}", *figures])
+        targets += [
+            [f"{trainer}: loss", "within 0.03 of torchft's", f"{gap:+.3f}", verdict(gap <= 0.03)],
+            [f"{trainer}: time to that loss", "under 1×", f"{share:.2f}×", verdict(share < 1)],
+            [f"{trainer}: rate of steps", "90% kept", f"{kept:.0%}", verdict(kept >= 0.9)],
+        ]
     print_machine()
-    print_table(["", "Kills, returns", "Loss", "Steps a second", "The longest step"], rows)
-    (loss, longest, kept), peer = ratios["bluefog-lite"], f"{ratios['torchft'][2]:.0%}"
-    targets = [
-        [
-            "the loss",
-            "within 2% of the undisturbed one",
-            f"{loss:+.1%}",
-            verdict(abs(loss) <= 0.02),
-        ],
-        ["the longest step", "under 1 s", f"{longest:.2f} s", verdict(longest < 1)],
-        ["the rate of steps", "90% kept", f"{kept:.0%} (torchft: {peer})", verdict(kept >= 0.9)],
-    ]
+    print_table(["", "Tokens", "Kills, returns", "Loss", "Time", "The longest step"], rows)
     print_table(["Case", "Target", "Measured", ""], targets)
 
 
