@@ -90,6 +90,23 @@ class Cluster:
         }}; }}"""
         self.add_rules(host, rules)
 
+    @contextlib.contextmanager
+    def throttled(self, host: str, megabits: int, towards: str = "0.0.0.0/0") -> Iterator[None]:
+        """Within the block, limit what a host sends to one address, or to all."""
+
+        def tc(kind: str, words: str) -> None:
+            action, _, rest = words.partition(" ")
+            command = ["tc", kind, action, "dev", INTERFACE, *rest.split()]
+            subprocess.run(self.on(host, command), check=True)
+
+        tc("qdisc", "add root handle 1: htb")
+        tc("class", f"add parent 1: classid 1:1 htb rate {megabits}mbit")
+        tc("filter", f"add parent 1: protocol ip u32 match ip dst {towards} flowid 1:1")
+        try:
+            yield
+        finally:
+            tc("qdisc", "delete root")
+
     def add_rules(self, host: str, rules: str) -> None:
         subprocess.run(self.on(host, ["nft", "-f", "-"]), input=rules, text=True, check=True)
 

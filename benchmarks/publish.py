@@ -58,11 +58,11 @@ def without_targets(match: re.Match) -> str:
     return "".join(f"| {' | '.join(row[i] for i in kept)} |\n" for row in [head, *rows])
 
 
-def table(first_column: str) -> tuple[list[str], dict[str, list[float]]]:
-    """The column heads and the rows, in seconds, of the table that has such a column first."""
+def table(last_row: str) -> tuple[list[str], dict[str, list[float]]]:
+    """The column heads and the rows, in seconds, of the table that ends with such a row."""
     tables = TABLE.findall(PERFORMANCE.read_text())
     cells = ([line[2:-2].split(" | ") for line in each.splitlines()] for each in tables)
-    head, _, *rows = next(each for each in cells if each[0][1] == first_column)
+    head, _, *rows = next(each for each in cells if each[-1][0] == last_row)
     times = {row[0].replace("`", ""): map(str.split, row[1:]) for row in rows}
     return head[1:], {
         name: [float(n) * SECONDS[unit] for n, unit in row] for name, row in times.items()
@@ -72,7 +72,7 @@ def table(first_column: str) -> tuple[list[str], dict[str, list[float]]]:
 def plot() -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _, rows = table("4 KiB")
+    _, rows = table("one `Tensor.copy_`")
     for name in ("gloo, own tensor", "mpi4py, chained", "x = bf.neighbor_allreduce(x)"):
         times = [seconds * 1e3 for seconds in rows[name][: len(SIZES)]]
         color = "C0" if "bf." in name else "C1" if "mpi" in name else "C7"
@@ -83,7 +83,7 @@ def plot() -> None:
     left.set(title="One neighbor average, 2 ranks on one machine", ylabel="milliseconds")
     left.minorticks_off()
     left.legend(loc="upper left", fontsize="small")
-    columns, rows = table("2 ranks on one machine, batch 32")
+    columns, rows = table("no communication")
     colors = ["C0" if name == "bluefog-lite" else "C7" for name in rows]
     bars = right.barh(list(rows), [times[-1] * 1e3 for times in rows.values()], color=colors)
     right.bar_label(bars, fmt="%.0f", padding=-26, color="white")

@@ -34,6 +34,7 @@ from bluefog_lite.api.compatibility import (
     unified_mpi_window_model_supported as unified_mpi_window_model_supported,
 )
 from bluefog_lite.api.diagnostics import (
+    report as report,
     stats as stats,
     timeline_context as timeline_context,
     timeline_end_activity as timeline_end_activity,
@@ -157,6 +158,7 @@ from bluefog_lite.errors import (
     StallError as StallError,
 )
 from bluefog_lite.group.group import Group as Group
+from bluefog_lite.notebook import launch as launch
 from bluefog_lite.optim.accum_adam import AccumAdamW as AccumAdamW
 from bluefog_lite.optim.averaging import (
     averaged as averaged,

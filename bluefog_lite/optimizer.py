@@ -14,6 +14,8 @@ from bluefog_lite.elastic.admission import Participant, training_loop
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.topology import TopologyLike, is_automatic
+from bluefog_lite.monitor.meter import Training
+from bluefog_lite.optim.advice import advice_for
 from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.auto.settings import Options, Settings, Setup
 from bluefog_lite.optim.auto.trial import AutomaticChoice
@@ -331,19 +333,30 @@ class DistributedOptimizer(Wrapper):
         """
         corrections = self._synchronizer.pipeline.corrections
         clock, group = self._synchronizer.clock, self._synchronizer.group
-        meters = self._synchronizer.pipeline.gossip.meters
+        distance, links = self._neighbor_distance(), group.engine.traffic().values()
         return {
             "step": clock.steps,
             "round": clock.rounds,
-            "bytes_sent": sum(sent for sent, _ in group.engine.traffic().values()),
-            "seconds_waited": group.engine.seconds_waited_outside(()),
+            "bytes_sent": sum(each.bytes_sent for each in links),
+            "seconds_waited": sum(each.share_of_waiting for each in links),
             "live_ranks": len(group.view.ranks),
-            "neighbor_distance": math.nan if meters is None else total_distance([*meters.values()]),
+            "neighbor_distance": math.nan if distance is None else distance,
             "gain": corrections.gain,
             "drift_correction": corrections.gamma,
             "weight": corrections.weights.share,
             "updates": clock.updates,
         }
+
+    def _neighbor_distance(self) -> float | None:
+        meters = self._synchronizer.pipeline.gossip.meters
+        return None if meters is None else total_distance([*meters.values()])
+
+    def _describe_training(self) -> Training:
+        synchronizer, choice = self._synchronizer, self._choice
+        advice = advice_for(self._plan, len(synchronizer.group.view.local), choice is not None)
+        is_settled = choice is None or choice.is_made
+        gain = synchronizer.pipeline.corrections.gain
+        return Training(gain, self._neighbor_distance(), advice if is_settled else None)
 
     def _join(self) -> Iterator[None]:
         return super()._join() if self._choice is None else self._choice.join()

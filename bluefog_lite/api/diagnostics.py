@@ -1,10 +1,16 @@
-"""The functions that show where a rank's time and bytes go: its statistics and its timeline."""
+"""The functions that show where a rank's time and bytes go: its figures and its timeline."""
 
 import contextlib
-from collections.abc import Iterator
+import numbers
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import torch
+
+from bluefog_lite.monitor.report import LONGEST_NAME, MOST_SCALARS
 from bluefog_lite.runtime.state import current
+
+Scalar = float | torch.Tensor
 
 
 class PeerStats(NamedTuple):
@@ -15,8 +21,8 @@ class PeerStats(NamedTuple):
 def stats() -> dict[int, PeerStats]:
     """Return how much this rank has sent to each peer, and how long it has waited for each peer.
 
-    The counts start at `init`, and reading them involves no communication. To find a straggler,
-    look for the rank that its peers have waited for longest.
+    The counts start at `init`, and reading them involves no communication. A peer may be late only
+    because it waits for another, so use ``bluefog status`` to find a straggler.
 
     The byte count covers payloads only, including those that a peer read in place from shared
     memory. A wait for several peers counts toward each of those peers. The first millisecond of a
@@ -35,7 +41,39 @@ def stats() -> dict[int, PeerStats]:
         >>> bf.simulate(main, 2)
         [400, 400]
     """
-    return {peer: PeerStats(*figures) for peer, figures in current().engine.traffic().items()}
+    traffic = current().engine.traffic().items()
+    return {peer: PeerStats(each.bytes_sent, each.seconds_waited) for peer, each in traffic}
+
+
+def report(values: Mapping[str, Scalar] | None = None, /, **named: Scalar) -> None:
+    """Show numbers of your own, such as the loss, beside this rank on the dashboard.
+
+    Each name keeps its latest value. The call does not communicate, and does not wait for a GPU.
+
+    Args:
+        values: Numbers or tensors of one element, by names of up to 64 characters.
+        **named: More of them. A rank can report up to 32 names in all.
+
+    Returns:
+        None.
+
+    Example:
+        >>> def main():
+        ...     return bf.report({"eval/accuracy": 0.9}, loss=torch.tensor(0.25))
+        >>> bf.simulate(main, 2)
+        [None, None]
+    """
+    meter, given = current().meter, {**(values or {}), **named}
+    if len(meter.scalar_names().union(given)) > MOST_SCALARS:
+        raise ValueError(f"bf.report takes at most {MOST_SCALARS} names on a rank")
+    for name, value in given.items():
+        if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME:
+            raise ValueError(f"bf.report takes names of 1 to {LONGEST_NAME} characters")
+        if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex():
+            value = value.detach()
+        elif not isinstance(value, numbers.Real):
+            raise TypeError(f"bf.report: {name} must be a real number, or a tensor that holds one")
+        meter.set_scalar(name, value)
 
 
 def timeline_start_activity(tensor_name: str, activity_name: str) -> bool:

@@ -20,6 +20,8 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import SETUP, Call
 from bluefog_lite.group.topology import TopologyLike
+from bluefog_lite.monitor.advisor import Advisor
+from bluefog_lite.monitor.board import Board, Publisher
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.bootstrap import make_runtime
 from bluefog_lite.runtime.leaving import leave
@@ -150,6 +152,7 @@ def init(
             runtime.publish()
         if is_process:
             describe_to_workers(runtime, options)
+            _start_monitoring(runtime, options)
     if options.seed not in (None, runtime.seed):
         asked = f"rank {world.rank} asked for the seed {options.seed}"
         when = "" if is_first else ", from the first bf.init"
@@ -183,6 +186,14 @@ def start_rank(options: Options) -> Runtime:
         if runtime.network.backend == "mpi":
             process_hooks.leave_before_mpi_ends()
     return runtime
+
+
+def _start_monitoring(runtime: Runtime, options: Options) -> None:
+    runtime.engine.control.on_tick.append(runtime.meter.tick)
+    Advisor(runtime.meter)
+    if url := settings.text("BLUEFOG_STATUS_URL") or runtime.store_url:
+        board = Board(url, options.secret)
+        runtime.publisher = Publisher(board, str(runtime.seed), runtime.meter.report)
 
 
 def _apply_settings(runtime: Runtime, options: Options) -> None:

@@ -207,6 +207,7 @@ class Save:
             checksums = {name: x for each in self._results.values() for name, x in each.items()}
             error = self._commit(checksums=checksums)
         if not error:
+            current().meter.checkpoint = "/".join(self._folder.parts[-2:])
             return remove_everywhere(self._world, sorted(older - {new}))
         if is_new:
             remove_everywhere(self._world, [self._folder])

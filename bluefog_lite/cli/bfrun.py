@@ -18,7 +18,7 @@ from typing import NamedTuple
 from bluefog_lite import __version__
 from bluefog_lite.cli import arguments as parsing
 from bluefog_lite.cli.arguments import Hosts, positive_int, positive_seconds
-from bluefog_lite.cli.launch import addresses, direct, remote, ssh, ssh_options
+from bluefog_lite.cli.launch import addresses, dashboard, direct, remote, ssh, ssh_options
 from bluefog_lite.cli.launch.children import ProcessSpec
 from bluefog_lite.cli.launch.direct import DirectJob
 from bluefog_lite.cli.launch.mpiexec import (
@@ -91,6 +91,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--use-infiniband", action="store_true", help='as bf.init(transport="ibverbs")')
     add("--extra-mpi-flags", metavar="FLAGS", help="more flags for mpiexec, as one argument")
     add("--prefix", metavar="DIR", help="where MPI is installed")
+    add("--dashboard", type=parsing.port, metavar="PORT", help="serve a live page on loopback")
     add("--timeline-filename", metavar="FILE", help="sets BLUEFOG_TIMELINE for the ranks")
     add("--tag-output", action="store_true", help="begin each line of output with its rank")
     add("--verbose", action="store_true", help="show the commands, and what each rank chooses")
@@ -150,6 +151,8 @@ def _plan(arguments: argparse.Namespace, shim: list[str], token: str, cleanup: E
         if mpiexec and (is_asked_for or mpi_library_version()):
             if backend == "auto" and not prefers_mpi:
                 environment["BLUEFOG_BACKEND"] = "tls"
+            if arguments.dashboard is not None:
+                dashboard.store_for_mpi(hosts, environment, cleanup)
             spec, logins = over_mpiexec(spec, mpiexec, arguments, hosts, cleanup)
             return _Plan([spec], logins)
         if arguments.prefix:
@@ -206,6 +209,9 @@ def main() -> int:
             cleanup.callback(logins.close)
             if not arguments.dry_run:
                 logins.check(is_certain=job is not None)
+            if arguments.dashboard is not None and not arguments.dry_run:
+                page = dashboard.start_dashboard(arguments.dashboard, specs[0].environment, cleanup)
+                print(f"bfrun: the dashboard is at {page}", file=sys.stderr, flush=True)
         except ValueError as error:
             parser.exit(2, f"bfrun: {error}\n")
         if arguments.dry_run or arguments.verbose:

@@ -1,12 +1,24 @@
 """The `bluefog COMMAND` command, which runs one of the tools in `tools/`."""
 
 import argparse
+import sys
 
 from bluefog_lite import __version__
-from bluefog_lite.cli.tools import bench, doctor, export, store, timeline, topology
+from bluefog_lite.cli.tools import (
+    bench,
+    dashboard,
+    doctor,
+    export,
+    status,
+    store,
+    timeline,
+    topology,
+)
 from bluefog_lite.errors import BluefogError
 
 TOOLS = {
+    "status": status,
+    "dashboard": dashboard,
     "doctor": doctor,
     "bench": bench,
     "topology": topology,
@@ -32,3 +44,7 @@ def main() -> int:
     except (BluefogError, OSError, ValueError) as error:
         parser.exit(1, f"bluefog: {error}\n")
     return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,8 +1,9 @@
 """The engine as the layers above see it: the entry point of this package."""
 
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Factors, Mixer
@@ -22,7 +23,18 @@ from bluefog_lite.engine.windows import WindowServer
 from bluefog_lite.engine.wire.failure import Failure
 from bluefog_lite.engine.wire.frames import OpId, OpKey
 from bluefog_lite.engine.wire.link import BYTES_SENT, PendingSend
+from bluefog_lite.net.timing import LinkTiming
 from bluefog_lite.transport.base import MAX_BODY_BYTES, PushTransport, Router
+
+
+class Traffic(NamedTuple):
+    """The totals of one `Link`."""
+
+    route: str
+    bytes_sent: int = 0
+    seconds_waited: float = 0.0
+    share_of_waiting: float = 0.0
+    timing: LinkTiming | None = None
 
 
 class Engine:
@@ -133,17 +145,19 @@ class Engine:
         self.timeline = self._matcher.timeline = timeline
         self._matcher.make_operation = partial(TracedOperation, timeline) if timeline else Operation
 
-    def traffic(self) -> dict[int, tuple[int, float]]:
-        """Return the bytes sent to each peer and the seconds spent waiting for it, by rank."""
+    def traffic(self) -> dict[int, Traffic]:
+        """Return the totals of each link so far, by the peer's rank."""
         with self._matcher.lock:
-            links = sorted(self._matcher.links.items())
-            return {peer: (link.counters[BYTES_SENT], link.seconds_waited) for peer, link in links}
-
-    def seconds_waited_outside(self, ranks: Container[int]) -> float:
-        """Return the time spent waiting for any peers other than these."""
-        with self._matcher.lock:
-            links = self._matcher.links.items()
-            return sum(link.share_of_waiting for peer, link in links if peer not in ranks)
+            return {
+                peer: Traffic(
+                    self.router.route(peer),
+                    link.counters[BYTES_SENT],
+                    link.seconds_waited,
+                    link.share_of_waiting,
+                    self.router.timing(peer),
+                )
+                for peer, link in sorted(self._matcher.links.items())
+            }
 
     def add_bytes_sent(self, peer: int, nbytes: int) -> None:
         """Count bytes that went to a peer outside the engine, as through NCCL.

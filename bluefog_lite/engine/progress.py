@@ -209,7 +209,7 @@ class Progress:
         role inside the `try` that gives the role up, and never sleeps inside the `with` block.
         """
         matcher, thread, state = self._matcher, threading.get_ident(), this_thread.state
-        idle_since = None
+        idle_since, counted_until = None, 0.0
         while True:
             try:
                 with matcher.lock:
@@ -231,13 +231,16 @@ class Progress:
                 state.place = ASLEEP
                 if self._leader == thread:
                     now = matcher.clock()
-                    idle_since = now if idle_since is None else idle_since
+                    if idle_since is None:
+                        idle_since = counted_until = now
                     idle = now - idle_since + already_idle
                     seconds = min(idle / 4, _POLL_EVERY) if polled else CHECK_EVERY
                     matcher.router.sleep(seconds, idle)
+                    # The polls between two sleeps count too, since MPI does little else.
+                    waited, counted_until = (now := matcher.clock()) - counted_until, now
                     for link in late:
-                        link.seconds_waited += (slept := matcher.clock() - now)
-                        link.share_of_waiting += slept / len(late)
+                        link.seconds_waited += waited
+                        link.share_of_waiting += waited / len(late)
                 elif self._leader:  # If the leader has gone meanwhile, no wake-up would come.
                     self._followers[thread].sleep(CHECK_EVERY)
             finally:

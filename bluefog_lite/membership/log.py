@@ -19,6 +19,8 @@ An entry is one of these JSON objects:
 - ``{"view": ..., "change": ..., "admit": [rank, ...]}`` admits newcomers while all are paused.
 - ``{"postpone": iteration, "overdue": bool}`` ends a pause at which not all ranks have arrived.
 
+Losses and admissions also have the writer's ``"time"``, which only the dashboard uses.
+
 If the store loses the log, each rank writes back the entries that it has read, and leaves a mark
 under the new token. No new entry is written until all live ranks have done so, because any of them
 may have read an entry that the others have not.
@@ -82,6 +84,7 @@ class History:
         self.live_endpoints = list(self.live)  # In ascending order.
         self.views: list[Sequence[int]] = [self.live]  # By epoch.
         self.losses: list[Loss] = []
+        self.changes: list[tuple[float, Any, int, str]] = []  # The time, kind, rank and text.
         self.has_ended = False
         self.peers = dict(founders)  # The peer info of each rank's latest member.
         self.claims: dict[int, PeerInfo] = {}  # That of each newcomer that is not admitted yet.
@@ -114,6 +117,7 @@ class History:
         causes = dict(entry.get("lost", ()))
         losses = [Loss(r, cause, entry["after"], self.endpoint(r)) for r, cause in causes.items()]
         self.losses += losses
+        self._note_changes(entry, losses)
         self._apply_to_newcomers(entry)
         self.live = tuple(rank for rank in entry.get("view", self.live) if rank not in causes)
         self.live_endpoints = sorted(map(self.endpoint, self.live))
@@ -124,6 +128,15 @@ class History:
         self.has_ended |= "end" in entry
         self.length += 1
         return losses
+
+    def _note_changes(self, entry: Entry, losses: list[Loss]) -> None:
+        time = entry.get("time", 0.0)
+        for loss in losses:
+            kind = "leave" if loss.cause in (FINISHED, HANDED_OVER) else "loss"
+            self.changes.append((time, kind, loss.rank, str(loss)))
+        for rank in entry.get("admit", ()):
+            host = self.claims[rank].get("host")
+            self.changes.append((time, "join", rank, f"rank {rank} has joined from {host}"))
 
     def _apply_to_newcomers(self, entry: Entry) -> None:
         if "claim" in entry:

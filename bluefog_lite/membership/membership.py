@@ -16,6 +16,7 @@ calls it. The other methods just leave work for it, so any thread may call them.
 """
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -282,7 +283,8 @@ class Membership:
                 self.give_up("all ranks that had the job's state are lost")
                 return None
         elif accused:
-            return {"lost": sorted(accused.items()), "after": self.engine.clock() - self._began}
+            after = self.engine.clock() - self._began
+            return {"lost": sorted(accused.items()), "after": after, "time": time.time()}
         if self.recovery.is_changing_view:
             reports = self._exchange_reports(index, {})
             live = self.history.live
@@ -305,7 +307,7 @@ class Membership:
             return {"postpone": min(iterations), "overdue": False}
         admit = self.history.admissible()
         view = sorted([*self.history.live, *admit])
-        return {"view": view, "admit": admit, "change": merge_reports(reports)}
+        return {"view": view, "admit": admit, "change": merge_reports(reports), "time": time.time()}
 
     def _exchange_reports(self, index: int, changes: Report) -> dict[int, Report]:
         """Store this rank's report. On the lowest rank, return all of them once they are there."""

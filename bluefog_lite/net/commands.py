@@ -30,6 +30,7 @@ GONE = 11  # The peer's rank has left or died. No frame of it follows.
 CONNECTED = 12  # The body describes the route of a new connection.
 UNREACHABLE = 13  # The body is an `Outage`, as JSON. It is repeated while that lasts.
 FAILED = 14  # The body is the traceback of an error in the gateway.
+TIMING = 15  # The body is a `LinkTiming`, as JSON.
 
 # These stand in for an offset in the pool.
 IN_BODY = -1

@@ -14,10 +14,14 @@ import hashlib
 import os
 import ssl
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # The gateway and the hub get finished credentials, and never load this library.
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 # Anyone who connects sees the certificate, and can then test guesses of the secret offline.
 _SCRYPT = {"salt": b"bluefog-lite", "n": 2**14, "r": 8, "p": 1, "dklen": 96}
+_NONCE_BYTES = 12
 
 
 class Credentials(NamedTuple):
@@ -35,6 +39,34 @@ class Credentials(NamedTuple):
     @property
     def has_secret(self) -> bool:
         return self.certificate != self.open_certificate
+
+    @property
+    def fingerprint(self) -> str:
+        """A name for the secret, which reveals no more than the certificate does."""
+        return hashlib.sha256(self.certificate.encode()).hexdigest()[:16]
+
+    def sealed(self, topic: str, key: str, value: bytes) -> bytes:
+        """Encrypt a store's value together with its place, if there is a secret."""
+        if not self.has_secret:
+            return value
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._cipher().encrypt(nonce, value, f"{topic}\n{key}".encode())
+
+    def opened(self, topic: str, key: str, value: bytes) -> bytes | None:
+        """Undo `sealed`. Return None unless a holder of the secret has written the value there."""
+        from cryptography.exceptions import InvalidTag
+
+        if not self.has_secret:
+            return value
+        with contextlib.suppress(InvalidTag, ValueError):
+            nonce, rest = value[:_NONCE_BYTES], value[_NONCE_BYTES:]
+            return self._cipher().decrypt(nonce, rest, f"{topic}\n{key}".encode())
+        return None
+
+    def _cipher(self) -> "AESGCM":
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        return AESGCM(bytes.fromhex(self.sealing_key))
 
     def server_context(self) -> ssl.SSLContext:
         context = self._context(ssl.PROTOCOL_TLS_SERVER, self.certificate)
@@ -72,7 +104,7 @@ def credentials_for(secret: str | None) -> Credentials:
 
 def _self_signed(name: str, seed: bytes) -> tuple[str, str]:
     """Return a certificate and its key. Ed25519 signs without chance, so all hosts get the same."""
-    from cryptography import x509  # The gateway and the hub get the result, and never load this.
+    from cryptography import x509
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 

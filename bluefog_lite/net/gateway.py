@@ -27,6 +27,7 @@ from bluefog_lite.net.registration import Registration
 from bluefog_lite.net.relay import Relay
 from bluefog_lite.net.routes import Routes
 from bluefog_lite.net.server import Server
+from bluefog_lite.net.timing import LinkTiming
 
 _REGISTERING_SECONDS = 1.0
 _POLL_SECONDS = 0.005
@@ -79,6 +80,7 @@ class Gateway:
         self._channel = Channel(channel)
         self._watcher = socket.socket(fileno=settings["watcher"])
         self._peers: dict[int, Peer] = {}
+        self._timings: dict[int, LinkTiming | None] = {}  # What the rank has been told.
         self._has_ended = asyncio.Event()
         credentials, own = Credentials(*settings["credentials"]), Card(*settings["card"])
         self._hub: Registration | None = None
@@ -141,7 +143,7 @@ class Gateway:
         elif peer.is_gone or peer.has_ended:
             return
         elif kind == commands.FRAME:
-            peer.session.send(records.FRAME, body)
+            peer.send_frame(body)
         elif kind == commands.SEND and offset == commands.IN_BODY:
             peer.session.send_parts(stream, payloads.single_part(body, done))
         elif kind == commands.SEND:
@@ -169,6 +171,9 @@ class Gateway:
                 peer.tick()
                 if outage := peer.outage():
                     self._channel.send(commands.UNREACHABLE, endpoint, json.dumps(outage).encode())
+                if (timing := peer.stopwatch.timing) != self._timings.get(endpoint):
+                    self._timings[endpoint] = timing
+                    self._channel.send(commands.TIMING, endpoint, json.dumps(timing).encode())
             self._tell_the_watcher()
 
     def _tell_the_watcher(self) -> None:

@@ -16,6 +16,7 @@ from bluefog_lite.net.payloads import Inboxes
 from bluefog_lite.net.processes import in_background
 from bluefog_lite.net.records import Record
 from bluefog_lite.net.session import Session
+from bluefog_lite.net.timing import Stopwatch
 
 _NEEDLESS_AFTER_SECONDS = 120.0
 _RECORDS_IN_A_WRITE = 3
@@ -78,6 +79,7 @@ class Peer:
         self.card = card
         self.session = Session()
         self.inboxes = Inboxes()
+        self.stopwatch = Stopwatch()
         self.route = Route("")
         self.failures: dict[str, tuple[str, bool]] = {}
         self.numbers = itertools.count(1)
@@ -112,11 +114,14 @@ class Peer:
             old.abort()
         connection.on_record, connection.on_closed = self._on_record, self._review
         connection.on_writable = self.write
-        connection.write(self.session.status(self._owner.is_running))
+        connection.write(self._status())
         self._owner.on_connected(self)
         self.is_needed = True
         self._review()
         self.write()
+
+    def send_frame(self, frame: bytes) -> None:
+        self.session.send(records.FRAME, frame, stream=time.monotonic_ns() // 1000)
 
     def write(self) -> None:
         """Send what the session has queued, as far as the connection takes it."""
@@ -141,7 +146,7 @@ class Peer:
     def tick(self) -> None:
         """Send a heartbeat, and look for another connection if this one has fallen silent."""
         if self._connection is not None and self._connection.is_writable:
-            self._connection.write(self.session.status(self._owner.is_running))
+            self._connection.write(self._status())
             self._connection.leave_bbr_on_a_local_network()
         outage = self.outage()
         if outage and outage.seconds > _NEEDLESS_AFTER_SECONDS and self.session.is_flushed():
@@ -181,6 +186,9 @@ class Peer:
             self._review()
             self._owner.on_gone(self)
 
+    def _status(self) -> bytes:
+        return self.session.status(self._owner.is_running, self.stopwatch.status(time.monotonic()))
+
     def _write_more(self) -> None:
         self._is_write_planned = False
         self.write()
@@ -188,6 +196,11 @@ class Peer:
     def _on_record(self, record: Record) -> None:
         session, connection = self.session, self._connection
         assert connection is not None
+        if record.kind == records.STATUS:
+            self.stopwatch.on_status(record.body, connection.last_arrival)
+        elif record.kind in (records.FRAME, records.PART):
+            sent = record.stream / 1e6 if record.kind == records.FRAME else None
+            self.stopwatch.on_data(sent, connection.last_arrival)
         if not session.accept(record):
             if self.has_ended and session.is_flushed():
                 self.close()
@@ -195,7 +208,7 @@ class Peer:
                 self.write()  # The acknowledgement may have made room.
             return
         if record.kind == records.END or session.is_status_due():
-            connection.write(session.status(self._owner.is_running))
+            connection.write(self._status())
         if record.kind == records.END:
             self.close()
         elif not self.has_ended:

@@ -17,7 +17,7 @@ TEXT = 1  # A piece of a message, which goes on in the next record.
 LAST_TEXT = 2
 STATUS = 3  # Its number counts the records received. Its stream is 0 if the rank is frozen.
 # A session numbers the remaining kinds.
-FRAME = 4  # A frame of the engine.
+FRAME = 4  # A frame of the engine. Its stream is the sender's time, in microseconds.
 PART = 5  # The next bytes of a stream, which is a large payload.
 TICKET = 6  # Asks the receiver to call back with this ticket. See `relay.py`.
 END = 7  # The sender's rank has left the job, or has died.

@@ -27,7 +27,7 @@ class Session:
     def __init__(self) -> None:
         self.received = 0
         self.is_running = False
-        self._urgent: deque[tuple[int, bytes]] = deque()
+        self._urgent: deque[tuple[int, int, bytes]] = deque()
         self._streams: deque[tuple[int, Iterator[Bytes]]] = deque()
         self._kept: deque[bytes] = deque()  # The records that are not acknowledged yet.
         self._kept_bytes = 0
@@ -35,9 +35,9 @@ class Session:
         self._written = 0  # The number of the next record for the present connection.
         self._bytes_since_status = 0
 
-    def send(self, kind: int, body: bytes = b"") -> None:
+    def send(self, kind: int, body: bytes = b"", stream: int = 0) -> None:
         """Queue a record. It overtakes the parts that wait, so no payload delays it for long."""
-        self._urgent.append((kind, body))
+        self._urgent.append((kind, stream, body))
 
     def send_parts(self, stream: int, parts: Iterator[Bytes]) -> None:
         """Queue the next parts of a stream. Each is taken from `parts` only when its turn comes."""
@@ -53,10 +53,10 @@ class Session:
     def is_status_due(self) -> bool:
         return self._bytes_since_status >= _ACKNOWLEDGE_BYTES
 
-    def status(self, is_running: bool) -> bytes:
+    def status(self, is_running: bool, body: bytes = b"") -> bytes:
         """Return the record that acknowledges what has arrived, and that serves as a heartbeat."""
         self._bytes_since_status = 0
-        return records.encode(records.STATUS, self.received, is_running)
+        return records.encode(records.STATUS, self.received, is_running, body)
 
     def next_record(self) -> bytes | None:
         """Return what to write next, or None if there is nothing for now."""
@@ -94,8 +94,7 @@ class Session:
 
     def _number_one_more(self) -> bool:
         if self._urgent:
-            kind, body = self._urgent.popleft()
-            self._keep(kind, 0, body)
+            self._keep(*self._urgent.popleft())
             return True
         while self._streams and self._kept_bytes < REPLAY_BYTES:
             stream, parts = self._streams[0]

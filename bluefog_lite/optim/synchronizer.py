@@ -32,7 +32,6 @@ from bluefog_lite.optim.uneven_inputs import Event, Join
 from bluefog_lite.optim.watch.changes import OutsideChanges
 from bluefog_lite.optim.watch.hooks import Hooks, is_in_backward
 from bluefog_lite.optim.watch.nonfinite import NonfiniteGuard
-from bluefog_lite.optim.watch.slow_links import WaitMonitor
 from bluefog_lite.replica.agreement import mean_of
 from bluefog_lite.replica.inner import Closure, InnerOptimizer, Scaling
 from bluefog_lite.replica.sharding import (
@@ -103,7 +102,6 @@ class Synchronizer:
         self.last_mean: dict[str, torch.Tensor] = {}
         self.changes = OutsideChanges(group, plan, clock, inner, self.pipeline)
         self._guard = NonfiniteGuard(group, inner, self.state, plan.repairs_nonfinite)
-        self.wait_monitor = WaitMonitor(group, name, plan)
         self._before_pass: Callable[[], None] = lambda: None
         self._on_iteration: Callable[[], None] = lambda: None
         self._hooks = Hooks()
@@ -167,7 +165,6 @@ class Synchronizer:
             result = self._run_rule(is_due, update, errors, has_closure=closure is not None)
             self._keep_pace()
             self.changes.coverage.after_step()
-            self.wait_monitor.after_step()
         return result if loss is None else loss
 
     def _take_extra_step(

@@ -13,6 +13,8 @@ import torch
 
 from bluefog_lite.engine.reentry import guarded, guarded_block
 from bluefog_lite.group.group import Group
+from bluefog_lite.monitor.meter import Training
+from bluefog_lite.monitor.report import Advice
 from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.corrections.weights import checked_count
 from bluefog_lite.optim.gossip.exchange import ChooseMatrix
@@ -127,6 +129,7 @@ class Wrapper(torch.optim.Optimizer):
                 self._synchronizer.set_samples(checked_count(samples))
             loss = self._synchronizer.step(self._before_step(closure), options, scaling, errors)
             self._after_step()
+            self._count_step()
             if errors:
                 raise errors[0]
         except BaseException:
@@ -213,6 +216,14 @@ class Wrapper(torch.optim.Optimizer):
         self.optimizer.add_param_group(param_group)
         self._synchronizer.take_changes()
 
+    def _count_step(self) -> None:
+        synchronizer = self._synchronizer
+        clock, samples = synchronizer.clock, synchronizer.pipeline.corrections.weights.latest
+        if synchronizer.replica is not None:  # That is the count of all its ranks.
+            samples /= len(synchronizer.replica.ranks)
+        meter = synchronizer.runtime.meter
+        meter.count_step(self, clock.steps, clock.rounds, samples, self._describe_training)
+
     def _create_state(self) -> None:
         if isinstance(self._plan.rule, MomentumRule):  # It never gives SGD any state.
             return
@@ -230,6 +241,9 @@ class Wrapper(torch.optim.Optimizer):
 
     def _load_own_state(self, own: dict[str, Any]) -> None:
         load_state(self._synchronizer, own)
+
+    def _describe_training(self) -> Training:
+        return Training(advice=Advice())
 
     def _before_step(self, closure: Closure | None) -> Closure | None:
         """Act on a step that is about to begin, and return the closure for it."""

@@ -10,15 +10,11 @@ the values with their secret, and a hub that has once proved the secret must do 
 import base64
 import contextlib
 import errno
-import secrets
 import socket
 import ssl
 import threading
 import time
 from typing import Any
-
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from bluefog_lite.errors import BluefogError, JoinError
 from bluefog_lite.net import records
@@ -38,7 +34,6 @@ from bluefog_lite.net.records import Message, MessageReader
 _CONNECT_SECONDS = 2.0
 _ANSWER_SECONDS = 5.0
 _RETRY_SECONDS, _RETRY_PAUSE = 1.0, 0.05
-_NONCE_BYTES = 12
 _FORGED = b"forged"
 
 _on_this_host: set[Address] = set()  # The hubs that this process has found only there.
@@ -83,8 +78,6 @@ class HubStore:
         self._context = credentials.client_context(accepts_open_hub=True)
         self._strict_context = credentials.client_context()
         self._certificate = ssl.PEM_cert_to_DER_cert(credentials.certificate)
-        key = bytes.fromhex(credentials.sealing_key)
-        self._cipher = AESGCM(key) if key else None
         self._client: _Client | None = None
         self._own_hub: HubProcess | None = None
         self._has_connected = False
@@ -123,19 +116,11 @@ class HubStore:
         return HubAddress(*self._client.address, name), is_independent
 
     def _sealed(self, topic: str, key: str, value: bytes) -> str:
-        if self._cipher is not None:
-            nonce = secrets.token_bytes(_NONCE_BYTES)
-            value = nonce + self._cipher.encrypt(nonce, value, f"{topic}\n{key}".encode())
-        return base64.b64encode(value).decode()
+        return base64.b64encode(self._credentials.sealed(topic, key, value)).decode()
 
     def _opened(self, topic: str, key: str, text: str) -> bytes | None:
-        """Return None for a value that no holder of the secret has written under this key."""
-        with contextlib.suppress(InvalidTag, ValueError):
-            value = base64.b64decode(text)
-            if self._cipher is None:
-                return value
-            nonce, sealed = value[:_NONCE_BYTES], value[_NONCE_BYTES:]
-            return self._cipher.decrypt(nonce, sealed, f"{topic}\n{key}".encode())
+        with contextlib.suppress(ValueError):
+            return self._credentials.opened(topic, key, base64.b64decode(text))
         return None
 
     def _call(self, operation: str, *arguments: str) -> Any:

@@ -25,6 +25,7 @@ from bluefog_lite.replica.requests import Message, ask, donors_for, serve
 from bluefog_lite.replica.sharding import from_shard, is_sharded, local
 from bluefog_lite.replica.tensors import buffer_slots, can_be_overwritten, shared_tensors
 from bluefog_lite.replica.values import is_finite
+from bluefog_lite.runtime.state import current
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class ReplicaState:
     """
 
     def __init__(self, group: Group, name: str, inner: InnerOptimizer) -> None:
-        self._group, self._inner = group, inner
+        self._group, self._inner, self._meter = group, inner, current().meter
         self._subject = f"the model of {name} {group.id}"
         self._counts: Counter[str] = Counter()
         self._model_parameters: dict[str, torch.Tensor] = {}
@@ -150,6 +151,7 @@ class ReplicaState:
     def log(self, event: str, detail: str) -> None:
         """Warn of an event the first time, and then ever more seldom."""
         self._counts[event] += 1
+        self._meter.note_repair(f"rank {self._group.engine.rank} {event} ({detail})")
         if (count := self._counts[event]).bit_count() == 1:
             repeats = f"; {count} times so far" if count > 1 else ""
             logger.warning("rank %d %s (%s%s)", self._group.engine.rank, event, detail, repeats)

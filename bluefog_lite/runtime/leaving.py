@@ -44,6 +44,9 @@ def leave(runtime: Runtime, patience: float = math.inf) -> bool:
             raise StallError(f"rank {engine.rank} has waited in vain for the others to leave")
         barrier.result()
 
+    runtime.meter.has_finished = True
+    if runtime.publisher is not None:
+        runtime.publisher.close()
     try:
         if world.membership is not None:
             return _leave_with_the_survivors(runtime, world.membership)
@@ -114,6 +117,8 @@ def _leave_with_the_survivors(runtime: Runtime, membership: Membership) -> bool:
 
 def abort(runtime: Runtime) -> None:
     """Stop all threads and transports after a failure, without waiting for any peer."""
+    if runtime.publisher is not None:
+        runtime.publisher.close()
     if runtime.world.membership is not None:
         runtime.world.membership.give_up("it has failed")
     if runtime.membership_service is not None:

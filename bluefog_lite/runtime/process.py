@@ -140,6 +140,7 @@ class Process:
             reopen = functools.partial(open_store, url, secret=secret)
             membership.fallback = FallbackStore(runtime.engine, log, history, job, reopen)
         runtime.world.follow(membership)
+        runtime.store_url = url
         runtime.membership_service = MembershipService(
             membership, self.heartbeats, self.info["endpoint"], report
         )

@@ -17,6 +17,8 @@ from bluefog_lite.errors import BluefogError
 from bluefog_lite.group.group import Group
 from bluefog_lite.group.view import Machines
 from bluefog_lite.membership.service import MembershipService
+from bluefog_lite.monitor.board import Publisher
+from bluefog_lite.monitor.meter import Meter
 from bluefog_lite.rendezvous.protocol import Rendezvous
 from bluefog_lite.runtime.network import NetworkBackend
 from bluefog_lite.topology import named
@@ -48,6 +50,8 @@ class Runtime:
     """The state that all groups of one rank share. Each simulated rank has its own runtime.
 
     Attributes:
+        publisher: The thread that posts the meter's reports, if the job has a store for them.
+        store_url: That of a real job with on_failure="continue".
         rendezvous: How the ranks have found each other. It is closed once all have a runtime.
         membership_service: The threads that detect lost ranks. Only a real job with
             on_failure="continue" has them.
@@ -73,6 +77,9 @@ class Runtime:
         self.world = Group("", range(engine.size), engine, machines)
         if network.has_allreduce:
             self.world.native_allreduce = partial(network.allreduce, engine)
+        self.meter = Meter(self.world, gpus.are_in_use)
+        self.publisher: Publisher | None = None
+        self.store_url: str | None = None
         self.rendezvous: Rendezvous | None = None
         self.membership_service: MembershipService | None = None
         self.publish: Callable[[], None] | None = None

@@ -103,7 +103,10 @@ class FaultInjector:
         """Return whether the others go on without a process, whatever it raises."""
         if process in self._detectors:
             membership, _ = self._detectors[process]
-            if not membership.is_member and membership.recovery.error:  # It was turned away.
+            others = (self._detectors.get(each) for each in self.running - self.stopped)
+            goes_on = any(not each[0].is_alone for each in others if each)
+            is_turned_away = not membership.is_member or (membership.is_alone and goes_on)
+            if is_turned_away and membership.recovery.error:
                 return True
         return process in self.lost
 

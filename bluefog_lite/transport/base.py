@@ -21,6 +21,7 @@ from mmap import mmap
 from typing import Any, NamedTuple
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
+from bluefog_lite.net.timing import LinkTiming
 from bluefog_lite.transport.threads import Doorbell
 
 MAX_HEAD_BYTES = 4 << 10
@@ -58,6 +59,7 @@ class Transport(ABC):
         descriptor: A file descriptor that is readable while `poll` has work to do, if there is one.
         name_of: Returns what to call an endpoint in a message for the user. The router sets it.
         routes: How each peer is connected, if the transport has several ways.
+        timings: What the transport has measured of each peer's link, if it does that.
         causes: Why peers were lost, in words that complete "rank 3 ...", unless they have died.
     """
 
@@ -68,6 +70,7 @@ class Transport(ABC):
     def __init__(self) -> None:
         self.addresses: dict[int, Any] = {}
         self.routes: dict[int, str] = {}
+        self.timings: dict[int, LinkTiming] = {}
         self.causes: dict[int, str] = {}
         self.name_of: Callable[[int], str] = "rank {}".format
         self.backlogged: set[int] = set()  # The peers whose frames wait for room in a ring.
@@ -212,6 +215,9 @@ class Router:
         """Say how a peer is connected."""
         usual = "shared memory" if self.is_local(rank) else "direct"
         return self.transport(rank).routes.get(self.endpoint(rank), usual)
+
+    def timing(self, rank: int) -> LinkTiming | None:
+        return self.transport(rank).timings.get(self.endpoint(rank))
 
     def cause_of_loss(self, rank: int) -> str:
         return self.transport(rank).causes.get(self.endpoint(rank), "has died")

@@ -24,6 +24,7 @@ from bluefog_lite.net.addresses import HubAddress, listen_on
 from bluefog_lite.net.credentials import Credentials
 from bluefog_lite.net.peer import Card, Outage
 from bluefog_lite.net.records import PART_BYTES
+from bluefog_lite.net.timing import LinkTiming
 from bluefog_lite.transport.base import Arrival, Callback, PushTransport
 from bluefog_lite.transport.threads import ThreadError
 
@@ -231,6 +232,8 @@ class TlsTransport(PushTransport):
             self._report_loss(peer)
         elif kind == commands.CONNECTED:
             self._on_connected(peer, body.decode())
+        elif kind == commands.TIMING:
+            self.timings[peer] = LinkTiming(*json.loads(body))
         elif kind == commands.UNREACHABLE and peer in self._in_use - self._gone:
             self._on_outage(peer, Outage(*json.loads(body)))
 

@@ -3,12 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
+from bluefog_lite.optim.watch.slow_links import WaitMonitor
 
 import bluefog_lite as bf
 from benchmarks import namespaces
 from bluefog_lite.optim.gossip.codecs import Identity
 from bluefog_lite.optim.plan import Plan
-from bluefog_lite.optim.watch.slow_links import WaitMonitor
 from tests.support import jobs, parts
 
 SCRIPT = """

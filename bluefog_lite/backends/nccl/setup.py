@@ -76,6 +76,10 @@ class Gpus:
         count = torch.cuda.device_count()
         return torch.device("cuda", self.index % count) if count else torch.device("cpu")
 
+    def are_in_use(self) -> bool:
+        """Return whether any call has gone through NCCL."""
+        return any(each.queue is not None for each in list(self._connections.values()))
+
     def obstacle(self, group: Group) -> str | None:
         connection = self._connections.get(group.id)
         return self.first_obstacle if connection is None else connection.obstacle

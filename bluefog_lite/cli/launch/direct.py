@@ -62,9 +62,11 @@ class DirectJob:
             secret = secret or secrets.token_hex(32)
             given, self.hub = addresses.start_hub(arguments.listen, hosts, self._interfaces, secret)
             cleanup.callback(self.hub.release)
-        self._url: str = given or f"file://{quote(_new_folder(cleanup))}"
+        self._url: str = given or temporary_store(cleanup)
         if secret:
             self._variables["BLUEFOG_SECRET"] = secret
+        if arguments.dashboard is not None:
+            self._variables["BLUEFOG_STATUS_URL"] = self._url
         self._choose_encryption(arguments)
         if continues:
             self._set_up_joining(arguments, file)
@@ -152,6 +154,10 @@ class DirectJob:
 
 def _new_folder(cleanup: ExitStack) -> str:
     return cleanup.enter_context(TemporaryDirectory(prefix="bfrun-"))
+
+
+def temporary_store(cleanup: ExitStack) -> str:
+    return f"file://{quote(_new_folder(cleanup))}"
 
 
 def without_password(url: str) -> str:

@@ -65,7 +65,7 @@ class Link:
         was_skipped: Whether any operation has gone on without the peer, because it was late.
         is_behind: Whether no late message has come from the peer since the last such operation.
         counters: This rank's credit, the credit that it owes the peer, and the bytes it has sent.
-        seconds_waited: How long this rank has slept while this peer was late.
+        seconds_waited: How long this rank has been idle while this peer was late.
         share_of_waiting: The same, but with each sleep divided among the peers that were late.
     """
 

@@ -29,7 +29,6 @@ def successor_of(
     new = kind(group, old.inner, plan, Clock(plan.period), choose_matrix)
     group.optimizers_made = made
     new.gifts, new.is_syncing, new.may_warn_of_ddp = old.gifts, old.is_syncing, old.may_warn_of_ddp
-    new.wait_monitor.is_done = old.wait_monitor.is_done
     new.changes.new_parameters = old.changes.new_parameters
     new.pipeline.corrections.set_off(old.pipeline.corrections.is_off)
     new.pipeline.corrections.weights = old.pipeline.corrections.weights

@@ -52,7 +52,6 @@ class AutomaticChoice:
         follow: Callable[[Synchronizer, MatrixChooser], None],
     ) -> None:
         self.synchronizer, self.options = synchronizer, settings.trial
-        synchronizer.wait_monitor.is_done = True  # The choice's own log tells of any waiting.
         self._follow = weakref.WeakMethod(follow)
         self._settings, self._everyone, self._ranks = settings, everyone, everyone.size
         self._name = f'of compression="auto" for {synchronizer.name}'

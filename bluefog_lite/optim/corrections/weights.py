@@ -35,6 +35,7 @@ class SampleWeights:
 
     Attributes:
         coming: The count for the next step, if the script has given it.
+        latest: That of the last step, or 0.
         mean: n̄ as it was last agreed or estimated, or 0 while no rank counts its samples.
         usual: This rank's mean count in recent steps, or None before its first.
         share: The usual count over n̄. It stays as it is if all ranks change their batches alike.
@@ -45,6 +46,7 @@ class SampleWeights:
 
     def __init__(self) -> None:
         self.coming: float | None = None
+        self.latest = 0.0
         self.usual: float | None = None
         self.mean, self.share, self.first_round = 0.0, 1.0, 0
         self._tracked = torch.zeros(2, dtype=torch.float64, device="cpu")
@@ -65,6 +67,7 @@ class SampleWeights:
     def take(self) -> float:
         """Count the coming step, and return the weight of its gradient."""
         samples, self.coming = self.coming, None
+        self.latest = samples or 0.0
         if not self.mean or samples is None:
             return round(self.share, 3)
         if not self.usual:

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from bluefog_lite.errors import BluefogError
-from bluefog_lite.rendezvous.stores import Store, TcpStore, TorchStore, open_store
+from bluefog_lite.rendezvous.stores import Store, open_store
+from bluefog_lite.rendezvous.torch_store import TcpStore, TorchStore
 from bluefog_lite.runtime import settings
 from bluefog_lite.runtime.discovery import slurm
 from bluefog_lite.runtime.mpi import MpiUnusableError, place_in_world, world_size
