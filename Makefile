@@ -78,7 +78,9 @@ test-stacks: install .venv/transformers4
 	$(BIN)/pytest -m stacks tests/integrations tests/elastic
 
 # It needs root, and: apt-get install iproute2 openssh-server slurm-wlm munge libpmix-dev
+# nftables chromium chromium-driver prometheus
 test-cluster: install open-mpi
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[ray]" kubernetes-validate selenium
 	$(BIN)/pytest -m cluster tests/cluster
 
 stress: install

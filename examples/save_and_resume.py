@@ -1,6 +1,6 @@
 """Trains until a signal asks it to stop, saves, and resumes there when it is started again.
 
-`train_on_slurm.sh` runs it under SLURM. To try it elsewhere, send SIGUSR1 to:
+`train_on_slurm.sh` and `train_on_kubernetes.yaml` run it. To try it elsewhere, send SIGUSR1 to:
 
     bfrun -np 2 python examples/save_and_resume.py
 """
@@ -25,13 +25,14 @@ optimizer = bf.DistributedOptimizer(torch.optim.AdamW(model.parameters(), 1e-4),
 
 
 def say(text: str) -> None:
-    if bf.rank() == 0:
+    if bf.rank() == bf.live_ranks()[0]:
         print(text, flush=True)
 
 
 with bf.CheckpointManager(arguments.folder, model, optimizer) as manager:
-    manager.resume()
-    say(f"Starting at step {optimizer.steps_taken}.")
+    if not bf.joined_late():  # A rank that returns to a running job has its state already.
+        manager.resume()
+        say(f"Starting at step {optimizer.steps_taken}.")
     while optimizer.steps_taken < arguments.steps and not bf.stop_requested():
         seed = optimizer.steps_taken * bf.size() + bf.rank()
         inputs = torch.randn(64, 32, generator=torch.Generator().manual_seed(seed))

@@ -23,7 +23,7 @@ import torch.distributed as dist
 import bluefog_lite as bf
 from bluefog_lite.checkpoint.finite import diverged, listing
 from bluefog_lite.engine.wire.frames import OpKey
-from bluefog_lite.integrations import _mean
+from bluefog_lite.integrations import _mean, _sharding
 from bluefog_lite.integrations._mean import Mean, Modules
 from bluefog_lite.replica.requests import Message, ask, serve
 from bluefog_lite.runtime.state import current
@@ -54,6 +54,11 @@ class Attendance:
     @property
     def averages_gradients(self) -> bool:
         return self._options.get("algorithm") == "gradient_allreduce"
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether this rank has joined late, and has yet to begin its first training pass."""
+        return current().world.is_alone
 
     @property
     def failure(self) -> BaseException | None:
@@ -116,6 +121,8 @@ class Attendance:
         if may_write:
             roll_call.claim(str(path))
         is_alone = not self._do_all_come(call, is_averaged, is_equal)
+        if is_alone and _sharding.has_shards(modules):
+            raise bf.MismatchError(f"{call} needs all ranks, because the model is sharded")
         is_wrong = is_alone and not (is_averaged or is_equal)
         if is_wrong and failure is None:
             is_wrong = not _do_peers_have(modules)
@@ -205,7 +212,8 @@ class _SavePretrained:
         self._attendance, self._model = attendance, weakref.ref(model)
         self._method = type(model).save_pretrained
         self.__signature__ = inspect.signature(partial(self._method, None))  # Diffusers reads it.
-        self._frozen = None if _mean.trained_parameters([model]) else _mean.frozen_checksum([model])
+        is_trained = _mean.trained_parameters([model]) or _sharding.has_shards([model])
+        self._frozen = None if is_trained else _mean.frozen_checksum([model])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._model()
@@ -215,6 +223,8 @@ class _SavePretrained:
             return save()
         path = next(iter([*args, *kwargs.values()]), "")
         with self._attendance.averaging("save_pretrained", [model], path):
+            if _sharding.has_shards([model]):
+                return save(state_dict=_sharding.whole(model.state_dict()))
             return save()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.integrations._mean import differs_between_ranks, parameters_of
+from bluefog_lite.integrations import _sharding
+from bluefog_lite.integrations._mean import Mean, differs_between_ranks, parameters_of
 from bluefog_lite.replica.agreement import checksum
 from bluefog_lite.replica.chain import members_of
+from bluefog_lite.replica.sharding import is_sharded
 
 _HAS_GOSSIPED = "_bluefog_has_gossiped"
 
@@ -61,16 +63,14 @@ def count_samples(optimizers: Iterable[Any], loader: Any, batches: int = 1) -> N
         each.set_samples(samples)
 
 
-def join_job(processes: int, may_be_elastic: bool = False) -> None:
+def join_job(processes: int) -> None:
     """Call `bf.init` unless the script has, and check that the stack sees the same processes."""
     if not bf.is_initialized():
         bf.init()
     if bf.size() == processes:
         return
-    if bf.is_elastic() and not (may_be_elastic and processes == 1):
-        raise ValueError(
-            "ranks that come and go need GossipTrainer or a bare loop, and here no --replica-size"
-        )
+    if bf.is_elastic() and processes > 1:
+        raise ValueError("with --replica-size, ranks that come and go need a loop of your own")
     if not bf.is_elastic():
         raise ValueError(
             f"the job has {bf.size()} ranks, but the training stack sees {processes}, so the ranks "
@@ -114,12 +114,24 @@ def figures_to_log(optimizers: Sequence[Any]) -> dict[str, float]:
     }
 
 
+def report_figures(figures: Mapping[str, Any]) -> None:
+    """Show the losses and accuracies that a stack logs on the dashboard too."""
+    for name, value in figures.items():
+        if "loss" in name or "acc" in name:
+            with contextlib.suppress(TypeError, ValueError):
+                bf.report({name: value})
+
+
 def wrap(optimizer: Any, modules: list[torch.nn.Module], options: dict[str, Any]) -> Any:
     """Make the optimizer distributed. A model that has gossiped before starts from its mean."""
     if options.get("broadcast", True):  # Otherwise all ranks but the first would lose their work.
         trained = [each for each in parameters_of(modules) if hasattr(each, _HAS_GOSSIPED)]
         if trained and differs_between_ranks(checksum(trained), options.get("group")):
             bf.allreduce_parameters(trained, group=options.get("group"))
+        shards = (x for module in modules for x in module.parameters() if is_sharded(x))
+        if any(hasattr(each, _HAS_GOSSIPED) for each in shards):
+            Mean(options.get("group")).keep(modules)
+    _sharding.accept_whole_states(optimizer)
     wrapper = bf.DistributedOptimizer(optimizer, modules, **options)
     for group in optimizer.param_groups:
         for each in group["params"] if group.get("gossip", True) else ():

@@ -1,29 +1,16 @@
-"""The part of `GossipTrainer` for a job whose ranks come and go. In other jobs it changes nothing.
-
-Each `Trainer` then sees only its own process, since torch's collectives would not survive a loss.
-So this class shares the data, chooses the rank that writes, and gives a late rank its state.
-"""
+"""The part of `GossipTrainer` for a job whose ranks come and go. In other jobs it does nothing."""
 
 import dataclasses
 import json
 import math
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 import bluefog_lite as bf
-
-_LOADER_OPTIONS = [
-    "collate_fn",
-    "num_workers",
-    "pin_memory",
-    "persistent_workers",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "worker_init_fn",
-]
+from bluefog_lite.integrations import _elastic
 
 
 class ElasticTrainer(Trainer):
@@ -43,7 +30,7 @@ class ElasticTrainer(Trainer):
 
     @property
     def _sees_only_itself(self) -> bool:
-        return bool(self.accelerator.num_processes < bf.size())
+        return bool(self.accelerator._sees_only_itself)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = None if bf.joined_late() else resume_from_checkpoint
@@ -60,11 +47,9 @@ class ElasticTrainer(Trainer):
             samples = args.num_train_epochs * len(loader.dataset)
             args.max_steps = math.ceil(samples / (batch * batches * bf.size()))
         seed = args.seed if args.data_seed is None else args.data_seed
-        self.accelerator._sampler = sampler = bf.ElasticSampler(
-            loader.dataset, batch, seed=seed, batches_per_step=batches, endless=True
-        )
-        options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-        return DataLoader(loader.dataset, batch_sampler=sampler, **options)
+        loader = _elastic.shared(loader, batch, seed=seed, batches_per_step=batches, endless=True)
+        self.accelerator._sampler = loader.batch_sampler
+        return loader
 
     def _before_first_step(self) -> None:
         if self._sees_only_itself:
@@ -85,10 +70,8 @@ class ElasticTrainer(Trainer):
             super()._load_rng_state(checkpoint)
 
     def _choose_the_writer(self, *_: object) -> None:
-        """Make the lowest live rank the main process, which logs and saves."""
-        index, shared = bf.live_ranks().index(bf.rank()), self.args.distributed_state
-        shared.process_index = shared.local_process_index = index
-        self.accelerator.state.process_index = self.accelerator.state.local_process_index = index
+        self.accelerator._choose_the_writer()
+        index = self.accelerator.process_index
         self.state.is_world_process_zero = self.state.is_local_process_zero = index == 0
 
 

@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.integrations import _common
+from bluefog_lite.integrations import _common, _elastic
 from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner, require_whole
 from bluefog_lite.integrations._own_state import OwnState, load_objects
 
 _WRAPPERS_PART = "bluefog"  # The key of a distributed optimizer's own part of its state dict.
 
 
-class ForFabric(Gossiping):
+class ForFabric(Gossiping, _elastic.OwnLoop):
     def _start(self, cluster_environment: Any) -> None:
+        if self._replica_size > 1:
+            raise ValueError("replica_size works with Lightning's Trainer, and not with Fabric")
         self._base.__init__(cluster_environment=cluster_environment)
         self._modules: list[torch.nn.Module] = []
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -22,7 +24,12 @@ class ForFabric(Gossiping):
         self._skips_barrier = False
         self._first_loader: Any = None
 
+    def _wrappers(self) -> Any:
+        return self._optimizers
+
     def process_dataloader(self, dataloader: Any) -> Any:
+        if self._sees_only_itself:
+            dataloader = self._share_if_shuffled(dataloader)
         if self._first_loader is None:  # By custom, that one is for training.
             self._first_loader = dataloader
         return self._base.process_dataloader(dataloader)
@@ -39,6 +46,8 @@ class ForFabric(Gossiping):
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
         _common.warn_if_nothing_gossips(self._optimizers, "Pass the optimizer to `setup` too.")
+        if self._sees_only_itself:
+            self._require_elastic_loop(self._first_loader is not None, "fabric.strategy")
         _common.count_samples(self._optimizers, self._first_loader)
         self._base.backward(*args, **kwargs)
 
@@ -57,6 +66,8 @@ class ForFabric(Gossiping):
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
     ) -> None:
         attendance, own = self._attendance, self._own_state(state)
+        if attendance.is_newcomer:  # The others have saved this step.
+            return
         # `state` may hold a module at any depth, or a state dict that shares a module's memory.
         modules = list(dict.fromkeys([*own.modules, *self._modules]))
         with self._saving("fabric.save", modules, path):
@@ -88,6 +99,9 @@ class ForFabric(Gossiping):
         self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> Any:
         require_whole(path)
+        if self._attendance.is_newcomer:  # It has the job's state, which is later.
+            rest = self._base.load_checkpoint(path, None, strict, weights_only)
+            return {key: each for key, each in rest.items() if key not in (state or ())}
         own = self._own_state(state if isinstance(state, dict) else {})
         with own.reading_mark():
             rest = self._base.load_checkpoint(path, state, strict, weights_only)
@@ -107,7 +121,7 @@ class ForFabric(Gossiping):
         names = [[key for key in sorted(state) if isinstance(state[key], each)] for each in kinds]
         modules, optimizers = ([state[key] for key in each] for each in names)
         scaler = getattr(self._base.precision, "scaler", None)
-        return OwnState(modules, optimizers, str(names), scaler=scaler)
+        return OwnState(modules, optimizers, str(names), scaler=scaler, sampler=self._sampler)
 
 
 def _without_wrappers_part(value: Any) -> Any:

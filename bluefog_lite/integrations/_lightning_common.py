@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 import bluefog_lite as bf
 from bluefog_lite.checkpoint.damage import check_archive
-from bluefog_lite.integrations import _common
+from bluefog_lite.integrations import _common, _elastic
 from bluefog_lite.integrations._attendance import Attendance
-from bluefog_lite.integrations._mean import Modules
+from bluefog_lite.integrations._mean import Modules, holds_on_any_rank
 
 
 class Gossiping:
@@ -24,9 +25,9 @@ class Gossiping:
 
     _options: dict[str, Any]
     _attendance: Attendance
+    _replica_size: int
     parallel_devices: list[torch.device]
     local_rank: int
-    global_rank: int
     world_size: int
 
     # An exception that has left this rank alone, and whether this rank writes during it.
@@ -42,13 +43,30 @@ class Gossiping:
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        return {"num_replicas": self.world_size, "rank": self._base.global_rank}
 
     def setup_environment(self) -> None:
         self._lone_failure = None
         self._base.setup_environment()
         _common.join_job(self.world_size)
         self._attendance.watch([])
+        if self._sees_only_itself:
+            bf.on_ranks_lost(self._choose_the_writer)
+            bf.on_ranks_joined(self._choose_the_writer)
+            self._choose_the_writer()
+
+    @property
+    def _sees_only_itself(self) -> bool:
+        return _elastic.is_hidden_from(self.world_size)
+
+    @property
+    def global_rank(self) -> int:
+        if not self._sees_only_itself:
+            return int(self._base.global_rank)
+        return _elastic.process_index(self._attendance.is_newcomer)
+
+    def _choose_the_writer(self, *_: object) -> None:
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def _wrap(self, optimizer: Any, modules: list[torch.nn.Module]) -> Any:
         _common.warn_of_unused_options(optimizer, self._options)
@@ -59,6 +77,8 @@ class Gossiping:
         return wrapper
 
     def optimizer_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._sees_only_itself:  # A newcomer gets no callback for its own arrival.
+            self._choose_the_writer()
         precision = getattr(self, "precision_plugin", None) or getattr(self, "precision", None)
         has_scaler = getattr(precision, "scaler", None) is not None
         steps = has_scaler and optimizer.gossip_stats()["step"]
@@ -95,7 +115,8 @@ class Gossiping:
 
     @property
     def _is_alone(self) -> bool:
-        return self._attendance.is_alone or self._has_failed_alone
+        is_newcomer = self._sees_only_itself and self._attendance.is_newcomer
+        return self._attendance.is_alone or self._has_failed_alone or is_newcomer
 
     @property
     def is_global_zero(self) -> bool:
@@ -104,14 +125,27 @@ class Gossiping:
         return self.global_rank == 0
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_alone:
+        if self._is_alone:
+            return
+        if self._sees_only_itself:
+            bf.barrier()
+        else:
             self._base.barrier(*args, **kwargs)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return obj if self._is_alone else self._base.broadcast(obj, src)
+        if self._is_alone:
+            return obj
+        if self._sees_only_itself:
+            return _elastic.from_the_main_process(obj)
+        return self._base.broadcast(obj, src)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> Any:
-        return decision if self._is_alone else self._base.reduce_boolean_decision(decision, all)
+        if self._is_alone:
+            return decision
+        if self._sees_only_itself:
+            (has_exception,) = holds_on_any_rank([bool(decision) != all])
+            return has_exception != all
+        return self._base.reduce_boolean_decision(decision, all)
 
 
 def inner(optimizer: Any) -> Any:

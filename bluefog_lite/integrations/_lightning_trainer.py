@@ -23,13 +23,18 @@ from typing import Any
 
 import torch
 
-from bluefog_lite.integrations import _common, _mean
+import bluefog_lite as bf
+from bluefog_lite.integrations import _common, _mean, _sharding
+from bluefog_lite.integrations._elastic_lightning import Epochs, TrainerState
 from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner, require_whole
 from bluefog_lite.integrations._lightning_signals import Signals
 from bluefog_lite.integrations._own_state import MARK, OwnState, load_objects
 from bluefog_lite.replica.agreement import checksum
 
 _SHARED = "state_dict", "current_model_state", "callbacks"  # Of a checkpoint's entries.
+
+_ENTRY_POINTS = "training_step", "validation_step", "test_step", "predict_step"
+_SAMPLER = "gossip_sampler"
 
 
 class ForTrainer(Gossiping):
@@ -42,11 +47,14 @@ class ForTrainer(Gossiping):
         self._signals: Signals | None = None
         self._own: OwnState | None = None  # It is set while all ranks save their own states.
         self._loaded_path: Any = None
+        self._epochs: Epochs | None = None  # The training loader, if ranks come and go.
+        self._sampler_state: Any = None  # A checkpoint is loaded before that loader is made.
         self._checksum_before_hooks = 0
         self._holds_mean_to_the_end = self._has_equal_batches = False
 
     def setup(self, trainer: Any) -> None:
         if trainer.state.fn == "fit":
+            self._epochs = self._sampler_state = None
             self._base.setup(trainer)
         else:  # The base class would overwrite all models with rank 0's.
             self._base.accelerator.setup(trainer)
@@ -62,13 +70,39 @@ class ForTrainer(Gossiping):
         during_fit = trainer.fit_loop.epoch_loop.val_loop
         for loop in (during_fit, trainer.validate_loop, trainer.test_loop):
             self._follow(loop, "_on_evaluation_end")
+        if self._sees_only_itself and trainer.state.fn == "fit":
+            _common.surround(trainer, "_run_stage", partial(self._around_fit, trainer))
         self._follow(trainer.predict_loop, "_on_predict_end")
         for callback in trainer.callbacks:
             if hasattr(callback, "_run_pruning"):  # All ranks must prune the same weights.
                 _common.surround(callback, "apply_pruning", self._around_pruning)
 
+    @contextlib.contextmanager
+    def _around_fit(self, trainer: Any) -> Iterator[None]:
+        """A late rank takes the job's state only now, so that it replaces any checkpoint's."""
+        del trainer._run_stage
+        bf.register_state(trainer=TrainerState(trainer))
+        if self._attendance.is_newcomer:
+            trainer.num_sanity_val_steps, self._sampler_state = 0, None
+        yield
+
     def configure_ddp(self) -> None:
-        pass
+        _sharding.shard(self.model, self._replica_size, self.root_device, _ENTRY_POINTS)
+
+    def model_to_device(self) -> None:
+        if self._replica_size == 1 or self.lightning_module.trainer.state.fn != "fit":
+            self._base.model_to_device()  # Otherwise only the shards need room there.
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer = self.lightning_module.trainer
+        if not (self._sees_only_itself and trainer.training):
+            return self._base.process_dataloader(dataloader)
+        if self._epochs is not None:
+            raise ValueError("if ranks come and go, there must be one training loader, made once")
+        self._epochs = Epochs(dataloader, trainer.accumulate_grad_batches)
+        if self._sampler_state is not None:
+            self._epochs.batch_sampler.load_state_dict(self._sampler_state)
+        return self._epochs
 
     def setup_optimizers(self, trainer: Any) -> None:
         self._base.setup_optimizers(trainer)
@@ -84,6 +118,8 @@ class ForTrainer(Gossiping):
         _common.count_samples(
             self.optimizers, trainer.train_dataloader, trainer.accumulate_grad_batches
         )
+        if is_logged:
+            _common.report_figures(trainer.callback_metrics)
         for optimizer in self.optimizers:  # The step need not call the module's `forward`.
             optimizer.start_gossip()
         return self._base.training_step(*args, **kwargs)
@@ -193,14 +229,16 @@ class ForTrainer(Gossiping):
 
     def lightning_module_state_dict(self) -> Any:
         if self._attendance.is_saving:
-            return self._base.lightning_module_state_dict()
+            return _sharding.whole(self._base.lightning_module_state_dict())
         with self._attendance.averaging("lightning_module_state_dict", [self.model]):
-            return copy.deepcopy(self._base.lightning_module_state_dict())
+            return copy.deepcopy(_sharding.whole(self._base.lightning_module_state_dict()))
 
     def optimizer_state(self, optimizer: Any) -> Any:
-        return inner(optimizer).state_dict()
+        return _sharding.whole(inner(optimizer).state_dict())
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
+        if self._epochs is not None and "optimizer_states" in checkpoint:
+            checkpoint[_SAMPLER] = self._epochs.batch_sampler.state_dict()
         entries = {key: each for key, each in checkpoint.items() if key != "optimizer_states"}
         if self._own is not None:
             states = {(key,): each for key, each in entries.items() if key not in _SHARED}
@@ -213,7 +251,8 @@ class ForTrainer(Gossiping):
             self._base.save_checkpoint(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self.local_rank == 0 and not os.path.islink(filepath):
+        is_first = self.is_global_zero if self._sees_only_itself else self.local_rank == 0
+        if is_first and not os.path.islink(filepath):
             shutil.rmtree(beside(filepath), ignore_errors=True)
         self._base.remove_checkpoint(filepath)
 
@@ -224,7 +263,7 @@ class ForTrainer(Gossiping):
         states = checkpoint.get("optimizer_states")
         trainer: Any = getattr(self.lightning_module, "_trainer", None)
         is_resuming = trainer and trainer.training and trainer.ckpt_path is checkpoint_path
-        if states and is_resuming:
+        if states and is_resuming and not self._attendance.is_newcomer:
             objects = load_objects(beside(checkpoint_path), states[0].get(MARK, []), weights_only)
             for (*parents, key), value in objects.items():
                 owner = checkpoint.setdefault("callbacks", {}) if parents else checkpoint
@@ -232,6 +271,9 @@ class ForTrainer(Gossiping):
         return checkpoint
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        if self._attendance.is_newcomer:
+            return
+        self._sampler_state = checkpoint.get(_SAMPLER)
         with (own := self._own_state()).reading_mark():
             self._base.load_optimizer_state_dict(checkpoint)
         own.load(beside(self._loaded_path))

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 
 import bluefog_lite as bf
+from bluefog_lite.integrations import _sharding
 from bluefog_lite.replica.agreement import checksum
+from bluefog_lite.replica.sharding import local, reshard
 from bluefog_lite.replica.values import is_wrapper, tensors_in
 
 Modules = Sequence[torch.nn.Module]
@@ -22,6 +24,8 @@ _ROUNDING = 4  # An edit of at most this many times the dtype's epsilon has only
 
 
 def parameters_of(modules: Modules) -> list[torch.Tensor]:
+    """Return the plain parameters. Edits of sharded or quantized ones are not followed."""
+    reshard(list(modules))
     return [each for module in modules for each in module.parameters() if _is_dense(each)]
 
 
@@ -187,6 +191,13 @@ class Mean:
 
     def keep(self, modules: Modules) -> None:
         """Give the modules their mean for good."""
+        if _sharding.has_shards(modules):
+            tensors = [local(x) for each in modules for x in each.state_dict().values()]
+            with bf.averaged(list(modules), group=self._group, exact=True):
+                means = [each.to("cpu", copy=True) for each in tensors]
+            for tensor, mean in zip(tensors, means, strict=True):
+                tensor.copy_(mean)
+            return
         if not differs_between_ranks(whole_checksum(modules), self._group):
             return
         block = _Block(modules, self._group, exact=True)

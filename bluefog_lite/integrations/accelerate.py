@@ -13,7 +13,7 @@ from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.utils import DDPCommunicationHookType
 
 import bluefog_lite as bf
-from bluefog_lite.integrations import _common
+from bluefog_lite.integrations import _common, _elastic
 from bluefog_lite.integrations._attendance import Attendance
 from bluefog_lite.integrations._own_state import OwnState, load_objects
 
@@ -26,13 +26,13 @@ _common.require_names(
 )
 
 
-class GossipAccelerator(Accelerator):
+class GossipAccelerator(_elastic.OwnLoop, Accelerator):
     """An `Accelerator` whose processes gossip, and do not use DistributedDataParallel.
 
     The processes' models differ, so evaluate inside `averaged`. `get_state_dict`, `save_model` and
     `save_state` give the mean, and all processes must call them. `save_state` also keeps each
     process's own state for `load_state`, with that of the registered objects. `log` adds the
-    optimizers' `gossip_stats`.
+    optimizers' `gossip_stats`. If ranks come and go, count the loop from `epoch` or `steps_taken`.
 
     Args:
         *args: The arguments of `Accelerator`.
@@ -44,14 +44,18 @@ class GossipAccelerator(Accelerator):
         ValueError: If Accelerate is set to use FSDP, DeepSpeed, Megatron or tensor parallelism.
     """
 
+    _is_driven = False  # Whether a `GossipTrainer` runs the loop.
+
     def __init__(self, *args: Any, gossip: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         options = _common.checked_options(gossip)
         if needs_the_cpu_flag():
             kwargs.setdefault("cpu", True)
         super().__init__(*args, **kwargs)
         self._use_gossip(options)
+        if self._sees_only_itself:
+            bf.register_state(accelerator=_SaveCounter(self.project_configuration))
 
-    def _use_gossip(self, options: dict[str, Any], may_be_elastic: bool = False) -> None:
+    def _use_gossip(self, options: dict[str, Any]) -> None:
         kind = self.distributed_type
         if kind in (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
             raise ValueError(f"{kind.value} synchronizes all processes, so turn it off for gossip")
@@ -62,13 +66,48 @@ class GossipAccelerator(Accelerator):
             warnings.warn(problem, stacklevel=3)
         lists = "_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects"
         _common.require_names("accelerate", self, *lists)
-        _common.join_job(self.num_processes, may_be_elastic)
+        _common.join_job(self.num_processes)
         self._gossip, self._is_preparing = options, False
-        self._sampler: Any = None  # `GossipTrainer` sets it if ranks come and go.
         self._attendance = Attendance(options)
         self._attendance.watch([])
         if self.dataloader_config.dispatch_batches is None:  # Rank 0 would send out every batch.
             self.dataloader_config.dispatch_batches = False
+        if self._sees_only_itself:
+            bf.on_ranks_lost(self._choose_the_writer)
+            bf.on_ranks_joined(self._choose_the_writer)
+            self._choose_the_writer()
+
+    @property
+    def _sees_only_itself(self) -> bool:
+        return _elastic.is_hidden_from(self.num_processes)
+
+    def _choose_the_writer(self, *_: object) -> None:
+        index = _elastic.process_index(self._attendance.is_newcomer)
+        for state in (PartialState(), self.state):
+            state.process_index = state.local_process_index = index
+
+    def wait_for_everyone(self) -> None:
+        super().wait_for_everyone()
+        if self._sees_only_itself and not self._attendance.is_alone:
+            bf.barrier()
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._sees_only_itself and not self._is_driven:
+            data_loader = self._share_if_shuffled(data_loader, self.gradient_accumulation_steps)
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        scheduler = super().prepare_scheduler(scheduler)
+        self._register_for_late_ranks("scheduler", self._schedulers, [scheduler])
+        return scheduler
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        super().register_for_checkpointing(*objects)
+        self._register_for_late_ranks("object", self._custom_objects, objects)
+
+    def _register_for_late_ranks(self, kind: str, known: list[Any], new: Any) -> None:
+        if self._sees_only_itself and not self._is_driven:
+            bf.register_state(**{f"accelerator's {kind} {known.index(x)}": x for x in new})
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         self._is_preparing = True  # The models may still move to their device.
@@ -97,6 +136,10 @@ class GossipAccelerator(Accelerator):
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         self._wrap_optimizers(even_without_a_model=True)
         _common.warn_if_nothing_gossips(self._optimizers, "Pass the optimizer to `prepare` too.")
+        if self._sees_only_itself and not self._is_driven:
+            self._require_elastic_loop(bool(self._dataloaders), "accelerator")
+        if self._sees_only_itself:  # A newcomer gets no callback for its own arrival.
+            self._choose_the_writer()
         self._count_samples()
         super().backward(loss, **kwargs)
 
@@ -183,6 +226,8 @@ class GossipAccelerator(Accelerator):
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         attendance, models, own = self._attendance, self._models, self._own_state()
+        if attendance.is_newcomer:  # The others have saved this step.
+            return output_dir
         if attendance.mean.open_blocks and attendance.failure is None:
             raise ValueError("save_state needs each rank's own model: call it after `averaged`")
         path = output_dir or self.project_dir or ""
@@ -204,6 +249,8 @@ class GossipAccelerator(Accelerator):
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
+        if self._attendance.is_newcomer:  # It has the job's state, which is later.
+            return
         folders, own = [], self._own_state()
         hook = self.register_load_state_pre_hook(lambda models, folder: folders.append(folder))
         with hook, self._inner_optimizers(), own.reading_mark():
@@ -236,7 +283,21 @@ class GossipAccelerator(Accelerator):
                 each.optimizer = wrapper
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        _common.report_figures(values)
         super().log(_common.figures_to_log(self._wrappers()) | values, *args, **kwargs)
+
+
+class _SaveCounter:
+    """The number in the name of the next checkpoint, which a late rank needs too."""
+
+    def __init__(self, configuration: Any) -> None:
+        self._configuration = configuration
+
+    def state_dict(self) -> dict[str, int]:
+        return {"iteration": self._configuration.iteration}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._configuration.iteration = state["iteration"]
 
 
 def needs_the_cpu_flag() -> bool:

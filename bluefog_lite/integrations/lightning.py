@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Any
 
-from bluefog_lite.integrations import _common
+from bluefog_lite.integrations import _common, _sharding
 from bluefog_lite.integrations._attendance import Attendance
 from bluefog_lite.integrations._fabric import ForFabric, SyncControl
 from bluefog_lite.integrations._lightning_trainer import ForTrainer
@@ -25,7 +25,7 @@ _PACKAGES = [*_FABRIC_OF, *_FABRIC_OF.values()]
 # The private names that the strategy replaces or calls, by their class.
 _NAMES_IN_TRAINER = {
     "loops._FitLoop": ["on_run_end", "_should_accumulate"],
-    "loops._TrainingEpochLoop": ["_broadcast_sigterm_tensor"],
+    "loops._TrainingEpochLoop": ["_broadcast_sigterm_tensor", "reset"],
     "loops._EvaluationLoop": ["on_run_start", "on_run_end", "_on_evaluation_end", "max_batches"],
     "loops._PredictionLoop": ["on_run_start", "on_run_end", "_on_predict_end"],
     "trainer.connectors.signal_connector._SignalConnector": [
@@ -66,7 +66,12 @@ class GossipStrategy(ForTrainer, _Base):
     state for resuming. A `Trainer` also validates, tests and predicts with the mean, leaves the
     mean in the model after `fit`, and logs the optimizers' `gossip_stats`.
 
+    Ranks may come and go. Under Fabric, count the loop from the strategy's ``epoch`` or
+    ``steps_taken`` then.
+
     Args:
+        replica_size: Have a `Trainer` shard the model with FSDP2 over so many consecutive ranks,
+            such as the GPUs of one machine. Gossip then runs between those replicas.
         **options: The options of `DistributedOptimizer`, such as ``compression="1bit"``.
 
     Raises:
@@ -75,7 +80,8 @@ class GossipStrategy(ForTrainer, _Base):
 
     _precision = None  # Fabric reads this before it sets the accelerator.
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, replica_size: int = 1, **options: Any) -> None:
+        self._replica_size = _sharding.checked_size(replica_size)
         self._options = _common.checked_options(options)
         self._attendance = Attendance(self._options)
         self._start(_environment(_DEFAULT))

@@ -9,10 +9,12 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import bluefog_lite as bf
-from bluefog_lite.integrations import _common, _mean, _trainer_files
+from bluefog_lite.integrations import _common, _mean, _sharding, _trainer_files
 from bluefog_lite.integrations._elastic_trainer import ElasticTrainer
 from bluefog_lite.integrations._own_state import OwnState, load_objects
 from bluefog_lite.integrations.accelerate import OWN_STATE, GossipAccelerator, needs_the_cpu_flag
+from bluefog_lite.replica.sharding import sharded_replica
+from bluefog_lite.replica.tensors import modules_of
 
 __all__ = ["GossipTrainer"]
 
@@ -29,6 +31,7 @@ _common.require_names(
     "_load_rng_state",
     "_load_scaler",
     "_maybe_log_save_evaluate",
+    "_save",
     "_save_checkpoint",
     "_save_optimizer_and_scheduler",
     "_save_rng_state",
@@ -49,6 +52,8 @@ class GossipTrainer(ElasticTrainer):
             ``average_tokens_across_devices`` by its number of tokens.
         *others: The other arguments of `Trainer`.
         gossip: The options of `DistributedOptimizer`, such as ``{"compression": "1bit"}``.
+        replica_size: Shard the model with FSDP2 over so many consecutive ranks, such as the GPUs
+            of one machine. Gossip then runs between those replicas.
         **kwargs: The keyword arguments of `Trainer`.
 
     Raises:
@@ -62,6 +67,7 @@ class GossipTrainer(ElasticTrainer):
         args: Any = None,
         *others: Any,
         gossip: Mapping[str, Any] | None = None,
+        replica_size: int = 1,
         **kwargs: Any,
     ) -> None:
         self._gossip = _common.checked_options(gossip)
@@ -70,6 +76,7 @@ class GossipTrainer(ElasticTrainer):
         self._mean = contextlib.ExitStack()  # It is open until that checkpoint has its model.
         self._own_callback_states: dict[int, Any] = {}
         self._samples: float | None = None
+        self._whole_weights: Any = None  # Those of a sharded model, while it is being saved.
         if getattr(args, "use_legacy_prediction_loop", False):
             raise ValueError("use_legacy_prediction_loop would evaluate each rank's own model")
         if needs_the_cpu_flag() and not args.use_cpu:
@@ -78,12 +85,18 @@ class GossipTrainer(ElasticTrainer):
             args._setup_devices  # noqa: B018
         if args.device.type == "cpu":  # Version 4 would resume onto "cpu:0", which torch refuses.
             args._setup_devices = torch.device("cpu")
+        if _sharding.checked_size(replica_size) > 1:
+            if model is None or any(kwargs.get("optimizers", ())):
+                raise ValueError("replica_size needs model=, and takes no ready optimizer")
+            _common.join_job(args.world_size)
+            _sharding.shard(model, replica_size, args.device, ["generate"])
         super().__init__(model, args, *others, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = GossipAccelerator  # `Trainer` cannot be told the class.
-        self.accelerator._use_gossip(self._gossip, may_be_elastic=True)
+        self.accelerator._is_driven = True
+        self.accelerator._use_gossip(self._gossip)
         self.accelerator._count_samples = self._count_samples
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -129,9 +142,17 @@ class GossipTrainer(ElasticTrainer):
         attendance = self.accelerator._attendance
         call = "save_model", [self.model], output_dir or self.args.output_dir
         with self.accelerator._saving(*call), attendance.averaging(*call):
-            super().save_model(output_dir, *args, **kwargs)
+            if _sharding.has_shards([self.model]):  # Only the writer goes on to `_save`.
+                self._whole_weights = _sharding.whole(self.model.state_dict())
+            try:
+                super().save_model(output_dir, *args, **kwargs)
+            finally:
+                self._whole_weights = None
             if self._sees_only_itself and (self._own is not None or not attendance.is_alone):
                 bf.barrier()  # `Trainer` does not know of the ranks that must wait for the files.
+
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, self._whole_weights or state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         attendance, call = self.accelerator._attendance, "_save_checkpoint"
@@ -153,7 +174,8 @@ class GossipTrainer(ElasticTrainer):
         if self.args.should_save:
             _trainer_files.write_checksums(Path(output_dir))
         own = self._own or self.accelerator._own_state()
-        with self.accelerator._inner_optimizers(), own.marking():
+        whole_states = _sharding.whole_optimizer_states(x.optimizer for x in own.optimizers)
+        with self.accelerator._inner_optimizers(), whole_states, own.marking():
             super()._save_optimizer_and_scheduler(output_dir)
         if own.mark:
             states = [each.state()["attributes"] for each in self._stateful_callbacks()]
@@ -196,6 +218,8 @@ class GossipTrainer(ElasticTrainer):
         if count is None or not args.average_tokens_across_devices:
             self._samples = args.train_batch_size * args.gradient_accumulation_steps
         elif not self.accelerator._attendance.averages_gradients:
+            if replica := sharded_replica(modules_of(self.model)):  # FSDP takes a plain mean.
+                count = replica.sum(torch.as_tensor(count).sum().item()) / len(replica.ranks)
             self._samples = torch.as_tensor(count).sum().item()
         elif not self._may_gather:  # `Trainer` sees only this rank.
             return batches, bf.allreduce(torch.as_tensor(count).float())
@@ -232,6 +256,10 @@ class GossipTrainer(ElasticTrainer):
             self.log(logs | _common.figures_to_log(self.accelerator._wrappers()), start_time)
         arguments = model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *arguments)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        _common.report_figures(logs)
+        super().log(logs, *args, **kwargs)
 
     def store_flos(self) -> None:
         self.state.total_flos += self.current_flos * len(bf.live_ranks())

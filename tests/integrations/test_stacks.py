@@ -1,9 +1,11 @@
 """The integrations, against the real packages. `make test-stacks` runs the longer cases."""
 
+import json
 import os
 import signal
 import sys
 import time
+from collections import Counter
 
 import pytest
 import torch
@@ -151,3 +153,48 @@ def test_the_example_learns(tmp_path, example, ranks):
     script = jobs.ROOT / "examples" / f"train_with_{example}.py"
     output = jobs.succeed([*jobs.bfrun(ranks), sys.executable, script], timeout=300, cwd=tmp_path)
     assert float(output.rpartition("The mean model's loss is ")[2].split()[0]) < 0.5
+
+
+@pytest.mark.stacks
+def test_replicas_that_are_sharded_train_save_and_resume_as_whole_models_do(tmp_path):
+    command = [*jobs.bfrun(4), sys.executable, "-m", "tests.integrations.sharded", tmp_path]
+    job = jobs.run(command, timeout=300, **VARIABLES)
+    assert job.stdout.count(" passed\n") == 8 and "same state" not in job.stderr, job.stderr
+
+
+def rows_of_a_job(folder, stack, *words):
+    flags = ["--on-failure", "continue", "--max-restarts", "1"]
+    script = ["-m", "tests.integrations.returning", stack, folder, *words]
+    job = jobs.run([*jobs.bfrun(3, *flags), sys.executable, *script], timeout=300, **VARIABLES)
+    assert job.returncode == 0 and "Traceback" not in job.stderr, job.stderr
+    rows = list(map(json.loads, (folder / "rows").read_text().splitlines()))
+    (folder / "rows").unlink()
+    return rows
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("stack", ["accelerator", "lightning", "fabric"])
+def test_the_main_process_is_killed_and_returns(tmp_path, stack):
+    rows = rows_of_a_job(tmp_path, stack)
+    steps, losses = ([row for row in rows if key in row] for key in ("step", "loss"))
+    assert all(row["rate"] == pytest.approx(1e-4 * 0.999 ** row["step"]) for row in steps)
+    assert len({(row["step"], row["epoch"]) for row in steps}) == steps[-1]["step"] + 1
+    last = [row for row in steps if row["epoch"] == steps[-1]["epoch"]]
+    assert {(row["rank"], row["is_late"]) for row in last} == {(0, True), (1, False), (2, False)}
+    for step in {row["step"] for row in last}:
+        assert len({x for row in last if row["step"] == step for x in row["batch"]}) >= 5
+    seen = Counter(x for row in steps for x in row["batch"])
+    assert len(seen) == 60 and max(seen.values()) - min(seen.values()) <= 2 + len(losses) / 20
+    assert len({row["loss"] for row in losses if row["epoch"] == steps[-1]["epoch"]}) == 1
+    assert {row["rank"] for row in rows if row.get("is_main")} == {0}
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("stack", ["accelerator", "lightning", "fabric"])
+def test_a_job_whose_ranks_may_come_and_go_resumes_with_its_data(tmp_path, monkeypatch, stack):
+    monkeypatch.setenv("BLUEFOG_SEED", "1")
+    for name in ("whole", "parts"):
+        (tmp_path / name).mkdir()
+    whole = rows_of_a_job(tmp_path / "whole", stack, "calm", "2")
+    parts = [row for end in "12" for row in rows_of_a_job(tmp_path / "parts", stack, "calm", end)]
+    assert {str(row) for row in parts} == {str(row) for row in whole}
