@@ -16,9 +16,10 @@ from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 PERFORMANCE = ROOT / "docs" / "performance.md"
+PAGES = [PERFORMANCE, ROOT / "benchmarks" / "README.md"]
 BLOCK = re.compile(r"(<!-- python benchmarks/((\w+)\.py.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
-ONLY_IF_NAMED = {"soak", "time_to_loss", "finetune", "preemption", "returns", "unequal_hosts"}
+ONLY_IF_NAMED = {"time_to_loss", "finetune", "preemption", "returns", "unequal_hosts"}
 SECONDS = {"µs": 1e-6, "ms": 1e-3}
 
 
@@ -60,7 +61,7 @@ def without_targets(match: re.Match) -> str:
 
 def table(last_row: str) -> tuple[list[str], dict[str, list[float]]]:
     """The column heads and the rows, in seconds, of the table that ends with such a row."""
-    tables = TABLE.findall(PERFORMANCE.read_text())
+    tables = TABLE.findall("".join(page.read_text() for page in PAGES))
     cells = ([line[2:-2].split(" | ") for line in each.splitlines()] for each in tables)
     head, _, *rows = next(each for each in cells if each[-1][0] == last_row)
     times = {row[0].replace("`", ""): map(str.split, row[1:]) for row in rows}
@@ -96,13 +97,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of scripts; by default all but the longest")
     names = parser.parse_args().names
-    pages = sorted((ROOT / "docs").glob("*.md"), key=lambda page: page != PERFORMANCE)
-    known = {block[2] for page in pages for block in BLOCK.findall(page.read_text())}
+    known = {block[2] for page in PAGES for block in BLOCK.findall(page.read_text())}
     if unknown := set(names) - known:
         parser.error(f"no page shows {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
     if not names:  # else the other tables still come from the machine that the page names
         text = re.sub(r"(?m)^Machine: .*$", f"Machine: {machine()}.", PERFORMANCE.read_text())
         PERFORMANCE.write_text(text)
-    for page in pages:
+    for page in PAGES:
         refill(page, names)
     plot()

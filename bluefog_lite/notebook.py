@@ -4,7 +4,9 @@ The function and its results travel as files in a private folder. `bfrun` does t
 """
 
 import contextlib
+import io
 import linecache
+import marshal
 import os
 import pickle
 import signal
@@ -12,9 +14,11 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -72,7 +76,7 @@ def launch(
         folder = Path(name)
         # The cells' source is in no file, so the ranks need it for their tracebacks.
         cells = {key: x for key, x in linecache.cache.items() if len(x) == 4 and x[1] is None}
-        job = sys.path, cells, cloudpickle.dumps(partial(fn, *args))
+        job = sys.path, cells, _pickled(partial(fn, *args))
         (folder / "job").write_bytes(pickle.dumps(job))
         options = ["-np", count, "--tag-output", "--grace-period", _GRACE_SECONDS, *flags]
         code = _run_bfrun([*map(str, options), sys.executable, "-c", _RANK, name])
@@ -82,6 +86,15 @@ def launch(
             raise next((each for each in errors if not isinstance(each, PeerLostError)), failure)
         files = (folder / f"result-{rank}" for rank in range(count))
         return [_load(file) if file.exists() else None for file in files]  # type: ignore[misc]
+
+
+def _pickled(work: Callable[[], Any]) -> bytes:
+    """Keep the names of the cells in the code, which cloudpickle would drop."""
+    code = {CodeType: lambda each: (marshal.loads, (marshal.dumps(each),))}
+    table = ChainMap(code, cloudpickle.Pickler.dispatch_table)
+    pickler = type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": table})
+    pickler(stream := io.BytesIO()).dump(work)
+    return stream.getvalue()
 
 
 def _run_bfrun(words: list[str]) -> int:

@@ -15,6 +15,7 @@ release = bluefog_lite.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**", "topology/**"]
+include_patterns += ["benchmarks/README.md"]
 exclude_patterns = [".*", "build"]
 
 html_theme = "furo"

@@ -50,12 +50,11 @@ if __name__ == "__main__":
     parser.add_argument("--gpus", action="store_true")
     parser.add_argument("--storage", default=Path("ray_results").absolute(), help="of all hosts")
     arguments = parser.parse_args()
+    scaling = ray.train.ScalingConfig(num_workers=arguments.workers, use_gpu=arguments.gpus)
     trainer = TorchTrainer(
         train,
         train_loop_config={"steps": arguments.steps},
-        scaling_config=ray.train.ScalingConfig(
-            num_workers=arguments.workers, use_gpu=arguments.gpus
-        ),
+        scaling_config=scaling,
         run_config=ray.train.RunConfig(
             name="gossip",
             storage_path=str(arguments.storage),

@@ -27,7 +27,8 @@ import pytest
 import bluefog_lite as bf
 from tests.support.jobs import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("topology/*.md")])
+PATTERNS = "*.md", "docs/**/*.md", "topology/*.md", "benchmarks/*.md"
+PAGES = sorted(page for pattern in PATTERNS for page in ROOT.glob(pattern))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 FENCE = re.compile(
     r"(?:<!-- not run: (?P<excuse>[^\n]+) -->\s*)?"

@@ -39,7 +39,7 @@ error to 10⁻⁶ at worst. Random topologies have the seed 0. 17 is a prime, so
 PROJECTIONS = """
 ## Projected step times
 
-**These are projections, not measurements**, of [a model](../docs/topologies.md#projections) with 100 MB of
+**These are projections, not measurements**, of [a model](../docs/topologies.md#comparing-topologies) with 100 MB of
 parameters, 100 ms of computation, one rank on each machine, and links of 10 Gbit/s and 50 µs.
 """
 SAMPLES = """

@@ -52,9 +52,7 @@ def wait_for_the_slow_rank(page):
     for _ in range(200):
         time.sleep(0.2)
         status = json.load(urlopen(f"{page}/status.json"))
-        if status["verdict"]["ranks"] == [1] and all(
-            x["wait_seconds"] for x in status["ranks"][:1]
-        ):
+        if status["verdict"]["ranks"] == [1] and status["ranks"][0]["wait_seconds"]:
             return status
     raise AssertionError(status)
 
@@ -115,7 +113,7 @@ def test_a_job_that_mostly_waits_logs_the_verdict(tmp_path, pause, words):
 
 @pytest.mark.parametrize("values", [{"a": "1"}, {"a": torch.ones(2)}, {"": 1}, {1: 1}, {"a": 1j}])
 def test_report_refuses_what_is_no_named_number(values):
-    with pytest.raises((TypeError, ValueError), match="bf.report"):
+    with pytest.raises((TypeError, ValueError), match=r"bf\.report"):
         bf.simulate(lambda: bf.report(values), 1)
 
 
