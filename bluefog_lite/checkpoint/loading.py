@@ -215,8 +215,8 @@ class Load:
 def _why_the_mean(stored: Stored, owners: list[int], ranks: int) -> str:
     if stored.absent:
         return (
-            f"no host has the files of the ranks {sorted(stored.absent)} in {stored.folder}: all "
-            f"start from the mean of the ranks {owners}"
+            f"no host has the files of the ranks {sorted(stored.absent)} in {stored.folder}, or "
+            f"those that do have yet to join: all start from the mean of the ranks {owners}"
         )
     is_sharded = "sharding" in stored.manifest
     origin = "another sharding" if is_sharded else f"{len(owners)} ranks, not {ranks}"

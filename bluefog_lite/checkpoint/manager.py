@@ -10,6 +10,7 @@ step, that is not the one with the highest step.
 
 import itertools
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.replica.tensors import Models, modules_of
 from bluefog_lite.runtime.state import current
+
+_FIRST_TIMESTAMP = 10**15  # The integrations number their checkpoints by the time.
 
 
 class CheckpointManager:
@@ -75,6 +78,19 @@ class CheckpointManager:
         self._pending: tuple[int, Callable[[], None]] | None = None  # A step, and how to end it.
         self._passed_over: set[int] = set()
         self._has_skipped = False  # Whether the last save was left out for NaN or infinity.
+        if current().world.is_alone:
+            self._warn_of_a_later_checkpoint()
+
+    def _warn_of_a_later_checkpoint(self) -> None:
+        """Tell a newcomer if the job has been started from an older checkpoint than its own."""
+        own = max(serials_in(self._directory, None), default=0)
+        taken = [each.steps_taken for each in self._optimizers if hasattr(each, "steps_taken")]
+        if taken and max(taken) < own < _FIRST_TIMESTAMP:
+            warnings.warn(
+                f"this host has step {own} in {self._directory}, but takes the state of the job, "
+                f"which is at step {max(taken)}. To go on from step {own}, start the job here.",
+                stacklevel=3,
+            )
 
     @guarded
     def save(self, step: int, **extra: Any) -> None:
@@ -120,8 +136,8 @@ class CheckpointManager:
             return warn_once(str(error), stacklevel=3)
         self._has_skipped = False
         if latest > step and latest not in self._passed_over:
-            problem = f"{self._directory} holds step {latest} of an earlier run. It is kept, but "
-            warn_once(f"{problem}resume() now goes on from step {step}.", stacklevel=3)
+            problem = f"{self._directory} holds step {latest} of an earlier run, on some host. "
+            warn_once(f"{problem}It is kept, but resume() now takes step {step}.", stacklevel=3)
         if self._pending is None:
             self._delete_older_than(step)
 

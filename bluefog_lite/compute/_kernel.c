@@ -2,6 +2,7 @@
  * and split the work among threads. _kernel.pyi documents each function. */
 
 #include "instruction_sets.h"
+#include "drift.h"
 #include "mix.h"
 
 #include <pthread.h>
@@ -174,6 +175,20 @@ static PyObject *scatter_add(PyObject *module, PyObject *args) {
     return free_job(&flat);
 }
 
+static PyObject *drift(PyObject *module, PyObject *args) {
+    static void (*const versions[])(int, const struct row *) = VERSIONS_OF(drift);
+    PyObject *table;
+    Py_ssize_t bytes = 0;
+    int kernel;
+    if (!PyArg_ParseTuple(args, "iO", &kernel, &table)) return NULL;
+    const struct row *rows = (const struct row *)address_of(table, PyBUF_SIMPLE, &bytes);
+    if (!rows) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < bytes / sizeof *rows; i++) versions[set_in_use](kernel, &rows[i]);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyObject *view(PyObject *module, PyObject *args) {
     unsigned long long address;
     Py_ssize_t bytes;
@@ -185,6 +200,7 @@ static PyMethodDef methods[] = {
     {"mix", mix, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"scatter_add", scatter_add, METH_VARARGS, NULL},
+    {"drift", drift, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},

@@ -33,6 +33,9 @@ def scatter_add(
 ) -> None:
     """Add to each tensor its range of `sum(weight * input)`, wherever that sum is finite."""
 
+def drift(kernel: int, rows: bytearray, /) -> None:
+    """Run a kernel of drift.h on a table of rows."""
+
 def view(address: int, nbytes: int, /) -> memoryview:
     """Return a writable view of raw memory."""
 

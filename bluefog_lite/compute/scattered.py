@@ -141,7 +141,7 @@ class Scattered:
         table, rest = self._split_for_gpu(flats[0].device, flats[0].dtype)
         if table is not None:
             table.scatter([each.contiguous() for each in flats], weights, adds=True)
-            _mark_all_changed(table.tensors)
+            mark_all_changed(table.tensors)
         wide, changes = torch.promote_types(self.dtype, torch.float32), []
         for tensor, span in rest:
             change = flats[0][span]
@@ -159,7 +159,7 @@ class Scattered:
         table, rest = self._split_for_gpu(flat.device, flat.dtype)
         if table is not None:
             table.scatter([flat], [1.0], adds=False)
-            _mark_all_changed(table.tensors)
+            mark_all_changed(table.tensors)
         for tensor, span in rest:
             tensor.copy_(flat[span].view(tensor.shape))
 
@@ -182,7 +182,7 @@ class Scattered:
 
     def mark_changed(self) -> None:
         """Tell autograd that a kernel has modified the tensors in `table`."""
-        _mark_all_changed(self._kernel_tensors or (self._on_gpu[0].tensors if self._on_gpu else []))
+        mark_all_changed(self._kernel_tensors or (self._on_gpu[0].tensors if self._on_gpu else []))
 
     def _split_for_gpu(
         self, device: torch.device, flat_type: torch.dtype
@@ -236,7 +236,7 @@ class Scattered:
                 self._torch_parts.append((tensor, start, start + nbytes))
 
 
-def _mark_all_changed(tensors: list[torch.Tensor]) -> None:
+def mark_all_changed(tensors: list[torch.Tensor]) -> None:
     try:
         torch.autograd.graph.increment_version(tensors)
     except (TypeError, RuntimeError):  # Before torch 2.5, the function takes only one tensor.

@@ -133,7 +133,11 @@ class ElasticSampler(Sampler[list[int]]):
     def __len__(self) -> int:
         if self._is_endless:
             raise TypeError("an endless sampler has no length")
-        stretch = self.batch_size * len(self._group.live_view().ranks)
+        ranks = len(self._group.live_view().ranks)
+        if self._loop.is_alone and (membership := self._group.membership) is not None:
+            # A late rank's set-up must size its schedule as the first ranks did.
+            ranks = len(set(membership.history.views[0]).intersection(self._group.ranks)) or ranks
+        stretch = self.batch_size * ranks
         return math.ceil(self._length / (stretch * self._batches_per_step)) * self._batches_per_step
 
     def __iter__(self) -> Iterator[list[int]]:

@@ -18,6 +18,7 @@ from bluefog_lite.replica.chain import members_of
 from bluefog_lite.replica.sharding import is_sharded
 
 _HAS_GOSSIPED = "_bluefog_has_gossiped"
+_MOST_REPORTED = 4
 
 
 def require_names(package: str, owner: Any, *names: str) -> None:
@@ -116,10 +117,10 @@ def figures_to_log(optimizers: Sequence[Any]) -> dict[str, float]:
 
 def report_figures(figures: Mapping[str, Any]) -> None:
     """Show the losses and accuracies that a stack logs on the dashboard too."""
-    for name, value in figures.items():
-        if "loss" in name or "acc" in name:
-            with contextlib.suppress(TypeError, ValueError):
-                bf.report({name: value})
+    names = [name for name in figures if "loss" in name or "acc" in name]
+    for name in names[:_MOST_REPORTED]:  # The script may want to report some of its own.
+        with contextlib.suppress(TypeError, ValueError):
+            bf.report({name: figures[name]})
 
 
 def wrap(optimizer: Any, modules: list[torch.nn.Module], options: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ the integration shares the data, chooses the rank that writes, and gives a late 
 """
 
 import io
+import math
 from collections.abc import Iterable
 from pathlib import PosixPath
 from typing import Any
@@ -42,6 +43,12 @@ def process_index(is_newcomer: bool) -> int:
     return bf.rank() if is_newcomer else bf.live_ranks().index(bf.rank())
 
 
+def require_steps_if_ranks_are_reserved(max_steps: int) -> None:
+    """Without the number of ranks to come, epochs cannot be turned into steps."""
+    if max_steps <= 0 and not bf.joined_late() and len(bf.live_ranks()) < bf.size():
+        raise ValueError("with ranks that are only reserved, as by --max-ranks, give max_steps")
+
+
 def order_of(loader: Any) -> str:
     """Return "random" or "sequential" for a plain loader of all data, and otherwise "own"."""
     sampler = getattr(loader, "sampler", None)
@@ -76,6 +83,8 @@ class OwnLoop:
 
     _sampler: Any = None
     _knows_its_place = False
+    _batches_left: float = math.inf  # How many more the sampler expects in the first step.
+    _first_step: int | None = None
 
     def _wrappers(self) -> Iterable[Any]:
         raise NotImplementedError
@@ -95,6 +104,7 @@ class OwnLoop:
     def _share_if_shuffled(self, loader: Any, batches_per_step: int = 1) -> Any:
         if order_of(loader) == "random":
             loader = shared(loader, loader.batch_size, batches_per_step=batches_per_step)
+            self._batches_left = batches_per_step
         if self._sampler is None and isinstance(loader.batch_sampler, bf.ElasticSampler):
             self._sampler = loader.batch_sampler
         return loader
@@ -105,6 +115,14 @@ class OwnLoop:
             raise ValueError(
                 "if ranks come and go, the training loader needs shuffle=True or a "
                 "bf.ElasticSampler. Otherwise all ranks would train on the same batches."
+            )
+        steps = sum(each.steps_taken for each in self._wrappers())
+        self._first_step = steps if self._first_step is None else self._first_step
+        self._batches_left -= steps == self._first_step
+        if self._batches_left < 0:
+            raise ValueError(
+                "this loop has several backward passes in a step, so give the training loader "
+                "batch_sampler=bf.ElasticSampler(data, batch_size, batches_per_step=N)"
             )
         if not self._knows_its_place:
             raise ValueError(

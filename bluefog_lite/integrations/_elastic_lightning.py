@@ -41,7 +41,7 @@ class Epochs:
 
 
 class TrainerState:
-    """What a late rank needs of a trainer: its counters, schedulers and callbacks."""
+    """What a late rank needs of a trainer: its counters, metrics, schedulers and callbacks."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -54,6 +54,8 @@ class TrainerState:
             "schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "callbacks": {each.state_key: each.state_dict() for each in trainer.callbacks},
             "saves": [_last_save_of(each) for each in checkpoints],
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "averages": [each.state_dict() for each in self._averaged_models()],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -70,6 +72,13 @@ class TrainerState:
         for callback in trainer.callbacks:
             if saved := state["callbacks"].get(callback.state_key):
                 callback.load_state_dict(saved)
+        trainer._logger_connector._callback_metrics.update(state["metrics"])
+        for model, saved in zip(self._averaged_models(), state["averages"], strict=True):
+            model.load_state_dict(saved)
+
+    def _averaged_models(self) -> list[Any]:
+        models = (getattr(each, "_average_model", None) for each in self._trainer.callbacks)
+        return [each for each in models if each is not None]
 
     @contextlib.contextmanager
     def _around_reset(self) -> Iterator[None]:

@@ -43,6 +43,7 @@ class ElasticTrainer(Trainer):
         if isinstance(loader.dataset, IterableDataset):
             raise ValueError("if ranks come and go, the training data must have a length")
         batch, batches = self._train_batch_size, args.gradient_accumulation_steps
+        _elastic.require_steps_if_ranks_are_reserved(args.max_steps)
         if args.max_steps <= 0:
             samples = args.num_train_epochs * len(loader.dataset)
             args.max_steps = math.ceil(samples / (batch * batches * bf.size()))

@@ -90,6 +90,11 @@ class ForFabric(Gossiping, _elastic.OwnLoop):
             is_alone = attendance.is_alone
         self._skips_barrier = is_alone  # `fabric.save` ends with one.
 
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if self._sees_only_itself:
+            return self._reduce_over_live_ranks(tensor, reduce_op)
+        return self._base.all_reduce(tensor, group, reduce_op)
+
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if not self._skips_barrier:
             super().barrier(*args, **kwargs)

@@ -139,6 +139,17 @@ class Gossiping:
             return _elastic.from_the_main_process(obj)
         return self._base.broadcast(obj, src)
 
+    def _reduce_over_live_ranks(self, tensor: Any, reduce_op: Any) -> Any:
+        if self._is_alone or not isinstance(tensor, torch.Tensor):
+            return tensor
+        name = str(reduce_op or "sum").lower().rpartition(".")[2]
+        kinds: dict[str, Any] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
+        if name not in (*kinds, "mean", "avg"):
+            raise ValueError(f"if ranks come and go, {reduce_op} is not supported")
+        gathered = bf.allgather(tensor.detach().cpu()[None])
+        result = kinds[name](gathered, 0) if name in kinds else gathered.sum(0) / len(gathered)
+        return result.to(tensor.device)
+
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> Any:
         if self._is_alone:
             return decision

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.integrations import _common, _mean, _sharding
+from bluefog_lite.integrations import _common, _elastic, _mean, _sharding
 from bluefog_lite.integrations._elastic_lightning import Epochs, TrainerState
 from bluefog_lite.integrations._lightning_common import Gossiping, beside, inner, require_whole
 from bluefog_lite.integrations._lightning_signals import Signals
@@ -87,6 +87,9 @@ class ForTrainer(Gossiping):
         yield
 
     def configure_ddp(self) -> None:
+        callbacks = self.lightning_module.trainer.callbacks
+        if self._replica_size > 1 and any(hasattr(each, "_average_model") for each in callbacks):
+            raise ValueError("replica_size does not work with callbacks that average the weights")
         _sharding.shard(self.model, self._replica_size, self.root_device, _ENTRY_POINTS)
 
     def model_to_device(self) -> None:
@@ -99,6 +102,7 @@ class ForTrainer(Gossiping):
             return self._base.process_dataloader(dataloader)
         if self._epochs is not None:
             raise ValueError("if ranks come and go, there must be one training loader, made once")
+        _elastic.require_steps_if_ranks_are_reserved(trainer.max_steps)
         self._epochs = Epochs(dataloader, trainer.accumulate_grad_batches)
         if self._sampler_state is not None:
             self._epochs.batch_sampler.load_state_dict(self._sampler_state)
@@ -119,10 +123,16 @@ class ForTrainer(Gossiping):
             self.optimizers, trainer.train_dataloader, trainer.accumulate_grad_batches
         )
         if is_logged:
-            _common.report_figures(trainer.callback_metrics)
+            _common.report_figures(trainer._logger_connector._callback_metrics)
         for optimizer in self.optimizers:  # The step need not call the module's `forward`.
             optimizer.start_gossip()
         return self._base.training_step(*args, **kwargs)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        # In an evaluation, each rank of such a job has all the data, and so the whole result.
+        if self._sees_only_itself and self.lightning_module.trainer.training:
+            return self._reduce_over_live_ranks(tensor, reduce_op)
+        return self._base.reduce(tensor, group, reduce_op)
 
     def block_backward_sync(self) -> Any:
         return _common.no_sync(self.optimizers)
@@ -169,7 +179,10 @@ class ForTrainer(Gossiping):
         yield
         self._attendance.mean.enter([self.model])
         batches = sum(loop.max_batches)
-        self._has_equal_batches = not _mean.differs_between_ranks(batches) and batches < math.inf
+        differs = _mean.differs_between_ranks(batches)
+        self._has_equal_batches = not differs and batches < math.inf
+        if differs and _sharding.has_shards([self.model]):
+            raise ValueError("a sharded model needs equally many batches on all ranks")
 
     def _between_start_hooks(self) -> None:
         now = checksum(_mean.trained_parameters([self.model]))

@@ -148,12 +148,13 @@ class Meter:
         )
         before, after = first.counts, last.counts
         if before.updates and after.time > before.time:
-            step_seconds = (after.time - before.time) / (after.updates - before.updates)
+            updates, span = after.updates - before.updates, after.time - before.time
+            span = max(span, last.time - before.time - span / updates)  # A step may be overdue.
+            step_seconds = span / updates
             report.wait_seconds = step_seconds * report.wait_share
             report.compute_seconds = step_seconds - report.wait_seconds
             if after.samples:
-                samples = after.samples - before.samples
-                report.samples_per_second = samples / (after.time - before.time)
+                report.samples_per_second = (after.samples - before.samples) / span
         if self.world.membership is not None and live[:1] == [engine.rank]:
             changes = self.world.membership.history.changes[-MOST_EVENTS:]
             report.events += [Event(*each) for each in changes]

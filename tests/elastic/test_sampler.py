@@ -199,3 +199,30 @@ def test_a_pass_that_began_before_a_load_is_refused():
 
     with pytest.raises(RuntimeError, match="began before its state was loaded"):
         bf.simulate(main, 1)
+
+
+def test_a_late_ranks_set_up_sees_the_length_that_the_first_ranks_saw():
+    def main():
+        model = torch.nn.Linear(1, 1)
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+        length = len(bf.ElasticSampler(60, 1))
+        for _ in range(optimizer.steps_taken, 40):
+            optimizer.step()
+        return bf.joined_late(), length
+
+    faults = [bf.Fault("join", rank=2, after_messages=30)]
+    assert bf.simulate(main, 3, faults=faults) == [(False, 30), (False, 30), (True, 30)]
+
+
+def test_a_newcomer_is_told_if_its_own_checkpoint_is_later_than_the_job(tmp_path):
+    (tmp_path / "2" / "step-900").mkdir(parents=True)
+
+    def main():
+        model = torch.nn.Linear(1, 1)
+        optimizer = bf.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+        bf.CheckpointManager(tmp_path / str(bf.rank()), model, optimizer)
+        for _ in range(optimizer.steps_taken, 40):
+            optimizer.step()
+
+    with pytest.warns(match="this host has step 900"):
+        bf.simulate(main, 3, faults=[bf.Fault("join", rank=2, after_messages=30)])

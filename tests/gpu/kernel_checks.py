@@ -4,8 +4,8 @@ import torch
 
 import bluefog_lite as bf
 from bluefog_lite.compute import sign
+from bluefog_lite.compute.batch import Batch
 from bluefog_lite.compute.buffer import bytes_of
-from bluefog_lite.compute.gpu.batch import Batch
 from bluefog_lite.compute.gpu.kernels import MAX_INPUTS, TYPE_PAIRS, mix
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
 from bluefog_lite.compute.scattered import Scattered

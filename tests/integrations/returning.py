@@ -74,6 +74,7 @@ def accelerator():
     if (FOLDER / "run" / "checkpoints").exists():
         stack.load_state()
         saves.iteration = stack.epoch
+    assert len(prepared[3]) == SAMPLES // (3 * BATCH)
     own_loop(stack, stack.backward, stack.save_state, *prepared)
     note(is_main=stack.is_main_process)
 
@@ -99,7 +100,7 @@ def fabric():
 
 def lightning():
     import lightning
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 
     from bluefog_lite.integrations.lightning import GossipStrategy
 
@@ -108,12 +109,20 @@ def lightning():
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             on_step(self.global_step, self.current_epoch, batch, optimizer)
+            self.log("rank", float(bf.rank()), sync_dist=True)
             return loss_of(model, batch)
+
+        def on_train_start(self):
+            if bf.joined_late():
+                assert average._average_model.n_averaged >= self.global_step - 1 > KILL_AT
+                assert "loss" in trainer.callback_metrics
 
         def validation_step(self, batch):
             self.log("loss", loss_of(model, batch))
 
         def on_train_epoch_end(self):
+            if len(bf.live_ranks()) == 3:
+                assert trainer.callback_metrics["rank"] == 1
             note(epoch=self.current_epoch, loss=trainer.callback_metrics["loss"].item())
             trainer.should_stop = bool(is_done(self.current_epoch))
 
@@ -125,7 +134,11 @@ def lightning():
     saves = ModelCheckpoint(file.parent, monitor="loss", save_top_k=2, save_last=True)
     trainer = lightning.Trainer(
         strategy=GossipStrategy(),
-        callbacks=[saves, EarlyStopping("loss", patience=10_000)],
+        callbacks=[
+            saves,
+            average := EMAWeightAveraging(decay=0.5),
+            EarlyStopping("loss", patience=10_000),
+        ],
         default_root_dir=FOLDER,
         max_epochs=10_000,
         enable_progress_bar=False,

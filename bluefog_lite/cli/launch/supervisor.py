@@ -89,7 +89,7 @@ def supervise(
                 is_graceful = signals.first and len(processes.started_ranks()) >= size
                 stopper = _Stopper(processes, signals, grace_period if is_graceful else None)
         else:
-            stopper.advance(processes.running_ranks())
+            stopper.advance([status.ranks.get(each, each) for each in processes.running_ranks()])
         if not has_read and None not in codes and processes.have_logins_ended():
             break
     code = next(filter(None, codes), 0)

@@ -55,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
         if job.has_all_ranks() or time.monotonic() > deadline:
             break
     if not status.ranks:
-        advice = "Check the secret. A job needs --on-failure continue or BLUEFOG_STATUS_URL."
+        advice = "A job needs the same secret, and --on-failure continue or BLUEFOG_STATUS_URL."
+        if "cannot be reached" in status.verdict.text:
+            advice = "Perhaps the job has ended, or has not begun."
         raise BluefogError(f"{status.verdict.text} {advice}")
     print(msgspec.json.encode(status).decode() if arguments.json else _as_text(status))
     return 0
@@ -77,7 +79,7 @@ def _as_text(status: Status) -> str:
     links = [
         [
             *(rank, link.peer, link.route, f"{link.bytes_sent / 1e6:.1f} MB"),
-            f"{_short(8e-6 * link.bytes_per_second)} Mbit/s",
+            f"{8e-6 * link.bytes_per_second:.2f} Mbit/s",
             *(_milliseconds(link.round_trip_seconds), f"{link.wait_share:.0%}"),
         ]
         for rank, link in sorted(ends, key=lambda end: -end[1].wait_share)[:_MOST_LINKS]

@@ -207,6 +207,8 @@ def _log(
     chosen = settings.describe(candidates[index][0].options)
     if settings.stated:
         chosen += f", beside your {' and '.join(settings.stated)}"
+    if measured.ranks == 1:
+        return logger.warning('compression="auto" has chosen %s, until more ranks join.', chosen)
     lines = [
         f'compression="auto" has chosen {chosen}.',
         f"A step computes for {1000 * measured.step:.0f} ms. Each of {measured.ranks} ranks sends "

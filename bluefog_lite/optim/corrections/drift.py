@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bluefog_lite.compute.gpu.batch import Batch
+from bluefog_lite.compute.batch import Batch
 from bluefog_lite.optim.gossip.choco import Choco
 from bluefog_lite.optim.gossip.round import Codec
 from bluefog_lite.optim.rules.step import Tensors
@@ -115,7 +115,7 @@ def learn(terms: Sequence[Term], values: Tensors, old: Sequence[Any], pace: Pace
             change.nan_to_num_(0.0, 0.0, 0.0)
             if term.size is not None:
                 change.clamp_(-limit, limit)
-            correction.mul_(decay).add_(change, alpha=factor)
+            correction.mul_(decay).add_(change.to(correction.dtype).mul_(factor))
 
 
 @contextlib.contextmanager
@@ -173,8 +173,8 @@ def correct_parameters(terms: Sequence[Term], parts: Mapping[int, torch.Tensor])
             if batch.can_take(x, correction, part := parts.get(at)):
                 batch.add((x, correction, part), (factor, limit, 0))
             elif size is None:
-                x.add_(correction, alpha=factor)
+                x.add_(correction * factor)
             else:
                 rest = correction.clone() if part is None else torch.sub(correction, part, out=part)
                 # After an overflow, the part is not finite.
-                x.add_(rest.nan_to_num_(0.0).clamp_(-limit, limit), alpha=factor)
+                x.add_(rest.nan_to_num_(0.0).clamp_(-limit, limit).mul_(factor))
