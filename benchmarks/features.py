@@ -87,7 +87,7 @@ def new_model(name: str):
 
 
 def trainer(name: str, options: dict | None, uses_adam: bool = False):
-    """Return a step under DDP, or else with these options, and its model and optimizer."""
+    """Return a step with these options, or for None under DDP, and its model and optimizer."""
     import torch
 
     import bluefog_lite as bf
@@ -121,6 +121,31 @@ def steps(name: str) -> Iterator[Case]:
     peer = trainer(name, None)[0]
     for title, options in settings.items():
         yield f"A step of {name}, {title}", "DDP", trainer(name, options)[0], peer
+
+
+def overheads(name: str) -> Iterator[Case]:
+    """Time `step()` alone. With gradients that differ for good, the drift correction is at work."""
+    import torch
+
+    import bluefog_lite as bf
+
+    def stepper(options: dict | None, is_iid: bool = True) -> Callable[[], object]:
+        model = new_model(name)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+        torch.manual_seed(0 if is_iid else bf.rank())
+        for each in model.parameters():
+            each.grad = torch.randn_like(each)
+        if options is not None:
+            optimizer = bf.DistributedOptimizer(optimizer, model, **options)
+            for _ in range(3 if is_iid else 14):
+                optimizer.step()
+            assert bool(optimizer.gossip_stats()["drift_correction"]) != is_iid
+        return optimizer.step
+
+    options, plain = {"compression": "1bit"} if name == "100M" else {}, stepper(None)
+    for data, is_iid in {"IID": True, "non-IID": False}.items():
+        title = ", ".join([f"`step()` alone of {name}", *options.values(), data])
+        yield title, "fused AdamW", stepper(options, is_iid), plain
 
 
 def states(name: str) -> Iterator[Case]:
@@ -182,17 +207,19 @@ def worker(kind: str, name: str, only: str, is_profiled: bool) -> None:
         if only not in title:
             continue
         if is_profiled:
-            profile(title, ours, time_interleaved({"": ours}, 1)[""])
+            profile(title, ours, time_interleaved({"": ours}, 1, 0.01, long_seconds=0.1)[""])
         else:
-            times = time_interleaved({"ours": ours, "peer": peer}, 3 if name == "100M" else 5, 0.04)
+            times = time_interleaved({0: ours, 1: peer}, 3, 0.04, long_seconds=0.1)
             rows.append([title, peer_name, *times.values()])
+            if bf.rank() == 0:
+                print(title, *map(duration, times.values()), sep="; ", file=sys.stderr)
     report({"rows": rows})
 
 
 def profile(title: str, call: Callable[[], object], seconds: float) -> None:
     import bluefog_lite as bf
 
-    calls = max(3, round(0.3 / seconds))
+    calls = max(1, round(0.3 / seconds))
     with cProfile.Profile() as profiler:
         for _ in range(calls):
             call()
@@ -258,6 +285,7 @@ def main(kinds: list[str], only: str, is_profiled: bool) -> None:
     jobs = [(n, "operations", size) for n in (2, 4) for size in SIZES]
     jobs += [(2, kind, name) for kind in ("steps", "states") for name in MODELS]
     rows, flags = [], [f"--only={only}", *["--profile"] * is_profiled]
+    jobs += [(2, "overheads", name) for name in ("5,000 tensors", "100M")]
     with tempfile.TemporaryDirectory() as folder:
         for ranks, kind, name in jobs:
             is_ruled_out = any(x in only for x in {*SIZES, *MODELS} - {name})
@@ -274,7 +302,7 @@ def main(kinds: list[str], only: str, is_profiled: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    all_kinds = ["operations", "steps", "states", "commands"]
+    all_kinds = ["operations", "steps", "overheads", "states", "commands"]
     parser.add_argument("--kinds", nargs="+", choices=all_kinds, default=all_kinds)
     parser.add_argument("--only", default="", help="a part of the cases' names")
     parser.add_argument("--profile", action="store_true", help="show where rank 0 spends its time")

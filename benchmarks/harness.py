@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing inside a job, and tables outside it."""
 
 import json
+import math
 import os
 import platform
 import random
@@ -21,19 +22,21 @@ def time_interleaved(
     batch_seconds: float = 0.1,
     after_batch: Callable[[], object] = bool,
     end_batch: Callable[[], object] = bool,
+    long_seconds: float = math.inf,
 ) -> dict[str, float]:
     """Median seconds a call. Each repeat times a batch of every contender, in a new order.
 
     All ranks call this. A batch takes as long as its slowest rank. `end_batch` is timed with it,
-    and `after_batch` is not.
+    and `after_batch` is not. A call of more than `long_seconds` is a batch by itself.
     """
     import torch
 
     import bluefog_lite as bf
 
     def batch(call: Callable[[], object], calls: int) -> float:
-        call()
-        end_batch()
+        if calls > 1:  # A long call needs no warming up.
+            call()
+            end_batch()
         bf.barrier()
         start = time.perf_counter()
         for _ in range(calls):
@@ -46,8 +49,8 @@ def time_interleaved(
 
     calls = {}
     for name, call in contenders.items():
-        batch(call, 2)
-        calls[name] = max(2, round(batch_seconds / batch(call, 3)))
+        is_long = all(batch(call, 1) > long_seconds for _ in range(2))
+        calls[name] = 1 if is_long else max(2, round(batch_seconds / batch(call, 3)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order, shuffler = list(contenders), random.Random(0)
     for _ in range(repeats):

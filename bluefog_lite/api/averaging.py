@@ -394,6 +394,10 @@ def _pair_gossip(
         other = 0.5 if pair_weight is None else checked_weight("pair_weight", pair_weight)
         if target == rank:
             mixing = Mixing(rank, own + other, {}, {}, True)
+        elif self_weight is None and target in group.pair_mixings:  # It has kept its fast path.
+            mixing = group.pair_mixings[target]
         else:
             mixing = Mixing(rank, own, {target: other}, {target: 1.0}, True, group.ranks)
+            if self_weight is None and group.membership is None:
+                group.pair_mixings[target] = mixing
         return backend.average(call, "pair_gossip", tensor, mixing)

@@ -1,10 +1,12 @@
 """What a rank's file holds, and how to write and read it."""
 
 import functools
+import itertools
 import pickle
 import sys
 import threading
 import zlib
+from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any
 
@@ -89,13 +91,26 @@ class RankFiles:
             torch.save(self._state, stream)
             stream.flush()
             try:
-                read(Path(stream.name))
+                if not _surely_loads(self._state):  # Reading takes longer than writing.
+                    read(Path(stream.name))
             except pickle.UnpicklingError as error:
                 problem = f"the model or the optimizer cannot be saved: {ONLY_DATA}"
                 raise TypeError(problem) from error
 
         write_atomically(file, save)
         return {str(x.relative_to(file.parent)): checksum(x, stamp(x)) for x in [file, *written]}
+
+
+def _surely_loads(value: Any) -> bool:
+    """Return whether a value has only the commonest of the types that `read` accepts."""
+    if (kind := type(value)) is torch.Tensor:
+        return value.layout is torch.strided and not (value.is_quantized or vars(value))
+    if kind in (dict, OrderedDict):
+        attributes = getattr(value, "__dict__", {}).values()
+        return all(map(_surely_loads, itertools.chain(value, value.values(), attributes)))
+    if kind in (list, tuple):
+        return all(map(_surely_loads, value))
+    return value is None or kind in (str, float, bool) or (kind is int and abs(value) < 1 << 64)
 
 
 def _is_under_ddp(module: torch.nn.Module) -> bool:

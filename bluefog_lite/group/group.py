@@ -102,6 +102,7 @@ class Group:
         self.view = self.full_view  # The latest view that the user's script has been told of.
         self._views = {0: self.full_view}
         self.sum_mixings: dict[bool, Mixing] = {}  # Those of a small sum and of a small mean.
+        self.pair_mixings: dict[int, Mixing] = {}  # The same for `pair_gossip`, by the peer.
         vars(self).pop("machine_topology", None)  # The default is made anew for these machines.
         if (membership := self.membership) is not None:
             founders = set(membership.history.views[0])

@@ -5,6 +5,7 @@ A subclass may implement only the few operations that its optimizer needs, and n
 
 import copy
 import io
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,8 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):  # torch's walk is slow, and this is called for each tensor.
+        return [tree]
     return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
@@ -35,8 +38,10 @@ def copy_to_host(tree: Any) -> Any:
 
 def unmapped(tree: Any) -> Any:
     """Return a copy of what was read from a file, so that the file need not stay in memory."""
-    special = (each for each in tensors_in(tree) if not is_plain(each))
-    return copy.deepcopy(tree, {id(x): x if is_sharded(x) else _copy(x) for x in special})
+    # A deep copy of a tensor is ten times slower, and only parameters need one.
+    tensors = (x for x in tensors_in(tree) if not (is_plain(x) and (x.requires_grad or vars(x))))
+    plain = (x for x in tensors if type(x) is not torch.nn.Parameter)
+    return copy.deepcopy(tree, {id(x): x if is_sharded(x) else _copy(x) for x in plain})
 
 
 def _copy(tensor: torch.Tensor) -> Any:
@@ -59,7 +64,7 @@ def is_finite(tree: Any, allows_infinity: bool = False) -> bool:
     """Return whether no tensor holds NaN or infinity. This waits for the GPU, if any is on one."""
     # A sum is much faster than isfinite(), but finite values can overflow it.
     sums = [(values, values.sum()) for values in _floats_in(tree)]
-    suspects = (values for values, total in sums if not total.isfinite())
+    suspects = (values for values, total in sums if not math.isfinite(total))
     if allows_infinity:
         return not any(each.isnan().any() for each in suspects)
     return all(each.isfinite().all() for each in suspects)

@@ -34,7 +34,7 @@ from bluefog_lite.transport.tls import TlsTransport
 logger = logging.getLogger(__name__)
 
 _SPIN_SECONDS = 1e-3
-_CROWDED_SPIN_SECONDS = 100e-6  # When ranks share cores, the peer may be waiting for this core.
+_CROWDED_SPIN_SECONDS = 300e-6  # When ranks share cores, the peer may be waiting for this core.
 
 JobRecord = dict[str, Any]  # A job's settings, and the peer info of its founders.
 

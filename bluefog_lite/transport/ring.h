@@ -64,7 +64,8 @@ static inline int spin_until(struct ring **rings, Py_ssize_t count, double deadl
 /* Spins until a ring has a frame, or returns 0 after `seconds`. A long wait releases the GIL. */
 static inline int wait_for_frame(struct ring **rings, Py_ssize_t count, double seconds) {
     double start = now();
-    if (spin_until(rings, count, start + (seconds > 0 ? PAUSE_SECONDS : 0), 0)) return 1;
+    /* A short limit means that ranks share cores, so the peer may be waiting for this one. */
+    if (spin_until(rings, count, start + (seconds >= 1e-3 ? PAUSE_SECONDS : 0), 0)) return 1;
     if (seconds <= PAUSE_SECONDS) return 0;
     int found;
     Py_BEGIN_ALLOW_THREADS

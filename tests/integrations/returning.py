@@ -132,13 +132,10 @@ def lightning():
     module, file = Module(), FOLDER / "run" / "last.ckpt"
     module.model = model
     saves = ModelCheckpoint(file.parent, monitor="loss", save_top_k=2, save_last=True)
+    average = EMAWeightAveraging(decay=0.5)
     trainer = lightning.Trainer(
         strategy=GossipStrategy(),
-        callbacks=[
-            saves,
-            average := EMAWeightAveraging(decay=0.5),
-            EarlyStopping("loss", patience=10_000),
-        ],
+        callbacks=[saves, average, EarlyStopping("loss", patience=10_000)],
         default_root_dir=FOLDER,
         max_epochs=10_000,
         enable_progress_bar=False,

@@ -148,3 +148,12 @@ def test_a_dropped_optimizer_loses_its_hooks_without_garbage_collection(wrap):
         bf.simulate(main, 2)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("zeros", [0.0, 0.999])
+def test_topk_finds_the_largest_values_of_a_long_tensor(zeros):
+    flat = torch.randn(1 << 20, generator=torch.manual_seed(0))
+    flat[: int(zeros * len(flat))] = 0
+    values, _ = bf.TopK(0.01).compress(flat)
+    assert values.abs().sort().values.equal(flat.abs().sort().values[-len(values) :])
+    assert len(values) == 10486

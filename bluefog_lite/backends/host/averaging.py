@@ -95,15 +95,19 @@ def average(
 ) -> Handle[Any]:
     """Implement `Backend.average`."""
     start_in_engine = partial(_start_in_engine, call, kind, tensor, mixing, in_place)
-    if mixing.fast_path is None and not in_place:
+    may_be_fast = not in_place or (call.blocking and not call.engine.windows.tensors)
+    if mixing.fast_path is None and may_be_fast:
         mixing.fast_path = _new_fast_path(call.engine, mixing)
-    fast_path = not in_place and mixing.fast_path
+    fast_path = may_be_fast and mixing.fast_path
     if fast_path and (template := _template_for(tensor, call.key, kind, mixing.addressed)):
         if template.like is not None:
             if small := fast_path.start_small(template, tensor.data_ptr(), call.blocking):
                 call.has_started = True
+                if in_place:
+                    small.overwrite(tensor)
+                    mark_changed(tensor)
                 return small
-        elif call.blocking and tensor.data_ptr():
+        elif call.blocking and not in_place and tensor.data_ptr():
             outcome = fast_path.average_large(template, tensor, start_in_engine)
             call.has_started = True
             return call.proceed(outcome) if isinstance(outcome, Handle) else Completed(outcome)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -14,6 +15,7 @@ from bluefog_lite.compute.quantizer import HEADER_BYTES, Quantizer, add_to, runs
 from bluefog_lite.compute.scattered import Scattered, finite_part
 from bluefog_lite.replica.agreement import checksum
 
+_SAMPLE_STRIDE = 61  # A prime, so that the sample covers all columns of a matrix.
 _BLOCK = 256  # This many values share a scale. With more, outliers make `Sign` converge slowly.
 
 
@@ -215,7 +217,7 @@ class TopK(Compressor):
 
     def compress(self, flat: torch.Tensor) -> list[torch.Tensor]:
         count = math.ceil(round(self.fraction * len(flat), 6))
-        indices = flat.abs().topk(count, sorted=False).indices
+        indices = _largest(flat.abs(), count)
         return [flat[indices], indices.int() if len(flat) <= 2**31 else indices]
 
     def decompress(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
@@ -243,17 +245,37 @@ class Sign(Compressor):
     def compress(self, flat: torch.Tensor) -> list[torch.Tensor]:
         blocks = _in_blocks(flat)
         counts = len(flat) - _BLOCK * torch.arange(len(blocks), device=flat.device)
-        packed = ((blocks > 0).view(-1, 8) * _bits(flat.device)).sum(1, dtype=torch.uint8)
+        if (is_positive := blocks > 0).is_cpu:
+            packed = torch.from_numpy(np.packbits(is_positive.numpy(), bitorder="little"))
+        else:
+            packed = (is_positive.view(-1, 8) * _bits(flat.device)).sum(1, dtype=torch.uint8)
         return [packed[: -(-len(flat) // 8)], blocks.abs().sum(1) / counts.clamp_(max=_BLOCK)]
 
     def decompress(self, message: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-        is_positive = (message[0][:, None] & _bits(like.device)).bool().view(-1)[: len(like)]
-        return _scaled(is_positive.to(like.dtype).mul_(2).sub_(1), message[1])
+        packed, scales = message
+        codes = torch.arange(256, dtype=torch.uint8, device=like.device)
+        signs_of = (codes[:, None] & _bits(like.device)).bool().to(like.dtype).mul_(2).sub_(1)
+        padded = torch.nn.functional.pad(packed, (0, -len(packed) % (_BLOCK // 8)))
+        blocks = signs_of.index_select(0, padded.int()).view(-1, _BLOCK)
+        return blocks.mul_(scales[:, None]).view(-1)[: len(like)]
+
+
+def _largest(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
+    """Return the indices of the largest values. On the host, a sample first rules most out."""
+    sample = magnitudes[::_SAMPLE_STRIDE]
+    wanted = 3 * count // (2 * _SAMPLE_STRIDE)
+    if magnitudes.is_cpu and not magnitudes.is_cuda and 100 < wanted < len(sample) // 2:
+        threshold = sample.topk(wanted, sorted=False).values.min()
+        candidates = (magnitudes >= threshold).nonzero()[:, 0]
+        if len(candidates) >= count:
+            return candidates[magnitudes[candidates].topk(count, sorted=False).indices]
+    return magnitudes.topk(count, sorted=False).indices
 
 
 def _in_blocks(flat: torch.Tensor) -> torch.Tensor:
     """Return the values as a matrix with one block in each row, padded with zeros."""
-    return torch.nn.functional.pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK)
+    padding = -len(flat) % _BLOCK
+    return (torch.nn.functional.pad(flat, (0, padding)) if padding else flat).reshape(-1, _BLOCK)
 
 
 def _scaled(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

@@ -85,7 +85,6 @@ class GradientAverager:
         self._bucket_of = {id(p): i for i, bucket in enumerate(self._buckets) for p in bucket}
         self._waiting_for = [set(map(id, bucket)) for bucket in self._buckets]
 
-    @torch.no_grad()
     def gradient_is_ready(self, parameter: torch.Tensor) -> None:
         """Record a gradient, and start every bucket that is now complete and next in order."""
         index, handles = self._bucket_of.get(id(parameter)), self._handles
@@ -152,6 +151,7 @@ class GradientAverager:
         report += [1, self.weight, *status, *flags]
         return buckets, handles, torch.tensor(report, dtype=torch.float64, device="cpu")
 
+    @torch.no_grad()
     def _start(self, bucket: list[torch.Tensor], among: list[list[torch.Tensor]]) -> Pending:
         """Start averaging one bucket. A rank that has not used a parameter contributes zeros."""
         dense, is_followed = dense_gradients(bucket), bucket is not among[-1]
