@@ -19,7 +19,7 @@ PERFORMANCE = ROOT / "docs" / "performance.md"
 PAGES = [PERFORMANCE, ROOT / "benchmarks" / "README.md"]
 BLOCK = re.compile(r"(<!-- python benchmarks/((\w+)\.py.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
-ONLY_IF_NAMED = {"time_to_loss", "finetune", "preemption", "returns", "unequal_hosts"}
+ONLY_IF_NAMED = {"features", "time_to_loss", "finetune", "preemption", "returns", "unequal_hosts"}
 SECONDS = {"µs": 1e-6, "ms": 1e-3, "s": 1}
 
 

@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bluefog_lite.compute.batch import Batch
+from bluefog_lite.compute.pool import Pool
 from bluefog_lite.optim.gossip.choco import Choco
 from bluefog_lite.optim.gossip.round import Codec
 from bluefog_lite.optim.rules.step import Tensors
@@ -37,6 +38,7 @@ _FASTEST, _SAFE_IF_FIXED, _DECAY = 0.2, 0.05, 0.01
 # another cause, such as a load on one rank, and must not flood the gradient.
 _LARGEST_CHANGE = 4.0
 _LARGEST_PART = 3.0  # A value of the gradient takes at most this many times its own size from C.
+_RECYCLED_BYTES = 1 << 20
 
 
 class Term(NamedTuple):
@@ -119,13 +121,25 @@ def learn(terms: Sequence[Term], values: Tensors, old: Sequence[Any], pace: Pace
 
 
 @contextlib.contextmanager
-def learning(terms: Sequence[Term], pace: Pace) -> Iterator[None]:
+def learning(terms: Sequence[Term], pace: Pace, pool: Pool) -> Iterator[None]:
     """Learn from the changes that the body of the block makes to the parameters."""
     values = [each.parameter.detach() for each in terms]
     is_on_gpu = bool(values) and values[0].is_cuda  # There, this copies all in a few launches.
-    old = torch._foreach_mul(values, 1) if is_on_gpu else [each.clone() for each in values]
+    if is_on_gpu:
+        old = torch._foreach_mul(values, 1)
+    else:
+        old = tuple(_scratch(x, pool).copy_(x) if _is_large(x) else x.clone() for x in values)
     yield
     learn(terms, values, old, pace)
+
+
+def _is_large(x: torch.Tensor) -> bool:
+    return x.nbytes >= _RECYCLED_BYTES and not x.is_cuda and x.is_cpu and x.is_contiguous()
+
+
+def _scratch(x: torch.Tensor, pool: Pool) -> torch.Tensor:
+    """Recycle large host memory, whose page faults would cost more than the work on it."""
+    return pool.tensor(x.shape, x.dtype, x.nbytes) if _is_large(x) else torch.empty_like(x)
 
 
 def goes_into_gradient(term: Term) -> bool:
@@ -133,7 +147,7 @@ def goes_into_gradient(term: Term) -> bool:
     return term.size is not None and gradient is not None and gradient.layout is torch.strided
 
 
-def correct_gradients(terms: Mapping[int, Term]) -> dict[int, torch.Tensor]:
+def correct_gradients(terms: Mapping[int, Term], pool: Pool) -> dict[int, torch.Tensor]:
     """Subtract from each gradient as much of C as it can take, and return those parts."""
     parts = {}
     with Batch("correct_gradient") as batch:
@@ -141,7 +155,7 @@ def correct_gradients(terms: Mapping[int, Term]) -> dict[int, torch.Tensor]:
             gradient: Any = term.parameter.grad
             correction, sign = term.correction, -1 if term.maximizes else 1
             if batch.can_take(gradient, correction):
-                parts[at] = torch.empty_like(correction)
+                parts[at] = _scratch(correction, pool)
                 batch.add((gradient, correction, parts[at]), (sign, _LARGEST_PART, 0))
             else:
                 limit = gradient.abs().to(correction.dtype).mul_(_LARGEST_PART)

@@ -54,7 +54,7 @@ class Corrections:
     def __init__(self, plan: Plan, clock: Clock, gossip: Gossip, inner: InnerOptimizer) -> None:
         self._plan, self._clock, self._gossip, self._inner = plan, clock, gossip, inner
         self._traits = TraitsOf(inner.optimizer, logs=gossip.group.rank == 0)
-        self.weights = SampleWeights()
+        self.weights, self._pool = SampleWeights(), gossip.group.engine.pool
         self._statistics = GradientStatistics()
         self._corrections: dict[int, torch.Tensor] = {}
         self._updates = clock.updates
@@ -134,7 +134,7 @@ class Corrections:
             if is_sampled or chosen:
                 self._inner.unscale_now()
             norms = self._norms(parameters) if is_sampled else None
-            subtracted.update(drift.correct_gradients(chosen))
+            subtracted.update(drift.correct_gradients(chosen, self._pool))
             if norms is not None:
                 self._statistics.take_sample(parameters, norms)
 
@@ -189,12 +189,12 @@ class Corrections:
 
         def around(spans: list[Span]) -> AbstractContextManager[None]:
             parts = [by_id[id(x)].part(span) for x, span in spans if id(x) in by_id]
-            return drift.learning(parts, pace)
+            return drift.learning(parts, pace, self._pool)
 
         if mix.has_parts() and all(each.correction.is_contiguous() for each in terms):
             mix.finish(around)
         else:
-            with drift.learning(terms, pace):
+            with drift.learning(terms, pace, self._pool):
                 mix.finish()
 
     def _pace(self) -> drift.Pace:

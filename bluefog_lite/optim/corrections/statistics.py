@@ -193,7 +193,8 @@ class GradientStatistics:
 def norms_of(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return the norm of each parameter's gradient, in one tensor on the first one's device."""
     zero = torch.zeros((), dtype=torch.float32, device=parameters[0].device)
-    gradients = [zero if x.grad is None else stored_values(x.grad) for x in parameters]
+    found = (zero if (gradient := x.grad) is None else gradient for x in parameters)
+    gradients = [x if x.layout is torch.strided else stored_values(x) for x in found]
     norms = torch._foreach_norm(gradients)
     device = zero.device
     return torch.stack([zero, *(x if x.device == device else x.to(device) for x in norms)])[1:]

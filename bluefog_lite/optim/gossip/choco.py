@@ -16,7 +16,6 @@ import torch
 
 from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.compute import sign
-from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.gossip.compressors import Compressor, Sign
 from bluefog_lite.optim.gossip.round import Codec, GossipRound, Span, device_of
 
@@ -51,7 +50,7 @@ class Choco(Codec):
         if is_fused := is_fused and not round.replaced:
             message = [*sign.encode(bucket, state), *_exact_parts(estimate, ())]
         else:
-            residual = finite_part(bucket.flat_on(device, wide).sub_(estimate))
+            residual = bucket.flat_on(device, wide).sub_(estimate).nan_to_num_(0.0, 0.0, 0.0)
             exact = _exact_parts(residual, round.replaced)
             message = [*self.compressor._checked_message(residual), *exact]
         lengths = torch.tensor([list(map(len, message))], device="cpu")
