@@ -38,7 +38,7 @@ def judge(reports: Sequence[Report], events: Iterable[Event] = ()) -> Verdict:
     present = [each for each in reports if each.state not in ("silent", "absent", "finished")]
     if not present:
         if any(each.state == "finished" for each in reports):
-            return Verdict("nothing", "The job has finished.")
+            return Verdict("nothing", "The job has ended.")
         return Verdict("unknown", "No rank reports, so the job has ended or has not begun.")
     working = [each for each in present if each.state == "training"] or present
     return _stoppage(reports, working) or _recent_loss(reports, events) or _bottleneck(working)

@@ -119,6 +119,7 @@ class _Simulation(Generic[Result]):
         self._threads: list[threading.Thread] = []
         self._results: dict[int, Result] = {}
         self._error: BaseException | None = None
+        self._turned_away: BaseException | None = None  # It counts only if no rank finishes.
 
     def run(self) -> list[Result]:
         """Run all ranks to their end. Return their results, or raise the first error."""
@@ -135,8 +136,8 @@ class _Simulation(Generic[Result]):
                 thread.join()
         finally:
             self._scheduler.cancel()  # after Ctrl-C, the ranks must not keep running
-        if self._error is not None:
-            raise self._error
+        if error := self._error or (None if self._results else self._turned_away):
+            raise error
         results: list[Result | None] = [None] * self._size
         for process, result in self._results.items():
             if not (self._injector and process in self._injector.lost):
@@ -175,6 +176,8 @@ class _Simulation(Generic[Result]):
             pass
         except BaseException as error:
             if self._injector and self._injector.has_dropped_out(process):
+                if process not in self._injector.lost:
+                    self._turned_away = error
                 return
             if self._error is None:
                 error.add_note(f"Raised on simulated rank {rank} of {self._size}.")

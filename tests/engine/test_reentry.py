@@ -23,6 +23,7 @@ from tests.support.training import ALGORITHMS, flat, network, sgd, train
 
 # The public functions that wait for no other rank, so that a handler may call them at any time.
 LOCAL = """
+    launch report
     device get_current_created_window_names get_skip_negotiate_stage in_neighbor_machine_ranks
     in_neighbor_ranks is_elastic is_homogeneous is_initialized is_machine_topo_weighted
     is_topo_weighted live_ranks load_machine_topology load_schedule load_topology local_rank

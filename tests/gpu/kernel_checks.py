@@ -8,6 +8,7 @@ from bluefog_lite.compute.batch import Batch
 from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.gpu.kernels import MAX_INPUTS, TYPE_PAIRS, mix
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
+from bluefog_lite.compute.pool import Pool
 from bluefog_lite.compute.scattered import Scattered
 from bluefog_lite.optim.corrections import drift
 from tests.support.data import close, of_rank, same
@@ -89,11 +90,11 @@ def check_drift(device):
             terms.append(drift.Term(x, correction, 0.1, size, 1.5, maximizes=at == 3))
         assert Batch.can_take(x, correction) == (dtype == torch.float32)
         chosen = {at: each for at, each in enumerate(terms) if drift.goes_into_gradient(each)}
-        parts = drift.correct_gradients(chosen)
+        parts = drift.correct_gradients(chosen, Pool())
         seen = [each.parameter.grad.clone() for each in chosen.values()]
         drift.restore_gradients(terms, parts)
         drift.correct_parameters(terms, parts)
-        with drift.learning(terms, drift.Pace(0.2, 3, 4.5)):
+        with drift.learning(terms, drift.Pace(0.2, 3, 4.5), Pool()):
             for at, each in enumerate(terms):
                 each.parameter.add_(of_rank(at, len(each.parameter), seed=1).to(device) / 4)
             terms[0].parameter[5] = torch.inf

@@ -99,7 +99,10 @@ def test_status_and_dashboard_attach_with_the_secret(tmp_path):
 
 @pytest.mark.parametrize(
     ("pause", "words"),
-    [(0, ["link between rank 0", 'compression="auto"']), (0.4, ["by rank 1", "extra_steps"])],
+    [
+        (0, ["link between rank 0", 'compression="auto"']),
+        *parts.under_stress((0.4, ["by rank 1", "extra_steps"])),
+    ],
 )
 def test_a_job_that_mostly_waits_logs_the_verdict(tmp_path, pause, words):
     parts.require(namespaces.why_unavailable())

@@ -22,6 +22,7 @@ OPTIONS = {
     "fragments": {"fragments": 2},
     "outer_optimizer": {"outer_optimizer": nesterov},
     "deadline": {"deadline": 60},
+    "extra_steps": {"extra_steps": 2},
 }
 
 
@@ -48,7 +49,7 @@ def test_the_manuals_table_says_which_pairs_are_refused_and_each_has_a_reason():
 
     (found,) = bf.simulate(main, 1)
     assert {pair: bool(text) for pair, text in found.items()} == listed
-    assert len(found) == 80 and sum(listed.values()) <= 25
+    assert len(found) == 90 and sum(listed.values()) <= 33
     for (name, option), text in found.items():
         assert text is None or text.startswith(f"{name} takes no {option}, because ")
 
