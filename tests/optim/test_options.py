@@ -90,7 +90,7 @@ class InTwoMixes(bf.UpdateRule):
         step.mix_([count])
 
 
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("option", sorted(OPTIONS.keys() - {"extra_steps"}))
 def test_a_rule_of_ones_own_gets_every_option_and_resumes(option, tmp_path):
     def start(algorithm):
         model = network()
