@@ -52,9 +52,9 @@ def test_prometheus_scrapes_a_job(scenario, tmp_path):
         raise AssertionError(f"Prometheus has nothing for {query}")
 
     def check():
-        (slow,) = ask("bluefog_step_compute_seconds > 0.25")
-        assert slow["metric"]["rank"] == "2"
         ask('bluefog_limit_info{kind="rank", ranks="2"}')
+        ask('bluefog_step_compute_seconds{rank="2"} > 0.25')
+        ask('bluefog_step_compute_seconds{rank="0"} < 0.25')
         ask('rate(bluefog_link_sent_bytes_total{rank="0", peer="1"}[5s]) > 100000')
         assert len(ask('bluefog_reported_value{name="loss"}')) == 4
         with urlopen(f"http://127.0.0.1:{scenario.PORT}/metrics") as answer:
