@@ -167,7 +167,7 @@ def simulated_job(seed: int, kills_a_rank: int = 5) -> Counter:
     lives, shut_out = Counter(), set()
     try:
         last_steps = bf.simulate(main, RANKS, ranks_per_machine=2, seed=seed, faults=faults)
-    except bf.PeerLostError:
+    except (bf.PeerLostError, bf.JoinError):
         if shut_out <= set(victims):
             raise
         return Counter()  # The other side of a partition has gone on, and has then been killed.
