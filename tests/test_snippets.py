@@ -37,7 +37,10 @@ FENCE = re.compile(
 )
 OUR_FOLDERS = ("benchmarks/", "bluefog_lite/", "docs/", "examples/", "tests/", "topology/")
 # The examples import these, which are slow to load or not installed, and parse flags without them.
-UNNEEDED = ("sklearn", "sklearn.datasets", "transformers", "transformers.utils")
+UNNEEDED = (
+    *("ray", "ray.train", "ray.train.torch"),
+    *("sklearn", "sklearn.datasets", "transformers", "transformers.utils"),
+)
 
 PREAMBLE = """
 import networkx, numpy, torch
