@@ -19,6 +19,7 @@ import shutil
 import sys
 import textwrap
 import tomllib
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 from unittest import mock
 
@@ -139,7 +140,7 @@ def check_script(words):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", [str(script.parent), *sys.path])
         for name in UNNEEDED:
-            patch.setitem(sys.modules, name, mock.MagicMock())
+            patch.setitem(sys.modules, name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
         parse(lambda: runpy.run_path(str(script), run_name="__main__"), words)
 
 
