@@ -12,7 +12,8 @@ it lacks. With no stage, this only prints the tables and draws the plot from tha
 Links do not change a loss, so the first three stages use fast links and no padding. The losses of
 "auto" are those of the settings that it chose in its windows, so they need `times` first.
 
-The stages need root, iproute2 and the extra [bench], and take hours on two cores.
+The stages need root, iproute2 and the extra [bench], and take hours on two cores. The model
+multiplies in bfloat16, which is over 20 times slower on a processor without instructions for it.
 """
 
 import argparse
