@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from tests.support import jobs
+from tests.support.parts import under_stress
 
 
 def modules(package, pattern):
@@ -30,7 +31,7 @@ def sdist(tmp_path_factory):
     return archive
 
 
-@pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
+@pytest.mark.parametrize("compiler", ["cc", *under_stress("no-such-compiler")])
 def test_an_installed_copy_runs(sdist, tmp_path, compiler):
     source, target = jobs.ROOT, tmp_path / "installed"
     subprocess.run(["tar", "-xf", sdist], cwd=tmp_path, check=True, timeout=60)

@@ -106,6 +106,7 @@ except bf.PeerLostError as error:
     assert [job.returncode for job in ended] == [1, 1, 1, 9]
 
 
+@pytest.mark.stress
 def test_measuring_two_sites_finds_the_slow_link_and_a_topology_for_it(tmp_path):
     parts.require(namespaces.why_unavailable())
     file, plot = tmp_path / "links.json", tmp_path / "choice.png"

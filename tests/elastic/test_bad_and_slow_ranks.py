@@ -11,6 +11,7 @@ from tests.support.data import close
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere
 from tests.support.internals import matcher, sleep
+from tests.support.parts import under_stress
 from tests.support.training import flat, network, sgd, train
 
 PLAIN = [
@@ -69,7 +70,7 @@ def test_a_round_without_a_late_rank_keeps_the_mean(options, shares_memory, monk
 
 
 @pytest.mark.parametrize("options", PLAIN, ids=name_of)
-@pytest.mark.parametrize("faults", [None, []])
+@pytest.mark.parametrize("faults", [[], *under_stress(None)])
 def test_a_rank_that_is_always_slow_sets_no_pace_and_stays_near(options, faults):
     def main():
         model, clock = network(), current().engine.clock

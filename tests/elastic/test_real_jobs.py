@@ -113,6 +113,7 @@ def test_with_a_shared_folder_the_job_outlives_its_launcher_and_takes_another_ho
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="sharded models need torch 2.7")
+@pytest.mark.stress
 def test_a_sharded_replica_leaves_and_returns_as_a_whole_through_redis(tmp_path):
     with parts.redis_server(tmp_path) as (port, _):
         flags = [

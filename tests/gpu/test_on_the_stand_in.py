@@ -83,7 +83,9 @@ def test_the_checks_for_real_gpus(world, monkeypatch, size, ranks_per_machine):
     assert len(world.communicators) == members * (2 if ranks_per_machine else 1)
 
 
-@pytest.mark.parametrize("module", AS_ON_THE_HOST)
+@pytest.mark.parametrize(
+    "module", [*list(AS_ON_THE_HOST)[::2], *under_stress(*list(AS_ON_THE_HOST)[1::2])]
+)
 def test_the_checks_for_the_host(world, module):
     importlib.import_module(f"tests.{module}")
     names = [name for name in CHECKS if name.startswith(f"tests.{module}")]

@@ -202,6 +202,7 @@ def test_the_majority_goes_on_when_the_host_with_the_store_is_cut_off():
     assert isinstance(alone, bf.PeerLostError) and "cut off from the ranks [1, 2, 3]" in str(alone)
 
 
+@pytest.mark.stress
 def test_a_second_job_is_refused_and_a_restarted_rank_returns_to_a_restarted_store(tmp_path):
     url, train = f"tcp://127.0.0.1:{parts.free_port()}", script("plain", tmp_path)
     place = {"RENDEZVOUS": url, "SECRET": SECRET, "WORLD_SIZE": "2", "ON_FAILURE": "continue"}

@@ -159,7 +159,7 @@ def test_a_late_rank_tells_the_choices_of_two_equal_optimizers_apart(monkeypatch
     assert bf.simulate(main, 4, ranks_per_machine=1, faults=[fault]) == [False] * 3 + [True]
 
 
-@pytest.mark.parametrize("messages", range(20, 470, 100))
+@pytest.mark.parametrize("messages", [20, 320, *under_stress(120, 220, 420)])
 def test_the_survivors_agree_if_rank_0_dies_while_they_choose(two_sites, messages):
     def main():
         bf.set_topology("auto")

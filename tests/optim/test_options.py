@@ -10,6 +10,7 @@ from bluefog_lite.optim.plan import RULES
 from tests.support import jobs
 from tests.support.data import close, mine, of_all, same
 from tests.support.dense import nesterov
+from tests.support.parts import under_stress
 from tests.support.rules import UNBALANCED, Threshold
 from tests.support.training import flat, network, sgd, train
 
@@ -58,7 +59,9 @@ def test_the_manuals_table_says_which_pairs_are_refused_and_each_has_a_reason():
     ("algorithm", "topology"),
     [("exact_diffusion", None), ("gradient_tracking", None), ("push_diging", UNBALANCED)],
 )
-@pytest.mark.parametrize("option", ["compression", "delay", "fragments", "outer_optimizer"])
+@pytest.mark.parametrize(
+    "option", ["compression", "delay", *under_stress("fragments", "outer_optimizer")]
+)
 def test_an_exact_rule_stays_exact(algorithm, topology, option):
     """The other options follow the dense equations in test_random_mishaps.py."""
     options = {"algorithm": algorithm, **OPTIONS[option]}

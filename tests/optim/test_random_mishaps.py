@@ -366,10 +366,10 @@ def check_all(seeds, folder):
 
 
 def test_every_run_ends_with_the_dense_result_or_with_an_error_on_all_ranks(tmp_path):
-    check_all([*range(100), 4393, 5422], tmp_path)
+    check_all([*range(50), 4393, 5422], tmp_path)
 
 
 @pytest.mark.stress
 @pytest.mark.timeout(3600)
 def test_the_same_at_length(tmp_path):
-    print(check_all(range(100, 10_000), tmp_path))
+    print(check_all(range(50, 10_000), tmp_path))

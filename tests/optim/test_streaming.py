@@ -10,6 +10,7 @@ from tests.support.data import close, mine, of_all, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere_with_a_compiler
 from tests.support.internals import set_hosts
+from tests.support.parts import under_stress
 from tests.support.rules import check_against_the_dense_model, resting, wrapped
 from tests.support.training import bytes_sent
 
@@ -50,7 +51,7 @@ def test_large_fragments_in_flight():
         ("ring", {"hierarchical": True, "compression": "bf16"}),
     ],
 )
-@pytest.mark.parametrize("lost", [None, 7])
+@pytest.mark.parametrize("lost", [7, *under_stress(None)])
 def test_outer_momentum_is_stable_on_every_topology(topology, options, lost):
     """One local step at a rate of 1 is the worst case: as with many, a rank forgets its start."""
 

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 import bluefog_lite as bf
 from tests.support.data import same
 from tests.support.forked import Ranks
+from tests.support.parts import under_stress
 from tests.support.rules import CASES
 from tests.support.training import flat, network, train
 
@@ -42,7 +43,9 @@ def restore(model, optimizer, state, **options):
     )
 
 
-@pytest.mark.parametrize("option", ["strict", "full_state_dict", "flatten_optimizer_state_dict"])
+@pytest.mark.parametrize(
+    "option", ["strict", *under_stress("full_state_dict", "flatten_optimizer_state_dict")]
+)
 def test_resuming_equals_not_stopping(option, monkeypatch):
     form, is_full = {"options": StateDictOptions(**{option: True})}, option == "full_state_dict"
     cases = [{}, {"local_steps": 2}, *(options for _, options in CASES.values())]

@@ -9,6 +9,7 @@ import bluefog_lite as bf
 from bluefog_lite.runtime.state import current
 from tests.support.data import same
 from tests.support.dense import nesterov
+from tests.support.parts import under_stress
 from tests.support.training import TEXTBOOK
 
 COUNTS = [24, 24, 8]
@@ -71,15 +72,17 @@ def test_the_weights_matter():
         (SGD, {}),
         (ADAM, {}),
         (ADAM, {"compression": "1bit"}),
-        (ADAM, {"algorithm": "atc", "topology": "ring", "compression": "bf16"}),
         (ADAM, {"algorithm": "gradient_allreduce"}),
-        (ADAM, {"algorithm": "gradient_allreduce", "compression": "8bit"}),
         (ADAM, {"compression": "auto"}),
-        (SGD, {"local_steps": 2, "delay": 1}),
-        (SGD, {"algorithm": "gradient_tracking"}),
-        (SGD, {"algorithm": "exact_diffusion"}),
-        (SGD, {"algorithm": "push_diging", "topology": "star"}),
         (SGD, {**TEXTBOOK, "topology": "full", "outer_optimizer": nesterov}),
+        *under_stress(
+            (ADAM, {"algorithm": "atc", "topology": "ring", "compression": "bf16"}),
+            (ADAM, {"algorithm": "gradient_allreduce", "compression": "8bit"}),
+            (SGD, {"local_steps": 2, "delay": 1}),
+            (SGD, {"algorithm": "gradient_tracking"}),
+            (SGD, {"algorithm": "exact_diffusion"}),
+            (SGD, {"algorithm": "push_diging", "topology": "star"}),
+        ),
     ],
     ids=lambda each: each.func.__name__ if callable(each) else str(list(each.values()))[:28],
 )
@@ -235,11 +238,13 @@ SLOWNESS = [1, 2, 4]
     [
         {},
         {"compression": "1bit"},
-        {"compression": "4bit", "topology": "full"},
-        {"algorithm": "atc", "compression": "sign"},
-        {"local_steps": 2, "fragments": 2},
-        {"global_average_every": 3},
         {"compression": "auto"},
+        *under_stress(
+            {"compression": "4bit", "topology": "full"},
+            {"algorithm": "atc", "compression": "sign"},
+            {"local_steps": 2, "fragments": 2},
+            {"global_average_every": 3},
+        ),
     ],
     ids=str,
 )

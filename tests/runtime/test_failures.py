@@ -116,6 +116,7 @@ def test_the_input_of_an_interrupted_call_may_be_overwritten_at_once(tmp_path, n
         assert ranks.outcomes([1]) == [[1.0]]
 
 
+@pytest.mark.stress
 def test_training_outlives_rank_0_with_a_store_of_its_own(tmp_path):
     url = f"tcp://127.0.0.1:{parts.free_port()}"
     store = jobs.start(jobs.warm(jobs.BIN / "bluefog", "store", url))

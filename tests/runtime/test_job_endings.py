@@ -47,11 +47,13 @@ def nothing_is_left_in_dev_shm():
     [
         ("1 / 0", jobs.bfrun(2), {}, 1, "bfrun: rank 1 raised ZeroDivisionError"),
         ("1 / 0", MPIEXEC, NETWORK, 1, "rank 1 failed"),
-        ("os.kill(os.getpid(), 9)", jobs.bfrun(2), {}, 137, "rank 1 was killed by SIGKILL"),
         ("os._exit(0)", jobs.bfrun(2), NETWORK, 1, "rank 1 ended without shutting down"),
         ("os.kill(os.getpid(), 9)", TLS, NETWORK, 137, "rank 1 was killed by SIGKILL"),
         ("sys.exit(3)", jobs.bfrun(3), {}, 3, "rank 1 exited with code 3"),
-        ("sys.exit(0)", MPIEXEC, NETWORK, 1, "needs rank 1, which has left"),
+        *under_stress(
+            ("os.kill(os.getpid(), 9)", jobs.bfrun(2), {}, 137, "rank 1 was killed by SIGKILL"),
+            ("sys.exit(0)", MPIEXEC, NETWORK, 1, "needs rank 1, which has left"),
+        ),
     ],
 )
 def test_a_fault_ends_the_job_and_names_the_rank(fault, launcher, variables, code, story):
@@ -123,7 +125,7 @@ def test_ranks_end_at_different_times_with_messages_in_flight(launcher, variable
     [
         (signal.SIGINT, jobs.bfrun(2, "--grace-period", "2")),
         (signal.SIGKILL, jobs.bfrun(2)),
-        (signal.SIGKILL, GLOO),
+        *under_stress((signal.SIGKILL, GLOO)),
     ],
 )
 def test_stopping_bfrun_leaves_no_process(number, launcher):

@@ -57,7 +57,7 @@ def test_a_round_has_a_peers_whole_message_or_its_weight_on_the_rank_itself(eith
     assert seen == {0, 1, 2}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(5), *under_stress(*range(5, 12))])
 def test_survivors_agree_on_the_round_and_then_keep_the_mean(seed, either_way):
     given = ["ring", "base2", "exponential", nx.cycle_graph(7), "one_peer_ring"][seed % 5]
 
@@ -81,7 +81,7 @@ def test_survivors_agree_on_the_round_and_then_keep_the_mean(seed, either_way):
     assert np.ptp(means) < 1e-9 and np.ptp(values[:, -1]) < 1e-2
 
 
-@pytest.mark.parametrize("seed", [*range(12), *under_stress(*range(12, 30))])
+@pytest.mark.parametrize("seed", [*range(6), *under_stress(*range(6, 30))])
 def test_global_operations_cover_the_same_ranks_on_all_survivors(seed, either_way):
     length = LARGE if seed % 3 == 0 else 12
 
@@ -154,7 +154,14 @@ UNBIASED_IN_THE_MEAN = [
 ]
 
 
-@pytest.mark.parametrize("settings", [{"algorithm": a} for a in EXACT] + UNBIASED_IN_THE_MEAN)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"algorithm": a} for a in EXACT),
+        *UNBIASED_IN_THE_MEAN[::2],
+        *under_stress(*UNBIASED_IN_THE_MEAN[1::2]),
+    ],
+)
 def test_every_rule_goes_to_the_survivors_optimum(settings):
     faults = [kill(4, 45), kill(0, 100)]
     steps = 200 if settings.get("algorithm") == "decentlam" else 80  # Its momentum decays slowly.
