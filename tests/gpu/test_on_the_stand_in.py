@@ -29,7 +29,7 @@ from tests.gpu.step_counts import CASES, count_a_step
 from tests.support.data import close, mine, mixed, of_all, of_rank, raises_soon, same
 from tests.support.everywhere import CHECKS
 from tests.support.internals import matcher
-from tests.support.parts import under_stress
+from tests.support.parts import half_under_stress, under_stress
 from tests.support.rotating import check_rotations
 from tests.support.training import TEXTBOOK
 
@@ -83,9 +83,7 @@ def test_the_checks_for_real_gpus(world, monkeypatch, size, ranks_per_machine):
     assert len(world.communicators) == members * (2 if ranks_per_machine else 1)
 
 
-@pytest.mark.parametrize(
-    "module", [*list(AS_ON_THE_HOST)[::2], *under_stress(*list(AS_ON_THE_HOST)[1::2])]
-)
+@pytest.mark.parametrize("module", half_under_stress(AS_ON_THE_HOST))
 def test_the_checks_for_the_host(world, module):
     importlib.import_module(f"tests.{module}")
     names = [name for name in CHECKS if name.startswith(f"tests.{module}")]

@@ -11,7 +11,7 @@ import bluefog_lite as bf
 from tests.support import rules
 from tests.support.data import close, same
 from tests.support.everywhere import on_real_ranks
-from tests.support.parts import under_stress
+from tests.support.parts import half_under_stress
 from tests.support.training import batch, flat, network, sgd, train
 
 RULES = dict(rules.RULES)
@@ -52,7 +52,7 @@ def train_with_a_fault(place, wrap, steps=10):
     return flat(model)
 
 
-@pytest.mark.parametrize("name", [*list(RULES)[::2], *under_stress(*list(RULES)[1::2])])
+@pytest.mark.parametrize("name", half_under_stress(RULES))
 def test_by_default_one_ranks_nan_reaches_no_other_and_changes_little(name):
     def wrap(inner, model):
         return bf.DistributedOptimizer(inner, model, **RULES[name])

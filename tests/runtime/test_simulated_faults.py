@@ -10,7 +10,7 @@ import torch
 import bluefog_lite as bf
 from bluefog_lite import topology
 from bluefog_lite.topology.healing import healed
-from tests.support.parts import under_stress
+from tests.support.parts import half_under_stress, under_stress
 
 LARGE = 20_000  # So many doubles are read in place, or streamed in several pieces.
 
@@ -156,11 +156,7 @@ UNBIASED_IN_THE_MEAN = [
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        *({"algorithm": a} for a in EXACT),
-        *UNBIASED_IN_THE_MEAN[::2],
-        *under_stress(*UNBIASED_IN_THE_MEAN[1::2]),
-    ],
+    [*({"algorithm": a} for a in EXACT), *half_under_stress(UNBIASED_IN_THE_MEAN)],
 )
 def test_every_rule_goes_to_the_survivors_optimum(settings):
     faults = [kill(4, 45), kill(0, 100)]

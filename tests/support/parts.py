@@ -58,3 +58,9 @@ def under_stress(*cases):
     """Mark cases of a parametrized test that only `make stress` has the time for."""
     values = (case if isinstance(case, tuple) else (case,) for case in cases)
     return [pytest.param(*each, marks=pytest.mark.stress) for each in values]
+
+
+def half_under_stress(cases):
+    """Leave every second case to `make stress`."""
+    cases = list(cases)
+    return [*cases[::2], *under_stress(*cases[1::2])]
