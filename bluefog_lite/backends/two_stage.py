@@ -23,7 +23,7 @@ class TwoStageMean(NamedTuple):
         average: Takes a stack of slices, the rows to write, the divisor of the sum, and the number
             of the first row. It runs on any thread, and again if a rank is lost.
         token: If given, a number that all ranks compare. If any differs, they may also have other
-            widths, and the result is None on all. This does not go with `hierarchical`.
+            widths, and the result is None on all. It travels with the first stage.
         hierarchical: Whether each machine first takes its own mean, so that only one message's
             worth leaves it in each stage.
     """
@@ -65,6 +65,9 @@ class Route:
         divisor = len(view.job_ranks) / len(view.machines)  # A larger machine counts for more.
         first = self._scatter(mean.rows, view.local, owners, of_machine, divisor, 0)
         self.stages = [first, *between, self._gather(result, view.local, owners)]
+        if mean.token is not None:  # Every rank must hear from all others.
+            nothing = {peer: result[:0] for peer in view.job_ranks if peer != rank}
+            self.stages.insert(0, Stage(nothing, nothing))
 
     def _both_stages(
         self, rows: torch.Tensor, ranks: Sequence[int], out: torch.Tensor, first: int

@@ -12,6 +12,8 @@ DEFINE_VERSION(avx512, __attribute__((target("avx512f,avx512bw"))))
 
 static void (*const encoders[])(struct job *) = VERSIONS_OF(encode);
 static void (*const appliers[])(struct job *) = VERSIONS_OF(apply);
+static void (*const subtracters[])(struct job *) = VERSIONS_OF(subtract);
+static void (*const adders[])(struct job *) = VERSIONS_OF(add);
 
 /* Fills in a job's tensors and reference, or returns 0 with an exception. */
 static int read_values(struct job *job, const Py_buffer *table, const Py_buffer *reference,
@@ -82,9 +84,39 @@ static PyObject *apply(PyObject *module, PyObject *args) {
     return release(buffers, 4, Py_None);
 }
 
+static PyObject *differences(PyObject *module, PyObject *args) {
+    Py_buffer buffers[3], *table = buffers, *reference = buffers + 1, *out = buffers + 2;
+    struct job job = {.block = BLOCK};
+    if (!PyArg_ParseTuple(args, "y*y*w*", table, reference, out)) return NULL;
+    job.differences = out->buf;
+    const int is_valid = read_values(&job, table, reference, 1);
+    if (is_valid && (size_t)out->len != 4 * job.length) {
+        PyErr_SetString(PyExc_ValueError, "the result has the wrong size");
+    } else if (is_valid) {
+        Py_BEGIN_ALLOW_THREADS
+        subtracters[set_in_use](&job);
+        Py_END_ALLOW_THREADS
+    }
+    return release(buffers, 3, Py_None);
+}
+
+static PyObject *add(PyObject *module, PyObject *args) {
+    Py_buffer buffers[2], *table = buffers, *reference = buffers + 1;
+    struct job job = {.block = BLOCK};
+    if (!PyArg_ParseTuple(args, "y*w*", table, reference)) return NULL;
+    if (read_values(&job, table, reference, 1)) {
+        Py_BEGIN_ALLOW_THREADS
+        adders[set_in_use](&job);
+        Py_END_ALLOW_THREADS
+    }
+    return release(buffers, 2, Py_None);
+}
+
 static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, NULL},
     {"apply", apply, METH_VARARGS, NULL},
+    {"differences", differences, METH_VARARGS, NULL},
+    {"add", add, METH_VARARGS, NULL},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, NULL},
     {"use", use, METH_O, NULL},
     {NULL},

@@ -31,5 +31,11 @@ def apply(
 ) -> None:
     """Add `weight * (other - own)` to the tensors, and `(own + other) / 2` to the reference."""
 
+def differences(parts: array[int], words: memoryview, out: memoryview, /) -> None:
+    """Write the tensors minus a reference of words to `out`, in float32."""
+
+def add(parts: array[int], words: memoryview, /) -> None:
+    """Add the finite part of the tensors to a reference of words."""
+
 def instruction_sets() -> list[str]: ...
 def use(instruction_set: str, /) -> None: ...

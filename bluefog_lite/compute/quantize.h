@@ -30,7 +30,7 @@ struct message {
 
 struct job {
     const struct part *parts;
-    float *reference;
+    float *reference, *differences;
     int16_t *words; /* If this is set, it holds the reference, in the format of fixed_point.py. */
     size_t length, block;
     int bits;
@@ -235,6 +235,25 @@ INLINE void apply_peaks(struct job *job) {
     }
 }
 
+/* Writes the tensors minus the reference to `job->differences`. */
+INLINE void subtract_all(struct job *job) { subtract(job, 0, job->length, job->differences); }
+
+/* Adds the finite part of the tensors to a reference of words. */
+INLINE void add_all(struct job *job) {
+    for (size_t start = 0; start < job->length; start += BLOCK) {
+        const size_t count = smaller(BLOCK, job->length - start);
+        float sums[BLOCK];
+        if (count < BLOCK) memset(sums, 0, sizeof sums);
+        widen(job->words, start, count, sums);
+        for (size_t done = 0, run; done < count; done += run) {
+            run = count - done;
+            const float *x = values_at(job, start + done, &run);
+            for (size_t i = 0; i < run; i++) sums[done + i] += finite_part(x[i]);
+        }
+        narrow(job->words + start, count, sums);
+    }
+}
+
 /* Each number of bits gets its own copy of the loops, in which that number is a constant. */
 #define FOR_THE_BITS(blocks, peaks, job) \
     switch ((job)->bits) {               \
@@ -245,10 +264,12 @@ INLINE void apply_peaks(struct job *job) {
     default: peaks(job);                 \
     }
 
-#define DEFINE_VERSION(name, attributes)                    \
-    attributes static void encode_##name(struct job *job) { \
-        FOR_THE_BITS(encode_blocks, encode_peaks, job)      \
-    }                                                       \
-    attributes static void apply_##name(struct job *job) {  \
-        FOR_THE_BITS(apply_blocks, apply_peaks, job)        \
-    }
+#define DEFINE_VERSION(name, attributes)                                           \
+    attributes static void encode_##name(struct job *job) {                        \
+        FOR_THE_BITS(encode_blocks, encode_peaks, job)                             \
+    }                                                                              \
+    attributes static void apply_##name(struct job *job) {                         \
+        FOR_THE_BITS(apply_blocks, apply_peaks, job)                               \
+    }                                                                              \
+    attributes static void subtract_##name(struct job *job) { subtract_all(job); } \
+    attributes static void add_##name(struct job *job) { add_all(job); }

@@ -17,6 +17,7 @@ There are three implementations: _quantize.c, quantize.cu, and the torch code he
 same bits for finite values, because the two ends of a link must keep identical references.
 """
 
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
@@ -202,10 +203,31 @@ def launch_on_blocks(
     kernels.launch("quantize.cu", kernel, reference.device, grid, job)
 
 
+def difference(x: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """Return x − reference as a new flat tensor, on the reference's device."""
+    flat = x.detach().to(reference.device, _wide_type(reference)).reshape(-1).contiguous()
+    if not _are_words_for_c(reference):
+        return flat - widened(reference, len(flat))
+    out = torch.empty_like(flat)
+    _quantize.differences(_table_of(flat), bytes_of(reference), bytes_of(out))
+    return out
+
+
 def add_to(reference: torch.Tensor, change: torch.Tensor) -> None:
-    """Add the finite part of a change to a reference."""
+    """Add the finite part of a flat change to a reference."""
+    if _are_words_for_c(reference):
+        _quantize.add(_table_of(change := change.float().contiguous()), bytes_of(reference))
+        return
     total = finite_part(change).add_(widened(reference, len(change)))
     reference.copy_(narrowed(total.nan_to_num_(), reference.dtype))  # The sum may overflow.
+
+
+def _are_words_for_c(reference: torch.Tensor) -> bool:
+    return _runs_in_c(reference) and reference.dtype == torch.int16 and len(reference) > 0
+
+
+def _table_of(flat: torch.Tensor) -> "array[int]":
+    return array("Q", [flat.data_ptr(), 0, flat.nbytes])
 
 
 def _wide_type(reference: torch.Tensor) -> torch.dtype:

@@ -52,9 +52,10 @@ def averaged(
         restore_frozen: Whether to undo the block's own edits of frozen parameters too. False saves
             the copy of those that are the same on all ranks, such as the weights under LoRA.
         exact: Whether to send all bits even if the model's optimizer compresses. Otherwise large
-            tensors then travel in 8 bits, as differences from the last mean, which the host keeps
-            in 16 bits. All ranks still get the same values, whose error is at most about a tenth
-            of the ranks' distance from the mean.
+            tensors then travel in 4 or 8 bits, as differences from the optimizer's common
+            reference, or else from the last mean, which the host keeps in 16 bits. All ranks still
+            get the same values, whose error is at most about a tenth of the ranks' distance from
+            the mean.
 
     Yields:
         Nothing. The model is changed in place.

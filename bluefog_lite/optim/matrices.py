@@ -58,6 +58,8 @@ def measured_topology(
     group: Group, everyone: Group, optimizer: torch.optim.Optimizer, plan: Plan
 ) -> str | Schedule:
     """Return what the topology "auto" stands for, given the bytes that an optimizer sends."""
+    if plan.needs == "full":
+        return "full"
     shared = (each for each in optimizer.param_groups if each.get("gossip", True))
     parameters = [x for each in shared for x in each["params"] if x.requires_grad]
     # A sharded parameter has the size of the whole, so all ranks arrive at the same figure.
@@ -83,6 +85,15 @@ def _adapted(schedule: Schedule, plan: Plan) -> Schedule:
         has_loops = all(each.weights(rank)[0] > 0 for each in schedule for rank in range(each.size))
         is_ready = schedule.keeps_mean() and has_loops
         return schedule if is_ready else weighted(schedule, "column_stochastic")
+    if plan.needs == "full":
+        size = schedule.size
+        if all(len(each.destinations(i)) == size - 1 for each in schedule for i in range(size)):
+            return schedule
+        raise ValueError(
+            f'{plan.demander} needs topology="full", not {schedule.name or "this topology"}, '
+            "because all ranks must follow the same directions. The bytes that a rank sends do "
+            "not grow with the number of ranks."
+        )
     fault = None
     if plan.needs != "any" and not is_doubly_stochastic(schedule):
         fault = "has weights that do not sum to 1 both ways"

@@ -40,6 +40,7 @@ RULES: dict[str, type[UpdateRule]] = {
 SHARDED, UNDER_DDP = "sharded model", "model in DistributedDataParallel"
 MEASURED_GROUP = 'group= whose topology is "auto"'
 _COARSE = "sparse or CHOCO compression"
+_LOW_RANK = "lowrank compression"
 _STATEFUL = "a rule that keeps a state"
 _GRADIENT_BITS = {"2bit": 2, "4bit": 4, "8bit": 8, "int8": 8}
 _NOT_FOR_GRADIENTS = 'compression other than "2bit", "4bit" and "8bit"'
@@ -77,6 +78,8 @@ REFUSALS: list[tuple[str, tuple[str, ...], str]] = [
     ("decentlam", ("global_average_every",), "its momentum is stable only on a fixed W"),
     ("decentlam", ("delay", "fragments"), "its momentum is stable only if mixing acts at once"),
     ("a method for a fixed graph", ("deadline",), "leaving out a link changes W"),
+    ("deadline", (_LOW_RANK,), "all ranks must follow the same directions in every round"),
+    (_STATEFUL, (_LOW_RANK,), "its state counts on a mean that is kept exactly"),
     ("deadline", ("hierarchical",), "the mean of a machine needs all of its ranks"),
     ("deadline", (UNDER_DDP,), "each of DDP's ranks would mix at its own times"),
     ("gradient_allreduce", ("extra_steps",), "every update needs the gradients of all ranks"),
@@ -94,7 +97,7 @@ REFUSALS: list[tuple[str, tuple[str, ...], str]] = [
 
 _STATELESS = (AdaptWithCombine, AdaptThenCombine, GradientAllreduce, AsyncPushSum)
 _WHEN_BALANCED: dict[type, type] = {PushSum: AdaptThenCombine, PushDIGing: GradientTracking}
-_DEFAULT_TOPOLOGIES = {"symmetric": "base2", "fixed and symmetric": "hypercube"}
+_DEFAULT_TOPOLOGIES = {"symmetric": "base2", "fixed and symmetric": "hypercube", "full": "full"}
 _MOST_FRAGMENTS = 1024
 
 
@@ -224,7 +227,8 @@ def make_plan(
         "global_average_every": global_average_every,
         "compression": gradient_bits or not codec.is_exact,
         _NOT_FOR_GRADIENTS: not codec.is_exact,
-        _COARSE: codec.has_state and codec.bits < 1,
+        _LOW_RANK: codec.needs == "full",
+        _COARSE: codec.has_state and codec.bits < 1 and codec.needs != "full",
         "delay": delay,
         "fragments": fragments > 1,
         "outer_optimizer": outer_optimizer,

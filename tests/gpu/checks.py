@@ -215,6 +215,29 @@ def offloaded_references_give_the_same_bits(device):
         same(train(True, **options), train(False, **options))
 
 
+def low_rank_keeps_one_reference_on_gpus_and_hosts(device):
+    """The same bits must come from products in TF32, and from a rank that offloads."""
+    model = torch.nn.ParameterList(
+        [torch.zeros(64, 48, device=device), torch.zeros(9, device=device)]
+    )
+    options = {"compression": "lowrank:0.2", "offload_references": bf.rank() == 0, "gain": False}
+    optimizer = bf.DistributedOptimizer(torch.optim.SGD(model, lr=1), model, **options)
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if bf.rank() == 1 else precision)
+    try:
+        model[0].grad = mine(64, 48).float().to(device)
+        for _ in range(30):
+            optimizer.step()
+            optimizer.zero_grad()
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    (state,) = optimizer.state_dict()["bluefog"]["pipeline"]["codec"].values()
+    reference = state["reference"].cpu().int()
+    same(reference, bf.broadcast(reference, 0))
+    mean = of_all(64, 48).mean(0)
+    assert (model[0].detach().cpu() + mean).norm() < 0.3 * mean.norm()
+
+
 def a_scaler_skips_only_the_update_that_overflows(device):
     """With a fused optimizer, the GPU decides that by itself."""
     for fused in (False, True):
@@ -333,6 +356,7 @@ CHECKS = [
     two_stage_means,
     ranks_with_unequal_references_find_each_other_again,
     offloaded_references_give_the_same_bits,
+    low_rank_keeps_one_reference_on_gpus_and_hosts,
     a_scaler_skips_only_the_update_that_overflows,
     loaded_weights_stay_and_a_bad_batch_is_ignored,
     nan_in_a_parameter_reaches_no_other_rank,

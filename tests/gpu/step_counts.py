@@ -58,7 +58,7 @@ def count_a_step(world, tensors, length, scaler=False, steps=3, **options):
         return wrapped
 
     result = world.run(main, 2)[0]
-    result["bytes"] /= 4 * tensors * length
+    result["bytes"] /= 4 * tensors * torch.empty(length).numel()
     return result
 
 

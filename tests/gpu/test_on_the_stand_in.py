@@ -304,6 +304,11 @@ def test_one_offloaded_reference_at_a_time_is_on_the_gpu(world, monkeypatch):
     world.run(main, 3)
 
 
+def test_low_rank_never_waits_for_the_stream(world):
+    counts = count_a_step(world, 4, (64, 48), compression="lowrank:0.1")
+    assert counts["waits"] == 0
+
+
 def test_compressed_gradients_never_wait_for_the_stream(world):
     counts = count_a_step(world, 40, 1024, algorithm="gradient_allreduce", compression="4bit")
     assert counts["waits"] == 0 and counts["launches"] < 20 and counts["bytes"] < 5

@@ -1,4 +1,4 @@
-"""`bf.averaged` sends a quarter of the bytes if the optimizer compresses."""
+"""`bf.averaged` sends at most a quarter of the bytes if the optimizer compresses."""
 
 import pytest
 import torch
@@ -52,6 +52,23 @@ def test_all_ranks_get_the_same_values_close_to_the_mean(rate, options):
         else:
             assert (values[0] - mean).norm() < 0.1 * (owns[0] - mean).norm()
             assert not number or sum(costs) < 0.28 * 6 * 4 * len(mean)  # An allreduce sends 6.
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"compression": "lowrank"}, {"compression": "1bit", "fragments": 2, "delay": 1}],
+    ids=str,
+)
+def test_a_common_reference_makes_even_the_first_mean_cheap(options):
+    def main():
+        model, take_steps = trainer(1e-6, topology="full", **options)
+        take_steps(9)
+        mean, (values, cost) = bf.allreduce(flat(model)), evaluated(model)
+        assert values.equal(bf.broadcast(values, 0))
+        assert (values - mean).norm() < 0.1 * (flat(model) - mean).norm()
+        return cost / (4 * len(mean))
+
+    assert sum(bf.simulate(main, 4)) < 0.28 * 6  # An allreduce sends 6 models.
 
 
 def test_the_mean_is_exact_on_request_without_compression_and_beside_infinity():

@@ -241,6 +241,7 @@ SLOWNESS = [1, 2, 4]
         {"compression": "auto"},
         *under_stress(
             {"compression": "4bit", "topology": "full"},
+            {"compression": "lowrank"},
             {"algorithm": "atc", "compression": "sign"},
             {"local_steps": 2, "fragments": 2},
             {"global_average_every": 3},

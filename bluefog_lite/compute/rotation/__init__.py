@@ -28,7 +28,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from bluefog_lite.compute.fixed_point import BLOCK, CHUNK, narrowed, widened
+from bluefog_lite.compute.fixed_point import BLOCK, CHUNK, narrowed, stored_length, widened
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.rotation import in_torch
 from bluefog_lite.compute.rotation.in_torch import SPACINGS, bits_of
@@ -79,6 +79,12 @@ def words_of(x: Scattered, only_finite: bool) -> torch.Tensor:
             place = words[start + index * CHUNK :][: len(values)]
             place.copy_(narrowed(finite_part(values) if only_finite else values, torch.int16))
     return words
+
+
+def words_of_each(reference: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return a view of each tensor's words in a reference."""
+    pairs = zip(tensors, _starts(tensors), strict=False)
+    return [reference[at : at + stored_length(x.numel(), torch.int16)] for x, at in pairs]
 
 
 def unpadded(blocks: torch.Tensor, x: Scattered) -> torch.Tensor:

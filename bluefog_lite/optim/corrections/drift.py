@@ -28,6 +28,7 @@ import torch
 from bluefog_lite.compute.batch import Batch
 from bluefog_lite.compute.pool import Pool
 from bluefog_lite.optim.gossip.choco import Choco
+from bluefog_lite.optim.gossip.low_rank import LowRank
 from bluefog_lite.optim.gossip.round import Codec
 from bluefog_lite.optim.rules.step import Tensors
 from bluefog_lite.topology import Schedule, rounds_to_error
@@ -92,6 +93,8 @@ def speed_of(codec: Codec) -> float:
     """Return roughly what share of a round's mixing a codec lets through."""
     if isinstance(codec, Choco):
         return codec.gamma
+    if isinstance(codec, LowRank):
+        return codec.fraction
     if codec.has_state and codec.bits < 1:  # It is sparse, or the user's own and so unknown.
         return codec.bits / 32 or 0.01
     return 1.0

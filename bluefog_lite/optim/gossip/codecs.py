@@ -16,6 +16,7 @@ from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.gossip.choco import Choco
 from bluefog_lite.optim.gossip.common_reference import CommonReference
 from bluefog_lite.optim.gossip.compressors import Compressor, Quantized, Sign, TopK
+from bluefog_lite.optim.gossip.low_rank import LowRank
 from bluefog_lite.optim.gossip.references import LinkReferences
 from bluefog_lite.optim.gossip.round import Codec, GossipRound, device_of
 
@@ -87,6 +88,7 @@ CODECS: dict[str, Callable[..., Codec | Compressor]] = {
     "8bit": lambda: Quantized(Quantizer(8)),
     "int8": lambda: Quantized(Quantizer(8)),
     "sparse:0.01": _sparse,
+    "lowrank:0.03": LowRank,
     "bf16": lambda: HalfPrecision(torch.bfloat16),
     "fp16": lambda: HalfPrecision(torch.float16),
     "sign": Sign,
@@ -107,6 +109,8 @@ def choose_codec(compression: object, offloads: bool = False, mean_may_lag: bool
             f"compression must be a name or an instance of Compressor, not {compression!r}"
         )
     chosen = _named(compression) if isinstance(compression, str) else compression
+    if isinstance(chosen, LowRank):
+        return LowRank(chosen.fraction, offloads)
     if isinstance(chosen, Codec):
         return chosen
     if mean_may_lag and isinstance(chosen, Quantized) and chosen.quantizer.bits:

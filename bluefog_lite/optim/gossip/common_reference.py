@@ -30,7 +30,7 @@ import torch
 from bluefog_lite.api.two_stage import PendingMean
 from bluefog_lite.backends.buckets import Bucket, BucketMix, PendingResult
 from bluefog_lite.compute.fixed_point import BLOCK, CHUNK, narrowed, widened
-from bluefog_lite.compute.rotation import Rotation, blocks_in, unpadded, words_of
+from bluefog_lite.compute.rotation import Rotation, blocks_in, unpadded, words_of, words_of_each
 from bluefog_lite.compute.scattered import finite_part
 from bluefog_lite.optim.gossip.compressors import Quantized
 from bluefog_lite.optim.gossip.link_setup import is_urgent, piece_length
@@ -53,6 +53,7 @@ class CommonReference(LinkReferences):
 
     - "reference" and "token": R and its token.
     - "errors": This rank's parts of E, by `_place`.
+    - "bases": Those of `low_rank`, if that is in use.
     - "missing": The pieces of R that differ between the ranks, or None if some unknown ones do.
     - "renewed": The last round in which the parameters were replaced.
     """
@@ -79,6 +80,13 @@ class CommonReference(LinkReferences):
         round.state.pop(round.key(self.state_name, bucket), None)
         return self._mean_of(bucket, round).start()
 
+    def common_words(self, bucket: Bucket, round: GossipRound) -> list[torch.Tensor]:
+        reference = round.state.get(round.key(_COMMON, bucket), {}).get("reference")
+        if reference is None or len(reference) != BLOCK * blocks_in(bucket.tensors):
+            return []
+        self.settle()
+        return words_of_each(reference, bucket.tensors)
+
     def _is_common(self, bucket: Bucket, round: GossipRound) -> bool:
         """Two ranks need only their one link, and 16 bits are too few for a model in float64."""
         topology, hierarchical, _ = round.matrix
@@ -86,13 +94,16 @@ class CommonReference(LinkReferences):
             return False
         return topology is not None and topology.is_full and topology.schedule.size > 2
 
-    def _mean_of(self, bucket: Bucket, round: GossipRound) -> "_Mean":
+    def _mean_of(self, bucket: Bucket, round: GossipRound) -> "CommonMean":
         state = round.state.setdefault(round.key(_COMMON, bucket), {})
-        return _Mean(self._code_bits, self.period, self._shelf, bucket, round, state)
+        return self._new_mean(self._code_bits, self.period, self._shelf, bucket, round, state)
+
+    def _new_mean(self, *fields: Any) -> "CommonMean":
+        return CommonMean(*fields)
 
 
 @dataclass
-class _Mean:
+class CommonMean:
     """One bucket's mean in one round."""
 
     bits: int
@@ -150,12 +161,16 @@ class _Mean:
         def apply(mean: torch.Tensor) -> None:
             reference = shelf.fetch(kept, bucket)
             rotation.apply(mean, own, bucket, reference)
-            state.update(token=token + 1, errors=dict(new_errors.values()))
-            if state["token"] % _ROUNDS_PER_HASH == 0:
-                state["token"] = _token_for(checksum([reference]))
-            state["reference"] = shelf.keep(reference, bucket, kept)
+            state["errors"] = dict(new_errors.values())
+            self._end_round(token, reference, kept)
 
         return self._exchange(own, token, average, apply)
+
+    def _end_round(self, token: int, reference: torch.Tensor, kept: torch.Tensor) -> None:
+        """Keep the new R, which was fetched from `kept`, and go on to the next token."""
+        is_hashed = (token + 1) % _ROUNDS_PER_HASH == 0
+        self.state["token"] = _token_for(checksum([reference])) if is_hashed else token + 1
+        self.state["reference"] = self.shelf.keep(reference, self.bucket, kept)
 
     def _compare_pieces(self) -> BucketMix:
         reference = self.shelf.fetch(self.state["reference"], self.bucket)
@@ -197,6 +212,7 @@ class _Mean:
         token: int,
         average: Callable[..., None],
         apply: Callable[[torch.Tensor], None],
+        hierarchical: bool = False,
     ) -> BucketMix:
         """Start a two-stage mean. `apply` gets its result if all ranks have the same token."""
 
@@ -210,7 +226,7 @@ class _Mean:
                 self.state["missing"] = None
 
         group, name, tensors = self.round.group, self.round.name, self.bucket.tensors
-        pending = PendingMean(group, name, tensors, rows, self.bits, average, token)
+        pending = PendingMean(group, name, tensors, rows, self.bits, average, token, hierarchical)
         return PendingResult(pending, finish)
 
     def _adopt(self, reference: torch.Tensor) -> None:
@@ -218,6 +234,7 @@ class _Mean:
         kept = self.shelf.keep(reference, self.bucket, self.state.get("reference"))
         token = _token_for(digest(reference)[0] % 2**48)  # A checksum can miss other weights.
         self.state.update(reference=kept, token=token, errors={}, missing=[])
+        self.state.pop("bases", None)
 
     def _pieces(self, flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return torch.split(flat, self._piece_length)

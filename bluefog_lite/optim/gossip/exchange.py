@@ -144,6 +144,7 @@ class Gossip:
 
     def __post_init__(self) -> None:
         self.buckets: dict[str, Buckets] = defaultdict(partial(Buckets, self.group.engine))
+        self._latest: dict[str, tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]] = {}
         # A missed round must not count twice.
         self._deadline_of_extras = self.deadline and Deadline(self.deadline.seconds)
 
@@ -176,6 +177,8 @@ class Gossip:
         mix = PendingMix()
         if (matrix := self.choose_matrix(number)) is not None:
             replaced: set[int] = set()
+            if self.codec.has_state:
+                self._latest[part] = tensors, originals or tensors
             if self.codec.has_state and matrix.topology is not None:  # A mean bypasses the codec.
                 flags = self.replaced.take("codec", originals or tensors)
                 replaced.update(map(id, compress(tensors, flags)))
@@ -206,6 +209,16 @@ class Gossip:
             mix.cancel()
             raise
 
+    def common_words(self) -> dict[int, torch.Tensor]:
+        """Return the codec's `common_words` by the id of each tensor that has been mixed."""
+        found: dict[int, torch.Tensor] = {}
+        for part, (tensors, originals) in self._latest.items():
+            original_of = dict(zip(map(id, tensors), map(id, originals), strict=True))
+            for bucket in self.buckets[part](tensors):
+                words = self.codec.common_words(bucket, self._round(0, MixingMatrix(None), part))
+                found.update(zip((original_of[id(x)] for x in bucket.tensors), words, strict=False))
+        return found
+
     def _round(self, number: int, matrix: MixingMatrix, part: str) -> GossipRound:
         name = f"{self.name}, {part}" if part else self.name
         settings = self.state, part, self.deadline, self.is_polled
@@ -220,7 +233,7 @@ class Gossip:
         bucket.was_finite, codec, matrix = None, self.codec, round.matrix
         if matrix.topology is None:
             mix = round.average(bucket)
-        elif matrix.hierarchical and not codec.is_exact:
+        elif matrix.hierarchical and not codec.is_exact and codec.needs != "full":
             patience = self._patience(bucket, round)
             start_average: Any = partial(CompressedHierarchy, codec, round, patience)
             mix = start_mix_with(bucket, start_average)

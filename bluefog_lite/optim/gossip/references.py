@@ -31,7 +31,7 @@ from bluefog_lite.compute.quantizer import HEADER_BYTES
 from bluefog_lite.optim.gossip.compressors import Compressor
 from bluefog_lite.optim.gossip.link_setup import Pieces, is_urgent
 from bluefog_lite.optim.gossip.offloading import Shelf
-from bluefog_lite.optim.gossip.round import Codec, GossipRound
+from bluefog_lite.optim.gossip.round import Codec, GossipRound, Needs
 
 _Messages = tuple[torch.Tensor, torch.Tensor]  # This rank's, and then its peer's.
 
@@ -50,7 +50,7 @@ class LinkReferences(Codec):
     """
 
     state_name = "references"
-    needs = "symmetric"
+    needs: Needs = "symmetric"
 
     def __init__(self, compressor: Compressor, offloads: bool) -> None:
         self.compressor, self.bits, self._shelf = compressor, compressor._bits, Shelf(offloads)

@@ -31,7 +31,9 @@ from bluefog_lite.group.weights import NO_WEIGHTS, Weights, machine_mixing
 Span = tuple[int, int]  # These are the start and the stop of a range in a flattened bucket.
 Neighbors = tuple[dict[int, float], list[int]]  # The weight of each source, and the destinations.
 # What a rule or a codec requires of W, from the least to the most.
-Needs = Literal["any", "column stochastic", "doubly stochastic", "symmetric", "fixed and symmetric"]
+Needs = Literal[
+    "any", "column stochastic", "doubly stochastic", "symmetric", "fixed and symmetric", "full"
+]
 
 
 class MixingMatrix(NamedTuple):
@@ -233,6 +235,13 @@ class Codec(ABC):
 
     def settle(self) -> None:  # noqa: B027
         """Wait until the host may read the state."""
+
+    def common_words(self, bucket: Bucket, round: GossipRound) -> list[torch.Tensor]:
+        """Return an estimate of each tensor that all ranks should share, or an empty list.
+
+        The estimates are in the words of `fixed_point`, and must not be changed.
+        """
+        return []
 
     @staticmethod
     def for_a_newcomer(state: dict[str, Any]) -> dict[str, Any]:
