@@ -33,6 +33,7 @@ CASES = {
     "The same without gain and drift correction": TEXTBOOK,
     "`1bit`": {"compression": "1bit"},
     "`1bit` without gain and drift correction": {"compression": "1bit", **TEXTBOOK},
+    "`lowrank:0.04`": {"compression": "lowrank:0.04"},
     "`sparse:0.01`": {"compression": "sparse:0.01"},
     **{f"`{name}`": {"algorithm": name} for name in RULES},
     "outer optimizer, 5 local steps, `full`": {"local_steps": 5, "topology": "full"},

@@ -69,7 +69,7 @@ def be_a_rank(arguments: argparse.Namespace) -> None:
     for rows in torch.arange(steps * BATCH).split(BATCH):
         optimizer.zero_grad()
         batch = training[rows % len(training)]
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=language_model.HAS_BFLOAT16):
             loss = wrapped(batch, labels=batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), language_model.CLIP_NORM)
@@ -89,7 +89,7 @@ def measure(arguments: argparse.Namespace, method: str, seed: int) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["ddp", "1bit"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["ddp", "1bit", "lowrank"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1])
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--lr", type=float, default=2e-4)

@@ -8,6 +8,7 @@ import math
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -16,6 +17,8 @@ from torch.nn import functional
 VOCABULARY, CONTEXT, HEADS = 128, 32, 4
 BATCH = 4  # Sequences for each rank.
 VALIDATION_SEQUENCES, WARMUP_STEPS = 1024, 50
+# Without instructions for it, bfloat16 is over 20 times slower than float32.
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 BETAS, CLIP_NORM, WEIGHT_DECAY = (0.9, 0.99), 1.0, 0.01
 
 
@@ -38,11 +41,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """It has 3.2 million float32 parameters by default, and multiplies in bfloat16."""
+    """It has 3.2 million float32 parameters by default, and multiplies in bfloat16 if it can."""
 
     def __init__(self, width: int = 256, layers: int = 4, autocast: bool = True) -> None:
         super().__init__()
-        self.autocast = autocast
+        self.autocast = autocast and HAS_BFLOAT16
         self.tokens = nn.Embedding(VOCABULARY, width)
         self.places = nn.Embedding(CONTEXT, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
@@ -79,11 +82,19 @@ def adamw(parameters, lr: float, betas: tuple[float, float] = BETAS) -> torch.op
     return torch.optim.AdamW(parameters, lr, betas, weight_decay=WEIGHT_DECAY, fused=True)
 
 
+class MuonInFloat32(torch.optim.Muon):
+    """Torch's Muon, which otherwise always orthogonalizes in bfloat16."""
+
+    def step(self, closure=None):
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            return super().step(closure)
+
+
 def optimizers(model: Transformer, name: str, lr: float) -> list[torch.optim.Optimizer]:
     """Return AdamW, or Muon for the blocks and AdamW for the rest, which then share one rate."""
     if name == "adamw":
         return [adamw(model.parameters(), lr)]
-    muon = torch.optim.Muon(
+    muon = (torch.optim.Muon if HAS_BFLOAT16 else MuonInFloat32)(
         model.blocks.parameters(), lr, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
     )
     return [muon, adamw([model.tokens.weight, model.places.weight, model.head.weight], lr)]

@@ -66,6 +66,7 @@ PEERS = {
 OURS = {
     "1bit": ONE_BIT,
     "means4": MEANS,
+    "lowrank": ours("low rank, 4%", compression="lowrank:0.04"),
     "outer": ours(
         "outer, 2 bits, H = 10, delay 1",
         compression="2bit",

@@ -56,10 +56,12 @@ class Result(NamedTuple):
         points: The curve of a whole run, whose last point includes the final average. A window has
             four points: its start, its end, and before and after the final average.
         setting: The options that were in force at the end.
+        in_bfloat16: Whether the processor multiplied in bfloat16, and not in float32.
     """
 
     points: list[Point]
     setting: dict
+    in_bfloat16: bool
 
 
 class NotRunError(LookupError):
@@ -103,4 +105,5 @@ class Record:
 def _parse(line: str) -> tuple[Run, Result]:
     entry = json.loads(line)
     run, points = Run(**entry["run"]), [Point(*each) for each in entry["points"]]
-    return run._replace(link=run.link and Link(*run.link)), Result(points, entry["setting"])
+    result = Result(points, entry["setting"], entry["in_bfloat16"])
+    return run._replace(link=run.link and Link(*run.link)), result

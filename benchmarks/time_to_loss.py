@@ -12,8 +12,8 @@ it lacks. With no stage, this only prints the tables and draws the plot from tha
 Links do not change a loss, so the first three stages use fast links and no padding. The losses of
 "auto" are those of the settings that it chose in its windows, so they need `times` first.
 
-The stages need root, iproute2 and the extra [bench], and take hours on two cores. The model
-multiplies in bfloat16, which is over 20 times slower on a processor without instructions for it.
+The stages need root, iproute2 and the extra [bench], and take hours on two cores. Times can be
+compared only within one machine, so on another one, begin with `--forget times`.
 """
 
 import argparse
@@ -45,6 +45,10 @@ from record import FILE, Link, NotRunError, Record
 from training_runs import performer
 
 PICTURE = Path(__file__).parents[1] / "docs" / "images" / "time_to_loss.png"
+FORGOTTEN = {
+    "ours": lambda run: run.trainer == "ours",  # This includes the settings that "auto" has chosen.
+    "times": lambda run: run.link is not None,
+}
 GROUPS = {"peers": PEERS, "ours": OURS}
 
 
@@ -119,7 +123,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--optimizer", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     add("--seeds", nargs="+", type=int, choices=SEEDS, default=list(SEEDS))
     add("--links", nargs="+", choices=LINKS, default=list(LINKS))
-    add("--forget", nargs="+", choices=["ours", *METHODS], default=[], help="drop their runs first")
+    add("--forget", nargs="+", choices=[*FORGOTTEN, *METHODS], default=[], help="drop runs first")
     add("--record", type=Path, default=FILE)
     add("--picture", type=Path, default=PICTURE)
     arguments = parser.parse_args()
@@ -129,8 +133,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def forget(record: Record, name: str) -> None:
-    if name == "ours":  # This includes the settings that "auto" has chosen.
-        record.forget(lambda run: run.trainer == "ours")
+    if name in FORGOTTEN:
+        record.forget(FORGOTTEN[name])
     else:
         method = METHODS[name]
         record.forget(lambda run: (run.trainer, run.setting) == (method.trainer, method.setting))

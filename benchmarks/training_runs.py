@@ -89,14 +89,21 @@ def period_of(setting: dict) -> int:
 
 
 def _pad(model) -> None:
-    """Sleep in each block's forward and backward pass, as if waiting for an accelerator."""
-    seconds = PADDING_SECONDS / len(model.blocks)
+    """Fill each block's forward and backward pass up to a fixed time, as on an accelerator."""
+    seconds, start = PADDING_SECONDS / len(model.blocks), 0.0
+
+    def before_forward(_block, _inputs) -> None:
+        nonlocal start
+        start = time.perf_counter()
 
     def after_forward(_block, _inputs, output) -> None:
-        time.sleep(seconds * FORWARD_SHARE)
-        output.register_hook(lambda _: time.sleep(seconds * (1 - FORWARD_SHARE)))
+        rest = max(seconds * FORWARD_SHARE - (time.perf_counter() - start), 0)
+        time.sleep(rest)
+        # The backward pass is not timed, since that would hide the methods' own work in it.
+        output.register_hook(lambda _: time.sleep(rest * (1 - FORWARD_SHARE) / FORWARD_SHARE))
 
     for block in model.blocks:
+        block.register_forward_pre_hook(before_forward)
         block.register_forward_hook(after_forward)
 
 
@@ -196,7 +203,7 @@ def _train(run: Run, folder: Path) -> Result:
         )
         for steps, seconds, sent, losses in torch.stack(tables, -1)
     ]
-    return Result(points, setting)
+    return Result(points, setting, language_model.HAS_BFLOAT16)
 
 
 def _be_a_rank(folder: Path) -> None:

@@ -20,6 +20,7 @@ from bluefog_lite.optim.asynchronous import PushSumSynchronizer
 from bluefog_lite.optim.auto.settings import Options, Settings, Setup
 from bluefog_lite.optim.auto.trial import AutomaticChoice
 from bluefog_lite.optim.clock import Clock
+from bluefog_lite.optim.corrections.optimizers import has_updates_of_full_rank
 from bluefog_lite.optim.corrections.weights import checked_count
 from bluefog_lite.optim.gossip.codecs import choose_codec
 from bluefog_lite.optim.gossip.compressors import Compressor
@@ -236,7 +237,7 @@ class DistributedOptimizer(Wrapper):
             if topology is not None or (in_force.is_chosen and not plan.rule.averages_gradients):
                 stated["topology"] = topology
             set_up = partial(_set_up, group, optimizer, circumstances, options, topology)
-            settings = Settings(set_up, stated)
+            settings = Settings(set_up, stated, has_updates_of_full_rank(optimizer))
             plan, chooser = settings.setup_of(settings.trial) or (plan, chooser)
         kind = PushSumSynchronizer if isinstance(plan.rule, AsyncPushSum) else Synchronizer
         super().__init__(optimizer, model, group, plan, Clock(plan.period), chooser.matrix, kind)

@@ -97,13 +97,17 @@ class Route:
             place.copy_(own)
             average(given, out, divisor, first + slices[rank].start)
 
-        return Stage(sends, receives, average_the_slice)
+        return Stage(self._staggered(sends), receives, average_the_slice)
 
     def _gather(self, out: torch.Tensor, ranks: Sequence[int], owners: Sequence[int]) -> Stage:
         receives = {owner: out[span] for owner, span in _slices(out, owners).items()}
         if (own := receives.pop(self._rank, None)) is None:
             return Stage({}, receives)
-        return Stage({peer: own for peer in ranks if peer != self._rank}, receives)
+        return Stage(self._staggered({peer: own for peer in ranks if peer != self._rank}), receives)
+
+    def _staggered(self, sends: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Begin with the next rank. If all began with the same one, its link would hold them up."""
+        return dict(sorted(sends.items(), key=lambda each: (each[0] < self._rank, each[0])))
 
 
 def _slices(rows: torch.Tensor, owners: Sequence[int]) -> dict[int, slice]:

@@ -64,11 +64,10 @@ def measured_topology(
     parameters = [x for each in shared for x in each["params"] if x.requires_grad]
     # A sharded parameter has the size of the whole, so all ranks arrive at the same figure.
     shards = everyone.size // group.size if any(map(is_sharded, parameters)) else 1
-    bits = sum(x.numel() * (plan.codec.bits or 8 * x.element_size()) for x in parameters)
     return automatic_topology(
         group,
         f"optimizer {group.optimizers_made + 1}",
-        max(bits / 8 / shards, 1),
+        max(plan.codec.bytes_for(parameters) / shards, 1),
         of_machines=plan.hierarchical,
         fixed=plan.needs == "fixed and symmetric",
         everyone=everyone,

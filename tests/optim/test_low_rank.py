@@ -9,7 +9,6 @@ from torch import nn
 
 import bluefog_lite as bf
 from bluefog_lite.compute import quantizer, rotation
-from bluefog_lite.optim.gossip import low_rank
 from tests.support.data import mine, of_all, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere
@@ -130,19 +129,16 @@ def test_it_overlaps_the_pass_and_the_mean_follows_gradient_descent():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_machines_that_round_differently_keep_the_same_reference(dtype, monkeypatch):
-    def product(left, right):
-        if bf.rank() != 1:
-            return real_product(left, right)
-        # This is like TF32, with another order of the sums.
-        left, right = (
-            (x.contiguous().view(torch.int32) & -8192).view(x.dtype) for x in (left, right)
-        )
-        return real_product(left.flip(1), right.flip(0))
+    def mm(left, right, out):
+        if bf.rank() == 1:  # This is like TF32, with another order of the sums.
+            left, right = truncated(left.flip(1)), truncated(right.flip(0))
+        return real_mm(left, right, out=out)
 
-    def qr(matrix):
-        order = torch.arange(len(matrix)).roll(bf.rank())
-        orthonormal, triangle = real_qr(matrix[order])
-        return orthonormal[order.argsort()], triangle
+    def truncated(x):
+        return (x.contiguous().view(torch.int32) & -8192).view(x.dtype)
+
+    def cholesky_ex(gram):
+        return real_cholesky(gram * (1 + bf.rank() * 1e-15))
 
     def main():
         optimizer = wrapped(model := Matrices(dtype=dtype))
@@ -151,9 +147,9 @@ def test_machines_that_round_differently_keep_the_same_reference(dtype, monkeypa
             same(references(optimizer), bf.broadcast(references(optimizer), 0))
         assert spread(model) < 0.6 * (model.target - bf.allreduce(model.target)).norm()
 
-    real_product, real_qr = low_rank._product, torch.linalg.qr
-    monkeypatch.setattr(low_rank, "_product", product)
-    monkeypatch.setattr(torch.linalg, "qr", qr)
+    real_mm, real_cholesky = torch.mm, torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch, "mm", mm)
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", cholesky_ex)
     monkeypatch.setattr(rotation, "_has_kernels", lambda rows: rotation.NATIVE and bf.rank() == 0)
     monkeypatch.setattr(quantizer, "_runs_in_c", lambda _: quantizer.NATIVE and bf.rank() == 0)
     bf.simulate(main, 3)

@@ -32,6 +32,10 @@ class Rung(NamedTuple):
     def averages_gradients(self) -> bool:
         return "algorithm" in self.options
 
+    @property
+    def is_low_rank(self) -> bool:
+        return str(self.options["compression"]).startswith("lowrank")
+
     def extra_steps_on(self, ranks: int) -> float:
         return float(self.extra_steps * (ranks / 8) ** self.growth)
 
@@ -53,11 +57,16 @@ LADDER = [
     Rung(_means("8bit"), 0.01),
     Rung(_means("4bit"), 0.02),
     Rung(_means("2bit"), 0.06),
+    Rung({"compression": "lowrank:0.16"}, 0.22, growth=0.7),
+    Rung({"compression": "lowrank:0.08"}, 0.29, growth=0.7),
     Rung({"compression": None}, 0.3, growth=0.8),
     Rung({"compression": "1bit", "topology": "full"}, 0.31, growth=0.7),
     Rung({"compression": "1bit"}, 0.39, growth=0.8),
+    Rung({"compression": "lowrank:0.04"}, 0.42, growth=0.7),
+    Rung({"compression": "lowrank:0.02"}, 0.7, growth=0.6),
     Rung({"compression": "1bit", "delay": 1, "local_steps": 2}, 1.0, growth=0.7),
     Rung(_outer("2bit", local_steps=10, fragments=10, delay=2), 1.03, growth=0.5),
+    Rung({"compression": "lowrank:0.01"}, 1.2, growth=0.5),
     Rung(_outer("1bit", local_steps=10, fragments=10, delay=2), 1.3, growth=0.5),
     Rung({"compression": "1bit", "delay": 2, "local_steps": 3}, 1.5, growth=0.7),
     Rung(_outer("1bit", local_steps=30, fragments=10, delay=6), 2.3, growth=0.5),
@@ -96,6 +105,7 @@ class Traffic(NamedTuple):
         nbytes: What a rank sends in one period.
         stages: The number of messages that must follow one another in an exchange.
         window: The number of steps that an exchange may take without a wait.
+        work: The seconds of compressing in one period, which nothing overlaps.
     """
 
     nbytes: float
@@ -103,10 +113,11 @@ class Traffic(NamedTuple):
     period: int = 1
     window: int = 1
     fragments: int = 1
+    work: float = 0.0
 
 
 def seconds_of_waiting(rung: Rung, traffic: Traffic, measured: Measurements) -> float:
-    """Estimate how long a step waits for the links, on average."""
+    """Estimate how long a step waits for the links and the codec, on average."""
     transfer = traffic.nbytes / (_USABLE_SHARE * measured.bandwidth)
     latency = traffic.stages * measured.trips * max(measured.latency - _OWN_LATENCY, 0.0)
     if rung.averages_gradients:
@@ -114,7 +125,8 @@ def seconds_of_waiting(rung: Rung, traffic: Traffic, measured: Measurements) -> 
         return measured.passes * (latency + in_the_open)
     of_a_fragment = transfer / traffic.fragments + latency - traffic.window * measured.step
     of_the_link = transfer - traffic.period * measured.step
-    return max(traffic.fragments * of_a_fragment, of_the_link, 0.0) / traffic.period
+    waits = max(traffic.fragments * of_a_fragment, of_the_link, 0.0)
+    return (waits + traffic.work) / traffic.period
 
 
 def choose(candidates: Sequence[tuple[Rung, Traffic]], measured: Measurements) -> int:

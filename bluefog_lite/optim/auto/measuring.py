@@ -1,4 +1,4 @@
-"""Times the computation of a step, and the links while all ranks send at once."""
+"""Times the computation of a step and of a codec, and the links while all ranks send at once."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from bluefog_lite.api.averaging import neighbor_allreduce
-from bluefog_lite.backends.buckets import cuda_device_of
+from bluefog_lite.backends.buckets import Buckets, cuda_device_of
 from bluefog_lite.group.group import Group
+from bluefog_lite.optim.gossip.low_rank import LowRank
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.optim.watch.hooks import Hooks, after_backward
 from bluefog_lite.replica.agreement import gather_rows
@@ -105,16 +106,11 @@ def time_links(
             neighbor_allreduce(tensor, self_weight=0.5, name=_NAME, group=group, **peers)
         return (_time_after_work(group, gpu) - start) / count
 
-    def slowest(seconds: float) -> float:
-        # This also lets the ranks start the next probe together.
-        rows = gather_rows(group, [round(seconds * NANOSECONDS)], _NAME)
-        return max(row[0] for row in rows.values()) / NANOSECONDS
-
     def seconds_for(nbytes: int) -> float:
-        return slowest(own_seconds(nbytes, 1))
+        return _slowest(group, own_seconds(nbytes, 1))
 
     # Two messages in a row make a round trip, even if the ranks do not start together.
-    latency = slowest(min(own_seconds(4, 2) for _ in range(_PINGS)))
+    latency = _slowest(group, min(own_seconds(4, 2) for _ in range(_PINGS)))
     limit = min(max(model_bytes // _SHARE_OF_THE_MODEL, _LEAST_LIMIT), _GREATEST_LIMIT)
     size, long_enough = _SMALLEST_PROBE, max(_PROBE_SECONDS, _PROBE_LATENCIES * latency)
     while True:
@@ -127,6 +123,24 @@ def time_links(
     return size / max(
         seconds - trips_of_a_message() * latency, seconds / 4, 1 / NANOSECONDS
     ), latency
+
+
+def time_low_rank(group: Group, codec: LowRank, parameters: list[torch.Tensor]) -> float:
+    """Return the seconds that the slowest rank computes for a round. All ranks must call this."""
+    gpu, seconds = cuda_device_of(parameters), 0.0
+    for bucket in Buckets(group.engine)([x.data for x in parameters]):
+        one_round = codec.rehearse(bucket)
+        one_round()  # The first one warms up.
+        start = _time_after_work(group, gpu)
+        one_round()
+        seconds += _time_after_work(group, gpu) - start
+    return _slowest(group, seconds)
+
+
+def _slowest(group: Group, seconds: float) -> float:
+    """Return the longest of the ranks' times. This also lets them go on together."""
+    rows = gather_rows(group, [round(seconds * NANOSECONDS)], _NAME)
+    return max(row[0] for row in rows.values()) / NANOSECONDS
 
 
 def trips_of_a_message() -> int:

@@ -22,16 +22,21 @@ class Settings:
     Args:
         set_up: Returns the setup for some options, and the user's for the rest, or refuses them.
         stated: The options that the user has passed, of those that a rung may have.
+        has_full_rank: Whether the optimizer spreads its updates over all directions, as Muon does.
 
     Attributes:
         allowed: The rungs that go with the user's options, each with its setup.
         trial: The options for the steps that are timed.
     """
 
-    def __init__(self, set_up: Callable[[Options], Setup], stated: Options) -> None:
+    def __init__(
+        self, set_up: Callable[[Options], Setup], stated: Options, has_full_rank: bool
+    ) -> None:
         self._set_up, self.stated = set_up, stated
         self.allowed: list[tuple[Rung, Setup]] = []
         for rung in LADDER:
+            if has_full_rank and rung.is_low_rank:
+                continue
             if (setup := self.setup_of(rung.options)) is not None:
                 self.allowed.append((rung, setup))
         options = [rung.options for rung, _ in self.allowed]
@@ -67,11 +72,16 @@ def _as_argument(value: Any) -> str:
     return f'"{value}"' if isinstance(value, str) else str(value)
 
 
-def traffic_of(setup: Setup, values: int, nbytes: int, ranks: int, machines: int) -> Traffic:
-    """Estimate what a rank sends for a model with this many values and bytes."""
+def message_bytes(plan: Plan, parameters: list[torch.Tensor]) -> int:
+    if plan.gradient_bits:
+        return sum(x.numel() for x in parameters) * plan.gradient_bits // 8
+    return round(plan.codec.bytes_for(parameters))
+
+
+def traffic_of(setup: Setup, message: int, ranks: int, machines: int) -> Traffic:
+    """Estimate what a rank sends, if a message for the whole model has this many bytes."""
     plan, chooser = setup
     topology, bits = chooser.topology(), plan.gradient_bits or plan.codec.bits
-    message = values * bits / 8 if bits else nbytes
     is_mean = plan.rule.averages_gradients
     # The ranks of a machine then share one message, and otherwise each sends its own.
     is_shared = machines > 1 and (plan.hierarchical or (is_mean and not bits))

@@ -14,9 +14,16 @@ import torch
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.auto.ladder import Measurements, Rung, Traffic, choose, seconds_of_waiting
-from bluefog_lite.optim.auto.measuring import NANOSECONDS, StepTimer, time_links, trips_of_a_message
-from bluefog_lite.optim.auto.settings import Options, Settings, traffic_of
+from bluefog_lite.optim.auto.measuring import (
+    NANOSECONDS,
+    StepTimer,
+    time_links,
+    time_low_rank,
+    trips_of_a_message,
+)
+from bluefog_lite.optim.auto.settings import Options, Settings, message_bytes, traffic_of
 from bluefog_lite.optim.auto.succession import successor_of
+from bluefog_lite.optim.gossip.low_rank import LowRank
 from bluefog_lite.optim.matrices import MatrixChooser
 from bluefog_lite.optim.synchronizer import Synchronizer
 from bluefog_lite.replica.agreement import checksum, gather_rows
@@ -101,17 +108,18 @@ class AutomaticChoice:
         parameters = self.synchronizer.parameters()
         step, backward, passes = min(samples, default=(0.0, 0.0, 1))
         times = [len(samples), round(step * NANOSECONDS), round(backward * NANOSECONDS), passes]
-        sizes = [sum(x.numel() for x in parameters), sum(x.nbytes for x in parameters)]
+        sizes = [sum(x.nbytes for x in parameters)]
+        sizes += [message_bytes(plan, parameters) for _, (plan, _) in self._settings.allowed]
         group = self.synchronizer.group
         sums = gather_rows(group, [checksum(parameters)], self._name).values()
-        own = [is_training, min(sums) < max(sums), *sizes, *times]
+        own = [*times, is_training, min(sums) < max(sums), *sizes]
         rows = gather_rows(everyone, own, self._name)
-        is_any_training, do_replicas_differ, values, nbytes = map(
-            max, zip(*(row[:4] for row in rows.values()), strict=True)
+        is_any_training, do_replicas_differ, nbytes, *messages = map(
+            max, zip(*(row[4:] for row in rows.values()), strict=True)
         )
         if not is_any_training:
             return False
-        _, step, backward, passes = max(row[4:] for row in rows.values())
+        _, step, backward, passes = max(row[:4] for row in rows.values())
         links = float("inf"), 0.0
         if len(sums) > 1 or everyone is not group:
             gpu = cuda_device_of(parameters)
@@ -121,24 +129,29 @@ class AutomaticChoice:
         seconds = max(step / NANOSECONDS, _SHORTEST_STEP)
         computing = seconds, backward / NANOSECONDS, passes
         measured = Measurements(ranks, *computing, *links, trips_of_a_message())
-        options = self._choose(measured, values, nbytes, bool(do_replicas_differ))
+        options = self._choose(measured, messages, bool(do_replicas_differ))
         self._use(options, are_equal=not do_replicas_differ)
         self._timer, self._ranks, self._start = None, len(rows), []
         return True
 
     def _choose(
-        self, measured: Measurements, values: int, nbytes: int, do_replicas_differ: bool
+        self, measured: Measurements, messages: list[int], do_replicas_differ: bool
     ) -> Options:
         settings, everyone = self._settings, self._everyone
-        allowed = settings.allowed
-        if do_replicas_differ:  # Gradient means would never bring them together.
-            allowed = [each for each in allowed if not each[0].averages_gradients] or allowed
         machines = min(len(everyone.full_view.machines), measured.ranks)
+        pairs = list(zip(settings.allowed, messages, strict=True))
+        if do_replicas_differ:  # Gradient means would never bring them together.
+            pairs = [each for each in pairs if not each[0][0].averages_gradients] or pairs
+        codecs = [plan.codec for (_, (plan, _)), _ in pairs]
         candidates = [
-            (rung, traffic_of(setup, values, nbytes, measured.ranks, machines))
-            for rung, setup in allowed
+            (rung, traffic_of(setup, message, measured.ranks, machines))
+            for (rung, setup), message in pairs
         ]
-        index = choose(candidates, measured)
+        # Only the products of low rank take enough time to matter, so they are timed if they lead.
+        untimed = {at: each for at, each in enumerate(codecs) if isinstance(each, LowRank)}
+        while (index := choose(candidates, measured)) in untimed:
+            work = time_low_rank(everyone, untimed.pop(index), self.synchronizer.parameters())
+            candidates[index] = candidates[index][0], candidates[index][1]._replace(work=work)
         if everyone.rank == everyone.view.ranks[0]:
             _log(settings, candidates, index, measured)
         return candidates[index][0].options

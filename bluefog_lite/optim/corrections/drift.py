@@ -94,7 +94,7 @@ def speed_of(codec: Codec) -> float:
     if isinstance(codec, Choco):
         return codec.gamma
     if isinstance(codec, LowRank):
-        return codec.fraction
+        return min(3 * codec.fraction, 1.0)  # It picks the directions that differ most.
     if codec.has_state and codec.bits < 1:  # It is sparse, or the user's own and so unknown.
         return codec.bits / 32 or 0.01
     return 1.0

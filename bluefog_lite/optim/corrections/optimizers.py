@@ -29,6 +29,8 @@ _NORMALIZING = _words(
     "ada(?!pt)|ademamix|adopt|apollo\\b|came\\b|dion|fromage|galore|kron|lamb(?!da)|lars|lion"
     "|madgrad|mars|muon|novograd|ranger|rmsprop|scion|signsgd|signum|sm3|soap|sophia|tiger|yogi"
 )
+# These give all directions of a matrix steps of about the same length.
+_WHITENING = _words("kron|muon|scion|shampoo|soap")
 _WRAPPED = ("optimizer", "optim", "base_optimizer", "base")
 # Under these names, an optimizer says whether its weight decay bypasses the normalization.
 _DECOUPLED = ["decoupled_weight_decay", "weight_decouple", "decouple_decay", "decouple"]
@@ -98,6 +100,11 @@ class TraitsOf:
                 else "follow the size of its gradient as SGD does, so its steps get no gain",
                 not normalizes,
             )
+
+
+def has_updates_of_full_rank(optimizer: torch.optim.Optimizer) -> bool:
+    layers = (each for group in optimizer.param_groups for each in _layers(optimizer, group))
+    return any(_WHITENING.search(_names(each)) for each in layers)
 
 
 def _layers(optimizer: Any, group: dict[str, Any]) -> Iterator[Any]:

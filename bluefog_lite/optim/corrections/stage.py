@@ -96,11 +96,15 @@ class Corrections:
         statistics.fit(parameters)
         # The messages go through the schedule in their own order, so that a cycle gives the mean.
         number = statistics.number_in(round)
-        if (matrix := self._gossip.choose_matrix(number)) is None:
+        of_model, matrix = (
+            self._gossip.choose_matrix(number),
+            self._gossip.matrix_for_extras(number),
+        )
+        if of_model is None or matrix is None:
             return
-        if matrix.topology is not None:
+        if of_model.topology is not None and matrix.topology is not None:
             nodes = group.view.machine_numbers if matrix.hierarchical else group.view.ranks
-            self._schedule = matrix.topology.schedule
+            self._schedule = of_model.topology.schedule
             period = len(matrix.topology.over(nodes).schedule)
             self._cycle = min(period, _LONGEST_CYCLE) if period > 2 else _SHORT_CYCLE
         share = share_of_others(matrix, number, group.rank, group.view)

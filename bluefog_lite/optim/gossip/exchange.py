@@ -27,6 +27,7 @@ from bluefog_lite.backends.buckets import (
 from bluefog_lite.engine.reentry import guarded
 from bluefog_lite.engine.task import Deadline
 from bluefog_lite.group.group import Group
+from bluefog_lite.group.topology import Topology
 from bluefog_lite.optim.gossip.distance import DistanceMeter
 from bluefog_lite.optim.gossip.hierarchy import CompressedHierarchy
 from bluefog_lite.optim.gossip.replaced import Replaced
@@ -145,6 +146,7 @@ class Gossip:
     def __post_init__(self) -> None:
         self.buckets: dict[str, Buckets] = defaultdict(partial(Buckets, self.group.engine))
         self._latest: dict[str, tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]] = {}
+        self._one_peer: tuple[Topology, Topology] | None = None  # The full graph, and its stand-in.
         # A missed round must not count twice.
         self._deadline_of_extras = self.deadline and Deadline(self.deadline.seconds)
 
@@ -199,7 +201,7 @@ class Gossip:
     @guarded
     def add_exact(self, mix: PendingMix, tensor: torch.Tensor, number: int, part: str) -> None:
         """Let one more tensor be mixed when `mix` is, without compression."""
-        (bucket,), matrix = self.buckets[part]([tensor]), self.choose_matrix(number)
+        (bucket,), matrix = self.buckets[part]([tensor]), self.matrix_for_extras(number)
         assert matrix is not None
         round = self._round(number, matrix, part)
         round.deadline = self._deadline_of_extras
@@ -208,6 +210,16 @@ class Gossip:
         except BaseException:
             mix.cancel()
             raise
+
+    def matrix_for_extras(self, number: int) -> MixingMatrix | None:
+        """Return W for `add_exact`. A message for every rank would outweigh a compressed mean."""
+        matrix = self.choose_matrix(number)
+        if matrix and matrix.topology and matrix.topology.is_full and self.codec.has_state:
+            if self._one_peer is None or self._one_peer[0] is not matrix.topology:
+                one_peer = self.group.make_topology("base2", False, matrix.hierarchical)
+                self._one_peer = matrix.topology, one_peer
+            return matrix._replace(topology=self._one_peer[1])
+        return matrix
 
     def common_words(self) -> dict[int, torch.Tensor]:
         """Return the codec's `common_words` by the id of each tensor that has been mixed."""

@@ -248,6 +248,10 @@ class Codec(ABC):
         """Return the part of the state that is the same on all ranks."""
         return {}
 
+    def bytes_for(self, tensors: Sequence[torch.Tensor]) -> float:
+        """Return about how long a message for these tensors is."""
+        return sum(x.numel() * (self.bits or 8 * x.element_size()) for x in tensors) / 8
+
     def describe(self) -> str:
         """Return the settings that must be the same on all ranks."""
         return type(self).__name__
