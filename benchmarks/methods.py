@@ -67,6 +67,9 @@ OURS = {
     "1bit": ONE_BIT,
     "means4": MEANS,
     "lowrank": ours("low rank, 4%", compression="lowrank:0.04"),
+    "lowrank-delay": ours(
+        "low rank, 10%, delay 1", compression="lowrank:0.1", local_steps=2, fragments=2, delay=1
+    ),
     "outer": ours(
         "outer, 2 bits, H = 10, delay 1",
         compression="2bit",
