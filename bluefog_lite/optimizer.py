@@ -96,7 +96,7 @@ class DistributedOptimizer(Wrapper):
             the local steps, that optimizer takes a step with the rank's change as its gradient, and
             the ranks mix the results. With SGD and the topology "full", this is SlowMo or DiLoCo.
         compression: How to compress what is sent. It is a `Compressor`, or one of "1bit", "2bit",
-            "4bit", "8bit" (or "int8"), "lowrank:0.03", "sparse:0.01", "bf16", "fp16", "sign" and
+            "4bit", "8bit" (or "int8"), "lowrank:0.04", "sparse:0.01", "bf16", "fp16", "sign" and
             "topk:0.01", where the number is the fraction to send. That of "lowrank" is at most 0.5,
             and its topology is "full". That of "sparse" is rounded to 1/n, with n up to 65,536.
             "gradient_allreduce" takes only "2bit", "4bit" and "8bit". "auto" times the first three

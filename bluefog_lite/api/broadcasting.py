@@ -1,10 +1,10 @@
 """The broadcast of a tensor from one rank to all, and the barrier."""
 
 from bluefog_lite.api.calls import before_making_equal, begin
+from bluefog_lite.backends.host.barrier import barrier as wait_for_all
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
-from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.weights import checked_rank
 from bluefog_lite.runtime.state import resolve
@@ -109,4 +109,4 @@ def barrier(group: Group | None = None) -> None:
         [4, 4, 4, 4]
     """
     with Call(resolve(group)) as call:
-        agree(call, "barrier")
+        wait_for_all(call)

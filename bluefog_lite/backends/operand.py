@@ -5,6 +5,7 @@ To *stage* tensors is to copy them into one buffer of the pool, at the places th
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -91,11 +92,7 @@ class Operand:
 
         The third value describes the rows for the peers. A 0-d tensor counts as one row.
         """
-        shapes = [(dtype, shape or (1,)) for dtype, shape in self.layout.specs]
-        specs = [(dtype, tuple(shape[1:])) for dtype, shape in shapes]
-        texts = (f"{type_name(t)}[{', '.join(['any', *map(str, row)])}]" for t, row in specs)
-        text = ("a list of " if self.is_list else "") + shorten(", ".join(texts))
-        return [shape[0] for _, shape in shapes], specs, text
+        return _rows_of(self.layout.specs, self.is_list)
 
     def own_bytes(self) -> Buffer:
         """Return the tensor's own memory. Call this only if `is_plain` is true."""
@@ -148,6 +145,15 @@ class Operand:
         pairs = zip(layout.tensors_on(source), self.tensors, strict=True)
         results = [on_device(result.to(like.dtype), like.device) for result, like in pairs]
         return results if self.is_list else results[0]
+
+
+@lru_cache(maxsize=1024)
+def _rows_of(given: tuple[Spec, ...], is_list: bool) -> tuple[list[int], list[Spec], str]:
+    shapes = [(dtype, shape or (1,)) for dtype, shape in given]
+    specs = [(dtype, tuple(shape[1:])) for dtype, shape in shapes]
+    texts = (f"{type_name(t)}[{', '.join(['any', *map(str, row)])}]" for t, row in specs)
+    text = ("a list of " if is_list else "") + shorten(", ".join(texts))
+    return [shape[0] for _, shape in shapes], specs, text
 
 
 def _check(tensor: Any, in_place: bool) -> None:

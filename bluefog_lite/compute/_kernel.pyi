@@ -33,7 +33,7 @@ def scatter_add(
 ) -> None:
     """Add to each tensor its range of `sum(weight * input)`, wherever that sum is finite."""
 
-def drift(kernel: int, rows: bytearray, /) -> None:
+def drift(kernel: int, rows: bytes, /) -> None:
     """Run a kernel of drift.h on a table of rows."""
 
 def view(address: int, nbytes: int, /) -> memoryview:

@@ -1,64 +1,80 @@
-"""Runs an elementwise kernel of the drift correction on many tensors in one call."""
+"""Runs an elementwise kernel of the drift correction on many tensors in one call.
 
-import struct
-from collections import defaultdict
+The table of a call is built by columns, since a loop over thousands of tensors would take longer
+than the kernel does.
+"""
+
+from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.mixing import NATIVE
-from bluefog_lite.compute.scattered import mark_all_changed
 
 if NATIVE:
     from bluefog_lite.compute import _kernel
 
-_ROW = struct.Struct("5Q3d")  # The layout of `struct Row`, in drift.cu and drift.h.
+_ROW = np.dtype(  # The layout of `struct Row`, in drift.cu and drift.h.
+    [("tensors", "i8", 3), ("items", "i8"), ("first_block", "i8"), ("numbers", "f8", 3)]
+)
 _KERNELS = ["correct_gradient", "correct_parameter", "learn"]  # In the order of drift.h.
-_FLOAT32 = torch.float32
+_DTYPE, _DEVICE = attrgetter("dtype"), attrgetter("device")
 
-Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+Addresses = NDArray[np.int64]
 
 
-class Batch:
-    """Collects the rows for a kernel within a `with` block, and runs it at the end."""
+def addresses_of(tensors: Sequence[torch.Tensor]) -> Addresses:
+    return np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
 
-    def __init__(self, kernel: str) -> None:
-        self._kernel = kernel
-        self._rows: dict[torch.device, list[tuple[Tensors, tuple[float, ...]]]] = defaultdict(list)
 
-    @staticmethod
-    def can_take(first: torch.Tensor, *others: torch.Tensor | None) -> bool:
-        """Return whether all are contiguous float32 tensors on a device that has the kernels."""
-        device = first.device
-        for x in (first, *others):
-            if x is not None and (x.dtype is not _FLOAT32 or not x.is_contiguous()):
-                return False
-            if x is not None and x.device != device:
-                return False
-        return kernels.are_available(device) if first.is_cuda else NATIVE and first.is_cpu
+def readable_addresses(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> Addresses:
+    """Return 0 in place of the address of each tensor that no kernel beside `like` can take."""
+    device, count = like.device, len(tensors)
+    if not (kernels.are_available(device) if like.is_cuda else NATIVE and like.is_cpu):
+        return np.zeros(count, np.int64)
+    addresses = addresses_of(tensors)
+    addresses *= np.fromiter(map(torch.Tensor.is_contiguous, tensors), bool)
+    if set(map(_DTYPE, tensors)) != {torch.float32} or set(map(_DEVICE, tensors)) != {device}:
+        addresses *= np.array(
+            [(x.dtype, x.device) == (torch.float32, device) for x in tensors], bool
+        )
+    return addresses
 
-    def add(self, tensors: Tensors, numbers: tuple[float, float, float]) -> None:
-        """Add a row, whose first tensor the kernel will change."""
-        self._rows[tensors[0].device].append((tensors, numbers))
 
-    def __enter__(self) -> "Batch":
-        return self
+def run(
+    kernel: str,
+    like: torch.Tensor,
+    is_wanted: NDArray[np.bool_],
+    items: NDArray[np.int64],
+    addresses: tuple[ArrayLike, ArrayLike, ArrayLike],
+    numbers: tuple[ArrayLike, ArrayLike, ArrayLike],
+) -> list[int]:
+    """Run a kernel for the wanted rows, on the device of `like`. It changes their first tensors.
 
-    def __exit__(self, *_: object) -> None:
-        for device, rows in self._rows.items():
-            table, blocks, changed = bytearray(), 0, []
-            for (first, second, third), numbers in rows:
-                if items := first.numel():
-                    addresses = first.data_ptr(), second.data_ptr()
-                    last = 0 if third is None else third.data_ptr()
-                    table += _ROW.pack(*addresses, last, items, blocks, *numbers)
-                    blocks += -(-items // kernels.BLOCK_ITEMS)
-                    changed.append(first)
-            mark_all_changed(changed)
-            if changed and changed[0].is_cuda:
-                on_device = kernels.upload(bytes(table), device)
-                job = np.array([(on_device.data_ptr(), len(changed))], "u8,u8")
-                kernels.launch("drift.cu", self._kernel, device, blocks, job)
-            elif changed:
-                _kernel.drift(_KERNELS.index(self._kernel), table)
+    A third address of 0 stands for zeros, and one of -1 for a tensor that the kernel cannot take.
+
+    Returns:
+        The wanted rows that are left to the caller, because they lack an address.
+    """
+    table = np.zeros(len(items), _ROW)
+    table["items"] = items
+    for column in range(3):
+        table["tensors"][:, column], table["numbers"][:, column] = (
+            addresses[column],
+            numbers[column],
+        )
+    is_taken = table["tensors"][:, :2].all(1) & (table["tensors"][:, 2] >= 0)
+    table = table[is_wanted & is_taken & (items > 0)]
+    blocks = -(-table["items"] // kernels.BLOCK_ITEMS)
+    table["first_block"] = blocks.cumsum() - blocks
+    if len(table) and like.is_cuda:
+        on_device = kernels.upload(table.tobytes(), like.device)
+        job = np.array([(on_device.data_ptr(), len(table))], "u8,u8")
+        kernels.launch("drift.cu", kernel, like.device, int(blocks.sum()), job)
+    elif len(table):
+        _kernel.drift(_KERNELS.index(kernel), table.tobytes())
+    left: list[int] = np.flatnonzero(is_wanted & ~is_taken & (items > 0)).tolist()
+    return left

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import Factors, Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.fast.header import HeaderTemplate
-from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath, Unfinished
+from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
@@ -124,7 +123,6 @@ class Engine:
         sources: Sequence[int],
         position: int,
         factors: Factors,
-        make_task: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> FastPath | None:
         """Return a `FastPath`, or None if there are too many peers or any lacks a ring buffer."""
         matcher, router, peers = self._matcher, self.router, {*destinations, *sources}
@@ -132,7 +130,7 @@ class Engine:
             has_rings = all(router.transport(peer).rings(router.endpoint(peer)) for peer in peers)
             if len(peers) > MOST_PEERS or not has_rings:
                 return None
-            arguments = destinations, sources, position, factors, make_task
+            arguments = destinations, sources, position, factors
             return FastPath(matcher, self.progress, *arguments)
 
     def enable_recovery(self, listener: Listener) -> Recovery:

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 
 from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.fast.path import FastPath
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Deadline, Task
 from bluefog_lite.engine.wire.frames import ALONE, OpKey, shorten
@@ -102,6 +103,7 @@ class Group:
         self.view = self.full_view  # The latest view that the user's script has been told of.
         self._views = {0: self.full_view}
         self.sum_mixings: dict[bool, Mixing] = {}  # Those of a small sum and of a small mean.
+        self.fast_paths: dict[Any, FastPath | None] = {}  # Those of other small calls, by route.
         self.pair_mixings: dict[int, Mixing] = {}  # The same for `pair_gossip`, by the peer.
         vars(self).pop("machine_topology", None)  # The default is made anew for these machines.
         if (membership := self.membership) is not None:

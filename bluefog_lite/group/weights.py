@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from bluefog_lite.compute.mixing import factors
-from bluefog_lite.engine.fast.path import FastPath
+from bluefog_lite.engine.fast.path import FastPath, MakeTask
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.view import View
 
@@ -41,7 +41,10 @@ class Mixing:
         position: The place of this node's own tensor in the sum.
         factors: The weights of all terms of the sum, and its divisor.
         fast_path: It is None at first, and False if there can be none.
+        make_task: What `FastPath.start_small` takes, once there is a fast path.
     """
+
+    make_task: MakeTask
 
     def __init__(
         self,

@@ -1,10 +1,10 @@
 """The CUDA kernels must give the bits of torch's own operations on the CPU."""
 
+import numpy as np
 import torch
 
 import bluefog_lite as bf
 from bluefog_lite.compute import sign
-from bluefog_lite.compute.batch import Batch
 from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.gpu.kernels import MAX_INPUTS, TYPE_PAIRS, mix
 from bluefog_lite.compute.mixing import Mixer, factors, mix_with_torch
@@ -83,25 +83,30 @@ def check_drift(device):
     """The kernels take only float32, so torch's own operations give the result in float64."""
 
     def run(dtype):
-        terms = []
-        for at, (length, size) in enumerate([(8200, 0.5), (0, 1), (3, None), (20_001, 2), (9, 0)]):
+        parameters, corrections = [], []
+        for at, length in enumerate([8200, 0, 3, 20_001, 9, 12]):
             x, correction, gradient = (each.to(device, dtype) for each in of_rank(at, 3, length))
             x.grad = None if at == 4 else gradient / 8
-            terms.append(drift.Term(x, correction, 0.1, size, 1.5, maximizes=at == 3))
-        assert Batch.can_take(x, correction) == (dtype == torch.float32)
-        chosen = {at: each for at, each in enumerate(terms) if drift.goes_into_gradient(each)}
-        parts = drift.correct_gradients(chosen, Pool())
-        seen = [each.parameter.grad.clone() for each in chosen.values()]
+            if at == 5:  # No kernel can take this gradient.
+                x.grad = x.grad.repeat_interleave(2)[::2]
+            parameters.append(x)
+            corrections.append(correction)
+        corrected = drift.Corrected(parameters, corrections)
+        assert corrected.correction_addresses.any() == (dtype == torch.float32)
+        sizes, signs = np.array([[0.5, 1, 1, 2, 0, 1], [1, 1, 1, -1, 1, 1]])
+        terms = drift.Terms(corrected, np.full(6, 0.1), sizes, np.arange(6) != 2, signs, 1.5)
+        gradients = [x.grad for x in parameters if x.grad is not None]
+        before, parts = torch.cat(gradients), drift.correct_gradients(terms, Pool())
+        seen = torch.cat(gradients)
         drift.restore_gradients(terms, parts)
+        torch.testing.assert_close(torch.cat(gradients), before)
         drift.correct_parameters(terms, parts)
-        with drift.learning(terms, drift.Pace(0.2, 3, 4.5), Pool()):
-            for at, each in enumerate(terms):
-                each.parameter.add_(of_rank(at, len(each.parameter), seed=1).to(device) / 4)
-            terms[0].parameter[5] = torch.inf
-        drift.learn(
-            terms[2:], [each.parameter for each in terms[2:]], [None] * 3, drift.Pace(0.1, 1, 1)
-        )
-        seen += [each.parameter.grad for each in chosen.values()]
-        return torch.cat([*seen, *(x for each in terms for x in each[:2])]).cpu().float()
+        for spans in None, [(parameters[0], slice(4, 8200)), (parameters[3], slice(0, 50))]:
+            with drift.learning(terms, drift.Pace(0.2, 3, 4.5), Pool(), spans):
+                for at, x in enumerate(parameters):
+                    x.add_(of_rank(at, len(x), seed=1).to(device) / 4)
+                parameters[0][5] = torch.inf
+        drift.learn(terms, parameters, drift.Pace(0.1, 1, 1))
+        return torch.cat([seen, *parameters, *corrections]).cpu().float()
 
     torch.testing.assert_close(run(torch.float32), run(torch.float64), rtol=1e-5, atol=1e-4)

@@ -73,6 +73,31 @@ def test_slower_links_get_lower_rungs_and_one_message(links, caplog, seconds, la
     assert "computes for 1000 ms" in message
 
 
+@pytest.mark.parametrize(
+    ("has_muon", "work", "is_low_rank"), [(False, 0, True), (True, 0, False), (False, 9, False)]
+)
+def test_low_rank_is_chosen_unless_the_optimizer_or_its_own_time_rules_it_out(
+    links, monkeypatch, has_muon, work, is_low_rank
+):
+    class Muon(torch.optim.SGD):
+        pass
+
+    def main():
+        model = seeded(nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(2))))
+        inner = [torch.optim.AdamW(model[0].parameters(), 0.01)]
+        inner.append((Muon if has_muon else torch.optim.SGD)(model[1].parameters(), 0.01))
+        optimizer = bf.DistributedOptimizer(inner, model, compression="auto")
+        inputs = of_rank(bf.rank(), 8, 128).float()
+        train(model, optimizer, range(3), loss=lambda: model(inputs).square().mean())
+        same(flat(model), bf.broadcast(flat(model), 0))  # The timing has changed nothing.
+        train(model, optimizer, range(2), loss=lambda: model(inputs).square().mean())
+        return chosen(optimizer)["compression"].startswith("lowrank")
+
+    links.seconds, real = SLOWER, trial.time_low_rank
+    monkeypatch.setattr(trial, "time_low_rank", lambda *arguments: real(*arguments) + work)
+    assert bf.simulate(main, 3) == [is_low_rank] * 3
+
+
 def test_the_simulators_own_links_get_the_first_rung():
     assert bf.simulate(lambda: chosen(run(4)[1]), 3) == [EXACT] * 3
 

@@ -6,13 +6,14 @@ The docstring of `bf.allreduce` says when each way is chosen.
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from bluefog_lite.backends import advice, algorithms
 from bluefog_lite.backends.algorithms import Blocks, Step
 from bluefog_lite.backends.host.averaging import average_task, try_small_sum
 from bluefog_lite.backends.host.collectives import Attempt, rescale, run_attempts, scale_for_mean
+from bluefog_lite.backends.host.direct import is_direct, with_all
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.backends.layout import even_cuts, segments_within
 from bluefog_lite.backends.operand import Operand
@@ -27,7 +28,6 @@ from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
 from bluefog_lite.transport.base import MAX_BODY_BYTES
 
-_ALL_TO_ALL_RANKS = 8
 _native_lock = threading.Lock()  # The collectives of MPI and Gloo have no names to tell them apart.
 
 
@@ -61,9 +61,9 @@ def try_small_allreduce(
         return None
     if (mixing := group.sum_mixings.get(average)) is None:
         size = group.size
-        if not (size == 2 or 2 < size == len(group.view.local) <= _ALL_TO_ALL_RANKS):
+        if not is_direct(group.ranks, group.view.local):
             return None
-        shared = _with_all(group.engine.rank, tuple(group.ranks), 1 / size if average else 1.0)
+        shared = with_all(group.engine.rank, tuple(group.ranks), 1 / size if average else 1.0)
         mixing = group.sum_mixings[average] = copy.copy(shared)  # It gets a fast path of its own.
     kind = "allreduce for the mean of" if average else "allreduce for the sum of"
     return try_small_sum(group, key_of(group.id, name, ""), tensor, mixing, kind, in_place, blocks)
@@ -125,7 +125,7 @@ class _Reduction:
         """Choose a way by the size of the tensors, and by the numbers of ranks and machines."""
         view, size, layout = self._attempt.view, len(self._ranks), self._operand.layout
         is_small, is_one_machine = self._wide.nbytes <= MAX_BODY_BYTES, len(view.local) == size
-        few_messages = size == 2 or (is_small and is_one_machine and size <= _ALL_TO_ALL_RANKS)
+        few_messages = size == 2 or (is_small and (size == 1 or is_direct(self._ranks, view.local)))
         if few_messages and all(dtype in KERNEL_TYPES for dtype, _ in layout.segments):
             return self._by_all_to_all()
         if is_small:
@@ -173,7 +173,7 @@ class _Reduction:
     def _by_all_to_all(self) -> Task:
         """Take one neighbor average on the complete graph."""
         weight = 1 / len(self._ranks) if self._average else 1.0
-        mixing = _with_all(self._engine.rank, tuple(self._ranks), weight)
+        mixing = with_all(self._engine.rank, tuple(self._ranks), weight)
         _, is_stable, in_place = self._attempt
         return average_task(self._engine, self._kind, self._operand, mixing, is_stable, in_place)
 
@@ -194,13 +194,6 @@ class _Reduction:
         cuts = even_cuts(len(slices.own.view), len(owners))
         blocks = Blocks(slices.own, cuts, owners, rank, slices.segments)
         return slices.task(self._description, weights, blocks.exchanges(steps, divisor))
-
-
-@lru_cache(maxsize=256)
-def _with_all(rank: int, ranks: tuple[int, ...], weight: float) -> Mixing:
-    """Return a rank's mixing on the complete graph, with the same weight for every rank."""
-    others = [peer for peer in ranks if peer != rank]
-    return Mixing(rank, weight, dict.fromkeys(others, weight), dict.fromkeys(others, 1), False)
 
 
 class _Slices:

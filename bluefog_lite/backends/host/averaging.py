@@ -5,7 +5,7 @@ half-done call over to a task, as an `Unfinished`.
 """
 
 import copy
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import torch
@@ -16,7 +16,7 @@ from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.fast.header import HeaderTemplate
+from bluefog_lite.engine.fast.header import HeaderTemplate, make_template
 from bluefog_lite.engine.fast.path import FastPath, Unfinished
 from bluefog_lite.engine.handle import Completed, Handle
 from bluefog_lite.engine.task import Exchange, Mix, Task
@@ -39,7 +39,8 @@ def try_bare_average(world: Group, tensor: Any, blocks: bool) -> Handle[Any] | N
     if mixing and world.membership is None and (fast_path := mixing.fast_path):
         template = _template_for(tensor, _UNNAMED, "neighbor_allreduce", False)
         if template and template.like is not None:
-            handle: Handle[Any] | None = fast_path.start_small(template, tensor.data_ptr(), blocks)
+            address, make_task = tensor.data_ptr(), mixing.make_task
+            handle: Handle[Any] | None = fast_path.start_small(template, address, blocks, make_task)
             return handle
         if template and blocks and tensor.data_ptr():
             return _bare_large_average(world, tensor, mixing, template)
@@ -83,7 +84,7 @@ def try_small_sum(
     # With more ranks, larger tensors of half precision take another algorithm.
     if template is None or template.nbytes * (1 if group.size == 2 else 2) > MAX_BODY_BYTES:
         return None
-    handle = mixing.fast_path.start_small(template, tensor.data_ptr(), blocks)
+    handle = mixing.fast_path.start_small(template, tensor.data_ptr(), blocks, mixing.make_task)
     if in_place and handle is not None:
         handle.overwrite(tensor)
         mark_changed(tensor)
@@ -101,7 +102,8 @@ def average(
     fast_path = may_be_fast and mixing.fast_path
     if fast_path and (template := _template_for(tensor, call.key, kind, mixing.addressed)):
         if template.like is not None:
-            if small := fast_path.start_small(template, tensor.data_ptr(), call.blocking):
+            address = tensor.data_ptr()
+            if small := fast_path.start_small(template, address, call.blocking, mixing.make_task):
                 call.has_started = True
                 if in_place:
                     small.overwrite(tensor)
@@ -180,8 +182,8 @@ def _new_fast_path(engine: Engine, mixing: Mixing) -> FastPath | Literal[False]:
         kind = template.description.removesuffix(f" {operand.layout.text}")
         return average_task(engine, kind, operand, same, True, False, sent)
 
-    peers = list(mixing.destinations), mixing.sources
-    return engine.fast_path(*peers, mixing.position, mixing.factors, make_task) or False
+    peers, mixing.make_task = (list(mixing.destinations), mixing.sources), make_task
+    return engine.fast_path(*peers, mixing.position, mixing.factors) or False
 
 
 def _template_for(
@@ -204,24 +206,8 @@ def _template_for(
 def _make_template(
     key: frames.OpKey, kind: str, addressed: bool, dtype: torch.dtype, shape: torch.Size
 ) -> HeaderTemplate | None:
-    """Build the template, or return None for an empty tensor or an unsupported dtype.
-
-    The zeros in the header are the step, the count (filled in later) and the rows. The 1.0 is the
-    sender's weight.
-    """
+    """Build the template, or return None for an empty tensor or an unsupported dtype."""
     layout = layout_for(((dtype, shape),))
     if dtype not in KERNEL_TYPES or dtype.is_complex or not layout.nbytes:
         return None
-    description, nbytes = f"{kind} {layout.text}", layout.nbytes
-    label, frame_kind, like = frames.make_label(key, description), frames.SHARED, None
-    if nbytes <= MAX_BODY_BYTES:
-        one, frame_kind = _one_element(dtype), frames.INLINE
-        like = one.view(shape) if shape.numel() == 1 else one.expand(shape)
-    head = frames.HEADER.pack(frame_kind, addressed, len(label), 0, 0, nbytes, 0, 1.0) + label
-    return HeaderTemplate(key, head, nbytes, KERNEL_TYPES[dtype], like, description)
-
-
-@cache
-def _one_element(dtype: torch.dtype) -> torch.Tensor:
-    """Return one element for all templates. Thousands of small storages would fragment the heap."""
-    return torch.empty((), dtype=dtype, device="cpu")
+    return make_template(key, f"{kind} {layout.text}", addressed, layout.nbytes, dtype, shape)

@@ -6,7 +6,7 @@ A *row* is one index of dimension 0. The place of each payload is chosen once th
 import json
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 
 from bluefog_lite.backends import advice
 from bluefog_lite.backends.algorithms import Blocks, Step, doubling
+from bluefog_lite.backends.host import direct
 from bluefog_lite.backends.host.collectives import Attempt, run_attempts
 from bluefog_lite.backends.layout import Layout
 from bluefog_lite.backends.operand import Operand
@@ -36,10 +37,49 @@ def neighbor_allgather(
     addressed: bool,
     replace_lost: bool = False,
 ) -> Handle[Any]:
-    """Implement `Backend.neighbor_allgather`. The header of each message gives its size."""
-    engine, rank = call.engine, call.engine.rank
+    """Implement `Backend.neighbor_allgather`."""
+
+    def make_task(operand: Operand) -> Task:
+        arguments = sources, destinations, call.blocking, addressed, replace_lost
+        return _gather_task(call.engine, "neighbor_allgather", operand, *arguments)
+
+    arguments = tuple(sources), tuple(destinations), make_task, addressed
+    small = None if call.deadline else _try_small(call, "neighbor_allgather", operand, *arguments)
+    return small or call.run(make_task(operand))
+
+
+def _try_small(
+    call: Call,
+    kind: str,
+    operand: Operand,
+    sources: tuple[int, ...],
+    destinations: tuple[int, ...],
+    make_task: Callable[[Operand], Task],
+    addressed: bool = False,
+) -> Handle[Any] | None:
+    """Take the fast path, which expects that all sources have as many rows as this rank."""
+    if not (operand.is_plain and sources):
+        return None
+    (rows,), ((_, row),), text = operand.rows()
+    route = direct.copying_route(call.engine.rank, destinations, sources, sources)
+    result = f"{kind} {text}", (rows * len(sources), *row), make_task
+    return direct.try_fast_path(call, operand, route, *result, addressed=addressed, rows=rows)
+
+
+def _gather_task(
+    engine: Engine,
+    kind: str,
+    operand: Operand,
+    sources: Sequence[int],
+    destinations: Sequence[int],
+    is_stable: bool,
+    addressed: bool = False,
+    replace_lost: bool = False,
+) -> Task:
+    """Return a gather of one step. The header of each message gives its size."""
+    rank = engine.rank
     peers = [peer for peer in destinations if peer != rank]
-    gather = _Gather(engine, operand, peers, call.blocking)
+    gather = _Gather(engine, operand, peers, is_stable)
     own = gather.payload
 
     def places(messages: list[Message]) -> list[Buffer]:
@@ -53,15 +93,14 @@ def neighbor_allgather(
     exchange = Exchange([(peer, own, 1.0) for peer in peers], rows=gather.rows)
     exchange.sources, exchange.sink = [peer for peer in sources if peer != rank], Place(places)
     exchange.substitute = (own, gather.rows) if replace_lost else (NOTHING, 0)
-    task = Task(
-        f"neighbor_allgather {gather.text}",
+    return Task(
+        f"{kind} {gather.text}",
         [exchange],
         gather.finish,
         sends_user_memory=own.owner is operand.given,
         addressed=addressed,
-        advice=advice.RANKS,
+        advice=advice.RANKS if kind == "neighbor_allgather" else "",
     )
-    return call.run(task)
 
 
 def swap(call: Call, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any]:
@@ -84,12 +123,19 @@ def swap(call: Call, kind: str, messages: dict[int, torch.Tensor]) -> Handle[Any
 
 
 def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[Any]:
-    """Implement `Backend.allgather`, by recursive doubling of the sizes and then of the data.
+    """Implement `Backend.allgather`, in one step or by doubling of the sizes and then of the data.
 
     The data's steps cannot be laid out before the sizes have arrived. So `for_data` starts as a
     placeholder, which `redirect_to_the_result` fills in just before its first step.
     """
-    engine, rank = call.engine, call.engine.rank
+    engine, rank, ranks = call.engine, call.engine.rank, tuple(call.view.job_ranks)
+    if direct.is_direct(ranks, call.view.local) and not call.may_be_retried:
+
+        def make_task(operand: Operand) -> Task:
+            return _gather_task(engine, kind, operand, ranks, ranks, call.blocking)
+
+        small = _try_small(call, kind, operand, ranks, ranks, make_task)
+        return small or call.run(make_task(operand))
 
     def build(attempt: Attempt) -> Task:
         ranks = attempt.view.job_ranks

@@ -140,13 +140,20 @@ static int64_t microseconds(void) {
     return time.tv_sec * 1000000LL + time.tv_nsec / 1000;
 }
 
+/* Without a divisor, each weight is the place of its input in the result, or -1 to drop it. */
+static void copy_inputs(const struct route *route, const char **inputs, size_t bytes, char *out) {
+    for (Py_ssize_t i = 0; i <= route->sources; i++)
+        if (route->weights[i] >= 0) memcpy(out + (size_t)route->weights[i] * bytes, inputs[i], bytes);
+}
+
 static void mix_inputs(struct call *call, const char **inputs, const char *own, void *out,
                        int threads, int bypass_cache) {
     struct route *route = call->route;
     inputs[route->position] = own;
     struct mix mix = {call->dtype, out, inputs, route->weights, route->sources + 1, route->divisor, bypass_cache};
     if (route->times) route->times[0] = microseconds() + route->times[2];
-    run_kernel(&mix, call->bytes, threads);
+    if (route->divisor) run_kernel(&mix, call->bytes, threads);
+    else copy_inputs(route, inputs, call->bytes, out);
     if (route->times) route->times[1] = microseconds() + route->times[2];
 }
 
@@ -176,7 +183,10 @@ static PyObject *send_inline(PyObject *module, PyObject *const *args, Py_ssize_t
 
 static PyObject *receive_inline(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     struct call call;
-    if (!read_call(args, given, 8, &call)) return NULL;
+    if (!read_call(args, given, 10, &call)) return NULL;
+    const size_t start = PyLong_AsSize_t(args[8]), stop = PyLong_AsSize_t(args[9]);
+    if (PyErr_Occurred()) return NULL;
+    if (start > stop || stop > call.bytes) return PyErr_Format(PyExc_ValueError, "not a part");
     const char *own = PyBytes_AsString(args[5]), *inputs[MOST_PEERS + 1];
     void *out = PyLong_AsVoidPtr(args[6]);
     if (!own || !out) return unless_failed(Py_False);
@@ -190,9 +200,10 @@ static PyObject *receive_inline(PyObject *module, PyObject *const *args, Py_ssiz
         if (!expect(peer, call.head, call.head_length, call.bytes, seconds) ||
             (must_repay && !(peer->to && has_room(peer->to, 1 + NUMBER_BYTES))))
             return unless_failed(Py_False);
-        inputs[i + (i >= route->position)] = peer->body;
+        inputs[i + (i >= route->position)] = peer->body + start;
     }
-    mix_inputs(&call, inputs, own, out, 1, 0);
+    call.bytes = stop - start;
+    mix_inputs(&call, inputs, own + start, out, 1, 0);
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         struct peer *peer = &sources[i];
         consume_frames(peer->from, peer->next);

@@ -21,6 +21,9 @@ def new_route(
 ) -> Route:
     """Bundle the peers and the weights. `position` is this rank's place among the inputs.
 
+    With a divisor of 0 the inputs are copied, each to the place that its weight gives, if that is
+    not -1.
+
     `times` gets the monotonic clock's microseconds at the start and at the end of each mix, plus
     its own third item.
     """
@@ -39,9 +42,11 @@ def receive_inline(
     own: bytes,
     out_address: int,
     spin: bool,
+    start: int,
+    stop: int,
     /,
 ) -> bool:
-    """Mix the next frame of each source if all have this header. Otherwise consume nothing."""
+    """Mix a range of bytes of each source's next frame, but consume none if any header differs."""
 
 def average_shared(
     route: Route,

@@ -50,11 +50,19 @@ class Unfinished:
     result: torch.Tensor | None = None  # Set if only the pending sends are left to wait for.
 
 
+MakeTask = Callable[[HeaderTemplate, Unfinished], Task]
+
+
+def copying(places: Sequence[int]) -> Factors:
+    """Return the factors that copy each term to a place in the result, or drop it for -1."""
+    return tuple(map(float, places)), 0.0
+
+
 class FastPath:
     """Averages with one set of same-host peers and weights. Any thread may call its methods.
 
     `factors` are the weights of the sum, and `position` is this rank's index among its terms.
-    `make_task` returns the task with which the engine can finish a small average.
+    With the factors of `copying`, a small call concatenates the payloads instead.
     """
 
     def __init__(
@@ -65,11 +73,9 @@ class FastPath:
         sources: Sequence[int],
         position: int,
         factors: Factors,
-        make_task: Callable[[HeaderTemplate, Unfinished], Task],
     ) -> None:
         self.matcher = matcher
         self.progress = progress
-        self.make_task = make_task
         self.route: _fast_path.Route | None = None  # The ring buffers and weights, for C.
         self._destinations = destinations
         self._out = [matcher.links[peer] for peer in destinations]
@@ -81,13 +87,14 @@ class FastPath:
         self._tracer: Tracer | None = None
 
     def start_small(
-        self, template: HeaderTemplate, address: int, blocks: bool
+        self, template: HeaderTemplate, address: int, blocks: bool, make_task: MakeTask
     ) -> "SmallAverage | None":
         """Start to average the bytes at an address. Return None if the engine must do it.
 
         The cached route is used unchecked unless something is unusual: a message has come before
         its call, a rank is lost, a ring buffer is full, or a thread has failed. Then `_route_for`
-        decides. `blocks` says that the caller will wait for the result at once.
+        decides. `blocks` says that the caller will wait for the result at once. `make_task`
+        returns the task with which the engine can finish the call.
         """
         matcher, key = self.matcher, template.key
         with matcher.lock:
@@ -107,7 +114,7 @@ class FastPath:
             matcher.counts[key] = count
             matcher.history.append((op_id, template.description, self._destinations, None))
             trace = Trace(self._tracer, template, count, blocks) if self._tracer else None
-            call = SmallAverage(self, route, template, op_id, own_copy, trace)
+            call = SmallAverage(self, route, template, op_id, own_copy, trace, make_task)
             matcher.fast_calls[op_id] = call
         return call
 
@@ -222,14 +229,14 @@ def _native_peer(link: Link) -> "_fast_path.Peer":
 
 
 _SmallCall = tuple[
-    FastPath, "_fast_path.Route", HeaderTemplate, tuple[OpKey, int], bytes, Trace | None
+    FastPath, "_fast_path.Route", HeaderTemplate, tuple[OpKey, int], bytes, Trace | None, MakeTask
 ]
 
 
 class SmallAverage(Handle[torch.Tensor]):
     """The handle of a small average that has been sent. It gets an operation only if needed.
 
-    `_call` holds the constructor's arguments, since one tuple is quicker to store than six
+    `_call` holds the constructor's arguments, since one tuple is quicker to store than seven
     attributes. It becomes None once the average is done or the engine has taken it over. `own_copy`
     is this rank's bytes as they were sent.
     """
@@ -244,8 +251,17 @@ class SmallAverage(Handle[torch.Tensor]):
         op_id: tuple[OpKey, int],
         own_copy: bytes,
         trace: Trace | None,
+        make_task: MakeTask,
     ) -> None:
-        self._call: _SmallCall | None = fast_path, route, template, op_id, own_copy, trace
+        self._call: _SmallCall | None = (
+            fast_path,
+            route,
+            template,
+            op_id,
+            own_copy,
+            trace,
+            make_task,
+        )
         self._result = None
 
     def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
@@ -255,12 +271,14 @@ class SmallAverage(Handle[torch.Tensor]):
         The caller must hold the engine's lock.
         """
         assert self._call is not None
-        fast_path, route, template, op_id, own, trace = self._call
+        fast_path, route, template, op_id, own, trace, _ = self._call
         head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
         if result is None:
             result = _empty_like(template.like)  # type: ignore[arg-type]
         count, out = op_id[1], result.data_ptr()
-        if not _fast_path.receive_inline(route, head, count, nbytes, kernel_type, own, out, spin):
+        if not _fast_path.receive_inline(
+            route, head, count, nbytes, kernel_type, own, out, spin, template.start, template.stop
+        ):
             return False
         self._result, self._operation, self._error, self._call = result, None, None, None
         del fast_path.matcher.fast_calls[op_id]
@@ -271,10 +289,10 @@ class SmallAverage(Handle[torch.Tensor]):
     def to_operation(self) -> Operation:
         """Let the engine finish the average. Hold the engine's lock."""
         assert self._call is not None
-        fast_path, _, template, op_id, own, trace = self._call
+        fast_path, _, template, op_id, own, trace, make_task = self._call
         matcher = fast_path.matcher
         fast_path.route = None  # Make it anew, since it may lack a newer ring buffer.
-        task = fast_path.make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
+        task = make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
         del matcher.fast_calls[op_id]
         make_operation = matcher.make_operation if trace is None else trace.continued_in
         operation = matcher.launch(make_operation(matcher, OpId(*op_id), task), sent=())

@@ -51,20 +51,19 @@ def _outer(compression: str, local_steps: int, fragments: int, delay: int) -> di
 
 
 # The extra steps are those of the transformer of benchmarks/time_to_loss.py with AdamW. Those of
-# the longer delays and periods, and the growths, are extrapolated.
+# the other fractions than 0.04, the longer delays and periods, and the growths are estimates.
 LADDER = [
     Rung(_means(None), 0.0),
     Rung(_means("8bit"), 0.01),
     Rung(_means("4bit"), 0.02),
     Rung(_means("2bit"), 0.06),
-    Rung({"compression": "lowrank:0.16"}, 0.24, growth=0.7),
     Rung({"compression": None}, 0.3, growth=0.8),
     Rung({"compression": "1bit", "topology": "full"}, 0.31, growth=0.7),
     Rung({"compression": "lowrank:0.08"}, 0.32, growth=0.7),
     Rung({"compression": "1bit"}, 0.39, growth=0.8),
     Rung({"compression": "lowrank:0.04"}, 0.47, growth=0.7),
     Rung({"compression": "lowrank:0.1", "local_steps": 2, "fragments": 2, "delay": 1}, 0.72, 0.6),
-    Rung({"compression": "lowrank:0.02"}, 0.75, growth=0.6),
+    Rung({"compression": "lowrank:0.02"}, 0.8, growth=0.6),
     Rung({"compression": "1bit", "delay": 1, "local_steps": 2}, 1.0, growth=0.7),
     Rung(_outer("2bit", local_steps=10, fragments=10, delay=2), 1.03, growth=0.5),
     Rung({"compression": "lowrank:0.01"}, 1.2, growth=0.5),

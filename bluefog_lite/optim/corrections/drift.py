@@ -19,14 +19,18 @@ such as a link that only one end has used, or a small difference between the ran
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from bluefog_lite.compute.batch import Batch
+from bluefog_lite.compute import batch
 from bluefog_lite.compute.pool import Pool
+from bluefog_lite.compute.scattered import Span, mark_all_changed
 from bluefog_lite.optim.gossip.choco import Choco
 from bluefog_lite.optim.gossip.low_rank import LowRank
 from bluefog_lite.optim.gossip.round import Codec
@@ -39,31 +43,54 @@ _FASTEST, _SAFE_IF_FIXED, _DECAY = 0.2, 0.05, 0.01
 # another cause, such as a load on one rank, and must not flood the gradient.
 _LARGEST_CHANGE = 4.0
 _LARGEST_PART = 3.0  # A value of the gradient takes at most this many times its own size from C.
-_RECYCLED_BYTES = 1 << 20
+_RECYCLED_ITEMS, _ALIGNMENT = 1 << 18, 16
+_GRADIENT, _STRIDED = attrgetter("grad"), torch.strided
 
 
-class Term(NamedTuple):
-    """One parameter, with its C.
+class Corrected:
+    """The parameters that have a drift correction, each with its C."""
+
+    def __init__(self, parameters: list[torch.Tensor], corrections: list[torch.Tensor]) -> None:
+        self.parameters, self.corrections, self.like = parameters, corrections, parameters[0]
+        self.correction_addresses = batch.readable_addresses(corrections, self.like)
+        self.items = np.array([x.numel() for x in parameters], np.int64)
+        self.index_of = {id(x): index for index, x in enumerate(parameters)}
+        self.are_contiguous = all(x.is_contiguous() for x in corrections)
+
+
+class Terms(NamedTuple):
+    """The figures of one step, in arrays with an entry for each parameter.
 
     Attributes:
-        rate: The learning rate, without the gain.
-        size: s for a normalizing optimizer, and otherwise None.
-        maximizes: Whether the optimizer ascends. C always stands for a gradient to descend.
+        rates: The learning rates, without the gain.
+        sizes: s for a normalizing optimizer, and otherwise 1.
+        signs: −1 if the optimizer ascends, and otherwise 1. C stands for a gradient to descend.
     """
 
-    parameter: torch.Tensor
-    correction: torch.Tensor
-    rate: float
-    size: float | None
+    corrected: Corrected
+    rates: NDArray[np.float64]
+    sizes: NDArray[np.float64]
+    normalizes: NDArray[np.bool_]
+    signs: NDArray[np.float64]
     gain: float
-    maximizes: bool
 
-    def part(self, span: slice) -> "Term":
-        """Return the term of some elements of a contiguous parameter."""
-        if span.stop - span.start == self.parameter.numel():
-            return self
-        flats = self.parameter.detach().view(-1), self.correction.view(-1)
-        return Term(flats[0][span], flats[1][span], *self[2:])
+
+class Parts(NamedTuple):
+    """The part of C that each gradient has taken.
+
+    Attributes:
+        addresses: Those in `flat`, or 0 for no part, or -1 for one in `others`.
+    """
+
+    addresses: batch.Addresses
+    flat: torch.Tensor
+    others: dict[int, torch.Tensor]
+
+    def of(self, at: int, like: torch.Tensor) -> torch.Tensor | None:
+        if self.addresses[at] <= 0:
+            return self.others.get(at)
+        start = (int(self.addresses[at]) - self.flat.data_ptr()) // self.flat.itemsize
+        return self.flat[start : start + like.numel()].view(like.shape)
 
 
 class Pace(NamedTuple):
@@ -100,98 +127,131 @@ def speed_of(codec: Codec) -> float:
     return 1.0
 
 
-def learn(terms: Sequence[Term], values: Tensors, old: Sequence[Any], pace: Pace) -> None:
-    """Add to each C the change c of a round.
-
-    That change is a value minus an old one, which is overwritten, or None for zero.
-    """
-    gamma, steps, reach = pace
-    with Batch("learn") as batch:
-        for term, now, before in zip(terms, values, old, strict=True):
-            if not (distance := term.rate * steps):
-                continue
-            limit = math.inf if term.size is None else _LARGEST_CHANGE * term.rate * reach
-            factor = gamma * (1.0 if term.size is None else term.size) / distance
-            correction, decay = term.correction, 1 - gamma * _DECAY
-            if batch.can_take(correction, now, before):
-                batch.add((correction, now, before), (factor, limit, decay))
-                continue
-            change = now.clone() if before is None else torch.sub(now, before, out=before)
-            change.nan_to_num_(0.0, 0.0, 0.0)
-            if term.size is not None:
-                change.clamp_(-limit, limit)
-            correction.mul_(decay).add_(change.to(correction.dtype).mul_(factor))
+def learn(terms: Terms, changes: Tensors, pace: Pace) -> None:
+    """Add to each C the change c of a round."""
+    _learn(terms, pace, np.arange(len(changes)), np.zeros(len(changes), np.int64), changes, None)
 
 
 @contextlib.contextmanager
-def learning(terms: Sequence[Term], pace: Pace, pool: Pool) -> Iterator[None]:
-    """Learn from the changes that the body of the block makes to the parameters."""
-    values = [each.parameter.detach() for each in terms]
-    is_on_gpu = bool(values) and values[0].is_cuda  # There, this copies all in a few launches.
-    if is_on_gpu:
-        old = torch._foreach_mul(values, 1)
-    else:
-        old = tuple(_scratch(x, pool).copy_(x) if _is_large(x) else x.clone() for x in values)
+def learning(
+    terms: Terms, pace: Pace, pool: Pool, spans: list[Span] | None = None
+) -> Iterator[None]:
+    """Learn from the changes that the block makes to the parameters, or to contiguous parts."""
+    corrected = terms.corrected
+    values, indices = corrected.parameters, np.arange(len(corrected.items))
+    starts = np.zeros_like(indices)
+    if spans is not None:
+        spans = [each for each in spans if id(each[0]) in corrected.index_of]
+        indices = np.array([corrected.index_of[id(x)] for x, _ in spans], np.int64)
+        starts, values = np.array([span.start for _, span in spans], np.int64), _views(spans)
+    with torch.no_grad():
+        old = _copies(values, pool)
     yield
-    learn(terms, values, old, pace)
+    with torch.no_grad():
+        _learn(terms, pace, indices, starts, values, old)
 
 
-def _is_large(x: torch.Tensor) -> bool:
-    return x.nbytes >= _RECYCLED_BYTES and not x.is_cuda and x.is_cpu and x.is_contiguous()
+def _views(spans: list[Span]) -> list[torch.Tensor]:
+    return [x if s.stop - s.start == x.numel() else x.detach().view(-1)[s] for x, s in spans]
 
 
-def _scratch(x: torch.Tensor, pool: Pool) -> torch.Tensor:
+def _copies(values: list[torch.Tensor], pool: Pool) -> Tensors:
+    if values and (values[0].is_cuda or max(map(torch.Tensor.numel, values)) < _RECYCLED_ITEMS):
+        return torch._foreach_mul(values, 1)  # On a GPU, this copies all in a few launches.
+    return [_scratch(x.shape, x, pool).copy_(x) if x.is_contiguous() else x.clone() for x in values]
+
+
+def _scratch(shape: Sequence[int], like: torch.Tensor, pool: Pool) -> torch.Tensor:
     """Recycle large host memory, whose page faults would cost more than the work on it."""
-    return pool.tensor(x.shape, x.dtype, x.nbytes) if _is_large(x) else torch.empty_like(x)
+    if like.is_cuda or not like.is_cpu or math.prod(shape) < _RECYCLED_ITEMS:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+    return pool.tensor(shape, like.dtype, math.prod(shape) * like.itemsize)
 
 
-def goes_into_gradient(term: Term) -> bool:
-    gradient = term.parameter.grad
-    return term.size is not None and gradient is not None and gradient.layout is torch.strided
+def _learn(
+    terms: Terms,
+    pace: Pace,
+    indices: NDArray[np.int64],
+    starts: NDArray[np.int64],
+    values: Tensors,
+    old: Tensors | None,
+) -> None:
+    """Learn from parts of parameters. A change is a value minus an old one, if there is one."""
+    corrected, rates, decay = terms.corrected, terms.rates[indices], 1 - pace.gamma * _DECAY
+    distances = rates * pace.steps
+    limits = np.where(terms.normalizes[indices], _LARGEST_CHANGE * rates * pace.reach, math.inf)
+    factors = pace.gamma * terms.sizes[indices] / np.where(distances, distances, 1)
+    wholes = corrected.correction_addresses[indices]
+    addresses = (
+        np.where(wholes, wholes + 4 * starts, 0),
+        batch.readable_addresses(values, corrected.like),
+        0 if old is None else batch.addresses_of(old),
+    )
+    items = np.fromiter(map(torch.Tensor.numel, values), np.int64)
+    numbers = factors, limits, decay
+    for row in batch.run("learn", corrected.like, distances != 0, items, addresses, numbers):
+        now, correction = values[row], corrected.corrections[indices[row]]
+        if now.shape != correction.shape:
+            correction = correction.view(-1)[starts[row] : starts[row] + items[row]]
+        change = now.clone() if old is None else torch.sub(now, old[row], out=old[row])
+        change.nan_to_num_(0.0, 0.0, 0.0)
+        if (limit := float(limits[row])) < math.inf:
+            change.clamp_(-limit, limit)
+        correction.mul_(decay).add_(change.to(correction.dtype).mul_(float(factors[row])))
 
 
-def correct_gradients(terms: Mapping[int, Term], pool: Pool) -> dict[int, torch.Tensor]:
+def _gradients(terms: Terms) -> tuple[list[torch.Tensor], NDArray[np.bool_]]:
+    """Return the gradients, and which of them C goes into. The others' entries mean nothing."""
+    like, found = terms.corrected.like, list(map(_GRADIENT, terms.corrected.parameters))
+    is_dense = [x is not None and x.layout is _STRIDED for x in found]
+    gradients = [x if flag else like for x, flag in zip(found, is_dense, strict=True)]
+    return gradients, terms.normalizes & is_dense
+
+
+def correct_gradients(terms: Terms, pool: Pool) -> Parts:
     """Subtract from each gradient as much of C as it can take, and return those parts."""
-    parts = {}
-    with Batch("correct_gradient") as batch:
-        for at, term in terms.items():
-            gradient: Any = term.parameter.grad
-            correction, sign = term.correction, -1 if term.maximizes else 1
-            if batch.can_take(gradient, correction):
-                parts[at] = _scratch(correction, pool)
-                batch.add((gradient, correction, parts[at]), (sign, _LARGEST_PART, 0))
-            else:
-                limit = gradient.abs().to(correction.dtype).mul_(_LARGEST_PART)
-                parts[at] = correction.clamp(-limit, limit)
-                gradient.sub_(parts[at], alpha=sign)
+    corrected, (gradients, is_wanted) = terms.corrected, _gradients(terms)
+    like, own = corrected.like, batch.readable_addresses(gradients, corrected.like)
+    is_in_flat = is_wanted & (own != 0) & (corrected.correction_addresses != 0)
+    lengths = np.where(is_in_flat, corrected.items + -corrected.items % _ALIGNMENT, 0)
+    flat = _scratch((int(lengths.sum()),), like.new_empty(0, dtype=torch.float32), pool)
+    places = np.where(is_in_flat, flat.data_ptr() + 4 * (lengths.cumsum() - lengths), 0)
+    parts, addresses = Parts(places, flat, {}), (own, corrected.correction_addresses, places)
+    numbers = terms.signs, _LARGEST_PART, 0
+    for at in batch.run("correct_gradient", like, is_wanted, corrected.items, addresses, numbers):
+        correction = corrected.corrections[at]
+        limit = gradients[at].abs().to(correction.dtype).mul_(_LARGEST_PART)
+        parts.addresses[at], parts.others[at] = -1, correction.clamp(-limit, limit)
+        gradients[at].sub_(parts.others[at], alpha=int(terms.signs[at]))
     return parts
 
 
-def restore_gradients(terms: Sequence[Term], parts: Mapping[int, torch.Tensor]) -> None:
-    for maximizes in (False, True):
-        gradients: dict[int, Any] = {
-            at: terms[at].parameter.grad for at in parts if terms[at].maximizes == maximizes
-        }
-        if chosen := [at for at, gradient in gradients.items() if gradient is not None]:
-            pairs = [gradients[at] for at in chosen], [parts[at] for at in chosen]
-            torch._foreach_add_(*pairs, alpha=-1 if maximizes else 1)
+def restore_gradients(terms: Terms, parts: Parts) -> None:
+    corrected, (gradients, is_wanted) = terms.corrected, _gradients(terms)
+    like, is_wanted = corrected.like, is_wanted & (parts.addresses != 0)
+    addresses = batch.readable_addresses(gradients, like), parts.addresses.clip(0), 0
+    numbers = terms.signs, math.inf, 0  # This kernel adds any tensor to another.
+    for at in batch.run("correct_parameter", like, is_wanted, corrected.items, addresses, numbers):
+        part: Any = parts.of(at, gradients[at])
+        gradients[at].add_(part, alpha=int(terms.signs[at]))
 
 
-def correct_parameters(terms: Sequence[Term], parts: Mapping[int, torch.Tensor]) -> None:
+def correct_parameters(terms: Terms, parts: Parts | None) -> None:
     """Move each parameter as its optimizer would for what the gradient has not taken of −C.
 
     If a rank kept some of its C without using it, the others' would no longer sum to zero.
     """
-    with Batch("correct_parameter") as batch:
-        for at, (x, correction, rate, size, gain, _) in enumerate(terms):
-            if size == 0:
-                continue
-            factor, limit = (rate, math.inf) if size is None else (rate / size, size * gain)
-            if batch.can_take(x, correction, part := parts.get(at)):
-                batch.add((x, correction, part), (factor, limit, 0))
-            elif size is None:
-                x.add_(correction * factor)
-            else:
-                rest = correction.clone() if part is None else torch.sub(correction, part, out=part)
-                # After an overflow, the part is not finite.
-                x.add_(rest.nan_to_num_(0.0).clamp_(-limit, limit).mul_(factor))
+    corrected, sizes = terms.corrected, terms.sizes
+    factors = terms.rates / np.where(sizes, sizes, 1)
+    limits = np.where(terms.normalizes, sizes * terms.gain, math.inf)
+    # The optimizer may have given its parameters other memory.
+    own = batch.readable_addresses(corrected.parameters, like := corrected.like)
+    addresses = own, corrected.correction_addresses, 0 if parts is None else parts.addresses
+    numbers = factors, limits, 0
+    for at in batch.run("correct_parameter", like, sizes != 0, corrected.items, addresses, numbers):
+        correction, limit = corrected.corrections[at], float(limits[at])
+        part = None if parts is None else parts.of(at, correction)
+        rest = correction.clone() if part is None else torch.sub(correction, part, out=part)
+        rest.nan_to_num_(0.0).clamp_(-limit, limit)  # After an overflow, the part is not finite.
+        corrected.parameters[at].add_(rest.mul_(float(factors[at])))
+    mark_all_changed(corrected.parameters)

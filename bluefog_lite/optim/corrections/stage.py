@@ -4,13 +4,15 @@ import copy
 import logging
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from bluefog_lite.compute.gpu import Readback
-from bluefog_lite.compute.scattered import Span
 from bluefog_lite.optim.clock import Clock
 from bluefog_lite.optim.corrections import drift
 from bluefog_lite.optim.corrections.gain import gain_for, longer_steps, ranks_reached
@@ -30,6 +32,25 @@ logger = logging.getLogger(__name__)
 _FIRST_ROUNDS, _STEPS_BETWEEN_MESSAGES = 16, 4
 _SHORT_CYCLE, _LONGEST_CYCLE = 4, 16
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+_FACTS = attrgetter("requires_grad", "dtype", "device", "nbytes")
+
+
+class _Layout(NamedTuple):
+    """The corrected ones among some parameters, for as long as the optimizer's `facts` stay.
+
+    Attributes:
+        parameters: All that gossip. Holding them keeps their ids from being used again.
+        places: Each corrected parameter's index among those.
+        groups: The index of its group among those that gossip.
+    """
+
+    facts: object
+    parameters: Tensors
+    corrected: drift.Corrected | None
+    places: NDArray[np.int64]
+    groups: NDArray[np.int64]
 
 
 class Corrections:
@@ -58,6 +79,7 @@ class Corrections:
         self._statistics = GradientStatistics()
         self._corrections: dict[int, torch.Tensor] = {}
         self._updates = clock.updates
+        self._layouts: dict[tuple[int, ...], _Layout] = {}
         self._top_rates: dict[int, float] = {}
         self._rates_on_gpu: dict[int, Readback] = {}
         self._schedule = build("full", 1)  # This stands for the exact mean.
@@ -130,25 +152,29 @@ class Corrections:
         if not (is_sampled or self.gamma or gain != 1):
             return step(closure)
         terms = self._terms(parameters)
-        subtracted: dict[int, torch.Tensor] = {}  # The part of C in each gradient, by its term.
+        subtracted: drift.Parts | None = None
 
         @torch.no_grad()
         def correct_gradients() -> None:
-            chosen = {at: each for at, each in enumerate(terms) if drift.goes_into_gradient(each)}
-            if is_sampled or chosen:
+            nonlocal subtracted
+            is_corrected = terms is not None and terms.normalizes.any()
+            if is_sampled or is_corrected:
                 self._inner.unscale_now()
             norms = self._norms(parameters) if is_sampled else None
-            subtracted.update(drift.correct_gradients(chosen, self._pool))
+            if terms is not None and is_corrected:
+                subtracted = drift.correct_gradients(terms, self._pool)
             if norms is not None:
                 self._statistics.take_sample(parameters, norms)
 
         @torch.no_grad()
         def restore_gradients() -> None:
-            drift.restore_gradients(terms, subtracted)
+            if terms is not None and subtracted is not None:
+                drift.restore_gradients(terms, subtracted)
 
         def evaluate() -> Any:
+            nonlocal subtracted
             restore_gradients()
-            subtracted.clear()
+            subtracted = None
             loss = closure and closure()
             correct_gradients()
             return loss
@@ -160,8 +186,9 @@ class Corrections:
                 loss = step(closure and evaluate)
         finally:
             restore_gradients()
-        with torch.no_grad():
-            drift.correct_parameters(terms, subtracted)
+        if terms is not None:
+            with torch.no_grad():
+                drift.correct_parameters(terms, subtracted)
         return loss
 
     def _norms(self, parameters: Tensors) -> torch.Tensor:
@@ -172,15 +199,14 @@ class Corrections:
 
     def skip_update(self, parameters: Tensors) -> None:
         """Apply the drift correction in a step in which the inner optimizer does not run."""
-        drift.correct_parameters(self._terms(parameters), {})
+        if terms := self._terms(parameters):
+            drift.correct_parameters(terms, None)
 
     def learn_from(self, parameters: Tensors, changes: Tensors) -> None:
         """Let the drift correction learn from a mix's changes, which are left as they are."""
-        if self.gamma:
+        if terms := self._terms(parameters, for_learning=True):
             by_id = dict(zip(map(id, parameters), changes, strict=True))
-            terms = self._terms(parameters, for_learning=True)
-            own = [by_id[id(each.parameter)] for each in terms]
-            drift.learn(terms, own, [None] * len(own), self._pace())
+            drift.learn(terms, [by_id[id(x)] for x in terms.corrected.parameters], self._pace())
 
     def learn_while_finishing(self, parameters: Tensors, mix: PendingMix) -> None:
         """Finish a mix of the parameters, and learn from their changes.
@@ -188,50 +214,59 @@ class Corrections:
         Where that can be done part by part, it needs no copy of the model, and it is over as soon
         as the last bytes have arrived. The link would otherwise stand idle for that time.
         """
-        terms = self._terms(parameters, for_learning=True)
-        by_id, pace = {id(each.parameter): each for each in terms}, self._pace()
-
-        def around(spans: list[Span]) -> AbstractContextManager[None]:
-            parts = [by_id[id(x)].part(span) for x, span in spans if id(x) in by_id]
-            return drift.learning(parts, pace, self._pool)
-
-        if mix.has_parts() and all(each.correction.is_contiguous() for each in terms):
-            mix.finish(around)
-        else:
-            with drift.learning(terms, pace, self._pool):
-                mix.finish()
+        if not (terms := self._terms(parameters, for_learning=True)):
+            return mix.finish()
+        learning = partial(drift.learning, terms, self._pace(), self._pool)
+        if mix.has_parts() and terms.corrected.are_contiguous:
+            return mix.finish(learning)
+        with learning():
+            return mix.finish()
 
     def _pace(self) -> drift.Pace:
         plan, highest_gain = self._plan, gain_for(1, len(self._gossip.group.view.ranks))
         reach = (plan.period + plan.extra_steps) * (highest_gain if self._has_gain else 1)
         return drift.Pace(self.gamma, self._clock.updates, reach)
 
-    def _terms(self, parameters: Tensors, for_learning: bool = False) -> list[drift.Term]:
-        """Return a term for each parameter that has a drift correction. Frozen ones have none."""
+    def _terms(self, parameters: Tensors, for_learning: bool = False) -> drift.Terms | None:
+        """Return the terms of the parameters that have a drift correction, if any has."""
         if not self.gamma or (for_learning and self._clock.steps < self._learns_from_step):
-            return []
+            return None
         if (factor := self._updates / self._clock.updates) != 1 and self._corrections:
             torch._foreach_mul_(list(self._corrections.values()), factor)
-        self._updates, everything = self._clock.updates, self._inner.parameters()
-        self._statistics.fit(everything)
-        sizes = dict(zip(map(id, everything), self._statistics.sizes.tolist(), strict=True))
-        settings = {}
-        for index, (group, normalizes, *_) in enumerate(self._traits()):
+        self._updates, traits = self._clock.updates, self._traits()
+        self._statistics.fit(everything := self._inner.parameters())
+        settings = []
+        for index, (group, normalizes, *_) in enumerate(traits):
             rate = self._rate(index, group, reads_anew=not for_learning)
             top = self._top_rates[index] = max(self._top_rates.get(index, 0.0), rate)
             # As the rate falls to zero, or warms up from there, the changes no longer come from it.
             rate = max(rate, top / 10) if for_learning else rate
-            settings[id(group)] = rate, normalizes
-        chosen = [x for x in parameters if x.requires_grad and not x.is_complex()]
-        places = self._inner.positions_and_groups(chosen)
-        corrections = buffers_in(self._corrections, [at for at, _ in places], chosen, _wide_zeros)
-        terms = []
-        for x, correction, (_, group) in zip(chosen, corrections, places, strict=True):
-            rate, normalizes = settings[id(group)]
-            size = sizes[id(x)] if normalizes else None
-            maximizes = bool(group.get("maximize"))
-            terms.append(drift.Term(x, correction, rate, size, self.gain, maximizes))
-        return terms
+            settings.append((rate, normalizes, -1 if group.get("maximize") else 1))
+        layout = self._layout(parameters, everything, [each.group for each in traits])
+        if layout.corrected is None:
+            return None
+        rates, flags, signs = np.array(settings, float)[layout.groups].T
+        sizes = np.where(flags, self._statistics.sizes[layout.places], 1.0)
+        return drift.Terms(layout.corrected, rates, sizes, flags != 0, signs, self.gain)
+
+    def _layout(self, parameters: Tensors, everything: Tensors, groups: list[Any]) -> _Layout:
+        """Find the parameters' corrections, or make them. Frozen and complex ones have none."""
+        lengths = [(id(each), len(each["params"])) for each in self._inner.optimizer.param_groups]
+        key, members = tuple(map(id, parameters)), list(map(id, everything))
+        facts = lengths, list(map(id, groups)), members, list(map(_FACTS, parameters))
+        if (layout := self._layouts.get(key)) is None or layout.facts != facts:
+            chosen = [x for x in parameters if x.requires_grad and not x.is_complex()]
+            found = self._inner.positions_and_groups(chosen)
+            kept = buffers_in(self._corrections, [at for at, _ in found], chosen, _wide_zeros)
+            place_of = {each: place for place, each in enumerate(members)}
+            index_of = {id(group): index for index, group in enumerate(groups)}
+            places = np.array([place_of[id(x)] for x in chosen], np.int64)
+            indices = np.array([index_of[id(group)] for _, group in found], np.int64)
+            if layout is not None or len(self._layouts) > self._plan.fragments:
+                self._layouts.clear()  # The others may have lost their corrections.
+            corrected = drift.Corrected(chosen, kept) if chosen else None
+            layout = self._layouts[key] = _Layout(facts, everything, corrected, places, indices)
+        return layout
 
     def _rate(self, index: int, group: dict[str, Any], reads_anew: bool) -> float:
         """Return a group's learning rate. One on a GPU is read a step late, to avoid waiting."""
@@ -246,10 +281,12 @@ class Corrections:
 
     def forget_position(self, position: int) -> None:
         self._corrections.pop(position, None)
+        self._layouts.clear()
 
     def restart(self) -> None:
         """Drop the corrections, which sum to zero only among the same ranks."""
         self._corrections.clear()
+        self._layouts.clear()
         self._statistics.restart()
         self.weights.restart()
         # The changes of the exchanges that are under way do not sum to zero among the new ranks.
@@ -291,6 +328,7 @@ class Corrections:
         self._learns_from_step = shared.get("learns from step", 0)
         self._top_rates = dict(shared.get("top rates", {}))
         self._corrections = copy.deepcopy(own["drift"]) if own and self.gamma else {}
+        self._layouts.clear()
         self._updates = (own or {}).get("updates", self._clock.updates)
         self._statistics = GradientStatistics()
         if shared:

@@ -88,7 +88,7 @@ CODECS: dict[str, Callable[..., Codec | Compressor]] = {
     "8bit": lambda: Quantized(Quantizer(8)),
     "int8": lambda: Quantized(Quantizer(8)),
     "sparse:0.01": _sparse,
-    "lowrank:0.03": LowRank,
+    "lowrank:0.04": LowRank,
     "bf16": lambda: HalfPrecision(torch.bfloat16),
     "fp16": lambda: HalfPrecision(torch.float16),
     "sign": Sign,
