@@ -30,7 +30,7 @@ RULES = (
     *("async_push_sum", "exact_diffusion", "gradient_tracking", "push_sum", "push_diging"),
     *("quasi_global_momentum", "decentlam"),
 )
-COMPRESSIONS = "4bit", "8bit", "bf16", "sparse:0.01", "sign", "topk:0.01"
+COMPRESSIONS = "4bit", "8bit", "bf16", "lowrank:0.04", "sparse:0.01", "sign", "topk:0.01"
 
 Case = tuple[str, str, Callable[[], object], Callable[[], object]]  # Names, ours, and the peer.
 

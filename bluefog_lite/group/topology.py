@@ -52,6 +52,7 @@ class Topology:
         self._name = name if isinstance(name, str) and not is_path(name) else None
         self._healed: dict[Sequence[int], Topology] = {}
         self._all_sources: dict[int, list[int]] = {}
+        self._mean_weights: dict[int, tuple[float, dict[int, float]]] = {}
         self.is_chosen = given is not None
         self.is_full = isinstance(given, str) and given == "full"
         self.is_weighted = bool(is_weighted) or isinstance(given, str | os.PathLike | Schedule)
@@ -123,10 +124,12 @@ class Topology:
 
     def mean_weights(self, node: int) -> tuple[float, dict[int, float]]:
         """Return a node's self weight and source weights, averaged over all rounds."""
-        rounds = [each.weights(node) for each in self.schedule]
-        total = {peer: sum(each.get(peer, 0) for _, each in rounds) for peer in self.sources(node)}
-        own = sum(own for own, _ in rounds) / len(rounds)
-        return own, {peer: weight / len(rounds) for peer, weight in total.items()}
+        if node not in self._mean_weights:
+            rounds, peers = [each.weights(node) for each in self.schedule], self.sources(node)
+            means = {peer: sum(x.get(peer, 0) for _, x in rounds) / len(rounds) for peer in peers}
+            self._mean_weights[node] = sum(own for own, _ in rounds) / len(rounds), means
+        own, means = self._mean_weights[node]
+        return own, dict(means)
 
     def warn_of_flaws(self, stacklevel: int) -> None:
         """Warn if repeated mixing would not bring all nodes to their mean."""

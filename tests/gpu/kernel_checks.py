@@ -92,9 +92,10 @@ def check_drift(device):
             parameters.append(x)
             corrections.append(correction)
         corrected = drift.Corrected(parameters, corrections)
-        assert corrected.correction_addresses.any() == (dtype == torch.float32)
+        assert corrected.correction_addresses().any() == (dtype == torch.float32)
         sizes, signs = np.array([[0.5, 1, 1, 2, 0, 1], [1, 1, 1, -1, 1, 1]])
         terms = drift.Terms(corrected, np.full(6, 0.1), sizes, np.arange(6) != 2, signs, 1.5)
+        corrections[0].data = corrections[0].clone()  # As `share_memory_` would, this moves it.
         gradients = [x.grad for x in parameters if x.grad is not None]
         before, parts = torch.cat(gradients), drift.correct_gradients(terms, Pool())
         seen = torch.cat(gradients)

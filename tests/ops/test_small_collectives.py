@@ -1,5 +1,7 @@
 """Small collectives take one step, and on one host they may take the fast path or leave it."""
 
+import ctypes
+import mmap
 import time
 
 import torch
@@ -43,3 +45,15 @@ def test_copies_keep_every_bit_and_gathers_take_unequal_rows():
         pending = bf.allgather_nonblocking(rows := mine(bf.rank() + 1, 2))
         rows.zero_()
         same(pending.wait(), torch.cat([of_rank(each, each + 1, 2) for each in range(size)]))
+
+
+@everywhere
+def test_a_broadcast_never_writes_to_the_roots_tensor():
+    memory = mmap.mmap(-1, 4096)
+    read_only = torch.frombuffer(memory, dtype=torch.float32, count=5).fill_(7)
+    assert not ctypes.CDLL(None).mprotect(
+        ctypes.c_void_p(read_only.data_ptr()), 4096, mmap.PROT_READ
+    )
+    for _ in range(4):
+        x = torch.zeros(5) if bf.rank() else read_only
+        assert bf.broadcast_(x, 0) is x and x.tolist() == [7] * 5

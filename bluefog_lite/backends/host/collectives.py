@@ -14,7 +14,7 @@ from bluefog_lite.backends.layout import ALIGNMENT, even_cuts, layout_for
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import Buffer, mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES, Mixer, headroom
-from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.handle import Completed, Handle
 from bluefog_lite.engine.task import Exchange, Place, Segment, Task
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.group.barrier import barrier_exchanges, run_collective
@@ -130,9 +130,11 @@ def _broadcast_directly(call: Call, operand: Operand, root: int, description: st
         shape = operand.given.shape
         small = direct.try_fast_path(call, operand, route, description, shape, make_task)
     if small is not None and operand.in_place:
+        if is_root:  # Its tensor may be read-only.
+            small.collect()
+            return Completed(operand.given)
         small.overwrite(operand.given)
-        if not is_root:
-            mark_changed(operand.given)
+        mark_changed(operand.given)
     return small or call.run(make_task(operand))
 
 

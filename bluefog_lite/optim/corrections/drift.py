@@ -52,10 +52,17 @@ class Corrected:
 
     def __init__(self, parameters: list[torch.Tensor], corrections: list[torch.Tensor]) -> None:
         self.parameters, self.corrections, self.like = parameters, corrections, parameters[0]
-        self.correction_addresses = batch.readable_addresses(corrections, self.like)
+        self._is_readable = batch.readable_addresses(corrections, self.like) != 0
         self.items = np.array([x.numel() for x in parameters], np.int64)
         self.index_of = {id(x): index for index, x in enumerate(parameters)}
         self.are_contiguous = all(x.is_contiguous() for x in corrections)
+
+    def correction_addresses(self, indices: Sequence[int] | None = None) -> batch.Addresses:
+        """Return 0 for a C that no kernel takes. A script may move those of a `state_dict`."""
+        chosen = self.corrections if indices is None else [self.corrections[at] for at in indices]
+        addresses = batch.addresses_of(chosen)
+        addresses *= self._is_readable if indices is None else self._is_readable[indices]
+        return addresses
 
 
 class Terms(NamedTuple):
@@ -181,7 +188,7 @@ def _learn(
     distances = rates * pace.steps
     limits = np.where(terms.normalizes[indices], _LARGEST_CHANGE * rates * pace.reach, math.inf)
     factors = pace.gamma * terms.sizes[indices] / np.where(distances, distances, 1)
-    wholes = corrected.correction_addresses[indices]
+    wholes = corrected.correction_addresses(indices.tolist())
     addresses = (
         np.where(wholes, wholes + 4 * starts, 0),
         batch.readable_addresses(values, corrected.like),
@@ -212,11 +219,12 @@ def correct_gradients(terms: Terms, pool: Pool) -> Parts:
     """Subtract from each gradient as much of C as it can take, and return those parts."""
     corrected, (gradients, is_wanted) = terms.corrected, _gradients(terms)
     like, own = corrected.like, batch.readable_addresses(gradients, corrected.like)
-    is_in_flat = is_wanted & (own != 0) & (corrected.correction_addresses != 0)
+    corrections = corrected.correction_addresses()
+    is_in_flat = is_wanted & (own != 0) & (corrections != 0)
     lengths = np.where(is_in_flat, corrected.items + -corrected.items % _ALIGNMENT, 0)
     flat = _scratch((int(lengths.sum()),), like.new_empty(0, dtype=torch.float32), pool)
     places = np.where(is_in_flat, flat.data_ptr() + 4 * (lengths.cumsum() - lengths), 0)
-    parts, addresses = Parts(places, flat, {}), (own, corrected.correction_addresses, places)
+    parts, addresses = Parts(places, flat, {}), (own, corrections, places)
     numbers = terms.signs, _LARGEST_PART, 0
     for at in batch.run("correct_gradient", like, is_wanted, corrected.items, addresses, numbers):
         correction = corrected.corrections[at]
@@ -246,7 +254,7 @@ def correct_parameters(terms: Terms, parts: Parts | None) -> None:
     limits = np.where(terms.normalizes, sizes * terms.gain, math.inf)
     # The optimizer may have given its parameters other memory.
     own = batch.readable_addresses(corrected.parameters, like := corrected.like)
-    addresses = own, corrected.correction_addresses, 0 if parts is None else parts.addresses
+    addresses = own, corrected.correction_addresses(), 0 if parts is None else parts.addresses
     numbers = factors, limits, 0
     for at in batch.run("correct_parameter", like, sizes != 0, corrected.items, addresses, numbers):
         correction, limit = corrected.corrections[at], float(limits[at])
