@@ -13,6 +13,7 @@ from tests.support.data import mine, of_all, of_rank, same
 from tests.support.dense import nesterov
 from tests.support.everywhere import everywhere
 from tests.support.internals import sleep
+from tests.support.parts import under_stress
 from tests.support.training import TEXTBOOK, bytes_sent, descend, exchanges, flat
 
 SHAPES = [(40, 24), (16, 8, 2, 2), (24,), (), (0, 5), (3, 50)]
@@ -74,7 +75,7 @@ def test_a_change_of_low_rank_is_mixed_in_a_few_rounds():
         {},
         {"algorithm": "atc", "delay": 1, "fragments": 2},
         {"hierarchical": True},
-        {"local_steps": 2, "global_average_every": 50},
+        *under_stress({"local_steps": 2, "global_average_every": 50}),
     ],
     ids=str,
 )
@@ -127,7 +128,7 @@ def test_it_overlaps_the_pass_and_the_mean_follows_gradient_descent():
     assert (bf.allreduce(flat(model)) - expected).norm() < 0.12 * (expected - start).norm()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, *under_stress(torch.bfloat16, torch.float64)])
 def test_machines_that_round_differently_keep_the_same_reference(dtype, monkeypatch):
     def mm(left, right, out):
         if bf.rank() == 1:  # This is like TF32, with another order of the sums.
@@ -173,8 +174,13 @@ def test_a_checkpoint_gives_the_same_bits(options, tmp_path):
     same(torch.stack(bf.simulate(lambda: main(True), 3)), torch.stack(expected))
 
 
-@pytest.mark.parametrize("hierarchical", [False, True])
-@pytest.mark.parametrize("mishap", ["old state", "new values", "NaN", "other fraction"])
+@pytest.mark.parametrize(
+    ("mishap", "hierarchical"),
+    [
+        *[("old state", True), ("new values", False), ("NaN", False), ("other fraction", False)],
+        *under_stress(("old state", False), ("new values", True), ("NaN", True)),
+    ],
+)
 def test_the_ranks_agree_again(mishap, hierarchical):
     def main():
         options = {"hierarchical": hierarchical, "on_nonfinite": "warn"}
@@ -203,7 +209,7 @@ def test_the_ranks_agree_again(mishap, hierarchical):
     bf.simulate(main, 4, ranks_per_machine=2)
 
 
-@pytest.mark.parametrize("after", [60, 63])
+@pytest.mark.parametrize("after", [60, *under_stress(63)])
 def test_a_newcomer_takes_over_the_reference_and_the_bases(after):
     def main():
         optimizer, large_steps = wrapped(model := Matrices([(200, 150)]), 0.1), 0

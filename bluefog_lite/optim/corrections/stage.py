@@ -34,7 +34,7 @@ _SHORT_CYCLE, _LONGEST_CYCLE = 4, 16
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
-_FACTS = attrgetter("requires_grad", "dtype", "device", "nbytes")
+_FACTS = [attrgetter(name) for name in ("requires_grad", "dtype", "device", "nbytes")]
 
 
 class _Layout(NamedTuple):
@@ -253,7 +253,9 @@ class Corrections:
         """Find the parameters' corrections, or make them. Frozen and complex ones have none."""
         lengths = [(id(each), len(each["params"])) for each in self._inner.optimizer.param_groups]
         key, members = tuple(map(id, parameters)), list(map(id, everything))
-        facts = lengths, list(map(id, groups)), members, list(map(_FACTS, parameters))
+        # A tuple for each parameter would set off the garbage collector.
+        columns = [list(map(read, parameters)) for read in _FACTS]
+        facts = lengths, list(map(id, groups)), members, columns
         if (layout := self._layouts.get(key)) is None or layout.facts != facts:
             chosen = [x for x in parameters if x.requires_grad and not x.is_complex()]
             found = self._inner.positions_and_groups(chosen)
