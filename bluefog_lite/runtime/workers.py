@@ -162,6 +162,9 @@ class _WorkerEngine(Engine):
             raise _cannot_communicate(self.rank)
         return super().start(key, task, sent)
 
+    def fast_path(self, *_: object, **__: object) -> None:
+        """Leave every call to `start`, which knows those that need no peers."""
+
 
 class _NoRouter(Router):
     """Gives the same error to the calls that look up a peer before they start an operation."""
