@@ -52,7 +52,9 @@ def wait_for_the_slow_rank(page):
     for _ in range(200):
         time.sleep(0.2)
         status = json.load(urlopen(f"{page}/status.json"))
-        if status["verdict"]["ranks"] == [1] and status["ranks"][0]["wait_seconds"]:
+        # The verdict can come before the slow rank has reported a step.
+        is_named = status["verdict"]["ranks"] == [1] and status["ranks"][0]["wait_seconds"]
+        if is_named and all(each["compute_seconds"] is not None for each in status["ranks"]):
             return status
     raise AssertionError(status)
 
