@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from bluefog_lite.api.calls import begin
-from bluefog_lite.backends.host.averaging import try_bare_average
+from bluefog_lite.backends.host.one_step import repeat
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import IN_ENGINE, OUTSIDE, guarded, this_thread
@@ -41,6 +41,7 @@ class MachineOptions(TypedDict, total=False):
     send_neighbor_machines: DestinationWeights
 
 
+_KIND = "neighbor_allreduce"
 # The names of the source and the destination weights, each with its name in older Bluefog scripts.
 _RANK_NAMES = {"src_weights": "neighbor_weights", "dst_weights": "send_neighbors"}
 _MACHINE_NAMES = {
@@ -119,7 +120,7 @@ def neighbor_allreduce(
         try:
             state.place = IN_ENGINE
             runtime = slot.get().runtime
-            if runtime and (handle := try_bare_average(runtime.world, tensor, True)):
+            if runtime and (handle := _repeat_bare(runtime.world, tensor, True)):
                 return handle.collect()  # type: ignore[no-any-return]
         finally:
             state.place = OUTSIDE
@@ -142,7 +143,7 @@ def neighbor_allreduce_nonblocking(
         try:
             state.place = IN_ENGINE
             runtime = slot.get().runtime
-            if runtime and (handle := try_bare_average(runtime.world, tensor, False)):
+            if runtime and (handle := _repeat_bare(runtime.world, tensor, False)):
                 return handle
         finally:
             state.place = OUTSIDE
@@ -180,6 +181,10 @@ def neighbor_allreduce_nonblocking_(
     return _average(tensor, name, group, options, blocking=False, in_place=True)
 
 
+def _repeat_bare(world: Group, tensor: Any, blocking: bool) -> Handle[Any] | None:
+    return repeat(world, (_KIND, None, world.topology, None, False), tensor, blocking)
+
+
 def _average(
     tensor: Tensors,
     name: str | None,
@@ -188,13 +193,15 @@ def _average(
     blocking: bool,
     in_place: bool = False,
 ) -> Handle[Tensors]:
-    backend, call = begin(group, tensor, name, blocking)
+    topology, signature = (group := resolve(group)).topology, None
+    if not options or options.keys() == {"round"}:
+        signature = _KIND, name, topology, topology.phase_of(options.get("round")), in_place
+        if handle := repeat(group, signature, tensor, blocking):
+            return handle
+    backend, call = begin(group, tensor, name, blocking, signature=signature)
     with call:
-        # A topology of one round caches its mixing, which is valid until a rank is lost.
-        mixing = call.group.topology.fixed_mixing
-        if mixing is None or options or call.view.epoch:
-            mixing = call.mixing(*_parse("neighbor_allreduce", options, _RANK_NAMES))
-        return backend.average(call, "neighbor_allreduce", tensor, mixing, in_place)
+        mixing = call.mixing(*_parse(_KIND, options, _RANK_NAMES))
+        return backend.average(call, _KIND, tensor, mixing, in_place)
 
 
 _start_average = guarded(_average)
@@ -381,11 +388,13 @@ def _pair_gossip(
     group: Group | None,
     blocking: bool,
 ) -> Handle[Tensors]:
-    group = resolve(group)
+    group, signature = resolve(group), ("pair_gossip", name, target_rank, self_weight, pair_weight)
+    if handle := repeat(group, signature, tensor, blocking):
+        return handle
     rank, target = group.rank, checked_rank("target_rank", target_rank, group.size)
     # Each pair counts its own calls, so that no other rank has to take part.
     pair = f"of ranks {sorted([group.ranks[rank], group.ranks[target]])}"
-    backend, call = begin(group, tensor, name, blocking, pair)
+    backend, call = begin(group, tensor, name, blocking, pair, signature)
     with call:
         call.require_peers()
         if (self_weight is None) != (pair_weight is None):
@@ -394,10 +403,6 @@ def _pair_gossip(
         other = 0.5 if pair_weight is None else checked_weight("pair_weight", pair_weight)
         if target == rank:
             mixing = Mixing(rank, own + other, {}, {}, True)
-        elif self_weight is None and target in group.pair_mixings:  # It has kept its fast path.
-            mixing = group.pair_mixings[target]
         else:
             mixing = Mixing(rank, own, {target: other}, {target: 1.0}, True, group.ranks)
-            if self_weight is None and group.membership is None:
-                group.pair_mixings[target] = mixing
         return backend.average(call, "pair_gossip", tensor, mixing)

@@ -1,7 +1,8 @@
 """The broadcast of a tensor from one rank to all, and the barrier."""
 
 from bluefog_lite.api.calls import before_making_equal, begin
-from bluefog_lite.backends.host.barrier import barrier as wait_for_all
+from bluefog_lite.backends.host import direct
+from bluefog_lite.backends.host.one_step import repeat
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
@@ -82,7 +83,10 @@ def _broadcast(
 ) -> Handle[Tensors]:
     if in_place:
         before_making_equal(group, tensor)
-    backend, call = begin(group, tensor, name, blocking)
+    signature = "broadcast", name, root_rank, in_place
+    if handle := repeat(resolve(group), signature, tensor, blocking):
+        return handle
+    backend, call = begin(group, tensor, name, blocking, signature=signature)
     with call:
         root = call.group.ranks[checked_rank("root_rank", root_rank, call.group.size)]
         return backend.broadcast(call, Operand(call.engine, tensor, in_place), root)
@@ -109,4 +113,4 @@ def barrier(group: Group | None = None) -> None:
         [4, 4, 4, 4]
     """
     with Call(resolve(group)) as call:
-        wait_for_all(call)
+        direct.barrier(call)

@@ -9,14 +9,19 @@ import torch
 from bluefog_lite.backends import Backend, host, nccl
 from bluefog_lite.backends.buckets import cuda_device_of
 from bluefog_lite.engine.handle import Handle, Result
-from bluefog_lite.group.group import Call, Group
+from bluefog_lite.group.group import Call, Group, Signature
 from bluefog_lite.runtime.state import current, resolve
 
 logger = logging.getLogger(__name__)
 
 
 def begin(
-    group: Group | None, tensor: Any, name: str | None, blocking: bool, pair: str = ""
+    group: Group | None,
+    tensor: Any,
+    name: str | None,
+    blocking: bool,
+    pair: str = "",
+    signature: Signature | None = None,
 ) -> tuple[Backend, Call]:
     """Begin a call, and choose the backend for its tensor or list of tensors.
 
@@ -30,6 +35,7 @@ def begin(
     if device is not None and (on_gpu := gpus.begin(group, device, name, pair, blocking)):
         return nccl, on_gpu
     call = Call(group, name, pair, blocking)
+    call.signature = signature
     if call.key.epoch:
         _warn_of_being_alone(runtime.engine.rank)
     return host, call

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from bluefog_lite.api.calls import begin
 from bluefog_lite.backends import host
+from bluefog_lite.backends.host.one_step import repeat
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
@@ -61,7 +62,10 @@ def allgather_nonblocking(
 def _allgather(
     tensor: Tensors, name: str | None, group: Group | None, blocking: bool
 ) -> Handle[Tensors]:
-    backend, call = begin(group, tensor, name, blocking)
+    signature = "allgather", name
+    if handle := repeat(resolve(group), signature, tensor, blocking):
+        return handle
+    backend, call = begin(group, tensor, name, blocking, signature=signature)
     with call:
         return backend.allgather(call, Operand(call.engine, tensor))
 
@@ -141,7 +145,11 @@ def _neighbor_allgather(
     group: Group | None,
     blocking: bool,
 ) -> Handle[Tensors]:
-    backend, call = begin(group, tensor, name, blocking)
+    topology = (group := resolve(group)).topology
+    signature = "neighbor_allgather", name, topology, topology.phase_of(round), src_ranks, dst_ranks
+    if handle := repeat(group, signature, tensor, blocking):
+        return handle
+    backend, call = begin(group, tensor, name, blocking, signature=signature)
     with call:
         if (src_ranks is None) != (dst_ranks is None):
             raise ValueError("src_ranks and dst_ranks must be given together")

@@ -7,7 +7,7 @@ import torch
 
 from bluefog_lite.api.calls import before_making_equal, begin
 from bluefog_lite.backends import host
-from bluefog_lite.backends.host.allreduce import try_small_allreduce
+from bluefog_lite.backends.host.one_step import repeat
 from bluefog_lite.backends.layout import layout_for, summed_type
 from bluefog_lite.backends.operand import Operand, Tensors
 from bluefog_lite.compute.mixing import headroom
@@ -145,18 +145,17 @@ def _allreduce(
 ) -> Handle[Tensors]:
     if in_place and not local:
         before_making_equal(group, tensor)
-    if algorithm == "auto" and not local:
-        small = try_small_allreduce(resolve(group), tensor, bool(average), name, in_place, blocking)
-        if small is not None:
-            return small
-    backend, call = begin(group, tensor, name, blocking)
+    signature = "allreduce", name, average, local, algorithm, in_place
+    if handle := repeat(resolve(group), signature, tensor, blocking):
+        return handle
+    backend, call = begin(group, tensor, name, blocking, signature=signature)
     with call:
         if algorithm not in _ALGORITHMS:
             raise ValueError(f"algorithm must be one of {_ALGORITHMS}, not {algorithm!r}")
         if algorithm == "native" and local:
             raise ValueError('algorithm="native" is over all ranks: use "auto" within a machine')
         operand = Operand(call.engine, tensor, in_place)
-        return backend.allreduce(call, operand, average, bool(local), algorithm)
+        return backend.allreduce(call, operand, bool(average), bool(local), algorithm)
 
 
 @guarded
@@ -208,12 +207,15 @@ def reduce_scatter_nonblocking(
 def _reduce_scatter(
     tensor: Tensors, average: bool, name: str | None, group: Group | None, blocking: bool
 ) -> Handle[Tensors]:
-    backend, call = begin(group, tensor, name, blocking)
+    signature = "reduce_scatter", name, average
+    if handle := repeat(resolve(group), signature, tensor, blocking):
+        return handle
+    backend, call = begin(group, tensor, name, blocking, signature=signature)
     with call:
         operand = Operand(call.engine, tensor)
         if any(each.dim() == 0 for each in operand.tensors):
             raise ValueError("reduce_scatter splits dimension 0, which a 0-d tensor does not have")
-        return backend.reduce_scatter(call, operand, average)
+        return backend.reduce_scatter(call, operand, bool(average))
 
 
 @guarded

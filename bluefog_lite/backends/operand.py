@@ -61,6 +61,10 @@ class Operand:
         if not self.is_private:
             self._kept, self.is_plain = self.staged(), False
 
+    def was_sent_as(self, payload: Buffer) -> None:
+        """Let `for_sending` make no other copy, since the fast path has sent this one."""
+        self._kept = payload
+
     def keep_on_device(self) -> None:
         """Like `keep`, but with copies that stay on the tensors' devices."""
         if not self.is_private:

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from bluefog_lite.compute.buffer import Buffer
-from bluefog_lite.compute.mixing import Factors, Mixer
+from bluefog_lite.compute.mixing import Mixer
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath
+from bluefog_lite.engine.fast.path import MOST_PEERS, FastPath, Peers
 from bluefog_lite.engine.matcher import Matcher
 from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
@@ -117,21 +117,14 @@ class Engine:
         """Return whether large payloads leave for any of these peers without waiting for a pull."""
         return any(isinstance(self.router.transport(peer), PushTransport) for peer in peers)
 
-    def fast_path(
-        self,
-        destinations: Sequence[int],
-        sources: Sequence[int],
-        position: int,
-        factors: Factors,
-    ) -> FastPath | None:
+    def fast_path(self, peers: Peers) -> FastPath | None:
         """Return a `FastPath`, or None if there are too many peers or any lacks a ring buffer."""
-        matcher, router, peers = self._matcher, self.router, {*destinations, *sources}
+        matcher, router, ranks = self._matcher, self.router, {*peers.destinations, *peers.sources}
         with matcher.lock:
-            has_rings = all(router.transport(peer).rings(router.endpoint(peer)) for peer in peers)
-            if len(peers) > MOST_PEERS or not has_rings:
+            has_rings = all(router.transport(peer).rings(router.endpoint(peer)) for peer in ranks)
+            if len(ranks) > MOST_PEERS or not has_rings:
                 return None
-            arguments = destinations, sources, position, factors
-            return FastPath(matcher, self.progress, *arguments)
+            return FastPath(matcher, self.progress, peers)
 
     def enable_recovery(self, listener: Listener) -> Recovery:
         """Go on after a peer is lost, instead of failing the operations that need it."""

@@ -37,7 +37,7 @@ Record = tuple[tuple[OpKey, int], str, Sequence[int], Failure | None]
 
 
 class FastCall(Protocol):
-    """A small average that the fast path has sent, and that has no `Operation` yet."""
+    """A small call that the fast path has sent, and that has no `Operation` yet."""
 
     def receive(self, spin: bool) -> bool: ...
     def to_operation(self) -> Operation: ...

@@ -142,9 +142,15 @@ class Progress:
     def continue_in_background(self) -> None:
         """Wake the background thread if there is work that cannot wait for its next poll."""
         if self._leader:
-            self._matcher.router.wake()
+            self._wake_leader()
         elif self._matcher.needs_driving():
             self._needed.ring()
+
+    def _wake_leader(self) -> None:
+        """An idle background thread is left asleep, as it would only take the GIL for nothing."""
+        matcher = self._matcher
+        if self._blocked or matcher.active or matcher.router.is_busy():
+            matcher.router.wake()
 
     def report_error(self, error: ThreadError) -> None:
         """Record the error of a background thread. From now on, every wait raises it."""
@@ -190,7 +196,7 @@ class Progress:
         if self._followers:
             self._wake_followers()
         if moved and self._leader:
-            matcher.router.wake()
+            self._wake_leader()
         return moved
 
     def _drive(

@@ -7,6 +7,9 @@ effect. The target's side of the operation starts when the request arrives.
 The requests between two ranks for one window wait in a queue, and only the first one fetches its
 payload. A target therefore holds at most one incoming payload for each slot.
 
+Within a host, a write may instead be *posted*: it is one message, with no operation and no answer.
+It counts as done once it is in the ring buffer, since the target polls before it reads a slot.
+
 `p` is the scalar weight of the push-sum algorithm, which can travel with the values.
 """
 
@@ -29,7 +32,8 @@ from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
 from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
 from bluefog_lite.engine.wire.control import Fields
-from bluefog_lite.engine.wire.frames import ONE_SIDED, OpKey
+from bluefog_lite.engine.wire.frames import ONE_SIDED, OpKey, make_label
+from bluefog_lite.engine.wire.link import PendingSend
 from bluefog_lite.engine.wire.messages import Message, Substitute
 from bluefog_lite.errors import StallError
 from bluefog_lite.transport.base import Callback
@@ -37,6 +41,7 @@ from bluefog_lite.transport.base import Callback
 PUT, ACCUMULATE, GET, LOCK, UNLOCK = "win_put", "win_accumulate", "win_get", "win_mutex", "unlock"
 
 _LONGEST_QUEUE = 8
+_POSTED = "posted"  # This takes the place of the flag for the mutex, in a description.
 _FREED, _READ = "window freed", "slot read"
 
 
@@ -85,6 +90,7 @@ class Window:
         wanted_there: Like `held_there`, but also counting the threads that still wait to hold.
         unread: The destinations that have not yet reported reading this rank's last put. The
             asynchronous optimizer adds them, and their `report_read` removes them.
+        posted: The latest posted payloads that are not inline, by each peer that has ever answered.
     """
 
     def __init__(
@@ -110,6 +116,7 @@ class Window:
         # The requests in progress, by peer. This rank sent the outgoing ones.
         self.outgoing: defaultdict[int, deque[_Request]] = defaultdict(deque)
         self.incoming: defaultdict[int, deque[_Request]] = defaultdict(deque)
+        self.posted: dict[int, deque[PendingSend]] = {}
         self.held_here: Counter[int] = Counter()
         self.held_by_senders: set[int] = set()
         self.held_there: Counter[int] = Counter()
@@ -232,6 +239,29 @@ class WindowServer:
         self._progress.continue_in_background()
         return AllOf(parts)
 
+    def post(
+        self, window: Window, verb: str, peer: int, payload: Buffer, weight: float, p: float | None
+    ) -> bool:
+        """Post a put or an accumulate, or return False if it must be a request. Hold the lock.
+
+        A peer that has answered before is known to read this rank's ring buffer.
+        """
+        matcher, unread = self._matcher, window.posted.get(peer)
+        is_unusual = peer in matcher.dead or matcher.timeline or matcher.error
+        if unread is None or window.outgoing[peer] or is_unusual:
+            return False
+        while unread and not unread[0].is_wanted:
+            unread.popleft()
+        if len(unread) >= _LONGEST_QUEUE:
+            return False
+        key = self._key_for(peer)
+        label, count = make_label(key, f"{verb} {_POSTED} {window.id}"), matcher.counts[key] + 1
+        sent = matcher.links[peer].post(label, count, _encode_p(p), payload, weight)
+        matcher.counts[key] += bool(sent)
+        if isinstance(sent, PendingSend):
+            unread.append(sent)
+        return bool(sent)
+
     def wait_for_room(self, window: Window, peers: Iterable[int]) -> None:
         """Wait until fewer than `_LONGEST_QUEUE` requests to each of these peers are pending."""
         for peer in peers:
@@ -336,6 +366,7 @@ class WindowServer:
             return not (verb == GET and mutex and peer in window.held_by_senders)
 
         def use_answer(answer: Message) -> None:
+            window.posted.setdefault(peer, deque())
             if verb == GET:
                 _fill_slot(window, answer, weight, None if p is None else _decode_p(answer))
 
@@ -344,10 +375,12 @@ class WindowServer:
             Exchange([(peer, payload, weight)], rows=_encode_p(p)),
             Exchange(sources=[peer], sink=request, substitute=(NOTHING, 0)),
         ]
-        origin, target = map(self._matcher.router.endpoint, (self._matcher.rank, peer))
-        key = OpKey(name=f"{ONE_SIDED}{origin} to rank {target}")
-        self._start(key, f"{verb} {mutex:d} {window.id}", steps, request)
+        self._start(self._key_for(peer), f"{verb} {mutex:d} {window.id}", steps, request)
         return Handle(self._progress, request.operation)
+
+    def _key_for(self, peer: int) -> OpKey:
+        endpoint = self._matcher.router.endpoint
+        return OpKey("", f"{ONE_SIDED}{endpoint(self._matcher.rank)} to rank {endpoint(peer)}")
 
     def _serve(self, message: Message) -> None:
         """Start the target's side of a request that has arrived.
@@ -359,6 +392,10 @@ class WindowServer:
         peer, mutex = message.peer, flag == "1"
         if (window := self._windows.get(window_id)) is None:
             self._matcher.refuse_window_request(message)
+            return
+        if flag == _POSTED:
+            self._write(window, verb, message)
+            self._matcher.skip(message.op_id.key, None)
             return
 
         def is_allowed() -> bool:
@@ -381,10 +418,8 @@ class WindowServer:
     def _carry_out(self, window: Window, verb: str, answer: Exchange, message: Message) -> None:
         """Apply a request that has arrived. For a get, put this rank's values into the answer."""
         peer = message.peer
-        if verb == PUT:
-            _fill_slot(window, message, message.weight, _decode_p(message))
-        elif verb == ACCUMULATE:
-            self._accumulate(window, message)
+        if verb in (PUT, ACCUMULATE):
+            self._write(window, verb, message)
         elif verb == GET:
             answer.sends, answer.rows = [(peer, window.read(), 1.0)], _encode_p(window.p)
         elif verb == LOCK:
@@ -392,7 +427,9 @@ class WindowServer:
         else:
             _release_sender_mutex(window, peer)
 
-    def _accumulate(self, window: Window, message: Message) -> None:
+    def _write(self, window: Window, verb: str, message: Message) -> None:
+        if verb == PUT:
+            return _fill_slot(window, message, message.weight, _decode_p(message))
         # After a loss, the sender may have healed the topology before this rank has.
         slot, (values, release) = window.slots.setdefault(message.peer, Slot()), message.keep()
         if slot.values is None:

@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 
 from bluefog_lite.engine.engine import Engine
-from bluefog_lite.engine.fast.path import FastPath
+from bluefog_lite.engine.fast.path import FastPath, Peers
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Deadline, Task
 from bluefog_lite.engine.wire.frames import ALONE, OpKey, shorten
@@ -22,6 +22,7 @@ from bluefog_lite.membership.membership import Membership
 
 SETUP = "of the set-up"  # The scope of calls such as `set_topology`, which carry no tensors.
 
+Signature = tuple[object, ...]
 AllgatherBytes = Callable[[bytes], list[bytes]]
 
 
@@ -102,9 +103,8 @@ class Group:
         self.full_view = self._full_view_after(0)
         self.view = self.full_view  # The latest view that the user's script has been told of.
         self._views = {0: self.full_view}
-        self.sum_mixings: dict[bool, Mixing] = {}  # Those of a small sum and of a small mean.
-        self.fast_paths: dict[Any, FastPath | None] = {}  # Those of other small calls, by route.
-        self.pair_mixings: dict[int, Mixing] = {}  # The same for `pair_gossip`, by the peer.
+        self.fast_paths: dict[Peers, FastPath | None] = {}
+        self.shortcuts: dict[Any, Any] = {}  # `backends/host/one_step.py` fills both.
         vars(self).pop("machine_topology", None)  # The default is made anew for these machines.
         if (membership := self.membership) is not None:
             founders = set(membership.history.views[0])
@@ -188,11 +188,12 @@ class Call:
     Attributes:
         may_run_ahead: Whether a result on a GPU may be handed out before its transfer has ended.
         is_followed: Whether another such collective starts before anyone waits for this one.
+        signature: If set, the operation's name and arguments, by which a later call can repeat it.
     """
 
     __slots__ = (
         *("blocking", "deadline", "engine", "group", "has_started", "is_followed", "key"),
-        *("may_run_ahead", "view"),
+        *("may_run_ahead", "signature", "view"),
     )
 
     def __init__(
@@ -207,6 +208,7 @@ class Call:
         self.may_run_ahead = self.is_followed = False
         # If set, the call's neighbor exchange may go on without late peers.
         self.deadline: Deadline | None = None
+        self.signature: Signature | None = None
         self.key, self.view = key_of(group.id, name, scope), group.view
         if group.membership is not None and group.membership.is_alone:
             self.key = self.key.in_epoch(ALONE)

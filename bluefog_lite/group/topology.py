@@ -38,7 +38,6 @@ class Topology:
         is_healed: Whether this is a repaired version of a topology that has lost nodes.
         is_measured: Whether the group's ranks chose this topology by measuring their links.
         mixings: This rank's `Mixing` for each round that has been used. `weights.py` fills it.
-        fixed_mixing: The only entry of `mixings`, if the schedule has just one round.
     """
 
     is_healed = is_measured = False
@@ -74,7 +73,6 @@ class Topology:
                 f"the topology has {self.schedule.size} nodes, but the {owner} has {size} {nodes}"
             )
         self.mixings: dict[int, Any] = {}
-        self.fixed_mixing: Any = None
 
     def over(self, live: Sequence[int]) -> "Topology":
         """Return this topology, repaired if only the `live` nodes are left."""
@@ -107,6 +105,10 @@ class Topology:
                 "so say which round this is: pass round=t"
             )
         return (round or 0) % period
+
+    def phase_of(self, round: object) -> object:
+        """Act like `index_of` for an int, and return anything else unchecked."""
+        return round % len(self.schedule) if type(round) is int else round
 
     def sources(self, node: int, round: int | None = None) -> list[int]:
         """Return the nodes that send to `node` in one round, or by default in any round."""

@@ -7,10 +7,11 @@ weight* is the one on the diagonal of W.
 import math
 import operator
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from bluefog_lite.compute.mixing import factors
-from bluefog_lite.engine.fast.path import FastPath, MakeTask
+from bluefog_lite.engine.fast.path import Peers
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.view import View
 
@@ -40,11 +41,7 @@ class Mixing:
         senders: The sources, and any other peers that send although their tensors are not wanted.
         position: The place of this node's own tensor in the sum.
         factors: The weights of all terms of the sum, and its divisor.
-        fast_path: It is None at first, and False if there can be none.
-        make_task: What `FastPath.start_small` takes, once there is a fast path.
     """
-
-    make_task: MakeTask
 
     def __init__(
         self,
@@ -63,8 +60,14 @@ class Mixing:
         self.factors = factors([weights[each] for each in order])
         self.destinations = {peer_of(each): weight for each, weight in destinations.items()}
         self.addressed = addressed
-        self.fast_path: FastPath | Literal[False] | None = None
         self._node, self._weights = node, weights
+
+    @cached_property
+    def peers(self) -> Peers | None:
+        """The same for the fast path, which takes no factors for the destinations."""
+        if any(weight != 1 for weight in self.destinations.values()):
+            return None
+        return Peers(tuple(self.destinations), tuple(self.sources), self.position, self.factors)
 
     def among(self, live: Container[int]) -> "Mixing":
         """Leave out the machines that are lost, and add their weights to the self weight."""
@@ -143,8 +146,6 @@ def _from_topology(
         destinations = dict.fromkeys(edges.destinations(node), 1.0)
         mixing = Mixing(node, *edges.weights(node), destinations, False, job_ranks)
         topology.mixings[index] = mixing
-        if len(topology.schedule) == 1:
-            topology.fixed_mixing = mixing
     return mixing
 
 

@@ -162,7 +162,7 @@ class _WorkerEngine(Engine):
             raise _cannot_communicate(self.rank)
         return super().start(key, task, sent)
 
-    def fast_path(self, *_: object, **__: object) -> None:
+    def fast_path(self, peers: object) -> None:
         """Leave every call to `start`, which knows those that need no peers."""
 
 

@@ -7,10 +7,13 @@ static PyObject *push(PyObject *module, PyObject *args) {
     const char *head;
     Py_ssize_t head_length;
     Py_buffer body;
-    if (!PyArg_ParseTuple(args, "O&y#y*", as_ring, &ring, &head, &head_length, &body)) return NULL;
+    int wakes = 1;
+    if (!PyArg_ParseTuple(args, "O&y#y*|p", as_ring, &ring, &head, &head_length, &body, &wakes)) return NULL;
     long outcome = 0;
-    if (has_room(ring, head_length + body.len))
-        outcome = 1 + push_frame(ring, head, head_length, body.buf, body.len);
+    if (has_room(ring, head_length + body.len)) {
+        push_frame(ring, head, head_length, body.buf, body.len);
+        outcome = 1 + (wakes && must_wake_reader(ring));
+    }
     PyBuffer_Release(&body);
     return PyLong_FromLong(outcome);
 }

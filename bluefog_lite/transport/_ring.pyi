@@ -4,11 +4,11 @@ from mmap import mmap
 
 SIZE: int
 
-def push(ring: mmap, head: bytes, body: memoryview, /) -> int:
+def push(ring: mmap, head: bytes, body: memoryview, wakes: bool = True, /) -> int:
     """Append the frame `head + body`.
 
     Return 0 if the ring is full, 1 if the frame was appended, and 2 if it was appended and the
-    caller must wake the reader.
+    caller must wake the reader. Without `wakes`, a reader that is asleep is left so.
     """
 
 def pop(ring: mmap, /) -> bytes | None:

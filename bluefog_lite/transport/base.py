@@ -88,6 +88,10 @@ class Transport(ABC):
     def send(self, peer: int, head: bytes, body: memoryview = EMPTY) -> None:
         """Queue the frame `head + body`. The caller may overwrite `body` once this returns."""
 
+    def post(self, peer: int, head: bytes, body: memoryview = EMPTY) -> bool:
+        """Send a frame only if the peer's next `poll` will find it, and do not wake the peer."""
+        return False
+
     @abstractmethod
     def poll(self) -> list[Arrival]:
         """Advance the transfers, run the callbacks of finished ones, and return what arrived."""

@@ -109,9 +109,9 @@ static inline int has_room(struct ring *ring, uint64_t length) {
     return length < CAPACITY / 2 && end - ring->cached_read <= CAPACITY;
 }
 
-/* Appends a frame, after `has_room` has allowed it. Returns whether the reader must be woken. */
-static inline int push_frame(struct ring *ring, const char *head, size_t head_length,
-                             const char *body, size_t body_length) {
+/* Appends a frame, after `has_room` has allowed it. */
+static inline void push_frame(struct ring *ring, const char *head, size_t head_length,
+                              const char *body, size_t body_length) {
     uint64_t length = head_length + body_length, wrap = WRAP;
     uint64_t position = ring->written / LINE * LINE, skipped = padding_for(ring, length);
     if (skipped) memcpy(ring->data + position % CAPACITY, &wrap, sizeof wrap);
@@ -119,7 +119,11 @@ static inline int push_frame(struct ring *ring, const char *head, size_t head_le
     memcpy(at, &length, sizeof length);
     memcpy(at + PREFIX, head, head_length);
     if (body_length) memcpy(at + PREFIX + head_length, body, body_length);
-    /* Both fields are sequentially consistent, so the reader sees the frame or we see it asleep. */
     ring->written = position + skipped + footprint(length);
+}
+
+/* Call this after a push. Both fields are sequentially consistent, so the reader sees the frame or
+ * we see it asleep. */
+static inline int must_wake_reader(struct ring *ring) {
     return ring->reader_asleep && atomic_exchange(&ring->reader_asleep, 0);
 }

@@ -110,6 +110,12 @@ class SharedMemoryTransport(Transport):
         except ConnectionError:
             self._report_lost(peer)
 
+    def post(self, peer: int, head: bytes, body: memoryview = EMPTY) -> bool:
+        writer = self._writers.get(peer)
+        if writer is None or writer.ring is None or writer.backlog or peer in self._lost:
+            return False
+        return _ring.push(writer.ring, head, body, False) != _RING_FULL
+
     def poll(self) -> list[Arrival]:
         if self._descriptors.short_since is not None:
             self._descriptors.check()
@@ -314,6 +320,8 @@ class SharedMemoryTransport(Transport):
             self._arrivals += [(reader.peer, frame) for frame in frames]
             self._pool_fds[reader.peer] = reader.pool_fd
             if reader.ring is not None:
+                if reader.peer not in self._incoming_rings:
+                    self.wake()  # A thread that sleeps now has not marked this ring.
                 self._incoming_rings[reader.peer] = reader.ring
                 self._read_rings()
         if reader.ended:

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.backends.host.averaging import average, try_bare_average
+from bluefog_lite.backends.host.averaging import average
+from bluefog_lite.backends.host.one_step import repeat
 from bluefog_lite.runtime.state import current
 from tests.support.data import LARGE, close, mine, mixed, next_operation_works, of_all, same
 from tests.support.everywhere import on_real_ranks
@@ -300,7 +301,7 @@ def test_the_fast_path_is_guarded_too():
     for _ in range(3):  # the first calls connect the rings
         expected, handle = bf.neighbor_allreduce(x), bf.neighbor_allreduce_nonblocking(x)
         bf.wait(handle)
-    inside = [try_bare_average, average, type(handle).collect, bf.neighbor_allreduce_]
+    inside = [repeat, average, type(handle).collect, bf.neighbor_allreduce_]
     for call in (lambda: bf.neighbor_allreduce(x), handle.wait, handle.poll):
         with interrupted_everywhere(inside, call):
             results = [bf.neighbor_allreduce(x), bf.wait(bf.neighbor_allreduce_nonblocking(x))]

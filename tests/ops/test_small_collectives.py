@@ -1,5 +1,6 @@
 """Small collectives take one step, and on one host they may take the fast path or leave it."""
 
+import contextlib
 import ctypes
 import mmap
 import time
@@ -7,8 +8,9 @@ import time
 import torch
 
 import bluefog_lite as bf
-from tests.support.data import close, mine, of_all, of_rank, same
-from tests.support.everywhere import everywhere
+from tests.support.data import LARGE, SMALL, close, mine, mixed, my_row_of, of_all, of_rank, same
+from tests.support.everywhere import everywhere, on_real_ranks, with_short_timers
+from tests.support.internals import matcher
 
 
 @everywhere
@@ -57,3 +59,47 @@ def test_a_broadcast_never_writes_to_the_roots_tensor():
     for _ in range(4):
         x = torch.zeros(5) if bf.rank() else read_only
         assert bf.broadcast_(x, 0) is x and x.tolist() == [7] * 5
+
+
+@on_real_ranks
+def test_a_repeated_call_follows_its_arguments_and_the_topology():
+    x, everyone, partner = mine(SMALL), of_all(SMALL), bf.rank() ^ 1
+    for topology in ("ring", "full", "one_peer_exponential") * 2:
+        bf.set_topology(topology)
+        for turn in range(4):
+            expected = my_row_of(bf.load_schedule().matrix(turn), everyone)
+            close(bf.neighbor_allreduce(x, round=turn), expected)
+            same(bf.broadcast(x, turn), everyone[turn])
+            close(bf.allreduce(x, average=turn % 2), everyone.sum(0) / (4 if turn % 2 else 1))
+            close(bf.pair_gossip(x, partner, turn, 2), turn * x + 2 * everyone[partner])
+    root = torch.tensor(0)
+    for _ in range(3):
+        same(bf.broadcast(x, root), everyone[root])
+        root += 1
+
+
+@on_real_ranks
+def test_large_gathers_and_averages_in_place_do_not_depend_on_who_is_late():
+    for turn in range(5):
+        sources, x = bf.in_neighbor_ranks(), mine(LARGE)
+        for call, expected in [
+            (bf.allgather, of_all(LARGE).flatten()),
+            (bf.neighbor_allgather, of_all(LARGE)[sources].flatten()),
+            (bf.neighbor_allreduce_, mixed(LARGE)),
+        ]:
+            if turn == 3 and bf.rank() == 0:
+                time.sleep(0.01)
+            close(result := call(x), expected)
+        assert result is x
+
+
+@on_real_ranks
+@with_short_timers
+def test_an_average_in_place_starts_over_if_a_payload_may_have_been_revoked():
+    """The peers ask the late rank a question, which the fast path cannot tell from a revocation."""
+    for turn in range(5):
+        x, expected = mine(LARGE), mixed(LARGE)
+        bf.barrier()
+        with matcher().lock if turn == 4 and bf.rank() == 0 else contextlib.nullcontext():
+            time.sleep(0.25 if turn == 4 and bf.rank() == 0 else 0)
+            close(bf.neighbor_allreduce_(x), expected)

@@ -1,3 +1,4 @@
+import ctypes
 import tempfile
 import time
 from pathlib import Path
@@ -241,3 +242,23 @@ def test_mistakes_are_explained():
         return matcher().serve is not None
 
     assert bf.simulate(main, 6) == [False] * 6
+
+
+@on_real_ranks
+def test_no_write_is_lost_or_overtaken_when_the_target_falls_behind():
+    """Within a host, the first writes are posted, until the ring or the limit is full."""
+    for length, count in (4000, 40), (20_000, 12):
+        x = torch.zeros(length, dtype=torch.float64)
+        bf.win_create(x, "x", zero_init=True)
+        bf.win_put(x, "x")
+        bf.barrier()
+        if bf.rank() == 0:
+            ctypes.PyDLL(None).usleep(30_000)  # It keeps the GIL.
+        for number in range(count):
+            bf.win_put_nonblocking(x + number, "x", require_mutex=number == 5)
+            bf.win_accumulate(x + 1, "x", dst_weights=dict.fromkeys(bf.out_neighbor_ranks(), 0.5))
+        bf.barrier()
+        assert set(bf.get_win_version("x").values()) == {1 + count}
+        for source in bf.in_neighbor_ranks():
+            same(slot("x", source), x + count - 0.5)
+        bf.win_free()

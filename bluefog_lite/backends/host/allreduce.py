@@ -3,7 +3,6 @@
 The docstring of `bf.allreduce` says when each way is chosen.
 """
 
-import copy
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,9 +10,9 @@ from typing import Any
 
 from bluefog_lite.backends import advice, algorithms
 from bluefog_lite.backends.algorithms import Blocks, Step
-from bluefog_lite.backends.host.averaging import average_task, try_small_sum
+from bluefog_lite.backends.host import direct
+from bluefog_lite.backends.host.averaging import average_task, run_average
 from bluefog_lite.backends.host.collectives import Attempt, rescale, run_attempts, scale_for_mean
-from bluefog_lite.backends.host.direct import is_direct, with_all
 from bluefog_lite.backends.host.gathering import allgather_bytes
 from bluefog_lite.backends.layout import even_cuts, segments_within
 from bluefog_lite.backends.operand import Operand
@@ -23,7 +22,7 @@ from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.task import Exchange, Mix, Place, Task
 from bluefog_lite.group.barrier import barrier_exchanges
-from bluefog_lite.group.group import Call, Group, key_of
+from bluefog_lite.group.group import Call
 from bluefog_lite.group.view import View
 from bluefog_lite.group.weights import Mixing
 from bluefog_lite.transport.base import MAX_BODY_BYTES
@@ -38,6 +37,11 @@ def allreduce(
     where = " within the machine" if local else ""
     how = "" if algorithm == "auto" else f" by {algorithm}"
     kind = f"allreduce{where}{how} {operand.describe_sum(average)}"
+    view = call.view
+    may_be_direct = algorithm == "auto" and not local and call.group.membership is None
+    if may_be_direct and _is_one_average(operand, view.job_ranks, view.local):
+        mixing = direct.with_all(call.engine.rank, tuple(view.job_ranks), average)
+        return run_average(call, kind, operand, mixing)
     new_reduction = partial(_Reduction, call.engine, operand, kind, average, local)
     if algorithm == "native" and call.group.native_allreduce is not None:
         return new_reduction(Attempt(call.view, True, operand.in_place)).run_natively(call)
@@ -51,22 +55,6 @@ def allreduce(
         return reduction.by_the_fastest()
 
     return run_attempts(call, operand, build, local)
-
-
-def try_small_allreduce(
-    group: Group, tensor: Any, average: bool, name: Any, in_place: bool, blocks: bool
-) -> Handle[Any] | None:
-    """Take the fast path, if `by_the_fastest` would choose one small average on this host."""
-    if group.membership is not None or not (name is None or type(name) is str):
-        return None
-    if (mixing := group.sum_mixings.get(average)) is None:
-        size = group.size
-        if not is_direct(group.ranks, group.view.local):
-            return None
-        shared = with_all(group.engine.rank, tuple(group.ranks), 1 / size if average else 1.0)
-        mixing = group.sum_mixings[average] = copy.copy(shared)  # It gets a fast path of its own.
-    kind = "allreduce for the mean of" if average else "allreduce for the sum of"
-    return try_small_sum(group, key_of(group.id, name, ""), tensor, mixing, kind, in_place, blocks)
 
 
 def hierarchical_average(
@@ -99,6 +87,13 @@ def hierarchical_average(
     return run_attempts(call, operand, build)
 
 
+def _is_one_average(operand: Operand, ranks: Sequence[int], local: Sequence[int]) -> bool:
+    """Return whether the fastest way is a neighbor average on the complete graph."""
+    is_small = operand.layout.widened.nbytes <= MAX_BODY_BYTES
+    are_few = len(ranks) == 2 or (is_small and (len(ranks) == 1 or direct.are_few(ranks, local)))
+    return are_few and all(dtype in KERNEL_TYPES for dtype, _ in operand.layout.segments)
+
+
 def _halving_doubling(index: int, size: int) -> list[Step]:
     return algorithms.halving(index, size) + algorithms.doubling(index, size)
 
@@ -116,7 +111,7 @@ class _Reduction:
         attempt: Attempt,
     ) -> None:
         self._engine, self._operand, self._attempt = engine, operand, attempt
-        self._kind, self._average = kind, average
+        self._average = average
         self._description = f"{kind} {operand.layout.text}"
         self._ranks = attempt.view.local if local else attempt.view.job_ranks
         self._wide = operand.layout.widened
@@ -124,13 +119,11 @@ class _Reduction:
     def by_the_fastest(self) -> Task:
         """Choose a way by the size of the tensors, and by the numbers of ranks and machines."""
         view, size, layout = self._attempt.view, len(self._ranks), self._operand.layout
-        is_small, is_one_machine = self._wide.nbytes <= MAX_BODY_BYTES, len(view.local) == size
-        few_messages = size == 2 or (is_small and (size == 1 or is_direct(self._ranks, view.local)))
-        if few_messages and all(dtype in KERNEL_TYPES for dtype, _ in layout.segments):
+        if _is_one_average(self._operand, self._ranks, view.local):
             return self._by_all_to_all()
-        if is_small:
+        if self._wide.nbytes <= MAX_BODY_BYTES:
             return self.by_steps(algorithms.doubling_sums)
-        if is_one_machine:
+        if len(view.local) == size:
             return self._by_slices([view.local])
         if len(view.machines) < size and self._wide.specs == layout.specs:
             return self._by_slices(view.machines)
@@ -171,11 +164,9 @@ class _Reduction:
         return handle
 
     def _by_all_to_all(self) -> Task:
-        """Take one neighbor average on the complete graph."""
-        weight = 1 / len(self._ranks) if self._average else 1.0
-        mixing = with_all(self._engine.rank, tuple(self._ranks), weight)
-        _, is_stable, in_place = self._attempt
-        return average_task(self._engine, self._kind, self._operand, mixing, is_stable, in_place)
+        engine, (_, is_stable, in_place) = self._engine, self._attempt
+        mixing = direct.with_all(engine.rank, tuple(self._ranks), self._average)
+        return average_task(engine, self._description, mixing, self._operand, is_stable, in_place)
 
     def _by_slices(self, machines: Sequence[Sequence[int]]) -> Task:
         """Reduce within each machine, and then each slice between machines.

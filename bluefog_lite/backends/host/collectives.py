@@ -9,19 +9,17 @@ import torch
 
 from bluefog_lite.backends.algorithms import Blocks, halving, tree_broadcast
 from bluefog_lite.backends.host import direct
-from bluefog_lite.backends.host.averaging import average_task
 from bluefog_lite.backends.layout import ALIGNMENT, even_cuts, layout_for
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.buffer import Buffer, mark_changed
+from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.compute.mixing import KERNEL_TYPES, Mixer, headroom
-from bluefog_lite.engine.handle import Completed, Handle
-from bluefog_lite.engine.task import Exchange, Place, Segment, Task
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.task import Exchange, Segment, Task
 from bluefog_lite.errors import PeerLostError
 from bluefog_lite.group.barrier import barrier_exchanges, run_collective
 from bluefog_lite.group.group import Call
 from bluefog_lite.group.view import View
 from bluefog_lite.topology.families import powers_below
-from bluefog_lite.transport.base import MAX_BODY_BYTES
 
 
 class Attempt(NamedTuple):
@@ -66,8 +64,8 @@ def broadcast(call: Call, operand: Operand, root: int) -> Handle[Any]:
     """Implement `Backend.broadcast` with two trees: between the machines, and then within each."""
     engine, nbytes = call.engine, operand.layout.nbytes
     rank, description = engine.rank, f"broadcast from rank {root} of {operand.layout.text}"
-    if _is_small_and_direct(call, nbytes):
-        return _broadcast_directly(call, operand, root, description)
+    if direct.applies_to(call, nbytes):
+        return direct.broadcast(call, operand, root, description)
 
     def build(attempt: Attempt) -> Task:
         view, _, in_place = attempt
@@ -99,45 +97,6 @@ def broadcast(call: Call, operand: Operand, root: int) -> Handle[Any]:
     return run_attempts(call, operand, build)
 
 
-def _is_small_and_direct(call: Call, nbytes: int) -> bool:
-    """Return whether all ranks may as well send their whole tensors to each other."""
-    ranks = call.view.job_ranks
-    is_small = nbytes * len(ranks) <= MAX_BODY_BYTES
-    return is_small and call.group.membership is None and direct.is_direct(ranks, call.view.local)
-
-
-def _broadcast_directly(call: Call, operand: Operand, root: int, description: str) -> Handle[Any]:
-    """The other ranks' messages only show that they make the same call."""
-    engine, ranks = call.engine, tuple(call.view.job_ranks)
-    route, is_root = direct.copying_route(engine.rank, ranks, ranks, (root,)), engine.rank == root
-
-    def make_task(operand: Operand) -> Task:
-        payloads = {peer: engine.pool.take(operand.layout.nbytes) for peer in route.sources}
-        payloads[engine.rank] = own = operand.staged()
-        sink = Place(lambda messages: [payloads[each.peer] for each in messages])
-        exchange = Exchange([(peer, own, 1.0) for peer in route.destinations], route.sources, sink)
-
-        def finish() -> Any:
-            is_unchanged = is_root and operand.in_place
-            return (
-                operand.given if is_unchanged else operand.deliver(payloads[root], operand.in_place)
-            )
-
-        return Task(description, [exchange], finish)
-
-    small = None
-    if operand.is_plain and (call.blocking or not operand.in_place):
-        shape = operand.given.shape
-        small = direct.try_fast_path(call, operand, route, description, shape, make_task)
-    if small is not None and operand.in_place:
-        if is_root:  # Its tensor may be read-only.
-            small.collect()
-            return Completed(operand.given)
-        small.overwrite(operand.given)
-        mark_changed(operand.given)
-    return small or call.run(make_task(operand))
-
-
 def raise_for_a_lost_root(root: int) -> NoReturn:
     text = f"broadcast: its root, rank {root}, is lost. Take one of bf.live_ranks()."
     raise PeerLostError(text, [root])
@@ -148,8 +107,8 @@ def reduce_scatter(call: Call, operand: Operand, average: bool) -> Handle[Any]:
     engine = call.engine
     description = f"reduce_scatter {operand.describe_sum(average)} {operand.layout.text}"
     can_be_mixed = all(dtype in KERNEL_TYPES for dtype, _ in operand.layout.segments)
-    if can_be_mixed and _is_small_and_direct(call, operand.layout.nbytes):
-        return _reduce_scatter_directly(call, operand, average, description)
+    if can_be_mixed and direct.applies_to(call, operand.layout.nbytes):
+        return direct.reduce_scatter(call, operand, average, description)
 
     def build(attempt: Attempt) -> Task:
         ranks = attempt.view.job_ranks
@@ -177,37 +136,6 @@ def reduce_scatter(call: Call, operand: Operand, average: bool) -> Handle[Any]:
         return Task(description, exchanges, finish)
 
     return run_attempts(call, operand, build)
-
-
-def _reduce_scatter_directly(
-    call: Call, operand: Operand, average: bool, description: str
-) -> Handle[Any]:
-    engine, ranks = call.engine, tuple(call.view.job_ranks)
-    index, size = ranks.index(engine.rank), len(ranks)
-    mixing = direct.with_all(engine.rank, ranks, 1 / size if average else 1.0)
-
-    def make_task(operand: Operand) -> Task:
-        task = average_task(engine, "", operand, mixing, call.blocking, in_place=False)
-        whole: Any = task.finish
-
-        def finish() -> Any:
-            sums = whole() if operand.is_list else [whole()]
-            parts = [each.tensor_split(size)[index].clone() for each in sums]
-            return parts if operand.is_list else parts[0]
-
-        task.description, task.finish, task.advice = description, finish, ""
-        return task
-
-    small = None
-    if operand.is_plain and (rows := len(operand.given)) >= size:
-        row_bytes, (share, rest) = operand.layout.nbytes // rows, divmod(rows, size)
-        first, count = index * share + min(index, rest), share + (index < rest)
-        peers = tuple(mixing.sources)
-        route = direct.Route(peers, peers, mixing.position, mixing.factors)
-        result = description, (count, *operand.given.shape[1:]), make_task
-        part = first * row_bytes, (first + count) * row_bytes
-        small = direct.try_fast_path(call, operand, route, *result, part=part)
-    return small or call.run(make_task(operand))
 
 
 def scale_for_mean(work: Buffer, segments: Sequence[Segment], terms: int, mixer: Mixer) -> float:

@@ -1,99 +1,136 @@
 """Collectives in one step, in which each of a few ranks sends to all the others.
 
 That is the quickest way between two ranks, and among a few on one host. All ranks choose it alike.
-Each then decides by itself whether a small call takes the engine's fast path, or is a task.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
 
+import torch
+
+from bluefog_lite.backends.host import one_step
+from bluefog_lite.backends.host.averaging import average_task
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.buffer import as_tensor
-from bluefog_lite.compute.mixing import Factors
-from bluefog_lite.engine.fast.header import HeaderTemplate, make_template
-from bluefog_lite.engine.fast.path import MakeTask, SmallAverage, Unfinished, copying
-from bluefog_lite.engine.task import Task
+from bluefog_lite.compute.buffer import NOTHING
+from bluefog_lite.engine.engine import Engine
+from bluefog_lite.engine.fast.header import make_template
+from bluefog_lite.engine.fast.path import Peers
+from bluefog_lite.engine.handle import Handle
+from bluefog_lite.engine.task import Exchange, Place, Task
+from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call
 from bluefog_lite.group.weights import Mixing
 from bluefog_lite.transport.base import MAX_BODY_BYTES
 
 _MOST_RANKS = 8
-_MOST_ROUTES = 256  # A script may name other neighbors in every call.
-_template_for = lru_cache(maxsize=4096)(make_template)
+_BARRIER = "barrier"
 
 
-class Route(NamedTuple):
-    """The arguments of `Engine.fast_path`."""
-
-    destinations: tuple[int, ...]
-    sources: tuple[int, ...]
-    position: int
-    factors: Factors
-
-
-def is_direct(ranks: Sequence[int], local: Sequence[int]) -> bool:
+def are_few(ranks: Sequence[int], local: Sequence[int]) -> bool:
     """Return whether these ranks take one step, given those of this rank's machine."""
     return len(ranks) == 2 or 2 < len(ranks) == len(local) <= _MOST_RANKS
 
 
+def applies_to(call: Call, nbytes: int = 0) -> bool:
+    """Return whether a collective takes one step, if each rank would send these needless bytes.
+
+    In an elastic job, a collective ends with a barrier, so it never does.
+    """
+    ranks = call.view.job_ranks
+    is_small = nbytes * len(ranks) <= MAX_BODY_BYTES
+    return is_small and call.group.membership is None and are_few(ranks, call.view.local)
+
+
 @lru_cache(maxsize=1024)
-def with_all(rank: int, ranks: tuple[int, ...], weight: float) -> Mixing:
-    """Return a rank's mixing on the complete graph, with the same weight for every rank."""
-    others = [peer for peer in ranks if peer != rank]
+def with_all(rank: int, ranks: tuple[int, ...], average: bool) -> Mixing:
+    """Return a rank's mixing for the mean or the sum over some ranks."""
+    others, weight = [peer for peer in ranks if peer != rank], 1 / len(ranks) if average else 1.0
     return Mixing(rank, weight, dict.fromkeys(others, weight), dict.fromkeys(others, 1), False)
 
 
 @lru_cache(maxsize=1024)
-def copying_route(
+def copying(
     rank: int, destinations: tuple[int, ...], sources: tuple[int, ...], kept: tuple[int, ...]
-) -> Route:
-    """Return the route that concatenates the payloads of the ranks in `kept`, and no others."""
+) -> Peers:
+    """Return the peers of a call that concatenates the payloads of the ranks in `kept`."""
     destinations, sources = (
         tuple(x for x in each if x != rank) for each in (destinations, sources)
     )
     places = [kept.index(peer) if peer in kept else -1 for peer in (rank, *sources)]
-    return Route(destinations, sources, 0, copying(places))
+    return Peers(destinations, sources, 0, (tuple(map(float, places)), 0.0))
 
 
-def try_fast_path(
-    call: Call,
-    operand: Operand,
-    route: Route,
-    description: str,
-    shape: tuple[int, ...],
-    make_task: Callable[[Operand], Task],
-    *,
-    addressed: bool = False,
-    rows: int = 0,
-    part: tuple[int, int] | None = None,
-) -> SmallAverage | None:
-    """Start a call on the fast path, or return None.
+def barrier(call: Call) -> None:
+    """Carry out the barrier that users call. On many ranks, it is that of `agree`."""
+    if not applies_to(call):
+        agree(call, _BARRIER)
+        return
+    ranks = tuple(call.view.job_ranks)
+    peers = copying(call.engine.rank, ranks, ranks, ())
+    template = make_template(call.key, _BARRIER, False, 0, torch.float32, ())
 
-    Args:
-        shape: That of the result. The arguments after `make_task` are those of `make_template`.
-        make_task: Returns the call's task for a copy of the operand. It must have one exchange.
-    """
-    nbytes, tensor = operand.layout.nbytes, operand.given
-    if not (operand.is_plain and 0 < nbytes <= MAX_BODY_BYTES) or call.group.membership is not None:
-        return None
-    engine, dtype, own_shape = call.engine, tensor.dtype, tensor.shape
+    def make_task(_: object) -> Task:
+        sends = [(peer, NOTHING, 1.0) for peer in peers.destinations]
+        return Task(_BARRIER, [Exchange(sends, peers.sources)])
 
-    def finish_in_engine(_: HeaderTemplate, sent: Unfinished) -> Task:
-        return make_task(Operand(engine, as_tensor(sent.payload.view, dtype).view(own_shape)))
-
-    template = _template_for(call.key, description, addressed, nbytes, dtype, shape, rows, part)
-    return start(call, route, template, tensor.data_ptr(), finish_in_engine)
+    path = one_step.path_for(call.group, peers)
+    small = path and path.start_small(template, template.like.data_ptr(), True, make_task)
+    call.has_started = small is not None
+    (small or call.run(make_task(None))).collect()
 
 
-def start(
-    call: Call, route: Route, template: HeaderTemplate, address: int, make_task: MakeTask
-) -> SmallAverage | None:
-    paths = call.group.fast_paths
-    if (path := paths.get(route)) is None and route not in paths:
-        if len(paths) >= _MOST_ROUTES:
-            paths.clear()
-        path = paths[route] = call.engine.fast_path(*route)
-    handle = path.start_small(template, address, call.blocking, make_task) if path else None
-    call.has_started = handle is not None
-    return handle
+def broadcast(call: Call, operand: Operand, root: int, description: str) -> Handle[Any]:
+    """The other ranks' messages only show that they make the same call."""
+    engine, ranks = call.engine, tuple(call.view.job_ranks)
+    peers = copying(engine.rank, ranks, ranks, (root,))
+    make_task = partial(_broadcast_task, engine, description, peers.sources, root)
+    shape = () if operand.is_list else operand.given.shape
+    step = one_step.OneStep(make_task, peers, description, shape, keeps_input=engine.rank == root)
+    return one_step.run(call, operand, step)
+
+
+def _broadcast_task(
+    engine: Engine, description: str, others: Sequence[int], root: int, operand: Operand, _: bool
+) -> Task:
+    payloads = {peer: engine.pool.take(operand.layout.nbytes) for peer in others}
+    payloads[engine.rank] = own = operand.staged()
+    sink = Place(lambda messages: [payloads[each.peer] for each in messages])
+
+    def finish() -> Any:
+        if engine.rank == root and operand.in_place:
+            return operand.given
+        return operand.deliver(payloads[root], operand.in_place)
+
+    sends = [(peer, own, 1.0) for peer in others]
+    return Task(description, [Exchange(sends, others, sink)], finish)
+
+
+def reduce_scatter(call: Call, operand: Operand, average: bool, description: str) -> Handle[Any]:
+    """All ranks get all rows, and the fast path sums only this rank's."""
+    engine, ranks = call.engine, tuple(call.view.job_ranks)
+    index, size = ranks.index(engine.rank), len(ranks)
+    mixing = with_all(engine.rank, ranks, average)
+
+    def make_task(operand: Operand, is_stable: bool) -> Task:
+        task = average_task(engine, description, mixing, operand, is_stable)
+        whole: Any = task.finish
+
+        def finish() -> Any:
+            sums = whole() if operand.is_list else [whole()]
+            parts = [each.tensor_split(size)[index].clone() for each in sums]
+            return parts if operand.is_list else parts[0]
+
+        task.finish, task.advice = finish, ""
+        return task
+
+    if operand.is_list or (rows := len(operand.given)) < size:
+        return call.run(make_task(operand, call.blocking))
+    row_bytes, (share, rest) = operand.layout.nbytes // rows, divmod(rows, size)
+    first, count = index * share + min(index, rest), share + (index < rest)
+    shape, part = (
+        (count, *operand.given.shape[1:]),
+        (first * row_bytes, (first + count) * row_bytes),
+    )
+    step = one_step.OneStep(make_task, mixing.peers, description, shape, part=part)
+    return one_step.run(call, operand, step)

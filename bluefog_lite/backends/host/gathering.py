@@ -6,7 +6,8 @@ A *row* is one index of dimension 0. The place of each payload is chosen once th
 import json
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 
 from bluefog_lite.backends import advice
 from bluefog_lite.backends.algorithms import Blocks, Step, doubling
-from bluefog_lite.backends.host import direct
+from bluefog_lite.backends.host import direct, one_step
 from bluefog_lite.backends.host.collectives import Attempt, run_attempts
 from bluefog_lite.backends.layout import Layout
 from bluefog_lite.backends.operand import Operand
@@ -38,43 +39,40 @@ def neighbor_allgather(
     replace_lost: bool = False,
 ) -> Handle[Any]:
     """Implement `Backend.neighbor_allgather`."""
-
-    def make_task(operand: Operand) -> Task:
-        arguments = sources, destinations, call.blocking, addressed, replace_lost
-        return _gather_task(call.engine, "neighbor_allgather", operand, *arguments)
-
-    arguments = tuple(sources), tuple(destinations), make_task, addressed
-    small = None if call.deadline else _try_small(call, "neighbor_allgather", operand, *arguments)
-    return small or call.run(make_task(operand))
+    peers = tuple(sources), tuple(destinations)
+    return _gather_in_one_step(call, "neighbor_allgather", operand, *peers, addressed, replace_lost)
 
 
-def _try_small(
+def _gather_in_one_step(
     call: Call,
     kind: str,
     operand: Operand,
     sources: tuple[int, ...],
     destinations: tuple[int, ...],
-    make_task: Callable[[Operand], Task],
     addressed: bool = False,
-) -> Handle[Any] | None:
-    """Take the fast path, which expects that all sources have as many rows as this rank."""
-    if not (operand.is_plain and sources):
-        return None
+    replace_lost: bool = False,
+) -> Handle[Any]:
+    """The fast path expects that all sources have as many rows as this rank."""
+    engine = call.engine
+    make_task = partial(_gather_task, engine, kind, sources, destinations, addressed, replace_lost)
+    if operand.is_list or not sources:
+        return call.run(make_task(operand, call.blocking))
     (rows,), ((_, row),), text = operand.rows()
-    route = direct.copying_route(call.engine.rank, destinations, sources, sources)
-    result = f"{kind} {text}", (rows * len(sources), *row), make_task
-    return direct.try_fast_path(call, operand, route, *result, addressed=addressed, rows=rows)
+    peers = direct.copying(engine.rank, destinations, sources, sources)
+    shape = rows * len(sources), *row
+    step = one_step.OneStep(make_task, peers, f"{kind} {text}", shape, addressed, rows)
+    return one_step.run(call, operand, step)
 
 
 def _gather_task(
     engine: Engine,
     kind: str,
-    operand: Operand,
     sources: Sequence[int],
     destinations: Sequence[int],
+    addressed: bool,
+    replace_lost: bool,
+    operand: Operand,
     is_stable: bool,
-    addressed: bool = False,
-    replace_lost: bool = False,
 ) -> Task:
     """Return a gather of one step. The header of each message gives its size."""
     rank = engine.rank
@@ -129,13 +127,8 @@ def allgather(call: Call, operand: Operand, kind: str = "allgather") -> Handle[A
     placeholder, which `redirect_to_the_result` fills in just before its first step.
     """
     engine, rank, ranks = call.engine, call.engine.rank, tuple(call.view.job_ranks)
-    if direct.is_direct(ranks, call.view.local) and not call.may_be_retried:
-
-        def make_task(operand: Operand) -> Task:
-            return _gather_task(engine, kind, operand, ranks, ranks, call.blocking)
-
-        small = _try_small(call, kind, operand, ranks, ranks, make_task)
-        return small or call.run(make_task(operand))
+    if direct.applies_to(call):
+        return _gather_in_one_step(call, kind, operand, ranks, ranks)
 
     def build(attempt: Attempt) -> Task:
         ranks = attempt.view.job_ranks

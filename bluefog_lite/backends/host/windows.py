@@ -22,6 +22,7 @@ from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.weights import checked_ranks, checked_weight, checked_weights
 
 WINDOWS = "of the windows"  # Calls that create windows are numbered apart, under this scope.
+_UNLOCKED = contextlib.nullcontext()
 
 
 def open_window(
@@ -124,6 +125,7 @@ class TensorWindow:
         )
         self._server.tensors[self.window.id] = tensor
         self._checker = NeighborWeights(call.group, self.window, name)
+        self._usual: dict[Topology, tuple[float, dict[int, float]]] = {}
 
     def free(self) -> None:
         """Give up this rank's part. A neighbor's later get reads the tensor as it is now."""
@@ -138,7 +140,7 @@ class TensorWindow:
     ) -> Handle[bool]:
         """Start a put or an accumulate, and scale `tensor` by `self_weight`."""
         window = self.window
-        own = self._checker.of_self(1 if self_weight is None else self_weight)
+        own = 1 if self_weight is None else self._checker.of_self(self_weight)
         weights = self._checker.of_destinations(dst_weights)
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"tensor must be a tensor, not {type(tensor).__name__}")
@@ -150,7 +152,12 @@ class TensorWindow:
         with self._server.paused():  # No get may see the tensor half scaled.
             payload = operand.staged() if weights else NOTHING
             p = window.p if with_p else None
-            handle = self._server.request(window, verb, weights, payload, p, bool(mutex))
+            rest = {
+                peer: weight
+                for peer, weight in weights.items()
+                if mutex or not self._server.post(window, verb, peer, payload, weight, p)
+            }
+            handle = self._server.request(window, verb, rest, payload, p, bool(mutex))
             if own != 1:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.detach().mul_(own)
@@ -172,11 +179,11 @@ class TensorWindow:
         """
         window, timeline = self.window, self._engine.timeline
         if self_weight is None:
-            self_weight, given = self._group.topology.mean_weights(self._group.rank)
-        own = self._checker.of_self(self_weight)
-        weights = self._checker.of_sources("neighbor_weights", given)
+            own, weights = self._weights_of(self._group.topology)
+        else:
+            own, weights = self._checked(self_weight, given)
         self._engine.progress.poll_once()
-        locked = self._server.holding_mutexes(window, weights if mutex else (), local=True)
+        locked = self._server.holding_mutexes(window, weights, local=True) if mutex else _UNLOCKED
         with locked, self._server.paused():
             start = timeline.now() if timeline else 0
             result = self._mix(own, weights, clone)
@@ -209,6 +216,14 @@ class TensorWindow:
         if ranks is not None:
             peers = self._checker.peers("ranks", ranks, window.neighbors, "neighbors")
         return self._server.holding_mutexes(window, peers, local)
+
+    def _checked(self, own: Any, given: Any) -> tuple[float, dict[int, float]]:
+        return self._checker.of_self(own), self._checker.of_sources("neighbor_weights", given)
+
+    def _weights_of(self, topology: Topology) -> tuple[float, dict[int, float]]:
+        if topology not in self._usual:
+            self._usual = {topology: self._checked(*topology.mean_weights(self._group.rank))}
+        return self._usual[topology]
 
     def _operand(self) -> Operand:
         if (self._tensor.dtype, self._tensor.shape) != (self._dtype, self._shape):

@@ -1,4 +1,4 @@
-/* The native part of the fast path. It writes a neighbor average's messages into the shared-memory
+/* The native part of the fast path. It writes the messages of a call of one step into the shared-memory
  * rings, checks the frames that arrive, and mixes their payloads in place.
  * path.py says when this is used, and _fast_path.pyi describes the arguments. */
 
@@ -12,7 +12,7 @@ enum { RELEASE = 5, CREDIT = 6, CONTROL = 8, NUMBER_BYTES = 8, COUNT_AT = 8, MAX
 enum { MESSAGE_COST = 512, REPAY_FROM = 1 << 20 };
 struct counters { int64_t credit, owed, bytes_sent; };
 
-enum { NOT_SENT, SENT, MIXED, DONE };
+enum { NOT_SENT, SENT, SPOILED, MIXED, DONE, STAGES };
 #define MOST_PEERS 64
 #define ROUTE "route"
 
@@ -107,8 +107,8 @@ static int read_call(PyObject *const *args, Py_ssize_t given, Py_ssize_t wanted,
 }
 
 static void push(struct peer *peer, const char *head, size_t head_length, const void *body, size_t length) {
-    if (push_frame(peer->to, head, head_length, body, length))
-        send(peer->doorbell, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    push_frame(peer->to, head, head_length, body, length);
+    if (must_wake_reader(peer->to)) send(peer->doorbell, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 /* Returns the peer's next frame, or NULL if none comes in time. Credit frames are consumed here. */
@@ -141,9 +141,12 @@ static int64_t microseconds(void) {
 }
 
 /* Without a divisor, each weight is the place of its input in the result, or -1 to drop it. */
-static void copy_inputs(const struct route *route, const char **inputs, size_t bytes, char *out) {
-    for (Py_ssize_t i = 0; i <= route->sources; i++)
-        if (route->weights[i] >= 0) memcpy(out + (size_t)route->weights[i] * bytes, inputs[i], bytes);
+static void copy_inputs(const struct mix *all, size_t bytes, int threads) {
+    for (size_t i = 0; i < all->count; i++) {
+        if (all->weights[i] < 0) continue;
+        char *out = all->out + (size_t)all->weights[i] * bytes;
+        run_kernel(&(struct mix){BYTES, out, all->inputs + i, &(double){1}, 1, 1, all->bypass_cache}, bytes, threads);
+    }
 }
 
 static void mix_inputs(struct call *call, const char **inputs, const char *own, void *out,
@@ -153,7 +156,7 @@ static void mix_inputs(struct call *call, const char **inputs, const char *own, 
     struct mix mix = {call->dtype, out, inputs, route->weights, route->sources + 1, route->divisor, bypass_cache};
     if (route->times) route->times[0] = microseconds() + route->times[2];
     if (route->divisor) run_kernel(&mix, call->bytes, threads);
-    else copy_inputs(route, inputs, call->bytes, out);
+    else copy_inputs(&mix, call->bytes, threads);
     if (route->times) route->times[1] = microseconds() + route->times[2];
 }
 
@@ -232,7 +235,7 @@ static const char *address_of_ticket(struct peer *source, size_t body_length) {
 }
 
 static PyObject *outcome(int stage, Py_ssize_t released) {
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(stage + 4 * released);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(stage + STAGES * released);
 }
 
 static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssize_t given) {
@@ -264,7 +267,7 @@ static PyObject *average_shared(PyObject *module, PyObject *const *args, Py_ssiz
     }
     mix_inputs(&call, inputs, own, out, threads, args[9] == Py_True);
     for (Py_ssize_t i = 0; i < route->sources; i++)
-        if (holds_control_frame(sources[i].from)) return outcome(SENT, 0); /* It may be a revocation. */
+        if (holds_control_frame(sources[i].from)) return outcome(SPOILED, 0); /* It may be a revocation. */
     for (Py_ssize_t i = 0; i < route->sources; i++) {
         push(&sources[i], release, 1, sources[i].body, NUMBER_BYTES);
         consume_frames(sources[i].from, sources[i].next);

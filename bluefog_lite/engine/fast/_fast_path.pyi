@@ -64,6 +64,6 @@ def average_shared(
     """Offer a payload in the pool, mix the payloads of the sources, and wait for the releases.
 
     Returns:
-        The stage that was reached (0 nothing, 1 sent, 2 mixed, 3 done). At stage 2, four times the
-        number of destinations that have released the payload is added.
+        The stage that was reached (0 nothing, 1 sent, 2 mixed from what may have been revoked,
+        3 mixed, 4 done), plus five times the number of destinations that have released the payload.
     """

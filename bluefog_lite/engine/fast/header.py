@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
@@ -20,12 +20,14 @@ class HeaderTemplate:
     head: bytes  # The header, with the count left at zero, and the label.
     nbytes: int
     kernel_type: int  # A value of `KERNEL_TYPES`.
-    like: torch.Tensor | None  # The model for the result of a small tensor. None for a large one.
+    is_small: bool  # Whether the payload travels inline.
+    like: torch.Tensor  # It has the dtype and the shape of the result.
     description: str
     start: int  # This and the next are the range of each payload's bytes that the result needs.
     stop: int
 
 
+@lru_cache(maxsize=4096)
 def make_template(
     key: OpKey,
     description: str,
@@ -40,13 +42,12 @@ def make_template(
 
     The zeros in the header are the step and the count, and the 1.0 is the sender's weight.
     """
-    label, kind, like = frames.make_label(key, description), frames.SHARED, None
-    if nbytes <= MAX_BODY_BYTES:
-        kind, one = frames.INLINE, _one_element(dtype)
-        like = one.view(shape) if math.prod(shape) == 1 else one.expand(shape)
+    label, is_small = frames.make_label(key, description), nbytes <= MAX_BODY_BYTES
+    kind, one = frames.INLINE if is_small else frames.SHARED, _one_element(dtype)
     head = frames.HEADER.pack(kind, addressed, len(label), 0, 0, nbytes, rows, 1.0) + label
-    kernel_type = KERNEL_TYPES.get(dtype, 0)  # A copy needs none.
-    return HeaderTemplate(key, head, nbytes, kernel_type, like, description, *part or (0, nbytes))
+    like = one.view(shape) if math.prod(shape) == 1 else one.expand(shape)
+    kernel_type, part = KERNEL_TYPES.get(dtype, 0), part or (0, nbytes)  # A copy needs no type.
+    return HeaderTemplate(key, head, nbytes, kernel_type, is_small, like, description, *part)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Starts averages on the fast path, and hands those that it cannot finish to the engine.
+"""Starts calls of one step on the fast path, and hands those that it cannot finish to the engine.
 
 A *small* tensor, of up to 64 KiB, is sent inline at once. The call then stays in
 `Matcher.fast_calls` until its frames arrive or somebody waits for it. A *large* tensor takes the
@@ -8,8 +8,9 @@ A call's id is a plain tuple here, which equals the `OpId` and is quicker to mak
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -37,7 +38,8 @@ try:
 except ImportError:
     MOST_PEERS = -1  # Every call has more peers than this, so none takes the fast path.
 
-_NOT_SENT, _SENT, _MIXED, _DONE = range(4)  # How far `_fast_path.average_shared` has come.
+# How far `_fast_path.average_shared` has come.
+_NOT_SENT, _SENT, _SPOILED, _MIXED, _DONE, _STAGES = range(6)
 _empty_like = torch.empty_like
 
 
@@ -50,30 +52,29 @@ class Unfinished:
     result: torch.Tensor | None = None  # Set if only the pending sends are left to wait for.
 
 
-MakeTask = Callable[[HeaderTemplate, Unfinished], Task]
+MakeTask = Callable[[Buffer], Task]  # It gets the payload that a small call has sent.
 
 
-def copying(places: Sequence[int]) -> Factors:
-    """Return the factors that copy each term to a place in the result, or drop it for -1."""
-    return tuple(map(float, places)), 0.0
+class Peers(NamedTuple):
+    """Whom a call sends to and receives from, and what it does with the payloads.
+
+    Attributes:
+        position: This rank's index among the terms of the sum.
+        factors: The weights of the sum, and its divisor. With a divisor of 0, each term is instead
+            copied to the place in the result that its weight gives, or dropped for -1.
+    """
+
+    destinations: tuple[int, ...]
+    sources: tuple[int, ...]
+    position: int
+    factors: Factors
 
 
 class FastPath:
-    """Averages with one set of same-host peers and weights. Any thread may call its methods.
+    """Runs the calls that have one set of same-host peers. Any thread may call its methods."""
 
-    `factors` are the weights of the sum, and `position` is this rank's index among its terms.
-    With the factors of `copying`, a small call concatenates the payloads instead.
-    """
-
-    def __init__(
-        self,
-        matcher: Matcher,
-        progress: Progress,
-        destinations: Sequence[int],
-        sources: Sequence[int],
-        position: int,
-        factors: Factors,
-    ) -> None:
+    def __init__(self, matcher: Matcher, progress: Progress, peers: Peers) -> None:
+        destinations, sources, position, factors = peers
         self.matcher = matcher
         self.progress = progress
         self.route: _fast_path.Route | None = None  # The ring buffers and weights, for C.
@@ -88,8 +89,8 @@ class FastPath:
 
     def start_small(
         self, template: HeaderTemplate, address: int, blocks: bool, make_task: MakeTask
-    ) -> "SmallAverage | None":
-        """Start to average the bytes at an address. Return None if the engine must do it.
+    ) -> "SmallCall | None":
+        """Start a call with the bytes at an address. Return None if the engine must do it.
 
         The cached route is used unchecked unless something is unusual: a message has come before
         its call, a rank is lost, a ring buffer is full, or a thread has failed. Then `_route_for`
@@ -114,17 +115,18 @@ class FastPath:
             matcher.counts[key] = count
             matcher.history.append((op_id, template.description, self._destinations, None))
             trace = Trace(self._tracer, template, count, blocks) if self._tracer else None
-            call = SmallAverage(self, route, template, op_id, own_copy, trace, make_task)
+            call = SmallCall(self, route, template, op_id, own_copy, trace, make_task)
             matcher.fast_calls[op_id] = call
         return call
 
-    def average_large(
+    def run_large(
         self,
         template: HeaderTemplate,
         tensor: torch.Tensor,
+        in_place: bool,
         start_in_engine: Callable[[Unfinished | None], Handle[torch.Tensor]],
     ) -> torch.Tensor | Handle[torch.Tensor]:
-        """Return the average, or the handle from `start_in_engine` if it cannot be finished.
+        """Return the result, or the handle from `start_in_engine` if it cannot be finished.
 
         After an exception such as Ctrl-C, the user may overwrite the tensor while peers still read
         it. The payload is therefore revoked.
@@ -133,7 +135,7 @@ class FastPath:
         with matcher.lock:
             count = matcher.counts.get(key, 0) + 1
             try:
-                outcome = self._try_large(template, count, tensor)
+                outcome = self._try_large(template, count, tensor, in_place)
                 return outcome if isinstance(outcome, torch.Tensor) else start_in_engine(outcome)
             except BaseException as error:
                 if not matcher.has_started(op_id := OpId(key, count)):
@@ -145,12 +147,12 @@ class FastPath:
                 raise
 
     def _try_large(
-        self, template: HeaderTemplate, count: int, tensor: torch.Tensor
+        self, template: HeaderTemplate, count: int, tensor: torch.Tensor, in_place: bool
     ) -> torch.Tensor | Unfinished | None:
         """Send, mix, and wait for the destinations to finish reading, as far as possible.
 
         Returns:
-            The average if all is done, None if nothing was sent, and otherwise what is left to do.
+            The result if all is done, None if nothing was sent, and otherwise what is left to do.
                 Only in the first case is the count recorded here. Otherwise the engine records it.
         """
         matcher, pool = self.matcher, self.matcher.pool
@@ -160,14 +162,15 @@ class FastPath:
             return None
         trace = Trace(self._tracer, template, count, blocks=True) if self._tracer else None
         address, payload = tensor.data_ptr(), None
-        extent = pool.extent_at(address) if matcher.policy.can_revoke else None
+        extent = pool.extent_at(address) if matcher.policy.can_revoke and not in_place else None
         if extent is None:  # Peers can read only the pool, so the tensor is copied there.
             payload = pool.take(nbytes)
             if (extent := payload.extent) is None:
                 return None
             matcher.mixer.copy(payload.view, bytes_of(tensor))
             address = address_of(payload.view)
-        result = pool.tensor(tensor.shape, tensor.dtype, nbytes)
+        like = template.like
+        result = tensor if in_place else pool.tensor(like.shape, like.dtype, like.nbytes)
         number = next(matcher.links.send_numbers)
         body = frames.SEND_NUMBER.pack(number) + TICKET.pack(*extent)
         threads, bypass_cache = matcher.mixer.threads(), self._tuner.bypass_cache(nbytes)
@@ -177,7 +180,7 @@ class FastPath:
             route, head, count, nbytes, kernel, address, out, body, threads, bypass_cache
         )
         self._tuner.record(nbytes, time.perf_counter() - start)
-        released, stage = divmod(outcome, 4)  # The first `released` destinations have read it.
+        released, stage = divmod(outcome, _STAGES)  # So many destinations have read it.
         if stage == _DONE:
             matcher.counts[key] = count
             matcher.history.append(((key, count), template.description, self._destinations, None))
@@ -188,6 +191,8 @@ class FastPath:
         if stage == _NOT_SENT:
             return None
         payload = payload or Buffer(bytes_of(tensor), tensor, extent)
+        if in_place and stage == _SPOILED:
+            matcher.mixer.copy(bytes_of(tensor), payload.view)
         pending = [link.add_pending(payload, number) for link in self._out[released:]]
         return Unfinished(payload, pending, result if stage == _MIXED else None)
 
@@ -228,16 +233,16 @@ def _native_peer(link: Link) -> "_fast_path.Peer":
     return *_rings_of(link)[:4], link.counters
 
 
-_SmallCall = tuple[
+_Arguments = tuple[
     FastPath, "_fast_path.Route", HeaderTemplate, tuple[OpKey, int], bytes, Trace | None, MakeTask
 ]
 
 
-class SmallAverage(Handle[torch.Tensor]):
-    """The handle of a small average that has been sent. It gets an operation only if needed.
+class SmallCall(Handle[torch.Tensor]):
+    """The handle of a small call that has been sent. It gets an operation only if needed.
 
     `_call` holds the constructor's arguments, since one tuple is quicker to store than seven
-    attributes. It becomes None once the average is done or the engine has taken it over. `own_copy`
+    attributes. It becomes None once the call is done or the engine has taken it over. `own_copy`
     is this rank's bytes as they were sent.
     """
 
@@ -253,7 +258,7 @@ class SmallAverage(Handle[torch.Tensor]):
         trace: Trace | None,
         make_task: MakeTask,
     ) -> None:
-        self._call: _SmallCall | None = (
+        self._call: _Arguments | None = (
             fast_path,
             route,
             template,
@@ -265,16 +270,16 @@ class SmallAverage(Handle[torch.Tensor]):
         self._result = None
 
     def receive(self, spin: bool, result: torch.Tensor | None = None) -> bool:
-        """Finish the average if its frames are next in the ring buffers, and return whether it did.
+        """Finish the call if its frames are next in the ring buffers, and return whether it did.
 
-        With `spin`, busy-wait briefly for the frames. If `result` is given, it gets the average.
+        With `spin`, busy-wait briefly for the frames. If `result` is given, it gets the result.
         The caller must hold the engine's lock.
         """
         assert self._call is not None
         fast_path, route, template, op_id, own, trace, _ = self._call
         head, nbytes, kernel_type = template.head, template.nbytes, template.kernel_type
         if result is None:
-            result = _empty_like(template.like)  # type: ignore[arg-type]
+            result = _empty_like(template.like)
         count, out = op_id[1], result.data_ptr()
         if not _fast_path.receive_inline(
             route, head, count, nbytes, kernel_type, own, out, spin, template.start, template.stop
@@ -287,12 +292,12 @@ class SmallAverage(Handle[torch.Tensor]):
         return True
 
     def to_operation(self) -> Operation:
-        """Let the engine finish the average. Hold the engine's lock."""
+        """Let the engine finish the call. Hold the engine's lock."""
         assert self._call is not None
-        fast_path, _, template, op_id, own, trace, make_task = self._call
+        fast_path, _, _, op_id, own, trace, make_task = self._call
         matcher = fast_path.matcher
         fast_path.route = None  # Make it anew, since it may lack a newer ring buffer.
-        task = make_task(template, Unfinished(Buffer(memoryview(bytearray(own))), []))
+        task = make_task(Buffer(memoryview(bytearray(own))))
         del matcher.fast_calls[op_id]
         make_operation = matcher.make_operation if trace is None else trace.continued_in
         operation = matcher.launch(make_operation(matcher, OpId(*op_id), task), sent=())
@@ -301,7 +306,7 @@ class SmallAverage(Handle[torch.Tensor]):
         return operation
 
     def overwrite(self, tensor: torch.Tensor) -> None:
-        """Wait for the average, and write it to a contiguous tensor, unless it fails."""
+        """Wait for the result, and write it to a contiguous tensor, unless it fails."""
         if (call := self._call) is not None:
             with call[0].matcher.lock:
                 if self._call is not None and self.receive(True, tensor):

@@ -49,7 +49,7 @@ class Trace:
         tracer, template, since, row = self._tracer, self._template, self._since, self._row
         timeline, (start, stop, _) = tracer.timeline, tracer.times
         begin, rest = tracer.texts.get(template.head) or tracer.make_texts(template)
-        end = stop if template.like is not None else timeline.now()
+        end = stop if template.is_small else timeline.now()
         if row is None:
             row = timeline.peek_row()
             text = begin % (row, since, self._count)

@@ -133,6 +133,29 @@ class Link:
             self._send_range(pending, 0, pushed, pushed)
         return pending
 
+    def post(
+        self, label: bytes, count: int, rows: int, payload: Buffer, weight: float
+    ) -> PendingSend | bool:
+        """Act like `send` through `Transport.post`, but only if the payload needs no pull.
+
+        Returns:
+            False if nothing was sent, and True if the payload went inline.
+        """
+        kind, body, nbytes = frames.INLINE, payload.view, len(payload.view)
+        if nbytes > MAX_BODY_BYTES and (ticket := self.transport.share(payload)):
+            number = next(self._send_numbers)
+            kind, body = frames.SHARED, memoryview(frames.SEND_NUMBER.pack(number) + ticket)
+        elif nbytes > MAX_BODY_BYTES or self.counters[_CREDIT] < nbytes + MESSAGE_COST:
+            return False
+        header = frames.HEADER.pack(kind, False, len(label), 0, count, nbytes, rows, weight)
+        if not self.transport.post(self.endpoint, header + label, body):
+            return False
+        self.counters[BYTES_SENT] += nbytes
+        if kind == frames.SHARED:
+            return self.add_pending(payload, number)
+        self.counters[_CREDIT] -= nbytes + MESSAGE_COST
+        return True
+
     def add_pending(self, payload: Buffer, number: int) -> PendingSend:
         pending = self._pending[number] = PendingSend(self.peer, number, payload)
         return pending
@@ -163,9 +186,11 @@ class Link:
         if isinstance(self.transport, PushTransport):  # A closed link has no such transport.
             self.transport.discard_bulk(self.endpoint, number, nbytes)
 
-    def release(self, number: int) -> None:
+    def release(self, number: int, is_awaited: bool = True) -> None:
         """Tell the peer that this rank no longer needs one of the peer's pending sends."""
-        self._send_number(frames.RELEASE, number)
+        frame = frames.NUMBER_FRAME.pack(frames.RELEASE, number)
+        if is_awaited or not self.transport.post(self.endpoint, frame):
+            self.transport.send(self.endpoint, frame)
 
     def pull(self, number: int, start: int, stop: int, piece_bytes: int) -> None:
         """Ask the peer for a range of bytes of one of its pending sends."""

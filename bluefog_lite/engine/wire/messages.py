@@ -6,6 +6,7 @@ hold the engine's lock.
 """
 
 import struct
+from functools import partial
 
 from bluefog_lite.compute.buffer import EMPTY, NOTHING, Buffer
 from bluefog_lite.engine.wire import frames
@@ -113,7 +114,8 @@ class SharedMessage(Message):
 
     def keep(self) -> tuple[Buffer, Callback]:
         self._open, self.on_arrival = False, _do_nothing  # `close` must not release the sender.
-        return Buffer(self.peek(), self._mapped), self._release_sender
+        release = partial(self.link.release, self._send_number, is_awaited=False)
+        return Buffer(self.peek(), self._mapped), release
 
     def _release_sender(self) -> None:
         self._mapped = None
