@@ -86,17 +86,41 @@ class MuonInFloat32(torch.optim.Muon):
     """Torch's Muon, which otherwise always orthogonalizes in bfloat16."""
 
     def step(self, closure=None):
-        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+        with mock.patch("torch.optim._muon._zeropower_via_newtonschulz", orthogonalized):
             return super().step(closure)
 
 
-def optimizers(model: Transformer, name: str, lr: float) -> list[torch.optim.Optimizer]:
-    """Return AdamW, or Muon for the blocks and AdamW for the rest, which then share one rate."""
+def orthogonalized(matrix: torch.Tensor, coefficients: tuple, steps: int, eps: float):
+    """Return the result of Muon's Newton-Schulz iteration, with half of the arithmetic.
+
+    Each step multiplies by a polynomial of the Gram matrix, so only their product is tracked.
+    NumPy computes half of a matrix times its own transpose.
+    """
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalized(matrix.T, coefficients, steps, eps).T
+    (a, b, c), start = coefficients, (matrix / matrix.norm().clamp(min=eps)).numpy()
+    gram, product = start @ start.T, None
+    for step in range(steps):
+        factor = b * gram + c * (gram @ gram.T)
+        factor.flat[:: len(factor) + 1] += a
+        product = factor if product is None else factor @ product
+        if step + 1 < steps:
+            gram = gram @ (factor @ factor.T)
+    return torch.from_numpy(product @ start)
+
+
+def optimizers(
+    model: Transformer, name: str, lr: float, is_only_timed: bool = False
+) -> list[torch.optim.Optimizer]:
+    """Return AdamW, or Muon for the blocks and AdamW for the rest, which then share one rate.
+
+    If the loss does not matter, Muon leaves out its iteration, for which the padding stands.
+    """
     if name == "adamw":
         return [adamw(model.parameters(), lr)]
-    muon = (torch.optim.Muon if HAS_BFLOAT16 else MuonInFloat32)(
-        model.blocks.parameters(), lr, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"
-    )
+    kind = torch.optim.Muon if HAS_BFLOAT16 or is_only_timed else MuonInFloat32
+    options = {"adjust_lr_fn": "match_rms_adamw", "ns_steps": 0 if is_only_timed else 5}
+    muon = kind(model.blocks.parameters(), lr, WEIGHT_DECAY, **options)
     return [muon, adamw([model.tokens.weight, model.places.weight, model.head.weight], lr)]
 
 

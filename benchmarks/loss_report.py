@@ -57,8 +57,9 @@ class Report:
         return tuning.reach(self._record, method, optimizer, seed, ranks).steps
 
     def _seconds(self, method: Method, optimizer: str, link: Link, seed: int) -> float:
-        steps = self._steps(projection.in_force(self._record, method, link), optimizer, seed)
-        return projection.timing(self._record, method, link).seconds.of(steps)
+        chosen = projection.in_force(self._record, method, link, optimizer)
+        cost = projection.timing(self._record, method, link, optimizer).seconds
+        return cost.of(self._steps(chosen, optimizer, seed))
 
     def _loss_cell(self, method: Method, optimizer: str, seed: int) -> str:
         if seed != SEEDS[0]:
@@ -111,11 +112,16 @@ class Report:
             compute = projection.compute_seconds(self._record)
             return f"{step / compute - 1:.3g}× its {compute * 1e3:.0f} ms of computing"
 
-        def choice(link: Link) -> str:
-            return projection.in_force(self._record, AUTO, link).title
+        def choice(link: Link, optimizer: str) -> str:
+            title = projection.in_force(self._record, AUTO, link, optimizer).title
+            return title.removeprefix("bluefog-lite, ")
 
-        rows = [[str(link), _cell(wait, link), _cell(choice, link)] for link in LINKS.values()]
-        print_table(["Link", "DDP waits", '"auto" chooses'], rows)
+        rows = [
+            [str(link), _cell(wait, link), *(_cell(choice, link, each) for each in OPTIMIZERS)]
+            for link in LINKS.values()
+        ]
+        choices = (f'With {name}, "auto" chooses' for name in OPTIMIZERS.values())
+        print_table(["Link", "DDP waits", *choices], rows)
 
     def print_trials(self) -> None:
         def cell(method: Method, optimizer: str) -> str:
@@ -134,7 +140,9 @@ class Report:
             method, optimizer, seed, link = case
             with contextlib.suppress(NotRunError):
                 end = self._record[projection.whole_run(self._record, *case)].points[-1]
-                projected = projection.timing(self._record, method, link).seconds.of(end.step)
+                projected = projection.timing(self._record, method, link, optimizer).seconds.of(
+                    end.step
+                )
                 name = f"{method.title}, {OPTIMIZERS[optimizer]}, {link}, {end.step} steps"
                 loss = f"{end.loss - tuning.target(self._record, seed):+.3f}"
                 rows.append([name, f"{projected:.0f} s", f"{end.seconds:.0f} s", loss])
@@ -206,14 +214,14 @@ class Report:
     def _curve(self, method: Method, optimizer: str, axis: str | Link) -> tuple[list, list]:
         from language_model import CONTEXT
 
-        chosen = projection.in_force(self._record, method, axis)
+        chosen = projection.in_force(self._record, method, axis, optimizer)
         points = self._record[tuning.reach(self._record, chosen, optimizer, SEEDS[0]).run].points
         if axis == "tokens":
             cost = projection.Cost(GLOBAL_BATCH * CONTEXT)
         elif axis == "bytes":
             cost = projection.traffic(self._record, method)
         else:
-            cost = projection.timing(self._record, method, axis).seconds
+            cost = projection.timing(self._record, method, axis, optimizer).seconds
         return [cost.of(each.step) for each in points], [each.loss for each in points]
 
     def plot(self, file: Path) -> None:

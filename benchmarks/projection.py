@@ -1,7 +1,7 @@
 """Projects the time and the bytes of a whole run from a short window with padded steps.
 
-A window always runs AdamW on the first seed. Neither changes what a method sends, and the padding
-stands for the computing of either optimizer.
+A window runs AdamW on the first seed. Neither changes what a method sends, and the padding stands
+for the computing of either optimizer. "auto" also has windows with Muon, to see what it chooses.
 """
 
 import contextlib
@@ -58,9 +58,13 @@ def _seconds_on_the_link(record: Record, method: Method, link: Link) -> float:
     return traffic(record, method).each_step * 8 / (link.megabits * 1e6)
 
 
-def timed_window(record: Record, method: Method, link: Link) -> Run | None:
+def timed_window(
+    record: Record, method: Method, link: Link, optimizer: str = "adamw"
+) -> Run | None:
     """Return None if the link is so much too slow for the method that timing it is a waste."""
-    if method in (ALONE, AUTO):
+    if method == AUTO:
+        return _window(method, HOSTS, link, WINDOW_STEPS)._replace(optimizer=optimizer)
+    if method == ALONE:
         return _window(method, HOSTS, link, WINDOW_STEPS)
     steps = WINDOW_SECONDS / _seconds_on_the_link(record, method, link)
     if steps < WINDOW_STEPS and method != DDP:
@@ -68,8 +72,10 @@ def timed_window(record: Record, method: Method, link: Link) -> Run | None:
     return _window(method, HOSTS, link, min(math.ceil(steps), WINDOW_STEPS))
 
 
-def timing(record: Record, method: Method, link: Link) -> Timing:
-    if run := timed_window(record, method, link):
+def timing(record: Record, method: Method, link: Link, optimizer: str = "adamw") -> Timing:
+    if in_force(record, method, link, optimizer) == in_force(record, method, link, "adamw"):
+        optimizer = "adamw"  # As in the peers' windows. Muon's own work is not all padded.
+    if run := timed_window(record, method, link, optimizer):
         return Timing(_cost(record, run, "seconds"), False)
     return Timing(Cost(_seconds_on_the_link(record, method, link)), True)
 
@@ -79,17 +85,17 @@ def compute_seconds(record: Record) -> float:
     return timing(record, ALONE, LINKS["fast"]).seconds.each_step
 
 
-def in_force(record: Record, method: Method, link: Link) -> Method:
+def in_force(record: Record, method: Method, link: Link, optimizer: str) -> Method:
     """Return the method itself, or for "auto" the setting that it chose on the link."""
     if method != AUTO:
         return method
-    setting = record[timed_window(record, AUTO, link)].setting
+    setting = record[timed_window(record, AUTO, link, optimizer)].setting
     return ours(", ".join(f"{key}={value}" for key, value in setting.items()), **setting)
 
 
 def whole_run(record: Record, method: Method, optimizer: str, seed: int, link: Link) -> Run:
     """Return the padded run on the link that checks a projection."""
-    run = tuning.reach(record, in_force(record, method, link), optimizer, seed).run
+    run = tuning.reach(record, in_force(record, method, link, optimizer), optimizer, seed).run
     link = _window(method, HOSTS, link, 0).link
     return run._replace(setting=method.setting, ranks=HOSTS, link=link)
 

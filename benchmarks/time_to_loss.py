@@ -19,6 +19,7 @@ compared only within one machine, so on another one, begin with `--forget times`
 import argparse
 import itertools
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 import namespaces
@@ -64,25 +65,25 @@ class Stages:
         self._record, self._methods, self._links = record, methods, links
         self._optimizers, self._seeds = optimizers, seeds
 
-    def _settings(self) -> list[Method]:
-        """Return the methods, with "auto" replaced by what it has chosen."""
-        settings, record = [each for each in self._methods if each != AUTO], self._record
-        for link in self._links if AUTO in self._methods else ():
-            try:
-                settings.append(projection.in_force(record.without_running(), AUTO, link))
-            except NotRunError:
-                print(f'"auto" is skipped at {link}, because it has not been timed there.')
-        return settings
+    def _settings(self) -> Iterator[tuple[str, Method]]:
+        """Yield each optimizer and method, with "auto" replaced by what it has chosen."""
+        record = self._record.without_running()
+        for optimizer, method in itertools.product(self._optimizers, self._methods):
+            for link in self._links if method == AUTO else self._links[:1]:
+                try:
+                    yield optimizer, projection.in_force(record, method, link, optimizer)
+                except NotRunError:
+                    print(f'"auto" is skipped at {link}, because it has not been timed there.')
 
     def equal(self) -> None:
-        for optimizer, method in itertools.product(self._optimizers, self._settings()):
+        for optimizer, method in self._settings():
             next(tuning.trials(self._record, method, optimizer))
             for seed in self._seeds if method.is_ours or method == DDP else ():
                 tuning.final(self._record, method, optimizer, seed)
             projection.traffic(self._record, method)
 
     def losses(self) -> None:
-        for optimizer, method in itertools.product(self._optimizers, self._settings()):
+        for optimizer, method in self._settings():
             projection.traffic(self._record, method)
             if method.is_ours or projection.could_be_best(self._record, method, optimizer):
                 for seed in self._seeds:
@@ -103,8 +104,8 @@ class Stages:
             projection.timed_window(self._record, method, LINKS["fast"])
         projection.compute_seconds(self._record)
         methods = sorted(self._methods, key=lambda each: each.shrinkage)
-        for link, method in itertools.product(self._links, methods):
-            projection.timing(self._record, method, link)
+        for link, method, optimizer in itertools.product(self._links, methods, self._optimizers):
+            projection.timing(self._record, method, link, optimizer)
 
     def whole(self) -> None:
         for link, *case in itertools.product(

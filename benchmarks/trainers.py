@@ -53,9 +53,10 @@ class Inner(NamedTuple):
     name: str
     lr: float
     steps: int
+    is_only_timed: bool = False
 
     def make(self) -> list[Optimizer]:
-        return language_model.optimizers(self.model, self.name, self.lr)
+        return language_model.optimizers(self.model, self.name, self.lr, self.is_only_timed)
 
     def loop(self, wrapped: torch.nn.Module, optimizers: list[Optimizer]) -> Train:
         schedulers = [schedule(each, self.steps) for each in optimizers]

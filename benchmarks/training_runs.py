@@ -172,7 +172,7 @@ def _train(run: Run, folder: Path) -> Result:
     model = language_model.Transformer()
     if run.link:
         _pad(model)
-    inner = Inner(model, run.optimizer, options.pop("lr"), run.steps)
+    inner = Inner(model, run.optimizer, options.pop("lr"), run.steps, bool(run.window))
     batches = language_model.batches(run.seed, GLOBAL_BATCH)
     dist.barrier()
     meter = _Meter(each.chunk(run.ranks)[rank] for each in batches)

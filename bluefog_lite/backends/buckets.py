@@ -16,11 +16,11 @@ from bluefog_lite.backends.layout import layout_for, type_name
 from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of
 from bluefog_lite.compute.mixing import KERNEL_TYPES
-from bluefog_lite.compute.scattered import Scattered, Span
+from bluefog_lite.compute.scattered import Part, Scattered
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import Handle
 
-AroundChange = Callable[[list[Span]], AbstractContextManager[None]]
+AroundChange = Callable[[Part], AbstractContextManager[None]]
 
 
 class Bucket(Scattered):
@@ -124,7 +124,7 @@ class MixInParts(Protocol):
         """Return whether `finish_in_parts` can be used, as the tensors are plain host memory."""
 
     def finish_in_parts(self, around: AroundChange) -> None:
-        """Do the work of `finish`, and make each change inside a block of `around(spans)`."""
+        """Do the work of `finish`, and make each change inside a block of `around(part)`."""
 
 
 class Pending(Protocol):

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from bluefog_lite.compute.buffer import bytes_of
 from bluefog_lite.compute.gpu import kernels
-from bluefog_lite.compute.mixing import NATIVE
+from bluefog_lite.compute.mixing import KERNEL_TYPES, NATIVE
+from bluefog_lite.compute.scattered import host_table
 
 if NATIVE:
     from bluefog_lite.compute import _kernel
@@ -42,6 +44,15 @@ def readable_addresses(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> A
             [(x.dtype, x.device) == (torch.float32, device) for x in tensors], bool
         )
     return addresses
+
+
+def copy(
+    sources: Addresses, places: Addresses, items: NDArray[np.int64], flat: torch.Tensor
+) -> None:
+    """Copy float32 values from addresses on the host to places in a flat tensor."""
+    if len(items):
+        table = host_table(sources, places - flat.data_ptr(), 4 * items)
+        _kernel.gather(table, bytes_of(flat), KERNEL_TYPES[torch.float32], 1, False)
 
 
 def run(

@@ -41,6 +41,7 @@ struct job {
 
 INLINE uint32_t to_bits(float x) { return (union { float f; uint32_t u; }){.f = x}.u; }
 INLINE float to_float(uint32_t x) { return (union { uint32_t u; float f; }){.u = x}.f; }
+INLINE float magnitude(float x) { return __builtin_fabsf(x); }
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 /* Returns the address of the value at an index, and cuts `*count` to what that tensor still holds.
@@ -88,21 +89,27 @@ INLINE uint32_t key_of(float value, uint32_t index) {
     return (to_bits(value) & UPPER_HALF & MAGNITUDE) | (0xffff - index);
 }
 
-/* Writes `count` differences from the reference to `out`, and adds to the checksum. */
-INLINE void subtract(struct job *job, size_t start, size_t count, float *restrict out) {
+/* Writes `count` differences from the reference to `out`, and returns their checksum. They must lie
+ * within one tensor and one block of words. */
+INLINE uint32_t subtract_run(const struct job *job, const float *x, size_t start, size_t count,
+                             float *restrict out) {
+    const float unit = job->words ? unit_of(job->words + start / BLOCK * BLOCK) : 0;
+    const int16_t *words = job->words;
     uint32_t checksum = 0;
+    for (size_t i = 0; i < count; i++) {
+        const float reference = words ? words[start + i] * unit : job->reference[start + i];
+        out[i] = x[i] - reference;
+        checksum += to_bits(reference) & MAGNITUDE;
+    }
+    return checksum;
+}
+
+INLINE void subtract(struct job *job, size_t start, size_t count, float *restrict out) {
     for (size_t done = 0, run; done < count; done += run) {
         run = smaller(count - done, BLOCK - (start + done) % BLOCK);
         const float *x = values_at(job, start + done, &run);
-        float widened[BLOCK];
-        if (job->words) widen(job->words, start + done, run, widened);
-        const float *reference = job->words ? widened : job->reference + start + done;
-        for (size_t i = 0; i < run; i++) {
-            out[done + i] = x[i] - reference[i];
-            checksum += to_bits(reference[i]) & MAGNITUDE;
-        }
+        job->checksum += subtract_run(job, x, start + done, run, out + done);
     }
-    job->checksum += checksum;
 }
 
 /* Returns the peak of some values, in the format of a message. `first` is the first index. */
@@ -118,12 +125,16 @@ INLINE uint32_t peak_of(struct job *job, const float *values, uint32_t count, ui
 }
 
 /* Returns the sum of a block's magnitudes without its peak, by adding halves. */
-INLINE float sum_of_the_rest(const float *values, uint32_t peak_index) {
-    float sums[BLOCK];
-    for (uint32_t i = 0; i < BLOCK; i++)
-        sums[i] = to_float(to_bits(values[i]) & (i == peak_index ? 0 : MAGNITUDE));
+INLINE float sum_of_the_rest(float *values, uint32_t peak_index) {
+    float sums[BLOCK / 4];
+    const float peak = values[peak_index];
+    values[peak_index] = 0;
+    for (int i = 0; i < BLOCK / 4; i++)
+        sums[i] = (magnitude(values[i]) + magnitude(values[i + BLOCK / 2])) +
+                  (magnitude(values[i + BLOCK / 4]) + magnitude(values[i + 3 * BLOCK / 4]));
+    values[peak_index] = peak;
 #pragma GCC unroll 8
-    for (int half = BLOCK / 2; half; half /= 2)
+    for (int half = BLOCK / 8; half; half /= 2)
         for (int i = 0; i < half; i++) sums[i] += sums[i + half];
     return sums[0];
 }

@@ -10,11 +10,13 @@ or infinite. That is why such a value on one rank never reaches another.
 
 import operator
 from array import array
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from bluefog_lite.compute.buffer import as_tensor, copy_values, is_plain, mark_changed, on_device
 from bluefog_lite.compute.gpu import kernels
@@ -23,9 +25,23 @@ from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE,
 if NATIVE:
     from bluefog_lite.compute import _kernel
 
-Span = tuple[torch.Tensor, slice]  # A tensor, and a range of its elements.
-
 _NBYTES = operator.attrgetter("nbytes")
+
+
+class Part(NamedTuple):
+    """A range of a `Scattered` in host memory, with an entry for each tensor that it touches.
+
+    Attributes:
+        tensors: All those of the `Scattered`.
+        indices: The indices of those that the range touches.
+        starts: The first element of each within the range. `items` are their numbers of elements.
+    """
+
+    tensors: list[torch.Tensor]
+    indices: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    items: NDArray[np.int64]
+    addresses: NDArray[np.int64]
 
 
 class Scattered:
@@ -88,36 +104,21 @@ class Scattered:
             change = sum(terms[1:], terms[0]).view(tensor.shape)
             tensor.detach().add_(on_device(finite_part(change), tensor.device))
 
-    def add_part(
-        self, inputs: list[memoryview], weights: tuple[float, ...], start: int, stop: int
-    ) -> None:
-        """Do the work of `add` for a range of bytes. Call this only if `is_native`.
+    def part(self, start: int, stop: int) -> Part:
+        """Return what a range of bytes covers. Call this only if `is_native`."""
+        rows, size = np.frombuffer(self.table, np.int64).reshape(-1, 3), self.dtype.itemsize
+        first, last = np.searchsorted(rows[:, 1], (start + 1, stop)).tolist()
+        addresses, offsets, sizes = rows[first - 1 : last].T
+        skipped = np.maximum(start - offsets, 0)
+        items = (np.minimum(stop - offsets, sizes) - skipped) // size
+        indices = np.arange(first - 1, last)
+        return Part(self.tensors, indices, skipped // size, items, addresses + skipped)
 
-        Call `mark_changed` afterwards.
-        """
-        part = array("Q")
-        for index, first, last in self._within(start, stop):
-            address = self.table[3 * index] + first - self._starts[index]
-            part.extend((address, first - start, last - first))
-        inputs, kernel_type = [each[start:stop] for each in inputs], KERNEL_TYPES[self.dtype]
-        _kernel.scatter_add(part, inputs, weights, kernel_type, self._mixer.threads())
-
-    def spans(self, start: int, stop: int) -> list[Span]:
-        """Return the parts of the tensors that a range of bytes covers."""
-        spans, size = [], self.dtype.itemsize
-        for index, first, last in self._within(start, stop):
-            offset = self._starts[index]
-            spans.append(
-                (self.tensors[index], slice((first - offset) // size, (last - offset) // size))
-            )
-        return spans
-
-    def _within(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Yield the index of each tensor in a range of bytes, and the part of the range it has."""
-        for index in range(max(bisect_right(self._starts, start) - 1, 0), len(self._starts)):
-            if (offset := self._starts[index]) >= stop:
-                return
-            yield index, max(start, offset), min(stop, offset + self._sizes[index])
+    def add_part(self, part: Part, inputs: list[memoryview], weights: tuple[float, ...]) -> None:
+        """Do the work of `add` for a part, with inputs as long as that. Then `mark_changed`."""
+        sizes = part.items * self.dtype.itemsize
+        table = host_table(part.addresses, sizes.cumsum() - sizes, sizes)
+        _kernel.scatter_add(table, inputs, weights, KERNEL_TYPES[self.dtype], self._mixer.threads())
 
     @torch.no_grad()
     def flat_on(self, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -234,6 +235,11 @@ class Scattered:
                 self._kernel_tensors.append(tensor)
             else:
                 self._torch_parts.append((tensor, start, start + nbytes))
+
+
+def host_table(*columns: NDArray[np.int64]) -> "array[int]":
+    """Return a table for the kernel, from the addresses, the flat offsets and the sizes."""
+    return array("Q", np.stack(columns, 1).tobytes())
 
 
 def mark_all_changed(tensors: list[torch.Tensor]) -> None:

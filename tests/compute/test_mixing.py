@@ -102,5 +102,5 @@ def test_adding_to_tensors_in_parts_equals_adding_at_once():
     if not x.is_native():
         pytest.skip("the kernel is not compiled")
     for start, stop in itertools.pairwise([0, 3, 20, 40, 77, 100]):
-        x.add_part([bytes_of(change)], (0.5,), 4 * start, 4 * stop)
+        x.add_part(x.part(4 * start, 4 * stop), [bytes_of(change[start:stop])], (0.5,))
     assert torch.cat(x.tensors).equal(values + 0.5 * change)

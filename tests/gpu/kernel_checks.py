@@ -102,8 +102,10 @@ def check_drift(device):
         drift.restore_gradients(terms, parts)
         torch.testing.assert_close(torch.cat(gradients), before)
         drift.correct_parameters(terms, parts)
-        for spans in None, [(parameters[0], slice(4, 8200)), (parameters[3], slice(0, 50))]:
-            with drift.learning(terms, drift.Pace(0.2, 3, 4.5), Pool(), spans):
+        bucket = Scattered(parameters, Mixer())
+        middle = bucket.is_native() and bucket.part(4 * dtype.itemsize, 8253 * dtype.itemsize)
+        for part in None, middle or None:
+            with drift.learning(terms, drift.Pace(0.2, 3, 4.5), Pool(), part):
                 for at, x in enumerate(parameters):
                     x.add_(of_rank(at, len(x), seed=1).to(device) / 4)
                 parameters[0][5] = torch.inf

@@ -106,9 +106,10 @@ class _HeldSink:
         self.bucket.mark_changed()
         while (start := self._added) < end:
             stop = min(start + _CACHED_BYTES, end) if self.around else end
-            with self.around(self.bucket.spans(start, stop)) if self.around else nullcontext():
+            part = self.bucket.part(start, stop)
+            with self.around(part) if self.around else nullcontext():
                 if any(weights):
-                    self.bucket.add_part(inputs, weights, start, stop)
+                    self.bucket.add_part(part, [each[start:stop] for each in inputs], weights)
             self._added = stop
 
 

@@ -30,7 +30,7 @@ from numpy.typing import NDArray
 
 from bluefog_lite.compute import batch
 from bluefog_lite.compute.pool import Pool
-from bluefog_lite.compute.scattered import Span, mark_all_changed
+from bluefog_lite.compute.scattered import Part, mark_all_changed
 from bluefog_lite.optim.gossip.choco import Choco
 from bluefog_lite.optim.gossip.low_rank import LowRank
 from bluefog_lite.optim.gossip.round import Codec
@@ -54,8 +54,24 @@ class Corrected:
         self.parameters, self.corrections, self.like = parameters, corrections, parameters[0]
         self._is_readable = batch.readable_addresses(corrections, self.like) != 0
         self.items = np.array([x.numel() for x in parameters], np.int64)
-        self.index_of = {id(x): index for index, x in enumerate(parameters)}
         self.are_contiguous = all(x.is_contiguous() for x in corrections)
+        self._index_of = {id(x): index for index, x in enumerate(parameters)}
+        self._latest_bucket: tuple[Tensors, NDArray[np.int64]] = [], self.items[:0]
+
+    def whole(self, values: list[torch.Tensor]) -> Part:
+        """Return all of some tensors like the parameters. 0 is an address that no kernel takes."""
+        indices, addresses = np.arange(len(values)), batch.readable_addresses(values, self.like)
+        return Part(values, indices, np.zeros_like(indices), self.items, addresses)
+
+    def within(self, part: Part) -> Part:
+        """Return the same for the parameters within a part of a bucket."""
+        if part.tensors is not self._latest_bucket[0]:
+            found = [self._index_of.get(id(x), -1) for x in part.tensors]
+            self._latest_bucket = part.tensors, np.array(found, np.int64)
+        indices = self._latest_bucket[1][part.indices]
+        addresses = part.addresses * (part.tensors[0].dtype == torch.float32 and self.like.is_cpu)
+        columns = indices, part.starts, part.items, addresses
+        return Part(self.parameters, *(each[indices >= 0] for each in columns))
 
     def correction_addresses(self, indices: Sequence[int] | None = None) -> batch.Addresses:
         """Return 0 for a C that no kernel takes. A script may move those of a `state_dict`."""
@@ -82,11 +98,12 @@ class Terms(NamedTuple):
     gain: float
 
 
-class Parts(NamedTuple):
-    """The part of C that each gradient has taken.
+class Scratch(NamedTuple):
+    """Values for some tensors, such as the part of C that each gradient has taken.
 
     Attributes:
-        addresses: Those in `flat`, or 0 for no part, or -1 for one in `others`.
+        addresses: Those in `flat`, or 0 for no values, or -1 for those that only torch can take.
+        others: The values that are not in `flat`.
     """
 
     addresses: batch.Addresses
@@ -94,7 +111,7 @@ class Parts(NamedTuple):
     others: dict[int, torch.Tensor]
 
     def of(self, at: int, like: torch.Tensor) -> torch.Tensor | None:
-        if self.addresses[at] <= 0:
+        if self.addresses[at] <= 0 or at in self.others:
             return self.others.get(at)
         start = (int(self.addresses[at]) - self.flat.data_ptr()) // self.flat.itemsize
         return self.flat[start : start + like.numel()].view(like.shape)
@@ -136,71 +153,68 @@ def speed_of(codec: Codec) -> float:
 
 def learn(terms: Terms, changes: Tensors, pace: Pace) -> None:
     """Add to each C the change c of a round."""
-    _learn(terms, pace, np.arange(len(changes)), np.zeros(len(changes), np.int64), changes, None)
+    _learn(terms, pace, terms.corrected.whole(list(changes)), None)
 
 
 @contextlib.contextmanager
-def learning(
-    terms: Terms, pace: Pace, pool: Pool, spans: list[Span] | None = None
-) -> Iterator[None]:
-    """Learn from the changes that the block makes to the parameters, or to contiguous parts."""
+def learning(terms: Terms, pace: Pace, pool: Pool, part: Part | None = None) -> Iterator[None]:
+    """Learn from the changes that the block makes to the parameters, or to a contiguous part."""
     corrected = terms.corrected
-    values, indices = corrected.parameters, np.arange(len(corrected.items))
-    starts = np.zeros_like(indices)
-    if spans is not None:
-        spans = [each for each in spans if id(each[0]) in corrected.index_of]
-        indices = np.array([corrected.index_of[id(x)] for x, _ in spans], np.int64)
-        starts, values = np.array([span.start for _, span in spans], np.int64), _views(spans)
+    part = corrected.whole(corrected.parameters) if part is None else corrected.within(part)
     with torch.no_grad():
-        old = _copies(values, pool)
+        old = _copy_of(part, corrected.like, pool)
     yield
     with torch.no_grad():
-        _learn(terms, pace, indices, starts, values, old)
+        _learn(terms, pace, part, old)
 
 
-def _views(spans: list[Span]) -> list[torch.Tensor]:
-    return [x if s.stop - s.start == x.numel() else x.detach().view(-1)[s] for x, s in spans]
+def _values_in(part: Part, row: int, tensors: Tensors) -> torch.Tensor:
+    x, start, items = tensors[int(part.indices[row])], part.starts[row], part.items[row]
+    return x if items == x.numel() else x.detach().view(-1)[start : start + items]
 
 
-def _copies(values: list[torch.Tensor], pool: Pool) -> Tensors:
-    if values and (values[0].is_cuda or max(map(torch.Tensor.numel, values)) < _RECYCLED_ITEMS):
-        return torch._foreach_mul(values, 1)  # On a GPU, this copies all in a few launches.
-    return [_scratch(x.shape, x, pool).copy_(x) if x.is_contiguous() else x.clone() for x in values]
+def _copy_of(part: Part, like: torch.Tensor, pool: Pool) -> Scratch:
+    """Make no tensor for what the host's kernel copies. Thousands set off the garbage collector."""
+    is_in_flat = (part.addresses != 0) & (not like.is_cuda)
+    old = _scratch_for(part.items, is_in_flat, like, pool)
+    batch.copy(
+        part.addresses[is_in_flat], old.addresses[is_in_flat], part.items[is_in_flat], old.flat
+    )
+    if rows := np.flatnonzero(~is_in_flat).tolist():
+        values = [_values_in(part, row, part.tensors) for row in rows]
+        copies = torch._foreach_mul(values, 1)  # On a GPU, this copies all in a few launches.
+        old.others.update(zip(rows, copies, strict=True))
+        old.addresses[rows] = batch.addresses_of(copies)
+    return old
 
 
-def _scratch(shape: Sequence[int], like: torch.Tensor, pool: Pool) -> torch.Tensor:
-    """Recycle large host memory, whose page faults would cost more than the work on it."""
-    if like.is_cuda or not like.is_cpu or math.prod(shape) < _RECYCLED_ITEMS:
-        return torch.empty(shape, dtype=like.dtype, device=like.device)
-    return pool.tensor(shape, like.dtype, math.prod(shape) * like.itemsize)
+def _scratch_for(
+    items: NDArray[np.int64], is_wanted: NDArray[np.bool_], like: torch.Tensor, pool: Pool
+) -> Scratch:
+    lengths = np.where(is_wanted, items + -items % _ALIGNMENT, 0)
+    if (length := int(lengths.sum())) < _RECYCLED_ITEMS or like.is_cuda:
+        flat = like.new_empty(length, dtype=torch.float32)
+    else:  # The page faults of new memory would cost more than the work on it.
+        flat = pool.tensor((length,), torch.float32, 4 * length)
+    places = np.where(is_wanted, flat.data_ptr() + 4 * (lengths.cumsum() - lengths), 0)
+    return Scratch(places, flat, {})
 
 
-def _learn(
-    terms: Terms,
-    pace: Pace,
-    indices: NDArray[np.int64],
-    starts: NDArray[np.int64],
-    values: Tensors,
-    old: Tensors | None,
-) -> None:
+def _learn(terms: Terms, pace: Pace, part: Part, old: Scratch | None) -> None:
     """Learn from parts of parameters. A change is a value minus an old one, if there is one."""
-    corrected, rates, decay = terms.corrected, terms.rates[indices], 1 - pace.gamma * _DECAY
+    corrected, indices, decay = terms.corrected, part.indices, 1 - pace.gamma * _DECAY
+    rates = terms.rates[indices]
     distances = rates * pace.steps
     limits = np.where(terms.normalizes[indices], _LARGEST_CHANGE * rates * pace.reach, math.inf)
     factors = pace.gamma * terms.sizes[indices] / np.where(distances, distances, 1)
     wholes = corrected.correction_addresses(indices.tolist())
-    addresses = (
-        np.where(wholes, wholes + 4 * starts, 0),
-        batch.readable_addresses(values, corrected.like),
-        0 if old is None else batch.addresses_of(old),
-    )
-    items = np.fromiter(map(torch.Tensor.numel, values), np.int64)
+    corrections = np.where(wholes, wholes + 4 * part.starts, 0)
+    addresses = corrections, part.addresses, 0 if old is None else old.addresses
     numbers = factors, limits, decay
-    for row in batch.run("learn", corrected.like, distances != 0, items, addresses, numbers):
-        now, correction = values[row], corrected.corrections[indices[row]]
-        if now.shape != correction.shape:
-            correction = correction.view(-1)[starts[row] : starts[row] + items[row]]
-        change = now.clone() if old is None else torch.sub(now, old[row], out=old[row])
+    for row in batch.run("learn", corrected.like, distances != 0, part.items, addresses, numbers):
+        now, correction = (_values_in(part, row, x) for x in (part.tensors, corrected.corrections))
+        before = None if old is None else old.of(row, now)
+        change = now.clone() if before is None else torch.sub(now, before, out=before)
         change.nan_to_num_(0.0, 0.0, 0.0)
         if (limit := float(limits[row])) < math.inf:
             change.clamp_(-limit, limit)
@@ -215,16 +229,14 @@ def _gradients(terms: Terms) -> tuple[list[torch.Tensor], NDArray[np.bool_]]:
     return gradients, terms.normalizes & is_dense
 
 
-def correct_gradients(terms: Terms, pool: Pool) -> Parts:
+def correct_gradients(terms: Terms, pool: Pool) -> Scratch:
     """Subtract from each gradient as much of C as it can take, and return those parts."""
     corrected, (gradients, is_wanted) = terms.corrected, _gradients(terms)
     like, own = corrected.like, batch.readable_addresses(gradients, corrected.like)
     corrections = corrected.correction_addresses()
     is_in_flat = is_wanted & (own != 0) & (corrections != 0)
-    lengths = np.where(is_in_flat, corrected.items + -corrected.items % _ALIGNMENT, 0)
-    flat = _scratch((int(lengths.sum()),), like.new_empty(0, dtype=torch.float32), pool)
-    places = np.where(is_in_flat, flat.data_ptr() + 4 * (lengths.cumsum() - lengths), 0)
-    parts, addresses = Parts(places, flat, {}), (own, corrections, places)
+    parts = _scratch_for(corrected.items, is_in_flat, like, pool)
+    addresses = own, corrections, parts.addresses
     numbers = terms.signs, _LARGEST_PART, 0
     for at in batch.run("correct_gradient", like, is_wanted, corrected.items, addresses, numbers):
         correction = corrected.corrections[at]
@@ -234,7 +246,7 @@ def correct_gradients(terms: Terms, pool: Pool) -> Parts:
     return parts
 
 
-def restore_gradients(terms: Terms, parts: Parts) -> None:
+def restore_gradients(terms: Terms, parts: Scratch) -> None:
     corrected, (gradients, is_wanted) = terms.corrected, _gradients(terms)
     like, is_wanted = corrected.like, is_wanted & (parts.addresses != 0)
     addresses = batch.readable_addresses(gradients, like), parts.addresses.clip(0), 0
@@ -244,7 +256,7 @@ def restore_gradients(terms: Terms, parts: Parts) -> None:
         gradients[at].add_(part, alpha=int(terms.signs[at]))
 
 
-def correct_parameters(terms: Terms, parts: Parts | None) -> None:
+def correct_parameters(terms: Terms, parts: Scratch | None) -> None:
     """Move each parameter as its optimizer would for what the gradient has not taken of −C.
 
     If a rank kept some of its C without using it, the others' would no longer sum to zero.

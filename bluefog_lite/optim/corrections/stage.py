@@ -152,7 +152,7 @@ class Corrections:
         if not (is_sampled or self.gamma or gain != 1):
             return step(closure)
         terms = self._terms(parameters)
-        subtracted: drift.Parts | None = None
+        subtracted: drift.Scratch | None = None
 
         @torch.no_grad()
         def correct_gradients() -> None:
