@@ -194,6 +194,12 @@ def states(name: str) -> Iterator[Case]:
     yield f"Wrapping {name}", "DDP", wrap, lambda: ddp(model)
 
 
+def integrations(name: str) -> Iterator[Case]:
+    import stacks
+
+    return stacks.cases(name, functools.partial(new_model, name), Path(os.environ["SCRATCH"]))
+
+
 def worker(kind: str, name: str, only: str, is_profiled: bool) -> None:
     import torch.distributed as dist
 
@@ -286,6 +292,7 @@ def main(kinds: list[str], only: str, is_profiled: bool) -> None:
     jobs += [(2, kind, name) for kind in ("steps", "states") for name in MODELS]
     rows, flags = [], [f"--only={only}", *["--profile"] * is_profiled]
     jobs += [(2, "overheads", name) for name in ("5,000 tensors", "100M")]
+    jobs += [(2, "integrations", name) for name in ("4M", "5,000 tensors")]
     with tempfile.TemporaryDirectory() as folder:
         for ranks, kind, name in jobs:
             is_ruled_out = any(x in only for x in {*SIZES, *MODELS} - {name})
@@ -302,7 +309,7 @@ def main(kinds: list[str], only: str, is_profiled: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    all_kinds = ["operations", "steps", "overheads", "states", "commands"]
+    all_kinds = ["operations", "steps", "overheads", "states", "integrations", "commands"]
     parser.add_argument("--kinds", nargs="+", choices=all_kinds, default=all_kinds)
     parser.add_argument("--only", default="", help="a part of the cases' names")
     parser.add_argument("--profile", action="store_true", help="show where rank 0 spends its time")

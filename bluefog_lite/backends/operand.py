@@ -6,12 +6,12 @@ To *stage* tensors is to copy them into one buffer of the pool, at the places th
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
 from bluefog_lite.backends.layout import Layout, Spec, layout_for, type_name
-from bluefog_lite.compute.buffer import Buffer, bytes_of, is_plain, on_device
+from bluefog_lite.compute.buffer import Buffer, as_tensor, bytes_of, is_plain, on_device
 from bluefog_lite.compute.mixing import KERNEL_TYPES
 from bluefog_lite.compute.pool import POOLED_ABOVE
 from bluefog_lite.engine.engine import Engine
@@ -56,9 +56,16 @@ class Operand:
         self._kept: Buffer | None = None
         self._values = self.tensors
 
+    @classmethod
+    def in_pool(cls, engine: Engine, flat: Buffer, dtype: torch.dtype, is_private: bool) -> Self:
+        """Return an operand for flat values that are staged already."""
+        operand = cls(engine, as_tensor(flat.view, dtype), is_private=is_private)
+        operand._kept, operand.is_plain = flat, False
+        return operand
+
     def keep(self) -> None:
         """Take the values from a copy from now on, so that the user may overwrite the tensors."""
-        if not self.is_private:
+        if not self.is_private and self._kept is None:
             self._kept, self.is_plain = self.staged(), False
 
     def was_sent_as(self, payload: Buffer) -> None:
@@ -105,6 +112,8 @@ class Operand:
     def staged(self, layout: Layout | None = None) -> Buffer:
         """Return a copy in the pool, which the user cannot change and same-host peers can read."""
         layout = layout or self.layout
+        if self.is_private and self._kept is not None and layout.specs == self.layout.specs:
+            return self._kept
         buffer = self._engine.pool.take(layout.nbytes)
         layout.pack(self.values(), buffer, self._engine.mixer)
         return buffer

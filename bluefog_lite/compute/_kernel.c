@@ -150,6 +150,25 @@ static PyObject *gather(PyObject *module, PyObject *args) {
     return PyBool_FromLong(!found_nonfinite);
 }
 
+static PyObject *scatter(PyObject *module, PyObject *args) {
+    PyObject *table, *input;
+    int threads;
+    Py_ssize_t bytes = 0;
+    size_t count;
+    if (!PyArg_ParseTuple(args, "OOi", &table, &input, &threads)) return NULL;
+    const char *flat = address_of(input, PyBUF_SIMPLE, &bytes);
+    const struct part *parts = PyErr_Occurred() ? NULL : read_parts(table, bytes, &count);
+    if (!parts) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < count; i++) {
+        const char *from = flat + parts[i].start;
+        struct mix job = {BYTES, (char *)(uintptr_t)parts[i].address, &from, &(double){1}, 1, 1};
+        run_on_threads(&job, parts[i].bytes, threads);
+    }
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
 static PyObject *scatter_add(PyObject *module, PyObject *args) {
     PyObject *table, *inputs, *weights;
     struct mix flat = {.divisor = 1, .drops_nonfinite = 1};
@@ -199,6 +218,7 @@ static PyObject *view(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"mix", mix, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
+    {"scatter", scatter, METH_VARARGS, NULL},
     {"scatter_add", scatter_add, METH_VARARGS, NULL},
     {"drift", drift, METH_VARARGS, NULL},
     {"view", view, METH_VARARGS, NULL},

@@ -23,6 +23,9 @@ def gather(
 ) -> bool:
     """Copy the tensors to `out`, unless it is None. Return whether all their values are finite."""
 
+def scatter(parts: array[int], flat: memoryview, threads: int, /) -> None:
+    """Overwrite each tensor with its range of a flat buffer."""
+
 def scatter_add(
     parts: array[int],
     inputs: list[memoryview],

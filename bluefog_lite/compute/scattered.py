@@ -18,7 +18,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from bluefog_lite.compute.buffer import as_tensor, copy_values, is_plain, mark_changed, on_device
+from bluefog_lite.compute.buffer import (
+    as_tensor,
+    bytes_of,
+    copy_values,
+    is_plain,
+    mark_changed,
+    on_device,
+)
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.compute.mixing import BYPASS_CACHE_FROM, KERNEL_TYPES, NATIVE, Mixer
 
@@ -157,6 +164,9 @@ class Scattered:
     @torch.no_grad()
     def assign_flat(self, flat: torch.Tensor) -> None:
         """Overwrite the tensors with the values of a flat one."""
+        if self.gpu is None and is_plain(flat) and flat.dtype == self.dtype and self.is_native():
+            _kernel.scatter(self.table, bytes_of(flat), self._mixer.threads())
+            return self.mark_changed()
         table, rest = self._split_for_gpu(flat.device, flat.dtype)
         if table is not None:
             table.scatter([flat], [1.0], adds=False)

@@ -100,14 +100,12 @@ def _by_bits(tensors: Tensors, bases: Tensors, group: Group, ranks: int) -> dict
 def _average_differences(tensors: Tensors, bases: Tensors, bits: int, group: Group) -> None:
     rotation, base_of = Rotation(0), {id(x): bases.get(name) for name, x in tensors.items()}
 
-    def average_rows(given: torch.Tensor, out: torch.Tensor, divisor: float, *at: int) -> None:
-        rotation.average(given, out, divisor, at[0])
-
     for bucket in in_buckets(list(tensors.values())):
         differences = [_difference(x, base_of[id(x)]) for x in bucket]
         flat = Scattered(differences, group.engine.mixer)
         rows = rotation.encode(flat, bits)
-        means = PendingMean(group, "the mean model", bucket, rows, bits, average_rows).wait()
+        average = rotation.average_without_errors
+        means = PendingMean(group, "the mean model", bucket, rows, bits, average).wait()
         assert means is not None
         rotation.decode(means, flat)
         for x, mean in zip(bucket, differences, strict=True):

@@ -11,6 +11,8 @@ from typing import Any, get_args
 
 from bluefog_lite.arguments import whole_number
 from bluefog_lite.optim.gossip.codecs import choose_codec
+from bluefog_lite.optim.gossip.offloading import Shelf
+from bluefog_lite.optim.gossip.references import LinkReferences
 from bluefog_lite.optim.gossip.round import Codec, Needs
 from bluefog_lite.optim.outer import MakeOptimizer, check_outer
 from bluefog_lite.optim.rules import UpdateRule
@@ -220,7 +222,9 @@ def make_plan(
     if rule.averages_gradients and isinstance(compression, str) and compression in _GRADIENT_BITS:
         gradient_bits, compression = _GRADIENT_BITS[compression], None
     # The other rules add up the changes of the rounds, and rely on their sum being zero.
-    codec = choose_codec(compression, bool(offload_references), type(rule) in _STATELESS)
+    codec = choose_codec(compression, type(rule) in _STATELESS)
+    if offload_references and isinstance(codec, LinkReferences):
+        codec.shelf = Shelf(offloads=True)
     is_used = {
         "hierarchical": hierarchical,
         "local_steps": local_steps > 1,

@@ -58,7 +58,8 @@ class Synchronizer:
     Attributes:
         number: The optimizer's number in its group, which is the same on all ranks.
         gifts: The parameters that ranks have handed to this one as they left.
-        last_mean: The large parameters as `averaged` last gave them, if this optimizer compresses.
+        last_mean: The large parameters as `averaged` last gave them, if this optimizer compresses
+            them without a common reference.
         is_asynchronous: Whether the ranks may take different numbers of steps.
         is_on_timeline: Whether to add the training passes and the steps to the timeline.
         is_syncing: False inside `no_sync`, which matters only to gradient allreduce.

@@ -49,7 +49,8 @@ class OneStep(NamedTuple):
 def run(call: Call, operand: Operand, step: OneStep) -> Handle[Any]:
     """Start a call, and leave a shortcut for it if it has a signature."""
     group, tensor, signature = call.group, operand.given, call.signature
-    is_simple = operand.is_plain and operand.layout.nbytes and not tensor.is_complex()
+    is_plain = operand.is_plain and type(tensor) in _ORDINARY
+    is_simple = is_plain and operand.layout.nbytes and not tensor.is_complex()
     if is_simple and step.peers and not call.deadline and (path := path_for(group, step.peers)):
         shortcut = _Shortcut(call, operand, step, path)
         # In an elastic job, each call must first find out which ranks it covers.

@@ -27,7 +27,7 @@ from bluefog_lite.group.group import Call
 from bluefog_lite.group.weights import Mixing
 
 _WORTH_A_WAIT = 5e-3  # In seconds.
-_CACHED_BYTES = 256 << 10  # Whoever watches a part change finds it in the cache.
+_CACHED_BYTES = 2 << 20  # Whoever watches a part change finds it in the cache.
 
 
 def start_mix(call: Call, bucket: Bucket, mixing: Mixing) -> BucketMix:

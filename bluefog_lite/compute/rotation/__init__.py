@@ -138,6 +138,12 @@ class Rotation:
         else:
             in_torch.average(given, divisor, self._counter(first), errors, out)
 
+    def average_without_errors(
+        self, given: torch.Tensor, out: torch.Tensor, divisor: float, first: int, call: int
+    ) -> None:
+        """Call `average` with the arguments that a two-stage mean gives."""
+        self.average(given, out, divisor, first)
+
     def decode(self, rows: torch.Tensor, x: Scattered) -> None:
         """Overwrite x with the values that the rows stand for."""
         if not _has_kernels(rows):

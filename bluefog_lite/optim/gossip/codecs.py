@@ -97,7 +97,7 @@ CODECS: dict[str, Callable[..., Codec | Compressor]] = {
 """The names that `compression` accepts. After a colon, any number may replace the default."""
 
 
-def choose_codec(compression: object, offloads: bool = False, mean_may_lag: bool = False) -> Codec:
+def choose_codec(compression: object, mean_may_lag: bool = False) -> Codec:
     """Return a new codec for the `compression` argument of `DistributedOptimizer`.
 
     `mean_may_lag` says whether a round may hold back a part of the ranks' mean until the next.
@@ -109,13 +109,11 @@ def choose_codec(compression: object, offloads: bool = False, mean_may_lag: bool
             f"compression must be a name or an instance of Compressor, not {compression!r}"
         )
     chosen = _named(compression) if isinstance(compression, str) else compression
-    if isinstance(chosen, LowRank):
-        return LowRank(chosen.fraction, offloads)
     if isinstance(chosen, Codec):
         return chosen
     if mean_may_lag and isinstance(chosen, Quantized) and chosen.quantizer.bits:
-        return CommonReference(chosen, offloads)
-    return LinkReferences(chosen, offloads) if chosen.gamma is None else Choco(chosen, chosen.gamma)
+        return CommonReference(chosen)
+    return LinkReferences(chosen) if chosen.gamma is None else Choco(chosen, chosen.gamma)
 
 
 def _named(text: str) -> Codec | Compressor:

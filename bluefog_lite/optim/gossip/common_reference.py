@@ -58,8 +58,8 @@ class CommonReference(LinkReferences):
     - "renewed": The last round in which the parameters were replaced.
     """
 
-    def __init__(self, compressor: Quantized, offloads: bool) -> None:
-        super().__init__(compressor, offloads)
+    def __init__(self, compressor: Quantized) -> None:
+        super().__init__(compressor)
         self._code_bits = compressor.quantizer.bits
 
     @staticmethod
@@ -96,10 +96,10 @@ class CommonReference(LinkReferences):
 
     def _mean_of(self, bucket: Bucket, round: GossipRound) -> "CommonMean":
         state = round.state.setdefault(round.key(_COMMON, bucket), {})
-        return self._new_mean(self._code_bits, self.period, self._shelf, bucket, round, state)
+        return self._new_mean(bucket, round, state)
 
-    def _new_mean(self, *fields: Any) -> "CommonMean":
-        return CommonMean(*fields)
+    def _new_mean(self, bucket: Bucket, round: GossipRound, state: dict[str, Any]) -> "CommonMean":
+        return CommonMean(self._code_bits, self.period, self.shelf, bucket, round, state)
 
 
 @dataclass

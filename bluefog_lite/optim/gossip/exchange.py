@@ -145,6 +145,7 @@ class Gossip:
 
     def __post_init__(self) -> None:
         self.buckets: dict[str, Buckets] = defaultdict(partial(Buckets, self.group.engine))
+        # The tensors that each part has mixed last, and their originals.
         self._latest: dict[str, tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]] = {}
         self._one_peer: tuple[Topology, Topology] | None = None  # The full graph, and its stand-in.
         # A missed round must not count twice.

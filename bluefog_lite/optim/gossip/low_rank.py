@@ -19,12 +19,13 @@ come apart slightly, which the next hash of R shows.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import ceil
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from bluefog_lite.backends.buckets import Bucket
+from bluefog_lite.backends.buckets import Bucket, BucketMix
 from bluefog_lite.compute.fixed_point import BLOCK
 from bluefog_lite.compute.projection import Projection, bases_for, in_8_bits, projections_for
 from bluefog_lite.compute.quantizer import Quantizer, add_to, difference
@@ -32,11 +33,12 @@ from bluefog_lite.compute.rotation import Rotation, row_bytes, words_of, words_o
 from bluefog_lite.compute.scattered import Scattered, finite_part
 from bluefog_lite.optim.gossip.common_reference import CommonMean, CommonReference
 from bluefog_lite.optim.gossip.compressors import Quantized
-from bluefog_lite.optim.gossip.offloading import Shelf
 from bluefog_lite.optim.gossip.round import GossipRound, Needs
 
 _BITS = 4
 _LARGEST_FRACTION = 0.5
+
+Bases = dict[int, torch.Tensor]  # Those of each stack, by the index of its first tensor.
 
 
 class LowRank(CommonReference):
@@ -44,13 +46,13 @@ class LowRank(CommonReference):
 
     needs: Needs = "full"
 
-    def __init__(self, fraction: float, offloads: bool = False) -> None:
+    def __init__(self, fraction: float) -> None:
         if not 0 < fraction <= _LARGEST_FRACTION:
             raise ValueError(
                 f"lowrank's fraction must be above 0 and at most {_LARGEST_FRACTION}, "
                 f"not {fraction}"
             )
-        super().__init__(Quantized(Quantizer(_BITS)), offloads)
+        super().__init__(Quantized(Quantizer(_BITS)))
         self.fraction, self.bits = fraction, fraction * self.bits
 
     def describe(self) -> str:
@@ -65,58 +67,63 @@ class LowRank(CommonReference):
     @torch.no_grad()
     def rehearse(self, bucket: Bucket) -> Callable[[], object]:
         """Return a function that does a round's computing, but sends and changes nothing."""
-        state = {"reference": words_of(bucket, only_finite=True), "token": 0}
-        return _Rehearsal(self.fraction, _BITS, 1, Shelf(False), bucket, None, state)._mix
+        reference = words_of(bucket, only_finite=True)
+
+        @torch.no_grad()
+        def one_round() -> None:
+            message = _Coefficients(self.fraction, bucket, reference, 0, {})
+            message.apply(message.rows, reference)  # A mean that equals it moves nothing.
+
+        return one_round
 
     def _is_common(self, bucket: Bucket, round: GossipRound) -> bool:
         return True
 
-    def _new_mean(self, *fields: Any) -> CommonMean:
-        return _ProjectedMean(self.fraction, *fields)
+    def _new_mean(self, bucket: Bucket, round: GossipRound, state: dict[str, Any]) -> CommonMean:
+        return _ProjectedMean(_BITS, self.period, self.shelf, bucket, round, state, self.fraction)
 
 
+@dataclass
 class _ProjectedMean(CommonMean):
-    def __init__(self, fraction: float, *fields: Any) -> None:
-        super().__init__(*fields)
-        self._tensors = list(self.bucket.tensors)
-        self._fraction = fraction
+    fraction: float
 
-    def _mix(self) -> Any:
-        kept, token = self.state["reference"], self.state["token"]
-        shapes, rotation = tuple(x.shape for x in self._tensors), Rotation(token)
-        self._projections, self._narrow = projections_for(shapes, self._fraction, token % 2 == 1)
-        reference = self.shelf.fetch(kept, self.bucket)
-        self._bases = [self._bases_of(each, reference.device) for each in self._projections]
-        own = self._coefficients(words_of_each(reference, self._tensors))
-        rows = rotation.encode(self._by_tensor(own), self.bits)
+    def _mix(self) -> BucketMix:
+        state, bucket, shelf = self.state, self.bucket, self.shelf
+        kept, token, bases = state["reference"], state["token"], state.get("bases", {})
+        own = _Coefficients(self.fraction, bucket, shelf.fetch(kept, bucket), token, bases)
 
-        def average(given: torch.Tensor, out: torch.Tensor, divisor: float, *at: int) -> None:
-            rotation.average(given, out, divisor, at[0])
-
-        def apply(mean_rows: torch.Tensor) -> None:
-            reference = self.shelf.fetch(kept, self.bucket)
-            means = list(map(torch.empty_like, own))
-            rotation.decode(rows, self._by_tensor(own))
-            rotation.decode(mean_rows, self._by_tensor(means))
-            changes = [finite_part(mean - mine) for mean, mine in zip(means, own, strict=True)]
-            means = list(map(finite_part, means))
-            self._move(words_of_each(reference, self._tensors), changes, means)
-            pairs = zip(self._projections, means, strict=False)
-            self.state["bases"] = {x.indices[0]: bases_for(mean, token // 2) for x, mean in pairs}
+        def apply(mean: torch.Tensor) -> None:
+            reference = shelf.fetch(kept, bucket)
+            state["bases"] = own.apply(mean, reference)
             self._end_round(token, reference, kept)
 
-        return self._send(rows, token, average, apply)
+        average = own.rotation.average_without_errors
+        return self._exchange(own.rows, token, average, apply, self.round.matrix.hierarchical)
 
-    def _send(self, rows: torch.Tensor, token: int, average: Any, apply: Any) -> Any:
-        return self._exchange(rows, token, average, apply, self.round.matrix.hierarchical)
 
-    def _bases_of(self, projection: Projection, device: torch.device) -> torch.Tensor:
-        """Return the bases of a stack. One that has none yet starts from some coordinates."""
-        kept = self.state.get("bases", {}).get(projection.indices[0])
-        if kept is not None and kept.shape == projection.shape_of_bases:
-            return cast(torch.Tensor, kept.to(device, torch.float32))
-        count, rank, length = projection.shape_of_bases
-        return torch.eye(rank, length, dtype=torch.float32, device=device).repeat(count, 1, 1)
+class _Coefficients:
+    """This rank's message in one round, which is q in the equations above."""
+
+    def __init__(
+        self, fraction: float, bucket: Bucket, reference: torch.Tensor, token: int, bases: Bases
+    ) -> None:
+        self._bucket, self._tensors, self._token = bucket, list(bucket.tensors), token
+        shapes, self.rotation = tuple(x.shape for x in self._tensors), Rotation(token)
+        self._projections, self._narrow = projections_for(shapes, fraction, token % 2 == 1)
+        self._bases = [_bases_of(each, bases, reference.device) for each in self._projections]
+        self._own = self._coefficients(words_of_each(reference, self._tensors))
+        self.rows = self.rotation.encode(self._by_tensor(self._own), _BITS)
+
+    def apply(self, mean_rows: torch.Tensor, reference: torch.Tensor) -> Bases:
+        """Move the tensors and the reference, and return the bases of the next round."""
+        own, means = self._own, list(map(torch.empty_like, self._own))
+        self.rotation.decode(self.rows, self._by_tensor(own))
+        self.rotation.decode(mean_rows, self._by_tensor(means))
+        changes = [finite_part(mean - mine) for mean, mine in zip(means, own, strict=True)]
+        means = list(map(finite_part, means))
+        self._move(words_of_each(reference, self._tensors), changes, means)
+        pairs = zip(self._projections, means, strict=False)
+        return {x.indices[0]: bases_for(mean, self._token // 2) for x, mean in pairs}
 
     def _coefficients(self, words: list[torch.Tensor]) -> list[torch.Tensor]:
         """Return x − R as a stack for each projection, and then as one for each narrow tensor."""
@@ -129,7 +136,7 @@ class _ProjectedMean(CommonMean):
         return list(map(finite_part, stacks))
 
     def _by_tensor(self, stacks: list[torch.Tensor]) -> Scattered:
-        return self.bucket.like([each for stack in stacks for each in stack])
+        return self._bucket.like([each for stack in stacks for each in stack])
 
     def _move(
         self, words: list[torch.Tensor], changes: list[torch.Tensor], means: list[torch.Tensor]
@@ -146,6 +153,10 @@ class _ProjectedMean(CommonMean):
             add_to(words[at], means[number][0])
 
 
-class _Rehearsal(_ProjectedMean):
-    def _send(self, rows: torch.Tensor, token: int, average: Any, apply: Any) -> None:
-        apply(rows)  # A mean that equals this rank's own message moves nothing.
+def _bases_of(projection: Projection, known: Bases, device: torch.device) -> torch.Tensor:
+    """Return the bases of a stack. One that has none yet starts from some coordinates."""
+    kept = known.get(projection.indices[0])
+    if kept is not None and kept.shape == projection.shape_of_bases:
+        return kept.to(device, torch.float32)
+    count, rank, length = projection.shape_of_bases
+    return torch.eye(rank, length, dtype=torch.float32, device=device).repeat(count, 1, 1)

@@ -52,8 +52,8 @@ class LinkReferences(Codec):
     state_name = "references"
     needs: Needs = "symmetric"
 
-    def __init__(self, compressor: Compressor, offloads: bool) -> None:
-        self.compressor, self.bits, self._shelf = compressor, compressor._bits, Shelf(offloads)
+    def __init__(self, compressor: Compressor) -> None:
+        self.compressor, self.bits, self.shelf = compressor, compressor._bits, Shelf(False)
         self._checksums: dict[str, dict[int, Readback]] = {}  # By the state's key and the peer.
 
     def describe(self) -> str:
@@ -61,17 +61,17 @@ class LinkReferences(Codec):
 
     def begin(self, bucket: Bucket, round: GossipRound) -> None:
         if (key := round.key(self.state_name, bucket)) not in round.state:
-            round.state[key] = {"links": {}, "origin": _origin(bucket, self._shelf)}
+            round.state[key] = {"links": {}, "origin": _origin(bucket, self.shelf)}
 
     def settle(self) -> None:
-        self._shelf.wait()
+        self.shelf.wait()
 
     @torch.no_grad()
     def start(self, bucket: Bucket, round: GossipRound) -> BucketMix:
         key = round.key(self.state_name, bucket)
         state = round.state.setdefault(key, {"links": {}})
         checksums = self._checksums.setdefault(key, {})
-        links = _Links(self.compressor, self.period, self._shelf, bucket, round, state, checksums)
+        links = _Links(self.compressor, self.period, self.shelf, bucket, round, state, checksums)
         mix = round.exchange_in_pairs(bucket, self.describe(), links.message_for, links.apply)
         links.drop_unused()
         return mix

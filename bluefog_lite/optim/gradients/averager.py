@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Sequence
+from functools import reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,7 +13,6 @@ from bluefog_lite.api.reductions import allreduce, allreduce_nonblocking
 from bluefog_lite.backends.buckets import Pending, cuda_device_of
 from bluefog_lite.backends.layout import summed_type
 from bluefog_lite.backends.operand import Operand
-from bluefog_lite.compute.finite import Scan
 from bluefog_lite.compute.scattered import Scattered
 from bluefog_lite.engine.handle import Handle
 from bluefog_lite.engine.reentry import guarded
@@ -24,6 +25,7 @@ from bluefog_lite.runtime.state import current
 
 _BUCKET_BYTES = 4 << 20
 _GPU_BUCKET_BYTES = 32 << 20  # Each call of NCCL has a handshake on the host.
+_GRADIENT = attrgetter("grad")
 
 
 class GradientAverager:
@@ -72,11 +74,9 @@ class GradientAverager:
         self._overlaps = current().gpus.may_overlap(self._group, parameters)
         default = _BUCKET_BYTES if gpu is None else _GPU_BUCKET_BYTES
         limit = default if self._threshold is None else self._threshold
-        is_flat = gpu is not None or bool(self._compression.bits)
-        filling: dict[torch.dtype | None, tuple[list[torch.Tensor], int]] = {}
+        filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
         for parameter in reversed(parameters):  # Their gradients come in roughly this order.
-            kind = parameter.dtype if is_flat else None  # A flat tensor has only one dtype.
-            bucket, nbytes = filling.get(kind, ([], limit))
+            bucket, nbytes = filling.get(kind := parameter.dtype, ([], limit))
             if nbytes >= limit:
                 self._buckets.append(bucket := [])
                 nbytes = 0
@@ -124,12 +124,13 @@ class GradientAverager:
                 self._start(bucket, [bucket]).wait() if any(stale) or have_seeds_differed else means
             )
             if self._compression.applies_to(bucket):
-                means = self._compression.decode(means, bucket)
+                gradients = Scattered(_in_one_dtype(dense_gradients(bucket)), self._mixer)
+                means = self._compression.decode(means, gradients)
             self._store(bucket, means, dense, sparse)
         if self.mean_weight not in (0, 1):
-            gradients = [x.grad for bucket in buckets for x in bucket if x.grad is not None]
-            if gradients:
-                torch._foreach_div_(gradients, self.mean_weight)
+            found = [x.grad for bucket in buckets for x in bucket if x.grad is not None]
+            if found:
+                torch._foreach_div_(found, self.mean_weight)
         return list(map(int, sums[: len(status)]))
 
     @torch.no_grad()
@@ -157,25 +158,27 @@ class GradientAverager:
         dense, is_followed = dense_gradients(bucket), bucket is not among[-1]
         if self.weight != 1:  # The gradients themselves may be needed again.
             dense = list(torch._foreach_mul(dense, self.weight))
-        if self._compression.applies_to(bucket):
-            handle: Pending = self._compression.start(bucket, dense, is_followed)
-        elif self._gpu is not None:
-            handle = self._start_flat(Scattered(dense, self._mixer), self._gpu, is_followed)
-        else:
-            handle = allreduce_nonblocking(dense, name=self._name, group=self._group)
-        if self._gpu is None:
-            self._has_sent_nonfinite |= Scan([x for x in dense if x.is_cpu], self._mixer).has_found
+        gradients = Scattered(_in_one_dtype(dense), self._mixer)
+        if not self._compression.applies_to(bucket):
+            return self._start_exactly(gradients, is_followed)
+        handle = self._compression.start(bucket, gradients, is_followed)
+        self._has_sent_nonfinite |= self._gpu is None and not gradients.is_finite()
         return handle
 
     @guarded
-    def _start_flat(
-        self, gradients: Scattered, device: torch.device, is_followed: bool
-    ) -> Handle[Any]:
-        flat = gradients.flat_on(device, summed_type(gradients.dtype))
-        backend, call = begin(self._group, flat, self._name, blocking=False)
+    def _start_exactly(self, gradients: Scattered, is_followed: bool) -> Handle[Any]:
+        gpu, dtype = self._gpu, gradients.dtype
+        given = gradients.tensors[0] if gpu is None else gradients.flat_on(gpu, summed_type(dtype))
+        backend, call = begin(self._group, given, self._name, blocking=False)
         call.may_run_ahead, call.is_followed = True, is_followed
         with call:
-            operand = Operand(call.engine, flat, is_private=True)
+            if gpu is None:
+                flat = call.engine.pool.take(gradients.nbytes)
+                operand = Operand.in_pool(call.engine, flat, dtype, not call.may_be_retried)
+                operand.require_averageable()
+                self._has_sent_nonfinite |= not gradients.gather(flat.view)
+            else:
+                operand = Operand(call.engine, given, is_private=True)
             return backend.allreduce(call, operand, True, False, "auto")
 
     def _store(
@@ -183,12 +186,12 @@ class GradientAverager:
     ) -> None:
         """Replace a bucket's gradients. `means` is a list of tensors, or one flat tensor."""
         if isinstance(means, torch.Tensor):
-            gradients = [x.grad for x in bucket if x.grad is not None and not x.grad.is_sparse]
-            if len(gradients) == len(bucket):
+            gradients = [x for x in map(_GRADIENT, bucket) if x is not None and not x.is_sparse]
+            if len(gradients) == len(bucket) and _in_one_dtype(gradients) is gradients:
                 Scattered(gradients, self._mixer).assign_flat(means)
                 return
             parts = zip(torch.split(means, [x.numel() for x in bucket]), bucket, strict=True)
-            means = [part.view(x.shape).to(x) for part, x in parts]
+            means = [part.view(x.shape).to(x.device) for part, x in parts]
         for entry in zip(bucket, means, dense, sparse, strict=True):
             _set_gradient(*entry)
 
@@ -197,6 +200,13 @@ class GradientAverager:
         gradient = parameter.grad
         is_sparse = gradient is not None and gradient.is_sparse
         return gradient is not None and not is_sparse, is_sparse, id(parameter) in self._stale
+
+
+def _in_one_dtype(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the list itself, unless a parameter's `grad_dtype` differs from the others'."""
+    if len(dtypes := {each.dtype for each in gradients}) == 1:
+        return gradients
+    return [each.to(reduce(torch.promote_types, dtypes)) for each in gradients]
 
 
 def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, sparse: float) -> None:
@@ -208,4 +218,4 @@ def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor, dense: float, spa
     elif dense:
         parameter.grad = torch.empty_like(parameter).copy_(mean)
     elif sparse:
-        parameter.grad = mean.to_sparse(1)
+        parameter.grad = mean.to(parameter.dtype).to_sparse(1)

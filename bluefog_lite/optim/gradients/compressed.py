@@ -7,7 +7,6 @@ from bluefog_lite.compute.rotation import Rotation
 from bluefog_lite.compute.scattered import Scattered
 from bluefog_lite.group.group import Group
 from bluefog_lite.optim.plan import Plan
-from bluefog_lite.replica.inner import dense_gradients
 
 _SEEDS = 1 << 16  # The squares of seeds are summed in float64, where they must stay exact.
 _BITS_WITHIN_A_MACHINE = 8
@@ -46,37 +45,15 @@ class GradientCompression:
         return True
 
     def start(
-        self, bucket: list[torch.Tensor], gradients: list[torch.Tensor], is_followed: bool
+        self, bucket: list[torch.Tensor], gradients: Scattered, is_followed: bool
     ) -> PendingMean:
         """Start averaging the dense gradients of some parameters."""
         rotation, bits = Rotation(self.seed), self.bits
+        rows = rotation.encode(gradients, _BITS_WITHIN_A_MACHINE if self._hierarchical else bits)
+        options = rotation.average_without_errors, None, self._hierarchical, is_followed
+        return PendingMean(self._group, self._name, bucket, rows, bits, *options)
 
-        def average(
-            given: torch.Tensor, out: torch.Tensor, divisor: float, first: int, piece: int
-        ) -> None:
-            rotation.average(given, out, divisor, first)
-
-        own_bits = _BITS_WITHIN_A_MACHINE if self._hierarchical else bits
-        rows = rotation.encode(self._flat(gradients), own_bits)
-        return PendingMean(
-            self._group,
-            self._name,
-            bucket,
-            rows,
-            bits,
-            average,
-            None,
-            self._hierarchical,
-            is_followed,
-        )
-
-    def decode(self, rows: torch.Tensor, bucket: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Return the means of some parameters' gradients, in those gradients where possible."""
-        means = self._flat(dense_gradients(bucket))
-        Rotation(self.seed).decode(rows, means)
-        return means.tensors
-
-    def _flat(self, gradients: list[torch.Tensor]) -> Scattered:
-        if len({each.dtype for each in gradients}) > 1:  # A parameter may have a `grad_dtype`.
-            gradients = [each.float() for each in gradients]
-        return Scattered(gradients, self._group.engine.mixer)
+    def decode(self, rows: torch.Tensor, gradients: Scattered) -> list[torch.Tensor]:
+        """Overwrite some gradients with their means, and return them."""
+        Rotation(self.seed).decode(rows, gradients)
+        return gradients.tensors

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 import bluefog_lite as bf
-from bluefog_lite.backends.host import averaging
+from bluefog_lite.backends.host import one_step
 from bluefog_lite.compute import quantizer, rotation
 from bluefog_lite.compute.gpu import kernels
 from bluefog_lite.runtime.bootstrap import make_runtime
@@ -238,7 +238,7 @@ class World(contextlib.ExitStack):
             self.callback(cached.cache_clear)
         self.callback(self._end_hanging_calls)
         # These tensors still have `is_cpu`, but the host's fast path would refuse real CUDA ones.
-        self.enter_context(mock.patch.object(averaging, "_ORDINARY", ()))
+        self.enter_context(mock.patch.object(one_step, "_ORDINARY", ()))
         self.enter_context(mock.patch.object(quantizer, "NATIVE", False))
         self.enter_context(mock.patch.object(rotation, "NATIVE", False))
         sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda})
