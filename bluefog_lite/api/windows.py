@@ -42,7 +42,8 @@ def win_create(
     A reader never sees half of a write, and no accumulation is lost, even without a mutex. Between
     two ranks, the requests for one window take effect in order, and a sender waits once eight are
     under way. A thread of the target serves them, so only a long call that holds Python's GIL
-    delays them. On MPI, an idle target may take 25 ms to notice a request.
+    delays them. Within a host, most writes need nothing of the target. On MPI, an idle target may
+    take 25 ms to notice a request.
 
     Args:
         tensor: A floating-point, complex or integer tensor, with the same shape and dtype on all

@@ -16,161 +16,29 @@ It counts as done once it is in the ring buffer, since the target polls before i
 import contextlib
 import math
 import struct
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
 
 from bluefog_lite.compute.buffer import NOTHING, Buffer
-from bluefog_lite.compute.mixing import Mixer
-from bluefog_lite.compute.pool import Pool
 from bluefog_lite.engine.handle import AllOf, Handle
 from bluefog_lite.engine.matcher import Matcher
-from bluefog_lite.engine.operation import Operation
 from bluefog_lite.engine.progress import Progress
-from bluefog_lite.engine.task import PIECE_BYTES, Exchange, Task
+from bluefog_lite.engine.slots import Request, Window, wake_first
+from bluefog_lite.engine.task import Exchange, Task
 from bluefog_lite.engine.wire.control import Fields
 from bluefog_lite.engine.wire.frames import ONE_SIDED, OpKey, make_label
 from bluefog_lite.engine.wire.link import PendingSend
-from bluefog_lite.engine.wire.messages import Message, Substitute
+from bluefog_lite.engine.wire.messages import Message
 from bluefog_lite.errors import StallError
-from bluefog_lite.transport.base import Callback
 
 PUT, ACCUMULATE, GET, LOCK, UNLOCK = "win_put", "win_accumulate", "win_get", "win_mutex", "unlock"
 
 _LONGEST_QUEUE = 8
 _POSTED = "posted"  # This takes the place of the flag for the mutex, in a description.
 _FREED, _READ = "window freed", "slot read"
-
-
-@dataclass(slots=True)
-class Slot:
-    """What one in-neighbor has written: `weight` times `values`, or zeros if `values` is None.
-
-    Keeping the weight apart lets a put copy nothing at its target. On one host, `values` is the
-    copy that the sender made in its own shared memory, and `release` lets the sender reuse that
-    memory.
-    """
-
-    values: Buffer | None = None
-    weight: float = 1.0
-    release: Callback | None = None
-    # Whether `values` belongs to this slot alone, so that sums can be made in place.
-    is_writable: bool = False
-    p: float = 0.0  # The push-sum weight.
-    version: int = 0  # How many puts and gets have filled the slot since an update last read it.
-
-    def put(
-        self, values: Buffer | None, weight: float = 1.0, release: Callback | None = None
-    ) -> None:
-        if self.release is not None:
-            self.release()
-        self.values, self.weight, self.release, self.is_writable = values, weight, release, False
-
-
-class Window:
-    """This rank's part of one window. Use its slots only inside `WindowServer.paused`.
-
-    Each slot has a reentrant mutex. Either its *owner*, the rank on which it lives, or its
-    *sender*, the in-neighbor that it is for, can hold it. Only requests that ask for the mutex wait
-    for it.
-
-    `window_id` is the same on all ranks. `read` returns this rank's own values, in a buffer that
-    nothing will write to. The slots start as those values, or with `zero_init` as zeros.
-
-    Attributes:
-        held_here: This rank's holds on its own slots, by sender. They delay that sender's puts,
-            accumulates and requests for the mutex.
-        held_by_senders: The senders that hold their slot on this rank. That delays this rank's gets
-            from them, and its own attempts to hold the slot.
-        held_there: This rank's holds on its slots on other ranks, by owner. They delay that owner's
-            gets from this rank.
-        wanted_there: Like `held_there`, but also counting the threads that still wait to hold.
-        unread: The destinations that have not yet reported reading this rank's last put. The
-            asynchronous optimizer adds them, and their `report_read` removes them.
-        posted: The latest posted payloads that are not inline, by each peer that has ever answered.
-    """
-
-    def __init__(
-        self,
-        window_id: str,
-        dtype: torch.dtype,
-        sources: Sequence[int],
-        destinations: Sequence[int],
-        read: Callable[[], Buffer],
-        zero_init: bool,
-    ) -> None:
-        self.id = window_id
-        self.dtype = dtype
-        self.destinations = destinations
-        self.read = read
-        start = None if zero_init or not sources else read()
-        self.slots = {source: Slot(start) for source in sources}
-        self.p = 1.0
-        self.neighbors = {*sources, *destinations}
-        self.users = set(self.neighbors)  # The neighbors that have not freed the window yet.
-        self.is_freed = False
-        self.unread: set[int] = set()
-        # The requests in progress, by peer. This rank sent the outgoing ones.
-        self.outgoing: defaultdict[int, deque[_Request]] = defaultdict(deque)
-        self.incoming: defaultdict[int, deque[_Request]] = defaultdict(deque)
-        self.posted: dict[int, deque[PendingSend]] = {}
-        self.held_here: Counter[int] = Counter()
-        self.held_by_senders: set[int] = set()
-        self.held_there: Counter[int] = Counter()
-        self.wanted_there: Counter[int] = Counter()
-
-    def terms(self, weights: Mapping[int, float]) -> dict[int, tuple[memoryview, float]]:
-        """Return the bytes and the factor of each of these slots that is not zeros, by source."""
-        return {
-            source: (slot.values.view, weights[source] * slot.weight)
-            for source, slot in self.slots.items()
-            if source in weights and slot.values is not None
-        }
-
-
-class _Request:
-    """The sink that receives a request at its target, or the answer at its origin.
-
-    It waits for its turn in `queue`, receives the whole message, and passes that to `use` once
-    `is_allowed` says that no mutex is in the way.
-    """
-
-    operation: Operation
-
-    def __init__(
-        self,
-        queue: "deque[_Request]",
-        is_allowed: Callable[[], bool],
-        use: Callable[[Message], None],
-    ) -> None:
-        self.queue = queue
-        self._is_allowed = is_allowed
-        self._use = use
-        self._is_fetching = False
-
-    def open(self, messages: list[Message], pool: Pool) -> None:
-        self._message, self._pool = messages[0], pool
-
-    def drain(self, mixer: Mixer) -> bool:
-        message = self._message
-        if isinstance(message, Substitute):  # The peer is lost.
-            return True
-        if self.queue[0] is not self:
-            return False
-        if message.needs_fetch and not self._is_fetching:
-            self._is_fetching = True
-            message.fetch(self._pool.take(message.nbytes), PIECE_BYTES)
-        if message.is_in_transit() or not self._is_allowed():
-            return False
-        self._use(message)
-        return True
-
-    def leave_queue(self) -> None:
-        self.queue.remove(self)
-        _wake_first(self.queue)
 
 
 class WindowServer:
@@ -342,7 +210,7 @@ class WindowServer:
     def _retry_requests(self, window: Window) -> None:
         """Let the requests go on that were waiting for a mutex."""
         for queue in [*window.incoming.values(), *window.outgoing.values()]:
-            _wake_first(queue)
+            wake_first(queue)
         self._matcher.advance()
         self._progress.continue_in_background()
 
@@ -368,9 +236,9 @@ class WindowServer:
         def use_answer(answer: Message) -> None:
             window.posted.setdefault(peer, deque())
             if verb == GET:
-                _fill_slot(window, answer, weight, None if p is None else _decode_p(answer))
+                window.fill_slot(answer, weight, None if p is None else _decode_p(answer))
 
-        request = _Request(window.outgoing[peer], is_allowed, use_answer)
+        request = Request(window.outgoing[peer], is_allowed, use_answer)
         steps = [
             Exchange([(peer, payload, weight)], rows=_encode_p(p)),
             Exchange(sources=[peer], sink=request, substitute=(NOTHING, 0)),
@@ -405,11 +273,11 @@ class WindowServer:
 
         answer = Exchange([(peer, NOTHING, 1.0)])
         carry_out = partial(self._carry_out, window, verb, answer)
-        request = _Request(window.incoming[peer], is_allowed, carry_out)
+        request = Request(window.incoming[peer], is_allowed, carry_out)
         steps = [Exchange(sources=[peer], sink=request, substitute=(NOTHING, 0)), answer]
         self._start(message.op_id.key, message.description, steps, request)
 
-    def _start(self, key: OpKey, description: str, steps: list[Exchange], sink: _Request) -> None:
+    def _start(self, key: OpKey, description: str, steps: list[Exchange], sink: Request) -> None:
         """Queue and start a request. No step waits for its payload, which may become a slot."""
         sink.queue.append(sink)
         task = Task(description, steps, peers_keep_payloads=True, on_end=sink.leave_queue)
@@ -429,19 +297,9 @@ class WindowServer:
 
     def _write(self, window: Window, verb: str, message: Message) -> None:
         if verb == PUT:
-            return _fill_slot(window, message, message.weight, _decode_p(message))
-        # After a loss, the sender may have healed the topology before this rank has.
-        slot, (values, release) = window.slots.setdefault(message.peer, Slot()), message.keep()
-        if slot.values is None:
-            slot.put(values, message.weight, release)
+            window.fill_slot(message, message.weight, _decode_p(message))
         else:
-            total = slot.values if slot.is_writable else self._matcher.pool.take(len(values.view))
-            inputs, weights = [slot.values.view, values.view], (slot.weight, message.weight)
-            self._matcher.mixer.mix(total.view, inputs, (weights, 1.0), window.dtype)
-            release()
-            slot.put(total)
-            slot.is_writable = True
-        slot.p += message.weight * (_decode_p(message) or 0.0)
+            window.accumulate(message, _decode_p(message), self._matcher.pool, self._matcher.mixer)
 
     def _on_read(self, peer: int, fields: Fields) -> None:
         if window := self._windows.get(fields["window"]):
@@ -468,21 +326,9 @@ class WindowServer:
                 self._matcher.serve = None
 
 
-def _fill_slot(window: Window, message: Message, weight: float, p: float | None) -> None:
-    slot, (values, release) = window.slots[message.peer], message.keep()
-    slot.put(values, weight, release)
-    slot.version += 1
-    slot.p = slot.p if p is None else weight * p
-
-
 def _release_sender_mutex(window: Window, peer: int) -> None:
     window.held_by_senders.discard(peer)
-    _wake_first(window.outgoing[peer])
-
-
-def _wake_first(queue: deque[_Request]) -> None:
-    if queue:
-        queue[0].operation.wake()
+    wake_first(window.outgoing[peer])
 
 
 def _encode_p(p: float | None) -> int:

@@ -19,20 +19,18 @@ import os
 import secrets
 import select
 import socket
-import struct
-from collections import defaultdict, deque
+from collections import defaultdict
 
 from bluefog_lite.compute.buffer import EMPTY, Buffer
-from bluefog_lite.compute.pool import Mapping, SharedFile, is_freed, memfd_create
+from bluefog_lite.compute.pool import Mapping, SharedFile, is_freed
 from bluefog_lite.errors import BluefogError
 from bluefog_lite.transport.base import (
-    MAX_BODY_BYTES,
-    MAX_HEAD_BYTES,
     TICKET,
     Arrival,
     RingPair,
     Transport,
 )
+from bluefog_lite.transport.ring_ends import Reader, Writer, is_same_user, new_socket
 from bluefog_lite.transport.sockets import DescriptorGuard
 
 try:
@@ -42,9 +40,6 @@ try:
 except ImportError:
     HAS_RINGS = False
 
-_HELLO = struct.Struct("<I")  # The first message on a socket is the writer's endpoint.
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
-_RING_FULL, _WAKE_READER = 0, 2  # Results of `_ring.push`.
 _DESCRIPTORS_TO_CONNECT = 4  # The socket, the pool's file, the ring's file, and mmap's copy of it.
 _PRUNE_BYTES = 512 << 20  # After mapping this much more, drop the blocks that peers have freed.
 _MAX_MAPPINGS = 8192
@@ -67,9 +62,9 @@ class SharedMemoryTransport(Transport):
         self._use_rings = False
         self._spin_seconds = 0.0
         self._descriptors = DescriptorGuard(rank, _DESCRIPTORS_TO_CONNECT)
-        self._writers: dict[int, _Writer] = {}  # by peer
+        self._writers: dict[int, Writer] = {}  # by peer
         self._unsent: dict[int, list[bytes]] = {}  # Frames for peers that have no writer yet.
-        self._readers: dict[int, _Reader] = {}  # by the descriptor of the socket
+        self._readers: dict[int, Reader] = {}  # by the descriptor of the socket
         self._incoming_rings: dict[int, mmap.mmap] = {}  # by peer
         self._pool_fds: dict[int, int] = {}  # by peer
         self._mappings: dict[tuple[int, int], Mapping] = {}  # by peer and offset in its pool
@@ -112,9 +107,7 @@ class SharedMemoryTransport(Transport):
 
     def post(self, peer: int, head: bytes, body: memoryview = EMPTY) -> bool:
         writer = self._writers.get(peer)
-        if writer is None or writer.ring is None or writer.backlog or peer in self._lost:
-            return False
-        return _ring.push(writer.ring, head, body, False) != _RING_FULL
+        return writer is not None and peer not in self._lost and writer.post(head, body)
 
     def poll(self) -> list[Arrival]:
         if self._descriptors.short_since is not None:
@@ -257,7 +250,7 @@ class SharedMemoryTransport(Transport):
         if not self._descriptors.have_room():
             return False
         try:
-            writer = _Writer(self._rank, self.addresses[peer], self.file.fd, self._use_rings)
+            writer = Writer(self._rank, self.addresses[peer], self.file.fd, self._use_rings)
         except OSError as error:
             # ETOOMANYREFS: this user's processes have too many descriptors in transit on sockets.
             if error.errno in (errno.EMFILE, errno.ETOOMANYREFS):
@@ -289,7 +282,7 @@ class SharedMemoryTransport(Transport):
     def _on_writer_disconnected(self, fd: int) -> None:
         """Report the peer as lost if it has never connected to this rank and sent its pool's file.
 
-        Otherwise this rank's `_Reader` for the peer reports the loss, after the peer's last frames.
+        Otherwise this rank's `Reader` for the peer reports the loss, after the peer's last frames.
         """
         self._sockets.unregister(fd)
         self._accept_connections()
@@ -303,14 +296,14 @@ class SharedMemoryTransport(Transport):
         poller.register(self._listener, select.POLLIN)
         while poller.poll(0) and self._descriptors.have_room():
             connection, _ = self._listener.accept()
-            if _is_same_user(connection):
-                self._readers[connection.fileno()] = reader = _Reader(connection)
+            if is_same_user(connection):
+                self._readers[connection.fileno()] = reader = Reader(connection)
                 self._sockets.register(connection, select.EPOLLIN)
                 self._read_socket(reader)
             else:
                 connection.close()
 
-    def _read_socket(self, reader: "_Reader") -> None:
+    def _read_socket(self, reader: Reader) -> None:
         """Take in what a reader's socket holds: the peer's descriptors, frames, or its closing."""
         if reader.peer < 0 and not self._descriptors.have_room():
             return
@@ -342,105 +335,3 @@ class SharedMemoryTransport(Transport):
                     self._read_socket(reader)
             self._read_rings()
             self._arrivals.append((peer, None))
-
-
-class _Writer:
-    """The sending end of one direction. It raises ConnectionError if the reader is gone.
-
-    The constructor connects to the peer's listener. It sends this rank's number, together with the
-    descriptors of this rank's pool and of the ring.
-    """
-
-    def __init__(self, rank: int, address: str, pool_fd: int, use_ring: bool) -> None:
-        self.backlog: deque[bytes] = deque()  # The frames for which there was no room yet.
-        self.socket = new_socket()
-        self.ring: mmap.mmap | None = None
-        fds = [pool_fd, memfd_create("bluefog-ring")] if use_ring else [pool_fd]
-        try:
-            if use_ring:
-                os.ftruncate(fds[1], _ring.SIZE)
-                self.ring = mmap.mmap(fds[1], _ring.SIZE)
-            self.socket.connect(address)
-            if not _is_same_user(self.socket):
-                raise ConnectionRefusedError("another user listens at the peer's address")
-            socket.send_fds(self.socket, [_HELLO.pack(rank)], fds, socket.MSG_NOSIGNAL)
-        except OSError:
-            self.socket.close()
-            raise
-        finally:
-            if use_ring:
-                os.close(fds[1])
-
-    def push(self, head: bytes, body: memoryview) -> bool:
-        """Send one frame. Return False, having sent nothing, if there is no room for it."""
-        try:
-            if self.ring is None:
-                self.socket.sendmsg([head, body], [], socket.MSG_NOSIGNAL)
-                return True
-            outcome = _ring.push(self.ring, head, body)
-            if outcome == _WAKE_READER:
-                self.socket.send(b"!", socket.MSG_NOSIGNAL)
-            return outcome != _RING_FULL
-        except BlockingIOError:  # With a ring, the socket is only full of earlier wake-up bytes.
-            return self.ring is not None
-
-
-class _Reader:
-    """The receiving end of one direction. The first message sets `peer`, `pool_fd` and `ring`."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.socket = connection
-        self.peer = -1
-        self.pool_fd = -1
-        self.ring: mmap.mmap | None = None
-        self.ended = False  # Whether the writer has closed the socket.
-
-    def read(self) -> list[bytes]:
-        """Empty the socket and return its frames. With a ring, it holds only wake-up bytes."""
-        frames = []
-        try:
-            if self.peer < 0:
-                self._read_hello()
-            longest = 1 if self.ring else MAX_HEAD_BYTES + MAX_BODY_BYTES
-            while not self.ended and (frame := self.socket.recv(longest)):
-                frames.append(frame)
-            self.ended = True
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self.ended = True
-        return [] if self.ring else frames
-
-    def _read_hello(self) -> None:
-        hello, fds, flags, _ = socket.recv_fds(self.socket, _HELLO.size, 2)
-        if flags & socket.MSG_CTRUNC:
-            raise OSError("too many open files to take a peer's memory; raise `ulimit -n`")
-        if len(hello) != _HELLO.size or not fds:
-            self.ended = True
-            return
-        (self.peer,) = _HELLO.unpack(hello)
-        self.pool_fd = fds[0]
-        os.set_inheritable(self.pool_fd, False)
-        if len(fds) > 1:
-            self.ring = mmap.mmap(fds[1], _ring.SIZE)
-            os.close(fds[1])
-
-    def close(self) -> None:
-        self.socket.close()
-        if self.pool_fd >= 0:
-            os.close(self.pool_fd)
-            self.pool_fd = -1
-
-
-def new_socket() -> socket.socket:
-    """Return a nonblocking Unix socket that keeps the boundaries between messages."""
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    connection.setblocking(False)
-    return connection
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    """Return whether the process at the other end runs as the same user as this one."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(credentials)[1] == os.geteuid())

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from bluefog_lite.transport.gloo import GlooTransport, new_device
-from bluefog_lite.transport.shared_memory import SharedMemoryTransport, new_socket
+from bluefog_lite.transport.ring_ends import new_socket
+from bluefog_lite.transport.shared_memory import SharedMemoryTransport
 from tests.support import parts
 
 

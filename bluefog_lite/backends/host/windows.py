@@ -14,7 +14,8 @@ from bluefog_lite.backends.operand import Operand
 from bluefog_lite.compute.buffer import NOTHING, Buffer, mark_changed
 from bluefog_lite.compute.mixing import KERNEL_TYPES, factors
 from bluefog_lite.engine.handle import Handle
-from bluefog_lite.engine.windows import GET, Window
+from bluefog_lite.engine.slots import Window
+from bluefog_lite.engine.windows import GET
 from bluefog_lite.engine.wire.frames import OpId, shorten
 from bluefog_lite.group.barrier import agree
 from bluefog_lite.group.group import Call, Group

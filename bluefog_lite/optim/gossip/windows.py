@@ -17,7 +17,8 @@ from bluefog_lite.backends.host.windows import WINDOWS, open_window
 from bluefog_lite.compute.buffer import Buffer
 from bluefog_lite.engine.engine import Engine
 from bluefog_lite.engine.handle import AllOf, Handle
-from bluefog_lite.engine.windows import ACCUMULATE, Window
+from bluefog_lite.engine.slots import Window
+from bluefog_lite.engine.windows import ACCUMULATE
 from bluefog_lite.group.group import Call, Group
 from bluefog_lite.group.topology import Topology
 from bluefog_lite.group.view import View
