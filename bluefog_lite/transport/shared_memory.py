@@ -53,6 +53,7 @@ class SharedMemoryTransport(Transport):
     """
 
     expects_newcomers = False  # Whether to accept frames from peers that have no address yet.
+    _is_asleep = False  # Whether a thread is in `sleep`, while another may poll.
 
     def __init__(self, rank: int) -> None:
         super().__init__()
@@ -183,8 +184,14 @@ class SharedMemoryTransport(Transport):
 
     def sleep(self, seconds: float, idle: float) -> None:
         """Busy-wait on the rings if something happened recently, or else block on the sockets."""
-        if self._arrivals:
-            return
+        try:
+            self._is_asleep = True
+            if not self._arrivals:
+                self._sleep(seconds, idle)
+        finally:
+            self._is_asleep = False
+
+    def _sleep(self, seconds: float, idle: float) -> None:
         rings = tuple(self._incoming_rings.values())
         if rings and idle < self._spin_seconds:
             _ring.spin(rings, min(seconds, _MAX_SPIN_SECONDS))
@@ -313,10 +320,10 @@ class SharedMemoryTransport(Transport):
             self._arrivals += [(reader.peer, frame) for frame in frames]
             self._pool_fds[reader.peer] = reader.pool_fd
             if reader.ring is not None:
-                if reader.peer not in self._incoming_rings:
-                    self.wake()  # A thread that sleeps now has not marked this ring.
                 self._incoming_rings[reader.peer] = reader.ring
                 self._read_rings()
+        if self._is_asleep:  # Its wake-up byte may have been taken, or it may lack this ring.
+            self.wake()
         if reader.ended:
             self._sockets.unregister(reader.socket)
             if is_peer:  # Keep the reader: its last frames may be tickets.

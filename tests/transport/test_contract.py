@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -72,3 +73,25 @@ def test_shared_memory_reports_a_closed_peer_after_its_last_frame(rings, have_me
     ends[0].send(1, b"too late")
     assert ends[0].poll() == []
     ends[0].close()
+
+
+@pytest.mark.skipif(not HAS_RINGS, reason="the rings are not compiled")
+def test_a_sleeper_wakes_although_another_thread_has_taken_its_wake_up_byte():
+    """Otherwise it would sleep on, while the writer takes it for awake and sends no more bytes."""
+    reader, writer = ends = [SharedMemoryTransport(rank) for rank in range(2)]
+    for end in ends:
+        end.set_peers({rank: ends[rank].address for rank in range(2)}, True, 0)
+    writer.send(0, b"first")
+    assert reader.poll() == [(1, b"first")]
+    poller, events = reader._sleep_poller, []
+
+    def poll_after_another_thread(_):
+        writer.send(0, b"second")
+        assert reader.poll() + reader.poll() == [(1, b"second")]
+        events.extend(poller.poll(0))
+
+    reader._sleep_poller = SimpleNamespace(poll=poll_after_another_thread)
+    reader.sleep(1, 1)
+    assert events
+    for end in ends:
+        end.close()
