@@ -167,9 +167,10 @@ def test_an_error_on_a_background_thread_ends_a_job_in_the_default_mode(tmp_path
 
 def lose_the_gateway():
     bf.barrier()
-    if bf.rank() == 0:
-        current().network.transport._process.kill()
     with pytest.raises(bf.BluefogError) as caught:
+        bf.barrier()  # Rank 0's message for this one may be lost with its gateway.
+        if bf.rank() == 0:
+            current().network.transport._process.kill()
         while True:
             bf.barrier()
     with contextlib.suppress(bf.BluefogError):
