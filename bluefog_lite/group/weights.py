@@ -64,7 +64,7 @@ class Mixing:
 
     @cached_property
     def peers(self) -> Peers | None:
-        """The same for the fast path, which takes no factors for the destinations."""
+        """This mixing in the fast path's form, or None if any destination has a factor."""
         if any(weight != 1 for weight in self.destinations.values()):
             return None
         return Peers(tuple(self.destinations), tuple(self.sources), self.position, self.factors)

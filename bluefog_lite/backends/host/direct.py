@@ -33,9 +33,9 @@ def are_few(ranks: Sequence[int], local: Sequence[int]) -> bool:
 
 
 def applies_to(call: Call, nbytes: int = 0) -> bool:
-    """Return whether a collective takes one step, if each rank would send these needless bytes.
+    """Return whether a collective takes one step. In an elastic job, none does.
 
-    In an elastic job, a collective ends with a barrier, so it never does.
+    Pass `nbytes` if one step sends more than the usual algorithm, and so suits only small calls.
     """
     ranks = call.view.job_ranks
     is_small = nbytes * len(ranks) <= MAX_BODY_BYTES
@@ -81,7 +81,7 @@ def barrier(call: Call) -> None:
 
 
 def broadcast(call: Call, operand: Operand, root: int, description: str) -> Handle[Any]:
-    """The other ranks' messages only show that they make the same call."""
+    """Broadcast in one step. The other ranks send too, only to show that their calls match."""
     engine, ranks = call.engine, tuple(call.view.job_ranks)
     peers = copying(engine.rank, ranks, ranks, (root,))
     make_task = partial(_broadcast_task, engine, description, peers.sources, root)
@@ -107,7 +107,7 @@ def _broadcast_task(
 
 
 def reduce_scatter(call: Call, operand: Operand, average: bool, description: str) -> Handle[Any]:
-    """All ranks get all rows, and the fast path sums only this rank's."""
+    """Reduce and scatter in one step. A rank receives all rows, and keeps the sum of its own."""
     engine, ranks = call.engine, tuple(call.view.job_ranks)
     index, size = ranks.index(engine.rank), len(ranks)
     mixing = with_all(engine.rank, ranks, average)

@@ -52,7 +52,7 @@ def _gather_in_one_step(
     addressed: bool = False,
     replace_lost: bool = False,
 ) -> Handle[Any]:
-    """The fast path expects that all sources have as many rows as this rank."""
+    """Start a gather. The engine takes over if a source has more or fewer rows than this rank."""
     engine = call.engine
     make_task = partial(_gather_task, engine, kind, sources, destinations, addressed, replace_lost)
     if operand.is_list or not sources:

@@ -26,13 +26,14 @@ _STRIDED = torch.strided  # Looking this up in torch is slow.
 
 
 class OneStep(NamedTuple):
-    """A call of one exchange. `make_template` describes the fields from `addressed` on.
+    """A call of one exchange. `addressed` is as in `Task`, and `rows` as in `Exchange`.
 
     Attributes:
         make_task: Returns the task for an operand. Its other argument says whether the operand
             stays unchanged until the end. It may be kept, so it must hold no tensor and no group.
         peers: None rules out the fast path.
         shape: That of the result.
+        part: The range of each payload's bytes that the result needs, if it does not need all.
         keeps_input: Whether a call in place only returns its tensor, as on the root of a broadcast.
     """
 
@@ -105,7 +106,7 @@ class _Shortcut:
     def start(
         self, tensor: torch.Tensor, blocks: bool, group: Group, call: Call | None
     ) -> Handle[Any] | None:
-        """Return None if nothing was sent. A small call needs no `Call`, which takes some time."""
+        """Start the call, or return None if nothing was sent. `call` is None for a repeated one."""
         template, address = self._template, tensor.data_ptr()
         # A peer's `win_get` must not see the tensor of a window while it is half written.
         if self._in_place and (not blocks or self._engine.windows.tensors):

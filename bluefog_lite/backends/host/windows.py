@@ -126,6 +126,7 @@ class TensorWindow:
         )
         self._server.tensors[self.window.id] = tensor
         self._checker = NeighborWeights(call.group, self.window, name)
+        # The checked weights of the topology in force, for updates that give none.
         self._usual: dict[Topology, tuple[float, dict[int, float]]] = {}
 
     def free(self) -> None:

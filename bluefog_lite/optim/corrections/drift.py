@@ -59,12 +59,12 @@ class Corrected:
         self._latest_bucket: tuple[Tensors, NDArray[np.int64]] = [], self.items[:0]
 
     def whole(self, values: list[torch.Tensor]) -> Part:
-        """Return all of some tensors like the parameters. 0 is an address that no kernel takes."""
+        """Return a part with all of these tensors. One that no kernel takes has the address 0."""
         indices, addresses = np.arange(len(values)), batch.readable_addresses(values, self.like)
         return Part(values, indices, np.zeros_like(indices), self.items, addresses)
 
     def within(self, part: Part) -> Part:
-        """Return the same for the parameters within a part of a bucket."""
+        """Narrow a part of a bucket to the corrected parameters, and use their indices."""
         if part.tensors is not self._latest_bucket[0]:
             found = [self._index_of.get(id(x), -1) for x in part.tensors]
             self._latest_bucket = part.tensors, np.array(found, np.int64)
@@ -174,7 +174,7 @@ def _values_in(part: Part, row: int, tensors: Tensors) -> torch.Tensor:
 
 
 def _copy_of(part: Part, like: torch.Tensor, pool: Pool) -> Scratch:
-    """Make no tensor for what the host's kernel copies. Thousands set off the garbage collector."""
+    """Copy the values, on the host into one tensor. Thousands would cause garbage collections."""
     is_in_flat = (part.addresses != 0) & (not like.is_cuda)
     old = _scratch_for(part.items, is_in_flat, like, pool)
     batch.copy(
